@@ -28,8 +28,8 @@ bench: .venv/installed-dev tools
 tools: .tools/complete
 
 generate: .venv/installed-dev
-	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. schemas/*.proto
-	$(BIN)/python -m schemas.json_schema docs/schemas
+	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. inferlog/schemas/*/*.proto
+	$(BIN)/python -m inferlog.schemas.messages.json_schema docs/schemas
 
 constraints: $(BIN)/uv
 	$(INSTALL) --upgrade -e '.[dev]' -e client

@@ -13,7 +13,7 @@ from benchmarks.targets import FLOOR, TARGETS
 from benchmarks.usage import Failed
 from benchmarks.workloads import WORKLOADS
 from benchmarks.workspace import workspace
-from pipeline.progress import console
+from inferlog.pipeline.observe.progress import console
 
 
 def main(

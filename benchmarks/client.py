@@ -24,8 +24,8 @@ import numpy as np
 import orjson
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 
+from inferlog.pipeline.local.broker import Broker, free_port
 from inferlog_client import Client
-from pipeline.kafka.broker import Broker, free_port
 
 TARGET = 15
 HOT_RUN = 20

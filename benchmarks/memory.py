@@ -16,7 +16,7 @@ from benchmarks.trial import run_once
 from benchmarks.usage import Failed
 from benchmarks.workloads import WORKLOADS, Workload, single_call
 from benchmarks.workspace import Workspace, workspace
-from pipeline.progress import console
+from inferlog.pipeline.observe.progress import console
 
 _STALL_SECONDS = 20
 

@@ -15,8 +15,8 @@ from isal import igzip
 from benchmarks.contenders.lines import line_of
 from benchmarks.topics import Pool
 from benchmarks.usage import Failed
-from schemas.record_pb2 import Record
-from schemas.recordio import read_frames
+from inferlog.schemas.files.record_pb2 import Record
+from inferlog.schemas.files.recordio import read_frames
 
 _SAMPLE = 500
 

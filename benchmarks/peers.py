@@ -14,7 +14,7 @@ from jgo.maven import MavenContext
 from jgo.parse import Coordinate
 from platformdirs import user_cache_path
 
-from pipeline.progress import console
+from inferlog.pipeline.observe.progress import console
 
 Peer = Literal["sagemaker", "quix", "spark"]
 _REQUIREMENTS = Path(__file__).with_name("requirements")

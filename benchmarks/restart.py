@@ -20,13 +20,13 @@ import tenacity
 from benchmarks.usage import Failed
 from benchmarks.workloads import WORKLOADS
 from benchmarks.workspace import workspace
-from pipeline.audit.verify import Audit
-from pipeline.kafka.broker import free_port
-from pipeline.kafka.send import Message, send_all
-from pipeline.settings import EVENTS_TOPIC, Settings, StorageSettings
-from pipeline.store.journal import journals
-from pipeline.store.store import Store, open_store
-from schemas.limits import MAX_TIME_MS
+from inferlog.pipeline.audit.verify import Audit
+from inferlog.pipeline.catalog.journal import journals
+from inferlog.pipeline.kafka.send import Message, send_all
+from inferlog.pipeline.local.broker import free_port
+from inferlog.pipeline.settings import EVENTS_TOPIC, Settings, StorageSettings
+from inferlog.pipeline.store.store import Store, open_store
+from inferlog.schemas.limits import MAX_TIME_MS
 
 _WORKERS, _ROUNDS, _STEADY_SECONDS = 3, 3, 10
 

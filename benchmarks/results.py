@@ -11,7 +11,7 @@ from statistics import median
 import msgspec
 import psutil
 
-from pipeline.kafka.jars import KAFKA_VERSION
+from inferlog.pipeline.local.jars import KAFKA_VERSION
 
 RESULTS = Path(__file__).with_name("results.json")
 MAX_START_SHARE = 0.1

@@ -9,7 +9,7 @@ from benchmarks.results import MAX_START_SHARE, Case, Run, Series, now
 from benchmarks.topics import Pool, Topic
 from benchmarks.trial import run_once
 from benchmarks.workloads import Workload
-from pipeline.progress import console
+from inferlog.pipeline.observe.progress import console
 from tests.servers import S3Server
 
 _START_UPS = 13  # a run's least length; more than ten, since runs differ

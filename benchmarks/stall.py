@@ -6,7 +6,7 @@ from http.client import HTTPConnection
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from pipeline.kafka.broker import free_port
+from inferlog.pipeline.local.broker import free_port
 from tests.servers import S3Server
 
 

@@ -7,7 +7,7 @@ from benchmarks.lineup import CONTENDERS
 from benchmarks.results import Case, Results
 from benchmarks.targets import TARGETS, Target
 from benchmarks.workloads import WORKLOADS
-from pipeline.settings import Settings
+from inferlog.pipeline.settings import Settings
 
 MIB = 2**20
 RSS_LIMIT = Settings().memory + 250 * MIB

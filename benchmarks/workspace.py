@@ -10,9 +10,9 @@ from typing import NamedTuple
 import typer
 
 from benchmarks.usage import Failed
-from pipeline.errors import SetupError
-from pipeline.kafka.broker import Broker, free_port
-from pipeline.progress import console
+from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.local.broker import Broker, free_port
+from inferlog.pipeline.observe.progress import console
 from tests.servers import Minio
 
 # Deleted topics must free their disk at once, and not a minute later.

@@ -4,24 +4,24 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pipeline.training.idx_input import read_idx
-    from pipeline.training.idx_output import write_idx
-    from pipeline.training.reader import Batch, read_batches
-    from pipeline.training.writer import write_shard
-    from schemas.errors import DataError
-    from schemas.idx import idx_feature_names
+    from inferlog.pipeline.training.idx_input import read_idx
+    from inferlog.pipeline.training.idx_output import write_idx
+    from inferlog.pipeline.training.reader import Batch, read_batches
+    from inferlog.pipeline.training.writer import write_shard
+    from inferlog.schemas.errors import DataError
+    from inferlog.schemas.files.idx import idx_feature_names
 
 __all__ = ["Batch", "DataError", "idx_feature_names", "read_batches", "read_idx", "write_idx", "write_shard"]
 
 # Loaded on first use, so that `python -m inferlog worker` doesn't carry SciPy.
 _HOMES = {
-    "Batch": "pipeline.training.reader",
-    "DataError": "schemas.errors",
-    "idx_feature_names": "schemas.idx",
-    "read_batches": "pipeline.training.reader",
-    "read_idx": "pipeline.training.idx_input",
-    "write_idx": "pipeline.training.idx_output",
-    "write_shard": "pipeline.training.writer",
+    "Batch": "inferlog.pipeline.training.reader",
+    "DataError": "inferlog.schemas.errors",
+    "idx_feature_names": "inferlog.schemas.files.idx",
+    "read_batches": "inferlog.pipeline.training.reader",
+    "read_idx": "inferlog.pipeline.training.idx_input",
+    "write_idx": "inferlog.pipeline.training.idx_output",
+    "write_shard": "inferlog.pipeline.training.writer",
 }
 
 

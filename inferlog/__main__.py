@@ -1,3 +1,3 @@
-from pipeline.cli.main import main
+from inferlog.pipeline.cli.main import main
 
 main()

@@ -19,10 +19,10 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
-from agents.logs.settings import ModelSettings
-from agents.training.settings import DatasetSettings
-from pipeline.errors import SetupError
-from pipeline.store.layout import DEFAULT_LOG_FOLDER, Source, check_log_folder
+from inferlog.agents.logs.settings import ModelSettings
+from inferlog.agents.training.settings import DatasetSettings
+from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.store.layout import DEFAULT_LOG_FOLDER, Source, check_log_folder
 
 EVENTS_TOPIC = "inference-events"
 EXAMPLES_TOPIC = "training-examples"

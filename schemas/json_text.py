@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 
-from schemas.errors import DataError
-from schemas.limits import MAX_DEPTH, MAX_MESSAGE_BYTES
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.limits import MAX_DEPTH, MAX_MESSAGE_BYTES
 
 # The closing quote is optional so that an unclosed string is scanned once, not once per quote in it.
 _STRING = rb'"(?:[^"\\]++|\\.)*+"?'

@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from schemas.errors import DataError
-from schemas.limits import MAX_DIMENSIONS, MAX_ROWS, MAX_TENSOR_VALUES
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.limits import MAX_DIMENSIONS, MAX_ROWS, MAX_TENSOR_VALUES
 
 Array: TypeAlias = NDArray[Any]
 Shape = Annotated[list[Annotated[int, msgspec.Meta(ge=0)]], msgspec.Meta(max_length=MAX_DIMENSIONS)]

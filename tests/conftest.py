@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import HealthCheck, settings
 
-from pipeline.kafka.broker import Broker, free_port
+from inferlog.pipeline.local.broker import Broker, free_port
 from tests.e2e.harness import Rig
 from tests.servers import AWS_ENVIRONMENT, Minio, Moto, Seaweed
 

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import s3fs
 
-from pipeline.kafka.broker import free_port
+from inferlog.pipeline.local.broker import free_port
 
 TOOLS = Path(__file__).parent.parent / ".tools" / "bin"
 AWS_ENVIRONMENT = {

@@ -11,11 +11,11 @@ from typing import Any
 import msgspec
 from msgspec import UNSET, Raw
 
-from agents.logs.line import MILLISECONDS, encode, second_text, shape_rows
-from agents.logs.outputs import array_text, to_rows
-from agents.logs.request import request_text
-from schemas.event import Event, Scalar
-from schemas.tensor import Packed, unpack
+from inferlog.agents.logs.line import MILLISECONDS, encode, second_text, shape_rows
+from inferlog.agents.logs.outputs import array_text, to_rows
+from inferlog.agents.logs.request import request_text
+from inferlog.schemas.messages.event import Event, Scalar
+from inferlog.schemas.tensor import Packed, unpack
 
 Names = tuple[str, ...]
 _BEFORE = ("eval_duration", "timestamp", "dict_hash")
@@ -34,7 +34,7 @@ class _Absent:
     """A type that no JSON value has."""
 
 
-class Form:
+class LineWriter:
     """Writes the lines of events that have these outputs, in this order."""
 
     def __init__(self, names: Names) -> None:
@@ -84,22 +84,22 @@ class Form:
         return None if tail == b"{}" else b"".join((request[:-1], b",", tail[1:], b"\n"))
 
 
-class Forms(dict[Names, Form | None]):
+class LineWriters(dict[Names, LineWriter | None]):
     """Making a form costs as much as dozens of lines, so names that keep changing don't get one."""
 
     def __init__(self) -> None:
         self._seen: Counter[int] = Counter()
 
-    def __missing__(self, names: Names) -> Form | None:
+    def __missing__(self, names: Names) -> LineWriter | None:
         if len(names) > _MAX_OUTPUTS:
             return None
         if len(self._seen) >= _MAX_FORMS:
             self._seen.clear()
             self.clear()
         self._seen[hash(names)] += 1
-        if self._seen[hash(names)] < _SIGHTINGS or not Form.suits(names):
+        if self._seen[hash(names)] < _SIGHTINGS or not LineWriter.suits(names):
             return None
-        form = self[names] = Form(names)
+        form = self[names] = LineWriter(names)
         return form
 
 

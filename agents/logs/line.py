@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
-from agents.logs.outputs import Rows
-from schemas.errors import DataError, Rejected
-from schemas.event import Event
-from schemas.limits import MAX_UNDERSCORES
+from inferlog.agents.logs.outputs import Rows
+from inferlog.schemas.errors import DataError, Rejected
+from inferlog.schemas.limits import MAX_UNDERSCORES
+from inferlog.schemas.messages.event import Event
 
 encode = msgspec.json.Encoder().encode
 MILLISECONDS = [f"{ms:03d}+00" for ms in range(1000)]

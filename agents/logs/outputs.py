@@ -10,11 +10,11 @@ import numpy as np
 import orjson
 from msgspec import Raw
 
-from agents.logs.request import decode_items
-from schemas.errors import DataError
-from schemas.event import Event, OpenInferenceOutput, Tensor
-from schemas.limits import MAX_ROWS
-from schemas.tensor import Array, Packed, dense_size, unpack
+from inferlog.agents.logs.request import decode_items
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.limits import MAX_ROWS
+from inferlog.schemas.messages.event import Event, OpenInferenceOutput, Tensor
+from inferlog.schemas.tensor import Array, Packed, dense_size, unpack
 
 # A row is a list of values. One that doesn't have exactly one value may be its JSON text instead.
 Rows = list[Any]

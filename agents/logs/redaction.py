@@ -7,10 +7,10 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw
 
-from agents.logs.line import encode
-from agents.logs.outputs import Rows
-from agents.logs.request import Members, decode_items, decode_members, opener
-from agents.logs.settings import ModelSettings
+from inferlog.agents.logs.line import encode
+from inferlog.agents.logs.outputs import Rows
+from inferlog.agents.logs.request import Members, decode_items, decode_members, opener
+from inferlog.agents.logs.settings import ModelSettings
 
 Action = Literal["drop", "hmac"]
 

@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from schemas.errors import DataError, Rejected
-from schemas.json_text import check_text, null_non_finite
+from inferlog.schemas.errors import DataError, Rejected
+from inferlog.schemas.json_text import check_text, null_non_finite
 
 Members = dict[str, Raw]
 decode_members = msgspec.json.Decoder(Members).decode

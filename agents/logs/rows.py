@@ -4,12 +4,12 @@ from typing import Any
 
 from msgspec import Raw
 
-from agents.logs.line import encode, our_members, shape_rows
-from agents.logs.outputs import Rows
-from agents.logs.request import Members, decode_items, field_value, opener
-from schemas.errors import DataError
-from schemas.event import Event
-from schemas.limits import MAX_ROWS, MAX_ROWS_LAYOUT_BYTES
+from inferlog.agents.logs.line import encode, our_members, shape_rows
+from inferlog.agents.logs.outputs import Rows
+from inferlog.agents.logs.request import Members, decode_items, field_value, opener
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.limits import MAX_ROWS, MAX_ROWS_LAYOUT_BYTES
+from inferlog.schemas.messages.event import Event
 
 
 class _Column(list[Any]):

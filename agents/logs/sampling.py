@@ -3,12 +3,12 @@
 import math
 from hashlib import md5
 
-from agents.agent import KafkaRecord
-from agents.logs.request import Members, decode_members, field_value, request_text
-from agents.logs.settings import ModelSettings
-from schemas.dead_letter import REPLAY_HEADER
-from schemas.event import Event
-from schemas.json_text import check_text
+from inferlog.agents.contract import KafkaRecord
+from inferlog.agents.logs.request import Members, decode_members, field_value, request_text
+from inferlog.agents.logs.settings import ModelSettings
+from inferlog.schemas.files.dead_letter import REPLAY_HEADER
+from inferlog.schemas.json_text import check_text
+from inferlog.schemas.messages.event import Event
 
 
 class Sampler:

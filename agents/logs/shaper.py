@@ -1,13 +1,13 @@
 """One model's way from an event to its lines. This is the plain version, which takes any event."""
 
-from agents.logs.line import join_line, our_members, shape_outputs
-from agents.logs.outputs import OutputReader
-from agents.logs.redaction import Redactor
-from agents.logs.request import decode_members, request_text
-from agents.logs.rows import batch_size, row_lines
-from agents.logs.sampling import Sampler
-from agents.logs.settings import ModelSettings
-from schemas.event import Event
+from inferlog.agents.logs.line import join_line, our_members, shape_outputs
+from inferlog.agents.logs.outputs import OutputReader
+from inferlog.agents.logs.redaction import Redactor
+from inferlog.agents.logs.request import decode_members, request_text
+from inferlog.agents.logs.rows import batch_size, row_lines
+from inferlog.agents.logs.sampling import Sampler
+from inferlog.agents.logs.settings import ModelSettings
+from inferlog.schemas.messages.event import Event
 
 
 class Shaper:

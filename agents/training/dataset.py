@@ -6,14 +6,14 @@ from typing import get_args
 
 import msgspec
 
-from agents.agent import check_name
-from agents.training.features import encode_features, encode_label
-from agents.training.settings import DatasetSettings, Split
-from schemas.errors import DataError
-from schemas.example import Example, example_type
-from schemas.example_decoder import ExampleDecoder
-from schemas.record import Row, Wire, encode_row, encode_values
-from schemas.varint import varint
+from inferlog.agents.contract import check_name
+from inferlog.agents.training.features import encode_features, encode_label
+from inferlog.agents.training.settings import DatasetSettings, SplitName
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.files.record import RawTensor, Row, encode_row, encode_values
+from inferlog.schemas.files.varint import varint
+from inferlog.schemas.messages.example import Example, example_type
+from inferlog.schemas.messages.example_decoder import ExampleDecoder
 
 
 class Dataset:
@@ -58,7 +58,7 @@ class Dataset:
         # Not MD5, which samples the logs: a 1% sample must not lie wholly in one split.
         digest = sha256(f"{self._salt}:{example.id}".encode()).digest()
         point = int.from_bytes(digest[:4]) / 2**32 * 100
-        names: list[Split] = [name for name in get_args(Split) if shares.get(name)]
+        names: list[SplitName] = [name for name in get_args(SplitName) if shares.get(name)]
         for name in names[:-1]:
             point -= shares[name]
             if point < 0:
@@ -66,6 +66,6 @@ class Dataset:
         return names[-1]
 
 
-def mark_missing(empty: Wire) -> Wire:
+def mark_missing(empty: RawTensor) -> RawTensor:
     """XGBoost's container crashes on a sparse row with no entry. A NaN at key 0 still counts as missing."""
-    return Wire(empty.value_type, encode_values([math.nan], empty.value_type), varint(0), empty.shape)
+    return RawTensor(empty.value_type, encode_values([math.nan], empty.value_type), varint(0), empty.shape)

@@ -7,28 +7,28 @@ from typing import Any
 
 import numpy as np
 
-from schemas.errors import DataError
-from schemas.example import Features, Label, Structured
-from schemas.limits import MAX_DIMENSIONS, MAX_TENSOR_VALUES
-from schemas.record import Wire, encode_values
-from schemas.tensor import Array, Packed, ValueType, dense_size, unpack
-from schemas.varint import varint, varints
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.files.record import RawTensor, encode_values
+from inferlog.schemas.files.varint import varint, varints
+from inferlog.schemas.limits import MAX_DIMENSIONS, MAX_TENSOR_VALUES
+from inferlog.schemas.messages.example import Features, Label, Structured
+from inferlog.schemas.tensor import Array, Packed, ValueType, dense_size, unpack
 
 _NUMBER = (float, bool)
 # The tensor, its width, and whether it is sparse.
-Encoded = tuple[Wire, int, bool]
+Encoded = tuple[RawTensor, int, bool]
 
 
 def encode_features(features: Features, value_type: ValueType) -> Encoded:
     if isinstance(features, list):
         if features and isinstance(features[0], list):
             return _dense(_nested(features), value_type)
-        return Wire(value_type, _values(features, value_type)), len(features), False
+        return RawTensor(value_type, _values(features, value_type)), len(features), False
     if features.base64 is not None:
         data, shape = features.base64, features.shape
         if features.dtype == value_type == "float32" and len(shape) == 1 and 4 * shape[0] == len(data):
             # Already the record's bytes; and no message has room for more than the limit of values.
-            return Wire(value_type, data), shape[0], False
+            return RawTensor(value_type, data), shape[0], False
         return _dense(unpack(features.dtype or "", shape, data), value_type)
     if features.values is None:
         raise DataError("features as an object need `values` or `base64`")
@@ -40,10 +40,10 @@ def encode_features(features: Features, value_type: ValueType) -> Encoded:
     return _shaped(features, values, value_type)
 
 
-def encode_label(label: Label, value_type: ValueType) -> Wire:
+def encode_label(label: Label, value_type: ValueType) -> RawTensor:
     if isinstance(label, _NUMBER):
-        return Wire(value_type, encode_values([label], value_type))
-    return Wire(value_type, _values(_flat(label), value_type))
+        return RawTensor(value_type, encode_values([label], value_type))
+    return RawTensor(value_type, _values(_flat(label), value_type))
 
 
 def _values(values: Any, value_type: ValueType) -> bytes:
@@ -87,7 +87,7 @@ def _shape(shape: Sequence[int]) -> bytes:
 def _dense(array: Array, value_type: ValueType) -> Encoded:
     dense_size(array.shape)
     shape = _shape(array.shape) if array.ndim > 1 else b""
-    return Wire(value_type, encode_values(array, value_type), b"", shape), array.size, False
+    return RawTensor(value_type, encode_values(array, value_type), b"", shape), array.size, False
 
 
 def _shaped(features: Structured, values: list[float] | Array, value_type: ValueType) -> Encoded:
@@ -98,7 +98,7 @@ def _shaped(features: Structured, values: list[float] | Array, value_type: Value
         values = np.asarray(values).reshape(features.shape, order="F").ravel()
     elif features.order != "C":
         raise DataError('`order` must be "C" or "F"')
-    return Wire(value_type, _values(values, value_type), b"", _shape(features.shape)), size, False
+    return RawTensor(value_type, _values(values, value_type), b"", _shape(features.shape)), size, False
 
 
 def _sparse(
@@ -116,7 +116,7 @@ def _sparse(
         keys = _matrix_keys(features, indices)
     if len(set(keys)) != len(keys):
         raise DataError("an index is repeated")
-    return Wire(value_type, _values(values, value_type), varints(keys), _shape(shape)), width, True
+    return RawTensor(value_type, _values(values, value_type), varints(keys), _shape(shape)), width, True
 
 
 def _check_range(indices: list[int], size: int) -> None:

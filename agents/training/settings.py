@@ -5,10 +5,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from schemas.example import Example
-from schemas.tensor import ValueType
+from inferlog.schemas.messages.example import Example
+from inferlog.schemas.tensor import ValueType
 
-Split = Literal["train", "validation", "test"]
+SplitName = Literal["train", "validation", "test"]
 
 
 class DatasetSettings(BaseModel):
@@ -20,7 +20,7 @@ class DatasetSettings(BaseModel):
     width: int | None = Field(default=None, ge=0)
     kind: Literal["dense", "sparse"] | None = None
     label_required: bool = False
-    split_pct: dict[Split, Annotated[float, Field(ge=0)]] = {}
+    split_pct: dict[SplitName, Annotated[float, Field(ge=0)]] = {}
     split_salt: str = ""
     xgboost_empty_rows: bool = False
 

@@ -4,10 +4,10 @@ import importlib
 import sys
 
 from benchmarks.contenders.job import start_clock
-from pipeline.cli.main import main
+from inferlog.pipeline.cli.main import main
 
 if __name__ == "__main__":
-    importlib.import_module("pipeline.worker")
+    importlib.import_module("inferlog.pipeline.worker.run")
     if any(argument.startswith("s3://") for argument in sys.argv):
         importlib.import_module("s3fs")
     start_clock()

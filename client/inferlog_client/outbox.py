@@ -21,9 +21,9 @@ class Stats:
     dropped: dict[str, int]
 
 
-class Batch(NamedTuple):
+class Parcel(NamedTuple):
     first: int
-    """How many messages were accepted before this batch's first."""
+    """How many messages were accepted before this parcel's first."""
     messages: list[bytes]
 
 
@@ -35,7 +35,7 @@ class Outbox:
         # Held for a few additions, never for I/O. Re-entrant, since a signal handler may log.
         self._lock = threading.RLock()
         self._waiting: deque[bytes] = deque()
-        self._given_back: list[Batch] = []
+        self._given_back: list[Parcel] = []
         self._unsettled: set[int] = set()
         self._taken = self._queued = self._bytes = self._sent = self._sampled_out = 0
         self._dropped = dict.fromkeys(REASONS, 0)
@@ -74,28 +74,28 @@ class Outbox:
     def has_waiting(self) -> bool:
         return bool(self._waiting or self._given_back)
 
-    def take(self, max_bytes: int) -> Batch:
+    def take(self, max_bytes: int) -> Parcel:
         """The oldest messages, at least one. They count as queued until they are settled."""
         if self._given_back:
             first, messages = self._given_back.pop()
             rest = deque(messages)
-            batch = Batch(first, _cut(rest, max_bytes))
+            parcel = Parcel(first, _cut(rest, max_bytes))
             if rest:
-                self.give_back(Batch(first + len(batch.messages), list(rest)))
+                self.give_back(Parcel(first + len(parcel.messages), list(rest)))
         else:
-            batch = Batch(self._taken, _cut(self._waiting, max_bytes))
-            self._taken += len(batch.messages)
-        self._unsettled.add(batch.first)
-        return batch
+            parcel = Parcel(self._taken, _cut(self._waiting, max_bytes))
+            self._taken += len(parcel.messages)
+        self._unsettled.add(parcel.first)
+        return parcel
 
-    def give_back(self, batch: Batch) -> None:
-        self._unsettled.add(batch.first)
-        self._given_back.append(batch)
+    def give_back(self, parcel: Parcel) -> None:
+        self._unsettled.add(parcel.first)
+        self._given_back.append(parcel)
         self._given_back.sort(reverse=True)
 
-    def settle(self, batch: Batch, dropped_as: str | None = None) -> None:
-        count = len(batch.messages)
-        size = sum(map(len, batch.messages)) + count * OVERHEAD_BYTES
+    def settle(self, parcel: Parcel, dropped_as: str | None = None) -> None:
+        count = len(parcel.messages)
+        size = sum(map(len, parcel.messages)) + count * OVERHEAD_BYTES
         with self._lock:
             if self._abandoned:
                 return
@@ -105,7 +105,7 @@ class Outbox:
                 self._dropped[dropped_as] += count
             else:
                 self._sent += count
-        self._unsettled.remove(batch.first)
+        self._unsettled.remove(parcel.first)
         self.settled = min(self._unsettled, default=self._taken)
 
     def abandon(self) -> None:

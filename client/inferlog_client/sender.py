@@ -11,7 +11,7 @@ from aiokafka.errors import MessageSizeTooLargeError, RecordListTooLargeError
 
 from inferlog_client.connection import Connection, Loop, connected
 from inferlog_client.notices import Notices
-from inferlog_client.outbox import Batch, Outbox
+from inferlog_client.outbox import Outbox, Parcel
 
 # The thread polls, so that callers make no system call: each would hand the GIL to another thread.
 _TICK_SECONDS = 0.05
@@ -92,21 +92,21 @@ class Sender:
             pump.result()
 
     async def _pump(self) -> None:
-        """Ends at the first refused batch, which leaves a gap in the producer's sequence numbers."""
+        """Ends at the first refused parcel, which leaves a gap in the producer's sequence numbers."""
         async with connected(self._options, self._topic) as connection:
-            # One batch per partition, so that a slow or dead partition holds up no more than that.
+            # One parcel per partition, so that a slow or dead partition holds up no more than that.
             in_flight: dict[int, asyncio.Task[None]] = {}
             while not any(task.done() and task.exception() for task in in_flight.values()):
                 in_flight = {partition: task for partition, task in in_flight.items() if not task.done()}
                 idle = list(connection.partitions() - in_flight.keys())
                 self.random.shuffle(idle)
                 while idle and len(in_flight) < _MAX_IN_FLIGHT and self.outbox.has_waiting():
-                    batch = self.outbox.take(self._batch_bytes)
-                    if self._is_known_too_large(batch):
-                        self.outbox.settle(batch, dropped_as="too_large")
+                    parcel = self.outbox.take(self._batch_bytes)
+                    if self._is_known_too_large(parcel):
+                        self.outbox.settle(parcel, dropped_as="too_large")
                         continue
                     partition = idle.pop()
-                    in_flight[partition] = asyncio.create_task(self._send(connection, batch, partition))
+                    in_flight[partition] = asyncio.create_task(self._send(connection, parcel, partition))
                 if in_flight and self.outbox.has_waiting():
                     sends = in_flight.values()
                     await asyncio.wait(sends, timeout=_TICK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
@@ -118,32 +118,32 @@ class Sender:
                     self.notices.cause = _describe(error)
                     raise error
 
-    async def _send(self, connection: Connection, batch: Batch, partition: int) -> None:
+    async def _send(self, connection: Connection, parcel: Parcel, partition: int) -> None:
         try:
-            await connection.send(batch.messages, partition)
+            await connection.send(parcel.messages, partition)
         except _TOO_LARGE:
-            self._learn_size_limit(batch)
+            self._learn_size_limit(parcel)
             raise
         except BaseException:
-            self.outbox.give_back(batch)
+            self.outbox.give_back(parcel)
             raise
-        self.outbox.settle(batch)
+        self.outbox.settle(parcel)
         self.notices.cause = ""
 
-    def _learn_size_limit(self, batch: Batch) -> None:
-        size = sum(map(len, batch.messages))
+    def _learn_size_limit(self, parcel: Parcel) -> None:
+        size = sum(map(len, parcel.messages))
         self._batch_bytes = min(self._batch_bytes, size // 2)
-        if len(batch.messages) > 1:
-            self.outbox.give_back(batch)
+        if len(parcel.messages) > 1:
+            self.outbox.give_back(parcel)
             return
         # Each refusal costs a new producer, so a run of such messages would starve the others.
         self._refused_bytes, self._refused_until = size, time.monotonic() + _REMEMBER_REFUSAL_SECONDS
         self.outbox.details["too_large"] = f"Kafka refused {size} bytes; see the topic's max.message.bytes"
-        self.outbox.settle(batch, dropped_as="too_large")
+        self.outbox.settle(parcel, dropped_as="too_large")
 
-    def _is_known_too_large(self, batch: Batch) -> bool:
-        """A message of the refused size is larger than a batch may be, so it comes alone."""
-        return len(batch.messages[0]) >= self._refused_bytes and time.monotonic() < self._refused_until
+    def _is_known_too_large(self, parcel: Parcel) -> bool:
+        """A message of the refused size is larger than a parcel may be, so it comes alone."""
+        return len(parcel.messages[0]) >= self._refused_bytes and time.monotonic() < self._refused_until
 
 
 def _describe(error: BaseException) -> str:

@@ -5,10 +5,10 @@ import asyncio
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.errors import TopicAlreadyExistsError, for_code
 
-from pipeline.kafka.connection import client_options
-from pipeline.settings import Settings, load_settings
-from pipeline.store.store import locate
-from schemas.limits import MAX_MESSAGE_BYTES
+from inferlog.pipeline.kafka.connection import client_options
+from inferlog.pipeline.settings import Settings, load_settings
+from inferlog.pipeline.store.store import locate
+from inferlog.schemas.limits import MAX_MESSAGE_BYTES
 
 PARTITIONS = 6
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO, cast
 
-from pipeline.store.compression import decompressed
-from pipeline.store.store import Store
-from schemas.commit_pb2 import Commit, File
-from schemas.errors import DataError
-from schemas.recordio import read_frames
+from inferlog.pipeline.store.compression import decompressed
+from inferlog.pipeline.store.store import Store
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.files.recordio import read_frames
+from inferlog.schemas.journal.commit_pb2 import Commit, File
 
 _BLOCK = 2**20
 

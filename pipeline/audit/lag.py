@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from pipeline.kafka.offsets import read_offset_ranges
-from pipeline.settings import Settings
-from schemas.commit_pb2 import Commit
+from inferlog.pipeline.kafka.offsets import read_offset_ranges
+from inferlog.pipeline.settings import Settings
+from inferlog.schemas.journal.commit_pb2 import Commit
 
 
 @dataclass

@@ -8,9 +8,9 @@ import uuid
 
 import msgspec
 
-from pipeline.errors import Stop
-from pipeline.store.store import Store, StoreError
-from schemas.errors import DataError
+from inferlog.pipeline.errors import Stop
+from inferlog.pipeline.store.store import Store, StoreError
+from inferlog.schemas.errors import DataError
 
 
 class _Entry(msgspec.Struct):

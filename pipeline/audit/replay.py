@@ -12,21 +12,21 @@ from typing import Any
 import msgspec
 from aiokafka import TopicPartition
 
-from pipeline.audit.ledger import Ledger
-from pipeline.errors import SetupError, Stop
-from pipeline.kafka.connection import connected_consumer
-from pipeline.kafka.offsets import offset_ranges
-from pipeline.kafka.send import Message, produce
-from pipeline.kafka.wire import Wire
-from pipeline.progress import progress
-from pipeline.settings import Settings
-from pipeline.store.compression import decompressed
-from pipeline.store.journal import required_journals
-from pipeline.store.layout import file_origin, topic_id_path
-from pipeline.store.store import Store
-from schemas.dead_letter import REPLAY_HEADER, DeadLetter, from_content
-from schemas.errors import DataError
-from schemas.limits import MAX_TIME_MS
+from inferlog.pipeline.audit.ledger import Ledger
+from inferlog.pipeline.catalog.journal import required_journals
+from inferlog.pipeline.errors import SetupError, Stop
+from inferlog.pipeline.kafka.connection import connected_consumer
+from inferlog.pipeline.kafka.offsets import offset_ranges
+from inferlog.pipeline.kafka.send import Message, produce
+from inferlog.pipeline.kafka.wire import Wire
+from inferlog.pipeline.observe.progress import progress
+from inferlog.pipeline.settings import Settings
+from inferlog.pipeline.store.compression import decompressed
+from inferlog.pipeline.store.layout import file_origin, topic_id_path
+from inferlog.pipeline.store.store import Store
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.files.dead_letter import REPLAY_HEADER, DeadLetter, from_content
+from inferlog.schemas.limits import MAX_TIME_MS
 
 _FETCH_SECONDS = 60
 
@@ -47,14 +47,14 @@ class Outcome(StrEnum):
 
 
 @dataclass
-class Selection:
+class LetterFilter:
     reasons: Collection[str]
     times: range
     again: bool
 
 
 class Replay:
-    def __init__(self, settings: Settings, store: Store, selection: Selection) -> None:
+    def __init__(self, settings: Settings, store: Store, selection: LetterFilter) -> None:
         self._settings, self._store, self._selection = settings, store, selection
         self.outcomes: Counter[tuple[str, str, Outcome]] = Counter()  # by topic and reason
 

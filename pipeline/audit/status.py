@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from multiprocessing.pool import ThreadPool
 
-from pipeline.store.journal import Journal, required_journals
-from pipeline.store.store import Store
-from schemas.commit_pb2 import Commit
+from inferlog.pipeline.catalog.journal import Journal, required_journals
+from inferlog.pipeline.store.store import Store
+from inferlog.schemas.journal.commit_pb2 import Commit
 
 STEPS = 24
 _JOURNALS_AT_ONCE = 8

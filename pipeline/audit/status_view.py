@@ -12,8 +12,8 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 from rich.text import Text
 
-from pipeline.audit.lag import Lag
-from pipeline.audit.status import Status, Totals
+from inferlog.pipeline.audit.lag import Lag
+from inferlog.pipeline.audit.status import Status, Totals
 
 _BARS = " ▁▂▃▄▅▆▇█"
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60))

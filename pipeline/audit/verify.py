@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from pipeline.audit.findings import Finding, commit_problems, content_problem
-from pipeline.audit.lag import Lag
-from pipeline.store.journal import Journal, journals, required_journals
-from pipeline.store.layout import DATA_FOLDERS, JOURNALS, file_origin
-from pipeline.store.store import Store
-from schemas.commit_pb2 import Commit, File
-from schemas.errors import DataError
+from inferlog.pipeline.audit.findings import Finding, commit_problems, content_problem
+from inferlog.pipeline.audit.lag import Lag
+from inferlog.pipeline.catalog.journal import Journal, journals, required_journals
+from inferlog.pipeline.store.layout import DATA_FOLDERS, JOURNALS, file_origin
+from inferlog.pipeline.store.store import Store
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.journal.commit_pb2 import Commit, File
 
 _READ_AHEAD = 64
 

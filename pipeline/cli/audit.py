@@ -6,11 +6,20 @@ from typing import Annotated, get_args
 import msgspec
 import typer
 
-from pipeline.cli.options import AsJson, BrokerAddress, Config, LagBroker, Since, StoreUrl, Until, time_range
-from pipeline.progress import progress
-from pipeline.settings import load_settings
-from pipeline.store.store import open_store
-from schemas.errors import Reason
+from inferlog.pipeline.cli.options import (
+    AsJson,
+    BrokerAddress,
+    Config,
+    LagBroker,
+    Since,
+    StoreUrl,
+    Until,
+    time_range,
+)
+from inferlog.pipeline.observe.progress import progress
+from inferlog.pipeline.settings import load_settings
+from inferlog.pipeline.store.store import open_store
+from inferlog.schemas.errors import Reason
 
 _REASONS = ", ".join(get_args(Reason))
 
@@ -25,8 +34,8 @@ def verify(
     config: Config = None,
 ) -> None:
     """Check that nothing is lost, doubled, changed or stray. Times are those of commits."""
-    from pipeline.audit.lag import partition_lags
-    from pipeline.audit.verify import Audit
+    from inferlog.pipeline.audit.lag import partition_lags
+    from inferlog.pipeline.audit.verify import Audit
 
     settings, times = load_settings(config, broker=broker), time_range(since, until)
     with progress("files") as bar:
@@ -73,12 +82,12 @@ def replay(
     config: Config = None,
 ) -> None:
     """Send dead letters back to their topic, once. Times are those of the Kafka records."""
-    from pipeline.audit.replay import Replay, Selection
+    from inferlog.pipeline.audit.replay import LetterFilter, Replay
 
     if set(reason or ()) - set(get_args(Reason)):
         raise typer.BadParameter(f"expected one of {_REASONS}", param_hint="--reason")
     settings = load_settings(config, broker=broker)
-    selection = Selection(reason or (), time_range(since, until), again)
+    selection = LetterFilter(reason or (), time_range(since, until), again)
     run = Replay(settings, open_store(store, settings.storage), selection)
     try:
         asyncio.run(run.run(dry_run))

@@ -7,18 +7,18 @@ from typing import Annotated, Literal
 import msgspec
 import typer
 
-from pipeline.cli.options import BrokerAddress, Config, InputFile
-from pipeline.errors import SetupError
-from pipeline.lines import read_lines
-from pipeline.offline import run_offline
-from pipeline.progress import console
-from pipeline.settings import load_settings
-from pipeline.store.journal import Journal, journals
-from pipeline.store.output import open_output
-from pipeline.store.store import open_store
-from schemas import tfrecord
-from schemas.commit import as_dict, decode_segment
-from schemas.errors import DataError
+from inferlog.pipeline.catalog.journal import Journal, journals
+from inferlog.pipeline.cli.options import BrokerAddress, Config, InputFile
+from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.local.offline import run_offline
+from inferlog.pipeline.observe.progress import console
+from inferlog.pipeline.settings import load_settings
+from inferlog.pipeline.store.lines import read_lines
+from inferlog.pipeline.store.output import open_output
+from inferlog.pipeline.store.store import open_store
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.journal import tfrecord
+from inferlog.schemas.journal.commit import as_dict, decode_segment
 
 
 def send(
@@ -28,7 +28,7 @@ def send(
     config: Config = None,
 ) -> None:
     """Send each line of a JSONL file to Kafka, unchanged."""
-    from pipeline.kafka.send import Message, send_all
+    from inferlog.pipeline.kafka.send import Message, send_all
 
     settings = load_settings(config, broker=broker)
     topic = (settings.logs if kind == "events" else settings.training).topics[0]
@@ -39,10 +39,10 @@ def send(
 
 def shape(file: InputFile, config: Config = None) -> None:
     """Print the log lines for a file of events. Needs no broker."""
-    from agents.logs.agent import LogAgent
+    from inferlog.agents.logs.events import EventShaper
 
     settings = load_settings(config)
-    agent = LogAgent(settings.models, settings.read_hmac_key())
+    agent = EventShaper(settings.models, settings.read_hmac_key())
     if run_offline(agent, read_lines(file, settings.storage), sys.stdout.buffer, console.print):
         raise typer.Exit(1)
 
@@ -53,12 +53,12 @@ def encode(
     config: Config = None,
 ) -> None:
     """Write a file of examples as one shard, leaving out those that are rejected. Needs no broker."""
-    from agents.training.agent import TrainingAgent
+    from inferlog.agents.training.examples import ExampleEncoder
 
     settings = load_settings(config)
     lines = read_lines(file, settings.storage)
     with nullcontext(sys.stdout.buffer) if output == "-" else open_output(output, settings.storage) as shard:
-        rejected = run_offline(TrainingAgent(settings.datasets), lines, shard, console.print)
+        rejected = run_offline(ExampleEncoder(settings.datasets), lines, shard, console.print)
     if rejected:
         raise DataError(f"{rejected} rejected; the other examples were written")
 
@@ -68,7 +68,7 @@ def cat(
     config: Config = None,
 ) -> None:
     """Print logs, dead letters, journal segments and shards as JSONL."""
-    from pipeline.cat import print_path
+    from inferlog.pipeline.audit.cat import print_path
 
     storage = load_settings(config).storage
     for path in paths:

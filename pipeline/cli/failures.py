@@ -2,8 +2,8 @@
 
 from aiokafka.errors import KafkaError
 
-from pipeline.errors import SetupError, Stop
-from schemas.errors import DataError
+from inferlog.pipeline.errors import SetupError, Stop
+from inferlog.schemas.errors import DataError
 
 EXPECTED = (SetupError, Stop, DataError, KafkaError, OSError)
 

@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli import audit, convert, run, status, training
-from pipeline.cli.failures import EXPECTED, exit_status
-from pipeline.logs import quiet_libraries
-from pipeline.progress import console
+from inferlog.pipeline.cli import audit, convert, run, status, training
+from inferlog.pipeline.cli.failures import EXPECTED, exit_status
+from inferlog.pipeline.observe.logs import quiet_libraries
+from inferlog.pipeline.observe.progress import console
 
 app = typer.Typer(
     help="Inference events and training examples from Kafka to object storage, exactly once.",

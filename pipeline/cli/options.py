@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from schemas.limits import MAX_TIME_MS
+from inferlog.schemas.limits import MAX_TIME_MS
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _TIME_HELP = "ISO 8601 (UTC unless it says otherwise), or an age such as 30m, 12h or 7d."

@@ -7,18 +7,18 @@ from typing import Annotated, Literal
 
 import typer
 
-from pipeline.cli.failures import EXPECTED, exit_status
-from pipeline.cli.options import BrokerAddress, Config
-from pipeline.logs import start_logging
-from pipeline.progress import console
-from pipeline.settings import load_settings
+from inferlog.pipeline.cli.failures import EXPECTED, exit_status
+from inferlog.pipeline.cli.options import BrokerAddress, Config
+from inferlog.pipeline.observe.logs import start_logging
+from inferlog.pipeline.observe.progress import console
+from inferlog.pipeline.settings import load_settings
 
 log = logging.getLogger(__name__)
 
 
 def demo() -> None:
     """Run the whole job on a local Kafka broker, into ./inferlog-demo."""
-    from pipeline.demo.run import run_demo
+    from inferlog.pipeline.local.demo.run import run_demo
 
     run_demo(Path("inferlog-demo"))
 
@@ -32,7 +32,7 @@ def broker(
     """Run a single-node Apache Kafka on loopback, with both topics, until Ctrl-C."""
     from platformdirs import user_data_path
 
-    from pipeline.kafka.broker import Broker
+    from inferlog.pipeline.local.broker import Broker
 
     # Kept by default: a fresh broker's topics would not be the ones that a store's journal describes.
     folder = data or user_data_path("inferlog") / f"broker-{port}"
@@ -63,7 +63,7 @@ def worker(
     )
     import uvloop
 
-    from pipeline.worker import Worker
+    from inferlog.pipeline.worker.run import Worker
 
     start_logging(settings.log_format)
     status = 0

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli.options import AsJson, Config, LagBroker, Since, StoreUrl, Until, time_range
-from pipeline.progress import progress
-from pipeline.settings import load_settings
+from inferlog.pipeline.cli.options import AsJson, Config, LagBroker, Since, StoreUrl, Until, time_range
+from inferlog.pipeline.observe.progress import progress
+from inferlog.pipeline.settings import load_settings
 
 _DAY_MS = 86_400_000
 _WATCH_SECONDS = 5
@@ -27,10 +27,10 @@ def status(
     from rich.console import Console
     from rich.live import Live
 
-    from pipeline.audit import status_view
-    from pipeline.audit.lag import partition_lags
-    from pipeline.audit.status import Status
-    from pipeline.store.store import open_store
+    from inferlog.pipeline.audit import status_view
+    from inferlog.pipeline.audit.lag import partition_lags
+    from inferlog.pipeline.audit.status import Status
+    from inferlog.pipeline.store.store import open_store
 
     settings, now_ms = load_settings(config, broker=broker), int(time.time() * 1000)
     if since is None:

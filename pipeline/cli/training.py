@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from pipeline.cli.options import BrokerAddress, Config, Since, StoreUrl, Until, time_range
-from pipeline.progress import console, progress
-from pipeline.settings import StorageSettings, load_settings
-from pipeline.store.output import open_output
-from pipeline.store.store import open_store
-from schemas.idx import IdxType
-from schemas.limits import MAX_NAME_BYTES
-from schemas.tensor import ValueType
+from inferlog.pipeline.cli.options import BrokerAddress, Config, Since, StoreUrl, Until, time_range
+from inferlog.pipeline.observe.progress import console, progress
+from inferlog.pipeline.settings import StorageSettings, load_settings
+from inferlog.pipeline.store.output import open_output
+from inferlog.pipeline.store.store import open_store
+from inferlog.schemas.files.idx import IdxType
+from inferlog.schemas.limits import MAX_NAME_BYTES
+from inferlog.schemas.tensor import ValueType
 
 if TYPE_CHECKING:
-    from pipeline.training.idx_examples import IdxExamples
+    from inferlog.pipeline.training.idx_examples import IdxExamples
 
 idx = typer.Typer(
     help="IDX files, the format of MNIST: to a shard, to Kafka, and back.", no_args_is_help=True
@@ -69,7 +69,7 @@ def manifest(
     config: Config = None,
 ) -> None:
     """Check a dataset, freeze a snapshot of it, and print the channels for a training job."""
-    from pipeline.training.snapshot import Snapshot
+    from inferlog.pipeline.training.snapshot import Snapshot
 
     storage, times = load_settings(config).storage, time_range(since, until)
     name = name or datetime.now(UTC).strftime("%Y%m%dT%H%M%SZ")
@@ -102,8 +102,8 @@ def _examples(
     value_type: ValueType | None,
     storage: StorageSettings,
 ) -> Iterator["IdxExamples"]:
-    from pipeline.training.idx_examples import IdxExamples
-    from pipeline.training.idx_input import open_pair
+    from inferlog.pipeline.training.idx_examples import IdxExamples
+    from inferlog.pipeline.training.idx_input import open_pair
 
     if labels is None and column is not None:
         raise typer.BadParameter("--label-column needs LABELS")
@@ -155,7 +155,7 @@ def send(
     config: Config = None,
 ) -> None:
     """Send an IDX pair to the training topic. Nothing is sent unless both files are sound."""
-    from pipeline.kafka.send import Message, send_all
+    from inferlog.pipeline.kafka.send import Message, send_all
 
     settings = load_settings(config, broker=broker)
     topic = settings.training.topics[0]
@@ -186,8 +186,8 @@ def export(
     config: Config = None,
 ) -> None:
     """Write shards as an IDX pair, in the types and shapes that they were imported with unless set."""
-    from pipeline.training.idx_output import Wanted, export_idx
-    from pipeline.training.shards import find_shards, shard_blocks
+    from inferlog.pipeline.training.idx_output import Wanted, export_idx
+    from inferlog.pipeline.training.shards import find_shards, shard_blocks
 
     if output == labels or "-" in (output, labels):
         raise typer.BadParameter("--output and --labels must be two different files")

@@ -10,10 +10,10 @@ from typing import Any
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, errors
 from aiokafka.helpers import create_ssl_context
 
-from pipeline.errors import SetupError
-from pipeline.kafka.wire import Wire
-from pipeline.settings import Settings
-from schemas.limits import MAX_MESSAGE_BYTES
+from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.kafka.wire import Wire
+from inferlog.pipeline.settings import Settings
+from inferlog.schemas.limits import MAX_MESSAGE_BYTES
 
 _CONNECT_SECONDS = 15
 _CLOSE_SECONDS = 3

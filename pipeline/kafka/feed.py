@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import KafkaError
 
-from pipeline.kafka.generations import TopicReplaced
-from pipeline.kafka.membership import Membership
-from pipeline.kafka.wire import Fetched, TopicState, Wire
-from pipeline.sink.partition import Lane, Partition
-from pipeline.store.layout import Source
+from inferlog.pipeline.catalog.generations import TopicReplaced
+from inferlog.pipeline.kafka.membership import Membership
+from inferlog.pipeline.kafka.wire import Fetched, TopicState, Wire
+from inferlog.pipeline.sink.partition import Lane, Partition
+from inferlog.pipeline.store.layout import Source
 
 log = logging.getLogger(__name__)
 _WATCH_SECONDS = 2
@@ -23,7 +23,7 @@ _MISSING_CHECKS = 5
 
 
 @dataclass
-class Batch:
+class Delivery:
     """The value of one Faust event: what one fetch brought for one partition."""
 
     partition: Partition
@@ -45,9 +45,9 @@ class Feed:
         self.broker_reachable = True
         self.moved_at = time.monotonic()
 
-    async def run(self, deliver: Callable[[Batch], Awaitable[None]]) -> None:
-        requests: dict[int, asyncio.Task[list[Batch]]] = {}
-        batches: list[Batch] = []
+    async def run(self, deliver: Callable[[Delivery], Awaitable[None]]) -> None:
+        requests: dict[int, asyncio.Task[list[Delivery]]] = {}
+        batches: list[Delivery] = []
         try:
             while True:
                 # The next requests leave first, so that the broker works while the agent does.
@@ -81,14 +81,16 @@ class Feed:
         return leaders
 
     @staticmethod
-    def _continues(batch: Batch) -> bool:
+    def _continues(batch: Delivery) -> bool:
         """While a partition changes its leader, two brokers can answer for the same offset."""
         if batch.partition.fetch_from != batch.fetched.start:
             return False
         batch.partition.fetch_from = batch.fetched.end
         return True
 
-    async def _fetch(self, node: int, partitions: dict[TopicPartition, Partition], size: int) -> list[Batch]:
+    async def _fetch(
+        self, node: int, partitions: dict[TopicPartition, Partition], size: int
+    ) -> list[Delivery]:
         offsets = {key: partition.fetch_from or 0 for key, partition in partitions.items()}
         try:
             answers = await self._wire.fetch(node, offsets, size)
@@ -106,7 +108,7 @@ class Feed:
         if not news and len(answers) < len(offsets):
             await asyncio.sleep(0.2)
         return [
-            Batch(partitions[key], fetched) for key, fetched in news.items() if fetched.end > fetched.start
+            Delivery(partitions[key], fetched) for key, fetched in news.items() if fetched.end > fetched.start
         ]
 
     async def _after_expired(self, key: TopicPartition, source: Source, wanted: int) -> int:

@@ -10,8 +10,8 @@ import tenacity
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
 from aiokafka.errors import KafkaError
 
-from pipeline.settings import Settings
-from pipeline.sink.partition import Lane, Partition
+from inferlog.pipeline.settings import Settings
+from inferlog.pipeline.sink.partition import Lane, Partition
 
 log = logging.getLogger(__name__)
 Spawn = Callable[[Coroutine[Any, Any, None]], "asyncio.Task[None]"]

@@ -4,9 +4,9 @@ import asyncio
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
-from pipeline.kafka.connection import connected_consumer
-from pipeline.kafka.wire import Wire
-from pipeline.settings import Settings
+from inferlog.pipeline.kafka.connection import connected_consumer
+from inferlog.pipeline.kafka.wire import Wire
+from inferlog.pipeline.settings import Settings
 
 
 async def offset_ranges(consumer: AIOKafkaConsumer, topics: list[str]) -> dict[TopicPartition, range]:

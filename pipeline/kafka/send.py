@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from aiokafka.errors import KafkaError, MessageSizeTooLargeError
 
-from pipeline.errors import Stop
-from pipeline.kafka.connection import connected_producer
-from pipeline.settings import Settings
+from inferlog.pipeline.errors import Stop
+from inferlog.pipeline.kafka.connection import connected_producer
+from inferlog.pipeline.settings import Settings
 
 _ANSWER_SECONDS = 60
 _MAX_PENDING = 20_000

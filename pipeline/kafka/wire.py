@@ -14,8 +14,8 @@ from aiokafka import AIOKafkaProducer, TopicPartition, errors
 from aiokafka.protocol import api, fetch, metadata, types
 from aiokafka.record.memory_records import MemoryRecords
 
-from agents.agent import KafkaRecord
-from pipeline.errors import Stop
+from inferlog.agents.contract import KafkaRecord
+from inferlog.pipeline.errors import Stop
 
 _READ_COMMITTED = 1
 _BATCH_HEAD, _BEFORE_LENGTH_COUNTS = struct.Struct(">8xi4xbI"), 12

@@ -5,15 +5,15 @@ from collections import Counter
 
 import msgspec
 
-from agents.agent import KafkaRecord, Route, Run
-from pipeline.settings import Settings
-from pipeline.sink.open_file import OpenFile
-from pipeline.store.compression import CODECS
-from pipeline.store.layout import Source, folder_of
-from schemas.commit_pb2 import Commit, Counts, OffsetRange
-from schemas.dead_letter import REPLAY_HEADER, DeadLetter, to_content
-from schemas.errors import Reason
-from schemas.limits import MAX_TIME_MS
+from inferlog.agents.contract import KafkaRecord, Route, Run
+from inferlog.pipeline.settings import Settings
+from inferlog.pipeline.sink.open_file import OpenFile
+from inferlog.pipeline.store.compression import CODECS
+from inferlog.pipeline.store.layout import Source, folder_of
+from inferlog.schemas.errors import Reason
+from inferlog.schemas.files.dead_letter import REPLAY_HEADER, DeadLetter, to_content
+from inferlog.schemas.journal.commit_pb2 import Commit, Counts, OffsetRange
+from inferlog.schemas.limits import MAX_TIME_MS
 
 # By model or dataset, and by "written", "sampled_out", "non_finite" or a reason for rejection.
 Tally = Counter[tuple[str, str]]

@@ -3,9 +3,9 @@
 import hashlib
 import io
 
-from agents.agent import Route, Run
-from pipeline.store.compression import Codec, Compressor
-from schemas.commit_pb2 import File
+from inferlog.agents.contract import Route, Run
+from inferlog.pipeline.store.compression import Codec, Compressor
+from inferlog.schemas.journal.commit_pb2 import File
 
 _OBJECT_BYTES = 1500  # these objects, and the file's entry in its commit
 

@@ -14,17 +14,17 @@ from typing import Any, TypeVar
 
 import tenacity
 
-from agents.agent import Agent, KafkaRecord
-from pipeline.metrics import Metrics
-from pipeline.settings import AgentName, Settings
-from pipeline.sink.budget import Budget
-from pipeline.sink.buffer import Buffer
-from pipeline.sink.notices import Notifier, Receiver
-from pipeline.sink.reject_limit import RejectLimit
-from pipeline.sink.writer import Fenced, Writer
-from pipeline.store.layout import Source
-from pipeline.store.store import Store, StoreError
-from schemas.commit_pb2 import Commit, OffsetRange
+from inferlog.agents.contract import Agent, KafkaRecord
+from inferlog.pipeline.notices.notifier import Notifier, Receiver
+from inferlog.pipeline.observe.metrics import Metrics
+from inferlog.pipeline.settings import AgentName, Settings
+from inferlog.pipeline.sink.budget import Budget
+from inferlog.pipeline.sink.buffer import Buffer
+from inferlog.pipeline.sink.reject_limit import RejectLimit
+from inferlog.pipeline.sink.writer import Fenced, Writer
+from inferlog.pipeline.store.layout import Source
+from inferlog.pipeline.store.store import Store, StoreError
+from inferlog.schemas.journal.commit_pb2 import Commit, OffsetRange
 
 log = logging.getLogger(__name__)
 R = TypeVar("R")

@@ -1,7 +1,7 @@
 """Stops the worker when so much is rejected that a producer must be broken."""
 
-from pipeline.errors import Stop
-from pipeline.sink.buffer import Tally
+from inferlog.pipeline.errors import Stop
+from inferlog.pipeline.sink.buffer import Tally
 
 WINDOW = 1000
 

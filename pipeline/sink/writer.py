@@ -8,11 +8,11 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
-from pipeline.store.journal import Journal
-from pipeline.store.layout import JOURNALS, STAGING, Source
-from pipeline.store.store import Store, StoreError
-from schemas.commit import FORMAT_VERSION, encode_segment
-from schemas.commit_pb2 import Commit, File
+from inferlog.pipeline.catalog.journal import Journal
+from inferlog.pipeline.store.layout import JOURNALS, STAGING, Source
+from inferlog.pipeline.store.store import Store, StoreError
+from inferlog.schemas.journal.commit import FORMAT_VERSION, encode_segment
+from inferlog.schemas.journal.commit_pb2 import Commit, File
 
 log = logging.getLogger(__name__)
 R = TypeVar("R")

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO, NamedTuple, Protocol, cast
 import zstandard
 from isal import igzip, isal_zlib
 
-from schemas.errors import DataError
+from inferlog.schemas.errors import DataError
 
 GZIP_MAGIC = b"\x1f\x8b"
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"

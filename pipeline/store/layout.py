@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from urllib.parse import quote
 
-from agents.agent import Route
+from inferlog.agents.contract import Route
 
 DATA_FOLDERS = ("logs", "training", "dead-letters")
 JOURNALS = "_journal"

@@ -11,8 +11,8 @@ from typing import BinaryIO
 
 from fsspec.implementations.local import LocalFileSystem
 
-from pipeline.settings import StorageSettings
-from pipeline.store.store import StoreError, locate
+from inferlog.pipeline.settings import StorageSettings
+from inferlog.pipeline.store.store import StoreError, locate
 
 
 @contextmanager

@@ -6,8 +6,8 @@ from typing import Any
 
 from aiohttp import payload
 
-from pipeline.errors import SetupError
-from pipeline.settings import StorageSettings
+from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.settings import StorageSettings
 
 
 @payload.payload_type(io.BytesIO, order=payload.Order.try_first)

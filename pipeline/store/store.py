@@ -10,10 +10,10 @@ from typing import Any, BinaryIO, TypeVar, cast
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from pipeline.errors import SetupError
-from pipeline.settings import StorageSettings
-from pipeline.store import disk
-from pipeline.store.layout import STAGING
+from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.settings import StorageSettings
+from inferlog.pipeline.store import disk
+from inferlog.pipeline.store.layout import STAGING
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -146,7 +146,7 @@ def locate(url: str | os.PathLike[str], settings: StorageSettings) -> tuple[Any,
     # A cached listing would hide what other workers have written.
     options: dict[str, Any] = {"use_listings_cache": False}
     if protocol in ("s3", "s3a"):
-        from pipeline.store.s3 import s3_options  # slow to import
+        from inferlog.pipeline.store.s3 import s3_options  # slow to import
 
         options |= s3_options(url, settings)
     try:

@@ -7,12 +7,12 @@ from typing import Any
 
 import msgspec
 
-from agents.training.settings import DatasetSettings
-from pipeline.training.idx_input import Pair
-from pipeline.training.reader import Batch
-from pipeline.training.writer import encode_rows, rows_per_block
-from schemas import idx
-from schemas.tensor import ValueType, pack
+from inferlog.agents.training.settings import DatasetSettings
+from inferlog.pipeline.training.idx_input import Pair
+from inferlog.pipeline.training.reader import Batch
+from inferlog.pipeline.training.writer import encode_rows, rows_per_block
+from inferlog.schemas.files import idx
+from inferlog.schemas.tensor import ValueType, pack
 
 
 @dataclass

@@ -13,14 +13,14 @@ from typing import IO, Any, BinaryIO, NamedTuple, cast
 
 from scipy.sparse import csr_array
 
-from pipeline.settings import StorageSettings
-from pipeline.store.compression import decompressed
-from pipeline.training.reader import Batch, check_batch_size
-from pipeline.training.source import describe, open_source, without_secrets
-from schemas import idx
-from schemas.errors import DataError
-from schemas.snapshot import iso_time
-from schemas.tensor import Array
+from inferlog.pipeline.settings import StorageSettings
+from inferlog.pipeline.store.compression import decompressed
+from inferlog.pipeline.store.input import describe, open_source, without_secrets
+from inferlog.pipeline.training.reader import Batch, check_batch_size
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.files import idx
+from inferlog.schemas.files.snapshot import iso_time
+from inferlog.schemas.tensor import Array
 
 Path = str | os.PathLike[str]
 
@@ -30,7 +30,7 @@ class IdxFile(NamedTuple):
 
     copy: str
     header: idx.Header
-    source: idx.Source
+    source: idx.SourceFile
 
     def rows(self, count: int) -> Iterator[Array]:
         with open(self.copy, "rb") as file, decompressed(file, self.source.url) as content:
@@ -127,4 +127,4 @@ def _checked(url: str, copy: IO[bytes], storage: StorageSettings, advance: Calla
             idx.check_data(content, header, name)
     copy.flush()
     where, modified = (url, None) if url == "-" else describe(url, storage)
-    return IdxFile(copy.name, header, idx.Source(where, copying.digest.hexdigest(), modified, *header))
+    return IdxFile(copy.name, header, idx.SourceFile(where, copying.digest.hexdigest(), modified, *header))

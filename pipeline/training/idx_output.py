@@ -12,14 +12,14 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from isal import igzip
 
-from pipeline.settings import StorageSettings
-from pipeline.store.output import open_output
-from pipeline.training.reader import as_batch
-from pipeline.training.writer import check_numbers, rows_per_block
-from schemas import idx
-from schemas.errors import DataError
-from schemas.record_block import Block
-from schemas.tensor import Array, ValueType
+from inferlog.pipeline.settings import StorageSettings
+from inferlog.pipeline.store.output import open_output
+from inferlog.pipeline.training.reader import as_batch
+from inferlog.pipeline.training.writer import check_numbers, rows_per_block
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.files import idx
+from inferlog.schemas.files.record_block import Block
+from inferlog.schemas.tensor import Array, ValueType
 
 _BLOCK_VALUES = 2**18
 
@@ -70,7 +70,7 @@ class _Export:
     """The values wait in a temporary file, because the header before them holds their count."""
 
     def __init__(
-        self, wanted: Wanted, source: idx.Source | None, value_type: ValueType, width: int, body: BinaryIO
+        self, wanted: Wanted, source: idx.SourceFile | None, value_type: ValueType, width: int, body: BinaryIO
     ) -> None:
         self.url, self.body, self._values = wanted.url, body, 0
         self.type = wanted.type or (source.type if source else idx.TYPE_OF_DTYPE[value_type])
@@ -103,7 +103,9 @@ def export_idx(
     form, origin, count = first.form, idx.decode_import(first.metadata()[0]), 0
     with ExitStack() as stack:
 
-        def start(wanted: Wanted, source: idx.Source | None, value_type: ValueType, width: int) -> _Export:
+        def start(
+            wanted: Wanted, source: idx.SourceFile | None, value_type: ValueType, width: int
+        ) -> _Export:
             return _Export(wanted, source, value_type, width, stack.enter_context(tempfile.TemporaryFile()))
 
         exports = [start(features, origin.features if origin else None, form.value_type, form.width)]

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from pipeline.settings import StorageSettings
-from pipeline.training.shards import find_shards, shard_blocks
-from schemas.record_block import Block
-from schemas.tensor import Array
+from inferlog.pipeline.settings import StorageSettings
+from inferlog.pipeline.training.shards import find_shards, shard_blocks
+from inferlog.schemas.files.record_block import Block
+from inferlog.schemas.tensor import Array
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,11 +5,11 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
 
-from pipeline.errors import SetupError
-from pipeline.settings import StorageSettings
-from pipeline.store.output import open_output
-from pipeline.training.shards import Shard, shard_frames
-from schemas.snapshot import ShardEntry
+from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.settings import StorageSettings
+from inferlog.pipeline.store.output import open_output
+from inferlog.pipeline.training.shards import Shard, shard_frames
+from inferlog.schemas.files.snapshot import ShardEntry
 
 _MAX_PARTS = 100_000
 

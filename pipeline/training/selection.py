@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from pipeline.store.journal import required_journals
-from pipeline.store.store import Store
-from schemas.commit_pb2 import Commit, File
-from schemas.snapshot import Offsets
+from inferlog.pipeline.catalog.journal import required_journals
+from inferlog.pipeline.store.store import Store
+from inferlog.schemas.files.snapshot import Offsets
+from inferlog.schemas.journal.commit_pb2 import Commit, File
 
 
 @dataclass

@@ -8,14 +8,14 @@ from contextlib import contextmanager
 from io import BufferedReader
 from typing import NamedTuple
 
-from pipeline.settings import StorageSettings
-from pipeline.store.compression import decompressed
-from pipeline.store.store import open_store
-from pipeline.training.source import open_source
-from schemas.errors import DataError
-from schemas.record_block import Block, Form, decode_block
-from schemas.recordio import Frames, read_blocks
-from schemas.snapshot import PROVENANCE, decode_manifest, decode_provenance
+from inferlog.pipeline.settings import StorageSettings
+from inferlog.pipeline.store.compression import decompressed
+from inferlog.pipeline.store.input import open_source
+from inferlog.pipeline.store.store import open_store
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.files.record_block import Block, Form, decode_block
+from inferlog.schemas.files.recordio import Frames, read_blocks
+from inferlog.schemas.files.snapshot import PROVENANCE, decode_manifest, decode_provenance
 
 
 class Shard(NamedTuple):

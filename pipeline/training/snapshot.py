@@ -11,19 +11,19 @@ from typing import Any
 
 from rich.progress import Progress
 
-from pipeline.errors import SetupError
-from pipeline.progress import console
-from pipeline.settings import StorageSettings
-from pipeline.store.layout import encode_name
-from pipeline.store.store import Store, StoreError
-from pipeline.training.repack import repack
-from pipeline.training.selection import Selection, select
-from pipeline.training.shards import Shard, shard_blocks
-from pipeline.training.survey import Survey
-from schemas import snapshot
-from schemas.errors import DataError
-from schemas.limits import MAX_TIME_MS
-from schemas.snapshot import PROVENANCE, Provenance, ShardEntry, Split, iso_time
+from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.observe.progress import console
+from inferlog.pipeline.settings import StorageSettings
+from inferlog.pipeline.store.layout import encode_name
+from inferlog.pipeline.store.store import Store, StoreError
+from inferlog.pipeline.training.repack import repack
+from inferlog.pipeline.training.selection import Selection, select
+from inferlog.pipeline.training.shards import Shard, shard_blocks
+from inferlog.pipeline.training.survey import Survey
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.files import snapshot
+from inferlog.schemas.files.snapshot import PROVENANCE, Provenance, ShardEntry, Split, iso_time
+from inferlog.schemas.limits import MAX_TIME_MS
 
 
 @dataclass

@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from schemas import idx
-from schemas.record_block import Block, Form
-from schemas.snapshot import Labels
+from inferlog.schemas.files import idx
+from inferlog.schemas.files.record_block import Block, Form
+from inferlog.schemas.files.snapshot import Labels
 
 _MAX_CLASSES = 1000
 

@@ -8,11 +8,11 @@ from typing import Any, get_args
 import numpy as np
 from scipy import sparse
 
-from pipeline.settings import StorageSettings
-from pipeline.store.output import open_output
-from schemas.errors import DataError
-from schemas.record_block import Form, Ragged, encode_block
-from schemas.tensor import Array, ValueType
+from inferlog.pipeline.settings import StorageSettings
+from inferlog.pipeline.store.output import open_output
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.files.record_block import Form, Ragged, encode_block
+from inferlog.schemas.tensor import Array, ValueType
 
 # Small enough for a block to stay in the processor's cache.
 _BLOCK_VALUES = 2**16

@@ -5,7 +5,7 @@ import random
 import signal
 import time
 
-from pipeline.kafka.broker import Broker, free_port
+from inferlog.pipeline.local.broker import Broker, free_port
 from tests.chaos.load import Load, count, listing
 from tests.e2e.harness import Rig, wait_until
 from tests.servers import Minio

@@ -3,11 +3,11 @@
 import io
 import json
 
-from agents.logs.agent import LogAgent
-from agents.logs.settings import ModelSettings
-from agents.training.agent import TrainingAgent
+from inferlog.agents.logs.events import EventShaper
+from inferlog.agents.logs.settings import ModelSettings
+from inferlog.agents.training.examples import ExampleEncoder
+from inferlog.pipeline.local.offline import Line
 from inferlog_client import Client
-from pipeline.offline import Line
 from tests.e2e.harness import parse_records
 
 
@@ -34,11 +34,11 @@ def run_agent(agent, messages):
 
 
 def shape(messages, **settings):
-    return run_agent(LogAgent({"*": ModelSettings(**settings)}), messages)
+    return run_agent(EventShaper({"*": ModelSettings(**settings)}), messages)
 
 
 def encode(messages):
-    return run_agent(TrainingAgent({}), messages)
+    return run_agent(ExampleEncoder({}), messages)
 
 
 def _refuse(token):

@@ -6,8 +6,8 @@ import pytest
 from jsonschema import Draft202012Validator
 from scipy import sparse
 
+from inferlog.schemas.messages.json_schema import write_schemas
 from inferlog_client import Sample
-from schemas.json_schema import write_schemas
 from tests.client.offline import encode, shape
 
 PUBLISHED = Path(__file__).parents[2] / "docs" / "schemas"
@@ -24,7 +24,7 @@ def test_the_published_schemas_are_current(tmp_path):
     write_schemas(tmp_path)
     published = {path.name: path.read_text() for path in PUBLISHED.iterdir()}
     generated = {path.name: path.read_text() for path in tmp_path.iterdir()}
-    assert published == generated, "run: python -m schemas.json_schema docs/schemas"
+    assert published == generated, "run: python -m inferlog.schemas.messages.json_schema docs/schemas"
     for validator in (EVENTS, EXAMPLES):
         validator.check_schema(validator.schema)
 

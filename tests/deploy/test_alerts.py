@@ -7,7 +7,7 @@ import pytest
 import yaml
 from prometheus_client import generate_latest
 
-from pipeline.metrics import Metrics
+from inferlog.pipeline.observe.metrics import Metrics
 
 ROOT = Path(__file__).parents[2]
 ALERTS = ROOT / "deploy" / "prometheus" / "alerts.yml"

@@ -5,8 +5,8 @@ import pytest
 import yaml
 from pydantic import ByteSize, TypeAdapter
 
-from pipeline.kafka.membership import group_options
-from pipeline.settings import load_settings
+from inferlog.pipeline.kafka.membership import group_options
+from inferlog.pipeline.settings import load_settings
 
 pytestmark = pytest.mark.tools
 KUBERNETES = "1.32"

@@ -18,7 +18,7 @@ from urllib.request import urlopen
 import pytest
 import yaml
 
-from pipeline.kafka.broker import free_port
+from inferlog.pipeline.local.broker import free_port
 from tests.e2e.harness import wait_until
 from tests.servers import Seaweed, program
 

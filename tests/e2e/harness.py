@@ -16,8 +16,8 @@ import zstandard
 from aiokafka import AIOKafkaProducer
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 
-from pipeline.kafka.broker import free_port
-from schemas.record_pb2 import Record
+from inferlog.pipeline.local.broker import free_port
+from inferlog.schemas.files.record_pb2 import Record
 
 COMMAND = [sys.executable, "-m", "inferlog"]
 

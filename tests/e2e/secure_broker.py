@@ -11,7 +11,7 @@ from aiokafka.client import AIOKafkaClient
 from aiokafka.protocol import admin, api, metadata, types
 from cryptography.hazmat.primitives import serialization
 
-from pipeline.kafka.broker import Broker, free_port
+from inferlog.pipeline.local.broker import Broker, free_port
 from tests.e2e.harness import wait_until
 
 PASSWORD = "planted-kafka-password"

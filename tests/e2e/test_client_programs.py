@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from pipeline.kafka.broker import free_port
+from inferlog.pipeline.local.broker import free_port
 from tests.client.proxy import Proxy
 from tests.client.topic import ids, messages
 from tests.e2e.harness import wait_until

@@ -9,7 +9,7 @@ import subprocess
 import psutil
 import pytest
 
-from pipeline.kafka.broker import free_port
+from inferlog.pipeline.local.broker import free_port
 from tests.e2e.harness import COMMAND, event, example, wait_until
 
 

@@ -14,7 +14,7 @@ from tests.e2e.harness import event, wait_until
 
 
 def patched(code):
-    return [sys.executable, "-c", f"{code}\nfrom pipeline.cli.main import main\nmain()"]
+    return [sys.executable, "-c", f"{code}\nfrom inferlog.pipeline.cli.main import main\nmain()"]
 
 
 def group_offset(rig, set_to=None):
@@ -34,7 +34,8 @@ def test_the_journal_decides_and_not_the_groups_offset(rig):
     rig.settings["kafka"]["session_timeout"] = 2
     rig.send(rig.events, map(event, range(10)), partition=0)
     die_after_the_journal = (
-        "import os\nfrom pipeline.sink.writer import Writer\nWriter._publish = lambda *_: os._exit(9)"
+        "import os\nfrom inferlog.pipeline.sink.writer import Writer\n"
+        "Writer._publish = lambda *_: os._exit(9)"
     )
     assert rig.worker("--drain", command=patched(die_after_the_journal)).process.wait(60) == 9
     assert not group_offset(rig) and rig.numbers() == []
@@ -106,8 +107,8 @@ def test_a_disk_that_takes_no_more_loses_nothing(rig):
 @pytest.mark.parametrize(
     "victim",
     [
-        "from agents.logs.agent import LogAgent\nLogAgent.process",
-        "from pipeline.kafka.wire import Wire\nWire.fetch",
+        "from inferlog.agents.logs.events import EventShaper\nEventShaper.process",
+        "from inferlog.pipeline.kafka.wire import Wire\nWire.fetch",
         "from aiokafka.consumer.group_coordinator import GroupCoordinator as G\nG._do_heartbeat",
     ],
     ids=["agent", "fetcher", "consumer"],

@@ -11,16 +11,16 @@ from pathlib import Path
 import pytest
 from aiokafka import AIOKafkaConsumer
 
-from pipeline.kafka.broker import free_port
-from pipeline.metrics import Metrics
-from pipeline.receivers import open_receiver
-from pipeline.settings import Settings, StorageSettings
-from pipeline.sink.notices import Notifier
-from pipeline.store.layout import Source
-from pipeline.store.store import open_store
-from schemas.commit import FORMAT_VERSION, encode_segment
-from schemas.commit_pb2 import Commit
-from schemas.errors import DataError
+from inferlog.pipeline.local.broker import free_port
+from inferlog.pipeline.notices.notifier import Notifier
+from inferlog.pipeline.notices.receivers import open_receiver
+from inferlog.pipeline.observe.metrics import Metrics
+from inferlog.pipeline.settings import Settings, StorageSettings
+from inferlog.pipeline.store.layout import Source
+from inferlog.pipeline.store.store import open_store
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.journal.commit import FORMAT_VERSION, encode_segment
+from inferlog.schemas.journal.commit_pb2 import Commit
 from tests.e2e.harness import event, example, wait_until
 
 SOURCE = Source("events", 0)

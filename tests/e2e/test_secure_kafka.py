@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 from cryptography.hazmat.primitives import serialization
 
-from pipeline.errors import SetupError
-from pipeline.kafka.broker import free_port
-from pipeline.kafka.connection import client_options
-from pipeline.kafka.offsets import read_offset_ranges
-from pipeline.kafka.send import Message, send_all
-from pipeline.settings import Settings
+from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.kafka.connection import client_options
+from inferlog.pipeline.kafka.offsets import read_offset_ranges
+from inferlog.pipeline.kafka.send import Message, send_all
+from inferlog.pipeline.local.broker import free_port
+from inferlog.pipeline.settings import Settings
 from tests.e2e.harness import Rig, event, example
 from tests.e2e.secure_broker import PASSWORD, WAYS
 

@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
-from pipeline.audit.status import STEPS, Status
-from pipeline.audit.status_view import as_json, as_tables
-from pipeline.settings import StorageSettings
-from pipeline.store.store import open_store
-from schemas.commit import FORMAT_VERSION, encode_segment
-from schemas.commit_pb2 import Commit, Counts, OffsetRange
-from schemas.limits import MAX_TIME_MS
+from inferlog.pipeline.audit.status import STEPS, Status
+from inferlog.pipeline.audit.status_view import as_json, as_tables
+from inferlog.pipeline.settings import StorageSettings
+from inferlog.pipeline.store.store import open_store
+from inferlog.schemas.journal.commit import FORMAT_VERSION, encode_segment
+from inferlog.schemas.journal.commit_pb2 import Commit, Counts, OffsetRange
+from inferlog.schemas.limits import MAX_TIME_MS
 from tests.e2e.harness import COMMAND, event, example
 
 HOUR = 3_600_000

@@ -10,10 +10,10 @@ from pathlib import Path
 import botocore.session
 import pytest
 
-from pipeline.errors import SetupError
-from pipeline.kafka.broker import free_port
-from pipeline.settings import Settings, StorageSettings, load_settings
-from pipeline.store.store import StoreError, open_store
+from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.local.broker import free_port
+from inferlog.pipeline.settings import Settings, StorageSettings, load_settings
+from inferlog.pipeline.store.store import StoreError, open_store
 from tests.e2e.harness import event, example
 
 OPERATIONS = Path(__file__).parents[2] / "docs" / "operations.md"

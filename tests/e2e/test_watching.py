@@ -15,9 +15,9 @@ import pytest
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from pipeline import web
-from pipeline.metrics import MAX_NAMES, OTHER, Metrics
-from schemas.commit_pb2 import Commit, File
+from inferlog.pipeline.observe.metrics import MAX_NAMES, OTHER, Metrics
+from inferlog.pipeline.worker import web
+from inferlog.schemas.journal.commit_pb2 import Commit, File
 from tests.e2e.harness import event, example, wait_until
 
 MONITORING = Path(__file__).parents[2] / "docs" / "monitoring.md"

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel
 
-from pipeline.errors import SetupError
-from pipeline.settings import Settings, load_settings
+from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.settings import Settings, load_settings
 
 PAGE = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from schemas.record_pb2 import Record
+from inferlog.schemas.files.record_pb2 import Record
 
 VECTORS = Path(__file__).parent.parent / "vectors"
 VALUE_TYPES = ("float32", "float64", "int32")

@@ -5,11 +5,11 @@ import random
 import msgspec
 import pytest
 
-from schemas import example_decoder
-from schemas.errors import DataError
-from schemas.example import Example, decode_as
-from schemas.example_decoder import ExampleDecoder
-from schemas.json_text import check_text
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.json_text import check_text
+from inferlog.schemas.messages import example_decoder
+from inferlog.schemas.messages.example import Example, decode_as
+from inferlog.schemas.messages.example_decoder import ExampleDecoder
 from tests.schemas.records import mutated
 
 

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from schemas.errors import DataError
-from schemas.json_text import check_text, null_non_finite
-from schemas.limits import MAX_DEPTH
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.json_text import check_text, null_non_finite
+from inferlog.schemas.limits import MAX_DEPTH
 
 TEXTS = st.lists(st.sampled_from([*'[]{}"\\é', "NaN", "-Infinity"]), max_size=6).map("".join)
 VALUES = st.recursive(

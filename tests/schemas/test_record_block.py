@@ -9,13 +9,13 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from schemas import record_scan
-from schemas.errors import DataError
-from schemas.record import Row, Wire, decode_row, encode_row
-from schemas.record_block import Form, Ragged, decode_block, encode_block
-from schemas.record_pb2 import Record
-from schemas.recordio import MAGIC_BYTES, read_blocks, read_frames
-from schemas.varint import decode_varints, varint_rows
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.files import record_scan
+from inferlog.schemas.files.record import RawTensor, Row, decode_row, encode_row
+from inferlog.schemas.files.record_block import Form, Ragged, decode_block, encode_block
+from inferlog.schemas.files.record_pb2 import Record
+from inferlog.schemas.files.recordio import MAGIC_BYTES, read_blocks, read_frames
+from inferlog.schemas.files.varint import decode_varints, varint_rows
 from tests.schemas.records import VALUE_TYPES, framed, library_frame, library_record, mutated, random_values
 
 
@@ -89,7 +89,7 @@ def test_any_order_that_protobuf_allows_is_read():
 
 
 def test_a_label_with_a_shape_survives_a_row():
-    row = Row(Wire("int32", b"\x01"), Wire("int32", b"\x02", b"", b"\x01"), "a")
+    row = Row(RawTensor("int32", b"\x01"), RawTensor("int32", b"\x02", b"", b"\x01"), "a")
     assert decode_row(encode_row(row)[8:].rstrip(b"\0")) == row
 
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from schemas.errors import DataError
-from schemas.limits import MAX_TENSOR_VALUES
-from schemas.tensor import dense_size, pack, unpack
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.limits import MAX_TENSOR_VALUES
+from inferlog.schemas.tensor import dense_size, pack, unpack
 
 DTYPES = [
     "bool",

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from inferlog import read_batches
-from pipeline.errors import Stop
-from pipeline.kafka.generations import claim_topic
-from pipeline.store.layout import Source
+from inferlog.pipeline.catalog.generations import claim_topic
+from inferlog.pipeline.errors import Stop
+from inferlog.pipeline.store.layout import Source
 from tests.e2e.harness import Rig, event, example
 from tests.pipeline.sink.running import HookedStore, consume, contents, new_lane, numbers
 

@@ -6,9 +6,9 @@ from collections import Counter
 
 import numpy as np
 
-from agents.logs.agent import LogAgent
-from agents.logs.settings import ModelSettings
-from pipeline.offline import Line
+from inferlog.agents.logs.events import EventShaper
+from inferlog.agents.logs.settings import ModelSettings
+from inferlog.pipeline.local.offline import Line
 
 TIME_MS, TIMESTAMP = 1_769_903_999_999, "2026-01-31 23:59:59.999+00"
 
@@ -55,7 +55,7 @@ class Sink:
 
 
 def run(values, key=b"key", headers=(), first_offset=0, **settings):
-    sink, agent = Sink(), LogAgent({"*": ModelSettings(**settings)}, key)
+    sink, agent = Sink(), EventShaper({"*": ModelSettings(**settings)}, key)
     records = [Line(n, TIME_MS, value, headers=headers) for n, value in enumerate(values, first_offset)]
     while records:
         records = records[agent.process(records, sink) :]

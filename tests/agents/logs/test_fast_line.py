@@ -7,12 +7,12 @@ from random import Random
 import numpy as np
 import pytest
 
-from agents.logs.fast_line import Form, Forms
-from agents.logs.settings import ModelSettings
-from agents.logs.shaper import Shaper
 from benchmarks.workloads import WORKLOADS
-from schemas.errors import DataError
-from schemas.event import decode_event
+from inferlog.agents.logs.fast_line import LineWriter, LineWriters
+from inferlog.agents.logs.settings import ModelSettings
+from inferlog.agents.logs.shaper import Shaper
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.messages.event import decode_event
 from tests.agents.logs.running import event, packed, run
 
 KEYS = ["q", "y", "y_", "é", "a/b:0", "key_1", "timestamp", "batch_size", "dict_hash", "event_id", 'a"', ""]
@@ -74,9 +74,9 @@ def test_fast_path_equals_plain(seed):
         text = random_event(rng)
         one, _ = decode_event(text.encode())
         names, arguments = tuple(one.outputs), (rng.randrange(2**41), rng.choice([100.0, 2.5]))
-        if not Form.suits(names):
+        if not LineWriter.suits(names):
             continue
-        form = forms.get(names) or forms.setdefault(names, Form(names))
+        form = forms.get(names) or forms.setdefault(names, LineWriter(names))
         fast = result(lambda: form.line(one, one.outputs, *arguments))  # noqa: B023
         if fast is not None:
             assert fast == result(lambda: PLAIN.lines(one, *arguments)[0][0]), text  # noqa: B023
@@ -91,7 +91,7 @@ def test_fast_path_equals_plain(seed):
 def test_a_tensor_that_is_long_only_for_its_spaces(rows, batch):
     value = event(outputs={"y": rows}, batch_size=batch).replace(b"[", b"[" + b" " * 200)
     one, _ = decode_event(value)
-    fast = result(lambda: Form(("y",)).line(one, one.outputs, 0, 100))
+    fast = result(lambda: LineWriter(("y",)).line(one, one.outputs, 0, 100))
     assert fast == result(lambda: PLAIN.lines(one, 0, 100)[0][0])
 
 
@@ -104,7 +104,7 @@ def test_the_benchmarks_events_stay_on_the_fast_path(workload, monkeypatch):
 
 
 def test_output_names_that_keep_changing_get_no_forms():
-    forms = Forms()
+    forms = LineWriters()
     assert not any(forms[(f"label{number}",)] for number in range(10_000))
     assert not forms and len(forms._seen) <= 4096
     assert [forms[("y",)] for _ in range(40)][-1]

@@ -7,7 +7,7 @@ from random import Random
 import numpy as np
 import pytest
 
-from schemas.limits import MAX_DEPTH, MAX_MESSAGE_BYTES, MAX_ROWS
+from inferlog.schemas.limits import MAX_DEPTH, MAX_MESSAGE_BYTES, MAX_ROWS
 from tests.agents.logs.running import event, line_of, packed, rejection, run
 
 SETTINGS = [

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from agents.logs.settings import ModelSettings
-from pipeline.settings import load_settings
+from inferlog.agents.logs.settings import ModelSettings
+from inferlog.pipeline.settings import load_settings
 
 PAGE = (Path(__file__).parents[3] / "docs/events.md").read_text()
 

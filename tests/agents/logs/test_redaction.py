@@ -6,7 +6,7 @@ from random import Random
 import pydantic
 import pytest
 
-from agents.logs.settings import ModelSettings
+from inferlog.agents.logs.settings import ModelSettings
 from tests.agents.logs.running import TIMESTAMP, event, outcome, packed, run
 
 

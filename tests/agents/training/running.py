@@ -2,9 +2,9 @@
 
 import json
 
-from agents.training.agent import TrainingAgent
-from agents.training.settings import DatasetSettings
-from pipeline.offline import Line
+from inferlog.agents.training.examples import ExampleEncoder
+from inferlog.agents.training.settings import DatasetSettings
+from inferlog.pipeline.local.offline import Line
 
 
 class Kept:
@@ -24,7 +24,7 @@ class Kept:
 def process(examples, datasets=None):
     """Examples are bytes, None, or fields; the dataset is "d" unless they name one."""
     values = [json.dumps({"dataset": "d"} | e).encode() if isinstance(e, dict) else e for e in examples]
-    agent = TrainingAgent({name: DatasetSettings(**rules) for name, rules in (datasets or {}).items()})
+    agent = ExampleEncoder({name: DatasetSettings(**rules) for name, rules in (datasets or {}).items()})
     kept = Kept()
     assert agent.process([Line(n, 1000 + n, value) for n, value in enumerate(values)], kept) == len(values)
     assert len(kept.rejects) + sum(len(run.parts) for run in kept.runs.values()) == len(values)

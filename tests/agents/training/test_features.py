@@ -7,8 +7,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from schemas.record import decode_row, decode_values
-from schemas.recordio import payload
+from inferlog.schemas.files.record import decode_row, decode_values
+from inferlog.schemas.files.recordio import payload
 from tests.agents.training.running import encoded, process, refusal
 from tests.schemas.records import VALUE_TYPES, library_frame, mutated, random_values
 

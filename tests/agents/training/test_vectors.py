@@ -2,7 +2,7 @@
 
 import pytest
 
-from schemas.record_pb2 import Record
+from inferlog.schemas.files.record_pb2 import Record
 from tests.agents.training.running import encoded, process, refusal
 from tests.schemas.records import framed, numbers, vectors
 

@@ -1,7 +1,7 @@
 import pytest
 
-from pipeline.audit.ledger import Ledger
-from pipeline.errors import Stop
+from inferlog.pipeline.audit.ledger import Ledger
+from inferlog.pipeline.errors import Stop
 from tests.pipeline.sink.running import HookedStore
 
 

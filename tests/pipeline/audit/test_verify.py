@@ -8,8 +8,8 @@ import shutil
 import pytest
 from typer.testing import CliRunner
 
-from pipeline.cli.main import app
-from schemas.commit import decode_segment, encode_segment
+from inferlog.pipeline.cli.main import app
+from inferlog.schemas.journal.commit import decode_segment, encode_segment
 from tests.e2e.harness import event, example
 from tests.pipeline.sink.running import HookedStore, consume, new_lane
 

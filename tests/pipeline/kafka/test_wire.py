@@ -5,8 +5,8 @@ from aiokafka import TopicPartition
 from aiokafka.record.default_records import DefaultRecordBatchBuilder
 from aiokafka.record.legacy_records import LegacyRecordBatchBuilder
 
-from pipeline.errors import Stop
-from pipeline.kafka.wire import Fetched, _committed_batches
+from inferlog.pipeline.errors import Stop
+from inferlog.pipeline.kafka.wire import Fetched, _committed_batches
 
 
 def batch(legacy=False):

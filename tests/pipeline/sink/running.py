@@ -8,14 +8,14 @@ from types import SimpleNamespace
 
 from fsspec.implementations.local import LocalFileSystem
 
-from agents.logs.agent import LogAgent
-from agents.training.agent import TrainingAgent
-from pipeline.metrics import Metrics
-from pipeline.settings import Settings
-from pipeline.sink.budget import Budget
-from pipeline.sink.partition import Lane, Partition
-from pipeline.sink.reject_limit import RejectLimit
-from pipeline.store.store import LocalStore
+from inferlog.agents.logs.events import EventShaper
+from inferlog.agents.training.examples import ExampleEncoder
+from inferlog.pipeline.observe.metrics import Metrics
+from inferlog.pipeline.settings import Settings
+from inferlog.pipeline.sink.budget import Budget
+from inferlog.pipeline.sink.partition import Lane, Partition
+from inferlog.pipeline.sink.reject_limit import RejectLimit
+from inferlog.pipeline.store.store import LocalStore
 from tests.e2e.harness import parse_lines
 
 
@@ -37,7 +37,7 @@ class HookedStore(LocalStore):
 
 def new_lane(store, name="logs", **options):
     settings = Settings(**options)
-    agent = LogAgent(settings.models, b"") if name == "logs" else TrainingAgent(settings.datasets)
+    agent = EventShaper(settings.models, b"") if name == "logs" else ExampleEncoder(settings.datasets)
     limit = RejectLimit(settings.max_reject_pct)
     return Lane(name, agent, settings, store, Budget(settings.memory), Metrics(), limit)
 

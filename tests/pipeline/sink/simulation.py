@@ -5,11 +5,11 @@ from collections import Counter
 
 from greenlet import getcurrent, greenlet
 
-from pipeline.sink.writer import Fenced, Writer
-from pipeline.store.layout import Source
-from pipeline.store.store import StoreError
-from schemas.commit import decode_segment
-from schemas.commit_pb2 import Commit, File
+from inferlog.pipeline.sink.writer import Fenced, Writer
+from inferlog.pipeline.store.layout import Source
+from inferlog.pipeline.store.store import StoreError
+from inferlog.schemas.journal.commit import decode_segment
+from inferlog.schemas.journal.commit_pb2 import Commit, File
 
 SOURCE = Source("t", 0)
 RECORDS = 10

@@ -7,8 +7,8 @@ import threading
 
 import pytest
 
-from pipeline.errors import Stop
-from pipeline.sink import partition as partition_module
+from inferlog.pipeline.errors import Stop
+from inferlog.pipeline.sink import partition as partition_module
 from tests.e2e.harness import event, example, parse_records
 from tests.pipeline.sink.running import (
     HookedStore,

@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from pipeline.sink.writer import Writer
-from schemas.commit import encode_segment
+from inferlog.pipeline.sink.writer import Writer
+from inferlog.schemas.journal.commit import encode_segment
 from tests.pipeline.sink.simulation import (
     RECORDS,
     SOURCE,

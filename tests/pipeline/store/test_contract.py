@@ -8,11 +8,11 @@ from threading import Barrier
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from pipeline.errors import SetupError
-from pipeline.settings import Settings, StorageSettings
-from pipeline.store.layout import encode_name
-from pipeline.store.store import LocalStore, StoreError, open_store
-from pipeline.worker import checked_store
+from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.settings import Settings, StorageSettings
+from inferlog.pipeline.store.layout import encode_name
+from inferlog.pipeline.store.store import LocalStore, StoreError, open_store
+from inferlog.pipeline.worker.run import checked_store
 
 SERVERS = [pytest.param(name, marks=pytest.mark.tools) for name in ("minio", "seaweed")]
 
@@ -126,7 +126,7 @@ def test_publishing_on_azure_does_not_rely_on_a_copy_that_has_only_started(monke
         def cp_file(self, *_):
             """Still pending when the source is deleted."""
 
-    monkeypatch.setattr("pipeline.store.store.locate", lambda *_: (SlowCopies(), "/container"))
+    monkeypatch.setattr("inferlog.pipeline.store.store.locate", lambda *_: (SlowCopies(), "/container"))
     store = open_store("abfs://container", StorageSettings())
     publishing(store, store)
 

@@ -3,8 +3,8 @@ from urllib.parse import unquote
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from agents.agent import Route
-from pipeline.store.layout import Source, encode_name, file_origin, folder_of
+from inferlog.agents.contract import Route
+from inferlog.pipeline.store.layout import Source, encode_name, file_origin, folder_of
 
 
 @given(st.text(min_size=1, max_size=200))

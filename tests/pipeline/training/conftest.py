@@ -1,8 +1,8 @@
 import pytest
 import typer
 
-from pipeline.cli.failures import EXPECTED, exit_status
-from pipeline.cli.main import app
+from inferlog.pipeline.cli.failures import EXPECTED, exit_status
+from inferlog.pipeline.cli.main import app
 
 
 @pytest.fixture

@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from agents.training.settings import DatasetSettings
 from inferlog import DataError, idx_feature_names, read_batches, read_idx, write_idx, write_shard
-from pipeline.settings import StorageSettings
-from pipeline.training.idx_examples import IdxExamples
-from pipeline.training.idx_input import open_pair
+from inferlog.agents.training.settings import DatasetSettings
+from inferlog.pipeline.settings import StorageSettings
+from inferlog.pipeline.training.idx_examples import IdxExamples
+from inferlog.pipeline.training.idx_input import open_pair
 from tests.agents.training.running import process
 from tests.schemas.records import VECTORS, mutated, numbers
 

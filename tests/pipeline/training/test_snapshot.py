@@ -9,15 +9,15 @@ from datetime import UTC, datetime
 import numpy as np
 import pytest
 
-from agents.training.agent import TrainingAgent
 from inferlog import DataError, read_batches
-from pipeline.offline import Line
-from pipeline.settings import Settings
-from pipeline.sink.buffer import Buffer
-from pipeline.sink.writer import Writer
-from pipeline.store.layout import Source
-from pipeline.store.store import open_store
-from pipeline.training import snapshot
+from inferlog.agents.training.examples import ExampleEncoder
+from inferlog.pipeline.local.offline import Line
+from inferlog.pipeline.settings import Settings
+from inferlog.pipeline.sink.buffer import Buffer
+from inferlog.pipeline.sink.writer import Writer
+from inferlog.pipeline.store.layout import Source
+from inferlog.pipeline.store.store import open_store
+from inferlog.pipeline.training import snapshot
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def commit(tmp_path):
         start = writer.recover() or 0
         buffer = Buffer(source, start, settings)
         values = [json.dumps({"dataset": "d"} | example).encode() for example in examples]
-        TrainingAgent({}).process([Line(start + n, 0, value) for n, value in enumerate(values)], buffer)
+        ExampleEncoder({}).process([Line(start + n, 0, value) for n, value in enumerate(values)], buffer)
         buffer.advance(start + len(values), len(values))
         made, contents = buffer.close()
         writer.commit(made, contents)

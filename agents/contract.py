@@ -1,0 +1,73 @@
+"""The contract between an agent and its sink."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
+
+import msgspec
+
+from inferlog.schemas.errors import DataError, Reason, Rejected
+from inferlog.schemas.limits import MAX_NAME_BYTES
+
+Kind = Literal["logs", "training", "dead-letters"]
+# What bad input is known to raise. Their messages describe a record without quoting it.
+BAD_INPUT = (DataError, msgspec.MsgspecError)
+
+
+class KafkaRecord(Protocol):
+    @property
+    def offset(self) -> int: ...
+    @property
+    def timestamp(self) -> int: ...
+    @property
+    def key(self) -> bytes | None: ...
+    @property
+    def value(self) -> bytes | None: ...
+    @property
+    def headers(self) -> Sequence[tuple[str, bytes | None]]: ...
+
+
+class Route(NamedTuple):
+    """Which of a partition's open files takes a record."""
+
+    kind: Kind
+    name: str
+    hour: int = 0  # since the epoch
+    split: str = ""
+
+
+@dataclass(slots=True)
+class Run:
+    """The output of a batch for one file: per Kafka record, its bytes and its event time."""
+
+    first_offset: int
+    parts: list[bytes] = field(default_factory=list)
+    times: list[int] = field(default_factory=list)
+    extra_rows: int = 0  # lines beyond one per record
+
+
+class Sink(Protocol):
+    """Takes every record of a batch exactly once. No call blocks."""
+
+    topic: str
+    partition: int
+
+    def write(self, route: Route, run: Run) -> None: ...
+    def count(self, name: str, *, sampled_out: int = 0, non_finite: int = 0) -> None: ...
+    def reject(self, record: KafkaRecord, name: str, reason: Reason, detail: str) -> None: ...
+
+
+class Agent(Protocol):
+    def process(self, records: Sequence[KafkaRecord], sink: Sink) -> int:
+        """Hand the records to the sink, and return how many: fewer than all when the output grew large."""
+
+
+def check_name(name: str, what: str) -> None:
+    if len(name.encode()) > MAX_NAME_BYTES:
+        raise DataError(f"the {what} is longer than {MAX_NAME_BYTES} bytes")
+
+
+def explain(error: Exception, usual: Reason) -> tuple[Reason, str]:
+    """A dead letter's reason and detail. An unforeseen error's own message could quote the record."""
+    reason = error.reason if isinstance(error, Rejected) else usual
+    return reason, str(error)[:300] if isinstance(error, BAD_INPUT) else f"unexpected {type(error).__name__}"

@@ -1,0 +1,1 @@
+"""What is committed in a store, and the one way to read it."""

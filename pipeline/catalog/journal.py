@@ -1,0 +1,109 @@
+"""Reads a journal: segments journal_0, journal_1, … in one folder."""
+
+import bisect
+import itertools
+import re
+from collections.abc import Iterator
+
+from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.store.layout import JOURNALS
+from inferlog.pipeline.store.store import Store
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.journal.commit import decode_segment
+from inferlog.schemas.journal.commit_pb2 import Commit
+
+_READ_AHEAD = 64
+
+
+class Journal:
+    def __init__(self, store: Store, folder: str) -> None:
+        self._store, self.folder = store, folder
+
+    def path(self, number: int) -> str:
+        return f"{self.folder}/journal_{number}".lstrip("/")
+
+    def read(self, number: int) -> list[Commit] | None:
+        data = self._store.read(self.path(number))
+        return None if data is None else decode_segment(data, self._store.url(self.path(number)))
+
+    def commits(self, number: int) -> list[Commit]:
+        """Of a segment that must exist."""
+        commits = self.read(number)
+        if commits is None:
+            raise self._missing(number)
+        return commits
+
+    def length(self) -> int:
+        """The next free number, in O(log n) requests."""
+        low, high = -1, 0
+        while self._exists(high):
+            low, high = high, 2 * high + 1
+        length = bisect.bisect(range(high), False, lo=low + 1, key=lambda number: not self._exists(number))
+        # Going on at a hole would double records. A lifecycle rule takes the oldest segments first,
+        # which a listing shows; a hole further on shows in a few probes. `verify` finds any other.
+        later = self.numbers() if length == 0 else filter(self._exists, (length + 2**k for k in range(5)))
+        if any(number > length for number in later):
+            if not self._exists(length):
+                raise self._missing(length)
+            return self.length()  # another writer was at work
+        return length
+
+    def last_commit(self, length: int) -> Commit | None:
+        for number in reversed(range(length)):
+            if commits := self.commits(number):
+                return commits[-1]
+        return None
+
+    def numbers(self) -> list[int]:
+        """The segments that a listing shows."""
+        names = (path[len(self.folder) :].lstrip("/") for path in self._store.files(self.folder))
+        return sorted(
+            int(found[1]) for name in names if (found := re.fullmatch(r"journal_(0|[1-9][0-9]*)", name))
+        )
+
+    def segments(self) -> Iterator[tuple[str, bytes]]:
+        """The URL and bytes of each segment, in order."""
+        for number in range(max(self.numbers(), default=-1) + 1):
+            data = self._store.read(self.path(number))
+            if data is None:
+                raise self._missing(number)
+            yield self._store.url(self.path(number)), data
+
+    def first_at(self, time_ms: int, length: int) -> int:
+        """The first segment committed at or after a time, by bisection."""
+
+        def time_of(number: int) -> int:
+            last = self.last_commit(number + 1)
+            return last.committed_ms if last else 0
+
+        return bisect.bisect_left(range(length), time_ms, key=time_of) if time_ms else 0
+
+    def between(self, since_ms: int, until_ms: int, length: int) -> Iterator[Commit]:
+        """The commits of a time range. Older segments are not read."""
+        for start in range(self.first_at(since_ms, length), length, _READ_AHEAD):
+            numbers = range(start, min(start + _READ_AHEAD, length))
+            for commit in itertools.chain.from_iterable(self._store.each(self.commits, numbers)):
+                if commit.committed_ms >= until_ms:
+                    return
+                if commit.committed_ms >= since_ms:
+                    yield commit
+
+    def _exists(self, number: int) -> bool:
+        return self._store.size(self.path(number)) is not None
+
+    def _missing(self, number: int) -> DataError:
+        return DataError(
+            f"data loss: {self._store.url(self.path(number))} is missing, but a later segment exists"
+        )
+
+
+def journals(store: Store) -> list[Journal]:
+    folders = [folder for stream in store.folders(JOURNALS) for folder in store.folders(stream)]
+    folders.sort(key=lambda folder: (folder.rpartition("/")[0], len(folder), folder))
+    return [Journal(store, folder) for folder in folders]
+
+
+def required_journals(store: Store) -> list[Journal]:
+    if found := journals(store):
+        return found
+    raise SetupError(f"{store.url()} has no journal: no worker has committed anything there")

@@ -1,0 +1,48 @@
+"""Runs an agent on the lines of a file, with no broker and no store."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from inferlog.agents.contract import Agent, KafkaRecord, Route, Run
+from inferlog.schemas.errors import Reason
+
+
+@dataclass
+class Line:
+    """A line as the record that `send` would make of it; its offset is its number."""
+
+    offset: int
+    timestamp: int
+    value: bytes | None
+    key: bytes | None = None
+    headers: Sequence[tuple[str, bytes | None]] = ()
+
+
+class _StreamSink:
+    topic, partition = "file", 0
+
+    def __init__(self, output: BinaryIO, on_reject: Callable[[str], None]) -> None:
+        self._output, self._on_reject = output, on_reject
+        self.rejected = 0
+
+    def write(self, route: Route, run: Run) -> None:
+        self._output.writelines(run.parts)
+
+    def count(self, name: str, *, sampled_out: int = 0, non_finite: int = 0) -> None:
+        """There is no journal to keep these in."""
+
+    def reject(self, record: KafkaRecord, name: str, reason: Reason, detail: str) -> None:
+        self.rejected += 1
+        self._on_reject(f"line {record.offset}: {reason}: {detail}")
+
+
+def run_offline(
+    agent: Agent, lines: Iterable[tuple[int, bytes]], output: BinaryIO, on_reject: Callable[[str], None]
+) -> int:
+    """Returns the number of rejects. Line by line, so that the output keeps the input's order."""
+    sink = _StreamSink(output, on_reject)
+    for number, line in lines:
+        agent.process([Line(number, time.time_ns() // 1_000_000, line)], sink)
+    return sink.rejected

@@ -1,0 +1,1 @@
+"""Tells consumers of each published commit."""

@@ -1,0 +1,105 @@
+"""Tells consumers of each published commit, at least once.
+
+The journal is the queue, and a cursor in the store says how far it has been told. So nothing waits in
+memory for a dead receiver, and whoever owns the partition next goes on from the cursor.
+"""
+
+import asyncio
+import logging
+from codecs import BOM_UTF8
+from contextlib import suppress
+from typing import Protocol
+
+import msgspec
+import tenacity
+
+from inferlog.pipeline.catalog.journal import Journal
+from inferlog.pipeline.observe.metrics import Metrics
+from inferlog.pipeline.store.layout import JOURNALS, Source
+from inferlog.pipeline.store.store import Store
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.journal.commit import as_dict
+from inferlog.schemas.journal.commit_pb2 import Commit
+
+log = logging.getLogger(__name__)
+_FINISH_SECONDS = 3
+
+
+class Receiver(Protocol):
+    async def send(self, key: str, notice_id: str, body: bytes) -> None:
+        """Return only once the notice is accepted."""
+
+
+def notice(store: Store, commit: Commit) -> bytes:
+    fields = as_dict(commit)
+    for file in fields["files"]:
+        file["url"] = store.url(file["path"])
+        del file["staged_path"]
+    return msgspec.json.encode(
+        {
+            "id": fields.pop("attempt_id"),
+            **fields,
+            "min_time_ms": min((file.min_time_ms for file in commit.files), default=None),
+            "max_time_ms": max((file.max_time_ms for file in commit.files), default=None),
+        }
+    )
+
+
+class Notifier:
+    def __init__(self, store: Store, source: Source, receiver: Receiver, metrics: Metrics) -> None:
+        self._store, self._source, self._receiver, self._metrics = store, source, receiver, metrics
+        self._journal = Journal(store, source.folder(JOURNALS))
+        self._cursor = source.folder("_notices")
+        self._told = self._published = 0
+        self._failing = False
+        self._task: asyncio.Task[None] | None = None
+
+    def recover(self, published: int) -> None:
+        """Blocks. Commits from before notices were first turned on are not told."""
+        if self._store.read(self._cursor) is None:
+            self._store.create(self._cursor, b"%d" % published)
+        cursor = (self._store.read(self._cursor) or b"0").removeprefix(BOM_UTF8).strip()
+        if not cursor.isdigit():
+            raise DataError(
+                f"{self._store.url(self._cursor)} must hold the number of the next segment to tell"
+            )
+        self._told = int(cursor)
+
+    def follow(self, published: int) -> None:
+        self._published = published
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._catch_up())
+
+    async def finish(self) -> None:
+        """A dead receiver must not hold up a rebalance. The next owner tells what is left."""
+        if self._task and not self._failing:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._task, _FINISH_SECONDS)
+        if (left := self._published - self._told) > 0:
+            log.warning("%s: %d notices are left for the partition's next owner", self._source, left)
+
+    def cancel(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    async def _catch_up(self) -> None:
+        while self._told < self._published:
+            await tenacity.AsyncRetrying(
+                retry=tenacity.retry_if_exception_type(Exception),
+                wait=tenacity.wait_random_exponential(0.2, max=30),
+                before_sleep=self._note_failure,
+            )(self._tell_next)
+
+    async def _tell_next(self) -> None:
+        for commit in await asyncio.to_thread(self._journal.commits, self._told):
+            await self._receiver.send(str(self._source), commit.attempt_id, notice(self._store, commit))
+            self._metrics.notices.inc()
+        await asyncio.to_thread(self._store.write, self._cursor, b"%d" % (self._told + 1))
+        self._told += 1
+        self._failing = False
+
+    def _note_failure(self, state: tenacity.RetryCallState) -> None:
+        self._metrics.notice_errors.inc()
+        self._failing = True
+        if state.attempt_number == 1 and state.outcome:
+            log.warning("%s: a notice failed (%s); trying again", self._source, state.outcome.exception())

@@ -1,0 +1,1 @@
+"""What people and monitors see: metrics, the log and progress bars."""

@@ -1,0 +1,28 @@
+"""The worker's own log: plain or JSON, and quiet while all is well."""
+
+import logging
+import sys
+
+from pythonjsonlogger.json import JsonFormatter
+
+
+def quiet_libraries() -> None:
+    """Their errors reach the user as ours, once. Their own lines repeat, and some hold payloads."""
+    # Faust logs under the module that subclasses its App.
+    for name in ("aiokafka", "faust", "mode", "inferlog.pipeline.worker.app", "asyncio", "aiohttp", "jgo"):
+        logger = logging.getLogger(name)
+        logger.propagate = False
+        logger.addHandler(logging.NullHandler())
+
+
+def start_logging(log_format: str) -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    if log_format == "json":
+        handler.setFormatter(
+            JsonFormatter("%(levelname)s %(message)s", rename_fields={"levelname": "level"}, timestamp=True)
+        )
+    else:
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    logging.basicConfig(handlers=[handler], force=True)
+    logging.captureWarnings(True)  # a bare line would break a reader of JSON
+    logging.getLogger("inferlog").setLevel(logging.INFO)

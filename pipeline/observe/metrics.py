@@ -1,0 +1,129 @@
+"""Every metric of a worker. They are updated once per slice of a batch, or when they are scraped."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.metrics import disable_created_metrics
+
+from inferlog.schemas.errors import Reason
+from inferlog.schemas.journal.commit_pb2 import Commit
+
+MAX_NAMES = 200
+OTHER = "(other)"
+_REASONS = {"logs": set(get_args(Reason)) - {"bad_example"}, "training": {"bad_example"}}
+_SHAPING_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1)
+_COMMIT_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        registry = self.registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self._names: dict[str, set[str]] = {"logs": set(), "training": set()}
+        self.stalled: dict[str, float] = {}  # by agent, up to when its wait is counted
+        self.processed_at = dict.fromkeys(self._names, 0.0)
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(name, text, labels, "inferlog", registry=registry)
+
+        def gauge(name: str, text: str, *labels: str) -> Gauge:
+            return Gauge(name, text, labels, "inferlog", registry=registry)
+
+        def histogram(name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
+            return Histogram(name, text, ["agent"], "inferlog", registry=registry, buckets=buckets)
+
+        named, placed = ("agent", "name"), ("topic", "partition")
+        self._read = counter("records_read", "Records read from Kafka.", *named)
+        self._outcomes = {
+            "written": counter("records_written", "Records put into a file's buffer.", *named),
+            "sampled_out": counter("records_sampled_out", "Events left out by sampling.", *named),
+            "non_finite": counter("non_finite_values", "NaN and infinities written as null.", *named),
+        }
+        self._rejected = counter("records_rejected", "Dead letters.", *named, "reason")
+        self._files = counter("files", "Files published.", *named, "kind")
+        self._bytes = counter("file_bytes", "Bytes published.", *named, "kind")
+        self._shaping = histogram("shaping_seconds", "Time to shape a slice of a batch.", _SHAPING_BUCKETS)
+        self.commit_seconds = histogram(
+            "commit_seconds", "Time to stage, commit and publish.", _COMMIT_BUCKETS
+        )
+        self.store_errors = counter("store_errors", "Failed store calls, all tried again.", "agent")
+        self.fencings = counter("fencings", "Commits lost to another worker.", "agent")
+        self.rebalances = counter("rebalances", "Assignments received.", "agent")
+        self._waited = counter("backpressure_seconds", "Time spent waiting for the store.", "agent")
+        self.expired = counter(
+            "expired_offsets", "Offsets that Kafka deleted before they were read.", "topic"
+        )
+        self.notices = counter("notices", "Notices delivered.")
+        self.notice_errors = counter("notice_errors", "Failed notices, all tried again.")
+        self.buffer_bytes = gauge("buffer_bytes", "Memory held by files.", "state")
+        self.budget_bytes = gauge("memory_budget_bytes", "The memory setting.")
+        self.ready = gauge("ready", "1 when /readyz would answer 200.")
+        self.unread = gauge("lag_unread_offsets", "Offsets in Kafka that are not read yet.", *placed)
+        self.uncommitted = gauge(
+            "lag_uncommitted_offsets", "Offsets not committed yet, read or not.", *placed
+        )
+        self.oldest = gauge("oldest_uncommitted_seconds", "Age of the oldest buffered record.", *placed)
+
+    def start(self, agent: str, topics: list[str]) -> None:
+        """Prometheus sees no increase in a series that first appears above zero."""
+        for counter in (self.store_errors, self.fencings, self.rebalances, self._waited):
+            counter.labels(agent)
+        self.commit_seconds.labels(agent)
+        for topic in topics:
+            self.expired.labels(topic)
+            self._published(agent, topic, "dead-letters", 0, 0)
+
+    def processed(self, agent: str, tally: Mapping[tuple[str, str], int], seconds: float) -> None:
+        self.processed_at[agent] = time.monotonic()
+        self._shaping.labels(agent).observe(seconds)
+        for (name, outcome), count in tally.items():
+            label = self._label(agent, name)
+            if outcome in self._outcomes:
+                self._outcomes[outcome].labels(agent, label).inc(count)
+            else:
+                self._rejected.labels(agent, label, outcome).inc(count)
+            if outcome != "non_finite":
+                self._read.labels(agent, label).inc(count)
+
+    def committed(self, agent: str, commit: Commit) -> None:
+        for file in commit.files:
+            # Dead letters are named for their topic, which is a setting and needs no cap.
+            name = file.name if file.kind == "dead-letters" else self._label(agent, file.name)
+            self._published(agent, name, file.kind, 1, file.bytes)
+
+    @contextmanager
+    def waiting_for_store(self, agent: str) -> Iterator[None]:
+        self.stalled[agent] = time.monotonic()
+        try:
+            yield
+        finally:
+            self.count_waits()
+            self.stalled.pop(agent, None)
+
+    def count_waits(self) -> None:
+        """Also before a scrape, so that an outage shows while it lasts."""
+        now = time.monotonic()
+        for agent, since in self.stalled.items():
+            self._waited.labels(agent).inc(now - since)
+            self.stalled[agent] = now
+
+    def _published(self, agent: str, name: str, kind: str, files: int, size: int) -> None:
+        self._files.labels(agent, name, kind).inc(files)
+        self._bytes.labels(agent, name, kind).inc(size)
+
+    def _label(self, agent: str, name: str) -> str:
+        names = self._names[agent]
+        if name not in names:
+            if len(names) >= MAX_NAMES:
+                return OTHER
+            names.add(name)
+            for counter in self._outcomes.values():
+                counter.labels(agent, name)
+            for reason in _REASONS[agent]:
+                self._rejected.labels(agent, name, reason)
+            self._published(agent, name, agent, 0, 0)
+        return name

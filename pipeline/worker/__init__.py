@@ -1,0 +1,1 @@
+"""Puts the parts together as Faust apps, and runs them."""

@@ -1,0 +1,1 @@
+"""The formats of stored files: shards, dead letters, snapshots and IDX."""

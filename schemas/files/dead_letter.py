@@ -1,0 +1,44 @@
+"""One line of a dead-letter file: why a record was rejected, where it was, and its exact bytes."""
+
+import msgspec
+
+from inferlog.schemas.errors import Reason
+
+REPLAY_HEADER = "inferlog-replay"
+
+
+class Binary(msgspec.Struct):
+    base64: bytes
+
+
+# Text where the bytes are UTF-8, so that people and SQL can read them.
+Content = str | Binary | None
+
+
+class DeadLetter(msgspec.Struct, omit_defaults=True):
+    reason: Reason
+    detail: str
+    topic: str
+    partition: int
+    offset: int
+    timestamp_ms: int
+    key: Content
+    headers: list[tuple[str, Content]]
+    value: Content
+    redacted: bool = False
+    replayed: bool = False
+
+
+def to_content(data: bytes | None) -> Content:
+    if data is None:
+        return None
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return Binary(data)
+
+
+def from_content(content: Content) -> bytes | None:
+    if isinstance(content, Binary):
+        return content.base64
+    return None if content is None else content.encode()

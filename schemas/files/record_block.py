@@ -1,0 +1,219 @@
+"""Blocks of records to and from arrays."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.files import record
+from inferlog.schemas.files.record_scan import Scan, Spans, scan
+from inferlog.schemas.files.recordio import Frames
+from inferlog.schemas.files.varint import decode_varints, varint, varint_rows
+from inferlog.schemas.tensor import Array, ValueType
+
+MAX_WIDTH = 2**63 - 1  # SciPy's indices are signed
+_TYPES = {tag[0]: name for name, tag in record.VALUE_TAGS.items()}
+
+
+class Form(NamedTuple):
+    """What all rows of a training set must have in common."""
+
+    value_type: ValueType
+    width: int
+    sparse: bool
+    label_type: ValueType | None
+    label_width: int
+
+    def __str__(self) -> str:
+        label = f"a label of {self.label_width} {self.label_type}" if self.label_width else "no label"
+        return f"{'sparse' if self.sparse else 'dense'} {self.value_type} of width {self.width} with {label}"
+
+
+class Ragged(NamedTuple):
+    """Rows of any lengths: row i is flat[offsets[i]:offsets[i + 1]]."""
+
+    flat: Array
+    offsets: Array
+
+    @classmethod
+    def of(cls, matrix: Array) -> "Ragged":
+        return cls(matrix.ravel(), np.arange(len(matrix) + 1) * matrix.shape[1])
+
+    def rows_with(self, wanted: Array) -> Array:
+        """The row of each value that a mask over `flat` selects."""
+        return np.searchsorted(self.offsets, np.flatnonzero(wanted), "right") - 1
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a block's records lie."""
+
+    name: str
+    frames: Frames
+
+    def __len__(self) -> int:
+        return len(self.frames.bounds) - 1
+
+    def error(self, row: int, cause: object) -> DataError:
+        return DataError(f"{self.name}: byte {self.frames.base + self.frames.bounds[row]}: {cause}")
+
+    def refuse(self, rows: Array, cause: str) -> None:
+        """Raise for the first of these rows, given by number or as a mask."""
+        if len(rows := np.flatnonzero(rows) if rows.dtype == bool else rows):
+            raise self.error(rows[0], cause)
+
+
+@dataclass(frozen=True)
+class Block:
+    place: Place
+    form: Form
+    values: Ragged
+    keys: Array  # one per value if sparse, and else none
+    labels: Array  # rows by label_width
+    _scan: Scan
+
+    def uids(self) -> list[str | None]:
+        return self._texts(self._scan.uid)
+
+    def metadata(self) -> list[str | None]:
+        return self._texts(self._scan.metadata)
+
+    def _texts(self, spans: Spans) -> list[str | None]:
+        texts: list[str | None] = [None] * len(self.place)
+        if spans.present.any():
+            pieces = spans.pieces(self._scan.data)
+            for row in np.flatnonzero(spans.present).tolist():
+                try:
+                    texts[row] = pieces[row].decode()
+                except UnicodeDecodeError:
+                    raise self.place.error(row, "the record's uid or metadata is not UTF-8") from None
+        return texts
+
+
+def decode_block(frames: Frames, name: str, form: Form | None = None) -> Block:
+    """Every row must have this form, or that of the first row."""
+    place, found = Place(name, frames), scan(frames, name)
+    data, features, label = found.data, found.features, found.label
+    place.refuse(label.keys.stop > label.keys.start, "the label is sparse")
+    counts = _counts(place, data, features.values, features.tag)
+    label_counts = _counts(place, data, label.values, label.tag)
+    key_counts = _varint_counts(place, data, features.keys)
+    shaped = features.shape.stop > features.shape.start
+    place.refuse((key_counts > 0) & ~shaped, "a sparse row has no shape")
+    sparse = shaped & ((key_counts > 0) | (counts == 0))
+    widths = np.where(shaped, _widths(place, data, features.shape), counts) if shaped.any() else counts
+    place.refuse(sparse & (key_counts != counts), "a sparse row has not one key for each value")
+    place.refuse(~sparse & (widths != counts), "a dense row has not the number of values that its shape says")
+
+    forms = np.stack([features.tag, widths, sparse, label.tag * (label_counts > 0), label_counts], axis=1)
+    form = form or _form(forms[0])
+    for row in (0, int((forms != forms[0]).any(axis=1).argmax())):
+        if _form(forms[row]) != form:
+            raise place.error(row, f"the row is {_form(forms[row])}; those before it are {form}")
+
+    values = Ragged(_values(place, data, features.values, form.value_type), np.append(0, counts.cumsum()))
+    keys = _varints(place, data, features.keys)
+    place.refuse(values.rows_with(keys >= form.width), f"a key is not below the width, {form.width}")
+    labels = _values(place, data, label.values, form.label_type or "float32")
+    return Block(place, form, values, keys, labels.reshape(len(place), form.label_width), found)
+
+
+def _form(numbers: Array) -> Form:
+    tag, width, sparse, label_tag, label_width = numbers.tolist()
+    return Form(_TYPES[tag], width, bool(sparse), _TYPES.get(label_tag), label_width)
+
+
+def _counts(place: Place, data: bytes, spans: Spans, tags: Array) -> Array:
+    counts, rest = np.divmod(
+        spans.stop - spans.start, np.where(tags == record.VALUE_TAGS["float64"][0], 8, 4)
+    )
+    integers = tags == record.VALUE_TAGS["int32"][0]
+    place.refuse((rest > 0) & ~integers, "the bytes of a tensor are no whole number of values")
+    if integers.any():
+        only = spans._replace(stop=np.where(integers, spans.stop, spans.start))
+        return np.where(integers, _varint_counts(place, data, only), counts)
+    return counts
+
+
+def _varint_counts(place: Place, data: bytes, spans: Spans) -> Array:
+    sizes = spans.stop - spans.start
+    counts = np.zeros_like(sizes)
+    if len(rows := np.flatnonzero(sizes)):
+        last, ends = spans.joined(data) < 0x80, sizes.cumsum()[rows]
+        place.refuse(rows[~last[ends - 1]], "a packed integer is damaged")
+        counts[rows] = np.add.reduceat(last, ends - sizes[rows], dtype=np.int32)
+    return counts
+
+
+def _widths(place: Place, data: bytes, shapes: Spans) -> Array:
+    pieces, widths = shapes.pieces(data), {}
+    for shape in dict.fromkeys(pieces):
+        try:
+            widths[shape] = math.prod(record.decode_shape(shape))
+            if widths[shape] > MAX_WIDTH:
+                raise DataError(f"the row is wider than an array's limit of {MAX_WIDTH}")
+        except DataError as error:
+            raise place.error(pieces.index(shape), error) from None
+    return np.array([widths[shape] for shape in pieces], np.int64)
+
+
+def _varints(place: Place, data: bytes, spans: Spans) -> Array:
+    try:
+        return decode_varints(spans.joined(data).tobytes())
+    except DataError:
+        for row, piece in enumerate(spans.pieces(data)):
+            try:
+                decode_varints(piece)
+            except DataError as error:
+                raise place.error(row, error) from None
+        raise
+
+
+def _values(place: Place, data: bytes, spans: Spans, value_type: ValueType) -> Array:
+    if value_type == "int32":
+        return _varints(place, data, spans).astype(np.int32)
+    return spans.joined(data).view(record.DTYPES[value_type])
+
+
+def encode_block(
+    form: Form,
+    values: Ragged,
+    keys: Array | None,
+    labels: Array | None,
+    uids: Sequence[str | None] | None = None,
+    metadata: str | None = None,
+) -> bytes:
+    """The framed records of many rows. Values are converted for all at once; a row only picks its slices."""
+    nothing: Iterable[Any] = itertools.repeat(b"")
+    value_pieces = _value_pieces(values, form.value_type)
+    key_pieces = nothing if keys is None else _pieces(*varint_rows(keys, values.offsets))
+    label_pieces = nothing if labels is None else _value_pieces(Ragged.of(labels), form.label_type or "int32")
+    uid_fields = nothing if uids is None else (record.text_field(record.UID, uid) for uid in uids)
+    metadata_field = record.text_field(record.METADATA, metadata)
+    layout: Callable[[int, int, int, int], record.Layout] = functools.partial(
+        record.layout, form.value_type, varint(form.width) if form.sparse else b"", form.label_type
+    )
+    parts: list[bytes | memoryview] = []
+    for value, key, label, uid in zip(value_pieces, key_pieces, label_pieces, uid_fields, strict=False):
+        head, before_keys, before_label, padding = layout(
+            len(value), len(key), len(label), len(uid) + len(metadata_field)
+        )
+        parts += head, value, before_keys, key, before_label, label, uid, metadata_field, padding
+    return b"".join(parts)
+
+
+def _value_pieces(values: Ragged, value_type: ValueType) -> list[memoryview]:
+    flat = np.ascontiguousarray(record.convert(values.flat, value_type))
+    if value_type == "int32":
+        return _pieces(*varint_rows(flat, values.offsets))
+    return _pieces(flat.view(np.uint8).data, values.offsets.astype(np.int64) * flat.itemsize)
+
+
+def _pieces(data: bytes | memoryview, offsets: Array) -> list[memoryview]:
+    view = memoryview(data)
+    return [view[start:stop] for start, stop in itertools.pairwise(offsets.tolist())]

@@ -1,0 +1,50 @@
+"""Unsigned 64-bit numbers as the content of a packed protobuf field."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.files import record_pb2
+from inferlog.schemas.tensor import Array
+
+
+@functools.lru_cache(maxsize=4096)
+def varint(number: int) -> bytes:
+    return varints([number])
+
+
+def varints(numbers: Sequence[int]) -> bytes:
+    """ValueError where a number doesn't fit."""
+    field, start = record_pb2.Int32Tensor(keys=numbers).SerializeToString(), 2
+    while field and field[start - 1] >= 0x80:  # past the tag and the length
+        start += 1
+    return field[start:]
+
+
+def varint_rows(numbers: Array, offsets: Array) -> tuple[bytes, Array]:
+    """The varints of many rows at once, and the rows' offsets among them. Negative numbers take ten bytes."""
+    numbers = numbers.astype(np.uint64)
+    longest = len(varint(int(numbers.max(initial=0))))
+    octets = np.empty((len(numbers), longest), np.uint8)
+    used = np.ones(octets.shape, bool)
+    lengths = np.ones(len(numbers) + 1, np.uint8)
+    lengths[0] = 0
+    for place in range(longest - 1):
+        low = numbers.astype(np.uint8)
+        numbers >>= np.uint64(7)
+        used[:, place + 1] = more = numbers != 0
+        lengths[1:] += more
+        octets[:, place] = low | (more.view(np.uint8) * np.uint8(0x80))
+    octets[:, -1] = numbers
+    return octets[used].tobytes(), lengths.cumsum(dtype=np.int64)[offsets]
+
+
+def decode_varints(data: bytes) -> Array:
+    try:
+        tensor = record_pb2.Int32Tensor.FromString(b"\x12" + varint(len(data)) + data)
+    except DecodeError:
+        raise DataError("a packed integer is damaged") from None
+    return np.array(tensor.keys, np.uint64)

@@ -1,0 +1,1 @@
+"""The journal's commits, and the segments that hold them."""

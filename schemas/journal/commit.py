@@ -1,0 +1,41 @@
+"""Commits as journal segments."""
+
+from typing import Any
+
+from google.protobuf.message import DecodeError, Message
+
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.journal import tfrecord
+from inferlog.schemas.journal.commit_pb2 import Commit
+
+FORMAT_VERSION = 1
+
+
+def encode_segment(commit: Commit) -> bytes:
+    return tfrecord.frame(commit.SerializeToString(deterministic=True))
+
+
+def decode_segment(data: bytes, name: str) -> list[Commit]:
+    try:
+        commits = [Commit.FromString(payload) for payload in tfrecord.read_frames(data, name)]
+    except DecodeError:
+        raise DataError(f"{name} holds other messages than commits; `journal --hex` prints them") from None
+    for commit in commits:
+        if commit.format_version != FORMAT_VERSION:
+            raise DataError(
+                f"{name} has format version {commit.format_version}, and this release reads {FORMAT_VERSION}"
+            )
+    return commits
+
+
+def as_dict(message: Message) -> dict[str, Any]:
+    """For JSON, with integers as numbers: protobuf's own mapping quotes the 64-bit ones."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, str | int):
+            return value
+        if isinstance(value, Message):
+            return as_dict(value)
+        return dict(sorted(value.items())) if hasattr(value, "items") else [plain(item) for item in value]
+
+    return {field.name: plain(getattr(message, field.name)) for field in message.DESCRIPTOR.fields}
