@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import msgspec
 
 from inferlog.schemas.errors import DataError, Reason, Rejected
 from inferlog.schemas.limits import MAX_NAME_BYTES
 
-Kind = Literal["logs", "training", "dead-letters"]
 # What bad input is known to raise. Their messages describe a record without quoting it.
 BAD_INPUT = (DataError, msgspec.MsgspecError)
 
@@ -30,7 +29,7 @@ class KafkaRecord(Protocol):
 class Route(NamedTuple):
     """Which of a partition's open files takes a record."""
 
-    kind: Kind
+    kind: str  # the stream's name
     name: str
     hour: int = 0  # since the epoch
     split: str = ""
@@ -54,7 +53,8 @@ class Sink(Protocol):
 
     def write(self, route: Route, run: Run) -> None: ...
     def count(self, name: str, *, sampled_out: int = 0, non_finite: int = 0) -> None: ...
-    def reject(self, record: KafkaRecord, name: str, reason: Reason, detail: str) -> None: ...
+    def reject(self, record: KafkaRecord, name: str, reason: Reason, detail: str, redact: bool) -> None:
+        """With `redact`, the dead letter says where the record was and holds none of it."""
 
 
 class Agent(Protocol):

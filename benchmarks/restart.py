@@ -21,11 +21,13 @@ from benchmarks.usage import Failed
 from benchmarks.workloads import WORKLOADS
 from benchmarks.workspace import workspace
 from inferlog.pipeline.audit.verify import Audit
-from inferlog.pipeline.catalog.journal import journals
+from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.kafka.send import Message, send_all
 from inferlog.pipeline.local.broker import free_port
-from inferlog.pipeline.settings import EVENTS_TOPIC, Settings, StorageSettings
+from inferlog.pipeline.settings import Settings
+from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import Store, open_store
+from inferlog.pipeline.streams import LOGS
 from inferlog.schemas.limits import MAX_TIME_MS
 
 _WORKERS, _ROUNDS, _STEADY_SECONDS = 3, 3, 10
@@ -55,7 +57,7 @@ def _start(broker: str, root: Path, stack: ExitStack) -> "subprocess.Popen[bytes
 
 def _longest_pause(store: Store, since: float, until: float) -> float:
     span = int(since * 1000), int(until * 1000)
-    times = [[c.committed_ms for c in one.between(*span, one.length())] for one in journals(store)]
+    times = [[c.committed_ms for c in one.between(*span, one.length())] for one in Catalog(store).journals()]
     return max(b - a for own in times for a, b in itertools.pairwise([span[0], *own, span[1]])) / 1000
 
 
@@ -64,7 +66,7 @@ def main() -> None:
         root, done = scratch / "store", Event()
         stack.callback(done.set)
         workers = [_start(broker, root, stack) for _ in range(_WORKERS)]
-        sending = thread.submit(send_all, Settings(broker=broker), EVENTS_TOPIC, _traffic(done))
+        sending = thread.submit(send_all, Settings(broker=broker), LOGS.topic, _traffic(done))
         time.sleep(3)
         steady = time.time()
         time.sleep(_STEADY_SECONDS)

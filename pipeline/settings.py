@@ -23,10 +23,8 @@ from inferlog.agents.logs.settings import ModelSettings
 from inferlog.agents.training.settings import DatasetSettings
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.store.layout import DEFAULT_LOG_FOLDER, Source, check_log_folder
-
-EVENTS_TOPIC = "inference-events"
-EXAMPLES_TOPIC = "training-examples"
-AgentName = Literal["logs", "training"]
+from inferlog.pipeline.store.settings import StorageSettings
+from inferlog.pipeline.streams import LOGS, STREAMS, TRAINING, AgentChoice
 
 
 def _topic_name(name: str) -> str:
@@ -58,14 +56,14 @@ class AgentSettings(Section):
 
 
 class LogsSettings(AgentSettings):
-    topics: list[Topic] = Field([EVENTS_TOPIC], min_length=1)
+    topics: list[Topic] = Field([LOGS.topic], min_length=1)
     max_age: float = Field(60, gt=0, allow_inf_nan=False)
     compression: Literal["none", "gzip", "zstd"] = "gzip"
     folder: Annotated[str, AfterValidator(check_log_folder)] = DEFAULT_LOG_FOLDER
 
 
 class TrainingSettings(AgentSettings):
-    topics: list[Topic] = Field([EXAMPLES_TOPIC], min_length=1)
+    topics: list[Topic] = Field([TRAINING.topic], min_length=1)
     max_age: float = Field(300, gt=0, allow_inf_nan=False)
 
 
@@ -89,15 +87,6 @@ class KafkaSettings(Section):
         return self
 
 
-class StorageSettings(Section):
-    endpoint_url: str | None = None
-    region: str | None = None
-    sse: Literal["AES256", "aws:kms", "aws:kms:dsse"] | None = None
-    sse_kms_key_id: str | None = None
-    options: dict[str, Any] = Field({}, repr=False)
-    accept_weak_guarantee: bool = False
-
-
 class NoticeSettings(Section):
     topic: Topic | None = None
     url: SecretStr | None = None  # a webhook's URL often holds its token
@@ -115,7 +104,7 @@ class Settings(Section):
     broker: Annotated[str, AfterValidator(_addresses)] = "127.0.0.1:9092"
     store: str | None = Field(None, min_length=1)
     group: Topic = "inferlog"
-    agent: Literal["both", "logs", "training"] = "both"
+    agent: AgentChoice = "both"
     memory: ByteSize = Field(ByteSize(256 * 2**20), ge=16 * 2**20)
     shutdown_timeout: float = Field(25, gt=0)
     max_reject_pct: float | None = Field(None, ge=0, lt=100)
@@ -142,19 +131,19 @@ class Settings(Section):
 
     @model_validator(mode="after")
     def _topics_apart(self) -> Self:
-        topics = [*self.logs.topics, *self.training.topics, self.notices.topic]
+        topics = [*(topic for name in STREAMS for topic in self.of(name).topics), self.notices.topic]
         if len(set(topics)) < len(topics):
-            raise ValueError("a topic can be named only once among logs, training and notices")
+            raise ValueError(f"a topic can be named only once among {', '.join(STREAMS)} and notices")
         return self
 
-    @property
-    def agents(self) -> dict[AgentName, AgentSettings]:
-        both: dict[AgentName, AgentSettings] = {"logs": self.logs, "training": self.training}
-        return {name: settings for name, settings in both.items() if self.agent in ("both", name)}
+    def of(self, stream: str) -> AgentSettings:
+        own: AgentSettings = getattr(self, stream)
+        return own
 
     @property
-    def redacts(self) -> bool:
-        return any(model.redacts for model in self.models.values())
+    def agents(self) -> dict[str, AgentSettings]:
+        """Of the streams that a worker runs."""
+        return {name: self.of(name) for name in STREAMS if self.agent in ("both", name)}
 
     def source(self, topic: str, partition: int) -> Source:
         return Source(topic, partition, self.generations.get(topic, 1))

@@ -26,6 +26,8 @@ class EventShaper:
     def __init__(self, models: Mapping[str, ModelSettings], hmac_key: bytes = b"") -> None:
         self._shapers = {name: Shaper(settings, hmac_key) for name, settings in models.items()}
         self._default = self._shapers.get("*") or Shaper(ModelSettings(), hmac_key)
+        # An event too broken to name its model could belong to one that is redacted.
+        self._redacts = any(settings.redacts for settings in models.values())
         self._forms = LineWriters()
         self._warned_of_seconds = False
 
@@ -66,7 +68,7 @@ class EventShaper:
                     line, extra_rows, non_finite = b"".join(lines), len(lines) - 1, non_finite + found
                     output += len(line)
             except Exception as error:  # no record may stop the worker
-                sink.reject(record, model, *explain(error, "bad_event"))
+                sink.reject(record, model, *explain(error, "bad_event"), self._redacts)
                 continue
             key = model, time_ms // _HOUR_MS
             run = runs.get(key)

@@ -42,7 +42,7 @@ class ExampleEncoder:
                 key = name, dataset.split(example)
                 encoded = dataset.encode(example)
             except Exception as error:  # no record may stop the worker
-                sink.reject(record, name, *explain(error, "bad_example"))
+                sink.reject(record, name, *explain(error, "bad_example"), redact=False)
                 continue
             run = runs.get(key)
             if run is None:

@@ -10,10 +10,11 @@ import msgspec
 import numpy as np
 import orjson
 
-from inferlog.pipeline.settings import StorageSettings
 from inferlog.pipeline.store.layout import DATA_FOLDERS, JOURNALS
 from inferlog.pipeline.store.lines import open_input
+from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import open_store
+from inferlog.pipeline.streams import TRAINING
 from inferlog.pipeline.training.shards import find_shards, shard_frames
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files import recordio
@@ -65,7 +66,7 @@ def _print_file(url: str, storage: StorageSettings, output: BinaryIO) -> None:
 def _print_shard(url: str, blocks: Iterable[recordio.Frames], output: BinaryIO) -> None:
     path = PurePosixPath(url)
     place = {"dataset": "shard" if url == "-" else path.stem[:50]}
-    if path.parts[-4:-3] == ("training",):
+    if path.parts[-4:-3] == (TRAINING.name,):
         place = {"dataset": unquote(path.parts[-3])[:200], "split": unquote(path.parts[-2])[:200]}
     for data, base, bounds in blocks:
         for start in bounds[:-1]:

@@ -8,6 +8,7 @@ from typing import Any, BinaryIO, cast
 
 from inferlog.pipeline.store.compression import decompressed
 from inferlog.pipeline.store.store import Store
+from inferlog.pipeline.streams import DEAD_LETTERS, TRAINING
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.recordio import read_frames
 from inferlog.schemas.journal.commit_pb2 import Commit, File
@@ -37,7 +38,7 @@ def commit_problems(url: str, commit: Commit, previous: Commit | None) -> Iterat
     written = sum(counts.written for counts in commit.counts)
     sampled_out = sum(counts.sampled_out for counts in commit.counts)
     rejected = sum(sum(counts.rejected.values()) for counts in commit.counts)
-    letters = sum(file.records for file in commit.files if file.kind == "dead-letters")
+    letters = sum(file.records for file in commit.files if file.kind == DEAD_LETTERS)
     kept = sum(file.records for file in commit.files) - letters
     adds_up = written + sampled_out + rejected == commit.records_read <= end - start
     if not adds_up or (kept, letters) != (written, rejected):
@@ -70,7 +71,7 @@ def content_problem(store: Store, file: File) -> Finding | None:
         hashed = _Hashed(source)
         try:
             with decompressed(cast(BinaryIO, hashed), url) as content:
-                if file.kind == "training":
+                if file.kind == TRAINING.name:
                     rows = sum(1 for _ in read_frames(content, url))
                 else:
                     rows = sum(block.count(b"\n") for block in iter(lambda: content.read(_BLOCK), b""))

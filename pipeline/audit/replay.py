@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any
 
@@ -13,7 +12,7 @@ import msgspec
 from aiokafka import TopicPartition
 
 from inferlog.pipeline.audit.ledger import Ledger
-from inferlog.pipeline.catalog.journal import required_journals
+from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.errors import SetupError, Stop
 from inferlog.pipeline.kafka.connection import connected_consumer
 from inferlog.pipeline.kafka.offsets import offset_ranges
@@ -26,7 +25,6 @@ from inferlog.pipeline.store.layout import file_origin, topic_id_path
 from inferlog.pipeline.store.store import Store
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.dead_letter import REPLAY_HEADER, DeadLetter, from_content
-from inferlog.schemas.limits import MAX_TIME_MS
 
 _FETCH_SECONDS = 60
 
@@ -59,12 +57,15 @@ class Replay:
         self.outcomes: Counter[tuple[str, str, Outcome]] = Counter()  # by topic and reason
 
     async def run(self, dry_run: bool) -> None:
-        required_journals(self._store)
+        catalog = Catalog(self._store)
+        catalog.required_journals()
         async with AsyncExitStack() as stack:
             if not dry_run:
                 self._consumer = await stack.enter_async_context(connected_consumer(self._settings, []))
             bar = stack.enter_context(progress("files"))
-            for path in bar.track(self._files(), description="dead letters"):
+            for path in bar.track(
+                catalog.dead_letter_files(self._selection.times), description="dead letters"
+            ):
                 ledger = Ledger(self._store, path)
                 chosen = {}
                 for letter in filter(self._is_selected, self._letters(path)):
@@ -75,15 +76,6 @@ class Replay:
                         chosen[letter.offset] = letter.reason
                 if chosen:
                     await self._send(path, TopicPartition(letter.topic, letter.partition), chosen, ledger)
-
-    def _files(self) -> list[str]:
-        times = self._selection.times
-        first, last = (
-            datetime.fromtimestamp(min(max(ms, 0), MAX_TIME_MS) // 1000, UTC).strftime("dt=%Y-%m-%d")
-            for ms in (times.start, times.stop)
-        )
-        found = sorted(self._store.files("dead-letters"))
-        return [path for path in found if file_origin(path) and first <= path.split("/")[-2] <= last]
 
     def _letters(self, path: str) -> Iterator[DeadLetter]:
         url = self._store.url(path)

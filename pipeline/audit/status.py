@@ -7,8 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from multiprocessing.pool import ThreadPool
 
-from inferlog.pipeline.catalog.journal import Journal, required_journals
+from inferlog.pipeline.catalog.catalog import Catalog
+from inferlog.pipeline.catalog.journal import Journal
 from inferlog.pipeline.store.store import Store
+from inferlog.pipeline.streams import DEAD_LETTERS
 from inferlog.schemas.journal.commit_pb2 import Commit
 
 STEPS = 24
@@ -51,7 +53,9 @@ class Status:
         self.end_ms = min(self._until_ms, _now_ms()) if self._lengths else self.end_ms
         # Not the store's own pool, which each reader waits for; and Ctrl-C needn't wait for these threads.
         with ThreadPool(_JOURNALS_AT_ONCE) as pool:
-            pool.map(lambda journal: self._read(journal, on_commit), required_journals(self.store), 1)
+            pool.map(
+                lambda journal: self._read(journal, on_commit), Catalog(self.store).required_journals(), 1
+            )
 
     def volume(self, totals: Totals) -> list[int]:
         """Records read in each of the latest steps, oldest first."""
@@ -92,7 +96,7 @@ class Status:
             totals.last_commit_ms = max(totals.last_commit_ms, commit.committed_ms)
             totals.read_by_step[self._step(commit.committed_ms)] += read
         for file in commit.files:
-            if file.kind != "dead-letters":  # those are a topic's, not a model's
+            if file.kind != DEAD_LETTERS:  # those are a topic's, not a model's
                 totals = self._totals(commit.agent, file.name)
                 totals.files += 1
                 totals.bytes += file.bytes

@@ -14,6 +14,7 @@ from rich.text import Text
 
 from inferlog.pipeline.audit.lag import Lag
 from inferlog.pipeline.audit.status import Status, Totals
+from inferlog.pipeline.streams import LOGS, STREAMS, TRAINING
 
 _BARS = " ▁▂▃▄▅▆▇█"
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60))
@@ -32,8 +33,8 @@ def as_json(status: Status, lags: list[Lag] | None) -> str:
             "step_ms": status.step_ms,
             "commits": status.commits,
             "expired_offsets": status.expired_offsets,
-            "models": [row(totals) for totals in _of(status, "logs")],
-            "datasets": [row(totals) for totals in _of(status, "training")],
+            "models": [row(totals) for totals in _of(status, LOGS.name)],
+            "datasets": [row(totals) for totals in _of(status, TRAINING.name)],
             "lag": None if lags is None else [asdict(lag) for lag in lags],
         }
     ).decode()
@@ -42,9 +43,9 @@ def as_json(status: Status, lags: list[Lag] | None) -> str:
 def as_tables(status: Status, lags: list[Lag] | None, width: int) -> Group:
     span = f"{_moment(status.since_ms)} to {_moment(status.end_ms)} UTC"
     parts: list[RenderableType] = [Text(f"{_shown(status.store.url())}, {span}: {status.commits:,} commits")]
-    for agent, heading in (("logs", "model"), ("training", "dataset")):
-        if rows := _of(status, agent):
-            parts.append(_totals_table(status, heading, rows, width))
+    for stream in STREAMS.values():
+        if rows := _of(status, stream.name):
+            parts.append(_totals_table(status, stream.subject, rows, width))
     if any(totals.rejected for totals in status.totals.values()):
         parts.append(_rejects_table(status))
     if lags is not None:

@@ -1,13 +1,15 @@
 """Holds a store to its journals. Safe beside running workers."""
 
-from collections.abc import Callable, Iterator
+import posixpath
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from inferlog.pipeline.audit.findings import Finding, commit_problems, content_problem
 from inferlog.pipeline.audit.lag import Lag
-from inferlog.pipeline.catalog.journal import Journal, journals, required_journals
-from inferlog.pipeline.store.layout import DATA_FOLDERS, JOURNALS, file_origin
+from inferlog.pipeline.catalog.catalog import Catalog
+from inferlog.pipeline.catalog.journal import Journal
+from inferlog.pipeline.store.layout import JOURNALS, file_origin
 from inferlog.pipeline.store.store import Store
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal.commit_pb2 import Commit, File
@@ -36,28 +38,50 @@ class Audit:
         self._store, self._times, self._deep, self._advance = store, times, deep, advance
         self._report = Report()
         self.last_commits: list[Commit] = []
+        self._catalog = Catalog(store)
+        self._whole = times.start <= 0
         # Listed before the journals are read: a file that is published by now has its commit by then.
-        self._unclaimed = {path: size for top in DATA_FOLDERS for path, size in store.files(top).items()}
-        # Per journal, the offsets whose commits lie before and after the time range.
+        # With a start time, only the folders that the range's commits wrote to are listed, as they come up.
+        self._unclaimed = self._catalog.stored_files() if self._whole else {}
+        self._listed: set[str] = set()
+        self._claimed: set[str] = set()
+        # Per journal, the offsets whose commits lie before and after those that were read.
         self._unread: dict[str, tuple[range, range]] = {}
 
     def run(self) -> Report:
-        report = self._report
-        for journal in (journals if self._unclaimed else required_journals)(self._store):
+        report, catalog = self._report, self._catalog
+        for journal in catalog.journals() if self._unclaimed else catalog.required_journals():
             report.journals += 1
             self._check_journal(journal)
-        for path in sorted(filter(self._should_be_claimed, self._unclaimed)):
+        if not self._whole:
+            self._allow_for_later_commits()
+        for path in sorted(filter(self._should_be_claimed, self._unclaimed.keys() - self._claimed)):
             self._fault("stray_file", path, "no commit names this file")
         report.ok = not report.problems
         return report
 
-    def _check_journal(self, journal: Journal) -> None:
+    def _allow_for_later_commits(self) -> None:
+        """A folder that was listed after a journal was read can hold the files of its next commits."""
+        for journal in self._catalog.journals():
+            earlier, later = self._unread.get(journal.folder, (range(0), range(0)))
+            with suppress(DataError):
+                if last := journal.last_commit(journal.length()):
+                    self._unread[journal.folder] = earlier, range(later.start, last.end_offset)
+
+    def _numbers(self, journal: Journal) -> Sequence[int]:
+        if not self._whole:
+            with suppress(DataError):  # the listing says which segments are missing
+                return journal.span()
         numbers = journal.numbers()
         for before, number in zip([-1, *numbers], numbers, strict=False):
             # A listing can miss a segment that was written while it ran.
             if number > before + 1 and self._store.size(journal.path(before + 1)) is None:
                 self._fault("missing_segment", journal.path(before + 1), f"missing, but {number} exists")
-        length = max(numbers, default=-1) + 1
+        return numbers
+
+    def _check_journal(self, journal: Journal) -> None:
+        numbers = self._numbers(journal)
+        length = numbers[-1] + 1 if numbers else 0
         first, stop, previous, last = 0, length, None, None
         with suppress(DataError):  # reading the segments in order names the damaged one
             last = journal.last_commit(length)
@@ -89,6 +113,11 @@ class Audit:
             some = numbers[start : start + _READ_AHEAD]
             segments = self._store.each(read, some)
             files = [file for commits in segments for commit in commits for file in commit.files]
+            if not self._whole:
+                folders = {posixpath.dirname(file.path) for file in files} - self._listed
+                self._unclaimed |= self._catalog.stored_files(folders)
+                self._listed |= folders
+                self._claimed.update(file.path for file in files)
             self._store.each(self._check_file, files)
             self._advance(len(files))
             yield from zip(map(journal.path, some), segments, strict=True)
@@ -124,8 +153,8 @@ class Audit:
         origin = file_origin(path)
         if origin is None:
             return True
-        stream, partition, offset = origin
-        return not any(offset in span for span in self._unread.get(f"{JOURNALS}/{stream}/{partition}", ()))
+        name, partition, offset = origin
+        return not any(offset in span for span in self._unread.get(f"{JOURNALS}/{name}/{partition}", ()))
 
     def _fault(self, kind: str, path: str, detail: str) -> None:
         self._report.problems.append(Finding(kind, self._store.url(path), detail))

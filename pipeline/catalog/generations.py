@@ -20,7 +20,7 @@ def claim_topic(store: Store, source: Source, topic_id: str) -> None:
     """Tie a generation's journals to one topic id, also for partitions that have no commit yet."""
     if not topic_id:
         return
-    path = topic_id_path(source.stream)
+    path = topic_id_path(source.name)
     with suppress(StoreError):
         store.create(path, topic_id.encode())
     known = store.read(path)

@@ -5,8 +5,6 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.store.layout import JOURNALS
 from inferlog.pipeline.store.store import Store
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal.commit import decode_segment
@@ -47,6 +45,10 @@ class Journal:
                 raise self._missing(length)
             return self.length()  # another writer was at work
         return length
+
+    def span(self) -> range:
+        """The numbers of the segments that there are."""
+        return range(self.length())
 
     def last_commit(self, length: int) -> Commit | None:
         for number in reversed(range(length)):
@@ -95,15 +97,3 @@ class Journal:
         return DataError(
             f"data loss: {self._store.url(self.path(number))} is missing, but a later segment exists"
         )
-
-
-def journals(store: Store) -> list[Journal]:
-    folders = [folder for stream in store.folders(JOURNALS) for folder in store.folders(stream)]
-    folders.sort(key=lambda folder: (folder.rpartition("/")[0], len(folder), folder))
-    return [Journal(store, folder) for folder in folders]
-
-
-def required_journals(store: Store) -> list[Journal]:
-    if found := journals(store):
-        return found
-    raise SetupError(f"{store.url()} has no journal: no worker has committed anything there")

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import msgspec
 import typer
 
-from inferlog.pipeline.catalog.journal import Journal, journals
+from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.cli.options import BrokerAddress, Config, InputFile
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.local.offline import run_offline
@@ -16,6 +16,7 @@ from inferlog.pipeline.settings import load_settings
 from inferlog.pipeline.store.lines import read_lines
 from inferlog.pipeline.store.output import open_output
 from inferlog.pipeline.store.store import open_store
+from inferlog.pipeline.streams import STREAMS
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal import tfrecord
 from inferlog.schemas.journal.commit import as_dict, decode_segment
@@ -31,7 +32,7 @@ def send(
     from inferlog.pipeline.kafka.send import Message, send_all
 
     settings = load_settings(config, broker=broker)
-    topic = (settings.logs if kind == "events" else settings.training).topics[0]
+    topic = settings.of(next(s.name for s in STREAMS.values() if s.messages == kind)).topics[0]
     lines = read_lines(file, settings.storage)
     sent = send_all(settings, topic, (Message(f"line {number}", line) for number, line in lines))
     print(f"Sent {sent:,} {kind} to {topic}.")
@@ -83,8 +84,8 @@ def journal(
     config: Config = None,
 ) -> None:
     """Print a journal's commits as JSONL."""
-    store = open_store(folder, load_settings(config).storage)
-    found = journals(store) or [Journal(store, "")]
+    catalog = Catalog(open_store(folder, load_settings(config).storage))
+    found = catalog.journals() or [catalog.journal_in("")]
     if not any(one.numbers() for one in found):
         raise SetupError(f"{folder} holds no journal_N files, and is no store with a _journal folder")
     for one in found:

@@ -12,6 +12,7 @@ from inferlog.pipeline.cli.options import BrokerAddress, Config
 from inferlog.pipeline.observe.logs import start_logging
 from inferlog.pipeline.observe.progress import console
 from inferlog.pipeline.settings import load_settings
+from inferlog.pipeline.streams import AgentChoice
 
 log = logging.getLogger(__name__)
 
@@ -51,9 +52,7 @@ def worker(
     drain: Annotated[
         bool, typer.Option("--drain", help="Stop once all that is on the topics is committed.")
     ] = False,
-    agent: Annotated[
-        Literal["both", "logs", "training"] | None, typer.Option(help="Both unless set.")
-    ] = None,
+    agent: Annotated[AgentChoice | None, typer.Option(help="Both unless set.")] = None,
     http_port: Annotated[int | None, typer.Option(help="Serve /metrics, /healthz and /readyz here.")] = None,
     log_format: Annotated[Literal["plain", "json"] | None, typer.Option(help="Plain unless set.")] = None,
 ) -> None:

@@ -13,8 +13,9 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from inferlog.pipeline.cli.options import BrokerAddress, Config, Since, StoreUrl, Until, time_range
 from inferlog.pipeline.observe.progress import console, progress
-from inferlog.pipeline.settings import StorageSettings, load_settings
+from inferlog.pipeline.settings import load_settings
 from inferlog.pipeline.store.output import open_output
+from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import open_store
 from inferlog.schemas.files.idx import IdxType
 from inferlog.schemas.limits import MAX_NAME_BYTES

@@ -15,7 +15,7 @@ from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.local.jars import kafka_jars
-from inferlog.pipeline.settings import EVENTS_TOPIC, EXAMPLES_TOPIC
+from inferlog.pipeline.streams import STREAMS
 from inferlog.schemas.limits import MAX_MESSAGE_BYTES
 
 _START_SECONDS = 120
@@ -148,7 +148,7 @@ class Broker:
         admin = AIOKafkaAdminClient(bootstrap_servers=self.address)
         try:
             await admin.start()
-            wanted = {EVENTS_TOPIC, EXAMPLES_TOPIC}
+            wanted = {stream.topic for stream in STREAMS.values()}
             while missing := wanted - set(await admin.list_topics()):
                 await admin.create_topics([NewTopic(name, self._partitions, 1) for name in missing])
                 await asyncio.sleep(0.1)

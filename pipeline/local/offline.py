@@ -33,7 +33,7 @@ class _StreamSink:
     def count(self, name: str, *, sampled_out: int = 0, non_finite: int = 0) -> None:
         """There is no journal to keep these in."""
 
-    def reject(self, record: KafkaRecord, name: str, reason: Reason, detail: str) -> None:
+    def reject(self, record: KafkaRecord, name: str, reason: Reason, detail: str, redact: bool) -> None:
         self.rejected += 1
         self._on_reject(f"line {record.offset}: {reason}: {detail}")
 

@@ -13,9 +13,9 @@ from typing import Protocol
 import msgspec
 import tenacity
 
-from inferlog.pipeline.catalog.journal import Journal
+from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.observe.metrics import Metrics
-from inferlog.pipeline.store.layout import JOURNALS, Source
+from inferlog.pipeline.store.layout import Source
 from inferlog.pipeline.store.store import Store
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal.commit import as_dict
@@ -48,7 +48,7 @@ def notice(store: Store, commit: Commit) -> bytes:
 class Notifier:
     def __init__(self, store: Store, source: Source, receiver: Receiver, metrics: Metrics) -> None:
         self._store, self._source, self._receiver, self._metrics = store, source, receiver, metrics
-        self._journal = Journal(store, source.folder(JOURNALS))
+        self._journal = Catalog(store).journal(source)
         self._cursor = source.folder("_notices")
         self._told = self._published = 0
         self._failing = False

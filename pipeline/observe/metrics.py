@@ -3,17 +3,15 @@
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.metrics import disable_created_metrics
 
-from inferlog.schemas.errors import Reason
+from inferlog.pipeline.streams import DEAD_LETTERS, STREAMS
 from inferlog.schemas.journal.commit_pb2 import Commit
 
 MAX_NAMES = 200
 OTHER = "(other)"
-_REASONS = {"logs": set(get_args(Reason)) - {"bad_example"}, "training": {"bad_example"}}
 _SHAPING_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1)
 _COMMIT_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 
@@ -23,7 +21,7 @@ class Metrics:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         registry = self.registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        self._names: dict[str, set[str]] = {"logs": set(), "training": set()}
+        self._names: dict[str, set[str]] = {name: set() for name in STREAMS}
         self.stalled: dict[str, float] = {}  # by agent, up to when its wait is counted
         self.processed_at = dict.fromkeys(self._names, 0.0)
 
@@ -75,7 +73,7 @@ class Metrics:
         self.commit_seconds.labels(agent)
         for topic in topics:
             self.expired.labels(topic)
-            self._published(agent, topic, "dead-letters", 0, 0)
+            self._published(agent, topic, DEAD_LETTERS, 0, 0)
 
     def processed(self, agent: str, tally: Mapping[tuple[str, str], int], seconds: float) -> None:
         self.processed_at[agent] = time.monotonic()
@@ -92,7 +90,7 @@ class Metrics:
     def committed(self, agent: str, commit: Commit) -> None:
         for file in commit.files:
             # Dead letters are named for their topic, which is a setting and needs no cap.
-            name = file.name if file.kind == "dead-letters" else self._label(agent, file.name)
+            name = file.name if file.kind == DEAD_LETTERS else self._label(agent, file.name)
             self._published(agent, name, file.kind, 1, file.bytes)
 
     @contextmanager
@@ -123,7 +121,7 @@ class Metrics:
             names.add(name)
             for counter in self._outcomes.values():
                 counter.labels(agent, name)
-            for reason in _REASONS[agent]:
+            for reason in STREAMS[agent].reasons:
                 self._rejected.labels(agent, name, reason)
             self._published(agent, name, agent, 0, 0)
         return name

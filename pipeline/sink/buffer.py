@@ -10,6 +10,7 @@ from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.sink.open_file import OpenFile
 from inferlog.pipeline.store.compression import CODECS
 from inferlog.pipeline.store.layout import Source, folder_of
+from inferlog.pipeline.streams import DEAD_LETTERS, STREAMS
 from inferlog.schemas.errors import Reason
 from inferlog.schemas.files.dead_letter import REPLAY_HEADER, DeadLetter, to_content
 from inferlog.schemas.journal.commit_pb2 import Commit, Counts, OffsetRange
@@ -24,8 +25,6 @@ class Buffer:
     def __init__(self, source: Source, start: int, settings: Settings) -> None:
         self.topic, self.partition = source.topic, source.partition
         self._source, self._logs = source, settings.logs
-        # An event too broken to name its model could belong to one that is redacted.
-        self._redacts = settings.redacts and source.topic in settings.logs.topics
         self.start = self.end = start
         self.opened_at = time.monotonic()
         self.oldest_ms: int | None = None
@@ -49,18 +48,18 @@ class Buffer:
         if non_finite:
             self._fresh[name, "non_finite"] += non_finite
 
-    def reject(self, record: KafkaRecord, name: str, reason: Reason, detail: str) -> None:
+    def reject(self, record: KafkaRecord, name: str, reason: Reason, detail: str, redact: bool) -> None:
         letter = DeadLetter(
             reason, "", self.topic, self.partition, record.offset, record.timestamp, None, [], None
         )
         letter.replayed = any(key == REPLAY_HEADER for key, _ in record.headers)
-        if self._redacts:
+        if redact:
             letter.redacted = True
         else:
             letter.detail, letter.key, letter.value = detail, to_content(record.key), to_content(record.value)
             letter.headers = [(key, to_content(value)) for key, value in record.headers]
         time_ms = min(max(record.timestamp, 0), MAX_TIME_MS)
-        route = Route("dead-letters", self.topic, time_ms // 3_600_000)
+        route = Route(DEAD_LETTERS, self.topic, time_ms // 3_600_000)
         self._add(route, Run(record.offset, [_encode(letter) + b"\n"], [time_ms]))
         self._fresh[name, reason] += 1
 
@@ -77,11 +76,12 @@ class Buffer:
         file = self.files.get(key)
         if file is None:
             stem = f"{key[0]}/{self._source.file_stem(run.first_offset)}"
-            if route.kind == "training":
-                file = OpenFile(route, stem + ".pbr", None)
+            if route.kind == DEAD_LETTERS:
+                file = OpenFile(route, stem + ".jsonl", CODECS["gzip"])
             else:
-                codec = self._logs.compression if route.kind == "logs" else "gzip"
-                file = OpenFile(route, stem + ".jsonl", CODECS[codec])
+                stream = STREAMS[route.kind]
+                codec = CODECS[self._logs.compression] if stream.holds_lines else None
+                file = OpenFile(route, stem + stream.suffix, codec)
             self.files[key] = file
         else:
             self.file_memory -= file.memory

@@ -5,6 +5,7 @@ import io
 
 from inferlog.agents.contract import Route, Run
 from inferlog.pipeline.store.compression import Codec, Compressor
+from inferlog.pipeline.streams import DEAD_LETTERS
 from inferlog.schemas.journal.commit_pb2 import File
 
 _OBJECT_BYTES = 1500  # these objects, and the file's entry in its commit
@@ -65,7 +66,7 @@ class OpenFile:
         return File(
             path=self._path,
             kind=kind,
-            name="" if kind == "dead-letters" else name,
+            name="" if kind == DEAD_LETTERS else name,
             split=split,
             records=self._records,
             rows=self._rows,

@@ -17,7 +17,7 @@ import tenacity
 from inferlog.agents.contract import Agent, KafkaRecord
 from inferlog.pipeline.notices.notifier import Notifier, Receiver
 from inferlog.pipeline.observe.metrics import Metrics
-from inferlog.pipeline.settings import AgentName, Settings
+from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.sink.budget import Budget
 from inferlog.pipeline.sink.buffer import Buffer
 from inferlog.pipeline.sink.reject_limit import RejectLimit
@@ -37,7 +37,7 @@ _HANGING_SECONDS = 30
 class Lane:
     """What the partitions of one agent share."""
 
-    name: AgentName
+    name: str
     agent: Agent
     settings: Settings
     store: Store

@@ -5,7 +5,7 @@ import re
 from email.utils import parsedate_to_datetime
 from typing import Any, BinaryIO, cast
 
-from inferlog.pipeline.settings import StorageSettings
+from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import StoreError, locate
 from inferlog.schemas.files.snapshot import iso_time
 

@@ -8,8 +8,9 @@ from datetime import UTC, datetime
 from urllib.parse import quote
 
 from inferlog.agents.contract import Route
+from inferlog.pipeline.streams import DEAD_LETTERS, LOGS, STREAMS
 
-DATA_FOLDERS = ("logs", "training", "dead-letters")
+DATA_FOLDERS = (*STREAMS, DEAD_LETTERS)
 JOURNALS = "_journal"
 STAGING = "_staging"
 DEFAULT_LOG_FOLDER = "{model}/dt={date}/hr={hour}"
@@ -40,13 +41,13 @@ def check_log_folder(template: str) -> str:
 @functools.lru_cache(maxsize=8192)
 def folder_of(route: Route, log_folder: str) -> str:
     name = encode_name(route.name)
-    if route.kind == "training":
-        return f"training/{name}/{encode_name(route.split)}"
+    if route.split:
+        return f"{route.kind}/{name}/{encode_name(route.split)}"
     start = datetime.fromtimestamp(route.hour * 3600, UTC)
     times = {field: start.strftime(pattern) for field, pattern in _TIME_FIELDS.items()}
-    if route.kind == "logs":
-        return "logs/" + log_folder.format(model=name, **times)
-    return f"dead-letters/{name}/dt={times['date']}"
+    if route.kind == LOGS.name:
+        return f"{route.kind}/" + log_folder.format(model=name, **times)
+    return f"{route.kind}/{name}/dt={times['date']}"
 
 
 @dataclass(frozen=True)
@@ -58,24 +59,25 @@ class Source:
     generation: int = 1
 
     @property
-    def stream(self) -> str:
+    def name(self) -> str:
+        """Of the topic's generation, in paths."""
         return encode_name(self.topic) + (f"~{self.generation}" if self.generation > 1 else "")
 
     def folder(self, top: str) -> str:
-        return f"{top}/{self.stream}/{self.partition}"
+        return f"{top}/{self.name}/{self.partition}"
 
     def file_stem(self, first_offset: int) -> str:
-        return f"{self.stream}-{self.partition}-{first_offset:020d}"
+        return f"{self.name}-{self.partition}-{first_offset:020d}"
 
     def __str__(self) -> str:
-        return f"{self.stream}/{self.partition}"
+        return f"{self.name}/{self.partition}"
 
 
 def file_origin(path: str) -> tuple[str, int, int] | None:
-    """The stream, partition and first offset that a data file's name gives, if it is a name of ours."""
+    """The source's name, the partition and the first offset in a data file's name, if it is one of ours."""
     found = re.fullmatch(r"(.+)-([0-9]+)-([0-9]{20})\.(pbr|jsonl(\.gz|\.zst)?)", path.rpartition("/")[2])
     return (found[1], int(found[2]), int(found[3])) if found else None
 
 
-def topic_id_path(stream: str) -> str:
-    return f"{JOURNALS}/{stream}/topic_id"
+def topic_id_path(name: str) -> str:
+    return f"{JOURNALS}/{name}/topic_id"

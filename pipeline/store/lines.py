@@ -12,8 +12,8 @@ from fsspec.implementations.local import LocalFileSystem
 
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.observe.progress import progress
-from inferlog.pipeline.settings import StorageSettings
 from inferlog.pipeline.store.compression import decompressed
+from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import locate
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.limits import MAX_MESSAGE_BYTES

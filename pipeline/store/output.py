@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from fsspec.implementations.local import LocalFileSystem
 
-from inferlog.pipeline.settings import StorageSettings
+from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import StoreError, locate
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from aiohttp import payload
 
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.settings import StorageSettings
+from inferlog.pipeline.store.settings import StorageSettings
 
 
 @payload.payload_type(io.BytesIO, order=payload.Order.try_first)

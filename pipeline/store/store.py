@@ -11,9 +11,9 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.settings import StorageSettings
 from inferlog.pipeline.store import disk
 from inferlog.pipeline.store.layout import STAGING
+from inferlog.pipeline.store.settings import StorageSettings
 
 T = TypeVar("T")
 R = TypeVar("R")

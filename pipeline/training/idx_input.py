@@ -13,9 +13,9 @@ from typing import IO, Any, BinaryIO, NamedTuple, cast
 
 from scipy.sparse import csr_array
 
-from inferlog.pipeline.settings import StorageSettings
 from inferlog.pipeline.store.compression import decompressed
 from inferlog.pipeline.store.input import describe, open_source, without_secrets
+from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.training.reader import Batch, check_batch_size
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files import idx

@@ -12,8 +12,8 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from isal import igzip
 
-from inferlog.pipeline.settings import StorageSettings
 from inferlog.pipeline.store.output import open_output
+from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.training.reader import as_batch
 from inferlog.pipeline.training.writer import check_numbers, rows_per_block
 from inferlog.schemas.errors import DataError

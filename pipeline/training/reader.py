@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from inferlog.pipeline.settings import StorageSettings
+from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.training.shards import find_shards, shard_blocks
 from inferlog.schemas.files.record_block import Block
 from inferlog.schemas.tensor import Array

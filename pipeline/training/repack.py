@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
 
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.settings import StorageSettings
 from inferlog.pipeline.store.output import open_output
+from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.training.shards import Shard, shard_frames
 from inferlog.schemas.files.snapshot import ShardEntry
 

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from inferlog.pipeline.catalog.journal import required_journals
+from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.store.store import Store
+from inferlog.pipeline.streams import TRAINING
 from inferlog.schemas.files.snapshot import Offsets
-from inferlog.schemas.journal.commit_pb2 import Commit, File
+from inferlog.schemas.journal.commit_pb2 import File
 
 
 @dataclass
@@ -19,19 +20,19 @@ class Selection:
 
 def select(store: Store, dataset: str, times: range, advance: Callable[[int], None]) -> Selection:
     """The shards committed in a time range. `advance` is told the number of commits read."""
-    found = Selection()
-    for journal in required_journals(store):
+    found, catalog = Selection(), Catalog(store)
+    for journal in catalog.required_journals():
         length = journal.length()
         last = journal.last_commit(length)
-        if last is None or last.agent == "logs":
+        if last is None or last.agent not in ("", TRAINING.name):
             continue
         offsets = None
         for commit in journal.between(times.start, times.stop, length):
             advance(1)
-            shards = [file for file in commit.files if file.kind == "training"]
+            shards = [file for file in commit.files if file.kind == TRAINING.name]
             found.datasets.update(shard.name for shard in shards)
             shards = [shard for shard in shards if shard.name == dataset]
-            if shards and commit == last and _is_unpublished(store, commit):
+            if shards and commit == last and catalog.is_unpublished(commit):
                 found.unpublished += shards
             elif shards:
                 for shard in shards:
@@ -41,10 +42,3 @@ def select(store: Store, dataset: str, times: range, advance: Callable[[int], No
                     found.offsets.append(offsets)
                 offsets.end_offset = commit.end_offset
     return found
-
-
-def _is_unpublished(store: Store, commit: Commit) -> bool:
-    """Only a journal's last commit can be. A staged file goes after its copy is there, hence this order."""
-    return any(
-        store.size(file.path) is None and store.size(file.staged_path) is not None for file in commit.files
-    )

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from io import BufferedReader
 from typing import NamedTuple
 
-from inferlog.pipeline.settings import StorageSettings
 from inferlog.pipeline.store.compression import decompressed
 from inferlog.pipeline.store.input import open_source
+from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import open_store
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.record_block import Block, Form, decode_block

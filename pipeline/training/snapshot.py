@@ -13,8 +13,8 @@ from rich.progress import Progress
 
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.observe.progress import console
-from inferlog.pipeline.settings import StorageSettings
 from inferlog.pipeline.store.layout import encode_name
+from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import Store, StoreError
 from inferlog.pipeline.training.repack import repack
 from inferlog.pipeline.training.selection import Selection, select

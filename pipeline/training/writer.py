@@ -8,8 +8,8 @@ from typing import Any, get_args
 import numpy as np
 from scipy import sparse
 
-from inferlog.pipeline.settings import StorageSettings
 from inferlog.pipeline.store.output import open_output
+from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.record_block import Form, Ragged, encode_block
 from inferlog.schemas.tensor import Array, ValueType

@@ -7,9 +7,8 @@ from contextlib import suppress
 
 from aiokafka import TopicPartition
 
-from inferlog.pipeline.catalog.journal import Journal
+from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.kafka.feed import Feed
-from inferlog.pipeline.store.layout import JOURNALS
 from inferlog.pipeline.store.store import StoreError
 
 
@@ -40,7 +39,7 @@ async def drain(feed: Feed, ranges: dict[TopicPartition, range], advance: Callab
 
 
 def _committed(feed: Feed, key: TopicPartition) -> int:
-    journal = Journal(feed.lane.store, feed.lane.settings.source(*key).folder(JOURNALS))
+    journal = Catalog(feed.lane.store).journal(feed.lane.settings.source(*key))
     with suppress(StoreError):
         if last := journal.last_commit(journal.length()):
             return last.end_offset

@@ -15,8 +15,9 @@ from inferlog.pipeline.local.broker import free_port
 from inferlog.pipeline.notices.notifier import Notifier
 from inferlog.pipeline.notices.receivers import open_receiver
 from inferlog.pipeline.observe.metrics import Metrics
-from inferlog.pipeline.settings import Settings, StorageSettings
+from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.store.layout import Source
+from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import open_store
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal.commit import FORMAT_VERSION, encode_segment

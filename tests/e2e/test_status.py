@@ -12,7 +12,7 @@ from rich.console import Console
 
 from inferlog.pipeline.audit.status import STEPS, Status
 from inferlog.pipeline.audit.status_view import as_json, as_tables
-from inferlog.pipeline.settings import StorageSettings
+from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import open_store
 from inferlog.schemas.journal.commit import FORMAT_VERSION, encode_segment
 from inferlog.schemas.journal.commit_pb2 import Commit, Counts, OffsetRange

@@ -12,7 +12,8 @@ import pytest
 
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.local.broker import free_port
-from inferlog.pipeline.settings import Settings, StorageSettings, load_settings
+from inferlog.pipeline.settings import Settings, load_settings
+from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import StoreError, open_store
 from tests.e2e.harness import event, example
 

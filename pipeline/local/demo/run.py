@@ -16,10 +16,12 @@ from inferlog.pipeline.local.broker import Broker, free_port
 from inferlog.pipeline.local.demo import traffic
 from inferlog.pipeline.local.demo.model import CREDIT, Classifier, load_digits
 from inferlog.pipeline.observe.progress import console
-from inferlog.pipeline.settings import EVENTS_TOPIC, EXAMPLES_TOPIC, Settings, StorageSettings
+from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.store.compression import decompressed
 from inferlog.pipeline.store.layout import DATA_FOLDERS
+from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import Store, open_store
+from inferlog.pipeline.streams import LOGS, TRAINING
 from inferlog.pipeline.training.reader import read_batches
 from inferlog.schemas.limits import MAX_TIME_MS
 from inferlog.schemas.tensor import Array
@@ -40,8 +42,8 @@ def run_demo(folder: Path) -> None:
         console.print(f"Serving a classifier that has seen {_FIRST_IMAGES} images ({CREDIT}).")
         images, digits = images[_FIRST_IMAGES:], digits[_FIRST_IMAGES:]
         for name, topic, values in (
-            ("events", EVENTS_TOPIC, list(traffic.events(served, images))),
-            ("examples", EXAMPLES_TOPIC, list(traffic.examples(images, digits))),
+            ("events", LOGS.topic, list(traffic.events(served, images))),
+            ("examples", TRAINING.topic, list(traffic.examples(images, digits))),
         ):
             (folder / f"{name}.jsonl").write_bytes(b"".join(value + b"\n" for value in values))
             sent = send_all(Settings(broker=broker.address), topic, (Message(name, v) for v in values))
@@ -96,7 +98,7 @@ def _show(store: Store, root: Path) -> None:
         for path, size in sorted(store.files(top).items()):
             print(f"  {size:>8,} B  {path}")
     print("\nA single call and a batch, as logged:")
-    path = min(store.files("logs"))
+    path = min(store.files(LOGS.name))
     with store.open(path) as file, decompressed(file, path) as content:
         lines = content.read().decode().splitlines()
     for line in (lines[0], *[line for line in lines if '"batch_size"' in line][:1]):
@@ -111,6 +113,6 @@ def _show(store: Store, root: Path) -> None:
 
 
 def _split(root: Path, name: str) -> tuple[Array, Array]:
-    batches = list(read_batches(root / "training" / "digits" / name))
+    batches = list(read_batches(root / TRAINING.name / "digits" / name))
     labels = [batch.labels for batch in batches if batch.labels is not None]
     return np.concatenate([batch.features for batch in batches]), np.concatenate(labels)

@@ -42,7 +42,7 @@ class Sink:
     def count(self, name, **counts):
         self.counts.update(counts)
 
-    def reject(self, record, name, reason, detail):
+    def reject(self, record, name, reason, detail, redact):
         self.rejects.append((reason, detail))
 
     @property

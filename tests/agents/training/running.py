@@ -17,7 +17,7 @@ class Kept:
         assert route.kind == "training" and len(run.parts) == len(run.times)
         self.runs[route.name, route.split] = run
 
-    def reject(self, record, name, reason, detail):
+    def reject(self, record, name, reason, detail, redact):
         self.rejects.append((record.offset, name, reason, detail))
 
 

@@ -140,3 +140,9 @@ def test_a_committed_file_that_waits_in_staging_is_no_fault(root):
     (root / file.path).rename(root / file.staged_path)
     report = verify(root, "--deep")
     assert report["ok"] and report["unpublished"] == [f"file://{root / file.path}"]
+
+
+def test_a_time_range_still_finds_strays_and_a_lost_last_segment(root):
+    path = log_file(root, 3)
+    segment(root, 3).unlink()
+    assert ("stray_file", str(path)) in problems(root, "--since", "1970-01-02")

@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 
 from inferlog.pipeline.catalog.journal import Journal
 from inferlog.pipeline.cli.main import app
-from inferlog.pipeline.settings import StorageSettings
 from inferlog.pipeline.sink.writer import Writer
+from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import open_store
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal import tfrecord

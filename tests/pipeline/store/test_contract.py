@@ -9,8 +9,9 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.settings import Settings, StorageSettings
+from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.store.layout import encode_name
+from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import LocalStore, StoreError, open_store
 from inferlog.pipeline.worker.run import checked_store
 

@@ -10,8 +10,8 @@ import zstandard
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.settings import StorageSettings
 from inferlog.pipeline.store import lines
+from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.schemas.errors import DataError
 from tests.e2e.harness import COMMAND, event, wait_until
 

@@ -1,0 +1,56 @@
+"""Which files, with which checksums, are committed now. Every reader of a store asks here."""
+
+from collections.abc import Iterable
+from datetime import UTC, datetime
+
+from inferlog.pipeline.catalog.journal import Journal
+from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.store.layout import DATA_FOLDERS, JOURNALS, Source, file_origin
+from inferlog.pipeline.store.store import Store
+from inferlog.pipeline.streams import DEAD_LETTERS
+from inferlog.schemas.journal.commit_pb2 import Commit
+from inferlog.schemas.limits import MAX_TIME_MS
+
+
+class Catalog:
+    """Every method blocks."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    def journal(self, source: Source) -> Journal:
+        return self.journal_in(source.folder(JOURNALS))
+
+    def journal_in(self, folder: str) -> Journal:
+        return Journal(self.store, folder)
+
+    def journals(self) -> list[Journal]:
+        folders = [folder for topic in self.store.folders(JOURNALS) for folder in self.store.folders(topic)]
+        folders.sort(key=lambda folder: (folder.rpartition("/")[0], len(folder), folder))
+        return [self.journal_in(folder) for folder in folders]
+
+    def required_journals(self) -> list[Journal]:
+        if found := self.journals():
+            return found
+        raise SetupError(f"{self.store.url()} has no journal: no worker has committed anything there")
+
+    def is_unpublished(self, commit: Commit) -> bool:
+        """Only a journal's last commit can be. A staged file goes after its copy comes, hence this order."""
+        size = self.store.size
+        return any(size(file.path) is None and size(file.staged_path) is not None for file in commit.files)
+
+    def stored_files(self, folders: Iterable[str] = DATA_FOLDERS) -> dict[str, int]:
+        """The path and size of what lies in the data folders, whether a commit names it or not."""
+        return {
+            path: size for found in self.store.each(self.store.files, folders) for path, size in found.items()
+        }
+
+    def dead_letter_files(self, times: range) -> list[str]:
+        """Those of the days that the range touches, by the time of the Kafka records."""
+        first, last = (
+            datetime.fromtimestamp(min(max(ms, 0), MAX_TIME_MS) // 1000, UTC).strftime("dt=%Y-%m-%d")
+            for ms in (times.start, times.stop)
+        )
+        days = [day for topic in self.store.folders(DEAD_LETTERS) for day in self.store.folders(topic)]
+        found = self.stored_files(day for day in days if first <= day.rpartition("/")[2] <= last)
+        return sorted(filter(file_origin, found))

@@ -1,0 +1,35 @@
+"""What a stream is. All that differs between streams outside their agents is in this table."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from inferlog.schemas.errors import Reason
+
+
+@dataclass(frozen=True)
+class Stream:
+    name: str  # of its agent's folder, its settings, its folder in the store, and the end of its group's id
+    messages: str  # what its records are called
+    topic: str  # unless set
+    subject: str  # what its files are grouped by
+    suffix: str
+    reasons: frozenset[str]  # for which its agent rejects a record
+
+    @property
+    def agent_module(self) -> str:
+        """Named and not imported, since only a worker needs Faust."""
+        return f"inferlog.agents.{self.name}.agent"
+
+    @property
+    def holds_lines(self) -> bool:
+        return self.suffix == ".jsonl"
+
+
+_EVENT_REASONS = frozenset(get_args(Reason)) - {"bad_example"}
+LOGS = Stream("logs", "events", "inference-events", "model", ".jsonl", _EVENT_REASONS)
+TRAINING = Stream("training", "examples", "training-examples", "dataset", ".pbr", frozenset({"bad_example"}))
+STREAMS = {stream.name: stream for stream in (LOGS, TRAINING)}
+# What `agent` can be set to. "both" means every stream.
+AgentChoice = Literal["both", "logs", "training"]
+# The kind and the folder of the files that hold what any stream rejected.
+DEAD_LETTERS = "dead-letters"
