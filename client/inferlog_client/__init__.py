@@ -1,7 +1,7 @@
 """Logs inferences and training examples to Kafka without slowing the model server."""
 
-from inferlog_client.client import Call, Client
-from inferlog_client.outbox import Stats
-from inferlog_client.sampling import Sample
+from .client import Call, Client
+from .outbox import Stats
+from .sampling import Sample
 
 __all__ = ["Call", "Client", "Sample", "Stats"]

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from inferlog_client.errors import TooLarge, Unloggable
+from .errors import TooLarge, Unloggable
 
 Array: TypeAlias = NDArray[Any]
 

@@ -9,14 +9,14 @@ from typing import Any, Self
 import numpy as np
 from orjson import Fragment
 
-from inferlog_client.connection import producer_options
-from inferlog_client.errors import TooLarge, Unloggable
-from inferlog_client.json_text import dumps
-from inferlog_client.messages import features_field, label_field, outputs_field, request_field
-from inferlog_client.outbox import OVERHEAD_BYTES, Stats
-from inferlog_client.sampling import Sample, Sampler
-from inferlog_client.sender import Sender
-from inferlog_client.senders import Senders
+from .connection import producer_options
+from .errors import TooLarge, Unloggable
+from .json_text import dumps
+from .messages import features_field, label_field, outputs_field, request_field
+from .outbox import OVERHEAD_BYTES, Stats
+from .sampling import Sample, Sampler
+from .sender import Sender
+from .senders import Senders
 
 Id = str | int
 Event = dict[str, Any]

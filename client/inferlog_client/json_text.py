@@ -15,8 +15,8 @@ import numpy as np
 import orjson
 from orjson import OPT_SERIALIZE_NUMPY, Fragment
 
-from inferlog_client.arrays import NUMERIC, Array, as_array, is_sparse, sparse_fields
-from inferlog_client.errors import Unloggable
+from .arrays import NUMERIC, Array, as_array, is_sparse, sparse_fields
+from .errors import Unloggable
 
 BYTES = (bytes, bytearray, memoryview)
 # As Python's json module spells them. The worker counts these tokens, but can't tell what a null was.

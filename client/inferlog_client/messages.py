@@ -14,8 +14,8 @@ import numpy as np
 import orjson
 from orjson import Fragment
 
-from inferlog_client.arrays import NUMERIC, as_array, check_size, is_frame, is_sparse, pack, sparse_fields
-from inferlog_client.json_text import BYTES, array_text, dataclass_fields, writable
+from .arrays import NUMERIC, as_array, check_size, is_frame, is_sparse, pack, sparse_fields
+from .json_text import BYTES, array_text, dataclass_fields, writable
 
 # Up to here an output costs about the same either way, and as text it can be read on the topic.
 _MAX_UNPACKED_VALUES = 64

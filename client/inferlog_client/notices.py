@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from inferlog_client.outbox import Outbox
+from .outbox import Outbox
 
 _log = logging.getLogger("inferlog_client")
 _INTERVAL_SECONDS = 60

@@ -9,7 +9,7 @@ from typing import Any
 
 import orjson
 
-from inferlog_client.json_text import BYTES, dumps
+from .json_text import BYTES, dumps
 
 
 @dataclass(frozen=True)

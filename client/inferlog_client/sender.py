@@ -9,9 +9,9 @@ from typing import Any
 
 from aiokafka.errors import MessageSizeTooLargeError, RecordListTooLargeError
 
-from inferlog_client.connection import Connection, Loop, connected
-from inferlog_client.notices import Notices
-from inferlog_client.outbox import Outbox, Parcel
+from .connection import Connection, Loop, connected
+from .notices import Notices
+from .outbox import Outbox, Parcel
 
 # The thread polls, so that callers make no system call: each would hand the GIL to another thread.
 _TICK_SECONDS = 0.05

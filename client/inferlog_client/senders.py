@@ -6,8 +6,8 @@ import os
 import time
 from collections.abc import Callable
 
-from inferlog_client.outbox import REASONS, Stats
-from inferlog_client.sender import Sender
+from .outbox import REASONS, Stats
+from .sender import Sender
 
 _STOP_SECONDS = 1.0
 # The process id alone could come round again. The count alone misses a fork made in C, as uWSGI's is.
