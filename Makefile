@@ -3,15 +3,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 # ALL=1 adds the tests that need the programs which .ci/run installs.
-SELECT = $(if $(ALL),,-m "not tools")
+SELECT = -m "not slow$(if $(ALL),, and not tools)"
 
-.PHONY: demo test lint tools chaos bench generate constraints
+.PHONY: demo test slow lint tools chaos bench generate constraints
 
 demo: .venv/installed
 	@$(BIN)/inferlog demo
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest -q -n 3 --dist worksteal $(SELECT) $(ARGS)
+
+slow: .venv/installed-dev tools
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
