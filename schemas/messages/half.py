@@ -1,0 +1,89 @@
+"""Half of a captured call: its request or its response, as a CloudEvent in Kafka's binary mode.
+
+The record's value is the body, untouched. Its key, like `ce_id`, is the same on both halves. All that a
+door knows besides is one JSON object in the header `ce_call`, because each header costs the worker time.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.limits import MAX_NAME_BYTES, MAX_TIME_MS
+
+Headers = Sequence[tuple[str, bytes | None]]
+_Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+_RESPONSE_TYPE = b"inferlog.response"
+_REQUEST, _RESPONSE = ("ce_type", b"inferlog.request"), ("ce_type", _RESPONSE_TYPE)
+MAX_KEY_BYTES = 1024
+MAX_FACTS_BYTES = 2**16
+
+
+class Half(msgspec.Struct, gc=False):
+    """Where the two halves of a call differ in model, id or tags, the request's hold."""
+
+    # The door has settled both, from its flag, the path, the body and the headers.
+    model: Annotated[str, Meta(min_length=1, max_length=MAX_NAME_BYTES)]
+    id: str | int
+    # When the request began, or the response ended.
+    time_us: Annotated[int, Meta(ge=0, le=MAX_TIME_MS * 1000)]
+    model_version: str | None = None
+    route: str | None = None
+    tags: dict[str, str] | None = None
+    # Set by a door that has sampled, with our formula on `id`.
+    sample_pct: Annotated[float, Meta(gt=0, le=100)] = 100.0
+    sample_salt: str | None = None
+    content_encoding: str | None = None
+    # Both are set in place of a body that was too large for the topic.
+    size: _Count | None = None
+    sha256: str | None = None
+    # The body is only what had come when the caller or the server hung up.
+    cut_off: bool = False
+    # The rest are a response's. KServe's logger and MLServer's topics tell none of them.
+    status: Annotated[int, Meta(ge=100, le=999)] | None = None
+    # What the door saw go wrong, in its own words. A server's complaint is in the body.
+    error: str | None = None
+    duration_us: _Count | None = None
+    first_token_us: _Count | None = None
+
+    # From the record itself, whatever `ce_call` says.
+    is_response: bool = False
+    key: bytes = b""
+    content_type: str | None = None
+    body: bytes = b""
+
+    @property
+    def time_ms(self) -> int:
+        return self.time_us // 1000
+
+
+_decode = msgspec.json.Decoder(Half).decode
+
+
+def is_half(headers: Headers) -> bool:
+    """Only our own two types count: plain events may be CloudEvents too."""
+    return _REQUEST in headers or _RESPONSE in headers
+
+
+def decode_half(headers: Headers, value: bytes | None) -> Half:
+    """For a record that is_half. Raises DataError."""
+    named = dict(headers)
+    key, facts = named.get("ce_id"), named.get("ce_call")
+    if not key or not facts:
+        raise DataError("half of a call needs the headers ce_id and ce_call")
+    if len(key) > MAX_KEY_BYTES or len(facts) > MAX_FACTS_BYTES:
+        raise DataError(f"ce_id is longer than {MAX_KEY_BYTES} bytes, or ce_call than {MAX_FACTS_BYTES}")
+    try:
+        half = _decode(facts)
+    except msgspec.DecodeError as error:
+        raise DataError(f"in the header ce_call: {error}") from None
+    except (UnicodeDecodeError, RecursionError):
+        raise DataError("the header ce_call is not UTF-8, or is nested too deeply") from None
+    content_type = named.get("content-type")
+    half.content_type = content_type.decode("latin-1") if content_type else None
+    half.is_response = named["ce_type"] == _RESPONSE_TYPE
+    half.key = key
+    half.body = value or b""
+    return half
