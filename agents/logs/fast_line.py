@@ -1,7 +1,7 @@
-"""The fast path for the usual event. A property test holds it to Shaper.lines.
+"""The fast path for the usual event. A property test holds it to Shaper.lines, byte for byte.
 
-It looks in the request only for keys that could clash with ours, and reshapes a long numeric tensor as
-text, without parsing its numbers. Anything unusual is left to the plain version.
+It looks in the request only for keys that could clash with ours. Anything unusual is left to the plain
+version.
 """
 
 import re
@@ -12,16 +12,16 @@ import msgspec
 from msgspec import UNSET, Raw
 
 from inferlog.agents.logs.line import MILLISECONDS, encode, second_text, shape_rows
-from inferlog.agents.logs.outputs import array_text, to_rows
+from inferlog.agents.logs.outputs import to_rows
 from inferlog.agents.logs.request import request_text
+from inferlog.agents.logs.spelled import LONG, spelled, spelled_packed
 from inferlog.schemas.messages.event import Event, Scalar
-from inferlog.schemas.tensor import Packed, unpack
+from inferlog.schemas.tensor import Packed
 
 Names = tuple[str, ...]
 _BEFORE = ("eval_duration", "timestamp", "dict_hash")
 _AFTER = ("batch_size", "event_id", "model_version", "sample_pct")
 _FIELD_NAME = re.compile(r'[^"\\\x00-\x1f]{1,200}')  # msgspec takes none that needs an escape
-_LONG = 128
 _SIGHTINGS, _MAX_FORMS, _MAX_OUTPUTS = 32, 4096, 64
 _decode_tensor = msgspec.json.Decoder(Scalar | list[Scalar | list[Scalar]] | Packed).decode
 
@@ -68,7 +68,7 @@ class LineWriter:
                 event.dict_hash,
             ]
             for raw in outputs.values():
-                if len(raw) > _LONG and (text := _reshaped(bytes(raw), batch)):
+                if len(raw) > LONG and (text := spelled(bytes(raw), batch)):
                     ours.append(text)
                     continue
                 match _decode_tensor(raw):
@@ -111,27 +111,6 @@ def _shaped(tensor: Any, batch: bool) -> Any:
         return shape_rows(rows, batch) if rows else UNSET
     if type(tensor) is not Packed:
         return [tensor] if batch else tensor
-    array = unpack(tensor.dtype, tensor.shape, tensor.base64)
-    if array.size and 1 <= array.ndim <= 2 and (text := _reshaped(array_text(array), batch)):
+    if text := spelled_packed(tensor, batch):
         return text
     raise _Unusual
-
-
-def _reshaped(text: bytes, batch: bool) -> Raw | None:
-    """A list of finite numbers, or a matrix of them with rows of one width, in the shape for the line."""
-    if text[0] != ord("[") or ord('"') in text:
-        return None
-    text = text.replace(b" ", b"")
-    # A positive exponent stays in, and so fails the comparisons: it could stand for infinity.
-    skeleton = text.translate(None, b"0123456789.").replace(b"e-", b"").replace(b"-", b"")
-    commas = skeleton.count(b",", 0, skeleton.find(b"]"))
-    row = b"[" + b"," * commas + b"]"
-    if skeleton == row:
-        return Raw(text) if commas else None
-    rows = len(skeleton) // (len(row) + 1)
-    if skeleton != b"[" + b",".join([row] * rows) + b"]" or (rows > 1 and not batch):
-        return None
-    inner = text[1:-1]
-    if not commas:
-        return Raw(b"[%b]" % inner.translate(None, b"[]")) if batch and b"[]" not in inner else None
-    return Raw(b"[%b]" % inner.replace(b"[", b'{"output":[').replace(b"]", b"]}") if batch else inner)

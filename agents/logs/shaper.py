@@ -1,5 +1,8 @@
 """One model's way from an event to its lines. This is the plain version, which takes any event."""
 
+import msgspec
+from msgspec import Raw
+
 from inferlog.agents.logs.line import join_line, our_members, shape_outputs
 from inferlog.agents.logs.outputs import OutputReader
 from inferlog.agents.logs.redaction import Redactor
@@ -7,7 +10,9 @@ from inferlog.agents.logs.request import decode_members, request_text
 from inferlog.agents.logs.rows import batch_size, row_lines
 from inferlog.agents.logs.sampling import Sampler
 from inferlog.agents.logs.settings import ModelSettings
+from inferlog.agents.logs.spelled import LONG, spelled, spelled_packed
 from inferlog.schemas.messages.event import Event
+from inferlog.schemas.tensor import Packed
 
 
 class Shaper:
@@ -31,6 +36,18 @@ class Shaper:
         if self._by_row:
             lines = row_lines(event, time_ms, rate, members, outputs, size)
         else:
-            ours = our_members(event, time_ms, rate, members, shape_outputs(outputs, batch))
+            shaped = [
+                (name, _spelled(event, name, batch) or one) for name, one in shape_outputs(outputs, batch)
+            ]
+            ours = our_members(event, time_ms, rate, members, shaped)
             lines = [join_line(request, ours)]
         return lines, non_finite + reader.non_finite
+
+
+def _spelled(event: Event, name: str, batch: bool) -> Raw | None:
+    if not isinstance(event.outputs, dict):
+        return None
+    text = bytes(event.outputs[name])
+    if text.startswith(b"{"):
+        return spelled_packed(msgspec.json.decode(text, type=Packed), batch)
+    return spelled(text, batch) if len(text) > LONG else None

@@ -66,7 +66,7 @@ def outcome(value, **settings):
     """One event's result, which must be the same once the agent has warmed up to its fast path."""
     first, often = run([value], **settings), run([value] * 40, **settings)
     assert [reason for reason, _ in often.rejects] == [reason for reason, _ in first.rejects] * 40
-    assert [list(line.items()) for line in often.lines] == [list(line.items()) for line in first.lines] * 40
+    assert often.texts == first.texts * 40
     assert +often.counts == {name: count * 40 for name, count in first.counts.items() if count}
     return first
 

@@ -1,4 +1,4 @@
-"""The fast path writes what the plain version writes, or leaves the event to it."""
+"""The fast path writes the bytes that the plain version writes, or leaves the event to it."""
 
 import json
 from collections import Counter
@@ -9,8 +9,11 @@ import pytest
 
 from benchmarks.workloads import WORKLOADS
 from inferlog.agents.logs.fast_line import LineWriter, LineWriters
+from inferlog.agents.logs.line import shape_rows
+from inferlog.agents.logs.outputs import to_rows
 from inferlog.agents.logs.settings import ModelSettings
 from inferlog.agents.logs.shaper import Shaper
+from inferlog.agents.logs.spelled import spelled
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.messages.event import decode_event
 from tests.agents.logs.running import event, packed, run
@@ -61,10 +64,9 @@ def random_event(rng):
 
 def result(write):
     try:
-        line = write()
+        return write()
     except DataError:
         return "rejected"
-    return line and (line.count(b"\n"), line.count(b"\r"), repr(json.loads(line, object_pairs_hook=list)))
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -80,10 +82,10 @@ def test_fast_path_equals_plain(seed):
         fast = result(lambda: form.line(one, one.outputs, *arguments))  # noqa: B023
         if fast is not None:
             assert fast == result(lambda: PLAIN.lines(one, *arguments)[0][0]), text  # noqa: B023
-        if isinstance(fast, tuple):
+        if isinstance(fast, bytes):
             assert PLAIN.lines(one, *arguments)[1] == 0, text  # the fast path counts no NaN
         seen[type(fast)] += 1
-    assert seen[tuple] > 400 and seen[str] > 10 and seen[type(None)] > 100
+    assert seen[bytes] > 400 and seen[str] > 10 and seen[type(None)] > 100
 
 
 @pytest.mark.parametrize("rows", [[[1], []], [[], [1]], [[1, 2], [3], [4, 5, 6]], [[], []], [[]], [[7]], [7]])
@@ -108,3 +110,14 @@ def test_output_names_that_keep_changing_get_no_forms():
     assert not any(forms[(f"label{number}",)] for number in range(10_000))
     assert not forms and len(forms._seen) <= 4096
     assert [forms[("y",)] for _ in range(40)][-1]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_tensor_reshaped_as_text_has_the_values_of_one_that_is_parsed(seed):
+    rng, reshaped = Random(seed), 0
+    for _ in range(3000):
+        tensor, batch = random_tensor(rng), rng.random() < 0.5
+        if text := spelled(json.dumps(tensor).encode(), batch):
+            assert json.loads(bytes(text)) == shape_rows(to_rows(tensor, batch), batch)
+            reshaped += 1
+    assert reshaped > 200

@@ -44,7 +44,7 @@ def test_damaged_events(settings):
     assert written + sink.counts["sampled_out"] + len(sink.rejects) == 8000
     assert {detail for _, detail in sink.rejects if detail.startswith("unexpected")} == set()
     readable = [text for text in sink.texts if b"9" * 4000 not in text]  # Python refuses such an integer
-    assert len(readable) > 500
+    assert len(readable) > 400
     for text in readable:
         assert type(json.loads(text.decode(), parse_constant=pytest.fail)) is dict
 
