@@ -13,7 +13,7 @@ from .connection import producer_options
 from .errors import TooLarge, Unloggable
 from .json_text import dumps
 from .messages import features_field, label_field, outputs_field, request_field
-from .outbox import OVERHEAD_BYTES, Stats
+from .outbox import OVERHEAD_BYTES, Outbox, Stats
 from .sampling import Sample, Sampler
 from .sender import Sender
 from .senders import Senders
@@ -61,7 +61,7 @@ class Client:
             model: Sampler(sample) if sample.pct < 100 else None for model, sample in (sampling or {}).items()
         }
         self._default_sampler = self._samplers.get("*")
-        self._senders = Senders(lambda topic: Sender(topic, options, max_queue_bytes), float(exit_timeout))
+        self._senders = Senders(options, max_queue_bytes, float(exit_timeout))
 
     def log_inference(
         self,
@@ -152,7 +152,7 @@ class Client:
 
     def _begin(
         self,
-        sender: Sender,
+        sender: Sender[Outbox],
         model: str,
         request: Any,
         id: Id,
@@ -180,7 +180,12 @@ class Client:
         return event
 
     def _end(
-        self, sender: Sender, event: Event, outputs: Any, duration_us: float | None, batch_size: int | None
+        self,
+        sender: Sender[Outbox],
+        event: Event,
+        outputs: Any,
+        duration_us: float | None,
+        batch_size: int | None,
     ) -> None:
         event["outputs"], rows = outputs_field(outputs, self._max_bytes)
         if duration_us is not None:
@@ -191,7 +196,7 @@ class Client:
             event["batch_size"] = rows
         self._put(sender, event)
 
-    def _put(self, sender: Sender, fields: dict[str, Any]) -> None:
+    def _put(self, sender: Sender[Outbox], fields: dict[str, Any]) -> None:
         message = dumps(fields, self._max_bytes)
         if len(message) > self._max_bytes:
             raise TooLarge(f"a message has {len(message)} bytes, and the limit is {self._max_bytes}")
@@ -202,7 +207,7 @@ class Client:
         else:
             sender.outbox.put(message)
 
-    def _drop(self, sender: Sender, error: Exception) -> None:
+    def _drop(self, sender: Sender[Outbox], error: Exception) -> None:
         if isinstance(error, Unloggable):
             sender.outbox.drop(error.reason, str(error))
         else:
@@ -236,7 +241,7 @@ class Call:
                 client._drop(sender, error)
 
 
-def _id(given: Any, sender: Sender) -> Id:
+def _id(given: Any, sender: Sender[Outbox]) -> Id:
     if type(given) is str or type(given) is int:
         return given
     if given is not None:

@@ -6,24 +6,45 @@ import selectors
 import ssl
 import struct
 import zlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from aiokafka import AIOKafkaProducer, codec
+from aiokafka import AIOKafkaProducer, codec, errors
+from aiokafka.conn import create_conn
 from aiokafka.producer.message_accumulator import BatchBuilder
 from aiokafka.record.util import calc_crc32c
+
+from .errors import Refused, describe
+from .halves import Keyed
 
 _CODECS = {"gzip": codec.has_gzip, "lz4": codec.has_lz4, "snappy": codec.has_snappy, "zstd": codec.has_zstd}
 _MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512")
 _METADATA_GAP_SECONDS = 0.1
 _CLOSE_SECONDS = 0.2
+_TIMEOUT_MS = 30_000
+_LOGIN_OPTIONS = ("security_", "ssl_", "sasl_")
 _ADDRESS = re.compile(r"(?:[\w.-]+|\[[\w:.%]+\])(?::(?P<port>[0-9]{1,5}))?")
 # Batches are cut before they get here.
 _ANY_SIZE = 2**30
 # Where a record batch of Kafka's format 2 has these fields.
 _LENGTH, _EPOCH, _CRC, _ATTRIBUTES, _RECORDS = 8, 12, 17, 21, 61
 _GZIP = 1
+_PRODUCE = 0
+_NO_COMPRESSION = "; this broker may take no compression, or not this kind"
+# Kafka's error codes that fault the messages or their form. Logins and rights are not here: they get mended.
+_REFUSALS = {
+    2: "CORRUPT_MESSAGE",
+    17: "INVALID_TOPIC_EXCEPTION",
+    21: "INVALID_REQUIRED_ACKS",
+    32: "INVALID_TIMESTAMP; check this machine's clock",
+    35: "UNSUPPORTED_VERSION",
+    42: "INVALID_REQUEST",
+    43: "UNSUPPORTED_FOR_MESSAGE_FORMAT" + _NO_COMPRESSION,
+    44: "POLICY_VIOLATION",
+    76: "UNSUPPORTED_COMPRESSION_TYPE" + _NO_COMPRESSION,
+    87: "INVALID_RECORD; a compacted topic, for one, takes no message without a key",
+}
 
 
 def producer_options(
@@ -101,47 +122,107 @@ class _QuickGzipBatch(BatchBuilder):  # type: ignore[misc]
 
 
 class Connection:
-    def __init__(self, producer: Any, topic: str, gzip: bool) -> None:
-        self._producer, self._topic = producer, topic
-        self._new_batch = _QuickGzipBatch if gzip else producer.create_batch
+    """`note` is told of the failures that aiokafka retries, and so never raises."""
 
-    def partitions(self) -> set[int]:
-        """Those that have a leader."""
-        client = self._producer.client
-        partitions: set[int] = client.cluster.available_partitions_for_topic(self._topic) or set()
-        if not partitions:
-            client.force_metadata_update()
-        return partitions
+    def __init__(self, options: dict[str, Any], topic: str, note: Callable[[str], None]) -> None:
+        self._options, self._topic, self._note = options, topic, note
+        self._producer = AIOKafkaProducer(
+            **{"client_id": "inferlog-client"} | options,
+            enable_idempotence=True,
+            request_timeout_ms=_TIMEOUT_MS,
+            retry_backoff_ms=250,
+            max_batch_size=_ANY_SIZE,
+        )
+        gzip = options["compression_type"] == "gzip"
+        self._new_batch = _QuickGzipBatch if gzip else self._producer.create_batch
+        self._client = self._producer.client
+        # Each partition's last error code. aiokafka calls those that it doesn't know UnknownError.
+        self._codes: dict[int, int] = {}
+        self._request, self._client.send = self._client.send, self._watched_request
+        _pace_metadata(self._client)
 
-    async def send(self, messages: list[bytes], partition: int) -> None:
+    async def open(self) -> None:
+        try:
+            await self._producer.start()
+            self._note("Kafka knows no such topic")
+            await self._producer.partitions_for(self._topic)
+        except errors.KafkaConnectionError:
+            # It says only "Unable to bootstrap". Our own connection raises the cause, such as a wrong CA.
+            host, port, _ = self._client.hosts[0]
+            self._note(await self._try_address(host, port))
+            raise
+        except errors.KafkaError as error:
+            self._note(describe(error))
+            raise
+        self._note("")
+
+    async def close(self) -> None:
+        for close in (self._producer.stop, self._client.close):
+            with suppress(Exception):
+                await asyncio.wait_for(close(), _CLOSE_SECONDS)
+
+    def partitions(self) -> tuple[set[int], int]:
+        """Those that have a leader, and how many there are in all."""
+        cluster = self._client.cluster
+        led: set[int] = cluster.available_partitions_for_topic(self._topic) or set()
+        count = len(cluster.partitions_for_topic(self._topic) or ())
+        if not led or len(led) < count:
+            self._client.force_metadata_update()
+        return led, count
+
+    async def send(self, messages: Iterable[bytes | Keyed], partition: int) -> None:
         """Returns once Kafka has the messages. Until then aiokafka retries, and Kafka ignores repeats."""
         builder = self._new_batch()
         for message in messages:
-            builder.append(key=None, value=message, timestamp=None)
+            if isinstance(message, bytes):
+                builder.append(key=None, value=message, timestamp=None)
+            else:
+                builder.append(key=message.key, value=message.value, timestamp=None, headers=message.headers)
         builder.close()
-        await (await self._producer.send_batch(builder, self._topic, partition=partition))
+        self._codes.pop(partition, None)
+        try:
+            await (await self._producer.send_batch(builder, self._topic, partition=partition))
+        except errors.KafkaError:
+            if refusal := _REFUSALS.get(self._codes.get(partition, 0)):
+                raise Refused(f"Kafka answered {refusal}") from None
+            raise
+
+    async def _watched_request(self, node: int, request: Any, **options: Any) -> Any:
+        try:
+            response = await self._request(node, request, **options)
+        except errors.KafkaError as error:
+            broker = self._client.cluster.broker_metadata(node)
+            address = f"{broker.host}:{broker.port}" if broker else f"broker {node}"
+            unreachable = isinstance(error, errors.NodeNotReadyError)
+            self._note(f"can't connect to {address}" if unreachable else f"{address}: {describe(error)}")
+            raise
+        if response.API_KEY == _PRODUCE:
+            for partition, code, *_ in (answer for _, answers in response.topics for answer in answers):
+                self._codes[partition] = code
+                if code:
+                    self._note(f"Kafka answered with error {code} ({errors.for_code(code).__name__})")
+        return response
+
+    async def _try_address(self, host: str, port: int) -> str:
+        login = {name: value for name, value in self._options.items() if name.startswith(_LOGIN_OPTIONS)}
+        try:
+            (await create_conn(host, port, request_timeout_ms=_TIMEOUT_MS, **login)).close()
+        except Exception as error:
+            return f"can't connect to {host}:{port}: {describe(error)}"
+        return ""
 
 
 @asynccontextmanager
-async def connected(options: dict[str, Any], topic: str) -> AsyncIterator[Connection]:
+async def connected(
+    options: dict[str, Any], topic: str, note: Callable[[str], None]
+) -> AsyncIterator[Connection]:
     """The loop must end with the block: only that stops the retries of a producer whose broker is away."""
-    producer = AIOKafkaProducer(
-        **options,
-        client_id="inferlog-client",
-        enable_idempotence=True,
-        request_timeout_ms=30_000,
-        retry_backoff_ms=250,
-        max_batch_size=_ANY_SIZE,
-    )
-    _pace_metadata(producer.client)
+    connection = Connection(options, topic, note)
     try:
-        await producer.start()
-        await producer.partitions_for(topic)
-        yield Connection(producer, topic, options["compression_type"] == "gzip")
+        await connection.open()
+        yield connection
     finally:
-        for close in (producer.stop, producer.client.close):
-            with suppress(Exception):
-                await asyncio.wait_for(close(), _CLOSE_SECONDS)
+        await connection.close()
 
 
 def _pace_metadata(client: Any) -> None:

@@ -1,6 +1,8 @@
 """Writes half of a captured call, as the worker's schemas/messages/half.py reads it."""
 
+from hashlib import sha256
 from typing import Any, NamedTuple
+from zlib import crc32
 
 import orjson
 
@@ -33,3 +35,18 @@ def half(
     if content_type:
         headers.append(("content-type", content_type))
     return Keyed(key, body, headers)
+
+
+def without_body(record: Keyed) -> Keyed | None:
+    """The same half with its body's size and hash in the body's place. None if there is nothing to spare."""
+    named = dict(record.headers)
+    if not record.value or "ce_call" not in named:
+        return None
+    facts = orjson.loads(named["ce_call"])
+    facts |= {"size": len(record.value), "sha256": sha256(record.value).hexdigest()}
+    return Keyed(record.key, b"", list((named | {"ce_call": orjson.dumps(facts)}).items()))
+
+
+def partition_of(key: bytes, partitions: int) -> int:
+    """The same in every door. It is librdkafka's default; Java's murmur2 is slow in Python."""
+    return crc32(key) % partitions

@@ -23,12 +23,11 @@ class Notices:
         self._topic, self._outbox, self._clock = topic, outbox, clock
         self._warned_at: dict[str, float] = {}
         self._reported: dict[str, int] = {}
-        # aiokafka raises only "Unable to bootstrap"; the cause, such as a wrong CA, goes to its log.
+        # What last went wrong, until a message gets through.
         self.cause = ""
 
-    def capture_aiokafka(self) -> None:
-        """From now on, what aiokafka logs in this thread only sets `cause`."""
-        _this_thread.notices = self
+    def note(self, cause: str) -> None:
+        self.cause = cause
 
     def report_drops(self, *, final: bool = False) -> None:
         for reason, total in self._outbox.stats().dropped.items():
@@ -53,17 +52,13 @@ class Notices:
         return True
 
 
-def _outside_our_threads(record: logging.LogRecord) -> bool:
-    """aiokafka logs an error for every retry, and whole requests at debug level."""
-    notices: Notices | None = getattr(_this_thread, "notices", None)
-    if notices is None:
-        return True
-    if record.levelno >= logging.WARNING and not str(record.msg).startswith(_CONSEQUENCES):
-        notices.cause = record.getMessage()
-    return False
+def quiet_aiokafka() -> None:
+    """In this thread only. It logs an error for every retry, and whole requests at debug level."""
+    _this_thread.is_ours = True
+    # There is no local means: a producer takes no logger, and writes to those of aiokafka's modules.
+    for name in ("", ".conn", ".cluster", ".producer.producer", ".producer.sender"):
+        logging.getLogger(f"aiokafka{name}").addFilter(_outside_our_threads)
 
 
-# These follow the message that names the cause.
-_CONSEQUENCES = ("Unable to update metadata", "Got error produce response: ", "Cannot send")
-for _name in ("", ".conn", ".cluster", ".producer.producer", ".producer.sender"):
-    logging.getLogger(f"aiokafka{_name}").addFilter(_outside_our_threads)
+def _outside_our_threads(_: logging.LogRecord) -> bool:
+    return not hasattr(_this_thread, "is_ours")

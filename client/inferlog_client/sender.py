@@ -5,30 +5,33 @@ import math
 import random
 import threading
 import time
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
 
 from aiokafka.errors import MessageSizeTooLargeError, RecordListTooLargeError
 
 from .connection import Connection, Loop, connected
-from .notices import Notices
+from .errors import Refused, describe
+from .notices import Notices, quiet_aiokafka
 from .outbox import Outbox, Parcel
 
 # The thread polls, so that callers make no system call: each would hand the GIL to another thread.
 _TICK_SECONDS = 0.05
 # Building a batch holds the GIL. At this size it takes under a millisecond.
 _BATCH_BYTES = 256 * 2**10
-_MAX_IN_FLIGHT = 8
 _MAX_BACKOFF_SECONDS = 2.0
 _WARN_AFTER_SECONDS = 5.0
 # aiokafka retries only the brokers it knows. Starting again finds a cluster that has moved.
 _RECONNECT_AFTER_SECONDS = 120.0
 _REMEMBER_REFUSAL_SECONDS = 60.0
 _TOO_LARGE = (MessageSizeTooLargeError, RecordListTooLargeError)
+Box = TypeVar("Box", bound=Outbox)
 
 
-class Sender:
-    def __init__(self, topic: str, options: dict[str, Any], max_queue_bytes: int) -> None:
-        self.outbox = Outbox(max_queue_bytes)
+class Sender(Generic[Box]):
+    def __init__(self, topic: str, options: dict[str, Any], outbox: Box) -> None:
+        self.outbox = outbox
         self.notices = Notices(topic, self.outbox)
         # Seeded here, so that neither a fork nor random.seed() can repeat an id.
         self.random = random.Random()
@@ -36,10 +39,16 @@ class Sender:
         self._batch_bytes = _BATCH_BYTES
         self._refused_bytes, self._refused_until = math.inf, 0.0
         self._stopping = False
+        self._wake: Callable[[], object] = lambda: None
         self._thread = threading.Thread(target=self._run, name=f"inferlog-client {topic}", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
+
+    def hurry(self) -> None:
+        """Send without waiting for the next tick, for a caller that awaits Kafka's answer."""
+        with suppress(RuntimeError):  # between two connections, the loop is closed
+            self._wake()
 
     def flush(self, accepted: int, deadline: float) -> bool:
         while self.outbox.settled < accepted:
@@ -58,16 +67,17 @@ class Sender:
         self.notices.report_drops(final=True)
 
     def _run(self) -> None:
-        self.notices.capture_aiokafka()
+        quiet_aiokafka()
         backoff = 0.0
         while not self._stopping:
-            settled = self.outbox.settled
+            sent = self.outbox.stats().sent
             try:
                 with asyncio.Runner(loop_factory=Loop) as runner:
                     runner.run(self._one_connection())
             except Exception as error:
-                self.notices.report_trouble(_describe(error))
-                backoff = backoff * 2 if self.outbox.settled == settled else 0
+                if not isinstance(error, Refused):
+                    self.notices.report_trouble(describe(error))
+                backoff = backoff * 2 if self.outbox.stats().sent == sent else 0
                 backoff = min(backoff + _TICK_SECONDS, _MAX_BACKOFF_SECONDS)
                 resume = time.monotonic() + backoff * self.random.uniform(0.5, 1)
                 while not self._stopping and time.monotonic() < resume:
@@ -93,44 +103,56 @@ class Sender:
 
     async def _pump(self) -> None:
         """Ends at the first refused parcel, which leaves a gap in the producer's sequence numbers."""
-        async with connected(self._options, self._topic) as connection:
+        loop, hurried = asyncio.get_running_loop(), asyncio.Event()
+        self._wake = lambda: hurried.is_set() or loop.call_soon_threadsafe(hurried.set)
+
+        def go_on(_: object) -> None:
+            hurried.set()
+
+        async with connected(self._options, self._topic, self.notices.note) as connection:
             # One parcel per partition, so that a slow or dead partition holds up no more than that.
             in_flight: dict[int, asyncio.Task[None]] = {}
             while not any(task.done() and task.exception() for task in in_flight.values()):
+                hurried.clear()
                 in_flight = {partition: task for partition, task in in_flight.items() if not task.done()}
-                idle = list(connection.partitions() - in_flight.keys())
+                led, count = connection.partitions()
+                idle = list(led - in_flight.keys())
                 self.random.shuffle(idle)
-                while idle and len(in_flight) < _MAX_IN_FLIGHT and self.outbox.has_waiting():
-                    parcel = self.outbox.take(self._batch_bytes)
-                    if self._is_known_too_large(parcel):
-                        self.outbox.settle(parcel, dropped_as="too_large")
-                        continue
-                    partition = idle.pop()
+                for partition, parcel in self.outbox.parcels(idle, len(in_flight), count, self._batch_bytes):
                     in_flight[partition] = asyncio.create_task(self._send(connection, parcel, partition))
-                if in_flight and self.outbox.has_waiting():
-                    sends = in_flight.values()
-                    await asyncio.wait(sends, timeout=_TICK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-                else:
-                    await asyncio.sleep(_TICK_SECONDS)
+                if self.outbox.has_waiting():
+                    for task in in_flight.values():
+                        task.remove_done_callback(go_on)  # so that a stuck one doesn't collect them
+                        task.add_done_callback(go_on)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_TICK_SECONDS):
+                        await hurried.wait()
             # The others finish on this producer: a new one couldn't repeat them without duplicates.
             for error in await asyncio.gather(*in_flight.values(), return_exceptions=True):
                 if error and not isinstance(error, _TOO_LARGE):
-                    self.notices.cause = _describe(error)
+                    self.notices.note(describe(error))
                     raise error
 
-    async def _send(self, connection: Connection, parcel: Parcel, partition: int) -> None:
+    async def _send(self, connection: Connection, parcel: Parcel[Any], partition: int) -> None:
+        if self._is_known_too_large(parcel):
+            self.outbox.too_large(parcel)
+            return
         try:
-            await connection.send(parcel.messages, partition)
+            await connection.send(self.outbox.records(parcel), partition)
         except _TOO_LARGE:
             self._learn_size_limit(parcel)
+            raise
+        except Refused as refusal:
+            self.outbox.details["refused"] = str(refusal)
+            self.outbox.settle(parcel, dropped_as="refused")
             raise
         except BaseException:
             self.outbox.give_back(parcel)
             raise
         self.outbox.settle(parcel)
-        self.notices.cause = ""
+        self.notices.note("")
 
-    def _learn_size_limit(self, parcel: Parcel) -> None:
+    def _learn_size_limit(self, parcel: Parcel[Any]) -> None:
         size = sum(map(len, parcel.messages))
         self._batch_bytes = min(self._batch_bytes, size // 2)
         if len(parcel.messages) > 1:
@@ -139,13 +161,8 @@ class Sender:
         # Each refusal costs a new producer, so a run of such messages would starve the others.
         self._refused_bytes, self._refused_until = size, time.monotonic() + _REMEMBER_REFUSAL_SECONDS
         self.outbox.details["too_large"] = f"Kafka refused {size} bytes; see the topic's max.message.bytes"
-        self.outbox.settle(parcel, dropped_as="too_large")
+        self.outbox.too_large(parcel)
 
-    def _is_known_too_large(self, parcel: Parcel) -> bool:
+    def _is_known_too_large(self, parcel: Parcel[Any]) -> bool:
         """A message of the refused size is larger than a parcel may be, so it comes alone."""
         return len(parcel.messages[0]) >= self._refused_bytes and time.monotonic() < self._refused_until
-
-
-def _describe(error: BaseException) -> str:
-    name, text = type(error).__name__, str(error)
-    return text if name in text else f"{name}: {text}"

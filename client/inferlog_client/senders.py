@@ -4,12 +4,14 @@ import atexit
 import multiprocessing.util
 import os
 import time
-from collections.abc import Callable
+from typing import Any
 
-from .outbox import REASONS, Stats
+from .keyed_outbox import KeyedOutbox
+from .outbox import REASONS, Outbox, Stats
 from .sender import Sender
 
 _STOP_SECONDS = 1.0
+_Key = tuple[int, int, str, type[Outbox]]
 # The process id alone could come round again. The count alone misses a fork made in C, as uWSGI's is.
 _forks = 0
 
@@ -24,27 +26,32 @@ if hasattr(os, "register_at_fork"):
 
 
 class Senders:
-    """One for each topic, so that trouble with one topic never holds up the other.
+    """One for each topic and kind of outbox, so that trouble with one topic never holds up the other.
 
     A child never touches its parent's, whose locks may be held and whose messages the parent will send.
     It does keep them, since collecting them would close connections that the parent is using.
     """
 
-    def __init__(self, new_sender: Callable[[str], Sender], exit_timeout: float) -> None:
-        self._new_sender, self._exit_timeout = new_sender, exit_timeout
-        self._senders: dict[tuple[int, int, str], Sender] = {}
+    def __init__(self, options: dict[str, Any], max_queue_bytes: int, exit_timeout: float) -> None:
+        self._options, self.max_queue_bytes, self.exit_timeout = options, max_queue_bytes, exit_timeout
+        self._senders: dict[_Key, Sender[Any]] = {}
         self._closed_in: tuple[int, int] | None = None
 
-    def get(self, topic: str) -> Sender:
-        key = (os.getpid(), _forks, topic)
-        return self._senders.get(key) or self._start(key, topic)
+    def get(self, topic: str) -> Sender[Outbox]:
+        key = (os.getpid(), _forks, topic, Outbox)
+        return self._senders.get(key) or self._start(key)
+
+    def keyed(self, topic: str) -> Sender[KeyedOutbox]:
+        key = (os.getpid(), _forks, topic, KeyedOutbox)
+        return self._senders.get(key) or self._start(key)
 
     @property
     def closed(self) -> bool:
         return self._closed_in is not None and self._closed_in == (os.getpid(), _forks)
 
-    def _start(self, key: tuple[int, int, str], topic: str) -> Sender:
-        new = self._new_sender(topic)
+    def _start(self, key: _Key) -> Sender[Any]:
+        topic, kind = key[2:]
+        new = Sender(topic, self._options, kind(self.max_queue_bytes))
         # setdefault picks one winner among threads, with no lock that a fork could find held.
         sender = self._senders.setdefault(key, new)
         if sender is new and not self.closed:
@@ -57,7 +64,7 @@ class Senders:
                 sender.notices.report_trouble(f"the sending thread did not start, and will not: {error}")
         return sender
 
-    def _ours(self) -> list[Sender]:
+    def _ours(self) -> list[Sender[Any]]:
         process = (os.getpid(), _forks)
         return [sender for key, sender in self._senders.copy().items() if key[:2] == process]
 
@@ -78,7 +85,7 @@ class Senders:
 
     def _at_exit(self) -> None:
         if not self.closed:
-            self.close(self._exit_timeout)
+            self.close(self.exit_timeout)
 
     def stats(self) -> Stats:
         parts = [sender.outbox.stats() for sender in self._ours()]

@@ -32,9 +32,10 @@ class Half(msgspec.Struct, gc=False):
     model_version: str | None = None
     route: str | None = None
     tags: dict[str, str] | None = None
-    # Set by a door that has sampled, with our formula on `id`.
+    # Set by a door that has sampled, as in an event.
     sample_pct: Annotated[float, Meta(gt=0, le=100)] = 100.0
     sample_salt: str | None = None
+    sample_key: str | None = None
     content_encoding: str | None = None
     # Both are set in place of a body that was too large for the topic.
     size: _Count | None = None
@@ -57,6 +58,11 @@ class Half(msgspec.Struct, gc=False):
     @property
     def time_ms(self) -> int:
         return self.time_us // 1000
+
+    @property
+    def is_probe(self) -> bool:
+        """KServe's logger also logs GETs, such as health checks. Only their request shows it."""
+        return not (self.is_response or self.body or self.size or self.content_type or self.route)
 
 
 _decode = msgspec.json.Decoder(Half).decode

@@ -194,3 +194,14 @@ def test_a_refusal_is_warned_of_with_its_cause(secure_rig, secure_broker, caplog
     wait_until(lambda: "can't send" in caplog.text)
     assert not client.close(0)
     assert cause in caplog.text and PASSWORD not in caplog.text
+
+
+def test_what_kafka_refuses_for_good_is_dropped_with_its_cause(rig, caplog):
+    rig.events += "-compacted"
+    rig.create_topic(rig.events, configs={"cleanup.policy": "compact"})
+    with client_of(rig) as client:
+        log(client, range(10))
+        client.log_example("d", [1])
+        assert client.flush(30)
+    assert drops(client) == {"refused": 10} and client.stats().sent == 1
+    assert "as refused: Kafka answered INVALID_RECORD" in caplog.text

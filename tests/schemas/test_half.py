@@ -15,6 +15,7 @@ MOST = LEAST | {
     "tags": {"x-tenant": "é"},
     "sample_pct": 10.0,
     "sample_salt": "s",
+    "sample_key": "user",
     "content_encoding": "gzip",
     "size": 2**40,
     "sha256": "ab" * 32,
