@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from inferlog.pipeline.catalog.journal import Journal
+from inferlog.pipeline.errors import Stop
 from inferlog.pipeline.store.layout import JOURNALS, STAGING, Source
-from inferlog.pipeline.store.store import Store, StoreError
+from inferlog.pipeline.store.store import Exists, Store, StoreError
 from inferlog.schemas.journal.commit import FORMAT_VERSION, encode_segment
 from inferlog.schemas.journal.commit_pb2 import Commit, File
 
@@ -88,6 +89,15 @@ class Writer:
         store = self._store
         try:
             store.copy(file.staged_path, file.path)
+        except Exists:
+            # Once the staged file is gone this one was published, whatever has become of it since.
+            if (size := store.size(file.path)) is None:
+                raise
+            if size != file.bytes and store.size(file.staged_path) is not None:
+                raise Stop(
+                    f"{store.url(file.path)} exists with other contents than were committed for it; "
+                    "move it away, and start the worker again"
+                ) from None
         except StoreError:
             # A staged file goes only once it is published. A store that is starting up can say
             # "not found" of everything, so that answer counts only beside a segment that it does find.

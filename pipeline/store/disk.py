@@ -32,13 +32,15 @@ def create(path: str, data: bytes) -> None:
 
 
 def link(source: str, path: str) -> None:
+    """Fails if the file exists."""
     try:
         os.link(source, path)
     except (FileExistsError, FileNotFoundError):
-        with _scratch(source) as scratch:
-            os.link(source, scratch)
-            _in_folder(path, lambda: os.replace(scratch, path))
-            _remove(scratch)  # it stays when both are names of one file
+        if os.path.lexists(path):
+            _sync(dirname(path))  # whoever linked it may have crashed before this
+            raise FileExistsError(path) from None
+        os.stat(source)  # no folder is made for a source that is gone
+        _in_folder(path, lambda: os.link(source, path))
     _sync(dirname(path))
 
 

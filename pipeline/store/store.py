@@ -1,6 +1,7 @@
 """Whole objects in a folder of any fsspec file system. Every call may block."""
 
 import os
+import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -11,27 +12,30 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.store import disk
+from inferlog.pipeline.store import disk, s3
 from inferlog.pipeline.store.layout import STAGING
 from inferlog.pipeline.store.settings import StorageSettings
 
 T = TypeVar("T")
 R = TypeVar("R")
-_requests = ThreadPoolExecutor(16, "store")
+_SIDE_BY_SIDE = 16
 
 
 class StoreError(OSError):
     """A call failed, and may or may not have taken effect."""
 
 
+class Exists(StoreError):
+    """The destination is there and was left alone. It may be the work of this very call's first attempt."""
+
+
 class Store:
-    def __init__(self, fs: Any, root: str) -> None:
+    def __init__(self, fs: Any, root: str, url: str | None = None) -> None:
         self.fs, self._root = fs, root.rstrip("/")
-        # s3fs would copy a large object into parts. One request is atomic and needs no second copy.
-        self._write_options = {"chunksize": 2**31} if "s3" in fs.protocol else {}
+        self._url = url or str(fs.unstrip_protocol(root)).removesuffix("/")
 
     def url(self, path: str = "") -> str:
-        return str(self.fs.unstrip_protocol(self._full(path)))
+        return f"{self._url}/{path}" if path else self._url
 
     def read(self, path: str) -> bytes | None:
         with self._call("read", path) as full, suppress(FileNotFoundError):
@@ -40,7 +44,7 @@ class Store:
 
     def size(self, path: str) -> int | None:
         with self._call("look up", path) as full, suppress(FileNotFoundError):
-            return int(self.fs.size(full))
+            return self._size(full)
         return None
 
     def open(self, path: str) -> BinaryIO:
@@ -49,16 +53,18 @@ class Store:
 
     def write(self, path: str, data: bytes) -> None:
         with self._call("write", path) as full:
-            self.fs.pipe_file(full, data, **self._write_options)
+            self._write(full, data)
 
     def create(self, path: str, data: bytes) -> None:
         """Write only if absent. Stores report a conflict in different ways, so read back after any error."""
         with self._call("create", path) as full:
-            self.fs.pipe_file(full, data, mode="create")
+            self._create(full, data)
 
     def copy(self, source: str, path: str) -> None:
-        with self._call("publish", path) as full:
-            self.fs.cp_file(self._full(source), full)
+        """Publish only if absent. Raises Exists where the destination is there, even if the source is not."""
+        with self._call("publish", path) as full, suppress(FileExistsError):
+            return self._copy(self._full(source), full)
+        raise Exists(f"can't publish {self.url(path)}: it exists")
 
     def delete(self, path: str) -> None:
         with self._call("delete", path) as full, suppress(FileNotFoundError):
@@ -85,9 +91,18 @@ class Store:
         return []
 
     def each(self, call: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        """Make the calls side by side. None is still running when this returns or raises."""
-        futures = [_requests.submit(call, item) for item in items]
-        wait(futures)
+        """Make the calls side by side. None is still running when this returns or raises.
+
+        The threads are this call's own, so calls that retry without end hold up no other caller.
+        """
+        if len(items := list(items)) < 2:
+            return [call(item) for item in items]
+        threads = ThreadPoolExecutor(_SIDE_BY_SIDE, "store")
+        try:
+            futures = [threads.submit(call, item) for item in items]
+            wait(futures)
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)  # after Ctrl-C, start no more
         return [future.result() for future in futures]
 
     def honours_create(self) -> bool:
@@ -105,6 +120,26 @@ class Store:
         finally:
             self.delete(path)
 
+    def _size(self, full: str) -> int:
+        return int(self.fs.size(full))
+
+    def _write(self, full: str, data: bytes) -> None:
+        self.fs.pipe_file(full, data)
+
+    def _create(self, full: str, data: bytes) -> None:
+        self.fs.pipe_file(full, data, mode="create")
+
+    def _copy(self, source: str, full: str) -> None:
+        """The look comes first, as some servers ignore a copy's condition."""
+        with suppress(FileNotFoundError):
+            self._size(full)
+            raise FileExistsError(full)
+        self._copy_if_absent(source, full)
+
+    def _copy_if_absent(self, source: str, full: str) -> None:
+        """fsspec's copy takes no condition, and on Azure returns when the copy has only started."""
+        self._create(full, self.fs.cat_file(source))
+
     def _full(self, path: str) -> str:
         return f"{self._root}/{path}" if path else self._root
 
@@ -116,48 +151,72 @@ class Store:
             raise StoreError(f"can't {verb} {self.url(path)}: {error or type(error).__name__}") from error
 
 
-class AzureStore(Store):
-    def copy(self, source: str, path: str) -> None:
-        """adlfs returns once a copy has started, when its source can't yet be deleted."""
-        with self._call("publish", path) as full:
-            self.fs.pipe_file(full, self.fs.cat_file(self._full(source)))
+class S3Store(Store):
+    def _size(self, full: str) -> int:
+        return s3.size(self.fs, full)
+
+    def _write(self, full: str, data: bytes) -> None:
+        s3.put(self.fs, full, data)
+
+    def _create(self, full: str, data: bytes) -> None:
+        s3.put(self.fs, full, data, IfNoneMatch="*")
+
+    def _copy_if_absent(self, source: str, full: str) -> None:
+        s3.copy(self.fs, source, full)
+
+
+class GoogleStore(Store):
+    def _copy_if_absent(self, source: str, full: str) -> None:
+        places = (*self.fs.split_path(source)[:2], *self.fs.split_path(full)[:2])
+        answer = {"done": False}
+        while not answer["done"]:
+            answer = self.fs.call(
+                "POST",
+                "b/{}/o/{}/rewriteTo/b/{}/o/{}",
+                *places,
+                ifGenerationMatch="0",
+                rewriteToken=answer.get("rewriteToken"),
+                headers={"Content-Type": "application/json"},
+                json_out=True,
+            )
 
 
 class LocalStore(Store):
     """fsspec's local writes are neither atomic nor durable."""
 
-    def write(self, path: str, data: bytes) -> None:
-        with self._call("write", path) as full:
-            disk.write(full, data)
+    def _write(self, full: str, data: bytes) -> None:
+        disk.write(full, data)
 
-    def create(self, path: str, data: bytes) -> None:
-        with self._call("create", path) as full:
-            disk.create(full, data)
+    def _create(self, full: str, data: bytes) -> None:
+        disk.create(full, data)
 
-    def copy(self, source: str, path: str) -> None:
-        with self._call("publish", path) as full:
-            disk.link(self._full(source), full)
+    def _copy(self, source: str, full: str) -> None:
+        disk.link(source, full)
 
 
 def locate(url: str | os.PathLike[str], settings: StorageSettings) -> tuple[Any, str]:
     """A URL's file system and its path there."""
     url = os.fspath(url)
     protocol = fsspec.core.split_protocol(url)[0]
-    # A cached listing would hide what other workers have written.
-    options: dict[str, Any] = {"use_listings_cache": False}
-    if protocol in ("s3", "s3a"):
-        from inferlog.pipeline.store.s3 import s3_options  # slow to import
-
-        options |= s3_options(url, settings)
+    options = s3.options(url, settings) if protocol in ("s3", "s3a") else settings.options
     try:
-        fs, path = fsspec.url_to_fs(url, **(options | settings.options if protocol else {}))
+        # A cached listing would hide what other workers have written.
+        fs, path = fsspec.url_to_fs(url, **({"use_listings_cache": False} | options if protocol else {}))
     except (ImportError, ValueError, TypeError) as error:
         raise SetupError(f"can't open a {protocol}:// URL: {error}") from None
     return fs, path
+
+
+def absolute_url(url: str | os.PathLike[str], fs: Any, path: str) -> str:
+    """One that leads to the same place again. An Azure URL can name the account, which its path does not."""
+    if "abfs" in fs.protocol and re.match(r"\w+://[^/]+\.(dfs|blob)\.", os.fspath(url)):
+        return os.fspath(url).rstrip("/")
+    return str(fs.unstrip_protocol(path.rstrip("/")))
 
 
 def open_store(url: str | os.PathLike[str], settings: StorageSettings) -> Store:
     fs, root = locate(url, settings)
     if isinstance(fs, LocalFileSystem):
         return LocalStore(fs, root)
-    return (AzureStore if "abfs" in fs.protocol else Store)(fs, root)
+    kind = S3Store if "s3" in fs.protocol else GoogleStore if "gcs" in fs.protocol else Store
+    return kind(fs, root, absolute_url(url, fs, root))

@@ -5,9 +5,10 @@ from collections import Counter
 
 from greenlet import getcurrent, greenlet
 
+from inferlog.pipeline.errors import Stop
 from inferlog.pipeline.sink.writer import Fenced, Writer
 from inferlog.pipeline.store.layout import Source
-from inferlog.pipeline.store.store import StoreError
+from inferlog.pipeline.store.store import Exists, StoreError
 from inferlog.schemas.journal.commit import decode_segment
 from inferlog.schemas.journal.commit_pb2 import Commit, File
 
@@ -100,6 +101,8 @@ class SimulatedStore:
 
     def copy(self, source, path):
         def effect():
+            if path in self.objects:
+                raise Exists
             if source not in self.objects:
                 raise StoreError("not found")
             self.put(path, self.objects[source])
@@ -122,7 +125,7 @@ def cut(start, end):
     for offset in range(start, end):
         if offset % 5:
             offsets.setdefault(offset % MODELS, []).append(offset)
-    files = [File(path=f"logs/{model}/{own[0]}") for model, own in offsets.items()]
+    files = [File(path=f"logs/{model}/{own[0]}", bytes=len(own)) for model, own in offsets.items()]
     return Commit(start_offset=start, end_offset=end, files=files), [bytes(own) for own in offsets.values()]
 
 
@@ -139,6 +142,8 @@ def work(store, writer_type, fencings):
             return
         except Fenced:
             fencings.append(store.now)
+        except Stop as stop:
+            raise Violation(f"lost or doubled, had it gone on: {stop}") from None
         except Crash:
             if store.random.random() < 0.2:
                 return

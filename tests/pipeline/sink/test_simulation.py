@@ -1,10 +1,12 @@
 """The protocol holds in every schedule, and each way of breaking it is caught."""
 
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 
 from inferlog.pipeline.sink.writer import Writer
+from inferlog.pipeline.store.store import Exists
 from inferlog.schemas.journal.commit import encode_segment
 from tests.pipeline.sink.simulation import (
     RECORDS,
@@ -88,7 +90,8 @@ class OldSegmentsAreDeleted(Writer):
 
     def _publish_file(self, file, slot):
         if self._store.size(file.staged_path) is not None:
-            self._store.copy(file.staged_path, file.path)
+            with suppress(Exists):
+                self._store.copy(file.staged_path, file.path)
             self._store.delete(file.staged_path)
 
 

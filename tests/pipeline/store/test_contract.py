@@ -3,7 +3,7 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from threading import Barrier
+from threading import Barrier, Event, Semaphore
 
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
@@ -12,7 +12,7 @@ from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.store.layout import encode_name
 from inferlog.pipeline.store.settings import StorageSettings
-from inferlog.pipeline.store.store import LocalStore, StoreError, open_store
+from inferlog.pipeline.store.store import Exists, LocalStore, StoreError, open_store
 from inferlog.pipeline.worker.run import checked_store
 
 SERVERS = [pytest.param(name, marks=pytest.mark.tools) for name in ("minio", "seaweed")]
@@ -39,8 +39,9 @@ def absence(store, _):
     assert (store.read("no/file"), store.size("no/file")) == (None, None)
     assert (store.files("no"), store.folders("no")) == ({}, [])
     store.delete("no/file")
-    with pytest.raises(StoreError):
+    with pytest.raises(StoreError) as caught:
         store.copy("no/file", "copy")
+    assert not isinstance(caught.value, Exists)
     assert store.read("copy") is None
 
 
@@ -84,9 +85,11 @@ def publishing(store, other):
     data = os.urandom(6 * 2**20)
     store.write("p/staged", data)
     store.copy("p/staged", "p/deep/final")
-    other.copy("p/staged", "p/deep/final")
+    store.write("p/staged", b"other bytes")
+    with pytest.raises(Exists):
+        other.copy("p/staged", "p/deep/final")
     store.delete("p/staged")
-    with pytest.raises(StoreError):
+    with pytest.raises(Exists):
         other.copy("p/staged", "p/deep/final")
     assert other.read("p/deep/final") == data
     assert other.files("p") == {"p/deep/final": len(data)}
@@ -148,3 +151,20 @@ def test_publishing_a_file_that_is_gone_makes_no_folder(tmp_path):
     with pytest.raises(StoreError, match="No such file"):
         open_store(tmp_path, StorageSettings()).copy("_staging/gone", "logs/expired/file")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_calls_that_never_end_hold_up_no_other_caller(tmp_path):
+    store, started, mended = open_store(tmp_path, StorageSettings()), Semaphore(0), Event()
+
+    def refused(_):
+        started.release()
+        mended.wait()
+
+    with ThreadPoolExecutor(4) as callers:
+        try:
+            for _ in range(3):
+                callers.submit(store.each, refused, range(20))
+            assert all(started.acquire(timeout=30) for _ in range(3 * 16))
+            assert callers.submit(store.each, str, range(3)).result(30) == ["0", "1", "2"]
+        finally:
+            mended.set()
