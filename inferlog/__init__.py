@@ -1,9 +1,10 @@
-"""Read and write training shards from Python. docs/training.md describes it."""
+"""Query tables, and read and write training shards. docs/querying.md and docs/training.md describe it."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from inferlog.pipeline.tables.connect import connect
     from inferlog.pipeline.training.idx_input import read_idx
     from inferlog.pipeline.training.idx_output import write_idx
     from inferlog.pipeline.training.reader import Batch, read_batches
@@ -11,12 +12,22 @@ if TYPE_CHECKING:
     from inferlog.schemas.errors import DataError
     from inferlog.schemas.files.idx import idx_feature_names
 
-__all__ = ["Batch", "DataError", "idx_feature_names", "read_batches", "read_idx", "write_idx", "write_shard"]
+__all__ = [
+    "Batch",
+    "DataError",
+    "connect",
+    "idx_feature_names",
+    "read_batches",
+    "read_idx",
+    "write_idx",
+    "write_shard",
+]
 
 # Loaded on first use, so that `python -m inferlog worker` doesn't carry SciPy.
 _HOMES = {
     "Batch": "inferlog.pipeline.training.reader",
     "DataError": "inferlog.schemas.errors",
+    "connect": "inferlog.pipeline.tables.connect",
     "idx_feature_names": "inferlog.schemas.files.idx",
     "read_batches": "inferlog.pipeline.training.reader",
     "read_idx": "inferlog.pipeline.training.idx_input",

@@ -1,28 +1,46 @@
 """Which files, with which checksums, are committed now. Every reader of a store asks here."""
 
+import hashlib
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
 from inferlog.pipeline.catalog.journal import Journal
+from inferlog.pipeline.catalog.rewrites import Rewrites
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.store.layout import DATA_FOLDERS, JOURNALS, Source, file_origin
 from inferlog.pipeline.store.store import Store
 from inferlog.pipeline.streams import DEAD_LETTERS
-from inferlog.schemas.journal.commit_pb2 import Commit
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.journal.commit_pb2 import Commit, File
 from inferlog.schemas.limits import MAX_TIME_MS
+
+
+class _CurrentJournal(Journal):
+    """Its commits describe their files as erasures have left them."""
+
+    def __init__(self, store: Store, folder: str, rewrites: Rewrites) -> None:
+        super().__init__(store, folder)
+        self._rewrites = rewrites
+
+    def read(self, number: int) -> list[Commit] | None:
+        commits = super().read(number)
+        for file in (file for commit in commits or () for file in commit.files):
+            if (current := self._rewrites.versions(file)[0]) is not file:
+                file.CopyFrom(current)
+        return commits
 
 
 class Catalog:
     """Every method blocks."""
 
     def __init__(self, store: Store) -> None:
-        self.store = store
+        self.store, self.rewrites = store, Rewrites(store)
 
     def journal(self, source: Source) -> Journal:
         return self.journal_in(source.folder(JOURNALS))
 
     def journal_in(self, folder: str) -> Journal:
-        return Journal(self.store, folder)
+        return _CurrentJournal(self.store, folder, self.rewrites)
 
     def journals(self) -> list[Journal]:
         folders = [folder for topic in self.store.folders(JOURNALS) for folder in self.store.folders(topic)]
@@ -38,6 +56,22 @@ class Catalog:
         """Only a journal's last commit can be. A staged file goes after its copy comes, hence this order."""
         size = self.store.size
         return any(size(file.path) is None and size(file.staged_path) is not None for file in commit.files)
+
+    def content(self, file: File) -> tuple[File, bytes] | None:
+        """A committed file's bytes, and the version of it that they are. None if it has expired."""
+        read = self.store.read
+        # A staged file goes after its copy comes, hence this order.
+        for path in filter(None, (file.path, file.staged_path, file.path)):
+            if (data := read(path)) is not None:
+                break
+        else:
+            return None
+        digest = hashlib.sha256(data).hexdigest()
+        if found := self.rewrites.either(file, lambda version: version if version.sha256 == digest else None):
+            return found, data
+        if read(file.path) not in (data, None):  # an erasure has replaced it since
+            return self.content(file)
+        raise DataError(f"{self.store.url(file.path)} is not what was committed; `verify --deep` says more")
 
     def stored_files(self, folders: Iterable[str] = DATA_FOLDERS) -> dict[str, int]:
         """The path and size of what lies in the data folders, whether a commit names it or not."""

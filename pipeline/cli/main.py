@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from inferlog.pipeline.cli import audit, convert, run, status, training
+from inferlog.pipeline.cli import audit, convert, run, status, tables, training
 from inferlog.pipeline.cli.failures import EXPECTED, exit_status
 from inferlog.pipeline.observe.logs import quiet_libraries
 from inferlog.pipeline.observe.progress import console
@@ -26,6 +26,8 @@ for command in (convert.send, convert.shape, convert.encode, convert.cat, conver
     app.command(rich_help_panel="Files")(command)
 for command in (audit.verify, status.status, audit.replay):
     app.command(rich_help_panel="Store")(command)
+app.add_typer(tables.table, name="table", rich_help_panel="Tables")
+app.command(rich_help_panel="Tables")(tables.query)
 app.command(rich_help_panel="Training")(training.manifest)
 app.add_typer(training.idx, name="idx", rich_help_panel="Training")
 

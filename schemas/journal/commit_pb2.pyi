@@ -58,7 +58,7 @@ class Counts(_message.Message):
     def __init__(self, name: _Optional[str] = ..., written: _Optional[int] = ..., sampled_out: _Optional[int] = ..., rejected: _Optional[_Mapping[str, int]] = ..., non_finite: _Optional[int] = ...) -> None: ...
 
 class File(_message.Message):
-    __slots__ = ("staged_path", "path", "kind", "name", "split", "records", "rows", "bytes", "sha256", "min_time_ms", "max_time_ms")
+    __slots__ = ("staged_path", "path", "kind", "name", "split", "records", "rows", "bytes", "sha256", "min_time_ms", "max_time_ms", "line_notes")
     STAGED_PATH_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
@@ -70,6 +70,7 @@ class File(_message.Message):
     SHA256_FIELD_NUMBER: _ClassVar[int]
     MIN_TIME_MS_FIELD_NUMBER: _ClassVar[int]
     MAX_TIME_MS_FIELD_NUMBER: _ClassVar[int]
+    LINE_NOTES_FIELD_NUMBER: _ClassVar[int]
     staged_path: str
     path: str
     kind: str
@@ -81,7 +82,8 @@ class File(_message.Message):
     sha256: str
     min_time_ms: int
     max_time_ms: int
-    def __init__(self, staged_path: _Optional[str] = ..., path: _Optional[str] = ..., kind: _Optional[str] = ..., name: _Optional[str] = ..., split: _Optional[str] = ..., records: _Optional[int] = ..., rows: _Optional[int] = ..., bytes: _Optional[int] = ..., sha256: _Optional[str] = ..., min_time_ms: _Optional[int] = ..., max_time_ms: _Optional[int] = ...) -> None: ...
+    line_notes: str
+    def __init__(self, staged_path: _Optional[str] = ..., path: _Optional[str] = ..., kind: _Optional[str] = ..., name: _Optional[str] = ..., split: _Optional[str] = ..., records: _Optional[int] = ..., rows: _Optional[int] = ..., bytes: _Optional[int] = ..., sha256: _Optional[str] = ..., min_time_ms: _Optional[int] = ..., max_time_ms: _Optional[int] = ..., line_notes: _Optional[str] = ...) -> None: ...
 
 class OffsetRange(_message.Message):
     __slots__ = ("start_offset", "end_offset")

@@ -14,12 +14,13 @@ import duckdb
 import numpy as np
 import pytest
 
+import inferlog
 from tests.agents.logs.running import run
 from tests.e2e.harness import event
 
 PAGE = (Path(__file__).parents[2] / "docs/querying.md").read_text()
-LOOK, VIEW, VOLUME, LATENCY, SCORES, MACRO, LABELS = re.findall(r"```sql\n(.*?)```", PAGE, re.DOTALL)
-[CONNECT] = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+VOLUME, LATENCY, SCORES, MACRO, LABELS, LOOK, VIEW = re.findall(r"```sql\n(.*?)```", PAGE, re.DOTALL)
+PYTHON, CONNECT = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 [ATHENA] = re.findall(r"```hiveql\n(.*?)```", PAGE, re.DOTALL)
 HOURS = {(date(2026, 1, 31), 23): 1_769_900_400_000, (date(2026, 2, 1), 0): 1_769_904_000_000}
 USERS = [f"usér{number}" for number in range(200)]
@@ -48,7 +49,7 @@ def events(model):
         yield event(number, model, request=request, **fields)
 
 
-def check_queries(db):
+def check_table_queries(db):
     durations, predictions, buckets = {hour: [] for hour in HOURS}, Counter(), Counter()
     for _, hour, user, duration, scores in make_calls():
         weight = weight_of(user, duration)
@@ -62,11 +63,14 @@ def check_queries(db):
         (*hour, *np.quantile(durations[hour], [0.5, 0.95, 0.99], method="inverted_cdf")) for hour in HOURS
     ]
     assert {row[:3]: row[3] for row in db.sql(SCORES).fetchall()} == buckets
-    sampled = db.sql("SELECT DISTINCT user_id FROM ctr WHERE sample_pct = 25").fetchall()
+
+
+def check_log_queries(db):
+    sampled = db.sql("SELECT DISTINCT user_id FROM ctr_logs WHERE sample_pct = 25").fetchall()
     called = {user for _, _, user, duration, _ in make_calls() if duration <= SLOW}
     assert {row for row in db.sql(LABELS).fetchall() if row[0] in called} == set(sampled) != set()
     for time_ms, day, hour, event_id in db.sql(
-        "SELECT epoch_ms(timestamp), dt, hr, event_id FROM ctr"
+        "SELECT epoch_ms(timestamp), dt, hr, event_id FROM ctr_logs"
     ).fetchall():
         assert time_ms == HOURS[day, hour] + int(event_id[1:])
 
@@ -95,8 +99,15 @@ def test_the_pages_queries(rig, codec, suffix, request, monkeypatch):
         folder = f"{rig.store}/logs/{model}/"
         assert {"dt", "hr", "score", "item"} < set(db.sql(LOOK.replace("store/logs/ctr/", folder)).columns)
         db.sql(VIEW.replace("store/logs/ctr/", folder))
-        check_queries(db)
-        db.sql("DROP VIEW ctr")
+        check_log_queries(db)
+        db.sql("DROP VIEW ctr_logs")
+        tables = inferlog.connect(rig.store, models=model)
+        if model != "ctr":
+            tables.sql(f'CREATE VIEW ctr AS FROM "{model}"')
+        check_table_queries(tables)
+    names = {}
+    exec(PYTHON.replace('"store"', repr(str(rig.store))), names)
+    assert len(names["in_pandas"]) == len(names["in_polars"]) == len(rig.lines("logs/by-row"))
     types = db.sql(f"SELECT item, score FROM read_json('{folder}*/*/*')").types
     assert list(map(str, types)) == ["BIGINT", "DOUBLE"]
     check_athena_table(rig)

@@ -1,0 +1,130 @@
+"""Commands on tables: table sync and query."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from inferlog.pipeline.cli.failures import EXPECTED, exit_status
+from inferlog.pipeline.cli.options import Config, Since, StoreUrl, Until, time_range
+from inferlog.pipeline.observe.progress import console, progress
+from inferlog.pipeline.settings import load_settings
+from inferlog.pipeline.store.store import open_store
+from inferlog.pipeline.tables.extra import require_extra
+
+if TYPE_CHECKING:
+    from inferlog.pipeline.tables.tables import Tables
+
+table = typer.Typer(help="Typed Delta tables, made from the logs.", no_args_is_help=True)
+Models = Annotated[
+    list[str] | None, typer.Option("--model", metavar="NAME", help="Only this model; can be repeated.")
+]
+NoSync = Annotated[bool, typer.Option("--no-sync", help="Read the tables as they are.")]
+
+
+@contextmanager
+def opened_tables(store: str, config: Path | None) -> Iterator["Tables"]:
+    """With a progress bar for syncs until the block ends. The connection stays open after that."""
+    require_extra()
+    from inferlog.pipeline.tables.tables import Tables
+
+    storage = load_settings(config).storage
+    with progress("rows") as bar:
+        task = bar.add_task("syncing", total=None)
+        yield Tables(open_store(store, storage), storage, console.print, lambda n: bar.advance(task, n))
+
+
+@table.command()
+def sync(
+    store: StoreUrl,
+    model: Models = None,
+    follow: Annotated[bool, typer.Option("--follow", help="Keep syncing until stopped.")] = False,
+    interval: Annotated[
+        float, typer.Option(min=0.1, metavar="SECONDS", help="The pause between syncs with --follow.")
+    ] = 60,
+    keep_days: Annotated[
+        int | None,
+        typer.Option(
+            min=0, metavar="N", help="From now on keep only the last N days in the tables; 0 keeps all."
+        ),
+    ] = None,
+    config: Config = None,
+) -> None:
+    """Bring each model's table up to the journal, and compact it."""
+    if not follow:
+        raise typer.Exit(_sync_once(store, config, model or [], keep_days, follow))
+    require_extra()
+    load_settings(config)
+    with suppress(KeyboardInterrupt):
+        while True:
+            try:
+                _sync_once(store, config, model or [], keep_days, follow)
+            except EXPECTED as error:  # the store may be down, or have no journal yet
+                console.print(f"inferlog: {error}")
+            time.sleep(interval)
+
+
+def _sync_once(
+    store: str, config: Path | None, wanted: list[str], keep_days: int | None, follow: bool
+) -> int:
+    """One model's trouble doesn't hold up the others. Returns the exit status."""
+    status, lines = 0, []
+    with opened_tables(store, config) as tables:
+        tables.sync.keep_days = keep_days
+        known = tables.models()
+        for model in [one for one in wanted if one in known] if follow and wanted else tables.models(wanted):
+            try:
+                synced = tables.sync.run(model)
+            except EXPECTED as error:
+                console.print(f"inferlog: {error}")
+                status = exit_status(error)
+                continue
+            if synced.added or not follow:
+                rows = sum(part.rows for part in synced.table.parts)
+                name = model if model.isprintable() else ascii(model)
+                lines.append(
+                    f"{name}: {synced.added:,} rows added, {rows:,} in version {synced.table.version}"
+                )
+        if tables.index.changed and not status:
+            tables.index.save()
+    for line in lines if known or follow else ["No logs have been committed yet."]:
+        print(line, flush=True)
+    return status
+
+
+def query(
+    store: StoreUrl,
+    sql: Annotated[
+        str, typer.Argument(metavar="SQL", help="DuckDB's SQL. Each model is a view under its name.")
+    ],
+    form: Annotated[
+        Literal["table", "jsonl", "csv", "parquet"] | None,
+        typer.Option("--format", metavar="FORMAT", help="table, jsonl, csv or parquet; else by -o's suffix."),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="FILE", help="Write to a file.")
+    ] = None,
+    model: Models = None,
+    since: Since = None,
+    until: Until = None,
+    no_sync: NoSync = False,
+    config: Config = None,
+) -> None:
+    """Run SQL on the tables. Times are those of the calls."""
+    chosen = form or (output.suffix.lower().lstrip(".") if output else "table")
+    if output and chosen not in ("jsonl", "csv", "parquet"):
+        raise typer.BadParameter("a file needs --format jsonl, csv or parquet, or such a suffix")
+    if chosen == "parquet" and not output and sys.stdout.isatty():
+        raise typer.BadParameter("Parquet is not for a terminal; give -o FILE")
+    times = time_range(since, until)
+    with opened_tables(store, config) as tables:
+        from inferlog.pipeline.tables.query import models_in, run_query
+
+        tables.view_each(
+            tables.models(model) if model else models_in(sql, tables.models()), times, not no_sync
+        )
+    run_query(tables, sql, chosen, output)

@@ -1,0 +1,1 @@
+"""A Delta table per model, made from the committed logs. It needs the extra `tables`."""

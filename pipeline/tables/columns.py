@@ -1,0 +1,201 @@
+"""A table's columns: how keys get names and types, and what doesn't fit them."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pyarrow as pa
+
+MAX_COLUMNS = 1000
+MAX_DEPTH = 12
+MAX_KEY_LENGTH = 200
+EXACT = 2**53  # a double holds every integer up to here
+GROWING = ("tags", "request", "outputs")
+FIXED = pa.schema(
+    [
+        ("id", pa.string()),
+        ("row", pa.int64()),
+        ("time", pa.timestamp("us", "UTC")),
+        ("date", pa.date32()),
+        ("model", pa.string()),
+        ("model_version", pa.string()),
+        ("batch_size", pa.int64()),
+        ("eval_duration_us", pa.int64()),
+        ("dict_hash", pa.int64()),
+        ("sample_pct", pa.float64()),
+        ("weight", pa.float64()),
+        ("http_status", pa.int64()),
+        ("error", pa.string()),
+        ("route", pa.string()),
+        ("rescued", pa.string()),
+        ("file", pa.string()),
+        ("line", pa.int64()),
+    ]
+)
+SCALARS: dict[type, Any] = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
+_KINDS = {arrow: kind for kind, arrow in SCALARS.items()}
+
+
+class Misfit(Exception):
+    """A value has no place in its column."""
+
+
+def plain_name(key: str) -> str:
+    """One that needs no quotes in SQL, but for a first digit or a keyword."""
+    name = re.sub(r"\W+", "_", unicodedata.normalize("NFKC", key))
+    return name if name == key else name.strip("_") or "_"
+
+
+def key_of(field: Any) -> str:
+    """As the caller spelled it."""
+    return str((field.metadata or {}).get(b"key", field.name.encode()).decode())
+
+
+class Column:
+    """Has no kind until it has met a value that can be stored."""
+
+    __slots__ = ("exact", "item", "kind", "members", "name", "path")
+
+    def __init__(self, name: str, path: tuple[str, ...]) -> None:
+        self.name, self.path = name, path
+        self.kind: type | None = None
+        self.members: dict[str, Column] = {}  # by key
+        self.item: Column | None = None
+        self.exact = False  # holds an integer that a double would round
+
+    def arrow(self, by_key: bool = False) -> Any:
+        """With `by_key`, the type to parse JSON with: it has the callers' keys, and those that were null."""
+        if self.item and self.kind is list:
+            return pa.list_(pa.field("element", self.item.arrow(by_key)))
+        if self.kind is not dict:
+            return SCALARS[self.kind] if self.kind else pa.null()
+        return pa.struct(
+            pa.field(key, one.arrow(True))
+            if by_key
+            else pa.field(one.name, one.arrow(), metadata=None if key == one.name else {"key": key})
+            for key, one in self.members.items()
+            if one.kind or by_key
+        )
+
+    def fit(self, value: Any) -> Any:
+        kind = type(value)
+        if value is None:
+            return None
+        if kind is int and not -EXACT <= value <= EXACT:
+            rounds = value.bit_length() > 1000 or float(value) != value
+            if self.kind is int and -(2**63) <= value < 2**63:
+                self.exact |= rounds
+                return value
+            if self.kind is float and not rounds:
+                return float(value)
+        elif kind is self.kind:
+            if kind is dict:
+                typed, rest = self.split(value)
+                if rest:
+                    raise Misfit
+                return typed
+            return [self.item.fit(item) for item in value] if self.item and kind is list else value
+        elif kind is int and self.kind is float:
+            return value
+        raise Misfit
+
+    def split(self, members: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """What fits, by name, and the rest, by key. A null under a key that is new is in the rest."""
+        typed, rest = {}, {}
+        for key, value in members.items():
+            column = self.members.get(key)
+            if column is None:
+                rest[key] = value
+            elif column.kind is dict and type(value) is dict:
+                typed[column.name], inner = column.split(value)
+                if inner:
+                    rest[key] = inner
+            else:
+                try:
+                    typed[column.name] = column.fit(value)
+                except Misfit:
+                    rest[key] = value
+        return typed, rest
+
+    def walk(self) -> Iterator["Column"]:
+        yield self
+        for column in [self.item] if self.item else self.members.values():
+            yield from column.walk()
+
+
+class Columns:
+    """The structs of one table, which grow as rows are read."""
+
+    def __init__(self, schema: Any, stores_exact: Callable[[tuple[str, ...]], bool]) -> None:
+        self._stores_exact = stores_exact
+        self.roots = {name: Column(name, (name,)) for name in GROWING}
+        self.count = self._untyped = 0
+        self.widened = False
+        for name, root in self.roots.items():
+            root.kind = dict
+            if name in schema.names:
+                self._load(root, schema.field(name).type)
+
+    def schema(self) -> Any:
+        grown = [pa.field(name, root.arrow()) for name, root in self.roots.items()]
+        return pa.schema([*FIXED, *(field for field in grown if field.type.num_fields)])
+
+    def exact_paths(self) -> list[tuple[str, ...]]:
+        return [column.path for root in self.roots.values() for column in root.walk() if column.exact]
+
+    def learn(self, column: Column, value: Any) -> None:
+        """Make room for a value, as far as the rules allow."""
+        kind = type(value)
+        if column.kind not in (None, kind) and (column.kind, kind) != (int, float):
+            return
+        if kind is dict and len(column.path) < MAX_DEPTH:
+            for key, member in value.items():
+                if found := column.members.get(key) or self._new_member(column, key, member):
+                    self.learn(found, member)
+                    if found.kind:
+                        column.kind, column.item = dict, None
+        elif kind is list and len(column.path) < MAX_DEPTH:
+            item = column.item or Column("element", (*column.path, "element"))
+            for one in value:
+                self.learn(item, one)
+            if item.kind:
+                column.kind, column.item, column.members = list, item, {}
+        elif column.kind is int and kind is float:
+            column.exact = column.exact or self._stores_exact(column.path)
+            if not column.exact:
+                column.kind, self.widened = float, True
+        elif column.kind is None and kind in SCALARS and self.count < MAX_COLUMNS:
+            if kind is int and not -(2**63) <= value < 2**63:
+                return
+            column.kind, column.members = kind, {}
+            self.count += 1
+            self._untyped -= 1
+        if kind is int and column.kind is int and not -EXACT <= value <= EXACT and value.bit_length() < 64:
+            column.fit(value)  # so that a fraction in the next row finds the column exact
+
+    def _new_member(self, parent: Column, key: str, value: Any) -> Column | None:
+        crowded = self._untyped >= MAX_COLUMNS and value in (None, [], {})
+        if self.count >= MAX_COLUMNS or crowded or len(key) > MAX_KEY_LENGTH or "\0" in key:
+            return None
+        folded = key.casefold()
+        if any(one.kind and other.casefold() == folded for other, one in parent.members.items()):
+            return None
+        taken = {one.name.casefold() for one in parent.members.values()}
+        names = (plain_name(key) + (f"_{n}" if n > 1 else "") for n in range(1, len(taken) + 2))
+        name = next(name for name in names if name.casefold() not in taken)
+        self._untyped += 1
+        return parent.members.setdefault(key, Column(name, (*parent.path, name)))
+
+    def _load(self, column: Column, arrow: Any) -> None:
+        if pa.types.is_struct(arrow):
+            column.kind = dict
+            for field in arrow:
+                member = column.members[key_of(field)] = Column(field.name, (*column.path, field.name))
+                self._load(member, field.type)
+        elif pa.types.is_list(arrow):
+            column.kind, column.item = list, Column("element", (*column.path, "element"))
+            self._load(column.item, arrow.value_type)
+        else:
+            column.kind = _KINDS[arrow]
+            self.count += 1

@@ -1,0 +1,44 @@
+"""`inferlog.connect`."""
+
+import os
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from inferlog.pipeline.settings import load_settings
+from inferlog.pipeline.store.store import open_store
+from inferlog.pipeline.tables.extra import require_extra
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+
+def connect(
+    store: str | os.PathLike[str],
+    *,
+    models: str | Iterable[str] = (),
+    since: datetime | str | None = None,
+    until: datetime | str | None = None,
+    sync: bool = True,
+    config: str | os.PathLike[str] | None = None,
+) -> "DuckDBPyConnection":
+    """A DuckDB connection on which each model's table is a view under the model's name.
+
+    The views show the tables as they are now. `since` and `until` are call times, in UTC unless they say
+    otherwise. The store's settings come from the file `config` and from INFERLOG_* variables.
+    """
+    require_extra()
+    from inferlog.pipeline.tables.tables import ALL_TIMES, Tables
+
+    config = config or os.environ.get("INFERLOG_CONFIG")
+    storage = load_settings(Path(config) if config else None).storage
+    times = range(_ms(since) if since else ALL_TIMES.start, _ms(until) if until else ALL_TIMES.stop)
+    tables = Tables(open_store(store, storage), storage)
+    tables.view_each(tables.models([models] if isinstance(models, str) else models), times, sync)
+    return tables.db
+
+
+def _ms(time: datetime | str) -> int:
+    moment = datetime.fromisoformat(time) if isinstance(time, str) else time
+    return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000)

@@ -1,0 +1,64 @@
+"""The next version of a table, while it is being made."""
+
+from collections.abc import Callable
+from datetime import date, timedelta
+from typing import Any
+
+import pyarrow.compute as pc
+
+from inferlog.pipeline.tables.columns import FIXED, Columns
+from inferlog.pipeline.tables.delta import STEP, Part, Table
+from inferlog.pipeline.tables.parts import PartWriter, read_part
+
+DAY_MS = 86_400_000
+
+
+def day_of(time_ms: int) -> date:
+    return date(1970, 1, 1) + timedelta(days=time_ms // DAY_MS)
+
+
+def _exact_mark(path: tuple[str, ...]) -> str:
+    return "_exact/" + ".".join(path)
+
+
+class Draft:
+    def __init__(self, table: Table, marks: dict[str, int], first_day: date) -> None:
+        self.table, self.marks, self._first_day = table, marks, first_day
+        self.columns = Columns(table.schema, lambda path: bool(table.mark(_exact_mark(path))))
+        self._writer = PartWriter(table)
+        self.removed: list[Part] = []
+        self.rows, self._flushed = 0, False
+
+    def add(self, rows: Any) -> int:
+        """Returns how many are recent enough to be kept."""
+        if len(rows) and pc.min(rows["date"]).as_py() < self._first_day:
+            rows = rows.filter(pc.greater_equal(rows["date"], self._first_day))
+        self.rows += len(rows)
+        if self._writer.add(rows):
+            self._writer.flush(self.columns.schema())
+            self._flushed = True
+        return len(rows)
+
+    def rewrite(self, part: Part, keep: Callable[[Any], Any] | None = None) -> None:
+        self.removed.append(part)
+        for rows in read_part(self.table, part):
+            self.add(rows.filter(keep(rows)) if keep else rows)
+
+    def commit(self) -> None:
+        table, schema = self.table, self.columns.schema()
+        replace = self._outgrows_parts()
+        if replace:  # Delta has one type for a column in all files, so they are all written again
+            earlier, self._writer = self._writer, PartWriter(table)
+            for part in [
+                *(part for part in table.parts if part not in self.removed),
+                *earlier.finish(schema),
+            ]:
+                self.rewrite(part)
+            earlier.discard()
+        marks = self.marks | dict.fromkeys(map(_exact_mark, self.columns.exact_paths()), 1)
+        marks[STEP] = table.mark(STEP) + 1
+        table.commit(self._writer.finish(schema), self.removed, schema, marks, replace)
+
+    def _outgrows_parts(self) -> bool:
+        """Whether a column has widened that some file may hold as integers."""
+        return self.columns.widened and (self._flushed or self.table.schema != FIXED)

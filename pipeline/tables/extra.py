@@ -1,0 +1,14 @@
+"""The libraries that only tables need."""
+
+from importlib.util import find_spec
+
+from inferlog.pipeline.errors import SetupError
+
+
+def has_extra() -> bool:
+    return all(map(find_spec, ("deltalake", "duckdb", "pyarrow")))
+
+
+def require_extra() -> None:
+    if not has_extra():
+        raise SetupError("tables need more libraries: pip install 'inferlog[tables]'")

@@ -1,0 +1,82 @@
+"""Which journal segments hold logs of which model, so that a sync reads only those that are new to it.
+
+`tables/_index.json` follows from the journals alone. Any sync may overwrite it, and it may be deleted.
+"""
+
+import functools
+from collections.abc import Iterator
+from contextlib import suppress
+
+import msgspec
+
+from inferlog.pipeline.catalog.catalog import Catalog
+from inferlog.pipeline.streams import LOGS
+from inferlog.pipeline.tables.delta import TABLES
+from inferlog.schemas.journal.commit_pb2 import Commit, File
+
+_PATH = f"{TABLES}/_index.json"
+_READ_AHEAD = 64
+
+
+class _Saved(msgspec.Struct):
+    read: dict[str, int] = {}  # by journal, the number of its next segment
+    models: dict[
+        str, dict[str, tuple[int, int]]
+    ] = {}  # by journal, the first segment and the one past the last
+
+
+class Index:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog, self._saved = catalog, _Saved()
+        with suppress(msgspec.DecodeError):
+            self._saved = msgspec.json.decode(catalog.store.read(_PATH) or b"", type=_Saved)
+        self.changed = False
+        # Each model's sync asks for the same recent segments.
+        self._commits = functools.lru_cache(maxsize=2048)(self._read)
+
+    @property
+    def models(self) -> list[str]:
+        return sorted(self._saved.models)
+
+    def spans(self, model: str) -> dict[str, range]:
+        return {folder: range(*span) for folder, span in self._saved.models.get(model, {}).items()}
+
+    def update(self) -> None:
+        size = self._catalog.store.size
+
+        def unread(folder: str) -> range:
+            journal, start = self._catalog.journal_in(folder), self._saved.read.get(folder, 0)
+            if start and size(journal.path(start)) is None and size(journal.path(start - 1)) is not None:
+                return range(start, start)
+            span = journal.span()
+            return range(max(start, span.start), span.stop)
+
+        folders = [journal.folder for journal in self._catalog.required_journals()]
+        for folder, numbers in zip(folders, self._catalog.store.each(unread, folders), strict=True):
+            for number, commits in self._segments(folder, numbers):
+                for name in {
+                    file.name for commit in commits for file in commit.files if file.kind == LOGS.name
+                }:
+                    spans = self._saved.models.setdefault(name, {})
+                    spans[folder] = spans.get(folder, (number,))[0], number + 1
+                self._saved.read[folder], self.changed = number + 1, True
+
+    def save(self) -> None:
+        self._catalog.store.write(_PATH, msgspec.json.encode(self._saved))
+        self.changed = False
+
+    def files(self, model: str, folder: str, numbers: range) -> Iterator[tuple[int, int, list[File]]]:
+        """For each segment its number, its time and the model's log files."""
+        for number, commits in self._segments(folder, numbers):
+            files = [f for commit in commits for f in commit.files if (f.kind, f.name) == (LOGS.name, model)]
+            yield number, commits[-1].committed_ms if commits else 0, files
+
+    def _segments(self, folder: str, numbers: range) -> Iterator[tuple[int, list[Commit]]]:
+        for start in range(0, len(numbers), _READ_AHEAD):
+            some = numbers[start : start + _READ_AHEAD]
+            yield from zip(
+                some, self._catalog.store.each(lambda n: self._commits(folder, n), some), strict=True
+            )
+
+    def _read(self, folder: str, number: int) -> list[Commit]:
+        return self._catalog.journal_in(folder).commits(number)

@@ -1,0 +1,83 @@
+"""One committed log file as Arrow tables, by the fast path wherever that will do."""
+
+import io
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from inferlog.pipeline.store.compression import decompressed
+from inferlog.pipeline.store.layout import file_origin
+from inferlog.pipeline.tables.columns import FIXED, Columns
+from inferlog.pipeline.tables.fast_rows import Unusual, fast_rows
+from inferlog.pipeline.tables.rows import MAX_CELLS, typed_rows
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.files.line_notes import read_notes
+from inferlog.schemas.files.log_line import LineReader, Row, decode_line
+from inferlog.schemas.journal.commit_pb2 import File
+
+_BLOCK_BYTES, _PIECE_BYTES = 8 * 2**20, 2**18
+
+
+def line_reader(file: File, known_outputs: Collection[str] = ()) -> LineReader:
+    topic, partition, offset = (file_origin(file.path) or ("", 0, 0))[:3]
+    times = range(file.min_time_ms, file.max_time_ms + 1)
+    return LineReader(f"{topic}/{partition}/{offset}+", times, known_outputs)
+
+
+def _blocks(content: io.BufferedIOBase, size: int) -> Iterator[bytes]:
+    while block := content.read(size):
+        yield block if block.endswith(b"\n") else block + content.readline()
+
+
+class LogFile:
+    def __init__(self, file: File, url: str, columns: Columns, fast: bool = True) -> None:
+        self._file, self._url, self._columns = file, url, columns
+        self._fast = fast and not file.line_notes
+        self._notes = read_notes(file.line_notes)
+        self.reader = line_reader(file, columns.roots["outputs"].members)
+        self._line = 0
+
+    def tables(self, data: bytes) -> Iterator[Any]:
+        with decompressed(io.BytesIO(data), self._url) as content:
+            for block in _blocks(content, _BLOCK_BYTES):
+                yield from map(self._complete, self._typed(block))
+
+    def _typed(self, block: bytes) -> Iterator[Any]:
+        count = block.count(b"\n")
+        if self._fast and count * self._columns.count <= 4 * MAX_CELLS:
+            try:
+                reader = self.reader
+                table = fast_rows(block, self._line, self._columns, reader.id_prefix, reader.times)
+            except Unusual:
+                pass
+            else:
+                self._line += count
+                yield table
+                return
+        pieces = list(_blocks(io.BytesIO(block), _PIECE_BYTES))
+        if len(pieces) > 1:  # what the first teaches may be all that the others need
+            for piece in pieces:
+                yield from self._typed(piece)
+        else:
+            yield from typed_rows(list(self._rows(block)), self._columns)
+
+    def _rows(self, block: bytes) -> Iterator[tuple[int, Row]]:
+        for line in block.split(b"\n")[:-1]:
+            try:
+                rows = self.reader.rows(decode_line(line), self._line, next(self._notes))
+            except (msgspec.DecodeError, KeyError):
+                raise DataError(f"{self._url}: line {self._line + 1} is not a log line") from None
+            yield from ((self._line, row) for row in rows)
+            self._line += 1
+
+    def _complete(self, table: Any) -> Any:
+        derived = {
+            "date": table["time"].cast(pa.timestamp("us")).cast(FIXED.field("date").type),
+            "model": pa.repeat(self._file.name, len(table)),
+            "weight": pc.divide(100.0, table["sample_pct"].fill_null(100.0)),
+            "file": pa.repeat(self._file.path, len(table)),
+        }
+        return pa.table({name: table[name] for name in table.column_names} | derived)

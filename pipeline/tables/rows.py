@@ -1,0 +1,92 @@
+"""From the lines of a log file to typed rows. This is the plain version, which takes any line."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from inferlog.pipeline.tables.columns import FIXED, GROWING, SCALARS, Columns, key_of
+from inferlog.schemas.files.log_line import Row, decode_line
+
+_DERIVED = ("date", "model", "weight", "rescued", "file", "line")
+_KINDS = {
+    field.name: kind
+    for field in FIXED
+    for kind, arrow in SCALARS.items()
+    if field.type == arrow and field.name not in _DERIVED
+}
+_encode = msgspec.json.Encoder(decimal_format="number").encode
+# Rows times columns: a table of many sparse columns takes far more memory than its lines.
+MAX_CELLS = 2**22
+
+
+def typed_rows(numbered: list[tuple[int, Row]], columns: Columns) -> Iterator[Any]:
+    """Arrow tables of the rows, each of which comes with the number of its line."""
+    fitted = [_fit(row, columns) for _, row in numbered]
+    for (_, row), (_, rest) in zip(numbered, fitted, strict=True):
+        failed = row.get("error") is not None or (type(s := row.get("http_status")) is int and s >= 400)
+        if rest and not failed:
+            for name in GROWING:
+                columns.learn(columns.roots[name], rest.get(name))
+    rows = []
+    for (line, row), (typed, rest) in zip(numbered, fitted, strict=True):
+        if rest:
+            typed, rest = _fit(row, columns)
+        if rest := _without_nulls(rest):
+            typed["rescued"] = _encode(rest).decode()
+        typed["line"] = line
+        rows.append(typed)
+    schema = columns.schema()
+    size = MAX_CELLS // (len(FIXED) + columns.count)
+    for start in range(0, len(rows), size):
+        yield pa.Table.from_struct_array(pa.array(rows[start : start + size], pa.struct(schema)))
+
+
+def _fit(row: Row, columns: Columns) -> tuple[Row, Row]:
+    typed, rest = {"time": row["time"]}, {}
+    for key, value in row.items():
+        kind = type(value)
+        if kind is _KINDS.get(key) and (kind is not int or -(2**63) <= value < 2**63):
+            typed[key] = value
+        elif kind is dict and key in columns.roots:
+            typed[key], inner = columns.roots[key].split(value)
+            if inner:
+                rest[key] = inner
+        elif key in ("id", "model_version") and kind in (int, float):
+            typed[key] = str(value)
+        elif key == "sample_pct" and kind is int:
+            typed[key] = float(value)
+        elif key not in ("time", "model"):
+            rest[key] = value
+    return typed, rest
+
+
+def _without_nulls(members: Row) -> Row:
+    """A column that is not there reads as null anyway."""
+    kept = {}
+    for key, value in members.items():
+        if type(value) is dict and value:
+            value = _without_nulls(value) or None
+        if value is not None:
+            kept[key] = value
+    return kept
+
+
+def as_logged(row: Row, schema: Any) -> Row:
+    """A table's row with the callers' keys again, and with what was rescued back in its place."""
+
+    def keyed(value: Any, arrow: Any) -> Any:
+        if type(value) is dict:
+            found = ((key_of(field), value.get(field.name), field.type) for field in arrow)
+            return {key: keyed(member, inner) for key, member, inner in found if member is not None}
+        return [keyed(item, arrow.value_type) for item in value] if type(value) is list else value
+
+    def merged(typed: Any, rest: Any) -> Any:
+        if type(typed) is not dict or type(rest) is not dict:
+            return rest
+        return typed | {key: merged(typed.get(key), value) for key, value in rest.items()}
+
+    logged: Row = keyed(row, schema)
+    rescued = decode_line(logged.pop("rescued", "{}").encode())
+    return dict(merged(logged, rescued))

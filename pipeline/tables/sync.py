@@ -1,0 +1,230 @@
+"""Brings tables up to the journals. Any number of syncs may run at once, and be killed at any point.
+
+Each commit to a table names the journal segments and the rewrites that it covers, and is refused if another
+came first.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from inferlog.pipeline.catalog.catalog import Catalog
+from inferlog.pipeline.catalog.rewrites import REWRITES, Rewrite
+from inferlog.pipeline.store.settings import StorageSettings
+from inferlog.pipeline.store.store import StoreError
+from inferlog.pipeline.streams import LOGS
+from inferlog.pipeline.tables.delta import FIRST_DAY, KEEP_DAYS, Table
+from inferlog.pipeline.tables.draft import DAY_MS, Draft, day_of
+from inferlog.pipeline.tables.index import Index
+from inferlog.pipeline.tables.log_file import LogFile
+from inferlog.pipeline.tables.parts import read_part
+from inferlog.pipeline.tables.upkeep import parts_to_merge, sweep
+from inferlog.schemas.journal.commit_pb2 import File
+
+_STEP_ROWS = 4_000_000
+_AHEAD_FILES, _AHEAD_BYTES = 64, 32 * 2**20
+
+
+class ReadOnly(StoreError):
+    """The store takes no writes from us."""
+
+
+@dataclass
+class Synced:
+    table: Table
+    added: int = 0
+
+
+def touches(rewrite: Rewrite, model: str) -> bool:
+    # A file that no commit names any more has no known model.
+    logs = (file for file in rewrite.files if file.kind == LOGS.name)
+    return model in rewrite.table_rows or any(file.name in (model, "") for file in logs)
+
+
+@dataclass
+class Sync:
+    catalog: Catalog
+    settings: StorageSettings
+    index: Index
+    warn: Callable[[str], None]
+    advance: Callable[[int], None] = lambda rows: None
+    keep_days: int | None = None  # None leaves each table as it is set, and 0 keeps all
+    clock: Callable[[], float] = time.time
+
+    def run(self, model: str, catch_up: bool = True) -> Synced:
+        """Without `catch_up`, only erasures are applied."""
+        table = Table.open(self.catalog.store, self.settings, model)
+        if table is None:
+            self._check_writable()
+            table = self._open(model)
+        synced, version = Synced(table), table.version
+        steps = [self._erase, self._expire, self._append, self._merge] if catch_up else [self._erase]
+        while True:
+            table = synced.table
+            try:
+                # Only now that the table is open: an erasure that ends later will find it, and refuse us.
+                self.catalog.rewrites.refresh()
+                if not any(step(synced) for step in steps):
+                    break
+                synced.table = self._open(model)
+            except OSError:  # our commit was refused, or an erasure has deleted a part that we were reading
+                synced.table = self._open(model)
+                if synced.table.version == table.version:
+                    raise
+                # They may hold rows that have been erased since. A commit whose reply was lost keeps its own.
+                sweep(synced.table, table.drafted)
+        if table.version != version:
+            sweep(table, table.outdated_files())
+        return synced
+
+    def unread(self, table: Table) -> dict[str, range]:
+        spans = self.index.spans(table.model).items()
+        behind = {folder: range(max(table.mark(folder), span.start), span.stop) for folder, span in spans}
+        return {folder: numbers for folder, numbers in behind.items() if numbers}
+
+    def unapplied(self, table: Table) -> list[Rewrite]:
+        done = self.catalog.rewrites.done
+        return [one for one in done[table.mark(REWRITES) :] if touches(one, table.model)] if done else []
+
+    def _open(self, model: str) -> Table:
+        table = Table.open(self.catalog.store, self.settings, model, create=True)
+        assert table
+        return table
+
+    def _check_writable(self) -> None:
+        """Before the work, which could take minutes."""
+        try:
+            self.index.save()
+        except StoreError as error:
+            raise ReadOnly(str(error)) from error
+
+    def _draft(self, table: Table) -> Draft:
+        self._check_writable()
+        # All marks are in every commit, so that reading one needs only the log's last entry.
+        names = [*self.index.spans(table.model), REWRITES, KEEP_DAYS, FIRST_DAY]
+        return Draft(
+            table, {name: table.mark(name) for name in names}, day_of(table.mark(FIRST_DAY) * DAY_MS)
+        )
+
+    def _erase(self, synced: Synced) -> bool:
+        """Take the rows of rewritten files anew. It commits even without any, to refuse other syncs."""
+        table, done = synced.table, len(self.catalog.rewrites.done)
+        if not (rewrites := self.unapplied(table)):
+            return False
+        draft = self._draft(table)
+        draft.marks[REWRITES] = done
+        files = {f.path: f.file() for one in rewrites for f in one.files if f.kind == LOGS.name}
+        lone = [item for one in rewrites for item in one.table_rows.get(table.model, {}).items()]
+        places = pa.array([f"{path}:{line}:{row}" for path, rows in lone for line, row in rows], pa.string())
+        paths = pa.array(files, pa.string())
+
+        def keep(rows: Any) -> Any:
+            gone = pc.is_in(rows["file"], paths)
+            if lone:
+                numbers = (rows[name].cast(pa.string()) for name in ("line", "row"))
+                gone = pc.or_(
+                    gone, pc.is_in(pc.binary_join_element_wise(rows["file"], *numbers, ":"), places)
+                )
+            return pc.invert(gone)
+
+        days = [(day_of(file.min_time_ms), day_of(file.max_time_ms)) for file in files.values()]
+        held = set()
+        for part in table.parts:
+            if lone or any(first <= part.day <= last for first, last in days):
+                rows = pa.concat_tables(read_part(table, part, ["file", "line", "row"]))
+                if found := pc.unique(rows["file"].filter(pc.invert(keep(rows)))).to_pylist():
+                    held.update(found)
+                    draft.rewrite(part, keep)
+        self._take(draft, [file for path, file in files.items() if path in held])
+        draft.commit()
+        after = self._open(table.model)
+        sweep(after, self.catalog.store.files(after.folder))
+        return True
+
+    def _expire(self, synced: Synced) -> bool:
+        table = synced.table
+        keep = table.mark(KEEP_DAYS) if self.keep_days is None else self.keep_days
+        wanted = int(self.clock() * 1000) // DAY_MS - keep + 1 if keep else 0
+        if keep == table.mark(KEEP_DAYS) and (not keep or wanted <= table.mark(FIRST_DAY)):
+            return False
+        draft = self._draft(table)
+        if wanted < table.mark(FIRST_DAY):
+            self.warn(
+                f"The days that {table.url} has dropped come back only if you delete it and sync again."
+            )
+        first = max(wanted, table.mark(FIRST_DAY))
+        draft.marks |= {KEEP_DAYS: keep, FIRST_DAY: first}
+        draft.removed = [part for part in table.parts if part.day < day_of(first * DAY_MS)]
+        draft.commit()
+        return True
+
+    def _append(self, synced: Synced) -> bool:
+        table = synced.table
+        if not (unread := self.unread(table)):
+            return False
+        draft, first_ms = self._draft(table), table.mark(FIRST_DAY) * DAY_MS
+        waiting: list[File] = []
+        lines = 0
+        for folder, number, files in self._segments(table.model, unread):
+            recent = [file for file in files if file.max_time_ms >= first_ms]
+            waiting += recent
+            draft.marks[folder] = number + 1
+            if (lines := lines + sum(file.rows for file in recent)) >= _STEP_ROWS:
+                break
+        self._take(draft, waiting)
+        added = draft.rows
+        draft.commit()
+        synced.added += added
+        return True
+
+    def _segments(self, model: str, unread: dict[str, range]) -> Iterator[tuple[str, int, list[File]]]:
+        for folder, numbers in unread.items():
+            yield from (
+                (folder, number, files) for number, _, files in self.index.files(model, folder, numbers)
+            )
+
+    def _merge(self, synced: Synced) -> bool:
+        if not (parts := parts_to_merge(synced.table.parts, day_of(int(self.clock() * 1000)))):
+            return False
+        draft = self._draft(synced.table)
+        for part in parts:
+            draft.rewrite(part)
+        draft.commit()
+        return True
+
+    def _take(self, draft: Draft, files: list[File]) -> None:
+        store, missing, unsure = self.catalog.store, [], 0
+        for some in _few_at_a_time(files):
+            for file, found in zip(some, store.each(self.catalog.content, some), strict=True):
+                if found is None:
+                    missing.append(file)
+                    continue
+                found[0].name = draft.table.model
+                log_file = LogFile(found[0], store.url(file.path), draft.columns)
+                for rows in log_file.tables(found[1]):
+                    self.advance(draft.add(rows))
+                unsure += log_file.reader.unsure
+        if missing:
+            self.warn(
+                f"{len(missing):,} committed log files are no longer there, so the table lacks their "
+                f"{sum(file.rows for file in missing):,} lines. One is {store.url(missing[0].path)}."
+            )
+        if unsure:
+            self.warn(
+                f"{unsure:,} lines of {draft.table.model!r} are from release 0.1 and have the caller's "
+                "own `timestamp`. Their time is a guess, and their outputs may be under `request`."
+            )
+
+
+def _few_at_a_time(files: list[File]) -> Iterator[list[File]]:
+    some: list[File] = []
+    for file in files:
+        some.append(file)
+        if len(some) >= _AHEAD_FILES or sum(one.bytes for one in some) >= _AHEAD_BYTES:
+            yield some
+            some = []
+    yield some

@@ -1,0 +1,61 @@
+"""Stores as a worker writes them, without Kafka."""
+
+import json
+from collections import Counter
+from types import SimpleNamespace
+
+from typer.testing import CliRunner
+
+from inferlog.agents.logs.events import EventShaper
+from inferlog.pipeline.cli.main import app
+from inferlog.pipeline.settings import Settings
+from inferlog.pipeline.sink.buffer import Buffer
+from inferlog.pipeline.sink.writer import Writer
+from inferlog.pipeline.store.store import open_store
+from inferlog.pipeline.tables.tables import Tables
+
+NOON = 1_769_860_800_000  # of 2026-01-31
+DAY = 86_400_000
+
+
+def event(request, outputs=None, model="m", **more):
+    return {"model": model, "time_ms": NOON, "request": request, "outputs": outputs or {"y": 0.5}} | more
+
+
+class Logs:
+    def __init__(self, url, **settings):
+        self.url, self.settings = str(url), Settings(**settings)
+        self.store = open_store(url, self.settings.storage)
+        self.warnings, self._offsets = [], Counter()
+
+    def commit(self, events, partition=0, agent=None, topic="events"):
+        """As one segment of the partition's journal."""
+        source, start = self.settings.source(topic, partition), self._offsets[topic, partition]
+        values = [one if isinstance(one, bytes) else json.dumps(one).encode() for one in events]
+        records = [
+            SimpleNamespace(offset=offset, timestamp=NOON, key=None, value=value, headers=[])
+            for offset, value in enumerate(values, start)
+        ]
+        self._offsets[topic, partition] += len(records)
+        buffer = Buffer(source, start, self.settings)
+        agent = agent or EventShaper(self.settings.models, self.settings.read_hmac_key())
+        while records:
+            records = records[agent.process(records, buffer) :]
+        buffer.advance(start + len(values), len(values))
+        writer = Writer(self.store, source, lambda step, *args: step(*args))
+        writer.recover()
+        writer.commit(*buffer.close())
+        return self
+
+    def tables(self, store=None):
+        return Tables(store or self.store, self.settings.storage, self.warnings.append)
+
+    def sql(self, text, model="m", **options):
+        tables = self.tables()
+        tables.calls(model, view="m", **options)
+        return tables.db.sql(text).fetchall()
+
+    def run(self, command, *arguments, **options):
+        return CliRunner().invoke(
+            app, [*command.split(), self.url, *arguments], catch_exceptions=False, **options
+        )

@@ -1,0 +1,100 @@
+import io
+import json
+
+import pandas
+import polars
+import pytest
+
+import inferlog
+from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.store.store import StoreError
+from inferlog.pipeline.tables import extra
+from tests.pipeline.tables.stores import DAY, NOON, Logs, event
+
+
+@pytest.fixture
+def logs(tmp_path):
+    events = [event({"zip": f"0123{n}"}, time_ms=NOON + n * DAY, sample_pct=25) for n in range(3)]
+    return Logs(tmp_path / "store").commit([*events, event({}, model="other")])
+
+
+def test_every_format(logs, tmp_path):
+    sql = "SELECT request.zip, weight, time FROM m ORDER BY time LIMIT 1; -- the first"
+    assert "01230" in logs.run("query", sql).stdout
+    assert (
+        logs.run("query", sql, "--format", "csv").stdout
+        == "zip,weight,time\n01230,4.0,2026-01-31 12:00:00+00\n"
+    )
+    assert json.loads(logs.run("query", sql, "--format", "jsonl").stdout)["zip"] == "01230"
+    data = logs.run("query", sql, "--format", "parquet").stdout_bytes
+    logs.run("query", sql, "-o", f"{tmp_path}/it's.parquet")
+    assert polars.read_parquet(io.BytesIO(data)).equals(polars.read_parquet(tmp_path / "it's.parquet"))
+    assert not (tmp_path / "store/tables/other").exists()
+
+
+def test_times_are_those_of_the_calls(logs):
+    def zips(*times):
+        return logs.run(
+            "query", "SELECT request.zip FROM m ORDER BY 1", "--format", "csv", *times
+        ).stdout.split()[1:]
+
+    assert zips("--since", "2026-02-01T12:00", "--until", "2026-02-02T12:00") == ["01231"]
+    assert zips("--until", "2026-01-01") == []
+
+
+def test_results_for_pandas_and_polars(logs):
+    db = inferlog.connect(logs.url, since="2026-02-01")
+    assert db.sql("SHOW TABLES").fetchall() == [("m",), ("other",)]
+    result = db.sql("SELECT request.zip, time FROM m ORDER BY time")
+    assert result.pl()["zip"].to_list() == result.df()["zip"].tolist() == ["01231", "01232"]
+    assert result.df()["time"][0] == pandas.Timestamp("2026-02-01T12:00Z")
+
+
+@pytest.mark.parametrize("name", ['x"; DROP VIEW m; --', "it's", "../up", "%2F", "a b*", "模型", "date=1"])
+def test_names_stay_text(tmp_path, name):
+    logs = Logs(tmp_path / "store").commit([event({name: name}, model=name)])
+    sql = 'SELECT model, request.* FROM "{}"'.format(name.replace('"', '""'))
+    assert list(json.loads(logs.run("query", sql, "--format", "jsonl").stdout).values()) == [name, name]
+    assert [path.name for path in tmp_path.iterdir()] == ["store"]
+
+
+def test_models_that_differ_in_case_are_not_mixed_up(tmp_path):
+    logs = Logs(tmp_path).commit([event({}, model="ctr"), event({}, model="CTR")])
+    with pytest.raises(SetupError, match="does not exist"):
+        logs.run("query", "FROM ctr")
+    assert (
+        logs.run("query", "SELECT model FROM ctr", "--model", "CTR", "--format", "csv").stdout
+        == "model\nCTR\n"
+    )
+
+
+def test_without_write_access_it_says_how_far_the_table_is_behind(logs, monkeypatch):
+    def refuse(*_):
+        raise StoreError("can't write: Access Denied")
+
+    logs.sql("SELECT 1")
+    logs.commit([event({}), event({})])
+    monkeypatch.setattr(logs.store, "write", refuse)
+    assert logs.sql("SELECT count(*) FROM m") == [(3,)]
+    assert "is 2 log lines behind" in logs.warnings[0] and "Access Denied" in logs.warnings[0]
+    with pytest.raises(SetupError, match="no table yet"):
+        logs.sql("SELECT 1", "other")
+
+
+def test_mistakes_get_a_message(logs, tmp_path, monkeypatch):
+    with pytest.raises(SetupError, match="no logs of 'nope'; it has 'm', 'other'"):
+        logs.run("table sync", "--model", "nope")
+    with pytest.raises(SetupError, match="syntax error"):
+        logs.run("query", "SELEC 1 FROM m")
+    with pytest.raises(SetupError, match="has no journal"):
+        inferlog.connect(tmp_path / "nothing")
+    monkeypatch.setattr(extra, "find_spec", lambda name: None)
+    with pytest.raises(SetupError, match=r"pip install 'inferlog\[tables\]'"):
+        logs.run("query", "FROM m")
+
+
+def test_a_spreadsheet_gets_no_formula(tmp_path):
+    texts = ["=1+1", "@SUM(A1)", "-cmd|x", "-1.5", "+49 (30) 1234"]
+    logs = Logs(tmp_path).commit([event({"t": text}) for text in texts])
+    lines = logs.run("query", "SELECT request.t FROM m ORDER BY line", "--format", "csv").stdout.splitlines()
+    assert lines[1:] == [f"'{text}" for text in texts[:3]] + texts[3:]
