@@ -33,8 +33,10 @@ def encode_features(features: Features, value_type: ValueType) -> Encoded:
     if features.values is None:
         raise DataError("features as an object need `values` or `base64`")
     values = _flat(features.values)
-    if features.indices is not None:
-        return _sparse(features, _integers(features.indices), values, value_type)
+    if features.indices is not None and features.keys not in (None, features.indices):
+        raise DataError("`keys` is another name for `indices`, and the two differ")
+    if (indices := features.keys if features.indices is None else features.indices) is not None:
+        return _sparse(features, _integers(indices), values, value_type)
     if features.format is not None or features.indptr is not None:
         raise DataError("a sparse matrix needs `indices`")
     return _shaped(features, values, value_type)
@@ -93,7 +95,8 @@ def _dense(array: Array, value_type: ValueType) -> Encoded:
 def _shaped(features: Structured, values: list[float] | Array, value_type: ValueType) -> Encoded:
     size = dense_size(features.shape)
     if len(values) != size:
-        raise DataError(f"the shape needs {size} values, found {len(values)}")
+        hint = "; sparse features need `indices`" if len(values) < size else ""
+        raise DataError(f"the shape needs {size} values, found {len(values)}{hint}")
     if features.order == "F":
         values = np.asarray(values).reshape(features.shape, order="F").ravel()
     elif features.order != "C":

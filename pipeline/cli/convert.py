@@ -1,6 +1,7 @@
 """Commands on files: send, shape, encode, cat and journal."""
 
 import sys
+from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Annotated, Literal
 
@@ -8,33 +9,45 @@ import msgspec
 import typer
 
 from inferlog.pipeline.catalog.catalog import Catalog
-from inferlog.pipeline.cli.options import BrokerAddress, Config, InputFile
+from inferlog.pipeline.cli.options import BrokerAddress, Config, InputFile, check_name
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.local.offline import run_offline
 from inferlog.pipeline.observe.progress import console
 from inferlog.pipeline.settings import load_settings
 from inferlog.pipeline.store.lines import read_lines
-from inferlog.pipeline.store.output import open_output
+from inferlog.pipeline.store.output import check_apart, open_output
 from inferlog.pipeline.store.store import open_store
 from inferlog.pipeline.streams import STREAMS
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal import tfrecord
 from inferlog.schemas.journal.commit import as_dict, decode_segment
 
+DatasetName = Annotated[
+    str | None,
+    typer.Option("--dataset", metavar="NAME", callback=check_name, help="For examples that name no dataset."),
+]
+
 
 def send(
     kind: Annotated[Literal["events", "examples"], typer.Argument(metavar="events|examples")],
     file: InputFile,
+    dataset: DatasetName = None,
     broker: BrokerAddress = None,
     config: Config = None,
 ) -> None:
-    """Send each line of a JSONL file to Kafka, unchanged."""
+    """Send each line of a JSONL file to Kafka, unchanged, or a shard's records as examples."""
     from inferlog.pipeline.kafka.send import Message, send_all
+    from inferlog.pipeline.training.example_input import read_examples
 
     settings = load_settings(config, broker=broker)
     topic = settings.of(next(s.name for s in STREAMS.values() if s.messages == kind)).topics[0]
-    lines = read_lines(file, settings.storage)
-    sent = send_all(settings, topic, (Message(f"line {number}", line) for number, line in lines))
+    if kind == "examples":
+        values = read_examples(file, settings.storage, dataset, settings.datasets)
+    elif dataset is None:
+        values = ((f"line {number}", line) for number, line in read_lines(file, settings.storage))
+    else:
+        raise typer.BadParameter("only examples have a dataset", param_hint="--dataset")
+    sent = send_all(settings, topic, (Message(label, value) for label, value in values))
     print(f"Sent {sent:,} {kind} to {topic}.")
 
 
@@ -51,15 +64,30 @@ def shape(file: InputFile, config: Config = None) -> None:
 def encode(
     file: InputFile,
     output: Annotated[str, typer.Option("--output", "-o", metavar="SHARD", help="A path, a URL, or -.")],
+    dataset: DatasetName = None,
     config: Config = None,
 ) -> None:
     """Write a file of examples as one shard, leaving out those that are rejected. Needs no broker."""
     from inferlog.agents.training.examples import ExampleEncoder
+    from inferlog.pipeline.training.example_input import in_dataset
 
     settings = load_settings(config)
-    lines = read_lines(file, settings.storage)
+    check_apart([output], [file], settings.storage)
+    count, unnamed = 0, False
+
+    def lines() -> Iterator[tuple[int, bytes]]:
+        nonlocal count, unnamed
+        for number, line in in_dataset(read_lines(file, settings.storage), dataset):
+            count, unnamed = count + 1, b'"dataset"' not in line
+            yield number, line
+
     with nullcontext(sys.stdout.buffer) if output == "-" else open_output(output, settings.storage) as shard:
-        rejected = run_offline(ExampleEncoder(settings.datasets), lines, shard, console.print)
+        rejected = run_offline(ExampleEncoder(settings.datasets), lines(), shard, console.print)
+        if rejected == count:
+            raise DataError(
+                f"{f'all {count} rejected' if count else 'no examples'}, so {output} was left alone"
+                + ("; --dataset names the dataset of lines that have none" if unnamed else "")
+            )
     if rejected:
         raise DataError(f"{rejected} rejected; the other examples were written")
 

@@ -10,10 +10,12 @@ import typer
 
 from inferlog.pipeline.cli import audit, convert, run, status, tables, training
 from inferlog.pipeline.cli.failures import EXPECTED, exit_status
+from inferlog.pipeline.cli.help import Commands
 from inferlog.pipeline.observe.logs import quiet_libraries
 from inferlog.pipeline.observe.progress import console
 
 app = typer.Typer(
+    cls=Commands,
     help="Inference events and training examples from Kafka to object storage, exactly once.",
     no_args_is_help=True,
     add_completion=False,

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from inferlog.schemas.limits import MAX_TIME_MS
+from inferlog.schemas.limits import MAX_NAME_BYTES, MAX_TIME_MS
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _TIME_HELP = "ISO 8601 (UTC unless it says otherwise), or an age such as 30m, 12h or 7d."
@@ -25,6 +25,12 @@ def parse_time(text: str) -> int:
     return int(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000)
 
 
+def check_name(text: str | None) -> str | None:
+    if text is not None and not (text.isprintable() and 0 < len(text.encode()) <= MAX_NAME_BYTES):
+        raise typer.BadParameter(f"expected 1 to {MAX_NAME_BYTES} bytes of printable text")
+    return text
+
+
 def time_range(since: int | None, until: int | None) -> range:
     if since is not None and until is not None and since >= until:
         raise typer.BadParameter("--since must be before --until")
@@ -32,7 +38,8 @@ def time_range(since: int | None, until: int | None) -> range:
 
 
 Config = Annotated[
-    Path | None, typer.Option("--config", envvar="INFERLOG_CONFIG", help="A TOML settings file.")
+    Path | None,
+    typer.Option("--config", metavar="FILE", envvar="INFERLOG_CONFIG", help="A TOML settings file."),
 ]
 BrokerAddress = Annotated[
     str | None,

@@ -11,14 +11,21 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from inferlog.pipeline.cli.options import BrokerAddress, Config, Since, StoreUrl, Until, time_range
+from inferlog.pipeline.cli.options import (
+    BrokerAddress,
+    Config,
+    Since,
+    StoreUrl,
+    Until,
+    check_name,
+    time_range,
+)
 from inferlog.pipeline.observe.progress import console, progress
 from inferlog.pipeline.settings import load_settings
-from inferlog.pipeline.store.output import open_output
+from inferlog.pipeline.store.output import check_apart, open_output
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import open_store
 from inferlog.schemas.files.idx import IdxType
-from inferlog.schemas.limits import MAX_NAME_BYTES
 from inferlog.schemas.tensor import ValueType
 
 if TYPE_CHECKING:
@@ -27,12 +34,6 @@ if TYPE_CHECKING:
 idx = typer.Typer(
     help="IDX files, the format of MNIST: to a shard, to Kafka, and back.", no_args_is_help=True
 )
-
-
-def _name(text: str | None) -> str | None:
-    if text is not None and not (text.isprintable() and 0 < len(text.encode()) <= MAX_NAME_BYTES):
-        raise typer.BadParameter(f"expected 1 to {MAX_NAME_BYTES} bytes of printable text")
-    return text
 
 
 def _size(text: str) -> int:
@@ -56,7 +57,8 @@ def manifest(
     store: StoreUrl,
     dataset: Annotated[str, typer.Argument(metavar="DATASET")],
     name: Annotated[
-        str | None, typer.Option(callback=_name, help="The snapshot's name; the time unless set.")
+        str | None,
+        typer.Option(metavar="NAME", callback=check_name, help="The snapshot's name; the time unless set."),
     ] = None,
     since: Since = None,
     until: Until = None,
@@ -83,8 +85,10 @@ def manifest(
     print(json.dumps(snapshot.channels(frozen), indent=2))
 
 
-Features = Annotated[str, typer.Argument(metavar="FEATURES", help="Plain or gzip: a path, a URL, or -.")]
-Labels = Annotated[str | None, typer.Argument(metavar="[LABELS]", help="An IDX file with as many examples.")]
+Features = Annotated[
+    str, typer.Argument(metavar="FEATURES", help="Plain or compressed: a path, a URL, or -.")
+]
+Labels = Annotated[str | None, typer.Argument(metavar="LABELS", help="An IDX file with as many examples.")]
 Sparse = Annotated[bool, typer.Option("--sparse", help="Keep only the non-zero values.")]
 LabelColumn = Annotated[
     int | None, typer.Option(min=0, metavar="N", help="Take only this column of the labels, counted from 0.")
@@ -114,6 +118,11 @@ def _examples(
         advance = functools.partial(bar.advance, bar.add_task("Checking", total=None))
         with open_pair(features, labels, column, storage, advance) as pair:
             bar.stop()
+            if pair.labels and pair.features.header.width == 1 < pair.labels.header.width:
+                console.print(
+                    f"Warning: an example has one feature and {pair.labels.header.width} labels. "
+                    "Are the files swapped? FEATURES comes first."
+                )
             yield IdxExamples(pair, sparse, value_type)
 
 
@@ -129,6 +138,7 @@ def encode(
 ) -> None:
     """Write an IDX pair as one shard. Needs no broker."""
     storage = load_settings(config).storage
+    check_apart([output], [features, labels], storage)
     with (
         _examples(features, labels, sparse, label_column, value_type, storage) as examples,
         nullcontext(sys.stdout.buffer) if output == "-" else open_output(output, storage) as shard,
@@ -144,10 +154,11 @@ def encode(
 @idx.command()
 def send(
     features: Features,
-    dataset: Annotated[str, typer.Option(callback=_name, help="The dataset's name.")],
+    dataset: Annotated[str, typer.Option(metavar="NAME", callback=check_name, help="The dataset's name.")],
     labels: Labels = None,
     split: Annotated[
-        str | None, typer.Option(callback=_name, help="Unless set, the dataset's settings decide.")
+        str | None,
+        typer.Option(metavar="NAME", callback=check_name, help="Unless set, the dataset's settings decide."),
     ] = None,
     sparse: Sparse = False,
     label_column: LabelColumn = None,
@@ -178,7 +189,7 @@ def send(
 def export(
     sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Shards, folders or manifests.")],
     output: Annotated[
-        str, typer.Option("--output", "-o", metavar="FEATURES", help="A path or a URL; .gz gives gzip.")
+        str, typer.Option("--output", "-o", metavar="FEATURES", help="A path or a URL; .gz and .xz compress.")
     ],
     labels: Annotated[str | None, typer.Option(metavar="FILE", help="Also write the labels, here.")] = None,
     idx_type: Annotated[IdxType | None, typer.Option("--type", help="Of the features.")] = None,
@@ -194,7 +205,9 @@ def export(
         raise typer.BadParameter("--output and --labels must be two different files")
     storage = load_settings(config).storage
     features = Wanted(output, idx_type, None if shape is None else _row_shape(shape))
-    blocks = shard_blocks([shard for source in sources for shard in find_shards(source, storage)], storage)
+    shards = [shard for source in sources for shard in find_shards(source, storage)]
+    check_apart([output, labels], [*sources, *(shard.url for shard in shards)], storage)
+    blocks = shard_blocks(shards, storage)
     with progress("examples") as bar:
         advance = functools.partial(bar.advance, bar.add_task("Exporting", total=None))
         count = export_idx(blocks, features, Wanted(labels, label_type) if labels else None, storage, advance)

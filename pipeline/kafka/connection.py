@@ -1,14 +1,15 @@
 """Connects to Kafka as the settings say, and explains a failure in one message."""
 
 import asyncio
-import logging
 import ssl
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, errors
+from aiokafka.conn import collect_hosts, create_conn
 from aiokafka.helpers import create_ssl_context
+from aiokafka.protocol.metadata import MetadataRequest
 
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.kafka.wire import Wire
@@ -16,6 +17,7 @@ from inferlog.pipeline.settings import Settings
 from inferlog.schemas.limits import MAX_MESSAGE_BYTES
 
 _CONNECT_SECONDS = 15
+_DIAL_SECONDS = 5
 _CLOSE_SECONDS = 3
 
 
@@ -45,13 +47,29 @@ def client_options(settings: Settings) -> dict[str, Any]:
     return options
 
 
-class _LastError(logging.Handler):
-    """aiokafka raises only "Unable to bootstrap"; the cause, such as a wrong CA, goes to its log."""
+async def _find_cause(settings: Settings) -> tuple[Exception | None, bool]:
+    """Dial again: aiokafka raises only "Unable to bootstrap". True if an advertised address is at fault."""
+    options = client_options(settings)
+    addresses = [address[:2] for address in collect_hosts(options.pop("bootstrap_servers"))]
 
-    error: Exception | None = None
+    async def dial(host: str, port: int) -> Any:
+        async with asyncio.timeout(_DIAL_SECONDS):
+            connection = await create_conn(host, port, **options)
+            try:
+                return await connection.send(MetadataRequest([]))
+            finally:
+                connection.close()
 
-    def emit(self, record: logging.LogRecord) -> None:
-        self.error = next((item for item in record.args or () if isinstance(item, Exception)), self.error)
+    async def dial_all(addresses: list[Any]) -> list[Any]:
+        answers = await asyncio.gather(*(dial(*address) for address in addresses), return_exceptions=True)
+        # A refusal says more than silence.
+        return sorted(answers, key=lambda answer: isinstance(answer, TimeoutError))
+
+    answers = await dial_all(addresses)
+    cluster = next((answer for answer in answers if not isinstance(answer, Exception)), None)
+    if cluster:
+        answers = await dial_all([broker[1:3] for broker in cluster.brokers])
+    return next((answer for answer in answers if isinstance(answer, Exception)), None), bool(cluster)
 
 
 def _explain(error: Exception, bootstrapped: bool) -> str:
@@ -78,18 +96,15 @@ def _explain(error: Exception, bootstrapped: bool) -> str:
 
 @asynccontextmanager
 async def _connected(client: Any, settings: Settings, topics: Iterable[str]) -> AsyncIterator[Any]:
-    logger, cause = logging.getLogger("aiokafka"), _LastError(logging.WARNING)
     try:
-        logger.addHandler(cause)
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
                 await client.start()
                 found = await Wire(client).topics(list(topics))
         except (errors.KafkaError, OSError) as error:
-            problem = _explain(cause.error or error, isinstance(error, errors.NodeNotReadyError))
+            cause, bootstrapped = await _find_cause(settings)
+            problem = _explain(cause or error, bootstrapped and cause is not None)
             raise SetupError(f"can't use the Kafka broker at {settings.broker}: {problem}") from None
-        finally:
-            logger.removeHandler(cause)
         for name, topic in found.items():
             if topic.problem:
                 raise SetupError(f"the topic {name} {topic.problem} at {settings.broker}")

@@ -1,6 +1,7 @@
-"""The codecs of log files."""
+"""The codecs of log files, and of inputs."""
 
 import io
+import lzma
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO, NamedTuple, Protocol, cast
@@ -12,6 +13,7 @@ from inferlog.schemas.errors import DataError
 
 GZIP_MAGIC = b"\x1f\x8b"
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+_XZ_MAGIC = b"\xfd7zXZ\0"
 
 
 class Compressor(Protocol):
@@ -62,13 +64,14 @@ class _ZstdFrames(io.RawIOBase):
 def decompressed(stream: BinaryIO, name: str) -> Iterator[io.BufferedReader]:
     """The stream's content, whatever its codec, which is told by its first bytes."""
     content = io.BufferedReader(cast(Any, stream), 2**20)
-    head = content.peek(4)[:4]
+    head, codec = content.peek(6), None
     try:
         if head.startswith(GZIP_MAGIC):
-            yield io.BufferedReader(cast(Any, igzip.GzipFile(fileobj=content)))
-        elif head == _ZSTD_MAGIC:
-            yield io.BufferedReader(_ZstdFrames(content))
-        else:
-            yield content
-    except (EOFError, igzip.BadGzipFile, isal_zlib.error, zstandard.ZstdError) as error:  # type: ignore[misc]
-        raise DataError(f"{name}: damaged {'zstd' if head == _ZSTD_MAGIC else 'gzip'}: {error}") from None
+            codec, content = "gzip", io.BufferedReader(cast(Any, igzip.GzipFile(fileobj=content)))
+        elif head.startswith(_ZSTD_MAGIC):
+            codec, content = "zstd", io.BufferedReader(_ZstdFrames(content))
+        elif head.startswith(_XZ_MAGIC):
+            codec, content = "xz", io.BufferedReader(cast(Any, lzma.LZMAFile(content)))  # noqa: SIM115
+        yield content
+    except (EOFError, igzip.BadGzipFile, isal_zlib.error, zstandard.ZstdError, lzma.LZMAError) as error:  # type: ignore[misc]
+        raise DataError(f"{name}: damaged {codec}: {error}") from None

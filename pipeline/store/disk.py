@@ -46,7 +46,9 @@ def link(source: str, path: str) -> None:
 
 @contextmanager
 def _scratch(beside: str) -> Iterator[str]:
-    path = f"{beside}.{_PROCESS}{next(_numbers)}.tmp"
+    folder, name = os.path.split(beside)
+    # A name has 255 bytes at most, and `beside` may use them all.
+    path = f"{folder}/{name[:200]}.{_PROCESS}{next(_numbers)}.tmp"
     try:
         yield path
     except BaseException:

@@ -2,12 +2,20 @@
 
 import io
 import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from email.utils import parsedate_to_datetime
 from typing import Any, BinaryIO, cast
 
+from fsspec.implementations.local import LocalFileSystem
+
+from inferlog.pipeline.store.compression import decompressed
 from inferlog.pipeline.store.settings import StorageSettings
-from inferlog.pipeline.store.store import StoreError, locate
+from inferlog.pipeline.store.store import StoreError, absolute_url, locate
 from inferlog.schemas.files.snapshot import iso_time
+
+Tap = Callable[[memoryview], None]
 
 
 def without_secrets(text: str) -> str:
@@ -15,13 +23,26 @@ def without_secrets(text: str) -> str:
     return re.sub(r"(https?://[^?\s]*)\?\S*", r"\1", re.sub(r"(?<=://)[^/@:]*:[^/]*@", "", text))
 
 
-def open_source(url: str, storage: StorageSettings) -> BinaryIO:
-    fs, path = locate(url, storage)
+@contextmanager
+def open_input(url: str, storage: StorageSettings, tap: Tap | None = None) -> Iterator[io.BufferedReader]:
+    """A path, a URL or `-` for standard input, decompressed. `tap` sees the bytes as they are fetched."""
     name = without_secrets(url)
-    # Not every web server can send a range; 0 asks fsspec for the body as a stream.
-    block_size = 0 if "http" in fs.protocol else 2**24
+    with (
+        _Fetching(_open(url, storage, name), name, tap) as stream,
+        decompressed(cast(BinaryIO, stream), name) as content,
+    ):
+        yield content
+
+
+def _open(url: str, storage: StorageSettings, name: str) -> Any:
+    fs, path = locate(url, storage)
     try:
-        return cast(BinaryIO, _Source(fs.open(path, "rb", block_size=block_size), name))
+        if url == "-":
+            return io.FileIO(0, closefd=False)
+        if isinstance(fs, LocalFileSystem):  # whose own files must be seekable, which a named pipe is not
+            return io.FileIO(path)
+        # Not every web server can send a range; 0 asks fsspec for the body as a stream.
+        return fs.open(path, "rb", block_size=0 if "http" in fs.protocol else 2**24)
     except FileNotFoundError as error:
         # fsspec reports every failed web request so.
         cause = error.__cause__ if "http" in fs.protocol else None
@@ -34,6 +55,8 @@ def open_source(url: str, storage: StorageSettings) -> BinaryIO:
 
 def describe(url: str, storage: StorageSettings) -> tuple[str, str | None]:
     """The absolute URL, and the time of the last change where the file system has one."""
+    if url == "-":
+        return url, None
     fs, path = locate(url, storage)
     try:
         is_web = "http" in fs.protocol
@@ -41,17 +64,20 @@ def describe(url: str, storage: StorageSettings) -> tuple[str, str | None]:
         modified = iso_time(time)
     except (NotImplementedError, ValueError, FileNotFoundError):  # a web link may work only once
         modified = None
-    return without_secrets(url if "::" in url else fs.unstrip_protocol(path)), modified
+    return without_secrets(url if "::" in url else absolute_url(url, fs, path)), modified
 
 
-class _Source(io.RawIOBase):
-    def __init__(self, file: Any, name: str) -> None:
-        self._file, self._name, self._position = file, name, 0
+class _Fetching(io.RawIOBase):
+    def __init__(self, file: Any, name: str, tap: Tap | None) -> None:
+        self._file, self._name, self._tap, self._position = file, name, tap, 0
+        self._is_pipe = isinstance(file, io.FileIO) and not file.seekable()
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, into: Any) -> int:
+        if self._is_pipe:  # let out what was printed, before waiting for more
+            sys.stdout.flush()
         try:
             count: int = self._file.readinto(into)
         except Exception as error:  # each backend has exceptions of its own
@@ -60,6 +86,8 @@ class _Source(io.RawIOBase):
             )
             raise StoreError(without_secrets(message)) from None
         self._position += count
+        if self._tap:
+            self._tap(memoryview(into)[:count])
         return count
 
     def close(self) -> None:

@@ -4,15 +4,16 @@ import os
 import stat
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from fsspec.implementations.local import LocalFileSystem
 
+from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.store.settings import StorageSettings
-from inferlog.pipeline.store.store import StoreError, locate
+from inferlog.pipeline.store.store import StoreError, absolute_url, locate
 
 
 @contextmanager
@@ -43,3 +44,20 @@ def open_output(url: str | os.PathLike[str], storage: StorageSettings) -> Iterat
         scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def check_apart(
+    outputs: Iterable[str | None], inputs: Iterable[str | None], storage: StorageSettings
+) -> None:
+    """A slip on the command line must not replace what was to be read."""
+
+    def place(url: str) -> str:
+        fs, path = locate(url, storage)
+        return os.path.realpath(path) if isinstance(fs, LocalFileSystem) else absolute_url(url, fs, path)
+
+    taken = {place(url) for url in inputs if url and url != "-"}
+    for url in outputs:
+        if url and url != "-":
+            if place(url) in taken:
+                raise SetupError(f"{url} is also an input or another output; choose another name")
+            taken.add(place(url))

@@ -1,24 +1,22 @@
 """A pair of IDX files, checked to their ends before the first example is used."""
 
 import hashlib
-import io
 import itertools
 import os
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
-from typing import IO, Any, BinaryIO, NamedTuple, cast
+from typing import IO, Any, NamedTuple
 
 from scipy.sparse import csr_array
 
-from inferlog.pipeline.store.compression import decompressed
-from inferlog.pipeline.store.input import describe, open_source, without_secrets
+from inferlog.pipeline.store.input import describe, open_input, without_secrets
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.training.reader import Batch, check_batch_size
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files import idx
+from inferlog.schemas.files.kinds import kind_of
 from inferlog.schemas.files.snapshot import iso_time
 from inferlog.schemas.tensor import Array
 
@@ -33,7 +31,7 @@ class IdxFile(NamedTuple):
     source: idx.SourceFile
 
     def rows(self, count: int) -> Iterator[Array]:
-        with open(self.copy, "rb") as file, decompressed(file, self.source.url) as content:
+        with open_input(self.copy, StorageSettings()) as content:
             yield from idx.read_rows(content, idx.read_header(content, self.source.url), count)
 
 
@@ -62,7 +60,7 @@ def read_idx(
     label_column: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Iterator[Batch]:
-    """Stream an IDX file, plain or gzip, with its labels. Examples are flattened and keep their type."""
+    """Stream an IDX file, compressed or not, with its labels. Examples are flattened, in their type."""
     check_batch_size(batch_size)
     storage = StorageSettings(options=dict(storage_options or {}))
     with open_pair(features, labels, label_column, storage) as pair:
@@ -101,30 +99,19 @@ def open_pair(
         yield Pair(features, labels, origin)
 
 
-class _Copying(io.RawIOBase):
-    def __init__(self, source: BinaryIO, copy: IO[bytes], advance: Callable[[int], None]) -> None:
-        self._source, self._copy, self._advance = source, copy, advance
-        self.digest = hashlib.sha256()
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, into: Any) -> int:
-        data = self._source.read(len(into))
-        into[: len(data)] = data
-        self.digest.update(data)
-        self._copy.write(data)
-        self._advance(len(data))
-        return len(data)
-
-
 def _checked(url: str, copy: IO[bytes], storage: StorageSettings, advance: Callable[[int], None]) -> IdxFile:
-    name = without_secrets(url)
-    with sys.stdin.buffer if url == "-" else open_source(url, storage) as stream:
-        copying = _Copying(stream, copy, advance)
-        with decompressed(cast(BinaryIO, copying), name) as content:
-            header = idx.read_header(content, name)
-            idx.check_data(content, header, name)
+    name, digest = without_secrets(url), hashlib.sha256()
+
+    def keep(data: memoryview) -> None:
+        digest.update(data)
+        copy.write(data)
+        advance(len(data))
+
+    with open_input(url, storage, keep) as content:
+        if (head := content.peek())[:2].strip(b"\0"):
+            raise DataError(f"{name}: bad magic: expected IDX, but the file is {kind_of(head)}")
+        header = idx.read_header(content, name)
+        idx.check_data(content, header, name)
     copy.flush()
-    where, modified = (url, None) if url == "-" else describe(url, storage)
-    return IdxFile(copy.name, header, idx.SourceFile(where, copying.digest.hexdigest(), modified, *header))
+    where, modified = describe(url, storage)
+    return IdxFile(copy.name, header, idx.SourceFile(where, digest.hexdigest(), modified, *header))

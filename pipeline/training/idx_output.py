@@ -1,6 +1,7 @@
-"""Arrays and shards as IDX files. A name that ends in .gz gets gzip."""
+"""Arrays and shards as IDX files. A name that ends in .gz or .xz is compressed so."""
 
 import itertools
+import lzma
 import math
 import os
 import shutil
@@ -54,6 +55,8 @@ def _open(url: str, header: idx.Header, storage: StorageSettings) -> Iterator[Bi
         file: Any = stack.enter_context(open_output(url, storage))
         if url.endswith(".gz"):
             file = stack.enter_context(igzip.GzipFile("", "wb", fileobj=file, mtime=0))
+        elif url.endswith(".xz"):
+            file = stack.enter_context(lzma.LZMAFile(file, "wb"))
         file.write(start)
         yield file
 

@@ -16,6 +16,7 @@ from inferlog.pipeline.observe.progress import console
 from inferlog.pipeline.store.layout import encode_name
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import Store, StoreError
+from inferlog.pipeline.training.channels import input_data_config, obstacles
 from inferlog.pipeline.training.repack import repack
 from inferlog.pipeline.training.selection import Selection, select
 from inferlog.pipeline.training.shards import Shard, shard_blocks
@@ -58,21 +59,13 @@ class Snapshot:
         return provenance
 
     def channels(self, provenance: Provenance) -> list[dict[str, Any]]:
-        """A training job's InputDataConfig."""
-        return [
-            {
-                "ChannelName": name,
-                "ContentType": provenance.content_type,
-                "DataSource": {
-                    "S3DataSource": {
-                        "S3DataType": "ManifestFile",
-                        "S3Uri": self.store.url(self.path(split.manifest)),
-                        "S3DataDistributionType": "FullyReplicated",
-                    }
-                },
-            }
-            for name, split in provenance.splits.items()
-        ]
+        """A training job's InputDataConfig. What a job would refuse in it is warned of."""
+        manifests = {
+            name: self.store.url(self.path(split.manifest)) for name, split in provenance.splits.items()
+        }
+        for obstacle in obstacles(manifests):
+            console.print(f"Warning: {obstacle}.")
+        return input_data_config(manifests)
 
     def _select(self, times: range) -> Selection:
         task = self.bar.add_task("Reading commits", total=None)
@@ -105,6 +98,8 @@ class Snapshot:
                     f"{error}, though the journal has it; --since leaves out old shards"
                 ) from None
             split.labels = survey.labels(name)
+        for warning in survey.warnings.values():
+            console.print(f"Warning: {warning}.")
         assert survey.form is not None
         return Provenance(
             format_version=snapshot.FORMAT_VERSION,

@@ -10,6 +10,7 @@ import numpy as np
 from inferlog.schemas.files import idx
 from inferlog.schemas.files.record_block import Block, Form
 from inferlog.schemas.files.snapshot import Labels
+from inferlog.schemas.tensor import Array
 
 _MAX_CLASSES = 1000
 
@@ -22,6 +23,7 @@ class Survey:
         self._labels: dict[str, _LabelTally] = {}
         self._imports: Counter[bytes] = Counter()
         self.form: Form | None = None
+        self.warnings: dict[str, str] = {}  # by kind, the first of each
 
     def add(self, split: str, block: Block) -> None:
         self.form, place, values = block.form, block.place, block.values
@@ -34,6 +36,15 @@ class Survey:
                 np.diff(values.offsets) == 0,
                 "an all-zero sparse row, on which XGBoost's container crashes; set xgboost_empty_rows "
                 "for the dataset, or pass --allow-empty-rows for another algorithm",
+            )
+        if "order" not in self.warnings and len(rows := _unordered_rows(block)):
+            advice = "on which MXNet, and so several of SageMaker's algorithms, compute wrongly"
+            cause = f"a row's indices are out of order, {advice}; sort them in the producer"
+            self.warnings["order"] = str(place.error(rows[0], cause))
+        if "matrix" not in self.warnings and block.has_matrices():
+            self.warnings["matrix"] = (
+                f"{place.name} has rows that are matrices. feature_dim counts their cells, but AWS's reader "
+                f"keeps the shape, and XGBoost fails on it; send them flat, as shape [{block.form.width}]"
             )
         if block.form.label_width:
             self._labels.setdefault(split, _LabelTally()).add(block)
@@ -50,6 +61,13 @@ class Survey:
 
     def idx_sources(self) -> list[dict[str, Any]]:
         return [msgspec.json.decode(origin) | {"records": count} for origin, count in self._imports.items()]
+
+
+def _unordered_rows(block: Block) -> Array:
+    falls = np.append(False, block.keys[1:] < block.keys[:-1])
+    starts = block.values.offsets
+    falls[starts[starts < len(falls)]] = False
+    return block.values.rows_with(falls)
 
 
 class _LabelTally:

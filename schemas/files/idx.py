@@ -88,9 +88,7 @@ def decode_import(provenance: str | None) -> Import | None:
 def read_header(stream: Readable, name: str) -> Header:
     start = stream.read(4)
     if start[:2].strip(b"\0"):
-        raise DataError(
-            f"{name}: bad magic: expected IDX (00 00) or gzip (1f 8b), found {start[:2].hex(' ')}"
-        )
+        raise DataError(f"{name}: bad magic: expected IDX (00 00), found {start[:2].hex(' ')}")
     if len(start) < 4:
         raise DataError(f"{name}: the header is cut: expected at least 8 bytes, found {len(start)}")
     idx_type = next((known for known, info in TYPES.items() if info.code == start[2]), None)

@@ -77,6 +77,10 @@ class Block:
     labels: Array  # rows by label_width
     _scan: Scan
 
+    def has_matrices(self) -> bool:
+        """Whether a row's shape has several dimensions."""
+        return bool(_varint_counts(self.place, self._scan.data, self._scan.features.shape).max() > 1)
+
     def uids(self) -> list[str | None]:
         return self._texts(self._scan.uid)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files import record
-from inferlog.schemas.files.recordio import HEADER_BYTES, Frames, payload
+from inferlog.schemas.files.recordio import HEADER_BYTES, MAX_PAYLOAD, Frames, payload
 from inferlog.schemas.tensor import Array
 
 _ENTRY_KEY = np.frombuffer(record.ENTRY_KEY, np.uint8)
@@ -54,9 +54,11 @@ class Scan(NamedTuple):
 
 
 def scan(frames: Frames, name: str) -> Scan:
-    found, usual = _scan(frames.data, frames.bounds)
-    if usual.all():
-        return found
+    lengths_tops = np.frombuffer(frames.data, np.uint8)[np.array(frames.bounds[:-1]) + HEADER_BYTES - 1]
+    if lengths_tops.max() <= MAX_PAYLOAD >> 24:  # no record is multipart
+        found, usual = _scan(frames.data, frames.bounds)
+        if usual.all():
+            return found
     rewritten = []
     for start in frames.bounds[:-1]:
         try:

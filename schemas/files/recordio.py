@@ -1,4 +1,7 @@
-"""RecordIO framing: a magic word, the payload's length, the payload, and zeros to a multiple of four."""
+"""RecordIO framing: a magic word, the payload's length, the payload, and zeros to a multiple of four.
+
+The length's top three bits mark the frames of a multipart record. Those are read, but never written.
+"""
 
 import struct
 from collections.abc import Iterator
@@ -13,6 +16,7 @@ HEADER_BYTES = 8
 _HEADER = struct.Struct("<II")
 _PADDING = (b"", b"\0\0\0", b"\0\0", b"\0")
 _BLOCK = 2**21
+_FIRST, _MIDDLE, _LAST = 1, 2, 3
 
 
 class Readable(Protocol):
@@ -20,15 +24,15 @@ class Readable(Protocol):
 
 
 class Frames(NamedTuple):
-    """Whole frames that follow each other in a shard."""
+    """Whole records that follow each other in a shard."""
 
     data: bytes
     base: int  # the position of data[0] in the shard
-    bounds: list[int]  # in data: where each frame starts, and where the last one ends
+    bounds: list[int]  # in data: where each record starts, and where the last one ends
 
 
 def around(size: int) -> tuple[bytes, bytes]:
-    """What goes before and after a payload. A record is never split: AWS's readers can't join it."""
+    """What goes before and after a payload. A record is never split: not all of AWS's readers can join it."""
     if size > MAX_PAYLOAD:
         raise DataError(f"the record has {size} bytes; the format's limit is {MAX_PAYLOAD}")
     return _HEADER.pack(MAGIC, size), _PADDING[size & 3]
@@ -40,7 +44,30 @@ def frame(*parts: bytes) -> bytes:
 
 
 def payload(data: bytes, start: int) -> bytes:
-    return data[start + HEADER_BYTES : start + HEADER_BYTES + _HEADER.unpack_from(data, start)[1]]
+    """The parts of a multipart record are joined with nothing between them, as AWS's ml-io does it."""
+    parts = []
+    while True:
+        part, size = divmod(_HEADER.unpack_from(data, start)[1], MAX_PAYLOAD + 1)
+        parts.append(data[start + HEADER_BYTES : start + HEADER_BYTES + size])
+        if part not in (_FIRST, _MIDDLE):
+            return b"".join(parts)
+        start += HEADER_BYTES + ((size + 3) & ~3)
+
+
+def _measure_parts(data: bytes, start: int) -> tuple[int, str]:
+    """The bytes of a multipart record, as far as the data shows them, and its damage."""
+    at = start
+    while len(data) - at >= HEADER_BYTES:
+        magic, length = _HEADER.unpack_from(data, at)
+        part, size = divmod(length, MAX_PAYLOAD + 1)
+        if magic != MAGIC or part not in ((_FIRST,) if at == start else (_MIDDLE, _LAST)):
+            return 0, f"a damaged frame, or a multipart record whose frame at +{at - start} is out of order"
+        at += HEADER_BYTES + ((size + 3) & ~3)
+        if at - start > MAX_PAYLOAD:
+            return 0, f"a multipart record is past the limit of {MAX_PAYLOAD} bytes"
+        if part == _LAST:
+            return at - start, ""
+    return at - start + HEADER_BYTES, ""
 
 
 def read_frames(stream: Readable, name: str) -> Iterator[tuple[int, bytes]]:
@@ -63,8 +90,9 @@ def read_blocks(stream: Readable, name: str) -> Iterator[Frames]:
             if magic != MAGIC:
                 damage = f"expected the recordIO magic {MAGIC:#x}, found {magic:#x}"
             elif size > MAX_PAYLOAD:
-                damage = f"a multipart or damaged frame (length {size:#x})"
-            needed += (size + 3) & ~3
+                needed, damage = _measure_parts(data, at)
+            else:
+                needed += (size + 3) & ~3
             if damage or end - at < needed:
                 break
             at += needed

@@ -23,6 +23,7 @@ class Structured(msgspec.Struct, gc=False):
     base64: bytes | None = None
     values: list[Number] | Packed | None = None
     indices: list[int] | Packed | None = None
+    keys: list[int] | Packed | None = None  # SageMaker's word for indices
     indptr: list[int] | Packed | None = None
     format: Annotated[str, Meta(extra_json_schema={"enum": ["csc", "csr"]})] | None = None
     order: Annotated[str, Meta(extra_json_schema={"enum": ["C", "F"]})] = "C"

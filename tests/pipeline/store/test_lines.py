@@ -1,6 +1,7 @@
 import asyncio
 import gzip
 import json
+import lzma
 import os
 import subprocess
 import threading
@@ -9,7 +10,6 @@ import pytest
 import zstandard
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
-from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.store import lines
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.schemas.errors import DataError
@@ -33,6 +33,7 @@ def read(path, content=None):
         (b"\n" + A + b"\n \t\r\n" + B + b"\n\n", (2, 4)),
         (gzip.compress(A + b"\n", mtime=0) + gzip.compress(B, mtime=0), (1, 2)),
         (zstandard.compress(BOM + A + b"\n" + B), (1, 2)),
+        (lzma.compress(A + b"\n" + B), (1, 2)),
         (b"", ()),
     ],
 )
@@ -49,6 +50,7 @@ def test_files_as_people_save_them(tmp_path, content, numbers):
         (json.dumps([{"a": 1}], indent=2).encode(), "one JSON object a line"),
         (BOM + b'{\r\n  "a": 1\r\n}', "one JSON object a line"),
         (gzip.compress(A, mtime=0)[:-4], "damaged gzip"),
+        (lzma.compress(A)[:-4], "damaged xz"),
     ],
 )
 def test_a_file_that_is_not_jsonl_is_refused_with_the_cause(tmp_path, content, cause):
@@ -62,16 +64,16 @@ def test_a_broken_first_line_is_just_a_line(tmp_path, first):
 
 
 def test_a_missing_file_and_a_folder(tmp_path):
-    with pytest.raises(SetupError, match="missing: no such file"):
+    with pytest.raises(FileNotFoundError, match="missing: no such file"):
         read(tmp_path / "missing")
-    with pytest.raises(SetupError, match="Is a directory"):
+    with pytest.raises(OSError, match="Is a directory"):
         read(tmp_path)
 
 
 def test_a_line_that_is_too_long_is_cut_past_the_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(lines, "MAX_MESSAGE_BYTES", 100)
     (_, exact), (_, cut), last = read(
-        tmp_path / "input", BOM + b"x" * 100 + b"\r\n" + b"y" * 2**21 + b"\n" + B
+        tmp_path / "input", BOM + b"{" * 100 + b"\r\n" + b"y" * 2**21 + b"\n" + B
     )
     assert len(exact) == 100 < len(cut) < 200 and last == (3, B)
 

@@ -120,7 +120,7 @@ def test_a_worker_makes_of_the_messages_the_records_that_encode_writes(case, is_
 
 def test_a_download_that_is_a_web_page_or_cut_says_what_was_expected_and_found(tmp_path):
     (tmp_path / "a.gz").write_text("<html>")
-    with pytest.raises(DataError, match=r"a.gz: bad magic: expected IDX \(00 00\) or gzip .* found 3c 68"):
+    with pytest.raises(DataError, match=r"a.gz: bad magic: expected IDX, but the file is a web page"):
         next(read_idx(tmp_path / "a.gz"))
     (tmp_path / "b").write_bytes((IDX / "ubyte-2d.idx").read_bytes()[:-5])
     with pytest.raises(DataError, match=r"b: too little data: expected 12 bytes .* \[3, 4\], found 7"):

@@ -3,11 +3,14 @@
 import hashlib
 import json
 import math
+import re
 import time
 from datetime import UTC, datetime
 
+import botocore.session
 import numpy as np
 import pytest
+from botocore.validate import ParamValidator
 
 from inferlog import DataError, read_batches
 from inferlog.agents.training.examples import ExampleEncoder
@@ -18,6 +21,7 @@ from inferlog.pipeline.sink.writer import Writer
 from inferlog.pipeline.store.layout import Source
 from inferlog.pipeline.store.store import open_store
 from inferlog.pipeline.training import snapshot
+from inferlog.pipeline.training.channels import obstacles
 
 
 @pytest.fixture
@@ -238,3 +242,45 @@ def test_names_stay_inside_their_folders(commit, cli, tmp_path):
 def test_wrong_options(commit, freeze, options):
     commit(rows([1]))
     assert "expected" in freeze(*options, status=2)
+
+
+def test_the_channels_pass_botocores_model_or_are_warned_of(commit, cli, tmp_path):
+    splits = ["train", "test", "hold out", "hold/out", "..", "é" * 100, *map(str, range(15))]
+    commit([row for split in splits for row in rows([1], split=split)])
+    channels = json.loads(cli("manifest", tmp_path, "d"))
+    model = botocore.session.Session().get_service_model("sagemaker")
+    assert not ParamValidator().validate(channels, model.shape_for("InputDataConfig")).has_errors()
+    rule, names = model.shape_for("ChannelName").metadata, {channel["ChannelName"] for channel in channels}
+    assert len(names - {".."}) == len(splits) > model.shape_for("InputDataConfig").metadata["max"]
+    assert all(re.fullmatch(rule["pattern"], name) and len(name) <= rule["max"] for name in names)
+    for warning in (
+        "'hold out' is the channel hold_out-",
+        "20 channels; leave out 1",
+        "XGBoost.* test",
+        "s3://",
+    ):
+        assert re.search(f"Warning: .*{warning}", cli.messages)
+
+
+def test_train_and_validation_on_s3_need_no_warning():
+    assert not list(obstacles({"train": "s3://b/t", "validation": "s3://b/v"}))
+    assert "named train" in next(obstacles({"validation": "s3://b/v"}))
+
+
+@pytest.mark.parametrize(
+    ("last", "warning"),
+    [
+        ({"shape": [6], "keys": [0, 1], "values": [1, 2]}, None),
+        (
+            {"shape": [6], "keys": [1, 0], "values": [1, 2]},
+            "byte [1-9][0-9]+: a row's indices are out of order",
+        ),
+        ({"shape": [2, 3], "indices": [0, 1], "values": [1, 2]}, r"rows that are matrices.*shape \[6\]"),
+    ],
+)
+def test_rows_that_sagemaker_reads_wrongly_are_warned_of(commit, freeze, cli, last, warning):
+    ordered = {"features": {"shape": [6], "indices": [4, 5], "values": [1, 2]}, "label": 1}
+    commit([ordered, ordered, ordered | {"features": last}])
+    assert freeze()["splits"]["train"]["records"] == 3
+    found = [line for line in cli.messages.splitlines() if "Warning" in line and "s3://" not in line]
+    assert len(found) == bool(warning) and all(re.search(warning, line) for line in found)
