@@ -1,8 +1,8 @@
 """The contract between an agent and its sink."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
@@ -57,9 +57,17 @@ class Sink(Protocol):
         """With `redact`, the dead letter says where the record was and holds none of it."""
 
 
+# Hands records to the sink, and returns how many: fewer than all when that took much memory or time.
+Process = Callable[[Sequence[KafkaRecord], Sink], int]
+
+
 class Agent(Protocol):
-    def process(self, records: Sequence[KafkaRecord], sink: Sink) -> int:
-        """Hand the records to the sink, and return how many: fewer than all when the output grew large."""
+    def process(self, records: Sequence[KafkaRecord], sink: Sink) -> int: ...
+
+
+class Sinks(Protocol):
+    async def fill(self, batch: Any, process: Process) -> None:
+        """Have a batch processed into its partition's sink, slice by slice. Waits while memory is spent."""
 
 
 def check_name(name: str, what: str) -> None:

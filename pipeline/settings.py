@@ -145,6 +145,9 @@ class Settings(Section):
         """Of the streams that a worker runs."""
         return {name: self.of(name) for name in STREAMS if self.agent in ("both", name)}
 
+    def group_of(self, stream: str) -> str:
+        return f"{self.group}-{stream}"
+
     def source(self, topic: str, partition: int) -> Source:
         return Source(topic, partition, self.generations.get(topic, 1))
 

@@ -1,7 +1,7 @@
 """What a stream is. All that differs between streams outside their agents is in this table."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal
 
 from inferlog.schemas.errors import Reason
 
@@ -13,7 +13,7 @@ class Stream:
     topic: str  # unless set
     subject: str  # what its files are grouped by
     suffix: str
-    reasons: frozenset[str]  # for which its agent rejects a record
+    reasons: tuple[Reason, ...]  # for which its agent rejects a record, the usual one first
 
     @property
     def agent_module(self) -> str:
@@ -25,9 +25,9 @@ class Stream:
         return self.suffix == ".jsonl"
 
 
-_EVENT_REASONS = frozenset(get_args(Reason)) - {"bad_example"}
+_EVENT_REASONS: tuple[Reason, ...] = ("bad_event", "no_data", "no_end", "bad_request", "missing_batch_size")
 LOGS = Stream("logs", "events", "inference-events", "model", ".jsonl", _EVENT_REASONS)
-TRAINING = Stream("training", "examples", "training-examples", "dataset", ".pbr", frozenset({"bad_example"}))
+TRAINING = Stream("training", "examples", "training-examples", "dataset", ".pbr", ("bad_example",))
 STREAMS = {stream.name: stream for stream in (LOGS, TRAINING)}
 # What `agent` can be set to. "both" means every stream.
 AgentChoice = Literal["both", "logs", "training"]

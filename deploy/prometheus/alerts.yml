@@ -38,6 +38,13 @@ groups:
         annotations:
           summary: "{{ $labels.topic }} has uncommitted records that are over 15 minutes old."
 
+      # With nothing buffered, the age of the oldest record shows no stall.
+      - alert: InferlogPartitionStalled
+        expr: max by (topic, partition) (inferlog_stalled_seconds) > 300
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.topic }}/{{ $labels.partition }} has not been read for 5 minutes."
+
       # A worker finds expired offsets as it starts, often before its first scrape, which increase() misses.
       - alert: InferlogRecordsExpired
         expr: |

@@ -23,18 +23,34 @@ class Finding:
     detail: str
 
 
+def commit_events(url: str, commit: Commit) -> Iterator[Finding]:
+    """What an operator should know of, though the store is as it should be."""
+    where, start, end = f"{commit.topic}/{commit.partition}", commit.start_offset, commit.end_offset
+    if commit.truncated_from:
+        detail = f"Kafka's log of {where} was cut back from offset {commit.truncated_from} to {start}"
+        yield Finding(
+            "truncated", url, detail + "; the records that it lost are stored, and so are the new ones"
+        )
+    if commit.journal_gap and commit.lost_segments:
+        detail = f"commits of {where} before offset {end} were lost; {len(commit.files)} files are kept"
+        yield Finding("journal_gap", url, detail)
+
+
 def commit_problems(url: str, commit: Commit, previous: Commit | None) -> Iterator[Finding]:
     def offsets(start: int, end: int) -> str:
         return f"offsets {start} to {end - 1} of {commit.topic}/{commit.partition}"
 
     start, end = commit.start_offset, commit.end_offset
-    if previous and previous.end_offset < start:
-        yield Finding("gap", url, f"no commit holds {offsets(previous.end_offset, start)}")
-    if previous and previous.end_offset > start:
+    joins_at = commit.truncated_from or start
+    if previous and previous.end_offset < joins_at:
+        yield Finding("gap", url, f"no commit holds {offsets(previous.end_offset, joins_at)}")
+    if previous and previous.end_offset > joins_at:
         yield Finding("overlap", url, f"two commits hold {offsets(start, min(end, previous.end_offset))}")
     for lost in commit.expired:
         detail = f"Kafka deleted {offsets(lost.start_offset, lost.end_offset)} before they were read"
         yield Finding("expired", url, detail)
+    if commit.journal_gap:  # its counts were lost
+        return
     written = sum(counts.written for counts in commit.counts)
     sampled_out = sum(counts.sampled_out for counts in commit.counts)
     rejected = sum(sum(counts.rejected.values()) for counts in commit.counts)
@@ -64,20 +80,26 @@ class _Hashed(io.RawIOBase):
         return len(data)
 
 
-def content_problem(store: Store, file: File) -> Finding | None:
+def measure(store: Store, file: File) -> tuple[str, int]:
     """Reads the file once, for both its SHA-256 and its rows."""
     url = store.url(file.path)
     with store.open(file.path) as source:
         hashed = _Hashed(source)
-        try:
-            with decompressed(cast(BinaryIO, hashed), url) as content:
-                if file.kind == TRAINING.name:
-                    rows = sum(1 for _ in read_frames(content, url))
-                else:
-                    rows = sum(block.count(b"\n") for block in iter(lambda: content.read(_BLOCK), b""))
-        except DataError as error:
-            return Finding("wrong_content", url, str(error).removeprefix(f"{url}: "))
-    if (digest := hashed.sha256.hexdigest()) != file.sha256:
+        with decompressed(cast(BinaryIO, hashed), url) as content:
+            if file.kind == TRAINING.name:
+                rows = sum(1 for _ in read_frames(content, url))
+            else:
+                rows = sum(block.count(b"\n") for block in iter(lambda: content.read(_BLOCK), b""))
+    return hashed.sha256.hexdigest(), rows
+
+
+def content_problem(store: Store, file: File) -> Finding | None:
+    url = store.url(file.path)
+    try:
+        digest, rows = measure(store, file)
+    except DataError as error:
+        return Finding("wrong_content", url, str(error).removeprefix(f"{url}: "))
+    if digest != file.sha256:
         return Finding("wrong_content", url, f"expected SHA-256 {file.sha256}, found {digest}")
     if rows != file.rows:
         return Finding("wrong_content", url, f"expected {file.rows} rows, found {rows}")

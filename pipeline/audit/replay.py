@@ -120,7 +120,7 @@ class Replay:
                 if not letter.redacted:
                     record_key, value = from_content(letter.key), from_content(letter.value)
                     headers = [(name, from_content(content)) for name, content in letter.headers]
-                elif letter.offset in held and (record := await self._fetch(key, letter.offset)):
+                elif letter.offset in held and (record := await self._fetch(key, letter)):
                     record_key, value, headers = record.key, record.value, list(record.headers)
                 else:
                     outcomes[letter.offset] = Outcome.GONE
@@ -137,9 +137,9 @@ class Replay:
         ledger.finish([offset for offset, outcome in outcomes.items() if outcome is Outcome.SENT])
         self.outcomes.update((key.topic, reasons[offset], outcome) for offset, outcome in outcomes.items())
 
-    async def _fetch(self, key: TopicPartition, offset: int) -> Any:
-        """The record at an offset, or None where compaction has removed it."""
-        consumer = self._consumer
+    async def _fetch(self, key: TopicPartition, letter: DeadLetter) -> Any:
+        """Its record, or None where compaction has removed it, or a truncation has put another there."""
+        consumer, offset = self._consumer, letter.offset
         try:
             async with asyncio.timeout(_FETCH_SECONDS):
                 if consumer.assignment() != {key}:
@@ -150,7 +150,7 @@ class Replay:
                 while await consumer.position(key) <= offset:
                     for record in (await consumer.getmany(timeout_ms=500, max_records=1)).get(key, ()):
                         if record.offset == offset:
-                            return record
+                            return record if record.timestamp == letter.timestamp_ms else None
         except TimeoutError:
             raise Stop(f"Kafka did not hand over offset {offset} of {key.topic}/{key.partition}") from None
         return None

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from inferlog.pipeline.audit.findings import Finding, commit_problems, content_problem
+from inferlog.pipeline.audit.findings import Finding, commit_events, commit_problems, content_problem
 from inferlog.pipeline.audit.lag import Lag
 from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.catalog.journal import Journal
@@ -29,6 +29,7 @@ class Report:
     files: int = 0
     bytes: int = 0
     problems: list[Finding] = field(default_factory=list)
+    events: list[Finding] = field(default_factory=list)
     unpublished: list[str] = field(default_factory=list)
     lag: list[Lag] | None = None
 
@@ -89,10 +90,11 @@ class Audit:
                 stop = journal.first_at(self._times.stop, length)
             start = journal.first_at(self._times.start, length)
             first, previous = start, journal.last_commit(start)
-        earlier = range(previous.end_offset if previous else 0)
+        earlier = range(max(previous.end_offset, previous.reused_until) if previous else 0)
         for path, commits in self._segments(journal, [n for n in numbers if first <= n < stop]):
             for commit in commits:
                 self._report.problems += commit_problems(self._store.url(path), commit, previous)
+                self._report.events += commit_events(self._store.url(path), commit)
                 self._count(commit)
                 previous = commit
         later = range(

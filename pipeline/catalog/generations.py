@@ -2,12 +2,16 @@
 
 from contextlib import suppress
 
-from inferlog.pipeline.errors import Stop
-from inferlog.pipeline.store.layout import Source, topic_id_path
+from inferlog.pipeline.errors import SetupError, Stop
+from inferlog.pipeline.store.layout import JOURNALS, Source, source_named, topic_id_path
 from inferlog.pipeline.store.store import Store, StoreError
 
 
-class TopicReplaced(Stop):
+class TopicGone(Stop):
+    """Kafka may no longer have what is buffered, so that is committed before the worker ends."""
+
+
+class TopicReplaced(TopicGone):
     def __init__(self, source: Source, sign: str) -> None:
         super().__init__(
             f"the topic {source.topic} is not the one that the journal describes: {sign}. "
@@ -20,11 +24,33 @@ def claim_topic(store: Store, source: Source, topic_id: str) -> None:
     """Tie a generation's journals to one topic id, also for partitions that have no commit yet."""
     if not topic_id:
         return
+    _refuse_a_second_reading(store, source, topic_id)
     path = topic_id_path(source.name)
     with suppress(StoreError):
         store.create(path, topic_id.encode())
-    known = store.read(path)
+    known = _claim(store, source)
     if known is None:
         raise StoreError(f"can't create {store.url(path)}")
-    if known.strip() != topic_id.encode():
+    if known != topic_id:
         raise TopicReplaced(source, "it was deleted and made again, or this is another cluster")
+
+
+def _claim(store: Store, source: Source) -> str | None:
+    known = store.read(topic_id_path(source.name))
+    return None if known is None else known.strip().decode(errors="replace")
+
+
+def _refuse_a_second_reading(store: Store, source: Source, topic_id: str) -> None:
+    """Of the generations with this topic id, the one in use is the latest with a journal, else the first."""
+    same: dict[int, bool] = {}
+    for folder in store.folders(JOURNALS):
+        other = source_named(folder.rpartition("/")[2], 0)
+        if other.name == Source(source.topic, 0, other.generation).name and _claim(store, other) == topic_id:
+            same[other.generation] = bool(store.folders(folder))
+    in_use = max((number for number in same if same[number]), default=min(same, default=source.generation))
+    if in_use != source.generation:
+        setting = f'set "{source.topic}" = {in_use}' if in_use > 1 else f'remove "{source.topic}"'
+        raise SetupError(
+            f"the topic {source.topic} is still the one that generation {in_use} reads, so generation "
+            f"{source.generation} would store all its records a second time. Under [generations], {setting}."
+        )

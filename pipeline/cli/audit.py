@@ -1,6 +1,7 @@
-"""Commands on a whole store: verify and replay."""
+"""Commands on a whole store: verify, replay and mend."""
 
-import asyncio
+import functools
+import re
 from typing import Annotated, get_args
 
 import msgspec
@@ -16,6 +17,7 @@ from inferlog.pipeline.cli.options import (
     Until,
     time_range,
 )
+from inferlog.pipeline.kafka import loop
 from inferlog.pipeline.observe.progress import progress
 from inferlog.pipeline.settings import load_settings
 from inferlog.pipeline.store.store import open_store
@@ -47,7 +49,7 @@ def verify(
     if as_json:
         print(msgspec.json.encode(report).decode())
     else:
-        for problem in report.problems:
+        for problem in report.events + report.problems:
             path = problem.path if problem.path.isprintable() else ascii(problem.path)
             print(f"{problem.kind}: {path}: {problem.detail}")
         for url in report.unpublished:
@@ -90,7 +92,7 @@ def replay(
     selection = LetterFilter(reason or (), time_range(since, until), again)
     run = Replay(settings, open_store(store, settings.storage), selection)
     try:
-        asyncio.run(run.run(dry_run))
+        loop.run(run.run(dry_run))
     finally:
         for (topic, cause, outcome), count in sorted(run.outcomes.items()):
             print(f"{topic}, {cause}: {count:,} {outcome}")
@@ -98,3 +100,36 @@ def replay(
         print("No dead letters match.")
     if any(outcome.failed for _, _, outcome in run.outcomes):
         raise typer.Exit(1)
+
+
+def mend(
+    store: StoreUrl,
+    offset: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TOPIC/PARTITION=N", help="Go on at this offset, and not at the group's."),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it would do.")] = False,
+    broker: BrokerAddress = None,
+    config: Config = None,
+) -> None:
+    """Let workers go on after segments of a journal were deleted, and record the gap. Stop them first."""
+    from inferlog.pipeline.audit.mend import Mender
+    from inferlog.pipeline.catalog.catalog import Catalog
+    from inferlog.pipeline.kafka.offsets import read_group_offset
+
+    settings, offsets = load_settings(config, broker=broker), {}
+    for text in offset or ():
+        if not (found := re.fullmatch(r"(.+)/([0-9]{1,9})=([0-9]{1,18})", text)):
+            raise typer.BadParameter("expected TOPIC/PARTITION=N", param_hint="--offset")
+        offsets[settings.source(found[1], int(found[2]))] = int(found[3])
+    catalog = Catalog(open_store(store, settings.storage))
+    mender = Mender(catalog, settings, functools.partial(read_group_offset, settings))
+    fillings = mender.plan(offsets)
+    with progress("gaps") as bar:
+        for filling in bar.track(fillings, description="mending"):
+            if not dry_run:
+                mender.fill(filling)
+            print(filling)
+    if not fillings:
+        catalog.required_journals()
+    print("No segment is missing." if not fillings else "Nothing was changed." if dry_run else "Mended.")

@@ -26,7 +26,7 @@ for command in (run.demo, run.broker, run.worker):
     app.command(rich_help_panel="Run")(command)
 for command in (convert.send, convert.shape, convert.encode, convert.cat, convert.journal):
     app.command(rich_help_panel="Files")(command)
-for command in (audit.verify, status.status, audit.replay):
+for command in (audit.verify, status.status, audit.replay, audit.mend):
     app.command(rich_help_panel="Store")(command)
 app.add_typer(tables.table, name="table", rich_help_panel="Tables")
 app.command(rich_help_panel="Tables")(tables.query)

@@ -1,152 +1,234 @@
-"""Fetches the partitions that an agent owns, from where each one's sink wants to go on."""
+"""Fetches each partition from its reader's bookmark on, with one request at a time to each broker.
+
+aiokafka's own fetcher builds a Python object of eleven fields per record, and decides by itself how much
+to read ahead.
+"""
 
 import asyncio
 import logging
 import random
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-from aiokafka import AIOKafkaConsumer, TopicPartition
-from aiokafka.errors import KafkaError
+from aiokafka import TopicPartition, errors
 
-from inferlog.pipeline.catalog.generations import TopicReplaced
-from inferlog.pipeline.kafka.membership import Membership
-from inferlog.pipeline.kafka.wire import Fetched, TopicState, Wire
-from inferlog.pipeline.sink.partition import Lane, Partition
-from inferlog.pipeline.store.layout import Source
+from inferlog.pipeline.errors import Stop
+from inferlog.pipeline.kafka.cluster import EARLIEST, LATEST, UNREACHABLE, Cluster, Link
+from inferlog.pipeline.kafka.fetched import Damaged, Fetched, committed_batches
+from inferlog.pipeline.kafka.protocol import Answer, Ask, TopicState
+from inferlog.pipeline.kafka.reader import Bookmark, Delivery
+from inferlog.pipeline.kafka.truncation import OUT_OF_RANGE, before, shared_end
 
 log = logging.getLogger(__name__)
-_WATCH_SECONDS = 2
-_MISSING_CHECKS = 5
+STALL_SECONDS = 15
+# Files close after seconds or minutes, so a fetch can wait a little and bring more at once.
+_WAIT_MS, _MIN_BYTES = 200, 256 * 2**10
+_RETRY_SECONDS = 0.3
+_IDLE_SECONDS = 1
 
 
 @dataclass
-class Delivery:
-    """The value of one Faust event: what one fetch brought for one partition."""
+class Stall:
+    since: float
+    cause: str
+    answered: bool  # the broker is there, and refuses this partition
 
-    partition: Partition
-    fetched: Fetched
 
-    async def process(self) -> None:
-        if self.fetched.out_of_range:
-            self.partition.skip_expired(self.fetched.end)
-        else:
-            await self.partition.take(self.fetched.slices(), self.fetched.end)
+class _Cursor:
+    def __init__(self, bookmark: Bookmark) -> None:
+        self.bookmark, self.epochs = bookmark, list(bookmark.epochs)
+        self.offset = bookmark.offset if bookmark.again_from is None else bookmark.again_from
+        self.checked_on: Link | None = None
+        self.good_at = time.monotonic()
+        self.delivered_at = self.retry_at = 0.0
+        self.refusal: str | None = None
+        self.warned = False
 
 
 class Feed:
     def __init__(
-        self, lane: Lane, consumer: AIOKafkaConsumer, membership: Membership, topic_ids: dict[str, str]
+        self,
+        cluster: Cluster,
+        bookmarks: Callable[[], Mapping[TopicPartition, Bookmark]],
+        same_topics: Callable[[dict[str, TopicState]], bool],
+        fetch_bytes: int,
     ) -> None:
-        self.lane, self.membership = lane, membership
-        self._consumer, self._wire, self._topic_ids = consumer, Wire(consumer), topic_ids
-        self.broker_reachable = True
+        self._cluster, self._bookmarks, self._same_topics = cluster, bookmarks, same_topics
+        self._fetch_bytes = fetch_bytes
+        self._cursors: dict[TopicPartition, _Cursor] = {}
+        self.ends: dict[TopicPartition, int] = {}
         self.moved_at = time.monotonic()
 
-    async def run(self, deliver: Callable[[Delivery], Awaitable[None]]) -> None:
+    async def deliveries(self) -> AsyncGenerator[Delivery, None]:
         requests: dict[int, asyncio.Task[list[Delivery]]] = {}
-        batches: list[Delivery] = []
+        ready: list[Delivery] = []
         try:
             while True:
                 # The next requests leave first, so that the broker works while the agent does.
                 leaders = self._by_leader()
                 for node in leaders.keys() - requests.keys():
-                    size = self.lane.budget.fetch_bytes // len(leaders)
+                    size = self._fetch_bytes // len(leaders)
                     requests[node] = asyncio.create_task(self._fetch(node, leaders[node], size))
-                while batches:
-                    await deliver(batches.pop(0))
-                    self.moved_at = time.monotonic()
+                while ready:
+                    yield ready.pop(0)
+                    self._moved()
                 if requests:
-                    await asyncio.wait(requests.values(), timeout=1, return_when=asyncio.FIRST_COMPLETED)
+                    await asyncio.wait(requests.values(), timeout=0.1, return_when=asyncio.FIRST_COMPLETED)
                 else:
                     await asyncio.sleep(0.05)
-                self.moved_at = time.monotonic()
+                self._moved()
                 for node in [node for node, request in requests.items() if request.done()]:
-                    batches += filter(self._continues, requests.pop(node).result())
+                    ready += filter(self._continues, requests.pop(node).result())
         finally:
             for request in requests.values():
                 request.cancel()
 
-    def _by_leader(self) -> dict[int, dict[TopicPartition, Partition]]:
-        owned = list(self.membership.partitions.items())
-        random.shuffle(owned)  # the first in a request can fill the whole answer
-        leaders: dict[int, dict[TopicPartition, Partition]] = defaultdict(dict)
-        for key, partition in owned:
-            if partition.fetch_from is None or partition.closing:
-                continue
-            if (node := self._wire.leader(key)) is not None:
-                leaders[node][key] = partition
+    def _moved(self) -> None:
+        """Time spent waiting for the agent is no stall of Kafka's."""
+        now = time.monotonic()
+        if (waited := now - self.moved_at) > _IDLE_SECONDS:
+            for cursor in self._cursors.values():
+                cursor.good_at = min(cursor.good_at + waited, now)
+        self.moved_at = now
+
+    def stalls(self) -> dict[TopicPartition, Stall]:
+        """The partitions for which Kafka has long given no good answer."""
+        return {
+            key: Stall(cursor.good_at, cursor.refusal or "its leader doesn't answer", bool(cursor.refusal))
+            for key, cursor in self._cursors.items()
+            if self.moved_at - cursor.good_at > STALL_SECONDS
+        }
+
+    def flowing(self) -> set[TopicPartition]:
+        """The partitions that have had an answer just now."""
+        now = time.monotonic()
+        return {key for key, cursor in self._cursors.items() if now - cursor.delivered_at < 2 * _IDLE_SECONDS}
+
+    def log_stalls(self) -> None:
+        for key, stall in self.stalls().items():
+            if not self._cursors[key].warned:
+                self._cursors[key].warned = True
+                log.warning("%s/%d can't be read: %s; trying again until it works", *key, stall.cause)
+
+    def _by_leader(self) -> dict[int, dict[TopicPartition, _Cursor]]:
+        wanted, now = list(self._bookmarks().items()), time.monotonic()
+        random.shuffle(wanted)  # the first in a request can fill the whole answer
+        known, self._cursors = self._cursors, {}
+        leaders: dict[int, dict[TopicPartition, _Cursor]] = defaultdict(dict)
+        for key, bookmark in wanted:
+            cursor = known[key] if key in known and known[key].bookmark is bookmark else _Cursor(bookmark)
+            self._cursors[key] = cursor
+            if cursor.retry_at <= now and (node := self._cluster.leader(key)) is not None:
+                leaders[node][key] = cursor
         return leaders
 
-    @staticmethod
-    def _continues(batch: Delivery) -> bool:
+    def _continues(self, delivery: Delivery) -> bool:
         """While a partition changes its leader, two brokers can answer for the same offset."""
-        if batch.partition.fetch_from != batch.fetched.start:
+        cursor, fetched, now = self._cursors.get(delivery.key), delivery.fetched, time.monotonic()
+        if cursor is None or cursor.bookmark is not delivery.bookmark:
             return False
-        batch.partition.fetch_from = batch.fetched.end
+        if cursor.offset not in (None, fetched.start) and fetched.jump != "truncated":
+            return False
+        if cursor.warned:
+            log.info("%s/%d can be read again", *delivery.key)
+        cursor.good_at, cursor.refusal, cursor.warned = now, None, False
+        if fetched.jump == "truncated":
+            cursor.retry_at = float("inf")  # its reader goes on with a new bookmark
+        elif fetched.end == cursor.offset and now < cursor.delivered_at + _IDLE_SECONDS:
+            return False
+        latest = cursor.epochs[-1].number if cursor.epochs else -1
+        if new := [epoch for epoch in fetched.epochs if epoch.number > latest]:
+            cursor.epochs = before([*cursor.epochs, *new], fetched.end)
+        fetched.epochs, cursor.offset, cursor.delivered_at = cursor.epochs, fetched.end, now
         return True
 
-    async def _fetch(
-        self, node: int, partitions: dict[TopicPartition, Partition], size: int
-    ) -> list[Delivery]:
-        offsets = {key: partition.fetch_from or 0 for key, partition in partitions.items()}
+    async def _fetch(self, node: int, cursors: dict[TopicPartition, _Cursor], size: int) -> list[Delivery]:
+        found: dict[TopicPartition, Fetched] = {}
+        asks: dict[TopicPartition, Ask] = {}
         try:
-            answers = await self._wire.fetch(node, offsets, size)
-            for key, fetched in answers.items():
-                partitions[key].end_offset = max(partitions[key].end_offset or 0, fetched.stable_end)
-            news = {key: f for key, f in answers.items() if f.end > f.start or f.out_of_range}
+            link = await self._cluster.link(node)
+            for key, cursor in cursors.items():
+                with _noting(cursor, link):
+                    if first := await self._begin(link, key, cursor):
+                        found[key] = first
+                    elif cursor.offset is not None:
+                        last = before(cursor.epochs, cursor.offset)[-1:]
+                        asks[key] = Ask(key, cursor.offset, last[0].number if last else -1)
+            if asks:
+                answers = await link.fetch(list(asks.values()), size, 0 if found else _WAIT_MS, _MIN_BYTES)
+                for key, ask in asks.items():
+                    with _noting(cursors[key], link):
+                        found[key] = await self._read(link, ask, cursors[key], answers.get(key))
             # Asked after the fetch: the same id now means that those records were the same topic's.
-            if news and await self._missing_topics(node):
-                news = {}
-            for key, fetched in news.items():
-                if fetched.out_of_range:
-                    fetched.end = await self._after_expired(key, partitions[key].source, fetched.start)
-        except (KafkaError, OSError):
-            answers, news = {}, {}
-        if not news and len(answers) < len(offsets):
-            await asyncio.sleep(0.2)
-        return [
-            Delivery(partitions[key], fetched) for key, fetched in news.items() if fetched.end > fetched.start
-        ]
+            news = any(fetched.end != fetched.start for fetched in found.values())
+            if news and not self._same_topics((await self._cluster.ask(link))[0]):
+                raise errors.UnknownTopicOrPartitionError
+        except UNREACHABLE:
+            await asyncio.sleep(_RETRY_SECONDS)
+            return []
+        return [Delivery(key, cursors[key].bookmark, fetched) for key, fetched in found.items()]
 
-    async def _after_expired(self, key: TopicPartition, source: Source, wanted: int) -> int:
-        earliest: int = (await self._consumer.beginning_offsets([key]))[key]
-        if earliest <= wanted and (end := (await self._consumer.end_offsets([key]))[key]) < wanted:
-            raise TopicReplaced(
-                source, f"partition {key.partition} ends at {end}, before the journal's {wanted}"
-            )
-        return max(earliest, wanted)
+    async def _begin(self, link: Link, key: TopicPartition, cursor: _Cursor) -> Fetched | None:
+        """What has to be said before a first fetch on this connection."""
+        if cursor.offset is None:
+            earliest = await link.offset(key, EARLIEST)
+            return Fetched(earliest, earliest)
+        if cursor.checked_on is not link:
+            if parted := await self._truncation(link, key, cursor):
+                return parted
+            cursor.checked_on = link
+        return None
 
-    async def _missing_topics(self, node: int | None = None) -> dict[str, TopicState]:
-        states = await self._wire.topics(list(self._topic_ids), node)
-        for name, state in states.items():
-            if state.id and self._topic_ids[name] not in ("", state.id):
-                raise TopicReplaced(self.lane.settings.source(name, 0), "it was deleted and made again")
-        return {name: state for name, state in states.items() if state.problem}
+    async def _truncation(self, link: Link, key: TopicPartition, cursor: _Cursor) -> Fetched | None:
+        read = max(cursor.offset or 0, cursor.bookmark.offset or 0)
+        shared = await shared_end(link, key, read, cursor.epochs)
+        if shared == read:
+            return None
+        await self._cluster.confirm_leader(link, key, cursor.epochs[-1].number)
+        self.ends[key] = await link.offset(key, LATEST)
+        return Fetched(read, shared, jump="truncated")
 
-    async def watch(self) -> None:
-        """Keep the lag true while fetching is paused, and notice a topic or a broker that is gone."""
-        misses = 0
-        while True:
-            await asyncio.sleep(_WATCH_SECONDS)
-            try:
-                async with asyncio.timeout(10):
-                    missing = await self._missing_topics()
-                    owned = {} if missing else dict(self.membership.partitions)
-                    ends = await self._consumer.end_offsets(list(owned)) if owned else {}
-            except (KafkaError, OSError) as error:
-                if self.broker_reachable:
-                    log.warning(
-                        "%s: Kafka is out of reach (%s); waiting", self.lane.name, type(error).__name__
-                    )
-                self.broker_reachable = False
-                continue
-            self.broker_reachable = True
-            for key, end in ends.items():
-                owned[key].end_offset = end
-            misses = misses + 1 if missing else 0
-            if misses >= _MISSING_CHECKS:
-                name, state = missing.popitem()
-                raise TopicReplaced(self.lane.settings.source(name, 0), f"it {state.problem}")
+    async def _read(self, link: Link, ask: Ask, cursor: _Cursor, answer: Answer | None) -> Fetched:
+        key = ask.key
+        if answer is None or answer.error not in (0, OUT_OF_RANGE):
+            raise errors.for_code(answer.error if answer else -1)()
+        if not answer.error and not answer.parted:
+            self.ends[key] = answer.stable_end
+            fetched = committed_batches(key, answer.data, answer.aborted, ask.offset)
+            fetched.caught_up = fetched.end >= answer.stable_end
+            return fetched
+        if (earliest := await link.offset(key, EARLIEST)) > ask.offset:
+            return Fetched(ask.offset, earliest, jump="expired")
+        if parted := await self._truncation(link, key, cursor):
+            return parted
+        if answer.parted and earliest == ask.offset:  # the epochs that would tell have expired
+            cursor.epochs = []
+        elif not cursor.epochs and (end := await link.offset(key, LATEST)) < ask.offset:
+            self._same_topics((await self._cluster.ask(link))[0])
+            raise LogTooShort(key, end, ask.offset)
+        raise errors.OffsetOutOfRangeError
+
+
+class LogTooShort(Stop):
+    def __init__(self, key: TopicPartition, end: int, wanted: int) -> None:
+        name = f"{key.topic}/{key.partition}"
+        super().__init__(
+            f"{name} ends at {end}, before the journal's {wanted}, and the journal has no leader epochs that "
+            f"would tell where Kafka's log was cut. Stop the workers, and run `inferlog mend STORE --offset "
+            f"{name}=N` with the offset of the first record that is not stored yet."
+        )
+
+
+@contextmanager
+def _noting(cursor: _Cursor, link: Link) -> Iterator[None]:
+    """A refusal concerns one partition, which is left out for a moment. The broker's others go on."""
+    try:
+        yield
+    except (errors.KafkaError, Damaged) as error:
+        if not link.connection.connected():
+            raise
+        cursor.refusal = str(error) if isinstance(error, Damaged) else f"Kafka answers {type(error).__name__}"
+        cursor.retry_at = time.monotonic() + _RETRY_SECONDS

@@ -1,30 +1,26 @@
 """An agent's place in its consumer group: which partitions it owns, and the offsets that monitors see."""
 
 import asyncio
-import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
-import tenacity
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
 from aiokafka.errors import KafkaError
 
+from inferlog.pipeline.kafka.reader import Reader
 from inferlog.pipeline.settings import Settings
-from inferlog.pipeline.sink.partition import Lane, Partition
 
-log = logging.getLogger(__name__)
-Spawn = Callable[[Coroutine[Any, Any, None]], "asyncio.Task[None]"]
 _REBALANCE_SECONDS = 30
 _REVOKE_SECONDS = 20
 _OFFSETS_SECONDS = 2
+_LOOKUP_SECONDS = 10
 
 
-def group_options(settings: Settings, agent: str) -> dict[str, Any]:
-    """Each agent has a group of its own, so that each scales and rebalances alone."""
+def group_options(settings: Settings, group: str) -> dict[str, Any]:
     session_ms = int(settings.kafka.session_timeout * 1000)
     return {
-        "group_id": f"{settings.group}-{agent}",
+        "group_id": group,
         "session_timeout_ms": session_ms,
         "heartbeat_interval_ms": min(session_ms // 4, 1000),
         "max_poll_interval_ms": 2 * session_ms,
@@ -35,81 +31,58 @@ def group_options(settings: Settings, agent: str) -> dict[str, Any]:
 
 class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
     def __init__(
-        self, lane: Lane, consumer: AIOKafkaConsumer, topic_ids: dict[str, str], spawn: Spawn
+        self,
+        consumer: AIOKafkaConsumer,
+        reader: Reader,
+        on_assigned: Callable[[set[TopicPartition]], Awaitable[None]],
     ) -> None:
-        self._lane, self._consumer, self._topic_ids, self._spawn = lane, consumer, topic_ids, spawn
-        self.partitions: dict[TopicPartition, Partition] = {}
-        self.joined = False
-        self._tasks: list[asyncio.Task[None]] = []
-        self._leaving = False
+        self._consumer, self._reader, self._on_assigned = consumer, reader, on_assigned
+        self.owned: set[TopicPartition] = set()
+        self.joined = self._leaving = False
         self._reported: dict[TopicPartition, int] = {}
 
-    async def run(self) -> None:
+    async def run(self, topics: list[str]) -> None:
         """Stay in the group whatever the store does. Nothing is fetched here; errors surface here."""
-        self._consumer.subscribe(list(self._topic_ids), listener=self)
+        self._consumer.subscribe(topics, listener=self)
         while True:
             await self._consumer.getmany(timeout_ms=500)
-            await self._report_offsets()
+            if self.joined:
+                await self._report_offsets()
 
     async def on_partitions_assigned(self, assigned: set[TopicPartition]) -> None:
         self._consumer.pause(*assigned)
+        await self._on_assigned(assigned)
         if not self._leaving:
-            self._lane.metrics.rebalances.labels(self._lane.name).inc()
-            self._tasks = [self._spawn(self._own(partition)) for partition in assigned]
-            self.joined = True
-            log.info("%s: assigned %d partitions", self._lane.name, len(assigned))
+            self._reader.assign(assigned, self._group_offset)
+            self.owned, self.joined = set(assigned), True
 
     async def on_partitions_revoked(self, revoked: set[TopicPartition]) -> None:
-        if not self._leaving and not await self._release(_REVOKE_SECONDS):
-            log.warning(
-                "%s: the store was too slow; the next owner reads those records again", self._lane.name
-            )
+        if not self._leaving:
+            await self._release(_REVOKE_SECONDS)
 
-    async def leave(self, seconds: float) -> bool:
-        """Commit what is buffered, and say whether that was done in time."""
+    async def leave(self, seconds: float) -> None:
         self._leaving = True
-        return await self._release(seconds)
+        await self._release(seconds)
 
-    def abandon(self) -> None:
-        """Commit nothing more, not even at a revoke."""
-        self._leaving = True
-        for task in self._tasks:
-            task.cancel()
-
-    async def _release(self, seconds: float) -> bool:
+    async def _release(self, seconds: float) -> None:
         self.joined = False
-        tasks = self._tasks
-        for partition in self.partitions.values():
-            partition.close()
-        if tasks:
-            await asyncio.wait(tasks, timeout=seconds)
-        for task in tasks:
-            task.cancel()
-        whole = all(p.position == p.committed or p.fenced for p in self.partitions.values())
+        await self._reader.release(seconds)
         await self._report_offsets()
-        self.partitions.clear()
+        self.owned = set()
         self._reported.clear()
-        return whole
 
-    async def _own(self, key: TopicPartition) -> None:
-        source = self._lane.settings.source(*key)
-        while self.joined:  # a turn ends when the partition is closed, or fenced
-            partition = self.partitions[key] = Partition(self._lane, source, self._topic_ids[key.topic])
-            await partition.run(lambda: self._earliest(key))
-
-    async def _earliest(self, key: TopicPartition) -> int:
-        retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type(KafkaError), wait=tenacity.wait_fixed(0.5)
-        )
-        offsets: dict[TopicPartition, int] = await retrying(self._consumer.beginning_offsets, [key])
-        return offsets[key]
+    async def _group_offset(self, key: TopicPartition) -> int | None:
+        with suppress(KafkaError, TimeoutError):
+            offset: int | None = await asyncio.wait_for(self._consumer.committed(key), _LOOKUP_SECONDS)
+            return offset
+        return None
 
     async def _report_offsets(self) -> None:
         """The journal is the truth. These serve lag monitors and autoscalers, so a failure can wait."""
         offsets = {
-            key: partition.committed
-            for key, partition in self.partitions.items()
-            if partition.committed is not None and partition.committed != self._reported.get(key)
+            key: offset
+            for key, offset in self._reader.committed().items()
+            if key in self.owned and offset != self._reported.get(key)
         }
         if offsets:
             with suppress(KafkaError, TimeoutError):

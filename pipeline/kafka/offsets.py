@@ -1,12 +1,12 @@
 """Where the partitions of some topics begin and end."""
 
-import asyncio
-
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
+from inferlog.pipeline.kafka import loop
 from inferlog.pipeline.kafka.connection import connected_consumer
 from inferlog.pipeline.kafka.wire import Wire
 from inferlog.pipeline.settings import Settings
+from inferlog.pipeline.store.layout import Source
 
 
 async def offset_ranges(consumer: AIOKafkaConsumer, topics: list[str]) -> dict[TopicPartition, range]:
@@ -26,4 +26,15 @@ def read_offset_ranges(settings: Settings, topics: list[str]) -> dict[TopicParti
         async with connected_consumer(settings, []) as consumer:
             return await offset_ranges(consumer, topics)
 
-    return asyncio.run(read())
+    return loop.run(read())
+
+
+def read_group_offset(settings: Settings, stream: str, source: Source) -> int | None:
+    """Blocks. Where the workers last said that a partition's journal ends."""
+
+    async def read() -> int | None:
+        async with connected_consumer(settings, [], group_id=settings.group_of(stream)) as consumer:
+            offset: int | None = await consumer.committed(TopicPartition(source.topic, source.partition))
+            return offset
+
+    return loop.run(read()) if source == settings.source(source.topic, source.partition) else None

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from aiokafka.errors import KafkaError, MessageSizeTooLargeError
 
 from inferlog.pipeline.errors import Stop
+from inferlog.pipeline.kafka import loop
 from inferlog.pipeline.kafka.connection import connected_producer
 from inferlog.pipeline.settings import Settings
 
@@ -101,7 +102,7 @@ def send_all(settings: Settings, topic: str, messages: Iterable[Message]) -> int
     """
     outbox = _Outbox()
     with ThreadPoolExecutor(1) as thread:
-        sending = thread.submit(asyncio.run, produce(settings, topic, outbox))
+        sending = thread.submit(loop.run, produce(settings, topic, outbox))
         sending.add_done_callback(lambda _: outbox.wanted.set())
         try:
             outbox.wanted.wait()

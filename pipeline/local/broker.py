@@ -14,6 +14,7 @@ from typing import Self
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 
 from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.kafka import loop
 from inferlog.pipeline.local.jars import kafka_jars
 from inferlog.pipeline.streams import STREAMS
 from inferlog.schemas.limits import MAX_MESSAGE_BYTES
@@ -90,7 +91,7 @@ class Broker:
                     start_new_session=True,
                 )
             self._wait_for_port(self._process)
-            asyncio.run(self._create_topics())
+            loop.run(self._create_topics())
         except BaseException:
             self.stop()
             raise

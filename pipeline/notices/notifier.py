@@ -32,6 +32,8 @@ class Receiver(Protocol):
 
 def notice(store: Store, commit: Commit) -> bytes:
     fields = as_dict(commit)
+    for name in ("epochs", "truncations", "reused_until", "lost_segments"):  # only the next owner needs them
+        del fields[name]
     for file in fields["files"]:
         file["url"] = store.url(file["path"])
         del file["staged_path"]
@@ -63,7 +65,7 @@ class Notifier:
             raise DataError(
                 f"{self._store.url(self._cursor)} must hold the number of the next segment to tell"
             )
-        self._told = int(cursor)
+        self._told = min(int(cursor), published)  # it is further on where segments were lost
 
     def follow(self, published: int) -> None:
         self._published = published

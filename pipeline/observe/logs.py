@@ -8,8 +8,8 @@ from pythonjsonlogger.json import JsonFormatter
 
 def quiet_libraries() -> None:
     """Their errors reach the user as ours, once. Their own lines repeat, and some hold payloads."""
-    # Faust logs under the module that subclasses its App.
-    for name in ("aiokafka", "faust", "mode", "inferlog.pipeline.worker.app", "asyncio", "aiohttp", "jgo"):
+    # They take no logger of ours, so this can only be said for the whole process.
+    for name in ("aiokafka", "faust", "mode", "aiohttp", "jgo"):
         logger = logging.getLogger(name)
         logger.propagate = False
         logger.addHandler(logging.NullHandler())

@@ -23,6 +23,7 @@ class Metrics:
         ProcessCollector(registry=registry)
         self._names: dict[str, set[str]] = {name: set() for name in STREAMS}
         self.stalled: dict[str, float] = {}  # by agent, up to when its wait is counted
+        self._waiters = dict.fromkeys(self._names, 0)
         self.processed_at = dict.fromkeys(self._names, 0.0)
 
         def counter(name: str, text: str, *labels: str) -> Counter:
@@ -55,6 +56,7 @@ class Metrics:
         self.expired = counter(
             "expired_offsets", "Offsets that Kafka deleted before they were read.", "topic"
         )
+        self.truncations = counter("truncations", "Times that Kafka's log was found cut back.", "topic")
         self.notices = counter("notices", "Notices delivered.")
         self.notice_errors = counter("notice_errors", "Failed notices, all tried again.")
         self.buffer_bytes = gauge("buffer_bytes", "Memory held by files.", "state")
@@ -64,6 +66,7 @@ class Metrics:
         self.uncommitted = gauge(
             "lag_uncommitted_offsets", "Offsets not committed yet, read or not.", *placed
         )
+        self.stalled_seconds = gauge("stalled_seconds", "Time for which it could not be read.", *placed)
         self.oldest = gauge("oldest_uncommitted_seconds", "Age of the oldest buffered record.", *placed)
 
     def start(self, agent: str, topics: list[str]) -> None:
@@ -73,6 +76,7 @@ class Metrics:
         self.commit_seconds.labels(agent)
         for topic in topics:
             self.expired.labels(topic)
+            self.truncations.labels(topic)
             self._published(agent, topic, DEAD_LETTERS, 0, 0)
 
     def processed(self, agent: str, tally: Mapping[tuple[str, str], int], seconds: float) -> None:
@@ -95,12 +99,15 @@ class Metrics:
 
     @contextmanager
     def waiting_for_store(self, agent: str) -> Iterator[None]:
-        self.stalled[agent] = time.monotonic()
+        self.stalled.setdefault(agent, time.monotonic())
+        self._waiters[agent] += 1
         try:
             yield
         finally:
             self.count_waits()
-            self.stalled.pop(agent, None)
+            self._waiters[agent] -= 1
+            if not self._waiters[agent]:
+                del self.stalled[agent]
 
     def count_waits(self) -> None:
         """Also before a scrape, so that an outage shows while it lasts."""

@@ -7,11 +7,14 @@ keep within it. The rest is for files, open or on their way to the store.
 import asyncio
 from typing import Protocol
 
+_SHED_SECONDS = 3
+
 
 class Holder(Protocol):
     @property
     def open_bytes(self) -> int: ...
     def cut(self) -> None: ...
+    def shed(self, after_seconds: float) -> None: ...
 
 
 class Budget:
@@ -27,6 +30,15 @@ class Budget:
         """Cut the largest buffers early enough that their uploads overlap with further work."""
         while self.open > self.total * 5 // 8:
             max(self.holders, key=lambda holder: holder.open_bytes).cut()
+
+    def shed(self) -> None:
+        """Take the memory back from partitions that the store keeps refusing."""
+        for holder in self.holders:
+            holder.shed(_SHED_SECONDS)
+
+    def release(self, size: int) -> None:
+        self.in_flight -= size
+        self.changed.set()
 
     @property
     def spent(self) -> bool:

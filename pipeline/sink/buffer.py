@@ -13,7 +13,7 @@ from inferlog.pipeline.store.layout import Source, folder_of
 from inferlog.pipeline.streams import DEAD_LETTERS, STREAMS
 from inferlog.schemas.errors import Reason
 from inferlog.schemas.files.dead_letter import REPLAY_HEADER, DeadLetter, to_content
-from inferlog.schemas.journal.commit_pb2 import Commit, Counts, OffsetRange
+from inferlog.schemas.journal.commit_pb2 import Commit, Counts
 from inferlog.schemas.limits import MAX_TIME_MS
 
 # By model or dataset, and by "written", "sampled_out", "non_finite" or a reason for rejection.
@@ -22,15 +22,16 @@ _encode = msgspec.json.Encoder().encode
 
 
 class Buffer:
-    def __init__(self, source: Source, start: int, settings: Settings) -> None:
+    def __init__(self, source: Source, commit: Commit, settings: Settings) -> None:
+        """The commit is filled in as records come."""
         self.topic, self.partition = source.topic, source.partition
         self._source, self._logs = source, settings.logs
-        self.start = self.end = start
+        self.commit = commit
+        commit.topic, commit.partition = source.topic, source.partition
         self.opened_at = time.monotonic()
         self.oldest_ms: int | None = None
-        self.expired: list[OffsetRange] = []
         self.files: dict[tuple[str, str], OpenFile] = {}
-        self.records_read = self.records_kept = self.largest = self.file_memory = 0
+        self.records_kept = self.largest = self.file_memory = 0
         self.tally: Tally = Counter()
         self._fresh: Tally = Counter()
 
@@ -63,10 +64,15 @@ class Buffer:
         self._add(route, Run(record.offset, [_encode(letter) + b"\n"], [time_ms]))
         self._fresh[name, reason] += 1
 
+    def expire(self, end: int) -> range:
+        """Note that Kafka has deleted all up to `end`, and return those offsets."""
+        self.commit.expired.add(start_offset=self.commit.end_offset, end_offset=end)
+        return range(self.commit.end_offset, end)
+
     def advance(self, end: int, records: int) -> Tally:
         """Note that all before `end` has been handed over, and return the counts since the last call."""
-        self.end = end
-        self.records_read += records
+        self.commit.end_offset = end
+        self.commit.records_read += records
         fresh, self._fresh = self._fresh, Counter()
         self.tally.update(fresh)
         return fresh
@@ -75,7 +81,8 @@ class Buffer:
         key = folder_of(route, self._logs.folder), route.name
         file = self.files.get(key)
         if file is None:
-            stem = f"{key[0]}/{self._source.file_stem(run.first_offset)}"
+            truncations = self.commit.truncations if run.first_offset < self.commit.reused_until else 0
+            stem = f"{key[0]}/{self._source.file_stem(run.first_offset, truncations)}"
             if route.kind == DEAD_LETTERS:
                 file = OpenFile(route, stem + ".jsonl", CODECS["gzip"])
             else:
@@ -100,14 +107,7 @@ class Buffer:
             else:
                 entry.rejected[outcome] = number
         closed = [file.close() for file in self.files.values()]
-        commit = Commit(
-            topic=self.topic,
-            partition=self.partition,
-            start_offset=self.start,
-            end_offset=self.end,
-            records_read=self.records_read,
-            counts=counts.values(),
-            files=[file for file, _ in closed],
-            expired=self.expired,
-        )
+        commit = self.commit
+        commit.counts.extend(counts.values())
+        commit.files.extend(file for file, _ in closed)
         return commit, [content for _, content in closed]

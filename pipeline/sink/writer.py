@@ -12,7 +12,7 @@ from inferlog.pipeline.catalog.journal import Journal
 from inferlog.pipeline.errors import Stop
 from inferlog.pipeline.store.layout import JOURNALS, STAGING, Source
 from inferlog.pipeline.store.store import Exists, Store, StoreError
-from inferlog.schemas.journal.commit import FORMAT_VERSION, encode_segment
+from inferlog.schemas.journal.commit import encode_segment, format_version
 from inferlog.schemas.journal.commit_pb2 import Commit, File
 
 log = logging.getLogger(__name__)
@@ -36,13 +36,14 @@ class Writer:
         self._staging = source.folder(STAGING)
         self.journal = Journal(store, source.folder(JOURNALS))
         self.slot = 0  # every segment below is published
+        self.recovered: Commit | None = None
         self._last_ms = 0
         self._swept_own_slot = False
 
     def recover(self) -> int | None:
         """Finish what the last writer left, and return the offset to go on at, if there is a journal."""
         length = self._retry(self.journal.length)
-        last = self._retry(self.journal.last_commit, length)
+        last = self.recovered = self._retry(self.journal.last_commit, length)
         if last:
             self._publish(last, length - 1)
             self._last_ms = last.committed_ms
@@ -51,9 +52,8 @@ class Writer:
         return last.end_offset if last else None
 
     def commit(self, commit: Commit, contents: Sequence[bytes]) -> None:
-        commit.format_version, commit.attempt_id = FORMAT_VERSION, uuid.uuid4().hex
+        commit.format_version, commit.attempt_id = format_version(commit), uuid.uuid4().hex
         self._stage(commit, contents)
-        commit.committed_ms = self._last_ms = max(self._last_ms, int(time.time() * 1000))
         if not self._retry(self._take_slot, commit):
             self._store.each(lambda file: self._retry(self._store.delete, file.staged_path), commit.files)
             raise Fenced
@@ -72,6 +72,7 @@ class Writer:
         )
 
     def _take_slot(self, commit: Commit) -> bool:
+        commit.committed_ms = self._last_ms = max(self._last_ms, int(time.time() * 1000))
         try:
             self._store.create(self.journal.path(self.slot), encode_segment(commit))
         except StoreError:
@@ -91,9 +92,11 @@ class Writer:
             store.copy(file.staged_path, file.path)
         except Exists:
             # Once the staged file is gone this one was published, whatever has become of it since.
-            if (size := store.size(file.path)) is None:
-                raise
-            if size != file.bytes and store.size(file.staged_path) is not None:
+            if (staged := store.read(file.staged_path)) is not None and staged != (
+                found := store.read(file.path)
+            ):
+                if found is None:
+                    raise
                 raise Stop(
                     f"{store.url(file.path)} exists with other contents than were committed for it; "
                     "move it away, and start the worker again"

@@ -5,26 +5,31 @@ import hashlib
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from inferlog.agents.contract import Route
+from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.streams import DEAD_LETTERS, LOGS, STREAMS
 
 DATA_FOLDERS = (*STREAMS, DEAD_LETTERS)
 JOURNALS = "_journal"
 STAGING = "_staging"
 DEFAULT_LOG_FOLDER = "{model}/dt={date}/hr={hour}"
+_FILE_NAME = re.compile(r"(.+)-([0-9]+)-([0-9]{20})(?:-e([0-9]+))?\.(pbr|jsonl(\.gz|\.zst)?)")
 _TIME_FIELDS = {"date": "%Y-%m-%d", "year": "%Y", "month": "%m", "day": "%d", "hour": "%H"}
-_MAX_SEGMENT = 240  # file systems and MinIO stop at 255 bytes, and a template may add some
+MAX_FILE_NAME = 255  # in file systems and MinIO
+_MAX_SEGMENT = 240  # of a user's name, since a template may add to it
 
 
 @functools.lru_cache(maxsize=8192)
 def encode_name(name: str) -> str:
     """A user's name as one path segment that no reader takes for hidden."""
     text = re.sub(r"^[._]|~", lambda match: f"%{ord(match[0]):02X}", quote(name, safe=""))
-    if len(text) > _MAX_SEGMENT:
-        text = f"{text[:200].rpartition('%')[0]}~{hashlib.sha256(name.encode()).hexdigest()[:32]}"
-    return text
+    return _shortened(text[:200].rpartition("%")[0], name) if len(text) > _MAX_SEGMENT else text
+
+
+def _shortened(start: str, whole: str) -> str:
+    return f"{start}~{hashlib.sha256(whole.encode()).hexdigest()[:32]}"
 
 
 def check_log_folder(template: str) -> str:
@@ -46,7 +51,8 @@ def folder_of(route: Route, log_folder: str) -> str:
     start = datetime.fromtimestamp(route.hour * 3600, UTC)
     times = {field: start.strftime(pattern) for field, pattern in _TIME_FIELDS.items()}
     if route.kind == LOGS.name:
-        return f"{route.kind}/" + log_folder.format(model=name, **times)
+        parts = f"{route.kind}/{log_folder}".format(model=name, **times).split("/")
+        return "/".join(_shortened(part[:200], part) if len(part) > MAX_FILE_NAME else part for part in parts)
     return f"{route.kind}/{name}/dt={times['date']}"
 
 
@@ -66,8 +72,11 @@ class Source:
     def folder(self, top: str) -> str:
         return f"{top}/{self.name}/{self.partition}"
 
-    def file_stem(self, first_offset: int) -> str:
-        return f"{self.name}-{self.partition}-{first_offset:020d}"
+    def file_stem(self, first_offset: int, truncations: int = 0) -> str:
+        """After a truncation of Kafka's log an offset can come a second time."""
+        return f"{self.name}-{self.partition}-{first_offset:020d}" + (
+            f"-e{truncations}" if truncations else ""
+        )
 
     def __str__(self) -> str:
         return f"{self.name}/{self.partition}"
@@ -75,8 +84,32 @@ class Source:
 
 def file_origin(path: str) -> tuple[str, int, int] | None:
     """The source's name, the partition and the first offset in a data file's name, if it is one of ours."""
-    found = re.fullmatch(r"(.+)-([0-9]+)-([0-9]{20})\.(pbr|jsonl(\.gz|\.zst)?)", path.rpartition("/")[2])
+    found = _FILE_NAME.fullmatch(path.rpartition("/")[2])
     return (found[1], int(found[2]), int(found[3])) if found else None
+
+
+def source_named(name: str, partition: int | str) -> Source:
+    topic, _, generation = name.partition("~")
+    return Source(unquote(topic), int(partition), int(generation) if generation.isdecimal() else 1)
+
+
+def file_subject(path: str, log_folder: str) -> tuple[str, str, str]:
+    """A data file's kind, its model or dataset, and its split, as far as its folders tell."""
+    kind, *folders, _ = path.split("/")
+    if kind == LOGS.name:
+        pattern = re.escape(log_folder).replace(r"\{model\}", "([^/]+)", 1)
+        found = re.fullmatch(re.sub(r"\\{\w+\\}", "[^/]+", pattern), "/".join(folders))
+        if not found:
+            raise SetupError(f"{path} doesn't fit logs.folder; give --config with the settings that wrote it")
+        return kind, unquote(found[1]) if found.groups() else "", ""
+    if kind == DEAD_LETTERS:
+        return kind, "", ""
+    return kind, unquote(folders[0]), "" if STREAMS[kind].holds_lines else unquote(folders[-1])
+
+
+def file_truncations(path: str) -> int:
+    found = _FILE_NAME.fullmatch(path.rpartition("/")[2])
+    return int(found[4] or 0) if found else 0
 
 
 def topic_id_path(name: str) -> str:

@@ -1,66 +1,63 @@
-"""The Faust app: one agent per lane, and one Faust event per fetched batch.
-
-The agents read channels that a Feed fills, not topics. Faust's own Kafka driver reads uncommitted records,
-drops queued events at a rebalance, puts all agents in one group and fixes how much is fetched ahead.
-"""
+"""The Faust app of one agent. Faust starts its parts in order, stops them in reverse, and reports a crash."""
 
 import asyncio
+import logging
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, cast
 
 import faust
 from faust.app.base import BootStrategy
 
-from inferlog.pipeline.kafka.feed import Delivery
-
-Deliver = Callable[[Delivery], Awaitable[None]]
+from inferlog.pipeline.kafka.transport import Consumer
 
 
-class _OnlyAgents(BootStrategy):
-    enable_kafka = enable_web = enable_sensors = False
+class _Batches(faust.Schema):  # type: ignore[type-arg]
+    """The transport's values are batches already."""
+
+    def loads_value(self, app: Any, message: Any, **_: Any) -> Any:
+        return message.value
 
 
-class _App(faust.App):
-    BootStrategy = _OnlyAgents
+class _Parts(BootStrategy):
+    """No producer, leader, tables or web server."""
+
+    def server(self) -> Iterable[Any]:
+        app = cast(App, self.app)
+        return [app.consumer, app.agents, app.topics, app._fetcher]
+
+
+class App(faust.App):
+    BootStrategy = _Parts
+    logger = logging.getLogger("faust")
+
+    def __init__(self, group: str, on_crash: Callable[[BaseException], None]) -> None:
+        self._on_crash = on_crash
+        super().__init__(
+            group,
+            broker="inferlog://",
+            loop=asyncio.get_running_loop(),
+            Schema=_Batches,
+            stream_buffer_maxsize=1,
+            datadir=tempfile.gettempdir(),
+            web_enabled=False,
+        )
+
+    @property
+    def kafka(self) -> Consumer:
+        return cast(Consumer, self.consumer)
+
+    def begin(self) -> None:
+        """Join the group. Faust waits for its tables first, so every app can be checked before any reads."""
+        self.flow_control.resume()
+        cast(Any, self.tables)._tables_registered.set()
+
+    def _crash(self, reason: BaseException) -> None:
+        self._on_crash(reason)
+        super()._crash(reason)
 
     def _create_directories(self) -> None:
         """A worker keeps nothing on disk."""
 
     async def _wait_for_table_recovery_completed(self) -> bool:
         return False
-
-
-@asynccontextmanager
-async def running_agents(
-    names: Iterable[str], on_crash: Callable[[BaseException], None]
-) -> AsyncIterator[dict[str, Deliver]]:
-    """Yields, per agent, the call that hands it a batch. The call waits while the agent is behind."""
-    app = _App("inferlog", loop=asyncio.get_running_loop(), datadir=tempfile.gettempdir(), web_enabled=False)
-    channels = {name: app.channel(maxsize=1) for name in names}
-    listening = {name: asyncio.Event() for name in channels}
-
-    def declare(name: str) -> None:
-        @app.agent(channels[name], name=name)
-        async def agent(batches: Any) -> None:
-            listening[name].set()
-            try:
-                async for batch in batches:
-                    await batch.process()
-            except Exception as error:
-                # Faust would restart the agent, on a buffer that is half way through a batch.
-                on_crash(error)
-            else:
-                on_crash(RuntimeError(f"the {name} agent ended"))
-
-    for name in channels:
-        declare(name)
-    await app.start()
-    app.flow_control.resume()
-    try:
-        for event in listening.values():
-            await event.wait()
-        yield {name: channel.put for name, channel in channels.items()}  # type: ignore[misc]
-    finally:
-        await app.stop()

@@ -5,6 +5,7 @@ import msgspec
 from inferlog.schemas.errors import Reason
 
 REPLAY_HEADER = "inferlog-replay"
+_LARGE, _CONTROLS = 2**20, bytes(set(range(32)) - set(b"\t\n\r"))
 
 
 class Binary(msgspec.Struct):
@@ -32,6 +33,9 @@ class DeadLetter(msgspec.Struct, omit_defaults=True):
 def to_content(data: bytes | None) -> Content:
     if data is None:
         return None
+    # JSON spends six bytes on a control character, and a large value of them would fill a worker's memory.
+    if len(data) > _LARGE and len(data) - len(data.translate(None, _CONTROLS)) > _LARGE // 8:
+        return Binary(data)
     try:
         return data.decode()
     except UnicodeDecodeError:

@@ -8,7 +8,12 @@ from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal import tfrecord
 from inferlog.schemas.journal.commit_pb2 import Commit
 
-FORMAT_VERSION = 1
+LATEST_VERSION = 2
+
+
+def format_version(commit: Commit) -> int:
+    """The lowest whose workers can go on from this commit. Those of an earlier one stop at it."""
+    return 2 if commit.reused_until or commit.journal_gap else 1
 
 
 def encode_segment(commit: Commit) -> bytes:
@@ -21,9 +26,9 @@ def decode_segment(data: bytes, name: str) -> list[Commit]:
     except DecodeError:
         raise DataError(f"{name} holds other messages than commits; `journal --hex` prints them") from None
     for commit in commits:
-        if commit.format_version != FORMAT_VERSION:
+        if not 1 <= commit.format_version <= LATEST_VERSION:
             raise DataError(
-                f"{name} has format version {commit.format_version}, and this release reads {FORMAT_VERSION}"
+                f"{name} has format version {commit.format_version}; the latest known is {LATEST_VERSION}"
             )
     return commits
 

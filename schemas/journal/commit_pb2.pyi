@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Commit(_message.Message):
-    __slots__ = ("format_version", "attempt_id", "topic", "partition", "start_offset", "end_offset", "records_read", "counts", "files", "expired", "committed_ms", "topic_id", "agent")
+    __slots__ = ("format_version", "attempt_id", "topic", "partition", "start_offset", "end_offset", "records_read", "counts", "files", "expired", "committed_ms", "topic_id", "agent", "epochs", "truncated_from", "truncations", "reused_until", "journal_gap", "lost_segments")
     FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_ID_FIELD_NUMBER: _ClassVar[int]
     TOPIC_FIELD_NUMBER: _ClassVar[int]
@@ -21,6 +21,12 @@ class Commit(_message.Message):
     COMMITTED_MS_FIELD_NUMBER: _ClassVar[int]
     TOPIC_ID_FIELD_NUMBER: _ClassVar[int]
     AGENT_FIELD_NUMBER: _ClassVar[int]
+    EPOCHS_FIELD_NUMBER: _ClassVar[int]
+    TRUNCATED_FROM_FIELD_NUMBER: _ClassVar[int]
+    TRUNCATIONS_FIELD_NUMBER: _ClassVar[int]
+    REUSED_UNTIL_FIELD_NUMBER: _ClassVar[int]
+    JOURNAL_GAP_FIELD_NUMBER: _ClassVar[int]
+    LOST_SEGMENTS_FIELD_NUMBER: _ClassVar[int]
     format_version: int
     attempt_id: str
     topic: str
@@ -34,7 +40,13 @@ class Commit(_message.Message):
     committed_ms: int
     topic_id: str
     agent: str
-    def __init__(self, format_version: _Optional[int] = ..., attempt_id: _Optional[str] = ..., topic: _Optional[str] = ..., partition: _Optional[int] = ..., start_offset: _Optional[int] = ..., end_offset: _Optional[int] = ..., records_read: _Optional[int] = ..., counts: _Optional[_Iterable[_Union[Counts, _Mapping]]] = ..., files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., expired: _Optional[_Iterable[_Union[OffsetRange, _Mapping]]] = ..., committed_ms: _Optional[int] = ..., topic_id: _Optional[str] = ..., agent: _Optional[str] = ...) -> None: ...
+    epochs: _containers.RepeatedCompositeFieldContainer[Epoch]
+    truncated_from: int
+    truncations: int
+    reused_until: int
+    journal_gap: bool
+    lost_segments: int
+    def __init__(self, format_version: _Optional[int] = ..., attempt_id: _Optional[str] = ..., topic: _Optional[str] = ..., partition: _Optional[int] = ..., start_offset: _Optional[int] = ..., end_offset: _Optional[int] = ..., records_read: _Optional[int] = ..., counts: _Optional[_Iterable[_Union[Counts, _Mapping]]] = ..., files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., expired: _Optional[_Iterable[_Union[OffsetRange, _Mapping]]] = ..., committed_ms: _Optional[int] = ..., topic_id: _Optional[str] = ..., agent: _Optional[str] = ..., epochs: _Optional[_Iterable[_Union[Epoch, _Mapping]]] = ..., truncated_from: _Optional[int] = ..., truncations: _Optional[int] = ..., reused_until: _Optional[int] = ..., journal_gap: _Optional[bool] = ..., lost_segments: _Optional[int] = ...) -> None: ...
 
 class Counts(_message.Message):
     __slots__ = ("name", "written", "sampled_out", "rejected", "non_finite")
@@ -92,3 +104,13 @@ class OffsetRange(_message.Message):
     start_offset: int
     end_offset: int
     def __init__(self, start_offset: _Optional[int] = ..., end_offset: _Optional[int] = ...) -> None: ...
+
+class Epoch(_message.Message):
+    __slots__ = ("number", "start_offset", "batch_ms")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    START_OFFSET_FIELD_NUMBER: _ClassVar[int]
+    BATCH_MS_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    start_offset: int
+    batch_ms: int
+    def __init__(self, number: _Optional[int] = ..., start_offset: _Optional[int] = ..., batch_ms: _Optional[int] = ...) -> None: ...

@@ -20,7 +20,7 @@ from inferlog.pipeline.store.layout import Source
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import open_store
 from inferlog.schemas.errors import DataError
-from inferlog.schemas.journal.commit import FORMAT_VERSION, encode_segment
+from inferlog.schemas.journal.commit import encode_segment
 from inferlog.schemas.journal.commit_pb2 import Commit
 from tests.e2e.harness import event, example, wait_until
 
@@ -61,7 +61,7 @@ def store(tmp_path):
     """With a journal of five commits."""
     store = open_store(tmp_path, StorageSettings())
     for number in range(5):
-        commit = Commit(format_version=FORMAT_VERSION, attempt_id=f"id-{number}")
+        commit = Commit(format_version=1, attempt_id=f"id-{number}")
         store.create(f"_journal/events/0/journal_{number}", encode_segment(commit))
     return store
 

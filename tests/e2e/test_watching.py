@@ -12,11 +12,13 @@ from urllib.request import urlopen
 
 import psutil
 import pytest
+from aiokafka import TopicPartition
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
+from inferlog.pipeline.kafka.feed import Stall
 from inferlog.pipeline.observe.metrics import MAX_NAMES, OTHER, Metrics
-from inferlog.pipeline.worker import web
+from inferlog.pipeline.worker.health import STUCK_SECONDS, Health
 from inferlog.schemas.journal.commit_pb2 import Commit, File
 from tests.e2e.harness import event, example, wait_until
 
@@ -126,28 +128,44 @@ def test_a_port_that_is_taken_is_named(rig):
 
 
 @pytest.fixture
-def feed():
-    lane = SimpleNamespace(name="logs", metrics=Metrics())
-    lane.metrics.processed_at["logs"] = long_ago = time.monotonic() - web.STUCK_SECONDS - 1
-    membership = SimpleNamespace(joined=True, partitions={})
-    return SimpleNamespace(lane=lane, membership=membership, broker_reachable=True, moved_at=long_ago)
+def agent():
+    metrics = Metrics()
+    metrics.processed_at["logs"] = long_ago = time.monotonic() - STUCK_SECONDS - 1
+    kafka = SimpleNamespace(
+        name="logs",
+        membership=SimpleNamespace(joined=True),
+        watch=SimpleNamespace(broker_reachable=True),
+        feed=SimpleNamespace(moved_at=long_ago, stalls=dict),
+    )
+    return Health(kafka, SimpleNamespace(partitions={}), metrics), kafka, metrics
 
 
-def test_an_agent_that_does_not_move_is_dead_unless_it_waits_for_the_store(feed):
-    assert web.stuck([feed]) == web.unready([feed]) == ["the logs agent has not moved for 120 s"]
-    with feed.lane.metrics.waiting_for_store("logs"):
-        assert web.stuck([feed]) == []
-    assert web.stuck([feed])
-    feed.lane.metrics.processed("logs", {}, 0)
-    assert web.stuck([feed]) == []
+def test_an_agent_that_does_not_move_is_dead_unless_it_waits_for_the_store(agent):
+    health, _, metrics = agent
+    assert health.stuck() == health.unready() == ["the logs agent has not moved for 120 s"]
+    with metrics.waiting_for_store("logs"):
+        assert health.stuck() == []
+    assert health.stuck()
+    metrics.processed("logs", {}, 0)
+    assert health.stuck() == []
 
 
-def test_without_its_group_or_kafka_a_worker_is_unready_but_not_dead(feed):
-    feed.moved_at, feed.membership.joined = time.monotonic(), False
-    assert web.unready([feed]) == ["logs: joining the consumer group"]
-    feed.broker_reachable = False
-    assert web.unready([feed]) == ["logs: Kafka is out of reach"]
-    assert web.stuck([feed]) == []
+def test_without_its_group_or_kafka_a_worker_is_unready_but_not_dead(agent):
+    health, kafka, _ = agent
+    kafka.feed.moved_at, kafka.membership.joined = time.monotonic(), False
+    assert health.unready() == ["logs: joining the consumer group"]
+    kafka.watch.broker_reachable = False
+    assert health.unready() == ["logs: Kafka is out of reach"]
+    assert health.stuck() == []
+
+
+@pytest.mark.parametrize("answered", [False, True])
+def test_a_partition_that_its_broker_refuses_for_minutes_is_unhealthy(agent, answered):
+    health, kafka, _ = agent
+    stall = Stall(kafka.feed.moved_at, "why", answered)
+    kafka.feed = SimpleNamespace(moved_at=time.monotonic(), stalls=lambda: {TopicPartition("t", 3): stall})
+    assert health.stuck() == ["t/3 has been refused for 120 s"] * answered
+    assert "t/3 can't be read: why" in health.unready()
 
 
 def test_names_past_the_cap_share_one_label():

@@ -6,7 +6,7 @@ from aiokafka.record.default_records import DefaultRecordBatchBuilder
 from aiokafka.record.legacy_records import LegacyRecordBatchBuilder
 
 from inferlog.pipeline.errors import Stop
-from inferlog.pipeline.kafka.wire import Fetched, _committed_batches
+from inferlog.pipeline.kafka.fetched import committed_batches
 
 
 def batch(legacy=False):
@@ -21,8 +21,8 @@ def batch(legacy=False):
 
 
 def read(data, start):
-    end, batches = _committed_batches(TopicPartition("t", 0), data, [], start)
-    return end, [record for records, _ in Fetched(start, end, batches=batches).slices() for record in records]
+    fetched = committed_batches(TopicPartition("t", 0), data, [], start)
+    return fetched.end, [record for records, _ in fetched.slices() for record in records]
 
 
 @pytest.mark.parametrize("legacy", [False, True])

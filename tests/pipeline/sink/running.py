@@ -4,18 +4,18 @@ import asyncio
 import itertools
 from contextlib import asynccontextmanager
 from pathlib import Path
-from types import SimpleNamespace
 
+from aiokafka import TopicPartition
 from fsspec.implementations.local import LocalFileSystem
 
 from inferlog.agents.logs.events import EventShaper
 from inferlog.agents.training.examples import ExampleEncoder
-from inferlog.pipeline.observe.metrics import Metrics
+from inferlog.pipeline.kafka.fetched import Fetched
+from inferlog.pipeline.kafka.records import PlainRecord
 from inferlog.pipeline.settings import Settings
-from inferlog.pipeline.sink.budget import Budget
-from inferlog.pipeline.sink.partition import Lane, Partition
-from inferlog.pipeline.sink.reject_limit import RejectLimit
 from inferlog.pipeline.store.store import LocalStore
+from inferlog.pipeline.streams import STREAMS
+from inferlog.pipeline.worker.parts import Workshop
 from tests.e2e.harness import parse_lines
 
 
@@ -36,10 +36,11 @@ class HookedStore(LocalStore):
 
 
 def new_lane(store, name="logs", **options):
-    settings = Settings(**options)
-    agent = EventShaper(settings.models, b"") if name == "logs" else ExampleEncoder(settings.datasets)
-    limit = RejectLimit(settings.max_reject_pct)
-    return Lane(name, agent, settings, store, Budget(settings.memory), Metrics(), limit)
+    """One agent's parts."""
+    lane = Workshop(settings := Settings(**options), store, None)
+    lane.stream = STREAMS[name]
+    lane.agent = EventShaper(settings.models, b"") if name == "logs" else ExampleEncoder(settings.datasets)
+    return lane
 
 
 async def until(condition):
@@ -49,11 +50,13 @@ async def until(condition):
 
 
 @asynccontextmanager
-async def assigned(lane, number=0):
+async def assigned(lane, number=0, group_offset=None, on_trial=False):
     """Leaving is a revoke."""
-    partition = Partition(lane, lane.settings.source(lane.settings.agents[lane.name].topics[0], number), "")
-    running = asyncio.create_task(partition.run(lambda: asyncio.sleep(0, 0)))
-    await until(lambda: partition.position is not None or running.done())
+    key = TopicPartition(lane.settings.of(lane.stream.name).topics[0], number)
+    partition = lane.partition(lane.stream, key, "", on_trial)
+    partition.process = lane.agent.process
+    running = asyncio.create_task(partition.run(asyncio.ensure_future(asyncio.sleep(0, group_offset))))
+    await until(lambda: partition.bookmark or running.done())
     try:
         yield partition
     finally:
@@ -63,13 +66,13 @@ async def assigned(lane, number=0):
 
 async def give(partition, values):
     """`values` is all that is on the partition; the sink gets what it has not had yet."""
-    if partition.position is not None and partition.position < len(values):
-        records = [
-            SimpleNamespace(offset=offset, timestamp=1_769_900_000_000, key=None, value=value, headers=[])
-            for offset, value in enumerate(values)
-        ][partition.position :]
-        slices = [records[start : start + 100] for start in range(0, len(records), 100)]
-        await partition.take([(s, sum(len(r.value or b"") for r in s)) for s in slices], len(values))
+    records = [PlainRecord(offset, 1_769_900_000_000, value=value) for offset, value in enumerate(values)]
+    while not partition.closing and (start := partition.position or 0) < len(values):
+        slices = [records[at : at + 100] for at in range(start, len(records), 100)]
+        fetched = Fetched(start, len(values))
+        fetched.slices = lambda slices=slices: [(s, sum(len(r.value or b"") for r in s)) for s in slices]
+        await partition.take(fetched, partition.process)
+        await until(lambda: not partition.paused_at or partition.closing)
 
 
 async def consume(lane, values, number=0):

@@ -22,6 +22,7 @@ from inferlog.pipeline.store.layout import Source
 from inferlog.pipeline.store.store import open_store
 from inferlog.pipeline.training import snapshot
 from inferlog.pipeline.training.channels import obstacles
+from inferlog.schemas.journal.commit_pb2 import Commit
 
 
 @pytest.fixture
@@ -30,7 +31,7 @@ def commit(tmp_path):
         source, settings = Source("examples", partition), Settings()
         writer = Writer(open_store(tmp_path, settings.storage), source, lambda step, *args: step(*args))
         start = writer.recover() or 0
-        buffer = Buffer(source, start, settings)
+        buffer = Buffer(source, Commit(start_offset=start), settings)
         values = [json.dumps({"dataset": "d"} | example).encode() for example in examples]
         ExampleEncoder({}).process([Line(start + n, 0, value) for n, value in enumerate(values)], buffer)
         buffer.advance(start + len(values), len(values))

@@ -1,0 +1,24 @@
+"""The training agent: examples in, recordIO-protobuf records out."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import faust
+
+from inferlog.agents.contract import Sinks
+from inferlog.agents.training.examples import ExampleEncoder
+from inferlog.agents.training.settings import DatasetSettings
+
+
+class TrainingRules(Protocol):
+    @property
+    def datasets(self) -> Mapping[str, DatasetSettings]: ...
+
+
+def add_agent(app: faust.App, topics: Sequence[str], rules: TrainingRules, sinks: Sinks) -> None:
+    encoder = ExampleEncoder(rules.datasets)
+
+    @app.agent(app.topic(*topics, acks=False))
+    async def training(batches: faust.StreamT[Any]) -> None:
+        async for batch in batches:
+            await sinks.fill(batch, encoder.process)

@@ -1,0 +1,130 @@
+"""Which broker leads what, and one connection to each, so that none can hold up another."""
+
+import asyncio
+import random
+from collections.abc import Awaitable
+from typing import Any
+
+from aiokafka import TopicPartition, errors
+from aiokafka.protocol.offset import OffsetRequest
+
+from inferlog.pipeline.kafka.protocol import (
+    READ_COMMITTED,
+    Answer,
+    Ask,
+    FetchRequest,
+    MetadataRequest,
+    TopicState,
+    answers,
+    topic_states,
+)
+from inferlog.pipeline.kafka.wire import Wire
+
+UNREACHABLE = (errors.KafkaError, OSError)
+EARLIEST, LATEST = -2, -1
+_REQUEST_SECONDS = 30
+_METADATA_SECONDS = 2
+
+
+class Link:
+    """One connection. After a failure there is a new one, so a broker can't restart unseen."""
+
+    def __init__(self, connection: Any) -> None:
+        self.connection = connection
+
+    async def send(self, request: Any) -> Any:
+        try:
+            return await self.connection.send(request)
+        except UNREACHABLE:
+            self.connection.close()
+            raise
+
+    async def fetch(
+        self, asks: list[Ask], max_bytes: int, wait_ms: int = 0, min_bytes: int = 0
+    ) -> dict[TopicPartition, Answer]:
+        return dict(answers(await self.send(FetchRequest(asks, wait_ms, min_bytes, max_bytes))))
+
+    async def offset(self, key: TopicPartition, which: int) -> int:
+        response = await self.send(OffsetRequest(-1, READ_COMMITTED, [(key.topic, [(key.partition, which)])]))
+        _, error, _, offset, *_ = response.topics[0][1][0]
+        if error:
+            raise errors.for_code(error)()
+        return int(offset)
+
+
+class Cluster:
+    def __init__(self, wire: Wire, topics: list[str]) -> None:
+        self._wire, self._names = wire, topics
+        self._addresses = wire.addresses()
+        self._links: dict[int, asyncio.Task[Link]] = {}
+        self._informant: int | None = None
+        self.topics: dict[str, TopicState] = {}
+
+    def leader(self, key: TopicPartition) -> int | None:
+        state = self.topics.get(key.topic)
+        node = state.partitions.get(key.partition) if state else None
+        return node if node in self._addresses else None
+
+    async def link(self, node: int) -> Link:
+        task = self._links.get(node)
+        if task is None or (task.done() and (task.exception() or not task.result().connection.connected())):
+            task = self._links[node] = asyncio.create_task(self._connect(node))
+        return await asyncio.shield(task)
+
+    async def _connect(self, node: int) -> Link:
+        if node not in self._addresses:
+            raise errors.NodeNotReadyError
+        return Link(await self._wire.connect(*self._addresses[node], _REQUEST_SECONDS))
+
+    async def ask(self, link: Link) -> tuple[dict[str, TopicState], dict[int, tuple[str, int]]]:
+        """One broker's view of the topics, and of the brokers."""
+        response = await link.send(MetadataRequest(self._names))
+        return topic_states(response), {node: (host, port) for node, host, port, *_ in response.brokers}
+
+    async def refresh(self) -> None:
+        """From the broker that answered last, or else from any that answers soon."""
+        nodes = sorted(self._addresses, key=lambda node: (node != self._informant, random.random()))
+        for node in nodes:
+            try:
+                async with asyncio.timeout(_METADATA_SECONDS):
+                    topics, addresses = await self.ask(await self.link(node))
+                if not addresses:  # it is starting
+                    raise errors.NodeNotReadyError
+            except UNREACHABLE:
+                if node != nodes[-1]:
+                    continue
+                self._addresses |= self._wire.addresses()
+                raise
+            for gone in self._addresses.keys() - addresses.keys():
+                self._wire.forget(gone)
+                self._drop(gone)
+            self.topics, self._addresses, self._informant = topics, addresses, node
+            return
+
+    async def confirm_leader(self, link: Link, key: TopicPartition, epoch: int) -> None:
+        """Raises unless the broker leads, since one that was cut off can still think so, with an old log.
+
+        In an epoch before one that was read it leads only after a restore, and then every broker must agree.
+        """
+
+        async def view(asking: Awaitable[Link]) -> tuple[int | None, int]:
+            async with asyncio.timeout(_METADATA_SECONDS):
+                state = (await self.ask(await asking))[0][key.topic]
+            return state.partitions.get(key.partition), state.epochs.get(key.partition, epoch)
+
+        own = await view(asyncio.sleep(0, link))
+        views = await asyncio.gather(*map(view, map(self.link, self._addresses)), return_exceptions=True)
+        if any(other != own and (own[1] < epoch or isinstance(other, tuple)) for other in views):
+            raise errors.NotLeaderForPartitionError
+
+    def close(self) -> None:
+        for node in list(self._links):
+            self._drop(node)
+
+    def _drop(self, node: int) -> None:
+        def close(task: "asyncio.Task[Link]") -> None:
+            if not task.cancelled() and not task.exception():
+                task.result().connection.close()
+
+        if task := self._links.pop(node, None):
+            task.add_done_callback(close)

@@ -1,0 +1,165 @@
+"""The two requests that we need in later versions than aiokafka has."""
+
+import itertools
+import struct
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from aiokafka import TopicPartition, errors
+from aiokafka.protocol import api, fetch, metadata, types
+
+READ_COMMITTED = 1
+_PROBLEMS = {
+    errors.UnknownTopicOrPartitionError.errno: "does not exist",
+    errors.TopicAuthorizationFailedError.errno: "is not open to this user",
+}
+
+# Metadata version 10 is the first with topic ids, which tell a recreated topic from the old one.
+_TEXT, _NODES = types.CompactString("utf-8"), types.CompactArray(types.Int32)
+_ID = (("id_high", types.Int64), ("id_low", types.Int64))
+_TAGS = ("tags", types.TaggedFields)
+
+
+class _MetadataResponseV10(api.Response):  # type: ignore[misc]
+    API_KEY, API_VERSION = 3, 10
+    _BROKER = (("node", types.Int32), ("host", _TEXT), ("port", types.Int32), ("rack", _TEXT), _TAGS)
+    _PARTITION = (
+        *(("error", types.Int16), ("number", types.Int32), ("leader", types.Int32), ("epoch", types.Int32)),
+        *(("replicas", _NODES), ("in_sync", _NODES), ("offline", _NODES), _TAGS),
+    )
+    _TOPIC = (
+        *(("error", types.Int16), ("name", _TEXT), *_ID, ("internal", types.Boolean)),
+        *(("partitions", types.CompactArray(*_PARTITION)), ("operations", types.Int32), _TAGS),
+    )
+    SCHEMA = types.Schema(
+        *(("throttle_ms", types.Int32), ("brokers", types.CompactArray(*_BROKER)), ("cluster", _TEXT)),
+        *(
+            ("controller", types.Int32),
+            ("topics", types.CompactArray(*_TOPIC)),
+            ("operations", types.Int32),
+            _TAGS,
+        ),
+    )
+
+
+class _MetadataRequestV10(api.RequestStruct):  # type: ignore[misc]
+    API_KEY, API_VERSION, RESPONSE_TYPE, FLEXIBLE_VERSION = 3, 10, _MetadataResponseV10, True
+    SCHEMA = types.Schema(
+        ("topics", types.CompactArray(*_ID, ("name", _TEXT), _TAGS)),
+        *((flag, types.Boolean) for flag in ("create_topics", "cluster_operations", "topic_operations")),
+        _TAGS,
+    )
+
+
+class MetadataRequest(api.Request[metadata.MetadataRequest_v4 | _MetadataRequestV10]):  # type: ignore[misc]
+    API_KEY = 3
+
+    def __init__(self, names: list[str]) -> None:
+        self._names = names
+
+    def build(self, version: Any) -> Any:
+        if version is _MetadataRequestV10:
+            return version([(0, 0, name, {}) for name in self._names], False, False, False, {})
+        return version(self._names, False)
+
+
+class TopicState(NamedTuple):
+    id: str  # empty before Kafka 2.8
+    partitions: dict[int, int]  # the leader of each; negative where it has none
+    problem: str | None
+    epochs: dict[int, int]  # of the leaders; empty before Kafka 2.8
+
+
+def topic_states(response: Any) -> dict[str, TopicState]:
+    states, has_id = {}, response.API_VERSION == 10
+    for topic in response.topics:
+        topic_id = (
+            "".join(f"{half % 2**64:016x}" for half in topic[2:4]) if has_id and any(topic[2:4]) else ""
+        )
+        leaders = dict(sorted(partition[1:3] for partition in topic[5 if has_id else 3]))
+        epochs = {partition[1]: partition[3] for partition in topic[5]} if has_id else {}
+        states[topic[1]] = TopicState(topic_id, leaders, _PROBLEMS.get(topic[0]), epochs)
+    return states
+
+
+# Fetch version 12, from Kafka 2.7, is the first that takes the epoch of the last record read. The broker
+# then says in the same answer whether its log still holds that record.
+class _FetchResponseV12(api.Response):  # type: ignore[misc]
+    API_KEY, API_VERSION = 1, 12
+    _PARTITION = (
+        *(("number", types.Int32), ("error", types.Int16)),
+        *((offset, types.Int64) for offset in ("high_watermark", "stable_end", "log_start")),
+        ("aborted", types.CompactArray(("producer", types.Int64), ("first", types.Int64), _TAGS)),
+        *(("replica", types.Int32), ("records", types.CompactBytes), _TAGS),
+    )
+    SCHEMA = types.Schema(
+        *(("throttle_ms", types.Int32), ("error", types.Int16), ("session", types.Int32)),
+        (
+            "topics",
+            types.CompactArray(("name", _TEXT), ("partitions", types.CompactArray(*_PARTITION)), _TAGS),
+        ),
+        _TAGS,
+    )
+
+
+class _FetchRequestV12(api.RequestStruct):  # type: ignore[misc]
+    API_KEY, API_VERSION, RESPONSE_TYPE, FLEXIBLE_VERSION = 1, 12, _FetchResponseV12, True
+    _PARTITION = (
+        *(("number", types.Int32), ("leader_epoch", types.Int32), ("offset", types.Int64)),
+        *(("last_epoch", types.Int32), ("log_start", types.Int64), ("max_bytes", types.Int32), _TAGS),
+    )
+    SCHEMA = types.Schema(
+        *((name, types.Int32) for name in ("replica", "wait_ms", "min_bytes", "max_bytes")),
+        *(("isolation", types.Int8), ("session", types.Int32), ("session_epoch", types.Int32)),
+        (
+            "topics",
+            types.CompactArray(("name", _TEXT), ("partitions", types.CompactArray(*_PARTITION)), _TAGS),
+        ),
+        *(("forgotten", _NODES), ("rack", _TEXT), _TAGS),
+    )
+
+
+class Ask(NamedTuple):
+    key: TopicPartition
+    offset: int
+    last_epoch: int = -1
+
+
+class Answer(NamedTuple):
+    error: int
+    stable_end: int
+    aborted: list[Any]
+    data: bytes
+    # Where the broker's log lacks the last record read: its latest epoch up to ours, and where that ends.
+    parted: tuple[int, int] | None
+
+
+class FetchRequest(api.Request[fetch.FetchRequest_v4 | _FetchRequestV12]):  # type: ignore[misc]
+    """Of committed records. The broker fills the answer in the order of the asks."""
+
+    API_KEY = 1
+
+    def __init__(self, asks: list[Ask], wait_ms: int, min_bytes: int, max_bytes: int) -> None:
+        self._asks, self._front = asks, (-1, wait_ms, min_bytes, max_bytes, READ_COMMITTED)
+
+    def build(self, version: Any) -> Any:
+        size = self._front[3]
+        topics = [
+            (name, list(asks)) for name, asks in itertools.groupby(self._asks, lambda ask: ask.key.topic)
+        ]
+        if version is not _FetchRequestV12:
+            old = [(name, [(ask.key.partition, ask.offset, size) for ask in asks]) for name, asks in topics]
+            return version(*self._front, old)
+        new: list[Any] = [
+            (name, [(ask.key.partition, -1, ask.offset, ask.last_epoch, -1, size, {}) for ask in asks], {})
+            for name, asks in topics
+        ]
+        return version(*self._front, 0, -1, new, [], "", {})
+
+
+def answers(response: Any) -> Iterator[tuple[TopicPartition, Answer]]:
+    for name, partitions, *_ in response.topics:
+        for number, error, _, stable_end, *rest in partitions:
+            aborted, data, tags = (rest[1], *rest[3:]) if response.API_VERSION == 12 else (*rest, {})
+            parted = struct.unpack_from(">iq", tags[0]) if 0 in tags else None
+            yield TopicPartition(name, number), Answer(error, stable_end, aborted or [], data or b"", parted)

@@ -1,0 +1,148 @@
+"""Takes one partition's cuts to the store, in order, on a thread, and tries each step until it works."""
+
+import asyncio
+import gc
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import tenacity
+
+from inferlog.pipeline.catalog.orphans import Orphans
+from inferlog.pipeline.notices.notifier import Notifier
+from inferlog.pipeline.observe.metrics import Metrics
+from inferlog.pipeline.sink.budget import Budget
+from inferlog.pipeline.sink.buffer import Buffer
+from inferlog.pipeline.sink.writer import Writer
+from inferlog.pipeline.store.layout import Source
+from inferlog.pipeline.store.store import Store, StoreError
+from inferlog.schemas.journal.commit_pb2 import Commit
+
+log = logging.getLogger(__name__)
+R = TypeVar("R")
+_HANGING_SECONDS = 30
+
+
+class Committer:
+    def __init__(
+        self,
+        stamp: Commit,
+        source: Source,
+        store: Store,
+        orphans: Orphans,
+        budget: Budget,
+        metrics: Metrics,
+        notifier: Notifier | None,
+    ) -> None:
+        """`stamp` has the fields that all its commits share."""
+        self._stamp, self._source, self._orphans = stamp, source, orphans
+        self._budget, self._metrics, self._notifier = budget, metrics, notifier
+        self._writer = Writer(store, source, self._retry)
+        self.cuts: deque[Buffer] = deque()
+        self.last: Commit | None = None
+        self._recovered_at: float | None = None  # until the first commit
+        self._failing: dict[object, float] = {}
+        self._busy_since: float | None = None
+        self._given_up = False
+
+    @property
+    def failing_seconds(self) -> float:
+        """For how long a call has been tried again."""
+        now = time.monotonic()
+        return now - min(list(self._failing.values()), default=now)
+
+    @property
+    def store_failing(self) -> bool:
+        """A call has failed and is being tried again, or a commit hangs."""
+        since = self._busy_since
+        return bool(self._failing) or (since is not None and time.monotonic() - since > _HANGING_SECONDS)
+
+    async def recover(self) -> None:
+        await self._in_thread(self._recover)
+        self._recovered_at = time.monotonic()
+        self._notify()
+
+    async def check_for_lost_commits(self) -> None:
+        assert self._recovered_at is not None
+        arguments = self._source, self._writer.slot, self.last, self._recovered_at
+        await self._in_thread(self._retry, self._orphans.refuse_any, *arguments)
+
+    def add(self, cut: Buffer) -> None:
+        self._budget.in_flight += cut.memory
+        self.cuts.append(cut)
+
+    async def commit_next(self) -> Commit:
+        """Raises Fenced, or after `give_up` the store's error."""
+        if self._recovered_at is not None and self.last is None:
+            await self.check_for_lost_commits()
+        with self._metrics.commit_seconds.labels(self._stamp.agent).time():
+            commit = self.last = await self._in_thread(self._commit, self.cuts[0])
+        self._recovered_at = None
+        self._budget.release(self.cuts.popleft().memory)
+        self._metrics.committed(commit.agent, commit)
+        self._notify()
+        return commit
+
+    async def finish(self) -> None:
+        if self._notifier:
+            await self._notifier.finish()
+
+    def give_up(self) -> None:
+        """Try nothing again. The records are still in Kafka."""
+        self._given_up = True
+
+    def close(self) -> None:
+        self.give_up()
+        self._budget.release(sum(cut.memory for cut in self.cuts))
+        self.cuts.clear()
+        if self._notifier:
+            self._notifier.cancel()
+
+    def _notify(self) -> None:
+        if self._notifier:
+            self._notifier.follow(self._writer.slot)
+
+    async def _in_thread(self, work: Callable[..., R], *args: Any) -> R:
+        self._busy_since = time.monotonic()
+        try:
+            return await asyncio.to_thread(work, *args)
+        finally:
+            self._busy_since = None
+
+    def _recover(self) -> None:
+        self._writer.recover()
+        self.last = self._writer.recovered
+        if self._notifier:
+            self._retry(self._notifier.recover, self._writer.slot)
+
+    def _commit(self, cut: Buffer) -> Commit:
+        commit, contents = cut.close()
+        commit.MergeFrom(self._stamp)
+        if self._recovered_at is not None:
+            self._retry(self._orphans.refuse_among, self._source, self._writer.slot, commit.files)
+        self._writer.commit(commit, contents)
+        return commit
+
+    def _retry(self, step: Callable[..., R], /, *args: Any) -> R:
+        token = object()
+
+        def note(state: tenacity.RetryCallState) -> None:
+            self._metrics.store_errors.labels(self._stamp.agent).inc()
+            first = not self._failing
+            self._failing.setdefault(token, time.monotonic())
+            if first and state.outcome:
+                log.warning("%s: %s; trying again until it works", self._source, state.outcome.exception())
+
+        try:
+            return tenacity.Retrying(
+                retry=tenacity.retry_if_exception_type(StoreError),
+                wait=tenacity.wait_random_exponential(0.1, max=5),
+                stop=lambda _: self._given_up,
+                before_sleep=note,
+                reraise=True,
+            )(step, *args)
+        finally:
+            if self._failing.pop(token, None):
+                gc.collect()  # the errors' tracebacks are cycles, and they hold a whole file

@@ -1,0 +1,55 @@
+"""Why a worker is not well, and how far behind it is."""
+
+import time
+
+from inferlog.pipeline.kafka.transport import Consumer
+from inferlog.pipeline.observe.metrics import Metrics
+from inferlog.pipeline.sink.sinks import PartitionSinks
+
+STUCK_SECONDS = 120
+
+
+class Health:
+    """Of one agent."""
+
+    def __init__(self, kafka: Consumer, sinks: PartitionSinks, metrics: Metrics) -> None:
+        self._kafka, self._sinks, self._metrics = kafka, sinks, metrics
+
+    def stuck(self) -> list[str]:
+        """Waiting for the store or for a broker is no reason to restart: nothing would be gained."""
+        name, feed, now = self._kafka.name, self._kafka.feed, time.monotonic()
+        idle = now - max(feed.moved_at, self._metrics.processed_at[name])
+        if name not in self._metrics.stalled and idle > STUCK_SECONDS:
+            return [f"the {name} agent has not moved for {STUCK_SECONDS} s"]
+        return [
+            f"{key.topic}/{key.partition} has been refused for {STUCK_SECONDS} s"
+            for key, stall in feed.stalls().items()
+            if stall.answered and now - stall.since > STUCK_SECONDS
+        ]
+
+    def unready(self) -> list[str]:
+        kafka, reasons = self._kafka, self.stuck()
+        if not kafka.watch.broker_reachable:
+            reasons.append(f"{kafka.name}: Kafka is out of reach")
+        elif not kafka.membership.joined:
+            reasons.append(f"{kafka.name}: joining the consumer group")
+        else:
+            stalls = kafka.feed.stalls().items()
+            reasons += [f"{key.topic}/{key.partition} can't be read: {stall.cause}" for key, stall in stalls]
+        if any(partition.committer.store_failing for partition in self._sinks.partitions.values()):
+            reasons.append(f"{kafka.name}: the store is failing")
+        return reasons
+
+    def measure_lag(self) -> None:
+        metrics, feed = self._metrics, self._kafka.feed
+        stalls, now = feed.stalls(), time.monotonic()
+        for key, partition in self._sinks.partitions.items():
+            since = stalls[key].since if key in stalls else partition.paused_at or now
+            metrics.stalled_seconds.labels(*key).set(now - since)
+            if partition.position is not None and partition.committed is not None:
+                end, oldest_ms = max(feed.ends.get(key, 0), partition.position), partition.oldest_ms
+                metrics.unread.labels(*key).set(end - partition.position)
+                metrics.uncommitted.labels(*key).set(max(end - partition.committed, 0))
+                metrics.oldest.labels(*key).set(
+                    0 if oldest_ms is None else max(time.time() - oldest_ms / 1000, 0)
+                )

@@ -1,0 +1,51 @@
+"""Wires one stream: its Faust app, its agent, and the sink behind it."""
+
+from collections.abc import Callable
+from importlib import import_module
+
+from aiokafka import TopicPartition
+
+from inferlog.pipeline.catalog.catalog import Catalog
+from inferlog.pipeline.catalog.orphans import Orphans
+from inferlog.pipeline.notices.notifier import Notifier, Receiver
+from inferlog.pipeline.observe.metrics import Metrics
+from inferlog.pipeline.settings import Settings
+from inferlog.pipeline.sink.budget import Budget
+from inferlog.pipeline.sink.committer import Committer
+from inferlog.pipeline.sink.partition import Partition
+from inferlog.pipeline.sink.reject_limit import RejectLimit
+from inferlog.pipeline.sink.sinks import PartitionSinks
+from inferlog.pipeline.store.store import Store
+from inferlog.pipeline.streams import STREAMS, Stream
+from inferlog.pipeline.worker.app import App
+from inferlog.schemas.journal.commit_pb2 import Commit
+
+
+class Workshop:
+    """Makes the parts, and hands each just what it uses of the things that a worker has once."""
+
+    def __init__(self, settings: Settings, store: Store, receiver: Receiver | None) -> None:
+        self.settings, self.store, self.receiver = settings, store, receiver
+        self.budget, self.metrics = Budget(settings.memory), Metrics()
+        self._orphans = Orphans(Catalog(store))
+        self._reject_limits = {name: RejectLimit(settings.max_reject_pct) for name in STREAMS}
+
+    def app(self, stream: Stream, on_crash: Callable[[BaseException], None]) -> tuple[App, PartitionSinks]:
+        settings, topics = self.settings, self.settings.of(stream.name).topics
+        app = App(settings.group_of(stream.name), on_crash)
+
+        def new_partition(key: TopicPartition, on_trial: bool) -> Partition:
+            return self.partition(stream, key, app.kafka.topic_ids[key.topic], on_trial)
+
+        sinks = PartitionSinks(stream.name, new_partition, self.metrics, app.kafka.add_future)
+        app.kafka.set_up(stream.name, settings, topics, sinks, self.budget.fetch_bytes)
+        import_module(stream.agent_module).add_agent(app, topics, settings, sinks)
+        return app, sinks
+
+    def partition(self, stream: Stream, key: TopicPartition, topic_id: str, on_trial: bool) -> Partition:
+        source, budget, metrics = self.settings.source(*key), self.budget, self.metrics
+        notifier = Notifier(self.store, source, self.receiver, metrics) if self.receiver else None
+        stamp = Commit(agent=stream.name, topic_id=topic_id)
+        committer = Committer(stamp, source, self.store, self._orphans, budget, metrics, notifier)
+        limit = self._reject_limits[stream.name]
+        return Partition(stream, source, self.settings, committer, budget, metrics, limit, on_trial)
