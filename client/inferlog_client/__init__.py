@@ -1,7 +1,8 @@
 """Logs inferences and training examples to Kafka without slowing the model server."""
 
 from .client import Call, Client
+from .middleware import Middleware
 from .outbox import Stats
 from .sampling import Sample
 
-__all__ = ["Call", "Client", "Sample", "Stats"]
+__all__ = ["Call", "Client", "Middleware", "Sample", "Stats"]

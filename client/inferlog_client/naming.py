@@ -1,0 +1,130 @@
+"""What a captured call is known by: its model, its id, and the headers that become its tags."""
+
+import json
+import re
+import zlib
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+from urllib.parse import unquote
+
+import orjson
+
+# The worker's limit.
+MAX_MODEL_BYTES = 200
+MAX_ID_BYTES = 256
+MAX_TAG_BYTES = 1024
+MAX_TAGS = 8
+_MAX_INFLATED_BYTES = 2**20
+# Open Inference Protocol, KServe V1 and TensorFlow Serving; Azure OpenAI; TorchServe.
+_PATH = re.compile(
+    r"/(?:models|deployments)/([^/:]+)(?:/versions/([^/:]+))?|^/predictions/([^/]+)(?:/([^/]+))?"
+)
+_SECRET = re.compile(r"auth|cookie|token|secret|passw|credential|signature|session|jwt|assertion|key$")
+_OBJECT = re.compile(rb"(?:\xef\xbb\xbf)?\s*+\{")
+_STRING = rb'"(?:[^"\\]|\\.)*+"'
+_MEMBER = rb"\s*+" + _STRING + rb"\s*+:\s*+(?:" + _STRING + rb"|[\w.+-]++)\s*+"
+_LEADING = re.compile(rb"\s*+\{(?:" + _MEMBER + rb",)++")
+_FLAT = rb"(?:" + _STRING + rb'|[^"{}\[\]])'
+# A member after which nothing is nested more than once, and only one object closes.
+_TRAILING = re.compile(
+    rb'"model"\s*+:\s*+' + _STRING + rb"(?:" + _FLAT + rb"|[{\[]" + _FLAT + rb"*+[}\]])*+\}\s*+$"
+)
+EDGE_BYTES = 2048
+
+
+def is_name(value: Any, max_bytes: int = MAX_MODEL_BYTES) -> bool:
+    try:
+        return type(value) is str and 0 < len(value.encode()) <= max_bytes
+    except UnicodeEncodeError:
+        return False
+
+
+def first_model(*candidates: Any) -> str | None:
+    return next(filter(is_name, candidates), None)
+
+
+def first_id(*candidates: Any) -> str | int | None:
+    for id in candidates:
+        if type(id) is int:
+            return id if -(2**63) <= id < 2**63 else str(id)[:MAX_ID_BYTES]
+        if is_name(id, MAX_ID_BYTES):
+            return str(id)
+    return None
+
+
+@lru_cache(256)
+def in_path(path: str) -> tuple[str | None, str | None]:
+    """The model and its version."""
+    if not (found := _PATH.search(path)):
+        return None, None
+    model, version = (unquote(part or "") for part in (found[1] or found[3], found[2] or found[4]))
+    return first_model(model), first_model(version)
+
+
+def in_body(body: bytes, want_model: bool) -> tuple[Any, Any]:
+    """The id and the model among a JSON object's own members. Most bodies are spared the parsing."""
+    if body.startswith(b"\x1f\x8b"):
+        with suppress(zlib.error):
+            body = zlib.decompressobj(31).decompress(body, _MAX_INFLATED_BYTES)
+    if not _OBJECT.match(body) or not (b'"id"' in body or (want_model and b'"model' in body)):
+        return None, None
+    members = _leading(body) if len(body) > EDGE_BYTES else {}
+    if "id" not in members or (want_model and "model" not in members):
+        members = _members(body) or _leading(body)
+    return members.get("id"), members.get("model", members.get("model_name"))
+
+
+def in_edges(head: bytes, tail: bytes) -> tuple[Any, Any]:
+    """The same, as far as the two ends of a body that was not kept can tell."""
+    members = _leading(head)
+    if last := _TRAILING.search(tail):
+        members = _members(b"{" + last[0]) | members
+    return members.get("id"), members.get("model", members.get("model_name"))
+
+
+def _leading(body: bytes) -> dict[str, Any]:
+    found = _LEADING.match(body, 0, EDGE_BYTES)
+    return _members(found[0][:-1] + b"}") if found else {}
+
+
+def _members(text: bytes) -> dict[str, Any]:
+    try:
+        value = orjson.loads(text)
+        # orjson reads an integer past 64 bits as a float.
+        if not isinstance(value, dict) or type(value.get("id")) is not float:
+            return value if isinstance(value, dict) else {}
+    except orjson.JSONDecodeError:
+        pass
+    # This one reads NaN, and stops where binary tensors begin.
+    try:
+        value, _ = json.JSONDecoder().raw_decode(text.decode("utf-8-sig", "replace").lstrip())
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def is_secret(header: str) -> bool:
+    return _SECRET.search(header.lower()) is not None
+
+
+def allow_list(headers: Iterable[str]) -> list[bytes]:
+    """Raises ValueError for a header that may hold a credential."""
+    names = [] if isinstance(headers, str) else [name.strip().lower() for name in headers]
+    if isinstance(headers, str) or len(names) > MAX_TAGS:
+        raise ValueError(f"the headers to log are a list of up to {MAX_TAGS} names")
+    for name in names:
+        if not re.fullmatch(r"[\w.-]{1,100}", name, re.ASCII):
+            raise ValueError(f"{name!r} is not a header's name")
+        if is_secret(name):
+            raise ValueError(f"the header {name} may hold a credential, and is never logged")
+    return [name.encode() for name in names]
+
+
+def tags_of(headers: Mapping[bytes, bytes], allowed: Iterable[bytes]) -> dict[str, str]:
+    return {name.decode(): text(headers[name][:MAX_TAG_BYTES]) for name in allowed if name in headers}
+
+
+def text(header: bytes | None) -> str:
+    return header.decode(errors="replace") if header else ""
