@@ -32,14 +32,29 @@ def send(
     kind: Annotated[Literal["events", "examples"], typer.Argument(metavar="events|examples")],
     file: InputFile,
     dataset: DatasetName = None,
+    form: Annotated[
+        Literal["jsonl", "data-capture"],
+        typer.Option("--format", metavar="FORMAT", help="jsonl, or data-capture for SageMaker's files."),
+    ] = "jsonl",
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", callback=check_name, help="For data-capture, which names none."),
+    ] = None,
     broker: BrokerAddress = None,
     config: Config = None,
 ) -> None:
     """Send each line of a JSONL file to Kafka, unchanged, or a shard's records as examples."""
+    from inferlog.pipeline.capture.files import send_data_capture
     from inferlog.pipeline.kafka.send import Message, send_all
     from inferlog.pipeline.training.example_input import read_examples
 
     settings = load_settings(config, broker=broker)
+    if form == "data-capture":
+        if kind != "events" or model is None or dataset:
+            raise typer.BadParameter("data-capture goes with events and --model", param_hint="--format")
+        return send_data_capture(settings, read_lines(file, settings.storage), model)
+    if model is not None:
+        raise typer.BadParameter("only --format data-capture takes one", param_hint="--model")
     topic = settings.of(next(s.name for s in STREAMS.values() if s.messages == kind)).topics[0]
     if kind == "examples":
         values = read_examples(file, settings.storage, dataset, settings.datasets)

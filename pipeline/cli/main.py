@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from inferlog.pipeline.cli import audit, convert, run, status, tables, training
+from inferlog.pipeline.cli import audit, capture, convert, run, status, tables, training
 from inferlog.pipeline.cli.failures import EXPECTED, exit_status
 from inferlog.pipeline.cli.help import Commands
 from inferlog.pipeline.observe.logs import quiet_libraries
@@ -24,6 +24,8 @@ app = typer.Typer(
 command: Callable[..., None]
 for command in (run.demo, run.broker, run.worker):
     app.command(rich_help_panel="Run")(command)
+for command in (capture.proxy, capture.collect):
+    app.command(rich_help_panel="Capture")(command)
 for command in (convert.send, convert.shape, convert.encode, convert.cat, convert.journal):
     app.command(rich_help_panel="Files")(command)
 for command in (audit.verify, status.status, audit.replay, audit.mend):

@@ -17,6 +17,8 @@ Headers = Sequence[tuple[str, bytes | None]]
 _Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 _RESPONSE_TYPE = b"inferlog.response"
 _REQUEST, _RESPONSE = ("ce_type", b"inferlog.request"), ("ce_type", _RESPONSE_TYPE)
+# What a door keeps of a body unless told otherwise. It fits a topic with Kafka's default limit.
+MAX_BODY_BYTES = 1_000_000
 MAX_KEY_BYTES = 1024
 MAX_FACTS_BYTES = 2**16
 

@@ -1,0 +1,1 @@
+"""What other systems record of a call, turned into our halves."""

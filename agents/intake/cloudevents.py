@@ -1,0 +1,149 @@
+"""CloudEvents that hold a request or a response, as KServe's logger and Seldon write them.
+
+The one reader for both transports, HTTP and Kafka, and both modes, binary and structured.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from hashlib import blake2b
+from typing import Any
+from urllib.parse import unquote
+
+import msgspec
+from msgspec import Raw
+
+from inferlog.client import naming
+from inferlog.client.body import Body
+from inferlog.client.halves import Keyed, half
+from inferlog.schemas.errors import DataError
+
+STRUCTURED, BATCH = "application/cloudevents+json", "application/cloudevents-batch+json"
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MAX_ATTRIBUTE_BYTES = 2**16
+_MAX_BATCH = 1000
+_members = msgspec.json.Decoder(dict[str, Raw]).decode
+
+
+@dataclass
+class CloudEvent:
+    attributes: dict[str, str]
+    content_type: str
+    data: Body
+
+    def __post_init__(self) -> None:
+        if missing := [name for name in ("id", "type") if not self.attributes.get(name)]:
+            raise DataError(f"not a CloudEvent: it has no {' and no '.join(missing)}")
+
+    @property
+    def side(self) -> str | None:
+        last = self.attributes["type"].rpartition(".")[2]
+        return last if last in ("request", "response") else None
+
+
+def media_type(content_type: str) -> str:
+    return content_type.partition(";")[0].strip().lower()
+
+
+def binary(headers: Mapping[str, str], data: Body) -> CloudEvent:
+    """Header names are in lower case. Only HTTP's, with a dash, have their values percent-encoded."""
+    attributes = {
+        name[3:]: unquote(value) if name[2] == "-" else value
+        for name, value in headers.items()
+        if name.startswith(("ce-", "ce_"))
+    }
+    if encoding := headers.get("content-encoding"):
+        attributes["contentencoding"] = encoding
+    return CloudEvent(attributes, headers.get("content-type", ""), data)
+
+
+def structured(text: bytes, is_batch: bool, max_body_bytes: int) -> list[CloudEvent]:
+    try:
+        events = msgspec.json.decode(text, type=list[Raw]) if is_batch else [Raw(text)]
+        if len(events) > _MAX_BATCH:
+            raise DataError(f"a batch holds up to {_MAX_BATCH} events")
+        return [_from_members(_members(event), max_body_bytes) for event in events]
+    except msgspec.DecodeError as error:
+        raise DataError(f"not a CloudEvent in JSON: {error}") from None
+    except (UnicodeDecodeError, RecursionError):
+        raise DataError("not a CloudEvent in JSON: not UTF-8, or nested too deeply") from None
+
+
+def _from_members(members: dict[str, Raw], max_body_bytes: int) -> CloudEvent:
+    # Kept as text, so that the data's numbers keep their spelling.
+    data, encoded = bytes(members.pop("data", b"null")), members.pop("data_base64", None)
+    values = {
+        name: msgspec.json.decode(raw) for name, raw in members.items() if len(raw) < _MAX_ATTRIBUTE_BYTES
+    }
+    attributes = {name.lower(): str(value) for name, value in values.items() if isinstance(value, str | int)}
+    content_type = attributes.get("datacontenttype", "" if data == b"null" else "application/json")
+    if encoded and (digits := msgspec.json.decode(encoded, type=bytes | None)) is not None:
+        data = digits
+    elif data == b"null":
+        data = b""
+    elif data.startswith(b'"') and not media_type(content_type).endswith("json"):
+        data = msgspec.json.decode(data, type=str).encode()
+    body = Body(max_body_bytes)
+    body.add(data)
+    return CloudEvent(attributes, content_type, body)
+
+
+def as_half(event: CloudEvent, now_us: int, model: str | None = None) -> Keyed:
+    """For an event that has a side. `now_us` stands in for a time that it doesn't tell."""
+    get = event.attributes.get
+    # Seldon gives each event an id of its own, and both the same requestid.
+    call_id = get("requestid") or event.attributes["id"]
+    named = naming.first_model(model, get("modelid"), get("inferenceservicename"))
+    body_id, in_body = event.data.names(want_model=not named)
+    tags = _tags(get("annotations")) | _tags(get("metadata"))
+    if get("component", "predictor") != "predictor":
+        tags["component"] = event.attributes["component"][:100]
+    key = pairing_key(
+        call_id, *(get(name, "") for name in ("namespace", "inferenceservicename", "modelid", "component"))
+    )
+    id = naming.first_id(body_id, tags.get("x-request-id"), call_id)
+    facts: dict[str, Any] = {
+        "model": named or naming.first_model(in_body, get("source")) or "default",
+        "id": key.decode() if id is None else id,
+        "time_us": time_us(when) if (when := get("time")) else now_us,
+    }
+    if tags:
+        facts["tags"] = tags
+    if encoding := get("contentencoding"):
+        facts["content_encoding"] = encoding[:100]
+    body = event.data.take(facts)
+    return half(
+        event.side == "response", key, facts, event.content_type[:1000].encode(errors="replace"), body
+    )
+
+
+def pairing_key(*parts: str) -> bytes:
+    """A transformer and its predictor log one call under one id, and two services may be given the same."""
+    return blake2b(ascii(parts).encode(), digest_size=16).hexdigest().encode()
+
+
+def time_us(text: str) -> int:
+    try:
+        moment = datetime.fromisoformat(text.upper())
+        since = (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1)
+    except ValueError:
+        since = -1
+    if since < 0:
+        raise DataError("its time is not like 2026-01-31T23:59:59Z")
+    return since
+
+
+def _tags(text: str | None) -> dict[str, str]:
+    """KServe has applied an allow-list of its own, which may let credentials through."""
+    try:
+        given = msgspec.json.decode(text or "{}", type=dict[str, str | list[str]])
+    except (msgspec.DecodeError, RecursionError):
+        return {}
+    tags = {
+        name.lower()[:100]: (value if isinstance(value, str) else ", ".join(value))[
+            : naming.MAX_TAG_BYTES // 4
+        ]
+        for name, value in given.items()
+        if not naming.is_secret(name) and name.lower() != "inference-header-content-length"
+    }
+    return dict(list(tags.items())[: naming.MAX_TAGS])

@@ -1,0 +1,1 @@
+"""The doors for servers that are not changed: a proxy, and a collector of CloudEvents."""

@@ -1,0 +1,154 @@
+"""`inferlog collect`: takes CloudEvents over HTTP, and answers 2xx only once Kafka has them."""
+
+import asyncio
+import hmac
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client.core import Metric
+
+from inferlog.agents.intake import cloudevents
+from inferlog.client.body import Body
+from inferlog.client.halves import Keyed
+from inferlog.pipeline.capture.door import Door, binding, by_label
+from inferlog.schemas.errors import DataError
+
+log = logging.getLogger(__name__)
+_KAFKA_SECONDS = 10.0
+_READ_SECONDS = 60
+_WARN_SECONDS = 60
+
+
+class Collector:
+    def __init__(
+        self, door: Door, *, model: str | None, token: bytes, max_body_bytes: int, max_request_bytes: int
+    ) -> None:
+        self._door, self._model, self._token = door, model, token
+        self._max_body_bytes = min(max_body_bytes, door.senders.max_queue_bytes // 4)
+        self._max_request_bytes = max_request_bytes
+        self._answers: Counter[int] = Counter()
+        self._warned_at: dict[int, float] = {}
+        self._bodies_left_out = 0
+        # A sender that was told 503 may try again while its first copy is still queued.
+        self._queued: dict[object, asyncio.Future[str | None]] = {}
+
+    async def run(self, host: str, port: int) -> None:
+        runner = web.AppRunner(
+            self.app(), access_log=None, auto_decompress=False, shutdown_timeout=self._door.drain_seconds / 2
+        )
+        await runner.setup()
+        async with self._door.opened(self._metrics):
+            try:
+                with binding(host, port, "--port"):
+                    await web.TCPSite(runner, host, port, backlog=2048).start()
+                log.info("collecting CloudEvents on %s:%d, for %s", host, port, self._door.topic)
+                await self._door.stopping.wait()
+            finally:
+                await runner.cleanup()
+
+    def app(self) -> web.Application:
+        app = web.Application(middlewares=[self._guard], client_max_size=self._max_request_bytes + 1)
+        app.router.add_post("/{path:.*}", self._events)
+        return app
+
+    async def deliver(self, topic: str, records: list[Keyed]) -> web.Response:
+        """Returns once Kafka has them all, and raises the answer to give otherwise."""
+        answers = [self._queue(topic, record) for record in records]
+        self._door.senders.keyed(topic).hurry()
+        if answers:
+            await asyncio.wait(answers, timeout=_KAFKA_SECONDS)
+        for answer in answers:
+            if reason := answer.result() if answer.done() else "no answer":
+                if reason == "too_large":
+                    raise web.HTTPRequestEntityTooLarge(0, 0, text=f"too large for the topic {topic}\n")
+                text = f"Kafka has not taken it ({reason}); try again\n"
+                raise web.HTTPServiceUnavailable(text=text, headers={"Retry-After": "1"})
+        return web.Response()
+
+    def _queue(self, topic: str, record: Keyed) -> asyncio.Future[str | None]:
+        name = (topic, record.key, record.value, *record.headers)
+        if name in self._queued:
+            return self._queued[name]
+        loop = asyncio.get_running_loop()
+        answer = self._queued[name] = loop.create_future()
+        settle = partial(self._settle, name)
+        outbox = self._door.senders.keyed(topic).outbox
+        if not outbox.put_keyed(record, on_settled=partial(loop.call_soon_threadsafe, settle)):
+            settle("queue_full")
+        return answer
+
+    def _settle(self, name: object, dropped_as: str | None) -> None:
+        self._queued.pop(name).set_result(dropped_as)
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+            given = token.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
+            if self._token and not hmac.compare_digest(given, self._token):
+                raise web.HTTPUnauthorized(
+                    text="wrong bearer token\n", headers={"WWW-Authenticate": "Bearer"}
+                )
+            self._check_size(request.content_length or 0)
+            try:
+                async with asyncio.timeout(_READ_SECONDS + _KAFKA_SECONDS):
+                    response = await handler(request)
+            except DataError as error:
+                raise web.HTTPBadRequest(text=f"{error}\n") from None
+            except TimeoutError:
+                raise web.HTTPRequestTimeout from None
+        except web.HTTPException as refusal:
+            self._answers[refusal.status] += 1
+            self._warn(refusal)
+            raise
+        self._answers[response.status] += 1
+        return response
+
+    def _warn(self, refusal: web.HTTPException) -> None:
+        """KServe's logger doesn't try again, and its own log is seldom read."""
+        if time.monotonic() >= self._warned_at.get(refusal.status, -_WARN_SECONDS) + _WARN_SECONDS:
+            self._warned_at[refusal.status] = time.monotonic()
+            log.warning("answered %d: %s", refusal.status, (refusal.text or "").strip())
+
+    def _check_size(self, size: int) -> None:
+        if size > (limit := self._max_request_bytes):
+            raise web.HTTPRequestEntityTooLarge(
+                limit, size, text=f"the limit is {limit} bytes (--max-request)\n"
+            )
+
+    async def _events(self, request: web.Request) -> web.Response:
+        kind = cloudevents.media_type(request.headers.get("Content-Type", ""))
+        if kind in (cloudevents.STRUCTURED, cloudevents.BATCH):
+            events = cloudevents.structured(
+                await request.read(), kind == cloudevents.BATCH, self._max_body_bytes
+            )
+        else:
+            headers = {
+                name.decode("latin-1").lower(): value.decode(errors="replace")
+                for name, value in request.raw_headers
+            }
+            events = [cloudevents.binary(headers, data := Body(self._max_body_bytes))]
+            async for chunk in request.content.iter_any():
+                data.add(chunk)
+                self._check_size(data.size)
+        return await self.deliver(self._door.topic, [self._record(event) for event in events])
+
+    def _record(self, event: cloudevents.CloudEvent) -> Keyed:
+        if event.side:
+            self._bodies_left_out += event.data.size > event.data.limit
+            return cloudevents.as_half(event, time.time_ns() // 1000, self._model)
+        if event.data.size > event.data.limit or not event.data.names(want_model=True)[1]:
+            raise DataError(
+                "its type ends in neither .request nor .response, and its data is not an inference event "
+                "within --max-body"
+            )
+        return Keyed(cloudevents.pairing_key(event.attributes["id"]), event.data.take({}), [])
+
+    def _metrics(self) -> Iterator[Metric]:
+        yield by_label("responses", "Responses given to callers.", "status", self._answers.items())
+        yield self._door.bodies_left_out(self._bodies_left_out)

@@ -1,0 +1,31 @@
+"""`inferlog send events --format data-capture`: calls that SageMaker has written to a file."""
+
+from collections.abc import Iterable, Iterator
+
+from inferlog.agents.intake.data_capture import halves
+from inferlog.pipeline.kafka.send import Message, send_all
+from inferlog.pipeline.observe.progress import console
+from inferlog.pipeline.settings import Settings
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.messages.half import MAX_BODY_BYTES
+
+_SHOWN = 10
+
+
+def send_data_capture(settings: Settings, lines: Iterable[tuple[int, bytes]], model: str) -> None:
+    """A line that can't be read is named, and keeps no other from being sent."""
+    topic, unread = settings.logs.topics[0], 0
+
+    def messages() -> Iterator[Message]:
+        nonlocal unread
+        for number, line in lines:
+            try:
+                for key, value, headers in halves(line, model, MAX_BODY_BYTES):
+                    yield Message(f"line {number}", value, key, headers=headers)
+            except DataError as error:
+                if (unread := unread + 1) <= _SHOWN:
+                    console.print(f"line {number}: {error}")
+
+    print(f"Sent {send_all(settings, topic, messages()) // 2:,} calls to {topic}.")
+    if unread:
+        raise DataError(f"{unread:,} line(s) could not be read, and were not sent")
