@@ -22,6 +22,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDic
 from inferlog.agents.logs.settings import ModelSettings
 from inferlog.agents.training.settings import DatasetSettings
 from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.kafka.settings import KafkaSettings
 from inferlog.pipeline.store.layout import DEFAULT_LOG_FOLDER, Source, check_log_folder
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.streams import LOGS, STREAMS, TRAINING, AgentChoice
@@ -65,26 +66,6 @@ class LogsSettings(AgentSettings):
 class TrainingSettings(AgentSettings):
     topics: list[Topic] = Field([TRAINING.topic], min_length=1)
     max_age: float = Field(300, gt=0, allow_inf_nan=False)
-
-
-class KafkaSettings(Section):
-    tls: bool = False
-    ca_file: FilePath | None = None
-    cert_file: FilePath | None = None
-    key_file: FilePath | None = None
-    key_password: SecretStr | None = None
-    sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] | None = None
-    username: str | None = None
-    password: SecretStr | None = None
-    session_timeout: float = Field(15, ge=1, le=30)
-
-    @model_validator(mode="after")
-    def _complete(self) -> Self:
-        if len({self.sasl_mechanism is None, self.username is None, self.password is None}) > 1:
-            raise ValueError("sasl_mechanism, username and password go together")
-        if self.key_file and not self.cert_file:
-            raise ValueError("key_file needs cert_file")
-        return self
 
 
 class NoticeSettings(Section):

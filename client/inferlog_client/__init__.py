@@ -4,5 +4,6 @@ from .client import Call, Client
 from .middleware import Middleware
 from .outbox import Stats
 from .sampling import Sample
+from .tokens import MskLogin, OidcLogin
 
-__all__ = ["Call", "Client", "Middleware", "Sample", "Stats"]
+__all__ = ["Call", "Client", "Middleware", "MskLogin", "OidcLogin", "Sample", "Stats"]

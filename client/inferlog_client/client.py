@@ -17,6 +17,7 @@ from .outbox import OVERHEAD_BYTES, Outbox, Stats
 from .sampling import Sample, Sampler
 from .sender import Sender
 from .senders import Senders
+from .tokens import Login
 
 Id = str | int
 Event = dict[str, Any]
@@ -44,9 +45,10 @@ class Client:
         username: str | None = None,
         password: str | None = None,
         sasl_mechanism: str = "PLAIN",
+        oauth: Login | None = None,
         exit_timeout: float = 5.0,
     ) -> None:
-        options = producer_options(broker, compression, tls, username, password, sasl_mechanism)
+        options = producer_options(broker, compression, tls, username, password, sasl_mechanism, oauth)
         if not all(re.fullmatch(r"[A-Za-z0-9._-]{1,249}", topic) for topic in (events_topic, examples_topic)):
             raise ValueError("a topic's name is 1 to 249 letters, digits, dots, dashes and underscores")
         if max_queue_bytes <= OVERHEAD_BYTES:

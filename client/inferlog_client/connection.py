@@ -13,10 +13,12 @@ from typing import Any
 from aiokafka import AIOKafkaProducer, codec, errors
 from aiokafka.conn import create_conn
 from aiokafka.producer.message_accumulator import BatchBuilder
+from aiokafka.protocol.metadata import MetadataRequest
 from aiokafka.record.util import calc_crc32c
 
 from .errors import Refused, describe
 from .halves import Keyed
+from .tokens import Login, MskLogin, OidcLogin, RefusedToken, Tokens
 
 _CODECS = {"gzip": codec.has_gzip, "lz4": codec.has_lz4, "snappy": codec.has_snappy, "zstd": codec.has_zstd}
 _MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512")
@@ -54,6 +56,7 @@ def producer_options(
     username: str | None,
     password: str | None,
     sasl_mechanism: str,
+    oauth: Login | None,
 ) -> dict[str, Any]:
     """Raises ValueError now for what would otherwise fail in the background for ever."""
     if not isinstance(broker, str) or not all(map(_is_address, broker.split(","))):
@@ -66,18 +69,26 @@ def producer_options(
         raise ValueError("SASL needs both username and password")
     if username is not None and not (isinstance(username, str) and isinstance(password, str)):
         raise ValueError("username and password are strings")
-    if sasl_mechanism not in _MECHANISMS:
-        raise ValueError(f"sasl_mechanism is one of {', '.join(_MECHANISMS)}")
+    if oauth is not None:
+        if not (isinstance(oauth, OidcLogin | MskLogin) or callable(oauth)):
+            raise ValueError("oauth is an OidcLogin, an MskLogin, or a function that returns a token")
+        if username is not None or sasl_mechanism not in ("PLAIN", "OAUTHBEARER"):
+            raise ValueError("oauth goes with no username, password or other sasl_mechanism")
+        sasl_mechanism, tls = "OAUTHBEARER", tls or isinstance(oauth, MskLogin)
+    elif sasl_mechanism not in _MECHANISMS:
+        raise ValueError(f"sasl_mechanism is one of {', '.join(_MECHANISMS)}; for OAUTHBEARER, give oauth")
     if not isinstance(tls, ssl.SSLContext | bool):
         raise ValueError("tls is True, False or an ssl.SSLContext")
     return {
         "bootstrap_servers": [address.strip() for address in broker.split(",")],
         "compression_type": compression,
-        "security_protocol": ("" if username is None else "SASL_") + ("SSL" if tls else "PLAINTEXT"),
+        "security_protocol": ("" if username is None and oauth is None else "SASL_")
+        + ("SSL" if tls else "PLAINTEXT"),
         "ssl_context": ssl.create_default_context() if tls is True else tls or None,
         "sasl_mechanism": sasl_mechanism,
         "sasl_plain_username": username,
         "sasl_plain_password": password,
+        "sasl_oauth_token_provider": None if oauth is None else Tokens(oauth),
     }
 
 
@@ -126,6 +137,7 @@ class Connection:
 
     def __init__(self, options: dict[str, Any], topic: str, note: Callable[[str], None]) -> None:
         self._options, self._topic, self._note = options, topic, note
+        self._login = {name: value for name, value in options.items() if name.startswith(_LOGIN_OPTIONS)}
         self._producer = AIOKafkaProducer(
             **{"client_id": "inferlog-client"} | options,
             enable_idempotence=True,
@@ -142,6 +154,10 @@ class Connection:
         _pace_metadata(self._client)
 
     async def open(self) -> None:
+        if self._options.get("sasl_mechanism") == "OAUTHBEARER":
+            # With a refused token, the producer would start for ever.
+            with suppress(OSError, errors.KafkaError):
+                await dial(*self._client.hosts[0][:2], self._login)
         try:
             await self._producer.start()
             self._note("Kafka knows no such topic")
@@ -204,12 +220,24 @@ class Connection:
         return response
 
     async def _try_address(self, host: str, port: int) -> str:
-        login = {name: value for name, value in self._options.items() if name.startswith(_LOGIN_OPTIONS)}
         try:
-            (await create_conn(host, port, request_timeout_ms=_TIMEOUT_MS, **login)).close()
+            await dial(host, port, self._login)
         except Exception as error:
             return f"can't connect to {host}:{port}: {describe(error)}"
         return ""
+
+
+async def dial(host: str, port: int, login: dict[str, Any]) -> Any:
+    """The cluster's metadata, over a connection of its own, whose failure is raised with its cause."""
+    connection = await create_conn(host, port, request_timeout_ms=_TIMEOUT_MS, **login)
+    try:
+        cluster = await connection.send(MetadataRequest([]))
+    finally:
+        connection.close()
+    # aiokafka takes Kafka's refusal of a token for success. The next request then gets an empty answer.
+    if not cluster.brokers and login.get("sasl_mechanism") == "OAUTHBEARER":
+        raise RefusedToken
+    return cluster
 
 
 @asynccontextmanager

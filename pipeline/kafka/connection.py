@@ -7,11 +7,13 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, errors
-from aiokafka.conn import collect_hosts, create_conn
+from aiokafka.conn import collect_hosts
 from aiokafka.helpers import create_ssl_context
-from aiokafka.protocol.metadata import MetadataRequest
 
+from inferlog.client.connection import dial
+from inferlog.client.tokens import NoToken, RefusedToken
 from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.kafka.oauth import tokens_for
 from inferlog.pipeline.kafka.wire import Wire
 from inferlog.pipeline.settings import Settings
 from inferlog.schemas.limits import MAX_MESSAGE_BYTES
@@ -24,7 +26,7 @@ _CLOSE_SECONDS = 3
 def client_options(settings: Settings) -> dict[str, Any]:
     kafka = settings.kafka
     options: dict[str, Any] = {"bootstrap_servers": settings.broker, "client_id": "inferlog"}
-    tls = kafka.tls or kafka.ca_file or kafka.cert_file
+    tls = kafka.tls or kafka.ca_file or kafka.cert_file or (kafka.oauth and kafka.oauth.msk_region)
     if tls:
         password = kafka.key_password.get_secret_value() if kafka.key_password else ""
         try:
@@ -37,7 +39,13 @@ def client_options(settings: Settings) -> dict[str, Any]:
                 "Each must be readable PEM, and an encrypted key needs kafka.key_password."
             ) from None
         options["security_protocol"] = "SSL"
-    if kafka.password:
+    if kafka.oauth:
+        options |= {
+            "security_protocol": "SASL_SSL" if tls else "SASL_PLAINTEXT",
+            "sasl_mechanism": "OAUTHBEARER",
+            "sasl_oauth_token_provider": tokens_for(kafka.oauth),
+        }
+    elif kafka.password:
         options |= {
             "security_protocol": "SASL_SSL" if tls else "SASL_PLAINTEXT",
             "sasl_mechanism": kafka.sasl_mechanism,
@@ -52,16 +60,11 @@ async def _find_cause(settings: Settings) -> tuple[Exception | None, bool]:
     options = client_options(settings)
     addresses = [address[:2] for address in collect_hosts(options.pop("bootstrap_servers"))]
 
-    async def dial(host: str, port: int) -> Any:
-        async with asyncio.timeout(_DIAL_SECONDS):
-            connection = await create_conn(host, port, **options)
-            try:
-                return await connection.send(MetadataRequest([]))
-            finally:
-                connection.close()
-
     async def dial_all(addresses: list[Any]) -> list[Any]:
-        answers = await asyncio.gather(*(dial(*address) for address in addresses), return_exceptions=True)
+        answers = await asyncio.gather(
+            *(asyncio.wait_for(dial(*address, options), _DIAL_SECONDS) for address in addresses),
+            return_exceptions=True,
+        )
         # A refusal says more than silence.
         return sorted(answers, key=lambda answer: isinstance(answer, TimeoutError))
 
@@ -74,6 +77,8 @@ async def _find_cause(settings: Settings) -> tuple[Exception | None, bool]:
 
 def _explain(error: Exception, bootstrapped: bool) -> str:
     match error:
+        case NoToken() | RefusedToken():
+            return f"{error.args[0]}. See kafka.oauth."
         case ssl.SSLCertVerificationError():
             return (
                 f"its certificate is not trusted ({error.verify_message.rstrip('.')}). "

@@ -4,7 +4,8 @@ import asyncio
 import hashlib
 import os
 import uuid
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from unittest import mock
 
 import trustme
 from aiokafka.client import AIOKafkaClient
@@ -13,12 +14,19 @@ from cryptography.hazmat.primitives import serialization
 
 from inferlog.pipeline.local.broker import Broker, free_port
 from tests.e2e.harness import wait_until
+from tests.e2e.token_server import AUDIENCE, ISSUER, SECRET, TokenServer
 
 PASSWORD = "planted-kafka-password"
 SUPERUSER = "admin"
 # These have no rights until a test grants some. Tests that grant use topics and groups of their own.
 USERS = (SUPERUSER, "worker", "sender", "auditor", "nobody")
-_LISTENERS = {"TLS": "SSL", "MTLS": "SSL", "SASLTLS": "SASL_SSL", "SASLCLEAR": "SASL_PLAINTEXT"}
+_LISTENERS = {
+    "TLS": "SSL",
+    "MTLS": "SSL",
+    "SASLTLS": "SASL_SSL",
+    "SASLCLEAR": "SASL_PLAINTEXT",
+    "OAUTH": "SASL_SSL",
+}
 _SCRAM = {"SCRAM-SHA-256": (1, "sha256"), "SCRAM-SHA-512": (2, "sha512")}
 _RESOURCES = {"topic": 2, "group": 3}
 _OPERATIONS = {"Read": 3, "Write": 4, "Describe": 8}
@@ -32,6 +40,7 @@ WAYS = {
     "scram-256": ("SASLTLS", "SCRAM-SHA-256"),
     "scram-512": ("SASLTLS", "SCRAM-SHA-512"),
     "scram-without-tls": ("SASLCLEAR", "SCRAM-SHA-512"),
+    "oauth": ("OAUTH", "OAUTHBEARER"),
 }
 
 
@@ -49,6 +58,8 @@ class SecureBroker:
         client.cert_chain_pems[0].write_to_path(self.cert_file)
         client.private_key_pem.write_to_path(self.key_file)
         _write_keystore(authority.issue_cert("127.0.0.1"), folder / "server.pem")
+        self.tokens, self._keys = TokenServer(authority), folder / "jwks.json"
+        self._keys.write_text(self.tokens.public_keys())
         self.addresses = {name: f"127.0.0.1:{free_port()}" for name in _LISTENERS}
         port = free_port()
         self.address = f"127.0.0.1:{port}"
@@ -56,7 +67,12 @@ class SecureBroker:
 
     @contextmanager
     def running(self):
-        with self._broker:
+        allowed = {
+            "JAVA_TOOL_OPTIONS": f"-Dorg.apache.kafka.sasl.oauthbearer.allowed.urls={self._keys.as_uri()}"
+        }
+        with self.tokens, ExitStack() as stack:
+            with mock.patch.dict(os.environ, allowed):
+                stack.enter_context(self._broker)
             for mechanism in _SCRAM:  # one request can't name a user twice
                 reply = self._ask(_SetScramRequest(mechanism))
                 assert not any(result[1] for result in reply.results), reply
@@ -69,7 +85,10 @@ class SecureBroker:
         kafka = {} if listener == "SASLCLEAR" else {"ca_file": str(self.ca_file)}
         if listener == "MTLS":
             kafka |= {"cert_file": str(self.cert_file), "key_file": str(self.key_file)}
-        if mechanism:
+        if mechanism == "OAUTHBEARER":
+            login = {"token_url": self.tokens.url, "client_id": user, "client_secret": SECRET}
+            kafka["oauth"] = login | {"ca_file": str(self.ca_file)}
+        elif mechanism:
             kafka |= {"sasl_mechanism": mechanism, "username": user, "password": PASSWORD}
         return self.addresses[listener], kafka
 
@@ -105,6 +124,7 @@ class SecureBroker:
         protocols = {"PLAINTEXT": "PLAINTEXT", "CONTROLLER": "PLAINTEXT", **_LISTENERS}
         logins = " ".join(f'user_{user}="{PASSWORD}"' for user in USERS)
         scram = "org.apache.kafka.common.security.scram.ScramLoginModule required;"
+        oauth, bearer = "listener.name.oauth.oauthbearer", "org.apache.kafka.common.security.oauthbearer"
         return {
             "listeners": ",".join(listeners),
             "listener.security.protocol.map": ",".join(map(":".join, protocols.items())),
@@ -123,6 +143,14 @@ class SecureBroker:
             "listener.name.sasltls.scram-sha-512.sasl.jaas.config": scram,
             "listener.name.saslclear.sasl.enabled.mechanisms": "SCRAM-SHA-512",
             "listener.name.saslclear.scram-sha-512.sasl.jaas.config": scram,
+            "listener.name.oauth.sasl.enabled.mechanisms": "OAUTHBEARER",
+            f"{oauth}.sasl.jaas.config": f"{bearer}.OAuthBearerLoginModule required;",
+            f"{oauth}.sasl.server.callback.handler.class": f"{bearer}.OAuthBearerValidatorCallbackHandler",
+            f"{oauth}.connections.max.reauth.ms": 3_600_000,  # so that a session ends with its token
+            "sasl.oauthbearer.jwks.endpoint.url": self._keys.as_uri(),
+            "sasl.oauthbearer.expected.audience": AUDIENCE,
+            "sasl.oauthbearer.expected.issuer": ISSUER,
+            "sasl.oauthbearer.clock.skew.seconds": 0,
             "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
             "super.users": f"User:ANONYMOUS;User:{SUPERUSER}",
         }

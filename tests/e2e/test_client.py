@@ -9,12 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from inferlog_client import Client
+from inferlog_client import Client, OidcLogin
 from tests.client.offline import drops
 from tests.client.proxy import Proxy
 from tests.client.topic import ids, messages
 from tests.e2e.harness import Rig, wait_until
 from tests.e2e.secure_broker import PASSWORD, SUPERUSER, WAYS
+from tests.e2e.token_server import SECRET
 
 
 def client_of(rig, address=None, **settings):
@@ -151,6 +152,8 @@ def secure_client(rig, broker, way, user=SUPERUSER, password=PASSWORD, ca_file=N
         settings["tls"] = ssl.create_default_context(cafile=ca_file or kafka["ca_file"])
     if "cert_file" in kafka:
         settings["tls"].load_cert_chain(kafka["cert_file"], kafka["key_file"])
+    if "oauth" in kafka:
+        settings["oauth"] = OidcLogin(broker.tokens.url, user, SECRET, tls=settings["tls"])
     if "username" in kafka:
         settings |= {"username": user, "password": password, "sasl_mechanism": kafka["sasl_mechanism"]}
     return client_of(rig, address, **settings)
