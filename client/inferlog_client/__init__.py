@@ -1,6 +1,7 @@
 """Logs inferences and training examples to Kafka without slowing the model server."""
 
-from .client import Call, Client
+from .call import Call
+from .client import Client
 from .middleware import Middleware
 from .outbox import Stats
 from .sampling import Sample

@@ -1,5 +1,6 @@
 """NumPy arrays and SciPy sparse rows in the forms that the messages have for them."""
 
+import math
 from binascii import b2a_base64
 from typing import Any, TypeAlias
 
@@ -33,10 +34,23 @@ def as_array(value: Any, max_bytes: int) -> Array:
     return array.astype(np.float32) if np.can_cast(dtype, np.float32) else array
 
 
+def exact_array(value: Any, max_bytes: int) -> Array:
+    """As as_array, but integers beside a missing value stay integers, where NumPy would make them floats."""
+    array = as_array(value, max_bytes)
+    if type(value) is np.ndarray or array.dtype.kind != "f":
+        return array
+    if "int" not in repr(getattr(value, "dtype", None) or getattr(value, "type", "")).lower():
+        return array
+    for method in ("to_pylist", "to_list", "tolist"):  # Arrow; pandas and Polars; masked arrays
+        if hasattr(value, method):
+            return np.array(getattr(value, method)(), object)
+    return array
+
+
 def check_size(least_bytes: int, max_bytes: int) -> None:
     """Refuse a value before time and memory are spent on text that can't be sent."""
     if least_bytes > max_bytes:
-        raise TooLarge(f"a value needs {least_bytes} bytes or more, and max_message_bytes is {max_bytes}")
+        raise TooLarge(f"a value needs {least_bytes} bytes or more, and max_message_bytes leaves {max_bytes}")
 
 
 def pack(array: Array, max_bytes: int) -> dict[str, Any]:
@@ -48,6 +62,25 @@ def pack(array: Array, max_bytes: int) -> dict[str, Any]:
 
 def is_frame(value: Any) -> bool:
     return hasattr(value, "__array__") and hasattr(type(value), "columns")
+
+
+def is_table(value: Any) -> bool:
+    return is_frame(value) or (isinstance(value, np.ndarray) and bool(value.dtype.names) and value.ndim > 0)
+
+
+def named_parts(value: Any, max_bytes: int) -> dict[Any, Any] | None:
+    """The columns of a table or the cells of its row, whose names `__array__` loses and redaction needs."""
+    if isinstance(value, np.ndarray | np.generic):
+        return {name: value[name] for name in value.dtype.names} if value.dtype.names else None  # type: ignore[index]
+    if is_frame(value):
+        check_size(math.prod(getattr(value, "shape", ())), max_bytes)
+        return {name: value[name] for name in getattr(value, "column_names", None) or value.columns}
+    labels: Any = getattr(value, "index", None)
+    # A pandas Series. An index that has a name of its own holds the keys of rows.
+    if getattr(labels, "inferred_type", "") in ("string", "mixed-integer") and labels.name is None:
+        check_size(len(labels), max_bytes)
+        return dict(value.items()) if labels.is_unique else None
+    return None
 
 
 def is_sparse(value: Any) -> bool:

@@ -3,18 +3,20 @@
 import re
 import ssl
 from collections.abc import Mapping
-from time import perf_counter_ns, time_ns
+from functools import partial
+from time import time_ns
 from typing import Any, Self
 
 import numpy as np
 from orjson import Fragment
 
+from .call import Call, outcome_fields
 from .connection import producer_options
 from .errors import TooLarge, Unloggable
 from .json_text import dumps
 from .messages import features_field, label_field, outputs_field, request_field
 from .outbox import OVERHEAD_BYTES, Outbox, Stats
-from .sampling import Sample, Sampler
+from .sampling import Sample, Sampler, rate_fields
 from .sender import Sender
 from .senders import Senders
 from .tokens import Login
@@ -69,7 +71,7 @@ class Client:
         self,
         model: str,
         request: Any,
-        outputs: Any,
+        outputs: Any = None,
         *,
         id: Id | None = None,
         eval_duration_us: float | None = None,
@@ -77,15 +79,24 @@ class Client:
         model_version: str | int | None = None,
         dict_hash: int | None = None,
         time_ms: int | None = None,
+        http_status: int | None = None,
+        error: str | BaseException | None = None,
+        route: str | None = None,
+        tags: Mapping[str, Any] | None = None,
     ) -> Id:
         """Queue one call of a model, as its values are now. Returns its id, even if it was not queued."""
         sender = self._senders.get(self._events_topic)
         id = _id(id, sender)
         try:
-            if event := self._begin(sender, model, request, id, model_version, dict_hash, time_ms):
-                self._end(sender, event, outputs, eval_duration_us, batch_size)
-        except Exception as error:
-            self._drop(sender, error)
+            outcome, failed = outcome_fields(http_status, error, route, tags)
+            sampler = self._samplers.get(model, self._default_sampler)
+            if (rate := rate_fields(sampler, id, request, failed)) is None:
+                sender.outbox.sample_out()
+            else:
+                event = self._begin(model, request, id, model_version, dict_hash, time_ms) | rate | outcome
+                self._end(sender, event, outputs, failed, eval_duration_us, batch_size)
+        except Exception as problem:
+            self._drop(sender, problem)
         return id
 
     def timed(
@@ -97,17 +108,28 @@ class Client:
         batch_size: int | None = None,
         model_version: str | int | None = None,
         dict_hash: int | None = None,
-    ) -> "Call":
+        route: str | None = None,
+        tags: Mapping[str, Any] | None = None,
+        log_errors: bool = False,
+    ) -> Call:
         """For a `with` block around the model, in which `outputs` is set. The request is read now."""
         sender = self._senders.get(self._events_topic)
-        id = _id(id, sender)
+        id, end = _id(id, sender), None
         try:
-            if event := self._begin(sender, model, request, id, model_version, dict_hash, None):
+            tags = None if tags is None else dict(tags)
+            sampler = self._samplers.get(model, self._default_sampler)
+            rate = rate_fields(sampler, id, request, failed=False)
+            # A call outside the sample is read only if it may yet be kept as a failure.
+            keep_errors = bool(log_errors and sampler and sampler.keep_errors)
+            if rate is None and not keep_errors:
+                sender.outbox.sample_out()
+            else:
+                event = self._begin(model, request, id, model_version, dict_hash, None)
                 event["request"] = Fragment(dumps(event["request"], self._max_bytes))
+                end = partial(self._end_block, event, rate, log_errors, keep_errors)
         except Exception as error:
             self._drop(sender, error)
-            event = None
-        return Call(self, event, id, batch_size)
+        return Call(id, batch_size, route, tags, end)
 
     def log_example(
         self,
@@ -154,19 +176,14 @@ class Client:
 
     def _begin(
         self,
-        sender: Sender[Outbox],
         model: str,
         request: Any,
         id: Id,
         model_version: str | int | None,
         dict_hash: int | None,
         time_ms: int | None,
-    ) -> Event | None:
-        """What is known before the model runs, or None if the call is sampled out."""
-        sampler = self._samplers.get(model, self._default_sampler)
-        if sampler and not sampler.keeps(id, request):
-            sender.outbox.sample_out()
-            return None
+    ) -> Event:
+        """What is known before the model runs."""
         event = {
             "model": model,
             "id": id,
@@ -177,19 +194,41 @@ class Client:
             event["model_version"] = model_version
         if dict_hash is not None:
             event["dict_hash"] = dict_hash
-        if sampler:
-            event |= sampler.fields
         return event
+
+    def _end_block(
+        self,
+        event: Event,
+        rate: Event | None,
+        log_errors: bool,
+        keep_errors: bool,
+        call: Call,
+        duration_us: int,
+        raised: BaseException | None,
+    ) -> None:
+        if raised is not None and not log_errors:
+            return
+        sender = self._senders.get(self._events_topic)
+        try:
+            cause = raised if call.error is None else call.error
+            outcome, failed = outcome_fields(call.http_status, cause, call.route, call.tags)
+            if (rate := {} if failed and keep_errors else rate) is None:
+                sender.outbox.sample_out()
+            else:
+                self._end(sender, event | rate | outcome, call.outputs, failed, duration_us, call.batch_size)
+        except Exception as error:
+            self._drop(sender, error)
 
     def _end(
         self,
         sender: Sender[Outbox],
         event: Event,
         outputs: Any,
+        failed: bool,
         duration_us: float | None,
         batch_size: int | None,
     ) -> None:
-        event["outputs"], rows = outputs_field(outputs, self._max_bytes)
+        event["outputs"], rows = outputs_field({} if failed and outputs is None else outputs, self._max_bytes)
         if duration_us is not None:
             event["eval_duration_us"] = duration_us
         if batch_size is not None:
@@ -215,32 +254,6 @@ class Client:
         else:
             # Its text may quote the payload.
             sender.outbox.drop("invalid", f"{type(error).__name__} while reading the values")
-
-
-class Call:
-    """A call being timed. It is logged when the block ends, unless the block raises."""
-
-    __slots__ = ("_client", "_event", "_start", "batch_size", "id", "outputs")
-
-    def __init__(self, client: Client, event: Event | None, id: Id, batch_size: int | None) -> None:
-        self.id = id
-        self.outputs: Any = {}
-        self.batch_size = batch_size
-        self._client, self._event = client, event
-
-    def __enter__(self) -> Self:
-        self._start = perf_counter_ns()
-        return self
-
-    def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:
-        duration_us = (perf_counter_ns() - self._start) // 1000
-        client, event, self._event = self._client, self._event, None
-        if event and not raised:
-            sender = client._senders.get(client._events_topic)
-            try:
-                client._end(sender, event, self.outputs, duration_us, self.batch_size)
-            except Exception as error:
-                client._drop(sender, error)
 
 
 def _id(given: Any, sender: Sender[Outbox]) -> Id:

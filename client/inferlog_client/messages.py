@@ -14,8 +14,18 @@ import numpy as np
 import orjson
 from orjson import Fragment
 
-from .arrays import NUMERIC, as_array, check_size, is_frame, is_sparse, pack, sparse_fields
-from .json_text import BYTES, array_text, dataclass_fields, writable
+from .arrays import (
+    NUMERIC,
+    as_array,
+    check_size,
+    exact_array,
+    is_sparse,
+    is_table,
+    named_parts,
+    pack,
+    sparse_fields,
+)
+from .json_text import BYTES, array_text, dataclass_fields, model_fields, writable
 
 # Up to here an output costs about the same either way, and as text it can be read on the topic.
 _MAX_UNPACKED_VALUES = 64
@@ -25,7 +35,8 @@ _MAX_UNPACKED_REQUEST_ROW = 2**14
 _BODIES = (str, *BYTES)
 _SCALARS = {float, int, str, bool, type(None)}
 _PLAIN = _SCALARS | {list, dict}
-_SPARSE_PARTS = ("values", "indices", "indptr")
+_SPARSE_PARTS = ("values", "indices", "keys", "indptr")
+_OPEN_INFERENCE = {"name", "shape", "datatype", "data"}
 
 
 def request_field(request: Any, max_bytes: int) -> Any:
@@ -33,9 +44,15 @@ def request_field(request: Any, max_bytes: int) -> Any:
     if type(request) is not dict:
         if isinstance(request, _BODIES):
             return _body(request, max_bytes)
-        if is_frame(request):
-            request = {name: request[name] for name in request.columns}
-        elif isinstance(request, (list, tuple)) or hasattr(request, "__array__") or is_sparse(request):
+        if hasattr(request, "model_dump"):
+            request = model_fields(request)
+        if isinstance(request, tuple) and hasattr(request, "_asdict"):
+            request = request._asdict()
+        elif hasattr(request, "__array__"):
+            name = getattr(request, "name", None)  # of a table's column
+            parts = named_parts(request, max_bytes)
+            request = {name if name and type(name) is str else "input": request} if parts is None else parts
+        elif isinstance(request, (list, tuple)) or is_sparse(request):
             request = {"input": request}
         elif not isinstance(request, Mapping):
             return request
@@ -45,18 +62,25 @@ def request_field(request: Any, max_bytes: int) -> Any:
     return request
 
 
-def _with_arrays(request: Mapping[Any, Any], max_bytes: int) -> dict[Any, Any]:
-    return {name: _request_member(value, max_bytes) for name, value in request.items()}
-
-
-def _request_member(value: Any, max_bytes: int) -> Any:
-    if type(value) in _PLAIN or isinstance(value, np.generic) or not hasattr(value, "__array__"):
-        return value
-    array = as_array(value, max_bytes)
-    if array.dtype not in NUMERIC:
-        return writable(array, max_bytes)
-    row = math.prod(array.shape[1:] or array.shape)
-    return pack(array, max_bytes) if row > _MAX_UNPACKED_REQUEST_ROW else array
+def _with_arrays(request: Mapping[Any, Any], room: int) -> dict[Any, Any]:
+    members = dict(request)
+    for name, value in members.items():
+        if type(value) in _PLAIN or isinstance(value, np.generic) or not hasattr(value, "__array__"):
+            continue
+        is_column = getattr(value, "ndim", 0) == 1 and getattr(value, "name", None) == name
+        if not is_column and (parts := named_parts(value, room)) is not None:
+            members[name] = parts
+            continue
+        array = exact_array(value, room)
+        if array.dtype not in NUMERIC:
+            members[name] = writable(array, room)
+        elif math.prod(array.shape[1:] or array.shape) > _MAX_UNPACKED_REQUEST_ROW:
+            members[name] = pack(array, room)
+            room -= array.nbytes - array.size
+        else:
+            members[name] = array
+        room -= array.size
+    return members
 
 
 def _body(request: str | bytes | bytearray | memoryview, max_bytes: int) -> Any:
@@ -77,62 +101,82 @@ def _body(request: str | bytes | bytearray | memoryview, max_bytes: int) -> Any:
 
 
 def outputs_field(outputs: Any, max_bytes: int) -> tuple[Any, int]:
-    """The field, and the most rows that an output has. A flat list counts as one row."""
+    """The field, and the most rows that a tensor in it has. A flat list counts as one row."""
     if type(outputs) is not dict:
-        if isinstance(outputs, BYTES):
-            outputs = json.loads(bytes(outputs))
-        if hasattr(outputs, "model_dump"):
-            outputs = writable(outputs, max_bytes)
-        elif is_frame(outputs):
-            outputs = {name: as_array(outputs[name], max_bytes)[:, None] for name in outputs.columns}
-        elif dataclasses.is_dataclass(outputs):
-            outputs = dataclass_fields(outputs)
+        outputs = _plain_outputs(outputs, max_bytes)
         if isinstance(outputs, list) and outputs and _is_object(outputs[0]):
-            return _open_inference(outputs, max_bytes)
+            return _objects(outputs, max_bytes)
         if not isinstance(outputs, Mapping):
             outputs = {"output": outputs}
     field, most = {}, 1
     for name, value in outputs.items():
         kind = type(value)
-        if kind is list and value and type(value[0]) is list:
-            rows = len(value)
-        elif kind in _SCALARS:
+        if kind in _SCALARS:
             rows = 1
+        elif kind is list and value and type(value[0]) is list and type(value[-1]) is list:
+            rows = len(value)
         else:
             value, rows = _tensor(value, max_bytes)
+            if type(value) is dict and type(value.get("base64")) is str:
+                max_bytes -= len(value["base64"])
         if rows > most:
             most = rows
         field[name] = value
     return field, most
 
 
+def _plain_outputs(outputs: Any, max_bytes: int) -> Any:
+    if isinstance(outputs, BYTES):
+        check_size(len(outputs), max_bytes)
+        try:
+            return json.loads(bytes(outputs))
+        except ValueError:
+            return outputs
+    if hasattr(outputs, "model_dump"):
+        return model_fields(outputs)
+    if dataclasses.is_dataclass(outputs):
+        return dataclass_fields(outputs)
+    if not hasattr(outputs, "__array__") or (parts := named_parts(outputs, max_bytes)) is None:
+        return outputs
+    if is_table(outputs):
+        columns = {name: exact_array(column, max_bytes) for name, column in parts.items()}
+        return {name: column[:, None] if column.ndim == 1 else column for name, column in columns.items()}
+    return parts
+
+
 def _is_object(value: Any) -> bool:
-    return isinstance(value, Mapping) or hasattr(value, "model_dump")
+    return isinstance(value, Mapping) or hasattr(value, "model_dump") or dataclasses.is_dataclass(value)
 
 
-def _open_inference(outputs: list[Any], max_bytes: int) -> tuple[Any, int]:
+def _objects(outputs: list[Any], max_bytes: int) -> tuple[Any, int]:
+    """Tensors of the Open Inference Protocol, or any other objects."""
     field = [output if isinstance(output, Mapping) else writable(output, max_bytes) for output in outputs]
-    return field, max(_rows(output.get("shape", ())) for output in field)
+    if all(isinstance(output, Mapping) and output.keys() >= _OPEN_INFERENCE for output in field):
+        return field, max(_rows(output["shape"]) for output in field)
+    return field, 1
 
 
 def _rows(shape: Any) -> int:
-    return int(shape[0]) if len(shape) > 1 else 1
+    is_shape = isinstance(shape, list | tuple | np.ndarray) and len(shape) > 1
+    return int(shape[0]) if is_shape and isinstance(shape[0], int | np.integer) else 1
+
+
+def _is_row(value: Any) -> bool:
+    return isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0
 
 
 def _tensor(value: Any, max_bytes: int) -> tuple[Any, int]:
     if isinstance(value, (list, tuple)):
-        first = value[0] if value else None
-        nested = isinstance(first, (list, tuple)) or getattr(first, "ndim", 0) > 0
-        return value, len(value) if nested else 1
+        return value, len(value) if value and _is_row(value[0]) and _is_row(value[-1]) else 1
     if type(value) is not np.ndarray:
         if isinstance(value, Mapping):
-            return value, _rows(value.get("shape", ()))
+            return value, _rows(value.get("shape")) if "base64" in value else 1
         if is_sparse(value):
             check_size(value.shape[-1] * _rows(value.shape), max_bytes)
             value = value.toarray()
         elif not hasattr(value, "__array__"):
             return value, 1
-    array = as_array(value, max_bytes)
+    array = exact_array(value, max_bytes)
     if array.dtype not in NUMERIC:
         return _tensor(writable(array, max_bytes), max_bytes)[0], _rows(array.shape)
     if array.size <= _MAX_UNPACKED_VALUES and b"null" not in (text := array_text(array)):

@@ -19,6 +19,7 @@ class Sample:
     pct: float
     salt: str = ""
     key: str | None = None
+    keep_errors: bool = True
 
     def __post_init__(self) -> None:
         if not 0 <= self.pct <= 100:
@@ -33,7 +34,7 @@ class Sample:
 
 class Sampler:
     def __init__(self, sample: Sample) -> None:
-        self._salt, self._path = sample.salt, sample.key
+        self._salt, self._path, self.keep_errors = sample.salt, sample.key, sample.keep_errors
         self._limit = math.ceil(sample.pct / 100 * 2**32)
         # With these the worker can tell whether its own sample lies inside this one.
         self.fields: dict[str, Any] = {"sample_pct": float(sample.pct), "sample_salt": sample.salt}
@@ -44,6 +45,13 @@ class Sampler:
         key = _request_key(request, self._path) if self._path else None
         text = f"{self._salt}:{event_id if key is None else key}".encode(errors="replace")
         return int.from_bytes(md5(text, usedforsecurity=False).digest()[:4]) < self._limit
+
+
+def rate_fields(sampler: Sampler | None, id: str | int, request: Any, failed: bool) -> dict[str, Any] | None:
+    """What the event says of its sampling, or None if it is sampled out."""
+    if not sampler or (failed and sampler.keep_errors):
+        return {}
+    return sampler.fields if sampler.keeps(id, request) else None
 
 
 def _request_key(request: Any, path: str) -> str | int | None:

@@ -101,7 +101,7 @@ def test_a_request_without_names_is_called_input(client, given):
         ("a\ud800", "a?"),
         (np.float32(0.1), 0.1),
         (np.array(["a", "é"]), ["a", "é"]),
-        (np.array(["NaT"], "M8[ns]"), ["NaT"]),
+        (np.array(["NaT"], "M8[ns]"), [None]),
         (np.ma.array([1.0, 2.0], mask=[0, 1]), [1.0, None]),
         (sparse.csr_array([[0, 5, 0]]), {"shape": [3], "indices": [1], "values": [5]}),
     ],
