@@ -157,7 +157,8 @@ class Connection:
         if self._options.get("sasl_mechanism") == "OAUTHBEARER":
             # With a refused token, the producer would start for ever.
             with suppress(OSError, errors.KafkaError):
-                await dial(*self._client.hosts[0][:2], self._login)
+                host, port, _ = self._client.hosts[0]
+                await dial(host, port, self._login)
         try:
             await self._producer.start()
             self._note("Kafka knows no such topic")

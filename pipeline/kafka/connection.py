@@ -62,7 +62,7 @@ async def _find_cause(settings: Settings) -> tuple[Exception | None, bool]:
 
     async def dial_all(addresses: list[Any]) -> list[Any]:
         answers = await asyncio.gather(
-            *(asyncio.wait_for(dial(*address, options), _DIAL_SECONDS) for address in addresses),
+            *(asyncio.wait_for(dial(host, port, options), _DIAL_SECONDS) for host, port in addresses),
             return_exceptions=True,
         )
         # A refusal says more than silence.

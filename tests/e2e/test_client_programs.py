@@ -45,6 +45,24 @@ def test_each_process_of_a_forking_server_sends_its_own_messages_once(rig):
     assert len({event["id"] for event in events}) == len(expected) and not done.stderr
 
 
+POOL = """
+import multiprocessing, sys
+from inferlog_client import Client
+client = Client(sys.argv[1], events_topic=sys.argv[2])
+def work(number):
+    client.log_inference("m", {}, {}, id=number)
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    pool.map(work, range(1000))
+    pool.close()
+    pool.join()
+"""
+
+
+def test_a_pool_that_is_closed_and_joined_sends_everything(rig):
+    run(sys.executable, "-c", POOL, rig.address, rig.events)
+    assert sorted(ids(rig)) == list(range(1000))
+
+
 def test_a_crash_still_flushes(rig):
     done = run(sys.executable, "-c", shown(rig, "timed", "client/README.md") + "1 / 0", status=1)
     assert done.stderr.endswith("division by zero\n") and len(ids(rig)) == 1
