@@ -22,7 +22,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDic
 from inferlog.agents.logs.settings import ModelSettings
 from inferlog.agents.training.settings import DatasetSettings
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.kafka.settings import KafkaSettings
+from inferlog.pipeline.kafka_settings import KafkaSettings
 from inferlog.pipeline.store.layout import DEFAULT_LOG_FOLDER, Source, check_log_folder
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.streams import LOGS, STREAMS, TRAINING, AgentChoice

@@ -4,7 +4,7 @@ import ssl
 
 from inferlog.client.tokens import Login, MskLogin, OidcLogin, Tokens
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.kafka.settings import OAuthSettings
+from inferlog.pipeline.kafka_settings import OAuthSettings
 
 # All of a process's connections share a token: identity providers limit, and some bill, each one.
 _known: list[tuple[OAuthSettings, Tokens]] = []
