@@ -13,6 +13,7 @@ from inferlog.pipeline.sink.buffer import Buffer
 from inferlog.pipeline.sink.writer import Writer
 from inferlog.pipeline.store.store import open_store
 from inferlog.pipeline.tables.tables import Tables
+from inferlog.schemas.journal.commit_pb2 import Commit
 
 NOON = 1_769_860_800_000  # of 2026-01-31
 DAY = 86_400_000
@@ -37,7 +38,7 @@ class Logs:
             for offset, value in enumerate(values, start)
         ]
         self._offsets[topic, partition] += len(records)
-        buffer = Buffer(source, start, self.settings)
+        buffer = Buffer(source, Commit(start_offset=start, end_offset=start), self.settings)
         agent = agent or EventShaper(self.settings.models, self.settings.read_hmac_key())
         while records:
             records = records[agent.process(records, buffer) :]
