@@ -1,4 +1,4 @@
-"""Commands on tables: table sync and query."""
+"""Commands on tables: table sync, query and show."""
 
 import sys
 import time
@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from inferlog.pipeline.cli.failures import EXPECTED, exit_status
-from inferlog.pipeline.cli.options import Config, Since, StoreUrl, Until, time_range
+from inferlog.pipeline.cli.options import AsJson, Config, Since, StoreUrl, Until, time_range
 from inferlog.pipeline.observe.progress import console, progress
 from inferlog.pipeline.settings import load_settings
 from inferlog.pipeline.store.store import open_store
 from inferlog.pipeline.tables.extra import require_extra
+from inferlog.schemas.errors import DataError
 
 if TYPE_CHECKING:
     from inferlog.pipeline.tables.tables import Tables
@@ -128,3 +129,24 @@ def query(
             tables.models(model) if model else models_in(sql, tables.models()), times, not no_sync
         )
     run_query(tables, sql, chosen, output)
+
+
+def show(
+    store: StoreUrl,
+    call_id: Annotated[str, typer.Argument(metavar="ID", help="The call's id.")],
+    model: Models = None,
+    since: Since = None,
+    until: Until = None,
+    no_sync: NoSync = False,
+    as_json: AsJson = False,
+    config: Config = None,
+) -> None:
+    """Print one call: its rows, and the log file that holds them."""
+    times = time_range(since, until)
+    with opened_tables(store, config) as tables:
+        from inferlog.pipeline.tables import show
+
+        shown = show.find_call(tables, call_id, tables.models(model or ()), times, not no_sync)
+    if not shown.rows:
+        raise DataError("no call has this id; it may have been sampled out, or not be committed yet")
+    print(show.as_json(shown) if as_json else "\n".join(show.described(shown)))

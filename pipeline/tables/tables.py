@@ -3,7 +3,7 @@
 import glob
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -19,7 +19,7 @@ from inferlog.pipeline.tables.delta import Table
 from inferlog.pipeline.tables.draft import day_of
 from inferlog.pipeline.tables.index import Index
 from inferlog.pipeline.tables.sync import ReadOnly, Sync
-from inferlog.schemas.files.log_line import EPOCH
+from inferlog.schemas.files.log_line import EPOCH, Row
 from inferlog.schemas.limits import MAX_TIME_MS
 
 ALL_TIMES = range(MAX_TIME_MS + 1)
@@ -136,6 +136,13 @@ class Tables:
             rows = f"SELECT {nulls} LIMIT 0"
         self.db.execute(f"CREATE OR REPLACE VIEW {quoted(name)} AS {rows}")
         return Calls(table.model, quoted(name), table.version, table.schema)
+
+    def fetch(self, sql: str, parameters: list[Any]) -> Iterator[Row]:
+        """The rows of a query, a few at a time."""
+        result = self.db.sql(sql, params=parameters)
+        assert result is not None
+        for batch in result.to_arrow_reader(4096):
+            yield from batch.to_pylist()
 
     def view_each(self, models: list[str], times: range, sync: bool) -> None:
         """Each under its own name."""

@@ -1,5 +1,6 @@
 import io
 import json
+import shutil
 
 import pandas
 import polars
@@ -9,6 +10,7 @@ import inferlog
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.store.store import StoreError
 from inferlog.pipeline.tables import extra
+from inferlog.schemas.errors import DataError
 from tests.pipeline.tables.stores import DAY, NOON, Logs, event
 
 
@@ -98,3 +100,18 @@ def test_a_spreadsheet_gets_no_formula(tmp_path):
     logs = Logs(tmp_path).commit([event({"t": text}) for text in texts])
     lines = logs.run("query", "SELECT request.t FROM m ORDER BY line", "--format", "csv").stdout.splitlines()
     assert lines[1:] == [f"'{text}" for text in texts[:3]] + texts[3:]
+
+
+def test_show_finds_a_call_in_the_tables_alone(tmp_path):
+    batch = event({"a b": [1, "\x1b[2J"]}, {"y": [3, 4]}, id="it's", batch_size=2)
+    logs = Logs(tmp_path).commit([event({}, id=7, model="other"), batch])
+    logs.run("table sync")
+    shutil.rmtree(tmp_path / "logs")
+    shown = json.loads(logs.run("show", "it's", "--json").stdout)
+    rows = [(row["row"], row["request"], row["outputs"]) for row in shown["rows"]]
+    assert rows == [(0, {"a b": 1}, {"y": 3}), (1, {"a b": "\x1b[2J"}, {"y": 4})]
+    assert shown["files"] == [f"file://{tmp_path}/{shown['rows'][0]['file']}"]
+    assert "\x1b" not in logs.run("show", "it's").stdout
+    assert '"other"' in logs.run("show", "7").stdout
+    with pytest.raises(DataError, match="no call has this id"):
+        logs.run("show", "8")
