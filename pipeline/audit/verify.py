@@ -32,6 +32,8 @@ class Report:
     events: list[Finding] = field(default_factory=list)
     unpublished: list[str] = field(default_factory=list)
     lag: list[Lag] | None = None
+    tables: int = 0
+    notes: list[str] = field(default_factory=list)  # no faults, but worth knowing
 
 
 class Audit:
@@ -58,6 +60,8 @@ class Audit:
             self._allow_for_later_commits()
         for path in sorted(filter(self._should_be_claimed, self._unclaimed.keys() - self._claimed)):
             self._fault("stray_file", path, "no commit names this file")
+        if catalog.rewrites.pending:
+            report.notes.append("An erasure is not finished; if it is not running, run it again.")
         report.ok = not report.problems
         return report
 
@@ -146,10 +150,22 @@ class Audit:
                 return
         if size is None:
             self._fault("missing_file", file.path, "committed, but not in the store")
-        elif size != file.bytes:
-            self._fault("wrong_size", file.path, f"expected {file.bytes} bytes, found {size}")
-        elif self._deep and (problem := content_problem(store, file)):
+        elif (problem := self._problem(file, size)) and not self._is_being_erased(file):
             self._report.problems.append(problem)
+
+    def _problem(self, file: File, size: int | None) -> Finding | None:
+        if size != file.bytes:
+            url = self._store.url(file.path)
+            return Finding("wrong_size", url, f"expected {file.bytes} bytes, found {size}")
+        return content_problem(self._store, file) if self._deep else None
+
+    def _is_being_erased(self, file: File) -> bool:
+        """Whether it is sound by an erasure that is pending, or has come since it was listed."""
+
+        def sound(version: File) -> bool | None:
+            return None if self._problem(version, self._store.size(file.path)) else True
+
+        return bool(self._catalog.rewrites.either(file, sound))
 
     def _should_be_claimed(self, path: str) -> bool:
         origin = file_origin(path)

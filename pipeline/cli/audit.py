@@ -2,7 +2,7 @@
 
 import functools
 import re
-from typing import Annotated, get_args
+from typing import TYPE_CHECKING, Annotated, get_args
 
 import msgspec
 import typer
@@ -20,8 +20,13 @@ from inferlog.pipeline.cli.options import (
 from inferlog.pipeline.kafka import loop
 from inferlog.pipeline.observe.progress import progress
 from inferlog.pipeline.settings import load_settings
-from inferlog.pipeline.store.store import open_store
+from inferlog.pipeline.store.settings import StorageSettings
+from inferlog.pipeline.store.store import Store, open_store
+from inferlog.pipeline.tables.extra import TABLES, has_extra
 from inferlog.schemas.errors import Reason
+
+if TYPE_CHECKING:
+    from inferlog.pipeline.audit.verify import Report
 
 _REASONS = ", ".join(get_args(Reason))
 
@@ -42,8 +47,10 @@ def verify(
     settings, times = load_settings(config, broker=broker), time_range(since, until)
     with progress("files") as bar:
         task = bar.add_task("verifying", total=None)
-        audit = Audit(open_store(store, settings.storage), times, deep, lambda n: bar.advance(task, n))
+        opened = open_store(store, settings.storage)
+        audit = Audit(opened, times, deep, lambda n: bar.advance(task, n))
         report = audit.run()
+        _check_tables(opened, settings.storage, times, deep, report)
     if broker:
         report.lag = partition_lags(settings, audit.last_commits)
     if as_json:
@@ -54,6 +61,8 @@ def verify(
             print(f"{problem.kind}: {path}: {problem.detail}")
         for url in report.unpublished:
             print(f"committed, and published as soon as a worker runs: {url}")
+        for note in report.notes:
+            print(note)
         for lag in report.lag or ():
             print(f"{lag.topic}/{lag.partition} is {lag.behind:,} offsets behind")
         print(
@@ -64,6 +73,26 @@ def verify(
         )
     if not report.ok:
         raise typer.Exit(1)
+
+
+def _check_tables(store: Store, storage: StorageSettings, times: range, deep: bool, report: "Report") -> None:
+    from inferlog.pipeline.audit.findings import Finding
+
+    if not store.folders(TABLES):
+        return
+    if not has_extra() or any(problem.kind.endswith("_segment") for problem in report.problems):
+        report.notes.append("The tables were not checked, which needs inferlog[tables] and whole journals.")
+        return
+    from inferlog.pipeline.tables.check import table_problems
+    from inferlog.pipeline.tables.tables import Tables
+
+    tables = Tables(store, storage)
+    for table in filter(None, map(tables.stored, tables.models())):
+        report.tables += 1
+        report.problems += [Finding(*problem) for problem in table_problems(tables, table, times, deep)]
+        if lag := tables.lag(table):
+            report.notes.append(f"The table of {table.model!r} {lag}.")
+    report.ok = not report.problems
 
 
 def replay(

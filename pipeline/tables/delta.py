@@ -5,9 +5,11 @@ on top of another, so a writer that read an outdated version is always refused.
 """
 
 import functools
+import hashlib
 import os
 import re
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,12 +26,13 @@ from inferlog.pipeline.store.layout import encode_name
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import Store, StoreError
 from inferlog.pipeline.tables.columns import FIXED
+from inferlog.pipeline.tables.extra import TABLES
 
-TABLES = "tables"
 # Application transactions, beside one for each journal, which holds the number of its next segment.
 STEP = "_step"  # counts our commits of files
 KEEP_DAYS = "_keep_days"
 FIRST_DAY = "_first_day"  # since the epoch; earlier ones have been dropped
+_PART_NAME = re.compile(r"/part-([0-9]+)-[0-9a-f]{16}([0-9a-f]{16})\.parquet")
 _PROPERTIES = {
     # Statistics of other columns would keep erased values in the log.
     "delta.dataSkippingStatsColumns": "time",
@@ -57,8 +60,18 @@ def table_folder(model: str) -> str:
 
 def step_of(path: str) -> int | None:
     """A part can only be committed on top of the step that it is named after."""
-    found = re.search(r"/part-([0-9]+)-[0-9a-f]{32}\.parquet", path)
+    found = _PART_NAME.search(path)
     return int(found[1]) if found else None
+
+
+def checksum_of(path: str) -> str | None:
+    """The start of a part's SHA-256."""
+    found = _PART_NAME.search(path)
+    return found[2] if found else None
+
+
+def part_path(day: date, step: int, data: bytes) -> str:
+    return f"date={day}/part-{step}-{uuid.uuid4().hex[:16]}{hashlib.sha256(data).hexdigest()[:16]}.parquet"
 
 
 def storage_options(store: Store, settings: StorageSettings) -> dict[str, str]:

@@ -1,8 +1,10 @@
-"""The libraries that only tables need."""
+"""What can be known of tables without the libraries that only they need."""
 
 from importlib.util import find_spec
 
 from inferlog.pipeline.errors import SetupError
+
+TABLES = "tables"  # their folder in a store
 
 
 def has_extra() -> bool:

@@ -11,7 +11,7 @@ import msgspec
 
 from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.streams import LOGS
-from inferlog.pipeline.tables.delta import TABLES
+from inferlog.pipeline.tables.extra import TABLES
 from inferlog.schemas.journal.commit_pb2 import Commit, File
 
 _PATH = f"{TABLES}/_index.json"

@@ -1,6 +1,5 @@
 """Writes and reads a table's Parquet files."""
 
-import uuid
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from inferlog.pipeline.tables.delta import STEP, Part, Table
+from inferlog.pipeline.tables.delta import STEP, Part, Table, part_path
 
 PART_BYTES = 128 * 2**20
 _BUFFER_BYTES = 96 * 2**20
@@ -125,7 +124,7 @@ class PartWriter:
         data = part.sink.getvalue().to_pybytes()
         low, high = ({"time": pick(part.times)} for pick in (min, max))
         stats = {"numRecords": part.rows, "minValues": low, "maxValues": high, "nullCount": {"time": 0}}
-        path = f"date={day}/part-{self._step}-{uuid.uuid4().hex}.parquet"
+        path = part_path(day, self._step, data)
         self.written.append(Part(path, day, len(data), part.rows, msgspec.json.encode(stats).decode()))
         self._table.drafted.append(full := f"{self._table.folder}/{path}")
         self._table.store.write(full, data)

@@ -198,7 +198,7 @@ class Sync:
 
     def _take(self, draft: Draft, files: list[File]) -> None:
         store, missing, unsure = self.catalog.store, [], 0
-        for some in _few_at_a_time(files):
+        for some in few_at_a_time(files):
             for file, found in zip(some, store.each(self.catalog.content, some), strict=True):
                 if found is None:
                     missing.append(file)
@@ -220,7 +220,7 @@ class Sync:
             )
 
 
-def _few_at_a_time(files: list[File]) -> Iterator[list[File]]:
+def few_at_a_time(files: list[File]) -> Iterator[list[File]]:
     some: list[File] = []
     for file in files:
         some.append(file)
