@@ -132,8 +132,10 @@ class Settings(Section):
     def source(self, topic: str, partition: int) -> Source:
         return Source(topic, partition, self.generations.get(topic, 1))
 
-    def read_hmac_key(self) -> bytes:
-        if not any(model.hmac_fields for model in self.models.values()):
+    def read_hmac_key(self, if_given: bool = False) -> bytes:
+        """Empty unless a model needs it or, with `if_given`, it is set."""
+        wanted = if_given and (self.hmac_key or self.hmac_key_file)
+        if not (wanted or any(model.hmac_fields for model in self.models.values())):
             return b""
         key = self.hmac_key.get_secret_value() if self.hmac_key else ""
         if not key and self.hmac_key_file:

@@ -49,6 +49,7 @@ class Replacement(msgspec.Struct):
     staged_path: str
     old: Content
     new: Content
+    erased_rows: int
 
     def file(self) -> File:
         file = File(path=self.path, kind=self.kind, name=self.name)
@@ -60,6 +61,7 @@ class Rewrite(msgspec.Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
     attempt_id: str = msgspec.field(default_factory=lambda: uuid.uuid4().hex)
     committed_ms: int = 0
+    field: str = ""  # that was searched
     files: list[Replacement] = []
     # Rows whose log file has expired, so that only a table has them: by model and file, each line and row.
     table_rows: dict[str, dict[str, list[tuple[int, int]]]] = {}
@@ -121,8 +123,8 @@ class Rewrites:
         # The older first, so that a replacement between the two attempts can't slip past both.
         return next((result for one in reversed(versions) if (result := attempt(one)) is not None), None)
 
-    def staging_path(self, rewrite: Rewrite) -> str:
-        return f"{REWRITES}/staged/{len(self.done)}-{rewrite.attempt_id}-{uuid.uuid4().hex}"
+    def staging_path(self, rewrite: Rewrite, number: int) -> str:
+        return f"{REWRITES}/staged/{number}-{rewrite.attempt_id}-{uuid.uuid4().hex}"
 
     def commit(self, rewrite: Rewrite, number: int) -> None:
         try:
@@ -133,13 +135,15 @@ class Rewrites:
             if self._read(number).attempt_id != rewrite.attempt_id:
                 self._store.each(self._store.delete, [file.staged_path for file in rewrite.files])
                 raise Stop("another erasure came first, so nothing was erased; run this one again") from None
-        self.finish()
+        self.finish(scratch_too=False)
 
-    def finish(self) -> None:
+    def finish(self, scratch_too: bool = True) -> None:
         """Replace the files of a pending rewrite, and delete what was staged for numbers that are taken."""
         self.refresh()
         store = self._store
         if rewrite := self.pending:
+            if scratch_too:
+                self._delete_scratch(rewrite)
             store.each(self._replace, rewrite.files)
             store.write(f"{REWRITES}/{len(self.done)}.done", b"")
             self.refresh()
@@ -148,6 +152,14 @@ class Rewrites:
         }
         taken = len(self.done)
         store.each(store.delete, [path for path, n in staged.items() if n.isdecimal() and int(n) < taken])
+
+    def _delete_scratch(self, rewrite: Rewrite) -> None:
+        """On a disk, a write that was killed leaves a file beside its target."""
+        paths = {file.path for file in rewrite.files}
+        for folder in {path.rpartition("/")[0] for path in paths}:
+            for path in self._store.files(folder):
+                if path.endswith(".tmp") and path.rsplit(".", 2)[0] in paths:
+                    self._store.delete(path)
 
     def _replace(self, file: Replacement) -> None:
         data = self._store.read(file.staged_path)

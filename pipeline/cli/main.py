@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from inferlog.pipeline.cli import audit, capture, convert, run, status, tables, training
+from inferlog.pipeline.cli import audit, capture, convert, erase, run, status, tables, training
 from inferlog.pipeline.cli.failures import EXPECTED, exit_status
 from inferlog.pipeline.cli.help import Commands
 from inferlog.pipeline.observe.logs import quiet_libraries
@@ -31,7 +31,8 @@ for command in (convert.send, convert.shape, convert.encode, convert.cat, conver
 for command in (audit.verify, status.status, audit.replay, audit.mend):
     app.command(rich_help_panel="Store")(command)
 app.add_typer(tables.table, name="table", rich_help_panel="Tables")
-app.command(rich_help_panel="Tables")(tables.query)
+for command in (tables.query, tables.show, erase.erase):
+    app.command(rich_help_panel="Tables")(command)
 app.command(rich_help_panel="Training")(training.manifest)
 app.add_typer(training.idx, name="idx", rich_help_panel="Training")
 

@@ -1,0 +1,161 @@
+"""The command that removes a person from a store."""
+
+import csv
+import io
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+import typer
+
+from inferlog.pipeline.cli.failures import EXPECTED
+from inferlog.pipeline.cli.options import AsJson, Config, StoreUrl
+from inferlog.pipeline.cli.tables import Models
+from inferlog.pipeline.errors import SetupError, Stop
+from inferlog.pipeline.observe.progress import console, progress
+from inferlog.pipeline.settings import Settings, load_settings
+from inferlog.pipeline.store.input import open_input
+from inferlog.pipeline.store.store import open_store
+from inferlog.pipeline.tables.extra import require_extra
+
+if TYPE_CHECKING:
+    from inferlog.pipeline.erasure.erasure import Erasure
+
+
+def erase(
+    store: StoreUrl,
+    where: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FIELD=VALUE", help="Such as request.user_id=u17. Repeat it for more values."),
+    ] = None,
+    ids: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Ids of calls or examples, one per line.")
+    ] = None,
+    model: Models = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Don't ask.")] = False,
+    receipt: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the receipt there, as JSON.")
+    ] = None,
+    no_key: Annotated[
+        bool, typer.Option("--no-key", help="The field's values look like HMACs, but are not ours.")
+    ] = False,
+    broker: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Count the records that are not yet committed.")
+    ] = None,
+    as_json: AsJson = False,
+    config: Config = None,
+) -> None:
+    """Remove matching rows for good from logs, tables, dead letters, shards and snapshots."""
+    require_extra()
+    from inferlog.pipeline.erasure.erasure import Erasure
+    from inferlog.pipeline.erasure.place import Search
+    from inferlog.pipeline.erasure.receipt import make_receipt
+    from inferlog.pipeline.erasure.target import Target
+    from inferlog.pipeline.tables.tables import Tables
+
+    settings = load_settings(config, broker=broker)
+    holders = [path for one in settings.models.values() if (path := getattr(one, "rows_from", None))]
+    target = Target(*_wanted(where or [], ids, settings), settings.read_hmac_key(if_given=True), holders)
+    if receipt and (receipt.is_dir() or not receipt.parent.is_dir()):
+        raise typer.BadParameter("expected a file in a folder that exists", param_hint="--receipt")
+    tables = Tables(open_store(store, settings.storage), settings.storage, console.print)
+    bar = progress("files")
+    task = bar.add_task("searching", total=None)
+    erasure = Erasure(
+        tables, Search(target, tables.models(model) if model else []), lambda n: bar.advance(task, n)
+    )
+    with bar:
+        if not dry_run:
+            erasure.prepare()
+        erasure.find()
+    earlier = tables.catalog.rewrites.done
+    _check_search(erasure, no_key, is_first=all(one.field != target.field for one in earlier))
+    uncommitted = _uncommitted(settings, erasure)
+    made = make_receipt(erasure, tables.store.url(), None, [])
+    if not dry_run:
+        if made.rows and not yes:
+            _confirm(list(made.summary()))
+        bar.reset(task, description="erasing")
+        with bar:
+            done = [rewrite for rewrite in (erasure.resumed, erasure.rewrite()) if rewrite]
+            made = make_receipt(erasure, made.store, done, erasure.clean_tables())
+    made.uncommitted_records = uncommitted
+    text = msgspec.json.format(msgspec.json.encode(made)).decode()
+    verdict = ("Would erase:" if dry_run else "Erased:") if made.rows else "Nothing matches."
+    print(text if as_json else "\n  ".join([verdict, *made.summary()]))
+    for line in made.limits():
+        console.print(line)
+    if receipt:
+        receipt.write_text(text + "\n")
+
+
+def _wanted(where: list[str], ids: str | None, settings: Settings) -> tuple[str, list[str]]:
+    """The field and its values. No message quotes a value."""
+    if bool(where) == bool(ids):
+        raise typer.BadParameter("give either --where or --ids")
+    if ids:
+        with open_input(ids, settings.storage) as file:
+            return "id", _read_ids(file.read(), ids)
+    pairs = [text.partition("=") for text in where]
+    if not all(sign for _, sign, _ in pairs):
+        raise typer.BadParameter("expected FIELD=VALUE", param_hint="--where")
+    if len({field.strip() for field, _, _ in pairs}) > 1:
+        raise typer.BadParameter(
+            "one erasure takes one field; run it again for the next", param_hint="--where"
+        )
+    return pairs[0][0].strip(), [value for _, _, value in pairs]
+
+
+def _read_ids(data: bytes, name: str) -> list[str]:
+    """One column, as a spreadsheet or `query --format csv` saves it."""
+    try:
+        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        rows = [row for row in csv.reader(io.StringIO(text, newline="")) if "".join(row).strip()]
+    except (UnicodeDecodeError, csv.Error):
+        raise SetupError(f"{name} is not text in UTF-8, with one id per line") from None
+    values = [row[0].strip() for row in rows]
+    if any(any(row[1:]) for row in rows) or (values and all(re.search("[;\t]", value) for value in values)):
+        raise SetupError(f"{name} has several columns; keep only the ids, and quote one that has a comma")
+    return values[1:] if values and values[0].lower() == "id" else values
+
+
+def _check_search(erasure: "Erasure", no_key: bool, is_first: bool) -> None:
+    """Finding nothing must not pass for having erased everything."""
+    search = erasure.search
+    target, found = search.target, erasure.matches or erasure.table_rows
+    given_hashed = all(re.fullmatch("[0-9a-f]{64}", value) for value in target.values)
+    if search.looks_hashed and not (target.has_key or no_key or given_hashed):
+        raise SetupError(
+            f"{target.field} holds HMACs, so the erasure needs the workers' key: set INFERLOG_HMAC_KEY or "
+            "hmac_key_file. If they are not inferlog's, give --no-key."
+        )
+    if search.looks_hashed and target.has_key and not found:
+        console.print(
+            f"{target.field} holds HMACs. Under another key than the workers', nothing would match."
+        )
+    if not (search.field_seen or found or target.field == "id"):
+        if is_first:  # else an earlier run may have erased all that had it
+            raise SetupError(f"no log line has the field {target.field}; is it spelled as in the table?")
+        console.print(f"No log line has the field {target.field}.")
+
+
+def _uncommitted(settings: Settings, erasure: "Erasure") -> int | None:
+    from inferlog.pipeline.audit.lag import partition_lags
+
+    if "broker" not in settings.model_fields_set:
+        return None
+    try:
+        return sum(max(lag.behind, 0) for lag in partition_lags(settings, erasure.last_commits))
+    except EXPECTED as error:  # the store can be cleaned all the same
+        console.print(f"Kafka could not be asked: {error}")
+        return None
+
+
+def _confirm(lines: list[str]) -> None:
+    console.print("\n  ".join(["This erases for good, also from the tables and their old versions:", *lines]))
+    console.print("Go on? [y/N] ", end="")
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise Stop("nothing was erased; --yes erases without asking")

@@ -1,0 +1,122 @@
+"""What is to be erased, and how it is recognised."""
+
+import functools
+import hmac
+import re
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.tables.columns import GROWING, plain_name
+from inferlog.schemas.files.log_line import Row
+
+# The mly layout keeps a body whole, with its rows below such a key.
+_HOLDERS = ("instances", "inputs", "dataframe_records", "dataframe_split", "predictions", "outputs")
+_FEW = 32  # values that are worth searching for one by one
+_DISTINCT = 6  # a shorter value turns up by chance
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?")
+_decode = msgspec.json.Decoder(float_hook=float).decode
+
+
+@functools.lru_cache(maxsize=4096)
+def _spellings(key: str) -> set[str]:
+    return {key.casefold(), plain_name(key).casefold()}
+
+
+def opened(node: Any) -> Any:
+    """Gateways and tool calls send JSON inside text."""
+    if type(node) is str and node.lstrip()[:1] in ("{", "["):
+        with suppress(msgspec.DecodeError, RecursionError):
+            return _decode(node)
+    return node
+
+
+def values_at(node: Any, path: str, holders: Collection[str] = ()) -> Iterator[Any]:
+    """The path is in lower case, and has keys or their columns' names. Each item of a list counts."""
+    if type(node) is list:
+        for item in node:
+            yield from values_at(item, path, holders)
+    elif not path:
+        yield node
+    elif (inner := opened(node)) is not node:
+        yield from values_at(inner, path, holders)
+    elif type(node) is dict:
+        for key, member in _named_members(node):
+            for name in _spellings(key):
+                if path == name or path.startswith(name + "."):
+                    yield from values_at(member, path[len(name) + 1 :])
+            if key in holders:
+                yield from values_at(member, path, holders)
+
+
+def _named_members(node: Row) -> Iterator[tuple[str, Any]]:
+    """Also a tensor under its name, and a data frame's columns."""
+    yield from node.items()
+    data, names = node.get("data"), node.get("columns")
+    if type(node.get("name")) is str and data is not None:
+        yield node["name"], data
+    if type(names) is list and type(data) is list:
+        for row in data:
+            if type(row) is list:
+                yield from ((str(name), cell) for name, cell in zip(names, row, strict=False))
+
+
+class Target:
+    """Rows whose field has one of the values, or the HMAC of one."""
+
+    def __init__(
+        self, field: str, values: Iterable[str], hmac_key: bytes, holders: Iterable[str] = ()
+    ) -> None:
+        self.field, self.values, self.has_key = field, set(values), bool(hmac_key)
+        self.root, _, self.path = field.casefold().partition(".")
+        if field != "id" and not (self.root in GROWING and self.path):
+            raise SetupError("the field must be id, or begin with request., outputs. or tags.")
+        if not self.values or "" in self.values:
+            raise SetupError("there is no value to erase, or an empty one")
+        self._holders = {*_HOLDERS, *(step for path in holders for step in path.split("."))}
+        digests = {hmac.digest(hmac_key, value.encode(), "sha256").hex() for value in self.values if hmac_key}
+        self.texts = self.values | digests
+        self._numbers = {_decode(value) for value in self.values if _NUMBER.fullmatch(value)}
+        # 42.0 may be spelled 42, and 1.50 as 1.5.
+        stems = {
+            text.rstrip("0").rstrip(".") if _NUMBER.fullmatch(text) and "." in text else text
+            for text in self.texts
+        }
+        self.needles = [stem.encode() for stem in stems] if len(stems) <= _FEW else None
+        plain = all(re.fullmatch(r'[^"\\/\x00-\x1f]*', text) for text in self.texts)
+        self.escape = b"\\u" if plain else b"\\"
+        self._distinct = [text for text in self.texts if len(text) >= _DISTINCT and self.needles]
+
+    def may_be_in(self, text: bytes) -> bool:
+        """Spares the parsing of nearly all lines."""
+        return self.needles is None or self.escape in text or any(needle in text for needle in self.needles)
+
+    def is_value(self, value: Any) -> bool:
+        if type(value) is bool:
+            return str(value).lower() in self.texts
+        return (
+            value in self.texts
+            if type(value) is str
+            else type(value) in (int, float) and value in self._numbers
+        )
+
+    def found_in(self, row: Row) -> list[Any]:
+        """What the row has in the field."""
+        return list(values_at(row.get(self.root), self.path, self._holders))
+
+    def matches(self, row: Row) -> bool:
+        return any(map(self.is_value, self.found_in(row)))
+
+    def is_mentioned(self, text: bytes, distinct_only: bool = True) -> bool:
+        """As a whole word, wherever it stands."""
+        if self.needles is None and not distinct_only:
+            return not self.texts.isdisjoint(re.findall(r'[^\s",:;=\[\]{}]+', text.decode(errors="replace")))
+        words = self._distinct if distinct_only else self.texts
+        return any(
+            re.search(rb"(?<![A-Za-z0-9_.-])%b(?![A-Za-z0-9_]|[.-][A-Za-z0-9])" % re.escape(word), text)
+            for word in map(str.encode, words)
+            if word in text
+        )
