@@ -1,16 +1,23 @@
 """The contract between an agent and its sink."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
 from inferlog.schemas.errors import DataError, Reason, Rejected
+from inferlog.schemas.files.line_notes import Note
 from inferlog.schemas.limits import MAX_NAME_BYTES
 
 # What bad input is known to raise. Their messages describe a record without quoting it.
 BAD_INPUT = (DataError, msgspec.MsgspecError)
+
+
+# Past either, an agent returns: the sink gets a turn to apply its limits, and the loop to send heartbeats.
+SLICE_BYTES = 4 * 2**20
+SLICE_SECONDS = 0.1
 
 
 class KafkaRecord(Protocol):
@@ -43,6 +50,8 @@ class Run:
     parts: list[bytes] = field(default_factory=list)
     times: list[int] = field(default_factory=list)
     extra_rows: int = 0  # lines beyond one per record
+    # For lines that can't be read by the order of their members: the first one's number in the run, how many.
+    notes: list[tuple[int, int, Note]] = field(default_factory=list)
 
 
 class Sink(Protocol):
@@ -53,8 +62,11 @@ class Sink(Protocol):
 
     def write(self, route: Route, run: Run) -> None: ...
     def count(self, name: str, *, sampled_out: int = 0, non_finite: int = 0) -> None: ...
+    def redacted(self, name: str, matches: Mapping[str, int]) -> None:
+        """How often each of a model's rules matched. A rule that was tried in vain has 0."""
+
     def reject(self, record: KafkaRecord, name: str, reason: Reason, detail: str, redact: bool) -> None:
-        """With `redact`, the dead letter says where the record was and holds none of it."""
+        """With `redact`, the dead letter says where the record was and why, and holds none of it."""
 
 
 # Hands records to the sink, and returns how many: fewer than all when that took much memory or time.
@@ -68,6 +80,10 @@ class Agent(Protocol):
 class Sinks(Protocol):
     async def fill(self, batch: Any, process: Process) -> None:
         """Have a batch processed into its partition's sink, slice by slice. Waits while memory is spent."""
+
+
+def slice_deadline() -> float:
+    return monotonic() + SLICE_SECONDS
 
 
 def check_name(name: str, what: str) -> None:

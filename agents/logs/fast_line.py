@@ -11,12 +11,15 @@ from typing import Any
 import msgspec
 from msgspec import UNSET, Raw
 
-from inferlog.agents.logs.line import MILLISECONDS, encode, second_text, shape_rows
+from inferlog.agents.logs.line import MILLISECONDS, OUR_KEYS, second_text, shape_rows
 from inferlog.agents.logs.outputs import to_rows
 from inferlog.agents.logs.request import request_text
-from inferlog.agents.logs.spelled import LONG, spelled, spelled_packed
+from inferlog.agents.logs.spelled import LONG, spelled
+from inferlog.schemas.bodies.body import encode
+from inferlog.schemas.bodies.shapes import array_text
+from inferlog.schemas.files.line_notes import OUTPUT, ROLES
 from inferlog.schemas.messages.event import Event, Scalar
-from inferlog.schemas.tensor import Packed
+from inferlog.schemas.tensor import Packed, unpack
 
 Names = tuple[str, ...]
 _BEFORE = ("eval_duration", "timestamp", "dict_hash")
@@ -39,6 +42,7 @@ class LineWriter:
 
     def __init__(self, names: Names) -> None:
         keys = {f"key_{number}": key for number, key in enumerate((*_BEFORE, *names, *_AFTER))}
+        self._roles = [OUTPUT if key in names else ROLES[key] for key in keys.values()]
         ours = [(field, Any, UNSET if key in names else None) for field, key in keys.items()]
         self._ours = msgspec.defstruct("Ours", ours, rename=keys, omit_defaults=True, gc=False)
         # Decoding a request as this notes the two keys that it may have, and fails on any other of ours.
@@ -51,9 +55,12 @@ class LineWriter:
 
     @staticmethod
     def suits(names: Names) -> bool:
-        return {*_BEFORE, *_AFTER}.isdisjoint(names) and all(map(_FIELD_NAME.fullmatch, names))
+        return all(name.rstrip("_") not in OUR_KEYS and _FIELD_NAME.fullmatch(name) for name in names)
 
-    def line(self, event: Event, outputs: dict[str, Raw], time_ms: int, rate: float) -> bytes | None:
+    def line(
+        self, event: Event, outputs: dict[str, Raw], time_ms: int, rate: float
+    ) -> tuple[bytes, str] | None:
+        """The line, and its roles where a reader needs them."""
         request = bytes(event.request)
         if request[:2] != b'{"' or 10 in request or 13 in request:
             request, non_finite = request_text(event.request)
@@ -81,7 +88,14 @@ class LineWriter:
         batch_size = None if found.batch_size else event.batch_size
         ours += batch_size, event.id, event.model_version, rate if rate < 100 else None
         tail = encode(self._ours(*ours))
-        return None if tail == b"{}" else b"".join((request[:-1], b",", tail[1:], b"\n"))
+        if tail == b"{}":
+            return None
+        roles = ""
+        if found.timestamp:
+            for role, one in zip(self._roles, ours, strict=True):
+                if one is not (UNSET if role == OUTPUT else None):
+                    roles += role
+        return b"".join((request[:-1], b",", tail[1:], b"\n")), roles
 
 
 class LineWriters(dict[Names, LineWriter | None]):
@@ -108,9 +122,12 @@ def _shaped(tensor: Any, batch: bool) -> Any:
         if len(tensor) > 1 and list not in map(type, tensor):
             return tensor
         rows = to_rows(tensor, batch)
+        if rows is None:
+            raise _Unusual
         return shape_rows(rows, batch) if rows else UNSET
     if type(tensor) is not Packed:
         return [tensor] if batch else tensor
-    if text := spelled_packed(tensor, batch):
+    array = unpack(tensor.dtype, tensor.shape, tensor.base64)
+    if array.size and 1 <= array.ndim <= 2 and (text := spelled(array_text(array), batch)):
         return text
     raise _Unusual

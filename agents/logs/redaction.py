@@ -1,81 +1,138 @@
-"""Drops or pseudonymises request fields. What no rule names keeps its spelling."""
+"""Drops, pseudonymises and scrubs, in the body's own form, so that every layout gets the same."""
 
-import hmac
-from collections import defaultdict
-from typing import Any, Literal
+import hashlib
+import re
+from collections.abc import Callable
 
 import msgspec
 from msgspec import Raw
 
-from inferlog.agents.logs.line import encode
-from inferlog.agents.logs.outputs import Rows
-from inferlog.agents.logs.request import Members, decode_items, decode_members, opener
+from inferlog.agents.logs.exchange import Exchange, status_name
+from inferlog.agents.logs.paths import Scope, Walk, output_scope, scopes
+from inferlog.agents.logs.scrub import Scrubber
 from inferlog.agents.logs.settings import ModelSettings
+from inferlog.schemas.bodies.body import LIST, OBJECT, STRING, Body, decode_items, decode_members, encode, raw
+from inferlog.schemas.bodies.wire import REQUEST, RESPONSE, Side, digest_body
 
-Action = Literal["drop", "hmac"]
+_ALL_OUTPUTS = "drop_output:*"
+_CELL_ENDS = re.compile(rb"""[,;\t|=&"']""")
+_decode_string = msgspec.json.Decoder(str).decode
 
 
-class _Rules:
-    """What happens to the members of one object, and to the objects below it."""
+def pseudonym(key: bytes, text: bytes) -> str:
+    """What is stored for a string's UTF-8, or for any other value's compact JSON."""
+    return _keyed(key)(text)
 
-    def __init__(self, paths: dict[str, Action]) -> None:
-        self.actions = paths
-        below: dict[str, dict[str, Action]] = defaultdict(dict)
-        for path, action in paths.items():
-            # A key can have dots in it, so any dot of a path could be the step down.
-            for at in (at for at, letter in enumerate(path) if letter == "."):
-                below[path[:at]][path[at + 1 :]] = action
-        self.below = {key: _Rules(rest) for key, rest in below.items()}
+
+def _keyed(key: bytes) -> Callable[[bytes], str]:
+    """HMAC-SHA256 with the key's two blocks hashed once, which is most of the work for a short text."""
+    block = (hashlib.sha256(key).digest() if len(key) > 64 else key).ljust(64, b"\0")
+    start_inner, start_outer = (hashlib.sha256(bytes(b ^ pad for b in block)).copy for pad in (0x36, 0x5C))
+
+    def digest(text: bytes) -> str:
+        inner, outer = start_inner(), start_outer()
+        inner.update(text)
+        outer.update(inner.digest())
+        return outer.hexdigest()
+
+    return digest
+
+
+class _Redaction(Walk):
+    def __init__(self, digest: Callable[[bytes], str]) -> None:
+        self._digest = digest
+        self.matches: list[str] = []
+        self.pseudonyms: set[bytes] = set()
+
+    def matched(self, labels: list[str], value: Raw) -> Raw | None:
+        self.matches += labels
+        # The labels are sorted, so a field that is in both lists is dropped.
+        return None if labels[0][0] == "d" else self._hashed(value)
+
+    def _hashed(self, value: Raw) -> Raw:
+        """A list is taken item by item, so that a user has one pseudonym in single and batched calls."""
+        self.spend(4 + len(value) // 256)
+        text = bytes(value)
+        if text[0] == STRING:
+            text = _decode_string(text).encode() if b"\\" in text else text[1:-1]
+        elif text[0] == LIST:
+            del text
+            items = decode_items(value)
+            self.spend(len(items))
+            return raw(list(map(self._hashed, items)))
+        elif text[0] == OBJECT:
+            text = msgspec.json.format(text, indent=-1)
+        elif text == b"null":
+            return value
+        digest = self._digest(text).encode()
+        self.pseudonyms.add(digest)
+        return Raw(b'"%b"' % digest)
 
 
 class Redactor:
     def __init__(self, settings: ModelSettings, key: bytes) -> None:
-        self._key = key
-        self._outputs = set(settings.drop_outputs)
-        paths: dict[str, Action] = dict.fromkeys(settings.hmac_fields, "hmac")
-        paths.update(dict.fromkeys(settings.drop_fields, "drop"))
-        self._rules = _Rules(paths)
+        self._digest = _keyed(key)
+        rules = [(path, f"drop:{path}") for path in settings.drop_fields]
+        rules += [(path, f"hmac:{path}") for path in settings.hmac_fields]
+        named = [(name, f"drop_output:{name}") for name in settings.drop_outputs if name != "*"]
+        request, outputs, tags = scopes(rules, settings.rows_from)
+        if named:
+            outputs = output_scope([*outputs.own, *named], settings.rows_from)
+        self._request, self._outputs, self._tags = request or None, outputs or None, tags or None
+        self._drops_outputs = "*" in settings.drop_outputs
+        self._has_rows_from = settings.rows_from is not None
+        scrubs = settings.scrub or settings.scrub_patterns
+        self._scrubber = Scrubber(settings.scrub, settings.scrub_patterns) if scrubs else None
+        # A rule of these that never matches is likely a mistake. Text may just have nothing to scrub.
+        self.path_labels = [label for _, label in rules + named]
+        self.labels = self.path_labels + [_ALL_OUTPUTS] * self._drops_outputs
+        self.labels += self._scrubber.labels if self._scrubber else []
 
-    def request(self, text: bytes, members: Members) -> tuple[bytes, Members]:
-        if not self._rules.actions:
-            return text, members
-        # Written anew even where nothing matched: the text could hide a field behind a repeated key.
-        members = self._object(members, self._rules)
-        return encode(members), members
+    def redact(self, exchange: Exchange) -> list[str]:
+        """Changes the exchange, and returns the label of a rule for each match."""
+        walk, context = _Redaction(self._digest), exchange.context
+        if self._request:
+            exchange.request = _walked(walk, exchange.request, self._request, REQUEST, exchange.is_batch)
+        if self._drops_outputs:
+            walk.matches += [_ALL_OUTPUTS] * bool(exchange.outputs.members)
+            exchange.outputs = Body({})
+        elif self._outputs:
+            are_rows = exchange.is_batch or self._has_rows_from
+            exchange.outputs = _walked(walk, exchange.outputs, self._outputs, RESPONSE, are_rows)
+        if context:
+            if context.may_quote:  # servers quote the input in their errors
+                context.error = status_name(context.http_status)
+            if context.route:
+                context.route = context.route.partition("?")[0]
+            if self._tags and context.tags:
+                context.tags = walk.body(context.tags, self._tags, lists_are_rows=False)
+        if self._scrubber:
+            _scrub(exchange, self._scrubber, walk)
+        return walk.matches
 
-    def outputs(self, outputs: dict[str, Rows]) -> dict[str, Rows]:
-        if "*" in self._outputs:
-            return {}
-        return {name: rows for name, rows in outputs.items() if name not in self._outputs}
 
-    def _object(self, members: Members, rules: _Rules) -> Members:
-        kept = dict(members)
-        for key in members.keys() & rules.below.keys():
-            kept[key] = Raw(encode(self._descend(members[key], rules.below[key])))
-        for key in members.keys() & rules.actions.keys():
-            if rules.actions[key] == "drop":
-                del kept[key]
-            else:
-                kept[key] = Raw(encode(self._digest(kept[key])))
-        return kept
+def _walked(walk: Walk, body: Body, scope: Scope, side: Side, lists_are_rows: bool) -> Body:
+    if body.prose and (body.is_garbled or _begins_with_names(body.prose, scope)):
+        return digest_body(body.prose, side)  # it may have a named field that no path can find
+    body.members, body.text = walk.body(body.members, scope, lists_are_rows), None
+    return body
 
-    def _descend(self, value: Raw, rules: _Rules) -> Any:
-        first = opener(value)
-        if first == b"{":
-            return self._object(decode_members(value), rules)
-        if first == b"[":
-            return [self._descend(item, rules) for item in decode_items(value)]
-        return value
 
-    def _digest(self, value: Raw) -> Any:
-        """A list is taken item by item, so that a user has one pseudonym in single and batched calls."""
-        if opener(value) == b"[":
-            return [self._digest(item) for item in decode_items(value)]
-        text = bytes(value)
-        if text == b"null":
-            return None
-        if text.startswith(b'"'):
-            text = msgspec.json.decode(text, type=str).encode()
-        elif text.startswith(b"{"):
-            text = msgspec.json.format(text, indent=-1)
-        return hmac.digest(self._key, text, "sha256").hex()
+def _begins_with_names(text: bytes, scope: Scope) -> bool:
+    """As a table or a form does."""
+    cells = _CELL_ENDS.split(text[: 2**16].lstrip().partition(b"\n")[0])
+    return not set(map(bytes.strip, cells)).isdisjoint(scope.top.names)
+
+
+def _scrub(exchange: Exchange, scrubber: Scrubber, walk: _Redaction) -> None:
+    for body in (exchange.request, exchange.outputs):
+        if body.members and (text := scrubber.scrubbed(encode(body.members), walk.pseudonyms, walk.matches)):
+            body.members = decode_members(text)
+        body.text = None  # which could hide a string behind a repeated key
+    context = exchange.context
+    if context and (context.route or context.tags):
+        text = scrubber.scrubbed(encode((context.route, context.tags)), walk.pseudonyms, walk.matches)
+        if text:
+            context.route, context.tags = msgspec.json.decode(
+                text, type=tuple[str | None, dict[str, Raw] | None]
+            )

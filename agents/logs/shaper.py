@@ -1,53 +1,70 @@
-"""One model's way from an event to its lines. This is the plain version, which takes any event."""
+"""One model's way from a call to its lines: redact, then lay out. This is the plain version, for any call."""
 
-import msgspec
 from msgspec import Raw
 
-from inferlog.agents.logs.line import join_line, our_members, shape_outputs
+from inferlog.agents.contract import KafkaRecord, Sink
+from inferlog.agents.logs.call_lines import call_lines
+from inferlog.agents.logs.calls import copied_fields, copy_fields
+from inferlog.agents.logs.envelope import envelope_lines
+from inferlog.agents.logs.exchange import Exchange
+from inferlog.agents.logs.line import Lines, join_line, our_members, shape_rows
 from inferlog.agents.logs.outputs import OutputReader
 from inferlog.agents.logs.redaction import Redactor
-from inferlog.agents.logs.request import decode_members, request_text
 from inferlog.agents.logs.rows import batch_size, row_lines
-from inferlog.agents.logs.sampling import Sampler
+from inferlog.agents.logs.sampling import Sampler, place
 from inferlog.agents.logs.settings import ModelSettings
-from inferlog.agents.logs.spelled import LONG, spelled, spelled_packed
+from inferlog.schemas.bodies.body import encode
+from inferlog.schemas.json_text import on_one_line
 from inferlog.schemas.messages.event import Event
-from inferlog.schemas.tensor import Packed
 
 
 class Shaper:
     def __init__(self, settings: ModelSettings, hmac_key: bytes) -> None:
         self.sampler = Sampler(settings) if settings.sample_pct < 100 else None
-        self._redactor = Redactor(settings, hmac_key) if settings.redacts else None
+        self.redactor = Redactor(settings, hmac_key) if settings.redacts else None
+        self._layout, self._rows_from = settings.layout, settings.rows_from
         self._by_row = settings.layout == "rows"
-        self.allows_fast_path = not (self._redactor or self._by_row)
+        # These three are about events.
+        self.in_envelope = settings.layout == "envelope"
+        self.reads_context = self.in_envelope or settings.call_fields
+        self.allows_fast_path = not (self.redactor or self._by_row or self.reads_context)
 
-    def lines(self, event: Event, time_ms: int, rate: float) -> tuple[list[bytes], int]:
-        """The event's lines, and how many non-finite values were found on the way."""
-        request, non_finite = request_text(event.request)
-        members = decode_members(request)
-        batch = event.batch_size is not None or "batch_size" in members
-        size = batch_size(event, members) if batch and self._by_row else None
-        reader = OutputReader(batch)
-        outputs = reader.read(event)
-        if self._redactor:
-            request, members = self._redactor.request(request, members)
-            outputs = self._redactor.outputs(outputs)
+    def lines(
+        self, event: Event, exchange: Exchange, time_ms: int, rate: float, record: KafkaRecord, sink: Sink
+    ) -> tuple[Lines, list[str]]:
+        """The lines, and a rule's label for each match. The bodies count their values that became null."""
+        if exchange.is_captured:
+            return self._call_lines(event, exchange, time_ms, rate, record, sink)
+        size = batch_size(event, exchange.request.members) if self._by_row and exchange.is_batch else None
+        matches = self.redactor.redact(exchange) if self.redactor else []
+        if self.in_envelope:
+            call_id = place(record, sink) if event.id is None else str(event.id)
+            return Lines(envelope_lines(event, exchange, call_id, time_ms, rate, self._rows_from)), matches
+        reader = OutputReader(exchange.is_batch, in_one_line=not self._by_row)
+        outputs = reader.read(exchange.outputs)
+        exchange.outputs.non_finite += reader.allowance.non_finite
         if self._by_row:
-            lines = row_lines(event, time_ms, rate, members, outputs, size)
-        else:
-            shaped = [
-                (name, _spelled(event, name, batch) or one) for name, one in shape_outputs(outputs, batch)
-            ]
-            ours = our_members(event, time_ms, rate, members, shaped)
-            lines = [join_line(request, ours)]
-        return lines, non_finite + reader.non_finite
+            return row_lines(event, exchange, time_ms, rate, outputs, size), matches
+        shaped = [
+            (name, rows if isinstance(rows, Raw) else shape_rows(rows, exchange.is_batch))
+            for name, rows in outputs.items()
+            if rows
+        ]
+        request = exchange.request
+        ours, roles = our_members(event, time_ms, rate, request.members, shaped, exchange.context)
+        return Lines(
+            [join_line(on_one_line(encode(request.text or request.members)), ours)], [roles]
+        ), matches
 
-
-def _spelled(event: Event, name: str, batch: bool) -> Raw | None:
-    if not isinstance(event.outputs, dict):
-        return None
-    text = bytes(event.outputs[name])
-    if text.startswith(b"{"):
-        return spelled_packed(msgspec.json.decode(text, type=Packed), batch)
-    return spelled(text, batch) if len(text) > LONG else None
+    def _call_lines(
+        self, event: Event, exchange: Exchange, time_ms: int, rate: float, record: KafkaRecord, sink: Sink
+    ) -> tuple[Lines, list[str]]:
+        matches = []
+        if self.redactor:
+            copied = copied_fields(event, exchange)
+            matches = self.redactor.redact(exchange)
+            copy_fields(event, exchange, copied)
+        if self._layout in ("mly", "rows"):
+            return call_lines(event, exchange, time_ms, rate, self._rows_from, self._by_row), matches
+        call_id = place(record, sink) if event.id is None else str(event.id)
+        return Lines(envelope_lines(event, exchange, call_id, time_ms, rate, self._rows_from)), matches

@@ -2,15 +2,7 @@
 
 from msgspec import Raw
 
-from inferlog.agents.logs.outputs import array_text
-from inferlog.schemas.tensor import Packed, unpack
-
 LONG = 128  # bytes, below which parsing is quicker
-
-
-def spelled_packed(tensor: Packed, batch: bool) -> Raw | None:
-    array = unpack(tensor.dtype, tensor.shape, tensor.base64)
-    return spelled(array_text(array), batch) if array.size and 1 <= array.ndim <= 2 else None
 
 
 def spelled(text: bytes, batch: bool) -> Raw | None:

@@ -1,15 +1,22 @@
 """The training agent: each example of a batch becomes a record or a dead letter."""
 
 from collections.abc import Mapping, Sequence
+from time import monotonic
 
-from inferlog.agents.contract import KafkaRecord, Route, Run, Sink, check_name, explain
+from inferlog.agents.contract import (
+    SLICE_BYTES,
+    KafkaRecord,
+    Route,
+    Run,
+    Sink,
+    check_name,
+    explain,
+    slice_deadline,
+)
 from inferlog.agents.training.dataset import Dataset
 from inferlog.agents.training.settings import DatasetSettings
 from inferlog.schemas.errors import Rejected
 from inferlog.schemas.messages.example import Addressed, decode_as
-
-# Packed bytes can grow eightfold as a record's values. Past this the sink gets a turn to apply its limits.
-_MAX_OUTPUT = 4 * 2**20
 
 
 class ExampleEncoder:
@@ -22,8 +29,9 @@ class ExampleEncoder:
         seen: dict[str, Dataset] = {}
         dataset = self._default
         done = output = 0
+        deadline = slice_deadline()
         for record in records:
-            if output > _MAX_OUTPUT:
+            if done and (output > SLICE_BYTES or monotonic() > deadline):
                 break
             done += 1
             name = ""
@@ -43,6 +51,7 @@ class ExampleEncoder:
                 encoded = dataset.encode(example)
             except Exception as error:  # no record may stop the worker
                 sink.reject(record, name, *explain(error, "bad_example"), redact=False)
+                output += len(record.value or b"")
                 continue
             run = runs.get(key)
             if run is None:

@@ -1,7 +1,7 @@
 """Runs an agent on the lines of a file, with no broker and no store."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -32,6 +32,9 @@ class _StreamSink:
 
     def count(self, name: str, *, sampled_out: int = 0, non_finite: int = 0) -> None:
         """There is no journal to keep these in."""
+
+    def redacted(self, name: str, matches: Mapping[str, int]) -> None:
+        """Nor these."""
 
     def reject(self, record: KafkaRecord, name: str, reason: Reason, detail: str, redact: bool) -> None:
         self.rejected += 1

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Mapping
 
 import msgspec
 
@@ -34,6 +35,7 @@ class Buffer:
         self.records_kept = self.largest = self.file_memory = 0
         self.tally: Tally = Counter()
         self._fresh: Tally = Counter()
+        self.matches: Tally = Counter()  # by model and redaction rule
 
     @property
     def memory(self) -> int:
@@ -49,15 +51,19 @@ class Buffer:
         if non_finite:
             self._fresh[name, "non_finite"] += non_finite
 
+    def redacted(self, name: str, matches: Mapping[str, int]) -> None:
+        for rule, number in matches.items():
+            self.matches[name, rule] += number
+
     def reject(self, record: KafkaRecord, name: str, reason: Reason, detail: str, redact: bool) -> None:
         letter = DeadLetter(
-            reason, "", self.topic, self.partition, record.offset, record.timestamp, None, [], None
+            reason, detail, self.topic, self.partition, record.offset, record.timestamp, None, [], None
         )
         letter.replayed = any(key == REPLAY_HEADER for key, _ in record.headers)
         if redact:
             letter.redacted = True
         else:
-            letter.detail, letter.key, letter.value = detail, to_content(record.key), to_content(record.value)
+            letter.key, letter.value = to_content(record.key), to_content(record.value)
             letter.headers = [(key, to_content(value)) for key, value in record.headers]
         time_ms = min(max(record.timestamp, 0), MAX_TIME_MS)
         route = Route(DEAD_LETTERS, self.topic, time_ms // 3_600_000)

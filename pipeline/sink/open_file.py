@@ -6,6 +6,7 @@ import io
 from inferlog.agents.contract import Route, Run
 from inferlog.pipeline.store.compression import Codec, Compressor
 from inferlog.pipeline.streams import DEAD_LETTERS
+from inferlog.schemas.files.line_notes import NoteWriter
 from inferlog.schemas.journal.commit_pb2 import File
 
 _OBJECT_BYTES = 1500  # these objects, and the file's entry in its commit
@@ -18,6 +19,7 @@ class OpenFile:
         "_data",
         "_max_ms",
         "_min_ms",
+        "_notes",
         "_path",
         "_records",
         "_route",
@@ -28,6 +30,7 @@ class OpenFile:
         self._route, self._path, self._codec = route, path + (codec.suffix if codec else ""), codec
         self._data = io.BytesIO()
         self._compressor: Compressor | None = None
+        self._notes = NoteWriter()
         self._records = self._rows = 0
         self._min_ms, self._max_ms = 2**63 - 1, -(2**63)
 
@@ -38,9 +41,11 @@ class OpenFile:
     @property
     def memory(self) -> int:
         state = self._codec.state_bytes if self._codec and self._compressor else 0
-        return _OBJECT_BYTES + self._data.tell() + state
+        return _OBJECT_BYTES + self._data.tell() + len(self._notes.text) + state
 
     def add(self, run: Run, compress_from: int) -> None:
+        for line, lines, note in run.notes:
+            self._notes.add(self._rows + line, lines, note)
         self._records += len(run.parts)
         self._rows += len(run.parts) + run.extra_rows
         self._min_ms, self._max_ms = min(self._min_ms, min(run.times)), max(self._max_ms, max(run.times))
@@ -74,4 +79,5 @@ class OpenFile:
             sha256=hashlib.sha256(content).hexdigest(),
             min_time_ms=self._min_ms,
             max_time_ms=self._max_ms,
+            line_notes=self._notes.close(),
         ), content

@@ -1,31 +1,25 @@
 """The inference event, as model servers put it on Kafka."""
 
-from codecs import BOM_UTF8
-from typing import Annotated, Any
+import re
+from datetime import UTC, datetime, timedelta
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Raw
 
-from inferlog.schemas.json_text import check_text, has_non_finite, null_non_finite
-from inferlog.schemas.limits import MAX_MESSAGE_BYTES, MAX_NAME_BYTES, MAX_TIME_MS
-from inferlog.schemas.tensor import Packed, Shape
+from inferlog.schemas.bodies.body import Members, decode_members, encode, raw, scalar
+from inferlog.schemas.bodies.inflate import inflated
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.json_text import check_text, mended
+from inferlog.schemas.limits import MAX_NAME_BYTES, MAX_PARTS, MAX_TIME_MS
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_BYTES)]
 Scalar = str | int | float | bool | None
-Tensor = Scalar | list[Any] | Packed
 _TimeMs = Annotated[int, Meta(ge=0, le=MAX_TIME_MS)] | Annotated[float, Meta(ge=0, le=MAX_TIME_MS)]
-
-
-class OpenInferenceOutput(msgspec.Struct):
-    """One output as the Open Inference Protocol answers it."""
-
-    name: str
-    shape: Shape
-    datatype: str
-    data: list[Any]
-
-
-Outputs = dict[str, Tensor] | list[OpenInferenceOutput]
+# Protobuf's JSON writes every int64 as a string.
+INTEGER_FIELDS = ("time_ms", "eval_duration_us", "dict_hash", "batch_size")
+INTEGER_TEXT = r"-?[0-9]{1,20}"
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 class Event(msgspec.Struct, gc=False):
@@ -34,7 +28,7 @@ class Event(msgspec.Struct, gc=False):
     model: Name
     # Left as text: the request is copied as spelled, and a sampled-out event's outputs are never read.
     request: Raw = Raw()
-    outputs: dict[str, Raw] | list[Raw] | None = None
+    outputs: dict[str, Raw] | list[Raw] | Scalar = None
     eval_duration_us: int | float | None = None
     time_ms: _TimeMs | None = None
     dict_hash: int | None = None
@@ -45,23 +39,88 @@ class Event(msgspec.Struct, gc=False):
     sample_pct: Annotated[float, Meta(gt=0, le=100)] = 100.0
     sample_salt: str | None = None
     sample_key: str | None = None
+    # Any value will do for these, because some producers had fields of these names before we did.
+    http_status: Raw = Raw()
+    error: Raw = Raw()
+    route: Raw = Raw()
+    tags: Raw = Raw()
 
 
 _decode = msgspec.json.Decoder(Event).decode
 
 
-def decode_event(text: bytes) -> tuple[Event, int]:
-    """The event, and how many bare NaN and Infinity tokens in it became null.
+def decode_event(value: bytes) -> tuple[Event, int, bytes]:
+    """The event, how many bare NaN and Infinity tokens in it became null, and what is still unchecked.
 
-    The parts left as text are fit to use only once `text` has passed check_text, which the caller can
+    The parts left as text are fit to use only once the last has passed check_text, which the caller can
     spare an event that it doesn't keep.
     """
-    if len(text) <= MAX_MESSAGE_BYTES:
+    if len(value) <= MAX_PARTS:  # too short to hold too many values
         try:
-            return _decode(text), 0
+            return _decode(value), 0, value
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             pass
+    text = _unwrapped(value)
     check_text(text)
-    text = text.removeprefix(BOM_UTF8)
-    text, non_finite = null_non_finite(text) if has_non_finite(text) else (text, 0)
-    return _decode(text), non_finite
+    non_finite = 0
+    try:
+        try:
+            return _decode(text), 0, b""
+        except msgspec.ValidationError:
+            raise
+        except msgspec.DecodeError:
+            text, non_finite = mended(text)
+            return _decode(text), non_finite, b""
+    except msgspec.ValidationError:
+        if text[:64].lstrip().startswith(b'"'):
+            raise DataError(
+                "the value is one JSON string, as when an event is serialised twice: "
+                "give the producer the object, or its text with no JSON serialiser"
+            ) from None
+        if not text[:64].lstrip().startswith(b"{"):
+            raise
+    if not non_finite:
+        text, non_finite = mended(text)
+    return _decode(encode(_respelled(decode_members(text)))), non_finite, b""
+
+
+def _unwrapped(value: bytes) -> bytes:
+    if value[:1] == b"\0" and len(value) > 5 and value[1:2] != b"{":  # which would be UTF-16
+        if not value[5:64].lstrip().startswith(b"{"):
+            raise DataError(
+                "the value has Schema Registry's frame around something other than JSON, "
+                "such as Avro or protobuf: use the producer's JSON serialiser"
+            )
+        return value[5:]
+    return inflated(value) if value[:1] in b"\x1f\x28" else value
+
+
+def _respelled(fields: Members) -> Members:
+    """Fields in the other spellings that serialisers have for them."""
+    if "model" not in fields and {"schema", "payload"} <= fields.keys():
+        raise DataError(
+            "the event is inside Kafka Connect's schema and payload: "
+            "set value.converter.schemas.enable=false on the connector"
+        )
+    for name in INTEGER_FIELDS:
+        if type(text := scalar(fields.get(name))) is str and re.fullmatch(INTEGER_TEXT, text):
+            fields[name] = raw(int(text))
+    if type(scalar(fields.get("model_version"))) is float:
+        fields["model_version"] = raw(bytes(fields["model_version"]).decode())  # 1.10 is not 1.1
+    time = scalar(fields.get("time_ms"))
+    if type(time) is str:
+        fields["time_ms"] = raw(_milliseconds(time))
+    elif type(time) in (int, float) and MAX_TIME_MS < time <= MAX_TIME_MS * 10**6:
+        unit = "microseconds" if time <= MAX_TIME_MS * 1000 else "nanoseconds"
+        raise DataError(f"time_ms is past the year 9999: it looks like {unit}, and must be milliseconds")
+    return fields
+
+
+def _milliseconds(text: str) -> int:
+    try:
+        moment = datetime.fromisoformat(text.upper())
+    except ValueError:
+        raise DataError("time_ms is neither milliseconds nor an ISO 8601 time") from None
+    if moment.tzinfo is None:
+        raise DataError("time_ms is a time with no zone: add Z or an offset such as +02:00")
+    return (moment - _EPOCH) // timedelta(milliseconds=1)

@@ -5,14 +5,10 @@ import os
 import msgspec
 import pybase64
 
-from inferlog.schemas.errors import DataError
 from inferlog.schemas.json_text import check_text
-from inferlog.schemas.limits import MAX_MESSAGE_BYTES, MAX_TENSOR_VALUES
+from inferlog.schemas.limits import MAX_MESSAGE_BYTES
 from inferlog.schemas.messages.example import Example, Structured
 
-# Parsed JSON takes up to forty times its text, so these are counted first.
-MAX_CONTAINERS = 2**20
-MAX_COMMAS = MAX_TENSOR_VALUES + 2**16
 _KEY = b'"base64"'
 _KEY_WITHIN = 512  # searching all of a long list of numbers would cost more than it saves
 _WORTHWHILE = 1024
@@ -29,7 +25,7 @@ class ExampleDecoder:
         """None for text that is within the limits and needs `decode_as`, if only to say what is wrong."""
         if _WORTHWHILE < len(text) <= MAX_MESSAGE_BYTES and (example := self._packed(text)):
             return example
-        _check(text)
+        check_text(text)
         try:
             return self._decode(text)
         except msgspec.DecodeError:
@@ -46,7 +42,7 @@ class ExampleDecoder:
             return None
         rest = text[:start] + _MARK_TEXT + text[stop:]
         try:
-            _check(rest)
+            check_text(rest)
             example = self._decode(rest)
             features = example.features
             if type(features) is Structured and features.base64 == _MARK:
@@ -55,12 +51,3 @@ class ExampleDecoder:
         except ValueError:  # as for an escaped slash
             pass
         return None
-
-
-def _check(text: bytes) -> None:
-    if len(text) > MAX_CONTAINERS:
-        if text.count(b"[") + text.count(b"{") > MAX_CONTAINERS:
-            raise DataError(f"the message is past the limit of {MAX_CONTAINERS} lists and objects; pack it")
-        if text.count(b",") > MAX_COMMAS:
-            raise DataError(f"the message is past the limit of {MAX_TENSOR_VALUES} values")
-    check_text(text)

@@ -23,6 +23,9 @@ class _Sink:
     def count(self, name, *, sampled_out=0, non_finite=0, **_):
         self.non_finite += non_finite
 
+    def redacted(self, name, matches):
+        pass
+
     def reject(self, record, name, reason, detail, redact):
         self.rejects.append(reason)
 

@@ -1,3 +1,4 @@
+import functools
 import json
 from pathlib import Path
 
@@ -41,11 +42,12 @@ def disagreements(validator, worker, usual, changes):
 def test_the_event_schema_and_the_worker_agree():
     names = [*EVENTS.schema["$defs"]["Event"]["properties"], "unknown"]
     output = {"name": "y", "shape": [1], "datatype": "FP32", "data": [1]}
-    tensors = [1, "a", None, [1], [[1, 2]], PACKED, PACKED | {"dtype": "f4"}, {"shape": [1]}]
+    tensors = [1, "a", None, [1], [[1, 2]], PACKED, {"shape": [1]}]
     changes = [(name, value) for name in names for value in OF_EVERY_TYPE]
     changes += [("outputs", {"y": tensor}) for tensor in tensors]
     changes += [("outputs", [output]), ("outputs", [{"name": "y"}]), ("request", ' {"a": 1}\n')]
-    assert disagreements(EVENTS, shape, {"model": "m", "request": {}, "outputs": {}}, changes) == []
+    worker = functools.partial(shape, layout="envelope")  # which takes the most
+    assert disagreements(EVENTS, worker, {"model": "m", "request": {}, "outputs": {}}, changes) == []
 
 
 def test_the_example_schema_and_the_worker_agree():

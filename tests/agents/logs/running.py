@@ -9,6 +9,7 @@ import numpy as np
 from inferlog.agents.logs.events import EventShaper
 from inferlog.agents.logs.settings import ModelSettings
 from inferlog.pipeline.local.offline import Line
+from inferlog.schemas.messages.call import Call, Captured
 
 TIME_MS, TIMESTAMP = 1_769_903_999_999, "2026-01-31 23:59:59.999+00"
 
@@ -34,13 +35,16 @@ class Sink:
     topic, partition = "events", 3
 
     def __init__(self):
-        self.runs, self.rejects, self.counts = [], [], Counter()
+        self.runs, self.rejects, self.counts, self.matches = [], [], Counter(), Counter()
 
     def write(self, route, run):
         self.runs.append((route, run))
 
     def count(self, name, **counts):
         self.counts.update(counts)
+
+    def redacted(self, name, matches):
+        self.matches.update(matches)
 
     def reject(self, record, name, reason, detail, redact):
         self.rejects.append((reason, detail))
@@ -60,6 +64,28 @@ def run(values, key=b"key", headers=(), first_offset=0, **settings):
     while records:
         records = records[agent.process(records, sink) :]
     return sink
+
+
+def captured(body):
+    if isinstance(body, (dict, list)):
+        body = json.dumps(body).encode()
+    return Captured(body) if isinstance(body, bytes) else body
+
+
+def shape_call(request, response, settings=None, sink=None, **fields):
+    """The lines of a captured call, whose bodies may be given as bytes or as JSON values."""
+    agent = EventShaper({"*": ModelSettings(**settings or {})}, b"key")
+    call = Call(
+        time_ms=TIME_MS, request=captured(request), response=captured(response), **{"model": "m"} | fields
+    )
+    shaped = agent.shape_call(call, Line(7, 0, b""), sink or Sink())
+    lines = [strict(text) for text in shaped.text.splitlines(True)]
+    assert len(lines) == shaped.rows
+    return lines
+
+
+def pairs(lines):
+    return [(line["request"], line["outputs"]) for line in lines]
 
 
 def outcome(value, **settings):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from benchmarks.workloads import WORKLOADS
+from inferlog.agents.logs.exchange import event_exchange
 from inferlog.agents.logs.fast_line import LineWriter, LineWriters
 from inferlog.agents.logs.line import shape_rows
 from inferlog.agents.logs.outputs import to_rows
@@ -28,6 +29,13 @@ STYLES = [
     *({"separators": (s, ":")} for s in (",", ",\n", ",\r")),
 ]
 PLAIN = Shaper(ModelSettings(), b"")
+
+
+def plain(one, time_ms, rate):
+    """The line and its roles, and how many values became null."""
+    exchange = event_exchange(one, None, in_envelope=False)
+    ([line], [roles]), _ = PLAIN.lines(one, exchange, time_ms, rate, None, None)
+    return (line, roles), exchange.request.non_finite + exchange.outputs.non_finite
 
 
 def random_tensor(rng):
@@ -74,33 +82,33 @@ def test_fast_path_equals_plain(seed):
     rng, seen, forms = Random(seed), Counter(), {}
     for _ in range(3000):
         text = random_event(rng)
-        one, _ = decode_event(text.encode())
+        one, *_ = decode_event(text.encode())
         names, arguments = tuple(one.outputs), (rng.randrange(2**41), rng.choice([100.0, 2.5]))
         if not LineWriter.suits(names):
             continue
         form = forms.get(names) or forms.setdefault(names, LineWriter(names))
         fast = result(lambda: form.line(one, one.outputs, *arguments))  # noqa: B023
         if fast is not None:
-            assert fast == result(lambda: PLAIN.lines(one, *arguments)[0][0]), text  # noqa: B023
-        if isinstance(fast, bytes):
-            assert PLAIN.lines(one, *arguments)[1] == 0, text  # the fast path counts no NaN
+            assert fast == result(lambda: plain(one, *arguments)[0]), text  # noqa: B023
+        if isinstance(fast, tuple):
+            assert plain(one, *arguments)[1] == 0, text  # the fast path counts no NaN
         seen[type(fast)] += 1
-    assert seen[bytes] > 400 and seen[str] > 10 and seen[type(None)] > 100
+    assert seen[tuple] > 400 and seen[str] > 10 and seen[type(None)] > 100
 
 
 @pytest.mark.parametrize("rows", [[[1], []], [[], [1]], [[1, 2], [3], [4, 5, 6]], [[], []], [[]], [[7]], [7]])
 @pytest.mark.parametrize("batch", [None, 2])
 def test_a_tensor_that_is_long_only_for_its_spaces(rows, batch):
     value = event(outputs={"y": rows}, batch_size=batch).replace(b"[", b"[" + b" " * 200)
-    one, _ = decode_event(value)
+    one, *_ = decode_event(value)
     fast = result(lambda: LineWriter(("y",)).line(one, one.outputs, 0, 100))
-    assert fast == result(lambda: PLAIN.lines(one, 0, 100)[0][0])
+    assert fast == result(lambda: plain(one, 0, 100)[0])
 
 
 @pytest.mark.parametrize("workload", ["single", "batch", "chat"])
 def test_the_benchmarks_events_stay_on_the_fast_path(workload, monkeypatch):
-    calls, plain = [], Shaper.lines
-    monkeypatch.setattr(Shaper, "lines", lambda *arguments: calls.append(1) or plain(*arguments))
+    calls, lines = [], Shaper.lines
+    monkeypatch.setattr(Shaper, "lines", lambda *arguments: calls.append(1) or lines(*arguments))
     assert len(run(WORKLOADS[workload].messages(50)).lines) == 50
     assert len(calls) < 32
 

@@ -128,15 +128,11 @@ def answer(**fields):
         (event(model=""), "bad_event"),
         (event(model="é" * 101), "bad_event: the model's name is longer than 200 bytes"),
         (event(time_ms=TIME_MS * 1000), "bad_event"),
-        (event(request={"q": "\ud83d"}), "bad_event"),
         (event(request={"q": "?"}).replace(b"?", b"\xff"), "bad_event: the text is not UTF-8"),
-        (event(outputs={"y": [[1], 2]}), "bad_event: an output mixes"),
-        (event(outputs={"y": [[[{"a": 1}]]]}), "bad_event: an output holds an object"),
-        (event(outputs={"y": {"a": 1}}), "bad_event: in an output"),
-        (answer(shape=[3]), "bad_event: an output's shape needs 3 values, found 2"),
+        (answer(shape=[3]), "bad_event: a tensor's shape needs 3 values, found 2"),
         (answer(shape=[-1]), "bad_event: in an output"),
-        (answer(data=[[1], 2]), "bad_event: an output's data"),
-        (answer(data=None), "bad_event: in an output"),
+        (answer(data=[[1], 2]), "bad_event: a tensor's data"),
+        (answer(data=None), "bad_event: a tensor's data is not a list"),
     ],
 )
 def test_dead_letters(value, message):

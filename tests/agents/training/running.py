@@ -15,7 +15,10 @@ class Kept:
 
     def write(self, route, run):
         assert route.kind == "training" and len(run.parts) == len(run.times)
-        self.runs[route.name, route.split] = run
+        whole = self.runs.setdefault((route.name, route.split), run)
+        if whole is not run:
+            whole.parts += run.parts
+            whole.times += run.times
 
     def reject(self, record, name, reason, detail, redact):
         self.rejects.append((record.offset, name, reason, detail))
@@ -26,7 +29,9 @@ def process(examples, datasets=None):
     values = [json.dumps({"dataset": "d"} | e).encode() if isinstance(e, dict) else e for e in examples]
     agent = ExampleEncoder({name: DatasetSettings(**rules) for name, rules in (datasets or {}).items()})
     kept = Kept()
-    assert agent.process([Line(n, 1000 + n, value) for n, value in enumerate(values)], kept) == len(values)
+    records = [Line(n, 1000 + n, value) for n, value in enumerate(values)]
+    while records:
+        records = records[agent.process(records, kept) :]
     assert len(kept.rejects) + sum(len(run.parts) for run in kept.runs.values()) == len(values)
     return kept
 

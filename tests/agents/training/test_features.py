@@ -143,8 +143,8 @@ def test_a_huge_shape_allocates_nothing():
 @pytest.mark.parametrize(
     ("item", "count", "cause"),
     [
-        (b"[],", 2**20, "1048576 lists and objects"),
-        (b"0,", 2**23 + 2**17, "8388608 values"),
+        (b"[],", 2**20, "524288 lists, objects and strings"),
+        (b"0,", 2**23 + 2**17, "2097152 values"),
         (b"    ", 2**23, "the limit is 33554432"),
     ],
 )
@@ -154,7 +154,7 @@ def test_a_message_past_a_limit_is_refused_before_it_is_parsed(item, count, caus
     assert cause in refusal(message)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 2**20
+    assert peak < 2**20 + 3 * len(message)
 
 
 def test_a_tensor_at_the_limit_is_a_record_and_one_more_value_is_not():

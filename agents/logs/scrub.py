@@ -1,0 +1,119 @@
+"""Replaces what looks like personal data in text. RE2 takes linear time, whatever the pattern."""
+
+from collections.abc import Callable, Container, Iterable, Mapping
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+import re2
+
+from inferlog.schemas.bodies.body import encode
+from inferlog.schemas.json_text import PastLimit, split_strings, unmasked
+from inferlog.schemas.limits import MAX_REPLACEMENTS, MAX_SCRUBBED_BYTES
+
+Kind = Literal["email", "phone", "card", "ip"]
+_LETTER = (
+    r"\w\x{c0}-\x{24f}\x{370}-\x{52f}"  # Latin, Greek and Cyrillic; other scripts have no spaces to end on
+)
+_OCTET, _GROUP = r"(?:25[0-5]|2[0-4]\d|1?\d?\d)", r"[0-9a-fA-F]{1,4}"
+# In the order in which they are tried, as a phone number's pattern is the loosest.
+_KINDS: dict[Kind, str] = {
+    "email": rf"[{_LETTER}][{_LETTER}.%+'-]*@(?:[{_LETTER}-]+\.)+[{_LETTER}]{{2,}}",
+    "card": r"\b[2-6]\d{3}(?:\d{9,15}|(?:[ -]\d{4}){3}|[ -]\d{6}[ -]\d{4,5})\b",
+    "ip": rf"\b(?:(?:{_OCTET}\.){{3}}{_OCTET}|(?:{_GROUP}:){{7}}{_GROUP}|(?:{_GROUP}:)+(?::{_GROUP})+)\b",
+    "phone": r"\+[1-9](?:[ .()-]{0,2}\d){7,14}\b|(?:\(\d{3}\) ?|\b\d{3}[ .-])\d{3}[ .-]\d{4}\b"
+    r"|\b0\d{1,4}[ /]\d{3,4} ?\d{3,4}\b|\b0\d(?:[ .]\d\d){4}\b",
+}
+# All strings are searched as one text. No pattern matches a byte that isn't UTF-8, so no match spans two
+# of them, and the line breaks let ^ and $ find their ends.
+_BETWEEN = b"\n\xff\n"
+# Keys whose strings are bytes in disguise, which a replacement would only damage.
+_ENCODED = (b"base64", b"b64", b"embedding", b"sha256")
+_BASE64 = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/="
+_decode_strings = msgspec.json.Decoder(list[str]).decode
+
+
+def compile_pattern(text: str) -> Any:
+    options = re2.Options()
+    options.log_errors, options.never_capture = False, True
+    try:
+        pattern = re2.compile(f"(?m){text}".encode(), options)
+    except re2.error as error:
+        raise ValueError(f"not a pattern in RE2's syntax: {error.args[0].decode()}") from None
+    if pattern.search(b""):
+        raise ValueError("the pattern matches empty text")
+    return pattern
+
+
+class _Rule(NamedTuple):
+    label: str
+    pattern: Any
+    mark: bytes
+    confirms: Callable[[bytes], bool] = bool
+
+
+class Scrubber:
+    def __init__(self, kinds: Iterable[Kind], patterns: Mapping[str, str] | list[str]) -> None:
+        if isinstance(patterns, list):
+            named = [(f"pattern {number}", "redacted", text) for number, text in enumerate(patterns, 1)]
+        else:
+            named = [(name, name, text) for name, text in patterns.items()]
+        named += [(kind, kind, text) for kind, text in _KINDS.items() if kind in kinds]
+        self._rules = [
+            _Rule(f"scrub:{name}", compile_pattern(text), f"[{mark}]".encode(), _CHECKS.get(text, bool))
+            for name, mark, text in named
+        ]
+        self.labels = [rule.label for rule in self._rules]
+
+    def scrubbed(self, text: bytes, spared: Container[bytes], matches: list[str]) -> bytes | None:
+        """JSON with its strings scrubbed, keys too, or None if nothing matched. Notes each match's rule."""
+        pieces = split_strings(text)
+        places = [
+            at
+            for at in range(1, len(pieces), 2)
+            if pieces[at] not in spared and not (pieces[at - 2] in _ENCODED and _is_encoded(pieces, at))
+        ]
+        strings = [pieces[at] for at in places]
+        if sum(map(len, strings)) > MAX_SCRUBBED_BYTES:
+            raise PastLimit(f"the text to scrub is past the limit of {MAX_SCRUBBED_BYTES} bytes")
+        if b"\\" in text:
+            strings = list(map(str.encode, _decode_strings(unmasked(b'["%b"]' % b'","'.join(strings)))))
+        before = len(matches)
+        joined = self._replaced(_BETWEEN.join(strings), matches)
+        if len(matches) == before:
+            return None
+        for at, old, new in zip(places, strings, joined.split(_BETWEEN), strict=False):
+            if new != old:
+                pieces[at] = encode(new.decode())[1:-1]
+        return unmasked(b'"'.join(pieces))
+
+    def _replaced(self, text: bytes, matches: list[str]) -> bytes:
+        left = MAX_REPLACEMENTS
+        for label, pattern, mark, confirms in self._rules:
+            kept: list[bytes] = []
+            at = 0
+            for found in pattern.finditer(text):
+                left -= 1
+                if left < 0:
+                    raise PastLimit(f"the text to scrub is past the limit of {MAX_REPLACEMENTS} matches")
+                start, end = found.span()
+                start += text[start - 1 : start] == b"\xff"
+                end -= text[end : end + 1] == b"\xff"
+                if start < end and confirms(text[start:end]):
+                    kept += text[at:start], mark
+                    at = end
+                    matches.append(label)
+            if kept:
+                text = b"".join([*kept, text[at:]])
+        return text
+
+
+def _is_encoded(pieces: list[bytes], at: int) -> bool:
+    return pieces[at - 1].strip() == b":" and not pieces[at].translate(None, _BASE64)
+
+
+def _passes_luhn(number: bytes) -> bool:
+    digits = [digit - 48 for digit in number.translate(None, b" -")]
+    return (sum(digits[-1::-2]) + sum(2 * digit - 9 * (digit > 4) for digit in digits[-2::-2])) % 10 == 0
+
+
+_CHECKS = {_KINDS["card"]: _passes_luhn}

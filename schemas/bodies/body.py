@@ -1,0 +1,96 @@
+"""A body as a JSON object, whatever it was on the wire, and the rows that it holds."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+# Values stay text until something needs to look inside them.
+Members = dict[str, Raw]
+OBJECT, LIST, STRING = b'{["'
+encode = msgspec.json.Encoder().encode
+decode_members = msgspec.json.Decoder(Members).decode
+decode_items = msgspec.json.Decoder(list[Raw]).decode
+decode_value = msgspec.json.Decoder(float_hook=float).decode  # without the hook, 1e999 is an error
+
+
+class Body(msgspec.Struct, gc=False):
+    members: Members
+    # The object as it was spelled, until a member changes.
+    text: Raw | None = None
+    # The body was a list, and its one member is of our making.
+    is_list: bool = False
+    non_finite: int = 0  # values that became null
+    # The body was this text, in no format that could be read; and whether it looks as if it had one.
+    prose: bytes = b""
+    is_garbled: bool = False
+
+
+class Rows(msgspec.Struct, gc=False):
+    """A row is its record's members, then a member per column, then those that all rows share."""
+
+    count: int
+    shared: dict[str, Any] = {}
+    columns: dict[str, Sequence[Any]] = {}
+    records: Sequence[Any] = ()  # objects, as text or not
+    # Where the rows can't be used, the columns still say more than the body does.
+    are_tensors: bool = False
+
+    def each(self) -> Iterator[Any]:
+        """The rows as objects, some of them as text."""
+        if self.records and not (self.columns or self.shared):
+            return iter(self.records)
+        if not (self.records or self.columns):
+            return itertools.repeat(self.shared, self.count)
+        return self._joined()
+
+    def _joined(self) -> Iterator[dict[str, Any]]:
+        names = list(self.columns)
+        cells = zip(*self.columns.values(), strict=True) if names else itertools.repeat(())
+        for record, values in zip(self.records or [None] * self.count, cells, strict=False):
+            row = dict(zip(names, values, strict=True))
+            yield beside(row if record is None else beside(as_members(record), row), self.shared)
+
+    def repeated_bytes(self) -> int:
+        """What each row costs beyond its own values."""
+        return len(encode(self.shared)) + sum(len(name) + 4 for name in self.columns)
+
+
+def beside(row: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:
+    """Where both have a key, the others' gets an underscore."""
+    if not others:
+        return row
+    joined = row | others
+    if len(joined) < len(row) + len(others):
+        for key in row.keys() & others.keys():
+            free = key
+            while free in joined:
+                free += "_"
+            joined[key], joined[free] = row[key], others[key]
+    return joined
+
+
+def as_members(row: Any) -> dict[str, Any]:
+    return decode_members(row) if type(row) is Raw else row
+
+
+def opener(value: Raw) -> int:
+    """The first byte, which tells a value's type, without a copy of the rest."""
+    return memoryview(value)[0]
+
+
+def raw(value: Any) -> Raw:
+    return Raw(encode(value))
+
+
+def without(members: Members, *keys: str) -> Members:
+    return {key: value for key, value in members.items() if key not in keys}
+
+
+def scalar(value: Raw | None) -> Any:
+    """A short string, number or boolean. None for anything else."""
+    if not value or len(value) > 4096 or opener(value) in (OBJECT, LIST):
+        return None
+    return decode_value(value)

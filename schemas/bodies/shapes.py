@@ -1,0 +1,79 @@
+"""Tensors with a declared shape, which can ask for much more than their sender spent."""
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+import orjson
+from msgspec import Raw
+
+from inferlog.schemas.json_text import PastLimit
+from inferlog.schemas.limits import MAX_PARTS, MAX_ROWS, MAX_TENSORS, MAX_VALUES
+from inferlog.schemas.tensor import Array, Packed, dense_size, unpack
+
+
+class _Keys(msgspec.Struct, gc=False):
+    dtype: Raw = Raw()
+    shape: Raw = Raw()
+    base64: Raw = Raw()
+
+
+_find_keys = msgspec.json.Decoder(_Keys).decode
+_decode_packed = msgspec.json.Decoder(Packed).decode
+
+
+class Allowance:
+    """What the tensors of one body may take together. Also counts the values that became null."""
+
+    _tensors = _values = _lists = _spare_lists = strings = non_finite = 0
+
+    def admit(self, shape: Sequence[int]) -> int:
+        """The number of values."""
+        size = dense_size(shape)
+        lists = sum(itertools.accumulate(shape[:-1], operator.mul))
+        self._tensors += 1
+        self._values += size
+        self._lists += lists
+        # A shape such as [60000, 0] or [1000, 1, 1, 1] asks for lists that cost its sender nothing.
+        self._spare_lists += max(lists - math.prod(shape), 0)
+        if self._spare_lists > MAX_ROWS:
+            raise PastLimit(f"the tensors' shapes are past the limit of {MAX_ROWS} more lists than values")
+        if self._values > MAX_VALUES or self._lists > MAX_PARTS:
+            raise PastLimit(f"the tensors are past the limit of {MAX_VALUES} values or {MAX_PARTS} lists")
+        if self._tensors > MAX_TENSORS:
+            raise PastLimit(f"there are more tensors than the limit of {MAX_TENSORS}")
+        return size
+
+    def unpacked(self, value: Raw) -> Array | None:
+        """None for an object that is no packed tensor."""
+        keys = _find_keys(value)
+        if not (keys.dtype and keys.shape and keys.base64):
+            return None
+        tensor = _decode_packed(value)
+        self.admit(tensor.shape)
+        return self.counted(unpack(tensor.dtype, tensor.shape, tensor.base64))
+
+    def counted(self, array: Array) -> Array:
+        self.non_finite += array.size - int(np.count_nonzero(np.isfinite(array)))
+        return array
+
+
+def array_text(array: Array) -> bytes:
+    """A float32 keeps its short spelling: 0.1, not 0.10000000149011612."""
+    if not array.ndim:
+        return array_text(array.reshape(1))[1:-1]
+    return orjson.dumps(np.require(array, requirements=("C", "A")), option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def nested(values: list[Any], shape: Sequence[int]) -> Any:
+    """Row-major values in their shape."""
+    if not shape:
+        return values[0]
+    for depth in range(len(shape) - 1, 0, -1):
+        width = shape[depth]
+        values = [values[row * width : (row + 1) * width] for row in range(math.prod(shape[:depth]))]
+    return values

@@ -1,0 +1,116 @@
+"""Calls captured from real servers give the rows that were sent and answered."""
+
+import base64
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from jsonschema import Draft202012Validator
+
+from inferlog.schemas.messages.call import Captured
+from tests.agents.logs.running import shape_call
+
+ROOT = Path(__file__).parents[3]
+CASES = [
+    json.loads(line)
+    for path in sorted((ROOT / "tests/vectors/wire").glob("*.jsonl"))
+    for line in path.read_text().splitlines()
+]
+ENVELOPE = Draft202012Validator(json.loads((ROOT / "docs/schemas/envelope.schema.json").read_text()))
+each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case['server']}/{case['case']}")
+
+
+def body(text, headers):
+    headers = {name.lower(): value for name, value in dict(headers).items()}
+    return Captured(base64.b64decode(text), headers.get("content-type"), headers.get("content-encoding"))
+
+
+def halves(case):
+    if "messages" not in case:
+        return [body(case[f"{side}_b64"], case[f"{side}_headers"]) for side in ("request", "response")]
+    found = [None, None]
+    for message in case["messages"]:
+        kind = message.get("role") or message.get("topic") or dict(message["headers"])["Ce-Type"]
+        found[kind.endswith(("response", "output"))] = body(message["value_b64"], message["headers"])
+    return found
+
+
+def lines_of(case, **settings):
+    if (
+        case["server"] == "bentoml"
+    ):  # its body is a method's arguments, and only the user knows which has rows
+        arguments = json.loads(halves(case)[0].data)
+        settings["rows_from"] = next((key for key, one in arguments.items() if type(one) is list), None)
+    fields = {"http_status": case.get("status"), "cut_off": bool(case.get("truncated"))}
+    return shape_call(*halves(case), settings, **fields)
+
+
+def comparable(value):
+    if isinstance(value, dict):
+        return {key: comparable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(comparable, value))
+    if value in ("NaN", "Infinity", "-Infinity"):
+        value = None
+    return (type(value), np.float32(value)) if isinstance(value, float) else (type(value), value)
+
+
+def column(lines, side, name):
+    rows = [line[side].get("person", line[side]) for line in lines]
+    values = [row.get("content" if name == "output_text" else name) for row in rows]
+    return [[call["function"] for call in calls] for calls in values] if name == "tool_calls" else values
+
+
+def test_all_cases_are_there():
+    assert len(CASES) == 136
+
+
+@each_case
+def test_rows(case):
+    expect, lines = case["expect"], lines_of(case)
+    request, response = halves(case)
+    for line in lines:
+        ENVELOPE.validate(line)
+    assert [line["row"] for line in lines] == list(range(expect["rows"] or 1))
+    for side, columns in (("request", expect["inputs"]), ("outputs", expect["outputs"])):
+        for name, values in columns.items() if request or side == "outputs" else ():
+            assert comparable(column(lines, side, name)) == comparable(values), name
+    failed = expect.get("error") or expect.get("abandoned") or not (request and response)
+    assert all(("error" in line) == bool(failed) for line in lines)
+    if expect.get("error"):
+        assert all(line["outputs"] == {} for line in lines)
+    for name, value in expect.get("params", {}).items():
+        assert all(line["request"].get("params", line["request"])[name] == value for line in lines)
+    for name in ("prompt_tokens", "completion_tokens") if expect.get("usage") else ():
+        assert sum(line["outputs"].get(name, 0) for line in lines) == (expect["usage"].get(name) or 0)
+    if "choices" in expect:
+        assert [one["content"] for one in lines[0]["outputs"]["choices"]] == [
+            one["content"] for one in expect["choices"]
+        ]
+
+
+@each_case
+@pytest.mark.parametrize("layout", ["envelope", "mly", "rows"])
+def test_every_field_can_be_dropped_by_its_name(case, layout):
+    inputs, outputs = list(filter(None, case["expect"]["inputs"])), list(case["expect"]["outputs"])
+    rules = {"drop_fields": inputs + [f"person.{name}" for name in inputs]}
+    rules["drop_outputs"] = ["content" if name == "output_text" else name for name in outputs]
+    before = lines_of(case, layout=layout)
+    after = json.dumps(lines_of(case, layout=layout, **rules))
+    for name in inputs + outputs:
+        if name.isdigit():
+            assert f'"{name}"' not in after and "5.625" not in after
+        elif name not in ("output", "inputs"):
+            assert f'"{name}":' not in after and f'"name": "{name}",' not in after, (name, before)
+
+
+@pytest.mark.parametrize("server", ["mlserver", "mlserver-grpc", "kserve", "llama-server"])
+def test_the_model_and_id_fall_back_to_the_bodys(server):
+    cases = [case for case in CASES if case["server"] == server and not case["expect"].get("error")]
+    named = [case for case in cases if "/v1/models/" not in case.get("path", "")]
+    assert len(named) > 5
+    for case in named:
+        expect, [line, *_] = case["expect"], shape_call(*halves(case), model=None)
+        assert line["model"] in (expect["model"], "no-such-model")
+        assert line["id"] == (expect.get("id") or line["id"])
