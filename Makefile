@@ -11,7 +11,7 @@ demo: .venv/installed
 	@$(BIN)/inferlog demo
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest -q -n 3 --dist worksteal $(SELECT) $(ARGS)
+	$(BIN)/python -m pytest -q -n 3 --dist loadgroup $(SELECT) $(ARGS)
 
 slow: .venv/installed-dev tools
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow $(ARGS)

@@ -1,5 +1,9 @@
 import os
 import signal
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -17,8 +21,34 @@ settings.load_profile("seeded")
 for name in [name for name in os.environ if name.startswith(("INFERLOG_", "AWS_"))]:
     del os.environ[name]
 os.environ.update(AWS_ENVIRONMENT)
+# The tests start hundreds of short processes. Python would compile its modules again in each, and Java
+# would spend longer optimising Kafka than running it.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+os.environ["JDK_JAVA_OPTIONS"] = "-XX:TieredStopAtLevel=1"
 # A shell's background job ignores Ctrl-C, and would hand that down to the commands under test.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def new_broker(data):
+    return Broker(data, free_port(), properties={"log.cleaner.backoff.ms": "500"})
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(config):
+    """The processes of a parallel run share one broker."""
+    if "TEST_BROKER" not in os.environ:
+        config.add_cleanup((stack := ExitStack()).close)
+        data = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        os.environ["TEST_BROKER"] = stack.enter_context(new_broker(data)).address
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One process runs all of a file, or all that needs the secure broker, so that each is set up once."""
+    secure = {item.path for item in items if "secure_broker" in item.fixturenames}
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("secure" if item.path in secure else item.path.stem))
 
 
 @pytest.fixture(scope="session")
@@ -27,8 +57,7 @@ def broker(tmp_path_factory):
     if address := os.environ.get("TEST_BROKER"):
         yield SimpleNamespace(address=address)
     else:
-        quick_compaction = {"log.cleaner.backoff.ms": "500"}
-        with Broker(tmp_path_factory.mktemp("kafka"), free_port(), properties=quick_compaction) as running:
+        with new_broker(tmp_path_factory.mktemp("kafka")) as running:
             yield running
 
 
