@@ -1,13 +1,20 @@
 """Which of a dataset's shards a snapshot takes, according to the journals."""
 
-from collections.abc import Callable
+import itertools
+import posixpath
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import datetime
 
 from inferlog.pipeline.catalog.catalog import Catalog
+from inferlog.pipeline.catalog.journal import Journal
+from inferlog.pipeline.store.layout import encode_name
 from inferlog.pipeline.store.store import Store
 from inferlog.pipeline.streams import TRAINING
-from inferlog.schemas.files.snapshot import Offsets
-from inferlog.schemas.journal.commit_pb2 import File
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.files.snapshot import PROVENANCE, Offsets, Provenance, decode_provenance
+from inferlog.schemas.journal.commit_pb2 import Commit, File
 
 
 @dataclass
@@ -21,13 +28,16 @@ class Selection:
 def select(store: Store, dataset: str, times: range, advance: Callable[[int], None]) -> Selection:
     """The shards committed in a time range. `advance` is told the number of commits read."""
     found, catalog = Selection(), Catalog(store)
+    earlier = _Earlier(store, dataset, times.start)
     for journal in catalog.required_journals():
         length = journal.length()
         last = journal.last_commit(length)
         if last is None or last.agent not in ("", TRAINING.name):
             continue
         offsets = None
-        for commit in journal.between(times.start, times.stop, length):
+        for commit in itertools.chain(
+            earlier.missed(journal, length), journal.between(times.start, times.stop, length)
+        ):
             advance(1)
             shards = [file for file in commit.files if file.kind == TRAINING.name]
             found.datasets.update(shard.name for shard in shards)
@@ -42,3 +52,38 @@ def select(store: Store, dataset: str, times: range, advance: Callable[[int], No
                     found.offsets.append(offsets)
                 offsets.end_offset = commit.end_offset
     return found
+
+
+class _Earlier:
+    """The snapshots that lead up to a time, each ending where the next begins.
+
+    A commit can come to light after its own time: its worker was slow, or had not published it yet.
+    """
+
+    def __init__(self, store: Store, dataset: str, time_ms: int) -> None:
+        self._dataset, self._since_ms, self._until_ms = dataset, time_ms, time_ms
+        self._shards: set[str] = set()
+        by_end: dict[int, list[Provenance]] = {}
+        for folder in store.folders(f"manifests/{encode_name(dataset)}") if time_ms else ():
+            with suppress(DataError):  # of another kind
+                one = decode_provenance(store.read(f"{folder}/{PROVENANCE}") or b"", folder)
+                by_end.setdefault(_ms(one.until) or -1, []).append(one)
+        while before := by_end.pop(self._since_ms, None):
+            splits = [split for one in before for split in one.splits.values()]
+            self._shards |= {shard.name for split in splits for shard in split.repacked_from or split.shards}
+            self._since_ms = max(_ms(one.since) for one in before)
+
+    def missed(self, journal: Journal, length: int) -> list[Commit]:
+        return list(self._missed(journal, length))[::-1] if self._shards else []
+
+    def _missed(self, journal: Journal, length: int) -> Iterator[Commit]:
+        for number in reversed(range(journal.first_at(self._until_ms, length))):
+            for commit in reversed(journal.commits(number)):
+                names = {posixpath.basename(file.path) for file in commit.files if file.name == self._dataset}
+                if commit.committed_ms < self._since_ms or names & self._shards:
+                    return
+                yield commit
+
+
+def _ms(time: str | None) -> int:
+    return round(datetime.fromisoformat(time).timestamp() * 1000) if time else 0

@@ -140,6 +140,26 @@ def test_a_time_range_takes_whole_commits(commit, freeze, tmp_path):
     assert "in this time range" in freeze("--until", "2001-01-01", name="v2", status=1)
 
 
+def test_consecutive_snapshots_miss_no_commit_that_came_to_light_late(commit, freeze, tmp_path):
+    def now():
+        time.sleep(0.003)
+        return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+    commit(rows([1]))
+    commit(rows([2]))
+    late = tmp_path / "_journal/examples/0/journal_1"
+    late.rename(tmp_path / "on-its-way")
+    freeze("--until", first := now())
+    commit(rows([3]), partition=1)
+    freeze("--since", first, "--until", second := now(), name="v2")
+    (tmp_path / "on-its-way").rename(late)
+    commit(rows([4]))
+    freeze("--since", second, "--until", third := now(), name="v3")
+    commit(rows([5]))
+    freeze("--since", third, name="v4")
+    assert [read(tmp_path, f"v{n}/train.manifest") for n in range(1, 5)] == [[1], [3], [2, 4], [5]]
+
+
 def test_a_commit_that_is_not_published_yet_is_left_out(commit, freeze, cli, tmp_path):
     commit(rows([1]))
     [_, file] = commit(rows([2]) + rows([3], split="test")).files
