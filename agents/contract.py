@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
+from inferlog.agents.record import KafkaRecord as KafkaRecord
+from inferlog.agents.waiting import Waiting
 from inferlog.schemas.errors import DataError, Reason, Rejected
 from inferlog.schemas.files.line_notes import Note
 from inferlog.schemas.limits import MAX_NAME_BYTES
@@ -18,19 +20,6 @@ BAD_INPUT = (DataError, msgspec.MsgspecError)
 # Past either, an agent returns: the sink gets a turn to apply its limits, and the loop to send heartbeats.
 SLICE_BYTES = 4 * 2**20
 SLICE_SECONDS = 0.1
-
-
-class KafkaRecord(Protocol):
-    @property
-    def offset(self) -> int: ...
-    @property
-    def timestamp(self) -> int: ...
-    @property
-    def key(self) -> bytes | None: ...
-    @property
-    def value(self) -> bytes | None: ...
-    @property
-    def headers(self) -> Sequence[tuple[str, bytes | None]]: ...
 
 
 class Route(NamedTuple):
@@ -46,10 +35,11 @@ class Route(NamedTuple):
 class Run:
     """The output of a batch for one file: per Kafka record, its bytes and its event time."""
 
-    first_offset: int
+    first_offset: int  # the lowest
     parts: list[bytes] = field(default_factory=list)
     times: list[int] = field(default_factory=list)
-    extra_rows: int = 0  # lines beyond one per record
+    extra_rows: int = 0  # lines beyond one per part
+    extra_records: int = 0  # records beyond one per part: the halves of a call make one part
     # For lines that can't be read by the order of their members: the first one's number in the run, how many.
     notes: list[tuple[int, int, Note]] = field(default_factory=list)
 
@@ -69,8 +59,21 @@ class Sink(Protocol):
         """With `redact`, the dead letter says where the record was and why, and holds none of it."""
 
 
+class HoldingSink(Sink, Protocol):
+    """Also keeps records that can't end yet. Given no records, an agent ends those whose wait is over."""
+
+    waiting: Waiting
+
+    def count_halves(self, read: int, outcomes: Mapping[tuple[str, str], int]) -> None:
+        """`outcomes` is by model, and by "paired", "unpaired", "repeated" or "sampled_out"."""
+
+    def reject_together(
+        self, records: Sequence[KafkaRecord], name: str, reason: Reason, detail: str, redact: bool
+    ) -> None: ...
+
+
 # Hands records to the sink, and returns how many: fewer than all when that took much memory or time.
-Process = Callable[[Sequence[KafkaRecord], Sink], int]
+Process = Callable[[Sequence[KafkaRecord], HoldingSink], int]
 
 
 class Agent(Protocol):

@@ -64,11 +64,10 @@ def make_store(folder: Path, layout: str, rows: int) -> None:
                 FROM range({number * FILE_ROWS}, {min((number + 1) * FILE_ROWS, rows)}))"""
         ).fetchnumpy()["line"]
         route = Route("logs", "m", hour)
-        path = f"{folder_of(route, DEFAULT_LOG_FOLDER)}/{source.file_stem(start)}.jsonl"
-        open_file = OpenFile(route, path, CODECS["gzip"])
+        open_file = OpenFile(route, ".jsonl", CODECS["gzip"])
         times = [hour * 3_600_000, (hour + 1) * 3_600_000 - 1]
         open_file.add(Run(start, [line.encode() for line in lines], times), compress_from=0)
-        file, content = open_file.close()
+        file, content = open_file.close(f"{folder_of(route, DEFAULT_LOG_FOLDER)}/{source.file_stem(start)}")
         store.write(file.path, content)
         commit = Commit(format_version=1, topic="events", partition=partition, files=[file])
         store.write(f"{source.folder(JOURNALS)}/journal_{segment}", encode_segment(commit))

@@ -61,6 +61,7 @@ class LogsSettings(AgentSettings):
     max_age: float = Field(60, gt=0, allow_inf_nan=False)
     compression: Literal["none", "gzip", "zstd"] = "gzip"
     folder: Annotated[str, AfterValidator(check_log_folder)] = DEFAULT_LOG_FOLDER
+    pair_timeout: float = Field(300, gt=0, le=7 * 86400)
 
 
 class TrainingSettings(AgentSettings):

@@ -1,4 +1,4 @@
-"""The logs agent: inference events in, log lines out."""
+"""The logs agent: inference events and halves of calls in, log lines out."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
@@ -7,6 +7,7 @@ import faust
 
 from inferlog.agents.contract import Sinks
 from inferlog.agents.logs.events import EventShaper
+from inferlog.agents.logs.pairing import Pairing
 from inferlog.agents.logs.settings import ModelSettings
 
 
@@ -17,10 +18,10 @@ class LogRules(Protocol):
 
 
 def add_agent(app: faust.App, topics: Sequence[str], rules: LogRules, sinks: Sinks) -> None:
-    shaper = EventShaper(rules.models, rules.read_hmac_key())
+    pairing = Pairing(EventShaper(rules.models, rules.read_hmac_key()))
 
     # No acks: a record counts as done when the journal says so.
     @app.agent(app.topic(*topics, acks=False))
     async def logs(batches: faust.StreamT[Any]) -> None:
         async for batch in batches:
-            await sinks.fill(batch, shaper.process)
+            await sinks.fill(batch, pairing.process)

@@ -11,6 +11,7 @@ from inferlog.pipeline.store.store import Store
 from inferlog.pipeline.streams import DEAD_LETTERS, TRAINING
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.recordio import read_frames
+from inferlog.schemas.journal.commit import records_ended
 from inferlog.schemas.journal.commit_pb2 import Commit, File
 
 _BLOCK = 2**20
@@ -47,7 +48,8 @@ def commit_problems(url: str, commit: Commit, previous: Commit | None) -> Iterat
     if previous and previous.end_offset > joins_at:
         yield Finding("overlap", url, f"two commits hold {offsets(start, min(end, previous.end_offset))}")
     for lost in commit.expired:
-        detail = f"Kafka deleted {offsets(lost.start_offset, lost.end_offset)} before they were read"
+        when = "while they waited" if lost.end_offset <= joins_at else "before they were read"
+        detail = f"Kafka deleted {offsets(lost.start_offset, lost.end_offset)} {when}"
         yield Finding("expired", url, detail)
     if commit.journal_gap:  # its counts were lost
         return
@@ -56,13 +58,21 @@ def commit_problems(url: str, commit: Commit, previous: Commit | None) -> Iterat
     rejected = sum(sum(counts.rejected.values()) for counts in commit.counts)
     letters = sum(file.records for file in commit.files if file.kind == DEAD_LETTERS)
     kept = sum(file.records for file in commit.files) - letters
-    adds_up = written + sampled_out + rejected == commit.records_read <= end - start
+    ended, waited = sum(map(records_ended, commit.counts)) + commit.lost_halves, commit.waited
+    if previous and not previous.journal_gap:
+        waited = len(previous.waiting)
+    adds_up = ended + len(commit.waiting) - waited == commit.records_read <= end - start
     if not adds_up or (kept, letters) != (written, rejected):
         yield Finding(
             "wrong_counts",
             url,
             f"{offsets(start, end)}: {commit.records_read} read, but {written} written ({kept} in files), "
-            f"{sampled_out} sampled out and {rejected} rejected ({letters} in files)",
+            f"{sampled_out} sampled out and {rejected} rejected ({letters} in files)"
+            + (
+                f"; {waited} halves waited before, and {len(commit.waiting)} after"
+                if waited or commit.waiting
+                else ""
+            ),
         )
 
 

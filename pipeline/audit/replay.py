@@ -68,7 +68,7 @@ class Replay:
             ):
                 ledger = Ledger(self._store, path)
                 chosen = {}
-                for letter in filter(self._is_selected, self._letters(path)):
+                for letter in self._selected(path):
                     outcome = self._hindrance(letter, ledger) or (Outcome.WOULD_SEND if dry_run else None)
                     if outcome:
                         self.outcomes[letter.topic, letter.reason, outcome] += 1
@@ -86,6 +86,16 @@ class Replay:
                 except msgspec.DecodeError as error:
                     raise DataError(f"{url}: line {number} is not a dead letter: {error}") from None
 
+    def _selected(self, path: str) -> Iterator[DeadLetter]:
+        """The first half of a call decides for the second."""
+        previous, selected = None, False
+        for letter in self._letters(path):
+            if previous is None or letter.other_half != previous:
+                selected = self._is_selected(letter)
+            previous = letter.offset
+            if selected:
+                yield letter
+
     def _is_selected(self, letter: DeadLetter) -> bool:
         reasons = self._selection.reasons
         in_time = max(letter.timestamp_ms, 0) in self._selection.times
@@ -94,7 +104,8 @@ class Replay:
     def _hindrance(self, letter: DeadLetter, ledger: Ledger) -> Outcome | None:
         if letter.offset in ledger.sent:
             return Outcome.SENT_BEFORE
-        if letter.value is None and not letter.redacted:  # on a compacted topic it would delete the key
+        # On a compacted topic it would delete the key.
+        if letter.value is None and not letter.redacted and letter.other_half is None:
             return Outcome.TOMBSTONE
         if self._selection.again:
             return None
@@ -125,12 +136,14 @@ class Replay:
                 else:
                     outcomes[letter.offset] = Outcome.GONE
                     continue
-                if value is None:
+                if value is None and letter.other_half is None:
                     outcomes[letter.offset] = Outcome.TOMBSTONE
                     continue
                 headers.append((REPLAY_HEADER, f"{key.partition}/{letter.offset}".encode()))
                 # The old timestamp, because it is the time of an event that has no time_ms.
-                yield Message(str(letter.offset), value, record_key, partition, letter.timestamp_ms, headers)
+                yield Message(
+                    str(letter.offset), value or b"", record_key, partition, letter.timestamp_ms, headers
+                )
 
         _, too_large = await produce(self._settings, key.topic, messages())
         outcomes |= dict.fromkeys(map(int, too_large), Outcome.TOO_LARGE)

@@ -11,6 +11,7 @@ from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.catalog.journal import Journal
 from inferlog.pipeline.store.store import Store
 from inferlog.pipeline.streams import DEAD_LETTERS
+from inferlog.schemas.journal.commit import COUNTED, records_ended
 from inferlog.schemas.journal.commit_pb2 import Commit
 
 STEPS = 24
@@ -28,6 +29,10 @@ class Totals:
     sampled_out: int = 0
     rejected: Counter[str] = field(default_factory=Counter)
     non_finite: int = 0
+    paired: int = 0
+    unpaired: int = 0
+    repeated: int = 0
+    redacted: Counter[str] = field(default_factory=Counter)
     files: int = 0
     bytes: int = 0
     last_commit_ms: int = 0
@@ -56,6 +61,11 @@ class Status:
             pool.map(
                 lambda journal: self._read(journal, on_commit), Catalog(self.store).required_journals(), 1
             )
+
+    @property
+    def waiting(self) -> int:
+        """Halves, at each partition's latest commit."""
+        return sum(len(commit.waiting) for commit in self.last_commits.values())
 
     def volume(self, totals: Totals) -> list[int]:
         """Records read in each of the latest steps, oldest first."""
@@ -87,12 +97,12 @@ class Status:
         self.expired_offsets += sum(gap.end_offset - gap.start_offset for gap in commit.expired)
         for counts in commit.counts:
             totals = self._totals(commit.agent, counts.name)
-            read = counts.written + counts.sampled_out + sum(counts.rejected.values())
+            read = records_ended(counts)
             totals.read += read
-            totals.written += counts.written
-            totals.sampled_out += counts.sampled_out
+            for name in COUNTED:
+                setattr(totals, name, getattr(totals, name) + getattr(counts, name))
             totals.rejected.update(dict(counts.rejected))
-            totals.non_finite += counts.non_finite
+            totals.redacted.update(dict(counts.redacted))
             totals.last_commit_ms = max(totals.last_commit_ms, commit.committed_ms)
             totals.read_by_step[self._step(commit.committed_ms)] += read
         for file in commit.files:

@@ -23,7 +23,8 @@ _UNITS = (("d", 86400), ("h", 3600), ("m", 60))
 def as_json(status: Status, lags: list[Lag] | None) -> str:
     def row(totals: Totals) -> dict[str, object]:
         fields = {name: value for name, value in vars(totals).items() if name != "read_by_step"}
-        return fields | {"rejected": dict(sorted(totals.rejected.items())), "volume": status.volume(totals)}
+        by_key = {name: dict(sorted(fields[name].items())) for name in ("rejected", "redacted")}
+        return fields | by_key | {"volume": status.volume(totals)}
 
     return msgspec.json.encode(
         {
@@ -33,6 +34,7 @@ def as_json(status: Status, lags: list[Lag] | None) -> str:
             "step_ms": status.step_ms,
             "commits": status.commits,
             "expired_offsets": status.expired_offsets,
+            "waiting": status.waiting,
             "models": [row(totals) for totals in _of(status, LOGS.name)],
             "datasets": [row(totals) for totals in _of(status, TRAINING.name)],
             "lag": None if lags is None else [asdict(lag) for lag in lags],
@@ -48,6 +50,12 @@ def as_tables(status: Status, lags: list[Lag] | None, width: int) -> Group:
             parts.append(_totals_table(status, stream.subject, rows, width))
     if any(totals.rejected for totals in status.totals.values()):
         parts.append(_rejects_table(status))
+    if any(totals.redacted for totals in status.totals.values()):
+        parts.append(_rules_table(status))
+    if captured := [one for one in _of(status, LOGS.name) if one.paired or one.unpaired or one.repeated]:
+        parts.append(_halves_table(captured))
+    if status.waiting:
+        parts.append(Text(f"{status.waiting:,} halves of calls wait for their other half."))
     if lags is not None:
         parts.append(_lag_table(lags))
     if status.expired_offsets:
@@ -91,6 +99,23 @@ def _rejects_table(status: Status) -> Table:
     for _, totals in sorted(status.totals.items()):
         for reason, count in totals.rejected.most_common():
             table.add_row(_name(totals), Text(_shown(reason)), f"{count:,}")
+    return table
+
+
+def _rules_table(status: Status) -> Table:
+    table = _table(["redacted in", "rule"], ["matches"])
+    for _, totals in sorted(status.totals.items()):
+        for rule, count in sorted(totals.redacted.items()):
+            table.add_row(
+                _name(totals), Text(_shown(rule)), f"{count:,}" if count else Text("never matched", "red")
+            )
+    return table
+
+
+def _halves_table(rows: list[Totals]) -> Table:
+    table = _table(["halves of"], ["paired", "unpaired", "repeated"])
+    for totals in rows:
+        table.add_row(_name(totals), *(f"{n:,}" for n in (totals.paired, totals.unpaired, totals.repeated)))
     return table
 
 

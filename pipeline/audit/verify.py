@@ -12,6 +12,7 @@ from inferlog.pipeline.catalog.journal import Journal
 from inferlog.pipeline.store.layout import JOURNALS, file_origin
 from inferlog.pipeline.store.store import Store
 from inferlog.schemas.errors import DataError
+from inferlog.schemas.journal.commit import ENDS
 from inferlog.schemas.journal.commit_pb2 import Commit, File
 
 _READ_AHEAD = 64
@@ -26,6 +27,10 @@ class Report:
     written: int = 0
     sampled_out: int = 0
     rejected: int = 0
+    paired: int = 0
+    unpaired: int = 0
+    repeated: int = 0
+    waiting: int = 0
     files: int = 0
     bytes: int = 0
     problems: list[Finding] = field(default_factory=list)
@@ -101,8 +106,10 @@ class Audit:
                 self._report.events += commit_events(self._store.url(path), commit)
                 self._count(commit)
                 previous = commit
+        self._report.waiting += len(previous.waiting) if previous else 0
         later = range(
-            previous.end_offset if previous else 0, last.end_offset if last and stop < length else 0
+            min([previous.end_offset, *previous.waiting]) if previous else 0,
+            last.end_offset if last and stop < length else 0,
         )
         self._unread[journal.folder] = earlier, later
         self.last_commits += [last] if last else []
@@ -135,8 +142,8 @@ class Audit:
         report.files += len(commit.files)
         report.bytes += sum(file.bytes for file in commit.files)
         for counts in commit.counts:
-            report.written += counts.written
-            report.sampled_out += counts.sampled_out
+            for name in (*ENDS, "paired", "unpaired"):
+                setattr(report, name, getattr(report, name) + getattr(counts, name))
             report.rejected += sum(counts.rejected.values())
 
     def _check_file(self, file: File) -> None:

@@ -20,9 +20,11 @@ def is_after(path: str, last: Commit | None) -> bool:
     if last is None:
         return True
     truncations, offset = position(path)
-    if truncations:
-        return (truncations, offset) >= (last.truncations, last.end_offset)
-    return offset >= max(last.end_offset, last.reused_until)
+    if truncations > last.truncations:
+        return True
+    is_renamed = offset < last.reused_until or bool(truncations)
+    has_ended = offset < last.end_offset and offset not in last.waiting
+    return not has_ended and (not is_renamed or truncations == last.truncations)
 
 
 class Orphans:

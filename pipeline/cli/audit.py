@@ -65,6 +65,11 @@ def verify(
             print(note)
         for lag in report.lag or ():
             print(f"{lag.topic}/{lag.partition} is {lag.behind:,} offsets behind")
+        if report.paired or report.unpaired or report.repeated or report.waiting:
+            print(
+                f"Halves of calls: {report.paired:,} paired, {report.unpaired:,} unpaired, "
+                f"{report.repeated:,} repeated, {report.waiting:,} waiting"
+            )
         print(
             f"{'OK' if report.ok else f'FAILED, {len(report.problems):,} found'}: "
             f"{report.commits:,} commits in {report.journals:,} journals, {report.files:,} files; "

@@ -158,10 +158,13 @@ class Feed:
                         last = before(cursor.epochs, cursor.offset)[-1:]
                         asks[key] = Ask(key, cursor.offset, last[0].number if last else -1)
             if asks:
+                asked_ms = time.time_ns() // 1_000_000
                 answers = await link.fetch(list(asks.values()), size, 0 if found else _WAIT_MS, _MIN_BYTES)
                 for key, ask in asks.items():
                     with _noting(cursors[key], link):
                         found[key] = await self._read(link, ask, cursors[key], answers.get(key))
+                        if not found[key].jump and found[key].end >= answers[key].end:
+                            found[key].caught_up_ms = asked_ms
             # Asked after the fetch: the same id now means that those records were the same topic's.
             news = any(fetched.end != fetched.start for fetched in found.values())
             if news and not self._same_topics((await self._cluster.ask(link))[0]):
@@ -197,9 +200,7 @@ class Feed:
             raise errors.for_code(answer.error if answer else -1)()
         if not answer.error and not answer.parted:
             self.ends[key] = answer.stable_end
-            fetched = committed_batches(key, answer.data, answer.aborted, ask.offset)
-            fetched.caught_up = fetched.end >= answer.stable_end
-            return fetched
+            return committed_batches(key, answer.data, answer.aborted, ask.offset)
         if (earliest := await link.offset(key, EARLIEST)) > ask.offset:
             return Fetched(ask.offset, earliest, jump="expired")
         if parted := await self._truncation(link, key, cursor):
@@ -231,4 +232,5 @@ def _noting(cursor: _Cursor, link: Link) -> Iterator[None]:
         if not link.connection.connected():
             raise
         cursor.refusal = str(error) if isinstance(error, Damaged) else f"Kafka answers {type(error).__name__}"
+        cursor.checked_on = None  # a broker that has stopped leading may cut its log
         cursor.retry_at = time.monotonic() + _RETRY_SECONDS

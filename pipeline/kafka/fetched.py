@@ -33,7 +33,7 @@ class Fetched:
     batches: list[tuple[Head | None, bytes]] = field(default_factory=list)
     epochs: Sequence[Epoch] = ()  # the leader epochs met up to `end`
     jump: Literal["expired", "truncated"] | None = None  # why the log goes on at `end`, with no records
-    caught_up: bool = False
+    caught_up_ms: int = 0  # a moment at which the partition had no more
 
     def slices(self) -> Iterator[Piece]:
         """Small batches are joined, and large ones come in pieces."""

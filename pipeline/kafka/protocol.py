@@ -127,6 +127,7 @@ class Ask(NamedTuple):
 
 class Answer(NamedTuple):
     error: int
+    end: int  # with open transactions
     stable_end: int
     aborted: list[Any]
     data: bytes
@@ -159,7 +160,10 @@ class FetchRequest(api.Request[fetch.FetchRequest_v4 | _FetchRequestV12]):  # ty
 
 def answers(response: Any) -> Iterator[tuple[TopicPartition, Answer]]:
     for name, partitions, *_ in response.topics:
-        for number, error, _, stable_end, *rest in partitions:
+        for number, error, end, stable_end, *rest in partitions:
             aborted, data, tags = (rest[1], *rest[3:]) if response.API_VERSION == 12 else (*rest, {})
             parted = struct.unpack_from(">iq", tags[0]) if 0 in tags else None
-            yield TopicPartition(name, number), Answer(error, stable_end, aborted or [], data or b"", parted)
+            yield (
+                TopicPartition(name, number),
+                Answer(error, end, stable_end, aborted or [], data or b"", parted),
+            )

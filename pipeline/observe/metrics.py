@@ -8,12 +8,14 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.metrics import disable_created_metrics
 
 from inferlog.pipeline.streams import DEAD_LETTERS, STREAMS
+from inferlog.schemas.journal.commit import ENDS
 from inferlog.schemas.journal.commit_pb2 import Commit
 
 MAX_NAMES = 200
 OTHER = "(other)"
 _SHAPING_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1)
 _COMMIT_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
+_ByName = Mapping[tuple[str, str], int]
 
 
 class Metrics:
@@ -41,8 +43,12 @@ class Metrics:
             "written": counter("records_written", "Records put into a file's buffer.", *named),
             "sampled_out": counter("records_sampled_out", "Events left out by sampling.", *named),
             "non_finite": counter("non_finite_values", "NaN and infinities written as null.", *named),
+            "paired": counter("halves_paired", "Halves written with their other half.", *named),
+            "unpaired": counter("halves_unpaired", "Halves written alone.", *named),
+            "repeated": counter("halves_repeated", "Halves left out, as the same one was waiting.", *named),
         }
         self._rejected = counter("records_rejected", "Dead letters.", *named, "reason")
+        self._redacted = counter("redaction_matches", "Matches of a redaction rule.", *named, "rule")
         self._files = counter("files", "Files published.", *named, "kind")
         self._bytes = counter("file_bytes", "Bytes published.", *named, "kind")
         self._shaping = histogram("shaping_seconds", "Time to shape a slice of a batch.", _SHAPING_BUCKETS)
@@ -59,13 +65,14 @@ class Metrics:
         self.truncations = counter("truncations", "Times that Kafka's log was found cut back.", "topic")
         self.notices = counter("notices", "Notices delivered.")
         self.notice_errors = counter("notice_errors", "Failed notices, all tried again.")
-        self.buffer_bytes = gauge("buffer_bytes", "Memory held by files.", "state")
+        self.buffer_bytes = gauge("buffer_bytes", "Memory held by files and halves.", "state")
         self.budget_bytes = gauge("memory_budget_bytes", "The memory setting.")
         self.ready = gauge("ready", "1 when /readyz would answer 200.")
         self.unread = gauge("lag_unread_offsets", "Offsets in Kafka that are not read yet.", *placed)
         self.uncommitted = gauge(
             "lag_uncommitted_offsets", "Offsets not committed yet, read or not.", *placed
         )
+        self.waiting = gauge("halves_waiting", "Halves that wait for their other half.", *placed)
         self.stalled_seconds = gauge("stalled_seconds", "Time for which it could not be read.", *placed)
         self.oldest = gauge("oldest_uncommitted_seconds", "Age of the oldest buffered record.", *placed)
 
@@ -79,17 +86,19 @@ class Metrics:
             self.truncations.labels(topic)
             self._published(agent, topic, DEAD_LETTERS, 0, 0)
 
-    def processed(self, agent: str, tally: Mapping[tuple[str, str], int], seconds: float) -> None:
+    def processed(self, agent: str, outcomes: _ByName, matches: _ByName, seconds: float) -> None:
         self.processed_at[agent] = time.monotonic()
         self._shaping.labels(agent).observe(seconds)
-        for (name, outcome), count in tally.items():
+        for (name, outcome), count in outcomes.items():
             label = self._label(agent, name)
             if outcome in self._outcomes:
                 self._outcomes[outcome].labels(agent, label).inc(count)
             else:
                 self._rejected.labels(agent, label, outcome).inc(count)
-            if outcome != "non_finite":
+            if outcome in ENDS or outcome not in self._outcomes:
                 self._read.labels(agent, label).inc(count)
+        for (name, rule), count in matches.items():
+            self._redacted.labels(agent, self._label(agent, name), rule).inc(count)
 
     def committed(self, agent: str, commit: Commit) -> None:
         for file in commit.files:

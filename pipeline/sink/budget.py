@@ -1,10 +1,11 @@
 """One memory budget for the worker.
 
 A quarter is set aside for fetched data, which the size of a fetch and the length of the agents' queues
-keep within it. The rest is for files, open or on their way to the store.
+keep within it. The rest is for files, open or on their way to the store, and for halves that wait.
 """
 
 import asyncio
+from collections.abc import Callable
 from typing import Protocol
 
 _SHED_SECONDS = 3
@@ -13,8 +14,10 @@ _SHED_SECONDS = 3
 class Holder(Protocol):
     @property
     def open_bytes(self) -> int: ...
+    @property
+    def waiting_bytes(self) -> int: ...
+    def crowd_out(self, size: int) -> None: ...
     def cut(self) -> None: ...
-    def shed(self, after_seconds: float) -> None: ...
 
 
 class Budget:
@@ -23,18 +26,21 @@ class Budget:
         self.fetch_bytes = min(total // 64, 4 * 2**20)
         self.open = 0
         self.in_flight = 0
-        self.holders: set[Holder] = set()
+        self.waiting = 0
+        self.holders: dict[Holder, Callable[[float], None]] = {}  # with what sheds it
         self.changed = asyncio.Event()
 
     def relieve(self) -> None:
         """Cut the largest buffers early enough that their uploads overlap with further work."""
-        while self.open > self.total * 5 // 8:
+        while (excess := self.waiting - self.total // 4) > 0:
+            max(self.holders, key=lambda holder: holder.waiting_bytes).crowd_out(excess)
+        while self.open + self.waiting > self.total * 5 // 8:
             max(self.holders, key=lambda holder: holder.open_bytes).cut()
 
     def shed(self) -> None:
         """Take the memory back from partitions that the store keeps refusing."""
-        for holder in self.holders:
-            holder.shed(_SHED_SECONDS)
+        for shed in self.holders.values():
+            shed(_SHED_SECONDS)
 
     def release(self, size: int) -> None:
         self.in_flight -= size
@@ -42,4 +48,4 @@ class Budget:
 
     @property
     def spent(self) -> bool:
-        return self.open + self.in_flight > self.total * 3 // 4
+        return self.open + self.in_flight + self.waiting > self.total * 3 // 4

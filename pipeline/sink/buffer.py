@@ -1,41 +1,40 @@
 """All that a partition has read since its last cut: the agents' Sink."""
 
 import time
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
 from inferlog.agents.contract import KafkaRecord, Route, Run
+from inferlog.agents.waiting import Waiting
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.sink.open_file import OpenFile
+from inferlog.pipeline.sink.tally import Tally
 from inferlog.pipeline.store.compression import CODECS
 from inferlog.pipeline.store.layout import Source, folder_of
 from inferlog.pipeline.streams import DEAD_LETTERS, STREAMS
 from inferlog.schemas.errors import Reason
-from inferlog.schemas.files.dead_letter import REPLAY_HEADER, DeadLetter, to_content
-from inferlog.schemas.journal.commit_pb2 import Commit, Counts
+from inferlog.schemas.files.dead_letter import DeadLetter, is_replayed, to_content
+from inferlog.schemas.journal.commit_pb2 import Commit, File
 from inferlog.schemas.limits import MAX_TIME_MS
 
-# By model or dataset, and by "written", "sampled_out", "non_finite" or a reason for rejection.
-Tally = Counter[tuple[str, str]]
 _encode = msgspec.json.Encoder().encode
 
 
 class Buffer:
-    def __init__(self, source: Source, commit: Commit, settings: Settings) -> None:
+    def __init__(
+        self, source: Source, commit: Commit, settings: Settings, waiting: Waiting | None = None
+    ) -> None:
         """The commit is filled in as records come."""
         self.topic, self.partition = source.topic, source.partition
         self._source, self._logs = source, settings.logs
-        self.commit = commit
+        self.commit, self.waiting = commit, Waiting(0) if waiting is None else waiting
         commit.topic, commit.partition = source.topic, source.partition
         self.opened_at = time.monotonic()
         self.oldest_ms: int | None = None
         self.files: dict[tuple[str, str], OpenFile] = {}
         self.records_kept = self.largest = self.file_memory = 0
-        self.tally: Tally = Counter()
-        self._fresh: Tally = Counter()
-        self.matches: Tally = Counter()  # by model and redaction rule
+        self.tally, self._fresh = Tally(), Tally()
 
     @property
     def memory(self) -> int:
@@ -43,58 +42,70 @@ class Buffer:
 
     def write(self, route: Route, run: Run) -> None:
         self._add(route, run)
-        self._fresh[route.name, "written"] += len(run.parts)
+        self._fresh.outcomes[route.name, "written"] += len(run.parts) + run.extra_records
 
     def count(self, name: str, *, sampled_out: int = 0, non_finite: int = 0) -> None:
         if sampled_out:
-            self._fresh[name, "sampled_out"] += sampled_out
+            self._fresh.outcomes[name, "sampled_out"] += sampled_out
         if non_finite:
-            self._fresh[name, "non_finite"] += non_finite
+            self._fresh.outcomes[name, "non_finite"] += non_finite
+
+    def count_halves(self, read: int, outcomes: Mapping[tuple[str, str], int]) -> None:
+        self.commit.halves_read += read
+        self._fresh.outcomes.update(outcomes)
 
     def redacted(self, name: str, matches: Mapping[str, int]) -> None:
         for rule, number in matches.items():
-            self.matches[name, rule] += number
+            self._fresh.matches[name, rule] += number
 
     def reject(self, record: KafkaRecord, name: str, reason: Reason, detail: str, redact: bool) -> None:
-        letter = DeadLetter(
-            reason, detail, self.topic, self.partition, record.offset, record.timestamp, None, [], None
-        )
-        letter.replayed = any(key == REPLAY_HEADER for key, _ in record.headers)
-        if redact:
-            letter.redacted = True
-        else:
-            letter.key, letter.value = to_content(record.key), to_content(record.value)
-            letter.headers = [(key, to_content(value)) for key, value in record.headers]
-        time_ms = min(max(record.timestamp, 0), MAX_TIME_MS)
-        route = Route(DEAD_LETTERS, self.topic, time_ms // 3_600_000)
-        self._add(route, Run(record.offset, [_encode(letter) + b"\n"], [time_ms]))
-        self._fresh[name, reason] += 1
+        self.reject_together([record], name, reason, detail, redact)
 
-    def expire(self, end: int) -> range:
-        """Note that Kafka has deleted all up to `end`, and return those offsets."""
-        self.commit.expired.add(start_offset=self.commit.end_offset, end_offset=end)
-        return range(self.commit.end_offset, end)
+    def reject_together(
+        self, records: Sequence[KafkaRecord], name: str, reason: Reason, detail: str, redact: bool
+    ) -> None:
+        run = Run(records[0].offset)
+        for record, other in zip(records, reversed(records), strict=True):
+            letter = DeadLetter(
+                reason, detail, self.topic, self.partition, record.offset, record.timestamp, None, [], None
+            )
+            letter.replayed, letter.redacted = is_replayed(record.headers), redact
+            letter.other_half = None if other is record else other.offset
+            if not redact:
+                letter.key, letter.value = to_content(record.key), to_content(record.value)
+                letter.headers = [(key, to_content(value)) for key, value in record.headers]
+            run.parts.append(_encode(letter) + b"\n")
+            run.times.append(min(max(record.timestamp, 0), MAX_TIME_MS))
+        self._add(Route(DEAD_LETTERS, self.topic, run.times[0] // 3_600_000), run)
+        self._fresh.outcomes[name, reason] += len(records)
+
+    def expire(self, start: int, end: int) -> None:
+        """Note that Kafka has deleted these offsets."""
+        expired = self.commit.expired
+        if expired and expired[-1].end_offset == start:
+            expired[-1].end_offset = end
+        else:
+            expired.add(start_offset=start, end_offset=end)
 
     def advance(self, end: int, records: int) -> Tally:
         """Note that all before `end` has been handed over, and return the counts since the last call."""
         self.commit.end_offset = end
         self.commit.records_read += records
-        fresh, self._fresh = self._fresh, Counter()
-        self.tally.update(fresh)
+        fresh, self._fresh = self._fresh, Tally()
+        self.tally.add(fresh)
         return fresh
 
     def _add(self, route: Route, run: Run) -> None:
         key = folder_of(route, self._logs.folder), route.name
         file = self.files.get(key)
         if file is None:
-            truncations = self.commit.truncations if run.first_offset < self.commit.reused_until else 0
-            stem = f"{key[0]}/{self._source.file_stem(run.first_offset, truncations)}"
             if route.kind == DEAD_LETTERS:
-                file = OpenFile(route, stem + ".jsonl", CODECS["gzip"])
+                file = OpenFile(route, ".jsonl", CODECS["gzip"])
             else:
                 stream = STREAMS[route.kind]
-                codec = CODECS[self._logs.compression] if stream.holds_lines else None
-                file = OpenFile(route, stem + stream.suffix, codec)
+                file = OpenFile(
+                    route, stream.suffix, CODECS[self._logs.compression] if stream.holds_lines else None
+                )
             self.files[key] = file
         else:
             self.file_memory -= file.memory
@@ -105,15 +116,13 @@ class Buffer:
 
     def close(self) -> tuple[Commit, list[bytes]]:
         """Finish and hash the files. Slow enough to belong off the event loop."""
-        counts: dict[str, Counts] = {}
-        for (name, outcome), number in sorted(self.tally.items()):
-            entry = counts.setdefault(name, Counts(name=name))
-            if outcome in ("written", "sampled_out", "non_finite"):
-                setattr(entry, outcome, number)
-            else:
-                entry.rejected[outcome] = number
-        closed = [file.close() for file in self.files.values()]
+        closed = [self._close(folder, file) for (folder, _), file in self.files.items()]
         commit = self.commit
-        commit.counts.extend(counts.values())
+        commit.counts.extend(self.tally.counts())
         commit.files.extend(file for file, _ in closed)
         return commit, [content for _, content in closed]
+
+    def _close(self, folder: str, file: OpenFile) -> tuple[File, bytes]:
+        """A record ends in one file only, so the lowest offset that ends in a file makes its name unique."""
+        truncations = self.commit.truncations if file.lowest_offset < self.commit.reused_until else 0
+        return file.close(f"{folder}/{self._source.file_stem(file.lowest_offset, truncations)}")

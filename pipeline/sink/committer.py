@@ -41,6 +41,7 @@ class Committer:
         self._budget, self._metrics, self._notifier = budget, metrics, notifier
         self._writer = Writer(store, source, self._retry)
         self.cuts: deque[Buffer] = deque()
+        self.changed = asyncio.Event()  # set when there may be something to commit
         self.last: Commit | None = None
         self._recovered_at: float | None = None  # until the first commit
         self._failing: dict[object, float] = {}
@@ -72,6 +73,7 @@ class Committer:
     def add(self, cut: Buffer) -> None:
         self._budget.in_flight += cut.memory
         self.cuts.append(cut)
+        self.changed.set()
 
     async def commit_next(self) -> Commit:
         """Raises Fenced, or after `give_up` the store's error."""

@@ -20,19 +20,20 @@ class OpenFile:
         "_max_ms",
         "_min_ms",
         "_notes",
-        "_path",
         "_records",
         "_route",
         "_rows",
+        "_suffix",
+        "lowest_offset",
     )
 
-    def __init__(self, route: Route, path: str, codec: Codec | None) -> None:
-        self._route, self._path, self._codec = route, path + (codec.suffix if codec else ""), codec
+    def __init__(self, route: Route, suffix: str, codec: Codec | None) -> None:
+        self._route, self._suffix, self._codec = route, suffix + (codec.suffix if codec else ""), codec
         self._data = io.BytesIO()
         self._compressor: Compressor | None = None
         self._notes = NoteWriter()
         self._records = self._rows = 0
-        self._min_ms, self._max_ms = 2**63 - 1, -(2**63)
+        self.lowest_offset, self._min_ms, self._max_ms = 2**63 - 1, 2**63 - 1, -(2**63)
 
     @property
     def size(self) -> int:
@@ -46,7 +47,8 @@ class OpenFile:
     def add(self, run: Run, compress_from: int) -> None:
         for line, lines, note in run.notes:
             self._notes.add(self._rows + line, lines, note)
-        self._records += len(run.parts)
+        self.lowest_offset = min(self.lowest_offset, run.first_offset)
+        self._records += len(run.parts) + run.extra_records
         self._rows += len(run.parts) + run.extra_rows
         self._min_ms, self._max_ms = min(self._min_ms, min(run.times)), max(self._max_ms, max(run.times))
         data = b"".join(run.parts)
@@ -61,7 +63,7 @@ class OpenFile:
             plain, self._data = self._data, io.BytesIO()
             self._data.write(self._compressor.compress(plain.getvalue()))
 
-    def close(self) -> tuple[File, bytes]:
+    def close(self, stem: str) -> tuple[File, bytes]:
         self._start_compressing()
         if self._compressor:
             self._data.write(self._compressor.flush())
@@ -69,7 +71,7 @@ class OpenFile:
         content = self._data.getvalue()
         kind, name, _, split = self._route
         return File(
-            path=self._path,
+            path=stem + self._suffix,
             kind=kind,
             name="" if kind == DEAD_LETTERS else name,
             split=split,

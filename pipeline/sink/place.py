@@ -1,22 +1,55 @@
 """How far a partition is read, with all that the next owner needs to go on from there."""
 
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
+from inferlog.agents.contract import KafkaRecord
+from inferlog.agents.waiting import Held, Waiting
 from inferlog.pipeline.kafka.reader import Bookmark
 from inferlog.pipeline.kafka.truncation import before
+from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal.commit_pb2 import Commit, Epoch
+from inferlog.schemas.messages.half import decode_half, is_half
 
 
 class Place:
-    def __init__(self, last: Commit | None) -> None:
+    def __init__(self, last: Commit | None, pair_timeout: float) -> None:
         # None, with no journal, until Kafka has said where the partition begins.
         self.offset = self.began_at = last.end_offset if last else None
         last = last or Commit()
         self.epochs: Sequence[Epoch] = list(last.epochs)
         self._truncations, self._reused_until, self._truncated_from = last.truncations, last.reused_until, 0
+        self.waiting = Waiting(int(pair_timeout * 1000))
+        # Halves that wait, and are not fetched again yet: since when, by offset. No commit holds their bytes.
+        self._missing = OrderedDict(zip(last.waiting, last.waiting_since_ms, strict=True))
+        self._waited, self._lowest_waited = len(last.waiting), min(last.waiting, default=None)
+
+    @property
+    def halves(self) -> int:
+        return len(self.waiting) + len(self._missing)
+
+    @property
+    def first_missing(self) -> int | None:
+        return next(iter(self._missing), None)
 
     def bookmark(self) -> Bookmark:
-        return Bookmark(self.offset, before(self.epochs, self.offset or 0))
+        return Bookmark(self.offset, before(self.epochs, self.offset or 0), self.first_missing)
+
+    def restore(self, records: Iterable[KafkaRecord]) -> None:
+        missing = self._missing
+        for record in records:
+            if record.offset in missing and is_half(record.headers):
+                with suppress(DataError):
+                    half = decode_half(record.headers, record.value)
+                    self.waiting.hold(Held(record, half, missing.pop(record.offset)))
+
+    def give_up(self, start: int, end: int) -> list[int]:
+        """The missing halves in a range that Kafka no longer has them in."""
+        lost = [offset for offset in self._missing if start <= offset < end]
+        for offset in lost:
+            del self._missing[offset]
+        return lost
 
     def go_back(self, offset: int) -> None:
         assert self.offset is not None
@@ -27,11 +60,19 @@ class Place:
     def next_commit(self) -> Commit:
         """What is known of a commit when its buffer opens."""
         commit = Commit(start_offset=self.offset, end_offset=self.offset, truncations=self._truncations)
-        if commit.start_offset < self._reused_until:
+        lowest = commit.start_offset if self._lowest_waited is None else self._lowest_waited
+        if lowest < self._reused_until:
             commit.reused_until = self._reused_until
         commit.truncated_from, self._truncated_from = self._truncated_from, 0
+        commit.waited = self._waited
         return commit
 
     def sign(self, commit: Commit) -> None:
         """Add what is known only at the cut."""
         commit.epochs.extend(before(self.epochs, commit.end_offset))
+        halves = sorted(
+            [*((held.record.offset, held.since_ms) for held in self.waiting), *self._missing.items()]
+        )
+        commit.waiting.extend([offset for offset, _ in halves])
+        commit.waiting_since_ms.extend([since_ms for _, since_ms in halves])
+        self._waited, self._lowest_waited = len(halves), halves[0][0] if halves else None

@@ -1,7 +1,7 @@
 """Stops the worker when so much is rejected that a producer must be broken."""
 
 from inferlog.pipeline.errors import Stop
-from inferlog.pipeline.sink.buffer import Tally
+from inferlog.pipeline.sink.tally import Tally
 
 WINDOW = 1000
 
@@ -15,9 +15,7 @@ class RejectLimit:
         if self._max_pct is None:
             return
         self._read += read
-        self._rejected += read - sum(
-            n for (_, outcome), n in tally.items() if outcome in ("written", "sampled_out")
-        )
+        self._rejected += tally.rejected
         if self._read >= WINDOW:
             if 100 * self._rejected > self._max_pct * self._read:
                 raise Stop(

@@ -36,12 +36,11 @@ async def drain(
                         del waiting[key]
             elif partition.position is None or partition.position < offsets.stop:
                 unread += offsets.stop - max(partition.position or 0, offsets.start)
-            # The journal's offset counts only once Kafka has said that its log is still the same.
-            elif partition.confirmed and partition.committed is not None:
+            elif partition.read_to >= offsets.stop and partition.committed is not None:
                 if partition.is_committed_through(offsets.stop):
                     del waiting[key]
                 elif not partition.committer.cuts:
-                    partition.cut()
+                    partition.filler.cut()
         advance(total - unread)
 
 

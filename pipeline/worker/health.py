@@ -46,6 +46,7 @@ class Health:
         for key, partition in self._sinks.partitions.items():
             since = stalls[key].since if key in stalls else partition.paused_at or now
             metrics.stalled_seconds.labels(*key).set(now - since)
+            metrics.waiting.labels(*key).set(partition.filler.place.halves)
             if partition.position is not None and partition.committed is not None:
                 end, oldest_ms = max(feed.ends.get(key, 0), partition.position), partition.oldest_ms
                 metrics.unread.labels(*key).set(end - partition.position)

@@ -12,6 +12,7 @@ from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.sink.budget import Budget
 from inferlog.pipeline.sink.committer import Committer
+from inferlog.pipeline.sink.filler import Filler
 from inferlog.pipeline.sink.partition import Partition
 from inferlog.pipeline.sink.reject_limit import RejectLimit
 from inferlog.pipeline.sink.sinks import PartitionSinks
@@ -48,4 +49,5 @@ class Workshop:
         stamp = Commit(agent=stream.name, topic_id=topic_id)
         committer = Committer(stamp, source, self.store, self._orphans, budget, metrics, notifier)
         limit = self._reject_limits[stream.name]
-        return Partition(stream, source, self.settings, committer, budget, metrics, limit, on_trial)
+        filler = Filler(stream, source, self.settings, budget, metrics, limit, committer.add)
+        return Partition(source, filler, committer, budget, metrics, on_trial)

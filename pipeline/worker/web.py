@@ -28,7 +28,14 @@ async def serving(
         measures.budget_bytes.set(budget.total)
         measures.buffer_bytes.labels("open").set(budget.open)
         measures.buffer_bytes.labels("in_flight").set(budget.in_flight)
-        for gauge in (measures.unread, measures.uncommitted, measures.oldest, measures.stalled_seconds):
+        measures.buffer_bytes.labels("waiting").set(budget.waiting)
+        for gauge in (
+            measures.unread,
+            measures.waiting,
+            measures.uncommitted,
+            measures.oldest,
+            measures.stalled_seconds,
+        ):
             gauge.clear()  # a partition that has moved on must not be counted twice
         for agent in agents:
             agent.measure_lag()

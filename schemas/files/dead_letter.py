@@ -1,5 +1,7 @@
 """One line of a dead-letter file: why a record was rejected, where it was, and its exact bytes."""
 
+from collections.abc import Sequence
+
 import msgspec
 
 from inferlog.schemas.errors import Reason
@@ -28,6 +30,11 @@ class DeadLetter(msgspec.Struct, omit_defaults=True):
     value: Content
     redacted: bool = False
     replayed: bool = False
+    other_half: int | None = None  # its offset; its letter is the one before or after
+
+
+def is_replayed(headers: Sequence[tuple[str, bytes | None]]) -> bool:
+    return REPLAY_HEADER in dict(headers)
 
 
 def to_content(data: bytes | None) -> Content:

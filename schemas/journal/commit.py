@@ -6,14 +6,21 @@ from google.protobuf.message import DecodeError, Message
 
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal import tfrecord
-from inferlog.schemas.journal.commit_pb2 import Commit
+from inferlog.schemas.journal.commit_pb2 import Commit, Counts
 
 LATEST_VERSION = 2
+# The numbers of Counts. A record that was not rejected is in just one of the first three.
+ENDS = ("written", "sampled_out", "repeated")
+COUNTED = (*ENDS, "paired", "unpaired", "non_finite")
 
 
 def format_version(commit: Commit) -> int:
     """The lowest whose workers can go on from this commit. Those of an earlier one stop at it."""
-    return 2 if commit.reused_until or commit.journal_gap else 1
+    return 2 if commit.reused_until or commit.journal_gap or commit.halves_read or commit.waited else 1
+
+
+def records_ended(counts: Counts) -> int:
+    return sum(getattr(counts, name) for name in ENDS) + sum(counts.rejected.values())
 
 
 def encode_segment(commit: Commit) -> bytes:

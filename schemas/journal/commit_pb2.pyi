@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Commit(_message.Message):
-    __slots__ = ("format_version", "attempt_id", "topic", "partition", "start_offset", "end_offset", "records_read", "counts", "files", "expired", "committed_ms", "topic_id", "agent", "epochs", "truncated_from", "truncations", "reused_until", "journal_gap", "lost_segments")
+    __slots__ = ("format_version", "attempt_id", "topic", "partition", "start_offset", "end_offset", "records_read", "counts", "files", "expired", "committed_ms", "topic_id", "agent", "epochs", "truncated_from", "truncations", "reused_until", "journal_gap", "lost_segments", "halves_read", "waited", "waiting", "waiting_since_ms", "lost_halves")
     FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_ID_FIELD_NUMBER: _ClassVar[int]
     TOPIC_FIELD_NUMBER: _ClassVar[int]
@@ -27,6 +27,11 @@ class Commit(_message.Message):
     REUSED_UNTIL_FIELD_NUMBER: _ClassVar[int]
     JOURNAL_GAP_FIELD_NUMBER: _ClassVar[int]
     LOST_SEGMENTS_FIELD_NUMBER: _ClassVar[int]
+    HALVES_READ_FIELD_NUMBER: _ClassVar[int]
+    WAITED_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    WAITING_SINCE_MS_FIELD_NUMBER: _ClassVar[int]
+    LOST_HALVES_FIELD_NUMBER: _ClassVar[int]
     format_version: int
     attempt_id: str
     topic: str
@@ -46,11 +51,23 @@ class Commit(_message.Message):
     reused_until: int
     journal_gap: bool
     lost_segments: int
-    def __init__(self, format_version: _Optional[int] = ..., attempt_id: _Optional[str] = ..., topic: _Optional[str] = ..., partition: _Optional[int] = ..., start_offset: _Optional[int] = ..., end_offset: _Optional[int] = ..., records_read: _Optional[int] = ..., counts: _Optional[_Iterable[_Union[Counts, _Mapping]]] = ..., files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., expired: _Optional[_Iterable[_Union[OffsetRange, _Mapping]]] = ..., committed_ms: _Optional[int] = ..., topic_id: _Optional[str] = ..., agent: _Optional[str] = ..., epochs: _Optional[_Iterable[_Union[Epoch, _Mapping]]] = ..., truncated_from: _Optional[int] = ..., truncations: _Optional[int] = ..., reused_until: _Optional[int] = ..., journal_gap: _Optional[bool] = ..., lost_segments: _Optional[int] = ...) -> None: ...
+    halves_read: int
+    waited: int
+    waiting: _containers.RepeatedScalarFieldContainer[int]
+    waiting_since_ms: _containers.RepeatedScalarFieldContainer[int]
+    lost_halves: int
+    def __init__(self, format_version: _Optional[int] = ..., attempt_id: _Optional[str] = ..., topic: _Optional[str] = ..., partition: _Optional[int] = ..., start_offset: _Optional[int] = ..., end_offset: _Optional[int] = ..., records_read: _Optional[int] = ..., counts: _Optional[_Iterable[_Union[Counts, _Mapping]]] = ..., files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., expired: _Optional[_Iterable[_Union[OffsetRange, _Mapping]]] = ..., committed_ms: _Optional[int] = ..., topic_id: _Optional[str] = ..., agent: _Optional[str] = ..., epochs: _Optional[_Iterable[_Union[Epoch, _Mapping]]] = ..., truncated_from: _Optional[int] = ..., truncations: _Optional[int] = ..., reused_until: _Optional[int] = ..., journal_gap: _Optional[bool] = ..., lost_segments: _Optional[int] = ..., halves_read: _Optional[int] = ..., waited: _Optional[int] = ..., waiting: _Optional[_Iterable[int]] = ..., waiting_since_ms: _Optional[_Iterable[int]] = ..., lost_halves: _Optional[int] = ...) -> None: ...
 
 class Counts(_message.Message):
-    __slots__ = ("name", "written", "sampled_out", "rejected", "non_finite")
+    __slots__ = ("name", "written", "sampled_out", "rejected", "non_finite", "paired", "unpaired", "repeated", "redacted")
     class RejectedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class RedactedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -62,12 +79,20 @@ class Counts(_message.Message):
     SAMPLED_OUT_FIELD_NUMBER: _ClassVar[int]
     REJECTED_FIELD_NUMBER: _ClassVar[int]
     NON_FINITE_FIELD_NUMBER: _ClassVar[int]
+    PAIRED_FIELD_NUMBER: _ClassVar[int]
+    UNPAIRED_FIELD_NUMBER: _ClassVar[int]
+    REPEATED_FIELD_NUMBER: _ClassVar[int]
+    REDACTED_FIELD_NUMBER: _ClassVar[int]
     name: str
     written: int
     sampled_out: int
     rejected: _containers.ScalarMap[str, int]
     non_finite: int
-    def __init__(self, name: _Optional[str] = ..., written: _Optional[int] = ..., sampled_out: _Optional[int] = ..., rejected: _Optional[_Mapping[str, int]] = ..., non_finite: _Optional[int] = ...) -> None: ...
+    paired: int
+    unpaired: int
+    repeated: int
+    redacted: _containers.ScalarMap[str, int]
+    def __init__(self, name: _Optional[str] = ..., written: _Optional[int] = ..., sampled_out: _Optional[int] = ..., rejected: _Optional[_Mapping[str, int]] = ..., non_finite: _Optional[int] = ..., paired: _Optional[int] = ..., unpaired: _Optional[int] = ..., repeated: _Optional[int] = ..., redacted: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class File(_message.Message):
     __slots__ = ("staged_path", "path", "kind", "name", "split", "records", "rows", "bytes", "sha256", "min_time_ms", "max_time_ms", "line_notes")

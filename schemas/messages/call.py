@@ -2,6 +2,8 @@
 
 import msgspec
 
+from inferlog.schemas.messages.half import Half
+
 
 class Captured(msgspec.Struct, frozen=True, gc=False):
     """The body of a request or a response, still compressed if it was sent so."""
@@ -39,3 +41,36 @@ class Call(msgspec.Struct, kw_only=True):
     sample_salt: str | None = None
     sample_key: str | None = None
     cut_off: bool = False  # the response ended early
+
+
+def call_of(request: Half | None, response: Half | None) -> Call:
+    first = request or response
+    assert first
+    call = Call(
+        time_ms=first.time_ms,
+        request=_content(request) if request else None,
+        model=first.model,
+        id=first.id,
+        model_version=first.model_version,
+        route=first.route,
+        tags=first.tags,
+        sample_pct=first.sample_pct,
+        sample_salt=first.sample_salt,
+        sample_key=first.sample_key,
+        cut_off=first.cut_off,
+    )
+    if response:
+        call.response, call.http_status, call.error = _content(response), response.status, response.error
+        call.model_version = call.model_version or response.model_version
+        call.tags = response.tags | (call.tags or {}) if response.tags else call.tags
+        call.cut_off |= response.cut_off
+        call.first_token_us, call.eval_duration_us = response.first_token_us, response.duration_us
+        if request and response.duration_us is None and response.time_us > request.time_us:
+            call.eval_duration_us = response.time_us - request.time_us
+    return call
+
+
+def _content(half: Half) -> Captured | Digest:
+    if half.sha256 is not None:
+        return Digest(half.size or 0, half.sha256)
+    return Captured(half.body, half.content_type, half.content_encoding)

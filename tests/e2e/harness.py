@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 import uuid
+from contextlib import suppress
 from urllib.request import urlopen
 
 import fsspec
@@ -16,18 +17,21 @@ import zstandard
 from aiokafka import AIOKafkaProducer
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 
+from inferlog.client.halves import half
 from inferlog.pipeline.local.broker import free_port
 from inferlog.schemas.files.record_pb2 import Record
 
 COMMAND = [sys.executable, "-m", "inferlog"]
 
 
-def wait_until(condition, seconds=90):
+def wait_until(condition, seconds=90, despite=()):
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
+    while True:
+        with suppress(despite):
+            if result := condition():
+                return result
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.1)
-    return result
 
 
 def event(number, model="ctr", **fields):
@@ -38,6 +42,19 @@ def event(number, model="ctr", **fields):
 def example(number, dataset="digits", **fields):
     usual = {"dataset": dataset, "id": f"x{number}", "features": [number, 1], "label": number % 2}
     return json.dumps(usual | fields).encode()
+
+
+def request(number, key=None, body=None, **facts):
+    return _half(False, number, key, json.dumps({"n": number}).encode() if body is None else body, facts)
+
+
+def response(number, key=None, body=None, **facts):
+    return _half(True, number, key, json.dumps({"y": number}).encode() if body is None else body, facts)
+
+
+def _half(is_response, number, key, body, facts):
+    usual = {"model": "captured", "id": f"c{number}", "time_us": 1_769_900_000_000_000 + number}
+    return half(is_response, key or b"k%d" % number, usual | facts, b"application/json", body)
 
 
 def parse_lines(path, data):
@@ -99,8 +116,9 @@ class Worker:
 class Rig:
     """Topics, a group and a store of one test's own. `settings` is written out for each command."""
 
-    def __init__(self, address, folder, partitions=2):
+    def __init__(self, address, folder, partitions=2, replicas=1):
         self.address, self.folder, self._partitions = address, folder, partitions
+        self._replicas = replicas
         name = uuid.uuid4().hex[:8]
         self.events, self.examples = f"events-{name}", f"examples-{name}"
         self.store, self.fs = str(folder / "store"), fsspec.filesystem("file")
@@ -130,7 +148,7 @@ class Rig:
 
     def admin(self, call):
         async def run():
-            admin = AIOKafkaAdminClient(bootstrap_servers=self.address)
+            admin = AIOKafkaAdminClient(bootstrap_servers=self.address, request_timeout_ms=15_000)
             try:
                 await admin.start()
                 return await call(admin)
@@ -141,7 +159,7 @@ class Rig:
 
     def create_topic(self, name, partitions=None, configs=None):
         async def create(admin):
-            topic = NewTopic(name, partitions or self._partitions, 1, topic_configs=configs)
+            topic = NewTopic(name, partitions or self._partitions, self._replicas, topic_configs=configs)
             await admin.create_topics([topic])
             return name in await admin.list_topics()
 
@@ -153,6 +171,19 @@ class Rig:
             async with AIOKafkaProducer(bootstrap_servers=self.address, **options | producer_options) as p:
                 await asyncio.gather(
                     *[await p.send(topic, value, key, partition, headers=headers) for value in values]
+                )
+
+        asyncio.run(run())
+
+    def send_halves(self, halves, partition=None, timestamp_ms=None):
+        async def run():
+            options = {"enable_idempotence": True, "max_request_size": 2**26, "linger_ms": 5}
+            async with AIOKafkaProducer(bootstrap_servers=self.address, **options) as p:
+                await asyncio.gather(
+                    *[
+                        await p.send(self.events, h.value, h.key, partition, timestamp_ms, h.headers)
+                        for h in halves
+                    ]
                 )
 
         asyncio.run(run())

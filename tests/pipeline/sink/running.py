@@ -9,6 +9,7 @@ from aiokafka import TopicPartition
 from fsspec.implementations.local import LocalFileSystem
 
 from inferlog.agents.logs.events import EventShaper
+from inferlog.agents.logs.pairing import Pairing
 from inferlog.agents.training.examples import ExampleEncoder
 from inferlog.pipeline.kafka.fetched import Fetched
 from inferlog.pipeline.kafka.records import PlainRecord
@@ -39,7 +40,9 @@ def new_lane(store, name="logs", **options):
     """One agent's parts."""
     lane = Workshop(settings := Settings(**options), store, None)
     lane.stream = STREAMS[name]
-    lane.agent = EventShaper(settings.models, b"") if name == "logs" else ExampleEncoder(settings.datasets)
+    lane.agent = (
+        Pairing(EventShaper(settings.models, b"")) if name == "logs" else ExampleEncoder(settings.datasets)
+    )
     return lane
 
 
@@ -66,10 +69,18 @@ async def assigned(lane, number=0, group_offset=None, on_trial=False):
 
 async def give(partition, values):
     """`values` is all that is on the partition; the sink gets what it has not had yet."""
-    records = [PlainRecord(offset, 1_769_900_000_000, value=value) for offset, value in enumerate(values)]
-    while not partition.closing and (start := partition.position or 0) < len(values):
-        slices = [records[at : at + 100] for at in range(start, len(records), 100)]
-        fetched = Fetched(start, len(values))
+    await give_records(partition, [PlainRecord(n, 1_769_900_000_000, value=v) for n, v in enumerate(values)])
+
+
+async def give_records(partition, records, caught_up_ms=0, size=100):
+    """As the transport does it: from each bookmark on, until the end of the log is taken."""
+    end = records[-1].offset + 1 if records else 0
+    while not partition.closing and partition.read_to < end:
+        bookmark = partition.bookmark
+        start = (partition.position or 0) if bookmark.again_from is None else bookmark.again_from
+        wanted = [record for record in records if record.offset >= start]
+        slices = [wanted[at : at + size] for at in range(0, len(wanted), size)]
+        fetched = Fetched(start, max(start, end), caught_up_ms=caught_up_ms)
         fetched.slices = lambda slices=slices: [(s, sum(len(r.value or b"") for r in s)) for s in slices]
         await partition.take(fetched, partition.process)
         await until(lambda: not partition.paused_at or partition.closing)

@@ -8,7 +8,8 @@ import threading
 import pytest
 
 from inferlog.pipeline.errors import Stop
-from inferlog.pipeline.sink import partition as partition_module
+from inferlog.pipeline.sink import budget, filler
+from inferlog.pipeline.store.store import StoreError
 from tests.e2e.harness import event, example, parse_records
 from tests.pipeline.sink.running import (
     HookedStore,
@@ -141,7 +142,7 @@ def test_the_timer_and_a_revoke_make_one_commit(tmp_path, delay):
 
 
 def test_open_files_are_limited(tmp_path, monkeypatch):
-    monkeypatch.setattr(partition_module, "MAX_OPEN_FILES", 20)
+    monkeypatch.setattr(filler, "MAX_OPEN_FILES", 20)
     asyncio.run(consume(new_lane(HookedStore(tmp_path)), [event(n, f"m{n}") for n in range(50)]))
     assert len(contents(tmp_path, "_journal")) == 3 and numbers(tmp_path) == list(range(50))
 
@@ -176,3 +177,34 @@ def test_the_reject_limit(tmp_path, every, stops):
             asyncio.run(work)
     else:
         assert asyncio.run(work).committed == 2500
+
+
+def test_a_partition_that_the_store_refuses_gives_its_memory_to_the_others(tmp_path, monkeypatch):
+    class Refusing(HookedStore):
+        refuses = True
+
+        def write(self, path, data):
+            if self.refuses and path.startswith("_staging/inference-events/0/"):
+                raise StoreError("refused")
+            super().write(path, data)
+
+    monkeypatch.setattr(budget, "_SHED_SECONDS", 0.1)
+    store, values = Refusing(tmp_path), noisy(1500, 20)
+    lane = new_lane(store, memory="16MiB")
+
+    async def run():
+        async with assigned(lane, 0) as refused:
+            giving = asyncio.create_task(give(refused, values))
+            await until(lambda: refused.paused_at)
+            await consume(lane, values, 1)
+            assert refused.was_shed and numbers(tmp_path) == list(range(1500))
+            await giving
+        async with assigned(lane, 0, on_trial=True) as again:
+            giving = asyncio.create_task(give(again, values))
+            await until(lambda: again.paused_at)
+            assert again.position <= 100
+            store.refuses = False
+            await giving
+
+    asyncio.run(run())
+    assert numbers(tmp_path) == sorted([*range(1500)] * 2)

@@ -1,0 +1,169 @@
+"""Fills one partition's buffer through its agent, and cuts it where a limit says so. No call waits."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+
+from inferlog.agents.contract import HoldingSink, KafkaRecord, Process
+from inferlog.pipeline.kafka.records import Unread
+from inferlog.pipeline.observe.metrics import Metrics
+from inferlog.pipeline.settings import Settings
+from inferlog.pipeline.sink.budget import Budget
+from inferlog.pipeline.sink.buffer import Buffer
+from inferlog.pipeline.sink.place import Place
+from inferlog.pipeline.sink.reject_limit import RejectLimit
+from inferlog.pipeline.store.layout import Source
+from inferlog.pipeline.streams import Stream
+from inferlog.schemas.journal.commit_pb2 import Commit
+
+log = logging.getLogger(__name__)
+MAX_OPEN_FILES = 4096
+
+
+class Filler:
+    def __init__(
+        self,
+        stream: Stream,
+        source: Source,
+        settings: Settings,
+        budget: Budget,
+        metrics: Metrics,
+        reject_limit: RejectLimit,
+        hand_on: Callable[[Buffer], None],
+    ) -> None:
+        """`hand_on` takes each cut."""
+        self.name, self.limits = stream.name, settings.of(stream.name)
+        self._stream, self._source, self._settings = stream, source, settings
+        self._budget, self._metrics, self._reject_limit, self._hand_on = (
+            budget,
+            metrics,
+            reject_limit,
+            hand_on,
+        )
+        self.buffer: Buffer | None = None
+        self.waiting_bytes = 0
+        self.process: Process | None = None  # the agent's, from its first batch on
+        self._warned = False
+        self.begin(None)
+
+    def begin(self, last: Commit | None) -> None:
+        self.place = Place(last, self._settings.logs.pair_timeout)
+
+    @property
+    def open_bytes(self) -> int:
+        return self.buffer.memory if self.buffer else 0
+
+    def fill(self, records: Sequence[KafkaRecord], average: int) -> int:
+        """Takes as many as may come before a limit has to be looked at again, and returns their number."""
+        buffer, limits = self._open(), self.limits
+        room = max(limits.max_bytes - buffer.largest, limits.max_bytes // 16) // average + 1
+        room = min(room, MAX_OPEN_FILES - len(buffer.files))
+        room = min(room, limits.max_records - buffer.records_kept) if limits.max_records else room
+        done = self._run(self.process, records[:room])
+        self._budget.relieve()
+        return done
+
+    def reject(self, unread: Unread) -> None:
+        def reject(records: Sequence[KafkaRecord], sink: HoldingSink) -> int:
+            sink.reject(records[0], "", self._stream.reasons[0], unread.why, False)
+            return 1
+
+        self._run(reject, [unread.record])
+
+    def skip_to(self, end: int, expired: bool) -> None:
+        """Over transaction markers, or a gap."""
+        start = self.place.offset
+        if start is None or end <= start:
+            return
+        if expired:
+            self._open().expire(start, end)
+            log.error(
+                "%s: Kafka deleted offsets %d to %d before they were read", self._source, start, end - 1
+            )
+            self._metrics.expired.labels(self._source.topic).inc(end - start)
+        self._open().advance(end, 0)
+        self.place.offset = end
+
+    def go_back(self, offset: int) -> None:
+        """What was read and has left Kafka is kept: those calls were made."""
+        end = self.place.offset or 0
+        log.warning("%s: Kafka's log was cut back from %d to %d; going on there", self._source, end, offset)
+        self._metrics.truncations.labels(self._source.topic).inc()
+        self.cut()
+        self.place.go_back(offset)
+        self._open()
+        self.lose_halves(offset, end)
+
+    def restore(self, records: Sequence[KafkaRecord]) -> None:
+        self.place.restore(records)
+        self._count_waiting(self.place.waiting.memory)
+        self._budget.relieve()
+
+    def lose_halves(self, start: int, end: int) -> None:
+        """Those of this range that were to be fetched again, and did not come."""
+        if lost := self.place.give_up(start, end):
+            log.error(
+                "%s: Kafka no longer has %d halves that waited, from offset %d on",
+                self._source,
+                len(lost),
+                lost[0],
+            )
+            self._metrics.expired.labels(self._source.topic).inc(len(lost))
+            buffer = self._open()
+            buffer.commit.lost_halves += len(lost)
+            for offset in lost:
+                buffer.expire(offset, offset + 1)
+
+    def crowd_out(self, size: int) -> None:
+        if not self.place.waiting.has_ending:
+            self.place.waiting.crowd_out(size)
+        self._run(self.process, [])
+
+    def cut(self) -> None:
+        buffer, self.buffer = self.buffer, None
+        if buffer:
+            self.place.sign(buffer.commit)
+            self._budget.open -= buffer.memory
+            self._hand_on(buffer)
+
+    def close(self) -> None:
+        """The halves that wait are left to the next owner."""
+        self.cut()
+        self.place.waiting.clear()
+        self._count_waiting(0)
+
+    def _open(self) -> Buffer:
+        if self.buffer is None:
+            self.buffer = Buffer(self._source, self.place.next_commit(), self._settings, self.place.waiting)
+        return self.buffer
+
+    def _run(self, process: Process | None, records: Sequence[KafkaRecord]) -> int:
+        assert process
+        buffer, place, limits = self._open(), self.place, self.limits
+        before, started = buffer.memory, time.perf_counter()
+        if done := process(records, buffer):
+            place.offset = records[done - 1].offset + 1
+            if buffer.oldest_ms is None:
+                buffer.oldest_ms = records[0].timestamp
+        tally = buffer.advance(place.offset or 0, done)
+        self._budget.open += buffer.memory - before
+        self._count_waiting(place.waiting.memory)
+        self._metrics.processed(self.name, tally.outcomes, tally.matches, time.perf_counter() - started)
+        self._reject_limit.note(self._source.topic, done, tally)
+        if place.waiting.crowded_out and not self._warned:
+            self._warned = True
+            log.warning(
+                "%s: too many halves wait, so the oldest end unpaired before their time", self._source
+            )
+        if (
+            buffer.largest >= limits.max_bytes
+            or buffer.records_kept >= (limits.max_records or 2**63)
+            or len(buffer.files) >= MAX_OPEN_FILES
+            or len(buffer.tally) >= 2 * MAX_OPEN_FILES
+        ):
+            self.cut()
+        return done
+
+    def _count_waiting(self, size: int) -> None:
+        self._budget.waiting += size - self.waiting_bytes
+        self.waiting_bytes = size

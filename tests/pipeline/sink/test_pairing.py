@@ -1,0 +1,215 @@
+"""Every half ends once, whatever happens between it and its other half."""
+
+import asyncio
+import json
+import random
+import time
+from collections import Counter
+
+import pytest
+
+from inferlog.agents import waiting
+from inferlog.client.halves import Keyed
+from inferlog.pipeline.audit.findings import commit_problems
+from inferlog.pipeline.audit.verify import Audit
+from inferlog.pipeline.kafka.records import PlainRecord
+from inferlog.schemas.journal.commit import decode_segment
+from tests.e2e.harness import event, parse_lines, request, response
+from tests.pipeline.sink.running import HookedStore, assigned, contents, give_records, new_lane
+
+START_MS = 1_769_900_000_000
+
+
+def log_of(*entries):
+    """An entry is a half or an event, alone or with its second."""
+    records = []
+    for offset, entry in enumerate(entries):
+        item, second = entry if type(entry) is tuple else (entry, 0)
+        key, value, headers = item if isinstance(item, Keyed) else (None, item, [])
+        records.append(PlainRecord(offset, START_MS + 1000 * second, key, value, headers))
+    return records
+
+
+def run(root, records, hook=None, caught_up_ms=0, size=100, **settings):
+    async def turn():
+        async with assigned(lane) as partition:
+            await give_records(partition, records, caught_up_ms, size)
+
+    lane = new_lane(HookedStore(root, hook), **settings)
+    asyncio.run(turn())
+    assert (lane.budget.open, lane.budget.waiting) == (0, 0)
+
+
+def lines(root, top="logs/captured"):
+    return [line for path, data in contents(root, top).items() for line in parse_lines(path, data)]
+
+
+def calls(root):
+    return Counter(
+        (line["request"].get("n"), line["outputs"].get("y"), line.get("error")) for line in lines(root)
+    )
+
+
+def paired(*numbers):
+    return Counter((n, n, None) for n in numbers)
+
+
+def verified(root, since_ms=0, until_ms=2**62):
+    report = Audit(HookedStore(root), range(since_ms, until_ms), True, lambda _: None).run()
+    assert not report.problems
+    return report
+
+
+def commits(root):
+    found = sorted(contents(root, "_journal").items(), key=lambda item: (len(item[0]), item[0]))
+    return [commit for path, data in found for commit in decode_segment(data, path)]
+
+
+def test_halves_pair_in_either_order_among_events(tmp_path):
+    run(tmp_path, log_of(request(1), event(0), response(2), request(2), response(1, status=200), request(3)))
+    assert calls(tmp_path) == paired(1, 2) and len(lines(tmp_path, "logs/ctr")) == 1
+    report = verified(tmp_path)
+    assert (report.records_read, report.written, report.paired, report.waiting) == (6, 5, 4, 1)
+    assert [path[-29:-9] for path in contents(tmp_path, "logs/captured")] == ["0" * 20]
+
+
+def test_only_commits_with_halves_have_version_2_and_none_holds_their_bytes(tmp_path):
+    records = log_of(event(0), request(1, body=b'{"n":1,"s":"secret"}'), event(2), response(1), event(4))
+    for end in range(1, 6):
+        run(tmp_path, records[:end])
+    found = [(commit.format_version, list(commit.waiting)) for commit in commits(tmp_path)]
+    assert found == [(1, []), (2, [1]), (2, [1]), (2, []), (1, [])] and calls(tmp_path) == paired(1)
+    assert b"secret" not in b"".join(contents(tmp_path, "_journal").values())
+
+
+def test_a_reused_key_pairs_first_in_first_out_and_a_repeat_is_left_out(tmp_path):
+    halves = [request(1, b"k"), request(2, b"k"), request(1, b"k"), response(1, b"k"), response(2, b"k")]
+    run(tmp_path, log_of(*halves))
+    assert calls(tmp_path) == paired(1, 2) and verified(tmp_path).repeated == 1
+
+
+def test_a_backlog_goes_by_its_own_clock_and_an_overdue_request_takes_no_later_response(tmp_path):
+    records = log_of(
+        request(1, b"k"),
+        (request(2), 200),
+        (response(3, b"k"), 400),
+        (request(3, b"k"), 400),
+        (response(2), 499),
+        (response(4), 500),
+    )
+    run(tmp_path, records[:2])
+    run(tmp_path, records, size=1)
+    assert calls(tmp_path) == paired(2, 3) + Counter([(1, None, "no response")])
+    run(tmp_path, records, caught_up_ms=START_MS + 799_000)
+    assert verified(tmp_path).waiting == 1
+    run(tmp_path, records, caught_up_ms=START_MS + 800_000)
+    assert calls(tmp_path)[None, 4, "no request"] == 1 and verified(tmp_path).unpaired == 2
+
+
+def test_a_time_to_come_and_a_replay_end_nothing_early(tmp_path):
+    def replayed(half):
+        return half._replace(headers=[*half.headers, ("inferlog-replay", b"0/1")])
+
+    now = int(time.time()) - START_MS // 1000 - 1
+    records = log_of(
+        request(1),
+        (event(0), now + 10**6),
+        response(1),
+        replayed(request(2)),
+        (event(1), now),
+        replayed(response(2)),
+    )
+    run(tmp_path, records, size=1)
+    assert calls(tmp_path) == paired(1, 2)
+
+
+def test_halves_that_cannot_be_read_become_letters_together(tmp_path):
+    broken = request(1, body=b"\x1f\x8b\x08 no gzip")
+    nameless = request(2)._replace(headers=request(2).headers[:3])
+    run(tmp_path, log_of(broken, nameless, (response(1), 200)))
+    letters = [(letter["offset"], letter.get("other_half")) for letter in lines(tmp_path, "dead-letters")]
+    assert letters == [(1, None), (0, 2), (2, 0)] and verified(tmp_path).rejected == 3
+
+
+def test_a_health_check_is_no_call(tmp_path):
+    probe = request(1, body=b"")
+    run(tmp_path, log_of(probe._replace(headers=probe.headers[:-1]), response(1)))
+    assert not lines(tmp_path) and verified(tmp_path).sampled_out == 2
+
+
+def test_a_flood_of_requests_stays_in_the_budget(tmp_path, monkeypatch):
+    def note(*_):
+        held.append(lane.budget.waiting)
+
+    async def turn():
+        async with assigned(lane, 0) as one, assigned(lane, 1) as two:
+            for partition in (one, two):
+                await give_records(partition, records, size=20)
+
+    records = log_of(*(request(n, body=json.dumps({"n": n, "x": "x" * 20_000}).encode()) for n in range(600)))
+    lane, held = new_lane(HookedStore(tmp_path), memory="16MiB"), []
+    monkeypatch.setattr(lane.metrics, "processed", note)
+    asyncio.run(turn())
+    report = verified(tmp_path)
+    assert 3 * 2**20 < max(held) < 5 * 2**20 and report.unpaired + report.waiting == 1200
+    assert (0, None, "no response") in calls(tmp_path) and (599, None, "no response") not in calls(tmp_path)
+
+
+def test_past_their_count_the_oldest_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(waiting, "MAX_HALVES", 3)
+    run(tmp_path, log_of(*map(request, range(5))))
+    assert calls(tmp_path) == Counter([(0, None, "no response"), (1, None, "no response")])
+
+
+def test_a_half_that_kafka_has_deleted_is_recorded_as_expired(tmp_path):
+    records = log_of(request(1), request(2), request(3), event(0), response(3))
+    run(tmp_path, records[:4])
+    run(tmp_path, records[2:])
+    [problem] = Audit(HookedStore(tmp_path), range(2**62), True, lambda _: None).run().problems
+    assert problem.kind == "expired" and "offsets 0 to 1" in problem.detail and calls(tmp_path) == paired(3)
+
+
+def test_verify_misses_no_half(tmp_path):
+    records = log_of(request(1), request(2), event(0), response(2))
+    for end in (3, 4):
+        run(tmp_path, records[:end])
+        time.sleep(0.002)
+    first, second = commits(tmp_path)
+    verified(tmp_path, until_ms=second.committed_ms)
+    verified(tmp_path, since_ms=second.committed_ms)
+    del second.waiting[:]
+
+    assert [problem.kind for problem in commit_problems("", second, first)] == ["wrong_counts"]
+
+
+class Killed(Exception):
+    pass
+
+
+@pytest.mark.parametrize("first", [0, 40])
+def test_kills_and_rebalances_at_any_step_give_each_call_one_line(tmp_path, first):
+    """Each turn has other limits, sees another part of the log, and may die at any call to the store."""
+    kills = 0
+    for seed in range(first, first + 40):
+        rng, root = random.Random(seed), tmp_path / str(seed)
+        entries = [*map(request, range(9)), *map(response, range(1, 10)), event(0), event(1)]
+        rng.shuffle(entries)
+        records = log_of(*entries)
+        for end in sorted(rng.choices(range(len(records) + 1), k=5)):
+
+            def kill(number, fatal=rng.randrange(60)):  # noqa: B008
+                if number >= fatal:
+                    raise Killed
+
+            try:
+                run(
+                    root, records[:end], kill, size=rng.randint(1, 5), logs={"max_records": rng.randint(1, 4)}
+                )
+            except Killed:
+                kills += 1
+        run(root, records, caught_up_ms=START_MS + 300_000)
+        assert calls(root) == paired(*range(1, 9)) + Counter(
+            [(0, None, "no response"), (None, 9, "no request")]
+        )
+        assert (verified(root).written, verified(root).waiting) == (20, 0), seed
+    assert kills > 30
