@@ -95,5 +95,6 @@ class Journal:
 
     def _missing(self, number: int) -> DataError:
         return DataError(
-            f"data loss: {self._store.url(self.path(number))} is missing, but a later segment exists"
+            f"data loss: {self._store.url(self.path(number))} is missing, but a later segment exists. "
+            "Restore it, or run `inferlog mend STORE`."
         )

@@ -1,13 +1,14 @@
 """One record batch of Kafka's as records, in pieces of a bounded size whatever the batch holds.
 
-The usual batch goes through aiokafka's C decoder. One that is large, or that it refuses, is read record
-by record here. A property test holds the two together.
+The usual batch goes through aiokafka's C decoder. One that is large, has gaps or is refused there is read
+record by record here. A property test holds the two together.
 """
 
 import io
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, BinaryIO, NamedTuple
 
 from aiokafka.record.default_records import DefaultRecordBatch
@@ -24,6 +25,7 @@ MAX_RECORD_BYTES = MAX_MESSAGE_BYTES + 2**20
 MAX_HEADERS = 2**16
 _WHOLE_BYTES = 2**21
 _RECORD_BYTES = 100  # what one costs beside its value
+_offset = attrgetter("offset")
 _CODEC, _APPEND_TIME = 0x07, 0x08
 
 
@@ -64,30 +66,30 @@ Piece = tuple[list[KafkaRecord], int] | Unread
 def read_batch(head: Head | None, batch: bytes, start: int) -> Iterator[Piece]:
     """The records from an offset on. The formats before Kafka 0.11 have no head."""
     if head is None:
-        yield _piece([record for record in MemoryRecords(batch).next_batch() if record.offset >= start])
+        old = [record for record in MemoryRecords(batch).next_batch() if record.offset >= start]
+        yield old, sum(len(record.value or b"") + _RECORD_BYTES for record in old)
         return
     try:
-        records = _whole(head, batch)
+        records, size = _whole(head, batch)
     except Exception:  # the plain reader knows what to make of it
-        records = None
-    if records is None:
         yield from plain_pieces(head, batch, start)
     else:
-        yield _piece(records if head.offset >= start else [r for r in records if r.offset >= start])
+        yield records[max(start - head.offset, 0) :], size + _RECORD_BYTES * len(records)
 
 
-def _piece(records: list[Any]) -> Piece:
-    return records, sum([len(record.value or b"") for record in records]) + _RECORD_BYTES * len(records)
-
-
-def _whole(head: Head, batch: bytes) -> list[Any] | None:
-    if head.records > _WHOLE_BYTES // _RECORD_BYTES:
-        return None
+def _whole(head: Head, batch: bytes) -> tuple[list[Any], int]:
+    if head.records > _WHOLE_BYTES // _RECORD_BYTES or head.records != head.last_delta + 1:
+        raise ValueError("many records, or gaps")
     if codec := head.flags & _CODEC:
         body = inflated(codec, batch[HEAD.size :]).read(_WHOLE_BYTES)
         changed = head._replace(flags=head.flags & ~_CODEC, length=HEAD.size - 12 + len(body))
         batch = HEAD.pack(*changed) + body
-    return list(DefaultRecordBatch(batch)) if len(batch) < _WHOLE_BYTES else None
+    if len(batch) >= _WHOLE_BYTES:
+        raise ValueError("large")
+    records = list(DefaultRecordBatch(batch))
+    if [*map(_offset, records)] != [*range(head.offset, head.offset + head.records)]:
+        raise ValueError("offsets out of order")
+    return records, len(batch)
 
 
 def plain_pieces(head: Head, batch: bytes, start: int) -> Iterator[Piece]:

@@ -62,6 +62,15 @@ class Broker:
         self.stop()
 
     def start(self) -> None:
+        try:
+            self.launch()
+            self.wait_for_port()
+            loop.run(self._create_topics())
+        except BaseException:
+            self.stop()
+            raise
+
+    def launch(self, cluster_id: str | None = None) -> None:
         java = _java()
         try:
             socket.create_server(("127.0.0.1", self._port)).close()
@@ -73,28 +82,22 @@ class Broker:
         command = [java, "-Xmx1g", "-XX:+UseSerialGC", "-cp", f"{kafka_jars()}/*"]
         command.append("-Dorg.slf4j.simpleLogger.defaultLogLevel=warn")
         config = self._write_config()
-        try:
-            with self.log.open("ab") as log:
-                if not (self._data / "topics" / "meta.properties").exists():
-                    storage = ["kafka.tools.StorageTool", "format", "-t", uuid.uuid4().hex[:22], "-c", config]
-                    if subprocess.run(
-                        [*command, *storage], cwd=self._data, stdout=log, stderr=log
-                    ).returncode:
-                        raise SetupError(f"Kafka could not format its data folder; see {self.log}")
-                # In a session of its own, Ctrl-C doesn't stop it before its clients have finished.
-                self._process = subprocess.Popen(
-                    [*command, "kafka.Kafka", config],
-                    cwd=self._data,
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,
-                )
-            self._wait_for_port(self._process)
-            loop.run(self._create_topics())
-        except BaseException:
-            self.stop()
-            raise
+        with self.log.open("ab") as log:
+            if not (self._data / "topics" / "meta.properties").exists():
+                storage = ["kafka.tools.StorageTool", "format", "-t", cluster_id or uuid.uuid4().hex[:22]]
+                if subprocess.run(
+                    [*command, *storage, "-c", config], cwd=self._data, stdout=log, stderr=log
+                ).returncode:
+                    raise SetupError(f"Kafka could not format its data folder; see {self.log}")
+            # In a session of its own, Ctrl-C doesn't stop it before its clients have finished.
+            self._process = subprocess.Popen(
+                [*command, "kafka.Kafka", config],
+                cwd=self._data,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
 
     def wait(self) -> None:
         if self._process and self._process.wait():
@@ -136,9 +139,9 @@ class Broker:
         config.write_text("".join(f"{name}={value}\n" for name, value in properties.items()))
         return config.name
 
-    def _wait_for_port(self, process: "subprocess.Popen[bytes]") -> None:
+    def wait_for_port(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
-        while process.poll() is None and time.monotonic() < deadline:
+        while self._process and self._process.poll() is None and time.monotonic() < deadline:
             with socket.socket() as probe:
                 if probe.connect_ex(("127.0.0.1", self._port)) == 0:
                     return

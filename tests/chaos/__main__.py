@@ -12,12 +12,12 @@ from tests.servers import AWS_ENVIRONMENT
 
 
 def main(records: int = 2_000_000, faults: int = 30, seed: int = 0):
-    """At least so many records through so many faults."""
+    """At least so many records through so many faults, on three brokers."""
     for name in [name for name in os.environ if name.startswith(("INFERLOG_", "AWS_"))]:
         del os.environ[name]
     os.environ.update(AWS_ENVIRONMENT)
     with tempfile.TemporaryDirectory() as folder:
-        result, fencings = run_chaos(Path(folder), records, faults, seed)
+        result, fencings = run_chaos(Path(folder), records, faults, seed, brokers=3)
     for name, value in (asdict(result) | {"faults": faults, "fencings": fencings}).items():
         print(f"{name.replace('_', ' '):>14}: {value:,}")
     raise typer.Exit(0 if passed(result, fencings) else 1)

@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 
-from tests.e2e.harness import parse_lines, parse_records
+from tests.e2e.harness import parse_lines, parse_records, request, response
 
 _CHUNK = 2000
 _EVENT = b'{"model":"m%d","time_ms":%d,"request":{"n":%d},"outputs":{"y":[[0.5]]}}'
@@ -13,13 +13,18 @@ _EXAMPLE = b'{"dataset":"d%d","id":"%d","features":[1,2,3],"label":1}'
 
 
 class Load(threading.Thread):
-    """Each record has a number of its own. A fifth are examples, and one in 500 is broken."""
+    """Each record has a number of its own. A fifth are examples, and one in 500 is broken.
+
+    A tenth are captured calls. One of their halves, now the request and now the response, comes a chunk
+    after the other, so that halves wait through every fault.
+    """
 
     def __init__(self, rig, pause):
         super().__init__(daemon=True)
         self._rig, self.pause = rig, pause
         self.sent, self.goal = 0, float("inf")
-        self.sending = threading.Lock()
+        self.sending = threading.RLock()
+        self._late = []
 
     def __enter__(self):
         self.start()
@@ -31,14 +36,27 @@ class Load(threading.Thread):
 
     def run(self):
         while self.sent < self.goal:
-            numbers = range(self.sent, self.sent + _CHUNK)
-            events = [_EVENT % (n % 3, n % 2 * 3_600_000, n) for n in numbers if n % 5]
-            examples = [_EXAMPLE % (n % 2, n) if n % 500 else b"%d" % n for n in numbers if not n % 5]
-            with self.sending:
-                self._rig.send(self._rig.events, events)
-                self._rig.send(self._rig.examples, examples)
-            self.sent += _CHUNK
+            self.send()
             time.sleep(self.pause)
+        self._rig.send_halves(self._late)
+
+    def send(self, calls=True):
+        with self.sending:
+            numbers = range(self.sent, self.sent + _CHUNK)
+            called = [n for n in numbers if n % 10 == 1] if calls else []
+            events = [
+                _EVENT % (n % 3, n % 2 * 3_600_000, n)
+                for n in numbers
+                if n % 5 and not (calls and n % 10 == 1)
+            ]
+            examples = [_EXAMPLE % (n % 2, n) if n % 500 else b"%d" % n for n in numbers if not n % 5]
+            if calls:
+                pairs = [(request(n), response(n))[:: 1 if n % 3 else -1] for n in called]
+                self._rig.send_halves([*self._late, *(first for first, _ in pairs)])
+                self._late = [second for _, second in pairs]
+            self._rig.send(self._rig.events, events)
+            self._rig.send(self._rig.examples, examples)
+            self.sent += _CHUNK
 
 
 @dataclass
@@ -65,6 +83,11 @@ def count(rig, sent, ever_seen):
         try:
             if path.startswith("training/"):
                 numbers.update(int(record.uid) for record in parse_records(path, data))
+            elif path.startswith("logs/captured/"):  # a line without both its halves counts for nothing
+                lines = parse_lines(path, data)
+                numbers.update(
+                    n if (n := line["request"].get("n")) == line["outputs"].get("y") else -1 for line in lines
+                )
             else:
                 field = "n" if path.startswith("logs/") else "value"
                 numbers.update(int(line[field]) for line in parse_lines(path, data))

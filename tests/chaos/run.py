@@ -1,12 +1,14 @@
 """Three workers on real Kafka and MinIO, under load, through one fault after another."""
 
 import itertools
+import json
 import random
 import signal
 import time
 
 from inferlog.pipeline.local.broker import Broker, free_port
 from tests.chaos.load import Load, count, listing
+from tests.cluster import Cluster
 from tests.e2e.harness import Rig, wait_until
 from tests.servers import Minio
 
@@ -22,6 +24,7 @@ FAULTS = (
     "freeze",
     "leave",
 )
+CLUSTER_FAULTS = (*FAULTS[:7], "broker_freeze", "unclean_election", "leave")
 
 
 class Fleet:
@@ -69,25 +72,47 @@ class Fleet:
             self._broker.stop()
             self._broker.start()
 
+    def broker_freeze(self):
+        """Until the workers have committed all that came after Kafka's failover."""
+        with self._load.sending, self._broker.frozen(self._rig, self._random.randrange(3)):
+            self._send_and_commit()
+
+    def unclean_election(self):
+        """Kafka loses records that are committed, and gives their offsets to new ones."""
+        with self._load.sending:
+            self._broker.lose(self._rig, lambda: self._send_and_commit(calls=False), self._load.send)
+
+    def _send_and_commit(self, calls=True):
+        self._load.send(calls)
+        arguments = "status", self._rig.store, "--since", "1s", "--json", "--broker", self._rig.address
+
+        def committed():
+            lags = json.loads(self._rig.cli(*arguments).stdout)["lag"]
+            return not any(lag["behind"] for lag in lags)
+
+        wait_until(committed, 180)
+
     def store_outage(self):
         self._minio.stop()
         time.sleep(4)
         self._minio.start()
 
 
-def run_chaos(folder, records, faults, seed=0):
+def run_chaos(folder, records, faults, seed=0, brokers=1):
     """The count, and how often a worker was fenced."""
+    kinds = CLUSTER_FAULTS if brokers > 1 else FAULTS
     with (
-        Broker(folder / "kafka", free_port()) as broker,
+        Cluster(folder / "kafka") if brokers > 1 else Broker(folder / "kafka", free_port()) as broker,
         Minio(folder / "minio") as minio,
-        Rig(broker.address, folder, partitions=4) as rig,
+        Rig(broker.address, folder, partitions=4, replicas=brokers) as rig,
         Load(rig, pause=0.2) as load,
     ):
         rig.use_s3(minio)
         rig.settings["kafka"]["session_timeout"] = 3
         rig.settings["logs"]["max_age"] = rig.settings["training"]["max_age"] = 2
+        rig.settings["logs"]["pair_timeout"] = 3600
         fleet, seen = Fleet(rig, broker, minio, load, seed), set()
-        for number, fault in enumerate(itertools.islice(itertools.cycle(FAULTS), faults), 1):
+        for number, fault in enumerate(itertools.islice(itertools.cycle(kinds), faults), 1):
             fleet.wait_working()
             print(f"fault {number} of {faults}, after {load.sent:,} records: {fault}", flush=True)
             getattr(fleet, fault)()
@@ -98,7 +123,10 @@ def run_chaos(folder, records, faults, seed=0):
         assert load.sent >= records
         assert [worker.stop() for worker in fleet.workers] == [0] * len(fleet.workers)
         rig.drain()
-        print(rig.cli("verify", rig.store).stdout, end="")
+        report = json.loads(rig.cli("verify", rig.store, "--json").stdout)
+        print({name: value for name, value in report.items() if isinstance(value, int)})
+        print(f"truncated partitions: {len(report['events'])}")
+        assert bool(report["events"]) == ("unclean_election" in kinds[:faults]) and not report["waiting"]
         result = count(rig, load.sent, seen), sum(worker.log.count("fenced") for worker in rig.workers)
         rig.workers.clear()  # all have ended, and their logs are of interest only after a failure
         return result
