@@ -25,7 +25,7 @@ from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.kafka_settings import KafkaSettings
 from inferlog.pipeline.store.layout import DEFAULT_LOG_FOLDER, Source, check_log_folder
 from inferlog.pipeline.store.settings import StorageSettings
-from inferlog.pipeline.streams import LOGS, STREAMS, TRAINING, AgentChoice
+from inferlog.pipeline.streams import LABELS, LOGS, STREAMS, TRAINING, AgentChoice
 
 
 def _topic_name(name: str) -> str:
@@ -69,6 +69,11 @@ class TrainingSettings(AgentSettings):
     max_age: float = Field(300, gt=0, allow_inf_nan=False)
 
 
+class LabelsSettings(AgentSettings):
+    topics: list[Topic] = Field([LABELS.topic], min_length=1)
+    max_age: float = Field(60, gt=0, allow_inf_nan=False)
+
+
 class NoticeSettings(Section):
     topic: Topic | None = None
     url: SecretStr | None = None  # a webhook's URL often holds its token
@@ -101,6 +106,7 @@ class Settings(Section):
     notices: NoticeSettings = NoticeSettings()
     logs: LogsSettings = LogsSettings()
     training: TrainingSettings = TrainingSettings()
+    labels: LabelsSettings = LabelsSettings()
     models: dict[str, ModelSettings] = {}
     datasets: dict[str, DatasetSettings] = {}
 
@@ -113,6 +119,10 @@ class Settings(Section):
 
     @model_validator(mode="after")
     def _topics_apart(self) -> Self:
+        # Settings from before there were labels may use that topic's name for something else.
+        taken = {*self.logs.topics, *self.training.topics, self.notices.topic}
+        if LABELS.topic in taken and "topics" not in self.labels.model_fields_set:
+            self.labels = self.labels.model_copy(update={"topics": [f"{LABELS.topic}-2"]})
         topics = [*(topic for name in STREAMS for topic in self.of(name).topics), self.notices.topic]
         if len(set(topics)) < len(topics):
             raise ValueError(f"a topic can be named only once among {', '.join(STREAMS)} and notices")

@@ -14,6 +14,7 @@ class Stream:
     subject: str  # what its files are grouped by
     suffix: str
     reasons: tuple[Reason, ...]  # for which its agent rejects a record, the usual one first
+    is_optional: bool = False  # a worker that can't read it runs the other streams
 
     @property
     def agent_module(self) -> str:
@@ -28,8 +29,9 @@ class Stream:
 _EVENT_REASONS: tuple[Reason, ...] = ("bad_event", "no_data", "no_end", "bad_request", "missing_batch_size")
 LOGS = Stream("logs", "events", "inference-events", "model", ".jsonl", _EVENT_REASONS)
 TRAINING = Stream("training", "examples", "training-examples", "dataset", ".pbr", ("bad_example",))
-STREAMS = {stream.name: stream for stream in (LOGS, TRAINING)}
+LABELS = Stream("labels", "labels", "inference-labels", "model", ".jsonl", ("bad_label",), is_optional=True)
+STREAMS = {stream.name: stream for stream in (LOGS, TRAINING, LABELS)}
 # What `agent` can be set to. "both" means every stream.
-AgentChoice = Literal["both", "logs", "training"]
+AgentChoice = Literal["both", "logs", "training", "labels"]
 # The kind and the folder of the files that hold what any stream rejected.
 DEAD_LETTERS = "dead-letters"

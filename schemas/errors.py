@@ -2,7 +2,9 @@
 
 from typing import Literal
 
-Reason = Literal["no_data", "no_end", "bad_request", "missing_batch_size", "bad_event", "bad_example"]
+Reason = Literal[
+    "no_data", "no_end", "bad_request", "missing_batch_size", "bad_event", "bad_example", "bad_label"
+]
 
 
 class DataError(ValueError):

@@ -14,6 +14,7 @@ from .call import Call, outcome_fields
 from .connection import producer_options
 from .errors import TooLarge, Unloggable
 from .json_text import dumps
+from .labels import label_record
 from .messages import features_field, label_field, outputs_field, request_field
 from .outbox import OVERHEAD_BYTES, Outbox, Stats
 from .sampling import Sample, Sampler, rate_fields
@@ -39,6 +40,7 @@ class Client:
         *,
         events_topic: str = "inference-events",
         examples_topic: str = "training-examples",
+        labels_topic: str = "inference-labels",
         sampling: Mapping[str, Sample] | None = None,
         max_queue_bytes: int = 32 * 2**20,
         max_message_bytes: int = 1_000_000,
@@ -51,7 +53,8 @@ class Client:
         exit_timeout: float = 5.0,
     ) -> None:
         options = producer_options(broker, compression, tls, username, password, sasl_mechanism, oauth)
-        if not all(re.fullmatch(r"[A-Za-z0-9._-]{1,249}", topic) for topic in (events_topic, examples_topic)):
+        topics = events_topic, examples_topic, labels_topic
+        if not all(re.fullmatch(r"[A-Za-z0-9._-]{1,249}", topic) for topic in topics):
             raise ValueError("a topic's name is 1 to 249 letters, digits, dots, dashes and underscores")
         if max_queue_bytes <= OVERHEAD_BYTES:
             raise ValueError(f"max_queue_bytes must be above {OVERHEAD_BYTES}")
@@ -59,7 +62,7 @@ class Client:
             raise ValueError(f"max_message_bytes is from 1 to {_MAX_MESSAGE_BYTES}")
         if not all(isinstance(sample, Sample) for sample in (sampling or {}).values()):
             raise ValueError('sampling maps a model\'s name, or "*", to a Sample')
-        self._events_topic, self._examples_topic = events_topic, examples_topic
+        self._events_topic, self._examples_topic, self._labels_topic = topics
         self._max_bytes = min(max_message_bytes, max_queue_bytes - OVERHEAD_BYTES)
         self._samplers = {
             model: Sampler(sample) if sample.pct < 100 else None for model, sample in (sampling or {}).items()
@@ -157,6 +160,18 @@ class Client:
             self._drop(sender, error)
         return id
 
+    def log_label(
+        self, model: str, id: Id, label: Any, *, row: int | None = None, time_ms: int | None = None
+    ) -> None:
+        """Queue the right answer to a call, or to a row of it. The latest counts, and None withdraws it."""
+        sender = self._senders.keyed(self._labels_topic)
+        try:
+            record = label_record(model, id, label, row, time_ms, self._max_bytes)
+            if self._admits(sender, record.value):
+                sender.outbox.put_keyed(record)
+        except Exception as error:
+            self._drop(sender, error)
+
     def flush(self, timeout: float = 10.0) -> bool:
         """Block until nothing logged before this call is still queued. False if the time ran out."""
         return self._senders.flush(timeout)
@@ -238,17 +253,20 @@ class Client:
         self._put(sender, event)
 
     def _put(self, sender: Sender[Outbox], fields: dict[str, Any]) -> None:
-        message = dumps(fields, self._max_bytes)
+        if self._admits(sender, message := dumps(fields, self._max_bytes)):
+            sender.outbox.put(message)
+
+    def _admits(self, sender: Sender[Any], message: bytes) -> bool:
         if len(message) > self._max_bytes:
             raise TooLarge(f"a message has {len(message)} bytes, and the limit is {self._max_bytes}")
         if self._senders.closed:
             sender.outbox.drop("closed", "")
             # The thread that would warn has ended.
             sender.notices.report_drops()
-        else:
-            sender.outbox.put(message)
+            return False
+        return True
 
-    def _drop(self, sender: Sender[Outbox], error: Exception) -> None:
+    def _drop(self, sender: Sender[Any], error: Exception) -> None:
         if isinstance(error, Unloggable):
             sender.outbox.drop(error.reason, str(error))
         else:

@@ -8,6 +8,7 @@ from aiokafka.errors import TopicAlreadyExistsError, for_code
 from inferlog.pipeline.kafka.connection import client_options
 from inferlog.pipeline.settings import Settings, load_settings
 from inferlog.pipeline.store.store import locate
+from inferlog.pipeline.streams import STREAMS
 from inferlog.schemas.limits import MAX_MESSAGE_BYTES
 
 PARTITIONS = 6
@@ -15,7 +16,7 @@ PARTITIONS = 6
 
 async def make_topics(settings: Settings) -> None:
     config = {"max.message.bytes": str(MAX_MESSAGE_BYTES + 2**20)}
-    names = [*settings.logs.topics, *settings.training.topics]
+    names = [topic for name in STREAMS for topic in settings.of(name).topics]
     admin = AIOKafkaAdminClient(**client_options(settings))
     try:
         await admin.start()

@@ -4,6 +4,7 @@ resources:
   - service-account.yaml
   - logs
   - training
+  - labels
   - tables
 labels:
   - pairs: {app.kubernetes.io/name: inferlog}

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from inferlog.pipeline.audit.lag import Lag
 from inferlog.pipeline.audit.status import Status, Totals
-from inferlog.pipeline.streams import LOGS, STREAMS, TRAINING
+from inferlog.pipeline.streams import LABELS, LOGS, STREAMS, TRAINING
 
 _BARS = " ▁▂▃▄▅▆▇█"
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60))
@@ -37,6 +37,7 @@ def as_json(status: Status, lags: list[Lag] | None) -> str:
             "waiting": status.waiting,
             "models": [row(totals) for totals in _of(status, LOGS.name)],
             "datasets": [row(totals) for totals in _of(status, TRAINING.name)],
+            "labels": [row(totals) for totals in _of(status, LABELS.name)],
             "lag": None if lags is None else [asdict(lag) for lag in lags],
         }
     ).decode()
@@ -47,7 +48,8 @@ def as_tables(status: Status, lags: list[Lag] | None, width: int) -> Group:
     parts: list[RenderableType] = [Text(f"{_shown(status.store.url())}, {span}: {status.commits:,} commits")]
     for stream in STREAMS.values():
         if rows := _of(status, stream.name):
-            parts.append(_totals_table(status, stream.subject, rows, width))
+            heading = f"labels of {stream.subject}" if stream is LABELS else stream.subject
+            parts.append(_totals_table(status, heading, rows, width))
     if any(totals.rejected for totals in status.totals.values()):
         parts.append(_rejects_table(status))
     if any(totals.redacted for totals in status.totals.values()):

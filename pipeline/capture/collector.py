@@ -17,6 +17,7 @@ from inferlog.client.body import Body
 from inferlog.client.halves import Keyed
 from inferlog.pipeline.capture.door import Door, binding, by_label
 from inferlog.schemas.errors import DataError
+from inferlog.schemas.messages.label import decode_labels, encode_label
 
 log = logging.getLogger(__name__)
 _KAFKA_SECONDS = 10.0
@@ -53,6 +54,7 @@ class Collector:
 
     def app(self) -> web.Application:
         app = web.Application(middlewares=[self._guard], client_max_size=self._max_request_bytes + 1)
+        app.router.add_post("/labels", self._labels)
         app.router.add_post("/{path:.*}", self._events)
         return app
 
@@ -137,6 +139,13 @@ class Collector:
                 data.add(chunk)
                 self._check_size(data.size)
         return await self.deliver(self._door.topic, [self._record(event) for event in events])
+
+    async def _labels(self, request: web.Request) -> web.Response:
+        if any(name.lower().startswith("ce-") for name in request.headers):  # a logger's URL can be any
+            return await self._events(request)
+        labels = decode_labels(await request.read())
+        records = [Keyed(label.id.encode(), encode_label(label)[:-1], []) for label in labels]
+        return await self.deliver(self._door.labels_topic, records)
 
     def _record(self, event: cloudevents.CloudEvent) -> Keyed:
         if event.side:

@@ -25,7 +25,7 @@ class Door:
             "compression_type": None if compression == "none" else compression
         }
         self.senders = Senders(options, max_queue_bytes, exit_timeout=0)
-        self.topic = settings.logs.topics[0]
+        self.topic, self.labels_topic = settings.logs.topics[0], settings.labels.topics[0]
         self._settings = settings
         self._flush_seconds = min(_FLUSH_SECONDS, settings.shutdown_timeout / 2)
         # For calls that are under way at a signal.

@@ -9,6 +9,7 @@ import msgspec
 import typer
 
 from inferlog.pipeline.catalog.catalog import Catalog
+from inferlog.pipeline.cli import label_options as given
 from inferlog.pipeline.cli.options import BrokerAddress, Config, InputFile, check_name
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.local.offline import run_offline
@@ -29,7 +30,9 @@ DatasetName = Annotated[
 
 
 def send(
-    kind: Annotated[Literal["events", "examples"], typer.Argument(metavar="events|examples")],
+    kind: Annotated[
+        Literal["events", "examples", "labels"], typer.Argument(metavar="events|examples|labels")
+    ],
     file: InputFile,
     dataset: DatasetName = None,
     form: Annotated[
@@ -38,23 +41,35 @@ def send(
     ] = "jsonl",
     model: Annotated[
         str | None,
-        typer.Option(metavar="NAME", callback=check_name, help="For data-capture, which names none."),
+        typer.Option(metavar="NAME", callback=check_name, help="For labels and data-capture that name none."),
     ] = None,
     broker: BrokerAddress = None,
     config: Config = None,
+    id_column: given.IdColumn = None,
+    row_column: given.RowColumn = None,
+    label_column: given.LabelColumn = None,
+    time_column: given.TimeColumn = None,
+    time_format: given.TimeFormat = None,
+    decimal: given.DecimalMark = None,
 ) -> None:
-    """Send each line of a JSONL file to Kafka, unchanged, or a shard's records as examples."""
+    """Send a file to Kafka: JSONL line by line, a shard's records, or labels in CSV, JSONL or Parquet."""
     from inferlog.pipeline.capture.files import send_data_capture
     from inferlog.pipeline.kafka.send import Message, send_all
+    from inferlog.pipeline.labels.send import send_labels
     from inferlog.pipeline.training.example_input import read_examples
 
     settings = load_settings(config, broker=broker)
+    spelling = id_column, row_column, label_column, time_column, time_format, decimal
+    labels = given.label_file(file if kind == "labels" else None, settings, model, *spelling)
+    if labels and form == "jsonl" and not dataset:
+        sent = send_labels(settings, labels)
+        return print(f"Sent {sent:,} labels to {settings.labels.topics[0]}.", *labels.notes())
     if form == "data-capture":
         if kind != "events" or model is None or dataset:
             raise typer.BadParameter("data-capture goes with events and --model", param_hint="--format")
         return send_data_capture(settings, read_lines(file, settings.storage), model)
-    if model is not None:
-        raise typer.BadParameter("only --format data-capture takes one", param_hint="--model")
+    if model is not None and not labels:
+        raise typer.BadParameter("only labels and --format data-capture take one", param_hint="--model")
     topic = settings.of(next(s.name for s in STREAMS.values() if s.messages == kind)).topics[0]
     if kind == "examples":
         values = read_examples(file, settings.storage, dataset, settings.datasets)

@@ -30,7 +30,7 @@ def broker(
         Path | None, typer.Option(help="Where topics are kept; a folder of the user's unless set.")
     ] = None,
 ) -> None:
-    """Run a single-node Apache Kafka on loopback, with both topics, until Ctrl-C."""
+    """Run a single-node Apache Kafka on loopback, with our topics, until Ctrl-C."""
     from platformdirs import user_data_path
 
     from inferlog.pipeline.local.broker import Broker
@@ -52,11 +52,11 @@ def worker(
     drain: Annotated[
         bool, typer.Option("--drain", help="Stop once all that is on the topics is committed.")
     ] = False,
-    agent: Annotated[AgentChoice | None, typer.Option(help="Both unless set.")] = None,
+    agent: Annotated[AgentChoice | None, typer.Option(help="All unless set.")] = None,
     http_port: Annotated[int | None, typer.Option(help="Serve /metrics, /healthz and /readyz here.")] = None,
     log_format: Annotated[Literal["plain", "json"] | None, typer.Option(help="Plain unless set.")] = None,
 ) -> None:
-    """Turn events into logs and examples into shards, exactly once."""
+    """Store events as logs, examples as shards and labels as lines, exactly once."""
     settings = load_settings(
         config, broker=broker, store=store, agent=agent, http_port=http_port, log_format=log_format
     )

@@ -141,12 +141,14 @@ def show(
     as_json: AsJson = False,
     config: Config = None,
 ) -> None:
-    """Print one call: its rows, and the log file that holds them."""
+    """Print one call: its rows, its labels, and the log file that holds them."""
     times = time_range(since, until)
     with opened_tables(store, config) as tables:
+        from inferlog.pipeline.labels.stored import labels_of
         from inferlog.pipeline.tables import show
 
         shown = show.find_call(tables, call_id, tables.models(model or ()), times, not no_sync)
+        shown.labels = labels_of(tables.catalog, {row["model"] for row in shown.rows}, call_id)
     if not shown.rows:
         raise DataError("no call has this id; it may have been sampled out, or not be committed yet")
     print(show.as_json(shown) if as_json else "\n".join(show.described(shown)))

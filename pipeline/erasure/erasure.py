@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import msgspec
 
 from inferlog.pipeline.catalog.rewrites import Content, Replacement, Rewrite
+from inferlog.pipeline.erasure.labels import Labels
 from inferlog.pipeline.erasure.letters import DeadLetters
 from inferlog.pipeline.erasure.logs import Logs
 from inferlog.pipeline.erasure.place import Place, Search
@@ -26,7 +27,7 @@ from inferlog.schemas.limits import MAX_TIME_MS
 
 # Searched after the logs and the tables, which tell whose calls match. Dead letters come twice, since the
 # halves of a call can lie in two files.
-PLACES: tuple[type[Place], ...] = (DeadLetters, DeadLetters, Shards, SnapshotShards, Provenances)
+PLACES: tuple[type[Place], ...] = (DeadLetters, DeadLetters, Labels, Shards, SnapshotShards, Provenances)
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from inferlog.pipeline.erasure.place import Cleaned, Search, blocks_of, packed
+from inferlog.pipeline.erasure.place import Cleaned, Search, lines_in, packed
 from inferlog.pipeline.erasure.target import opened, values_at
 from inferlog.pipeline.store.compression import decompressed
 from inferlog.pipeline.store.layout import file_origin
@@ -33,13 +33,13 @@ class DeadLetters:
         return file_origin(file.path) is not None
 
     def count(self, file: File, data: bytes) -> int | None:
-        for line in _lines(file, data):
+        for line in lines_in(file, data):
             if (key := _pair_key(letter := _decode(line))) and self._holds(letter):
                 self._search.pairs.add(key)
-        return sum(map(self._goes, _lines(file, data))) or None
+        return sum(map(self._goes, lines_in(file, data))) or None
 
     def clean(self, file: File, data: bytes) -> Cleaned:
-        return packed(file, itertools.filterfalse(self._goes, _lines(file, data)))
+        return packed(file, itertools.filterfalse(self._goes, lines_in(file, data)))
 
     def _goes(self, line: bytes) -> bool:
         letter = _decode(line)
@@ -71,10 +71,6 @@ class DeadLetters:
             (value for one in _objects(node) for value in values_at(one, target.path)) if target.path else ()
         )
         return target.is_mentioned(body) or any(map(target.is_value, found))
-
-
-def _lines(file: File, data: bytes) -> Iterator[bytes]:
-    return itertools.chain.from_iterable(map(io.BytesIO, blocks_of(file, data)))
 
 
 def _pair_key(letter: DeadLetter) -> bytes | None:

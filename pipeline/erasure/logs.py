@@ -40,7 +40,10 @@ class Logs:
                 if every or not (at and search.field_seen) or target.may_be_in(line):
                     rows = reader.rows(decode_line(line), number, note)
                     found = [row for row in rows if self._matches(row)]
-                    search.calls.update((file.name, str(row["id"]), row["row"]) for row in found)
+                    for row in found:
+                        search.add_call(file.name, row)
+                    if rows and not found and str(rows[0]["id"]) in target.texts:
+                        search.namesakes.add((file.name, str(rows[0]["id"])))
                     search.mentions += not found and target.is_mentioned(line)
                     count += len(found)
                 number += 1

@@ -1,9 +1,10 @@
 """A place is one kind of file that can hold a person's data. A new kind is a class and a line in PLACES."""
 
 import io
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from inferlog.pipeline.catalog.rewrites import Content
 from inferlog.pipeline.erasure.target import Target
@@ -19,12 +20,20 @@ class Search:
     models: list[str]  # all, if empty
     known_outputs: dict[str, set[str]] = field(default_factory=dict)  # by model
     calls: set[tuple[str, str, int]] = field(default_factory=set)  # the model, id and row of each match
+    batch_sizes: dict[tuple[str, str], int] = field(default_factory=dict)  # of those calls, by model and id
+    namesakes: set[tuple[str, str]] = field(
+        default_factory=set
+    )  # other calls, whose id happens to be a value
     # By the old SHA-256 of each file that has a match; its new content once that is staged.
     changed: dict[str, Content | None] = field(default_factory=dict)
     pairs: set[bytes] = field(default_factory=set)  # the keys of matching halves among the dead letters
     field_seen: bool = False
     looks_hashed: bool = False
     mentions: int = 0  # log lines that stay, and have a value in another field
+
+    def add_call(self, model: str, row: Mapping[str, Any]) -> None:
+        self.calls.add((model, str(row["id"]), row["row"]))
+        self.batch_sizes[model, str(row["id"])] = row.get("batch_size") or 1
 
     def covers(self, model: str) -> bool:
         """A file that no commit names has no known model."""
@@ -62,6 +71,10 @@ def blocks_of(file: File, data: bytes) -> Iterator[bytes]:
     with decompressed(io.BytesIO(data), file.path) as content:
         while block := content.read(2**20):
             yield block + content.readline()
+
+
+def lines_in(file: File, data: bytes) -> Iterator[bytes]:
+    return itertools.chain.from_iterable(map(io.BytesIO, blocks_of(file, data)))
 
 
 def packed(file: File, lines: Iterable[bytes]) -> Cleaned:

@@ -24,5 +24,5 @@ def lone_matches(
     for row in tables.fetch(f"{rows} AND ({hints})", needles):
         if target.matches(as_logged(row, table.schema)):
             found[row["file"]].append((row["line"], row["row"]))
-            search.calls.add((table.model, row["id"], row["row"]))
+            search.add_call(table.model, row)
     return dict(found)

@@ -42,7 +42,7 @@ def _java() -> str:
 
 
 class Broker:
-    """Starts with both topics, and keeps its data across restarts."""
+    """Starts with each stream's topic, and keeps its data across restarts."""
 
     def __init__(
         self, data: Path, port: int, partitions: int = 4, properties: Mapping[str, str] | None = None

@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any
 
 import msgspec
 
 from inferlog.pipeline.tables.rows import as_logged
 from inferlog.pipeline.tables.tables import Tables
+from inferlog.schemas.files.log_line import EPOCH
 from inferlog.schemas.files.snapshot import iso_time
+from inferlog.schemas.messages.label import StoredLabel
 
 _OF_A_ROW = ("row", "request", "outputs", "line")
 
@@ -17,6 +20,7 @@ class Shown(msgspec.Struct):
     id: str
     rows: list[dict[str, Any]]  # as they were logged, each with its file and line
     files: list[str]  # URLs
+    labels: list[StoredLabel] = []  # oldest first
 
 
 def find_call(tables: Tables, call_id: str, models: list[str], times: range, sync: bool) -> Shown:
@@ -44,6 +48,11 @@ def described(shown: Shown) -> Iterator[str]:
         last = call
         yield f"row {row['row']}, in line {row['line'] + 1} of the file"
         yield from (f"  {key:<15}{as_json(row.get(key, {}))}" for key in ("request", "outputs"))
+    yield from [""] if shown.labels else []
+    for label in shown.labels:
+        whose = "label" if label.row is None else f"label of row {label.row}"
+        time = iso_time(EPOCH + timedelta(milliseconds=label.time_ms or 0))
+        yield f"{whose:<16} {as_json(label.label)} at {time}"
 
 
 def as_json(value: Any) -> str:

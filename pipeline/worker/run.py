@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack
 from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.catalog.generations import TopicGone, claim_topic
 from inferlog.pipeline.errors import SetupError, Stop
+from inferlog.pipeline.kafka.access import why_unreadable
 from inferlog.pipeline.kafka.loop import report_stray_error
 from inferlog.pipeline.notices.receivers import open_receiver
 from inferlog.pipeline.observe.progress import progress
@@ -99,6 +100,11 @@ class Worker:
         for topic in settings.generations.keys() - read:
             log.warning("[generations] names %s, which no agent reads", topic)
         for name, own in settings.agents.items():
+            can_do_without = STREAMS[name].is_optional and settings.agent != name
+            if can_do_without and (cause := await why_unreadable(settings, name)):
+                level = logging.WARNING if own.model_fields_set else logging.INFO
+                log.log(level, "running without the %s agent until the next start: %s", name, cause)
+                continue
             app, sinks = workshop.app(STREAMS[name], self._fail)
             self._apps[app] = sinks
             await app.start()

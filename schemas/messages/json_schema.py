@@ -10,6 +10,7 @@ import msgspec
 from inferlog.schemas.messages.envelope import Envelope
 from inferlog.schemas.messages.event import INTEGER_FIELDS, INTEGER_TEXT, Event
 from inferlog.schemas.messages.example import Example
+from inferlog.schemas.messages.label import Label
 
 _Object, _List = dict[str, Any], list[Any]
 _Digits = Annotated[str, msgspec.Meta(pattern=f"^{INTEGER_TEXT}$")]
@@ -56,6 +57,7 @@ def write_schemas(folder: Path) -> None:
     for name, kind in (
         ("inference-event", _SpelledOut),
         ("training-example", Example),
+        ("label", Label),
         ("envelope", Envelope),
     ):
         schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **msgspec.json.schema(kind)}

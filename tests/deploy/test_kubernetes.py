@@ -29,7 +29,7 @@ def test_the_schema_check_finds_a_misspelled_field(objects):
         kubernetes_validate.validate(budget, KUBERNETES, strict=True)
 
 
-@pytest.mark.parametrize("agent", ["logs", "training"])
+@pytest.mark.parametrize("agent", ["logs", "training", "labels"])
 def test_a_pod_fits_the_settings_that_it_is_given(objects, agent, tmp_path, monkeypatch):
     name = f"inferlog-{agent}"
     template = objects["Deployment", name]["spec"]["template"]

@@ -121,6 +121,7 @@ class Rig:
         self._replicas = replicas
         name = uuid.uuid4().hex[:8]
         self.events, self.examples = f"events-{name}", f"examples-{name}"
+        self.labels = f"labels-{name}"  # made only by the tests that need it
         self.store, self.fs = str(folder / "store"), fsspec.filesystem("file")
         self.workers = []
         self.settings = {
@@ -129,6 +130,7 @@ class Rig:
             "kafka": {"session_timeout": 6},
             "logs": {"topics": [self.events]},
             "training": {"topics": [self.examples]},
+            "labels": {"topics": [self.labels]},
         }
 
     def __enter__(self):

@@ -7,6 +7,8 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 
 from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.kafka import loop
+from inferlog.pipeline.kafka.access import why_unreadable
 from inferlog.pipeline.kafka.connection import client_options
 from inferlog.pipeline.kafka.offsets import read_offset_ranges
 from inferlog.pipeline.kafka.send import Message, send_all
@@ -39,6 +41,8 @@ def documented_rights(rig, who):
     names = {
         "inference-events": rig.events,
         "training-examples": rig.examples,
+        "inference-labels": rig.labels,
+        "inferlog-labels": rig.settings["group"] + "-labels",
         "inferlog-logs": rig.settings["group"] + "-logs",
         "inferlog-training": rig.settings["group"] + "-training",
         "notices.topic": rig.events + "-notices",
@@ -151,6 +155,23 @@ def test_a_worker_names_each_right_that_it_lacks(rig, secure_broker):
     secure_broker.allow("nobody", [("Read", "topic", rig.events)])
     assert f"the group {group} is not open to this user" in rig.drain("--agent", "logs", status=2).stderr
     assert rig.paths("logs") == []
+
+
+def test_a_worker_runs_on_while_it_lacks_a_right_for_labels(rig, secure_broker):
+    rig.create_topic(rig.labels)
+    group = rig.settings["group"] + "-labels"
+
+    def cause():
+        log_in(rig, secure_broker, "plain", "nobody")
+        return loop.run(why_unreadable(Settings(**rig.settings), "labels"))
+
+    assert "is not open to this user" in cause()
+    secure_broker.allow("nobody", [("Describe", "topic", rig.labels)])
+    assert cause() == f"the group {group} is not open to this user"
+    secure_broker.allow("nobody", [("Read", "group", group)])
+    assert cause() == f"this user may not read {rig.labels}"
+    secure_broker.allow("nobody", [("Read", "topic", rig.labels)])
+    assert cause() is None
 
 
 def test_a_worker_with_a_client_certificate(rig, secure_broker):

@@ -1,0 +1,114 @@
+"""The evaluate command."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import msgspec
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from inferlog.pipeline.cli import label_options as given
+from inferlog.pipeline.cli.options import AsJson, Config, Since, StoreUrl, Until, time_range
+from inferlog.pipeline.cli.tables import NoSync, opened_tables
+from inferlog.pipeline.observe.progress import console
+from inferlog.pipeline.settings import load_settings
+
+if TYPE_CHECKING:
+    from inferlog.pipeline.labels.rule import Rule
+
+
+def evaluate(
+    store: StoreUrl,
+    model: Annotated[str, typer.Argument(metavar="MODEL")],
+    output: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The output to judge, if the model has several.")
+    ] = None,
+    by: Annotated[
+        str | None, typer.Option(metavar="COLUMNS", help="Such as model_version,date or request.plan.")
+    ] = None,
+    task: Annotated[
+        Literal["classes", "scores", "numbers"] | None,
+        typer.Option(help="What the output is; told from the values unless set."),
+    ] = None,
+    positive: Annotated[
+        str | None, typer.Option(metavar="CLASS", help="The class that a score, precision and recall are of.")
+    ] = None,
+    threshold: Annotated[
+        float | None, typer.Option(help="The lowest score that means the positive class; 0.5 unless set.")
+    ] = None,
+    classes: Annotated[
+        str | None, typer.Option(metavar="A,B,C", help="In the order of a list of scores; 0,1,2… unless set.")
+    ] = None,
+    labels: given.LabelsFile = None,
+    join_on: given.JoinOn = None,
+    label_field: given.LabelField = None,
+    since: Since = None,
+    until: Until = None,
+    as_json: AsJson = False,
+    no_sync: NoSync = False,
+    config: Config = None,
+    id_column: given.IdColumn = None,
+    row_column: given.RowColumn = None,
+    label_column: given.LabelColumn = None,
+    time_column: given.TimeColumn = None,
+    time_format: given.TimeFormat = None,
+    decimal: given.DecimalMark = None,
+) -> None:
+    """Compare a model's predictions with its labels. Times are those of the calls."""
+    settings, times = load_settings(config), time_range(since, until)
+    spelling = id_column, row_column, label_column, time_column, time_format, decimal
+    file = given.label_file(labels, settings, model, *spelling)
+    with opened_tables(store, config) as tables:
+        from inferlog.pipeline.labels.join import AMBIGUOUS, Choice, join, workspace
+        from inferlog.pipeline.labels.metrics import group_keys, measure
+        from inferlog.pipeline.labels.rule import Reading, find_rule
+
+        choice = Choice(times, file, join_on, label_field, models=settings.models)
+        reading = Reading(output, task, positive, threshold, tuple(given.listed(classes)))
+        with workspace(tables) as scratch:
+            joined = join(tables, scratch, model, choice, console.print, not no_sync)
+            keys = group_keys(joined, given.listed(by))
+            rule = find_rule(tables, joined, reading)
+            groups, unanswered = measure(tables, joined, rule, keys)
+    if as_json:
+        read_as = {"task": rule.task, "positive": rule.positive, "threshold": rule.threshold}
+        counts = asdict(joined.counts) | {"no_prediction": unanswered}
+        result = {"model": model, "output": str(rule.output), **read_as, **counts, "groups": groups}
+        print(msgspec.json.encode(result).decode())
+        return
+    print(_how_read(rule), end="\n\n")
+    Console(width=10_000).print(_table(groups, list(keys)))
+    print("", *joined.counts.sentences(), sep="\n")
+    if unanswered:
+        print(f"{unanswered:,} of the matched rows have no usable {rule.output}, and are in no figure.")
+    if joined.counts.ambiguous:
+        print(AMBIGUOUS)
+
+
+def _how_read(rule: "Rule") -> str:
+    text = f"{rule.output}, read as {rule.task}"
+    if rule.threshold is not None:
+        return f"{text}: {rule.threshold:g} or more means {rule.positive!r}."
+    if rule.task == "numbers":
+        return f"{text}."
+    which = "means over the classes" if rule.positive is None else f"those of {rule.positive!r}"
+    return f"{text}. Precision and recall are {which}."
+
+
+def _table(groups: list[dict[str, Any]], keys: list[str]) -> Table:
+    def cell(name: str, value: Any) -> Text:
+        if value is None:
+            return Text("-")
+        if name in keys:
+            return Text(text if (text := str(value)).isprintable() else ascii(text))
+        return Text(f"{value:,}" if name == "rows" else f"{value:,.4f}" if value >= 0.001 else f"{value:.3g}")
+
+    names = list(groups[0]) if groups else []
+    columns = (Column(Text(name), justify="left" if name in keys else "right") for name in names)
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for group in groups:
+        table.add_row(*(cell(name, group[name]) for name in names))
+    return table

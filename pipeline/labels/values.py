@@ -1,0 +1,27 @@
+"""One spelling for each value, so that true, 1, 1.0 and "1" are one class. fields.py has it as SQL."""
+
+import math
+import re
+from typing import Any
+
+# JSON's, so that "007" is text.
+NUMBER = r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?"
+_is_number = re.compile(NUMBER).fullmatch
+_is_whole = re.compile("-?[1-9][0-9]*").fullmatch
+
+
+def number_of(value: Any) -> float | None:
+    if isinstance(value, str) and not _is_number(value):
+        return {"true": 1.0, "false": 0.0}.get(value.lower())
+    if not isinstance(value, str | int | float):
+        return None
+    number = float(value if isinstance(value, bool | float) else str(value))  # a long integer would raise
+    return number if math.isfinite(number) else None
+
+
+def class_of(value: Any) -> str | None:
+    if type(value) is int or (isinstance(value, str) and _is_whole(value)):
+        return str(value)
+    if (number := number_of(value)) is None:
+        return value if isinstance(value, str) else None
+    return str(int(number)) if number.is_integer() and abs(number) < 1e18 else repr(number)

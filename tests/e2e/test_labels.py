@@ -1,0 +1,44 @@
+"""From calls and late labels on Kafka to accuracy."""
+
+import json
+
+import httpx
+
+from inferlog_client import Client
+from tests.e2e.doors import door
+from tests.e2e.harness import event
+
+
+def test_labels_come_in_three_ways_and_are_stored_once(rig):
+    rig.create_topic(rig.labels)
+    rig.send(rig.events, [event(n, outputs={"y": n % 2}) for n in range(6)])
+    (file := rig.folder / "labels.csv").write_text(
+        "\ufeffID;Label\r\ne0;1\r\ne1;TRUE\r\ne2;1\r\nstranger;0\r\n"
+    )
+    assert "Sent 4 labels" in rig.cli("send", "labels", file, "--model", "ctr").stdout
+    with Client(rig.address, labels_topic=rig.labels) as client:
+        client.log_label("ctr", "e0", False)
+    with door(rig, "collect") as collector:
+        labels = [{"model": "ctr", "id": "e3", "label": 1}, {"model": "ctr", "id": "e4"}]
+        refused = httpx.post(f"{collector.url}/labels", json=labels)
+        assert refused.status_code == 400 and "label 2" in refused.text
+        assert httpx.post(f"{collector.url}/labels", json=labels[0]).status_code == 200
+    rig.send(rig.labels, [b"{}"])
+    rig.drain()
+    rig.drain("--agent", "labels")
+
+    assert len(rig.lines("labels/ctr")) == 6
+    assert [letter["reason"] for letter in rig.dead_letters()] == ["bad_label"]
+    assert rig.cli("verify", rig.store, "--deep")
+    counts = json.loads(rig.cli("status", rig.store, "--json").stdout)["labels"]
+    assert [(one["name"], one["read"]) for one in counts] == [("", 1), ("ctr", 6)]
+    result = json.loads(rig.cli("evaluate", rig.store, "ctr", "--json").stdout)
+    assert (result["matched"], result["unlabelled"], result["unknown_ids"]) == (4, 2, 1)
+    assert result["groups"][0]["accuracy"] == 0.75
+
+
+def test_a_worker_runs_on_without_the_topic_unless_that_is_its_only_job(rig):
+    rig.send(rig.events, [event(1)])
+    assert f"without the labels agent until the next start: the topic {rig.labels}" in rig.drain().stderr
+    assert rig.numbers() == [1]
+    assert "does not exist" in rig.drain("--agent", "labels", status=2).stderr
