@@ -20,7 +20,7 @@ class Line:
     headers: Sequence[tuple[str, bytes | None]] = ()
 
 
-class _StreamSink:
+class StreamSink:
     topic, partition = "file", 0
 
     def __init__(self, output: BinaryIO, on_reject: Callable[[str], None]) -> None:
@@ -45,7 +45,7 @@ def run_offline(
     agent: Agent, lines: Iterable[tuple[int, bytes]], output: BinaryIO, on_reject: Callable[[str], None]
 ) -> int:
     """Returns the number of rejects. Line by line, so that the output keeps the input's order."""
-    sink = _StreamSink(output, on_reject)
+    sink = StreamSink(output, on_reject)
     for number, line in lines:
         agent.process([Line(number, time.time_ns() // 1_000_000, line)], sink)
     return sink.rejected
