@@ -91,8 +91,10 @@ BODIES: dict[str, Callable[[], bytes]] = {
     "wide instances": lambda: b'{"instances":%b}' % _list(_list(b"0.123456789", 31), MAX_ROWS),
     "tensors": lambda: b'{"inputs":%b,"outputs":%b}' % ((_tensor(MAX_ROWS, 15),) * 2),
     "one tensor": lambda: b'{"inputs":%b}' % _tensor(1, _VALUES),
-    "a frame": lambda: b'{"columns":%b,"data":%b}'
-    % (b"[%b]" % b",".join(b'"%d"' % n for n in range(31)), _list(_list(b"1", 31), MAX_ROWS)),
+    "a frame": lambda: (
+        b'{"columns":%b,"data":%b}'
+        % (b"[%b]" % b",".join(b'"%d"' % n for n in range(31)), _list(_list(b"1", 31), MAX_ROWS))
+    ),
     "CSV": lambda: b"q,a,b,c\n" + b"1,2,x,4\n" * (MAX_CELLS // 4 - 9),
     "a stream": lambda: b'data: {"choices":[{"delta":{"content":"a"}}]}\n\n' * 65_000,
     "lines": lambda: b'{"q":1}\n' * (_PARTS // 2),
@@ -137,7 +139,7 @@ def _measure(place: str, value: bytes, settings: dict[str, Any]) -> tuple[float,
 
 def main(only: Annotated[str, typer.Option(help="Text that a case's name must have.")] = "") -> None:
     """Exits with 1 if a record takes a second, or more memory than a worker has beside its budget."""
-    print("| record | bytes | kept | worst CPU s | under | worst MiB |\n| --- | ---: | ---: | ---: | --- | ---: |")
+    print("| record | bytes | kept | worst CPU s | under | worst MiB |", "| --- " * 6 + "|", sep="\n")
     missed = False
     for place, name in _cases():
         if only not in f"{place}: {name}":
@@ -149,7 +151,10 @@ def main(only: Annotated[str, typer.Option(help="Text that a case's name must ha
         slowest = max(taken, key=lambda label: taken[label][0])
         seconds, mib = taken[slowest][0], max(mib for _, mib, _ in taken.values())
         kept = f"{sum(kept for *_, kept in taken.values())} of {len(taken)}"
-        print(f"| {place}: {name} | {len(value):,} | {kept} | {seconds:.2f} | {slowest} | {mib:.0f} |", flush=True)
+        print(
+            f"| {place}: {name} | {len(value):,} | {kept} | {seconds:.2f} | {slowest} | {mib:.0f} |",
+            flush=True,
+        )
         missed |= seconds >= MAX_SECONDS or mib > MAX_MIB
     raise typer.Exit(missed)
 

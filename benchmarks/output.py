@@ -12,7 +12,7 @@ import orjson
 from fsspec import AbstractFileSystem
 from isal import igzip
 
-from benchmarks.contenders.lines import line_of
+from benchmarks.contenders.lines import envelope_of, line_of
 from benchmarks.topics import Pool
 from benchmarks.usage import Failed
 from inferlog.schemas.files.record_pb2 import Record
@@ -21,7 +21,9 @@ from inferlog.schemas.files.recordio import read_frames
 _SAMPLE = 500
 
 
-def check_output(files: AbstractFileSystem, folder: str, pool: Pool, expected: int) -> int:
+def check_output(
+    files: AbstractFileSystem, folder: str, pool: Pool, expected: int, in_envelope: bool = False
+) -> int:
     """The bytes in the data files."""
     logs = pool.workload.agent == "logs"
     sizes = {
@@ -40,7 +42,7 @@ def check_output(files: AbstractFileSystem, folder: str, pool: Pool, expected: i
     if (count := sum(count for count, _ in found)) != expected:
         raise Failed(f"the files hold {count} records, not {expected}")
     for path, (_, records) in zip(sizes, found, strict=True):
-        if not _wanted(pool).issuperset(records):
+        if not _wanted(pool, in_envelope).issuperset(records):
             raise Failed(f"{path} holds a record that matches no message")
     return int(sum(sizes.values()))
 
@@ -64,8 +66,10 @@ def _read_shard(file: Any, sample: int) -> tuple[int, list[Hashable]]:
 
 
 @functools.lru_cache(maxsize=2)
-def _wanted(pool: Pool) -> set[Hashable]:
+def _wanted(pool: Pool, in_envelope: bool) -> set[Hashable]:
     messages = map(orjson.loads, pool.messages)
+    if in_envelope:
+        return {_line_value(envelope_of(event)) for event in messages}
     if pool.workload.agent == "logs":
         return {_line_value(line_of(event, pool.workload.sample_pct)) for event in messages}
     return set(map(_example_value, messages))

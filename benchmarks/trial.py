@@ -42,7 +42,9 @@ def run_once(
             usage = measure(
                 contender.commands(job_for(topic, store), workload, folder, endpoint), folder, meanwhile
             )
-            size = check_output(files, store, topic.pool, topic.kept) if contender.writes else 0
+            size = 0
+            if contender.writes:
+                size = check_output(files, store, topic.pool, topic.kept, contender.in_envelope)
         except Failed as error:
             raise Failed(f"{contender.title} on {workload.name}: {error}") from None
     balance = min(usage.cpu_seconds) / max(usage.cpu_seconds)

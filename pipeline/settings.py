@@ -26,6 +26,7 @@ from inferlog.pipeline.kafka_settings import KafkaSettings
 from inferlog.pipeline.store.layout import DEFAULT_LOG_FOLDER, Source, check_log_folder
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.streams import LABELS, LOGS, STREAMS, TRAINING, AgentChoice
+from inferlog.pipeline.variables import check_variables, with_names_as_spelled
 
 
 def _topic_name(name: str) -> str:
@@ -110,7 +111,7 @@ class Settings(Section):
     models: dict[str, ModelSettings] = {}
     datasets: dict[str, DatasetSettings] = {}
 
-    @field_validator("models", "datasets", mode="before")
+    @field_validator("datasets", mode="before")
     @classmethod
     def _over_defaults(cls, tables: Any) -> Any:
         if not isinstance(tables, dict) or not isinstance(defaults := tables.get("*"), dict):
@@ -165,7 +166,8 @@ class _Environment(BaseSettings, Settings):
 def load_settings(config: Path | None = None, **flags: Any) -> Settings:
     try:
         values = tomllib.loads(_read_text(config)) if config else {}
-        values = _merge(values, EnvSettingsSource(_Environment)())
+        check_variables(Settings.model_fields)
+        values = _merge(values, with_names_as_spelled(EnvSettingsSource(_Environment)(), values))
         return Settings.model_validate(
             values | {key: flag for key, flag in flags.items() if flag is not None}
         )

@@ -2,16 +2,25 @@
 
 import functools
 from datetime import UTC, datetime
+from typing import Any
 
-from inferlog.agents.logs.exchange import Exchange
+import msgspec
+
+from inferlog.agents.logs.exchange import Context, Exchange
 from inferlog.agents.logs.spread import check_size, single_outputs, spread
-from inferlog.schemas.bodies.body import encode
+from inferlog.schemas.bodies.body import Absent, Members, encode
 from inferlog.schemas.bodies.forms import REQUEST_MARKS, RESPONSE_MARKS
 from inferlog.schemas.json_text import on_one_line
 from inferlog.schemas.messages.envelope import Envelope
 from inferlog.schemas.messages.event import Event
 
 _MILLISECONDS = [f"{ms:03d}Z" for ms in range(1000)]
+
+
+# Builds nothing, and fails unless the request is an object that is one row as it stands.
+_check_usual = msgspec.json.Decoder(
+    msgspec.defstruct("Usual", [(key, Absent, None) for key in REQUEST_MARKS], gc=False)
+).decode
 
 
 @functools.lru_cache(maxsize=4096)
@@ -23,33 +32,17 @@ def envelope_lines(
     event: Event, exchange: Exchange, call_id: str, time_ms: int, rate: float, rows_from: str | None
 ) -> list[bytes]:
     request, outputs = exchange.request, exchange.outputs
-    line = Envelope(
-        id=call_id,
-        row=0,
-        time=_second_text(time_ms // 1000) + _MILLISECONDS[time_ms % 1000],
-        model=event.model,
-        dict_hash=event.dict_hash,
-        request=None,
-        outputs=None,
-    )
-    if event.model_version is not None:
-        line.model_version = str(event.model_version)
-    if event.eval_duration_us is not None:
-        line.eval_duration_us = int(event.eval_duration_us)
-    if rate < 100:
-        line.sample_pct = rate
-    if exchange.context:
-        for name, value in exchange.context.members().items():
-            setattr(line, name, value)
-    # The usual event has no form to look into. A test holds this to what `spread` would find.
-    if (
+    line = _line(event, exchange.context, call_id, time_ms, rate, request.members, None)
+    if (  # as `spread` would find
         event.batch_size is None
         and not (rows_from or exchange.is_captured or request.is_list or outputs.is_list)
-        and request.members.keys().isdisjoint(REQUEST_MARKS)
-        and outputs.members.keys().isdisjoint(RESPONSE_MARKS)
+        and REQUEST_MARKS.isdisjoint(request.members)
+        and RESPONSE_MARKS.isdisjoint(outputs.members)
+        and (row := single_outputs(outputs.members)) is not None
     ):
-        line.request, line.outputs = request.members, single_outputs(outputs)
+        line.outputs = row
         return [on_one_line(encode(line)) + b"\n"]
+    line.request = None
     asked, answered = spread(exchange, event.batch_size, rows_from)
     if asked.count > 1 or event.batch_size == 1:
         line.batch_size = asked.count
@@ -59,3 +52,44 @@ def envelope_lines(
     for line.row, (line.request, line.outputs) in enumerate(zip(asked.each(), answered.each(), strict=True)):
         lines.append(on_one_line(encode(line)) + b"\n")
     return lines
+
+
+def usual_line(event: Event, outputs: Members, context: Context | None, time_ms: int, rate: float) -> bytes:
+    """The fast path, for a single call with no form to look into. Empty for any other.
+
+    A property test holds it to `envelope_lines`.
+    """
+    if event.batch_size is not None or event.id is None or not RESPONSE_MARKS.isdisjoint(outputs):
+        return b""
+    try:
+        _check_usual(event.request)
+    except msgspec.DecodeError:
+        return b""
+    if (row := single_outputs(outputs)) is None:
+        return b""
+    text = encode(_line(event, context, str(event.id), time_ms, rate, event.request, row))
+    return (on_one_line(text) if 10 in text or 13 in text else text) + b"\n"
+
+
+def _line(
+    event: Event, context: Context | None, call_id: str, time_ms: int, rate: float, request: Any, outputs: Any
+) -> Envelope:
+    line = Envelope(
+        id=call_id,
+        row=0,
+        time=_second_text(time_ms // 1000) + _MILLISECONDS[time_ms % 1000],
+        model=event.model,
+        dict_hash=event.dict_hash,
+        request=request,
+        outputs=outputs,
+    )
+    if event.model_version is not None:
+        line.model_version = str(event.model_version)
+    if event.eval_duration_us is not None:
+        line.eval_duration_us = int(event.eval_duration_us)
+    if rate < 100:
+        line.sample_pct = rate
+    if context:
+        for name, value in context.members().items():
+            setattr(line, name, value)
+    return line

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from inferlog.agents.contract import SLICE_BYTES, KafkaRecord, Route, Run, Sink, explain, slice_deadline
 from inferlog.agents.logs.calls import call_event, call_exchange
+from inferlog.agents.logs.envelope import usual_line
 from inferlog.agents.logs.exchange import event_context, event_exchange
 from inferlog.agents.logs.fast_line import LineWriters
 from inferlog.agents.logs.models import Models
@@ -95,16 +96,18 @@ class EventShaper:
                 else:
                     time_ms = int(event.time_ms)
                 extra_rows, outputs = 0, event.outputs
-                if (
-                    shaper.allows_fast_path
-                    and unchecked
-                    and type(outputs) is dict
-                    and (form := forms[tuple(outputs)])
-                    and (fast := form.line(event, outputs, time_ms, rate))
-                ):
-                    line, own = fast
-                    roles: Sequence[str] = (own,) if own else ()
-                else:
+                line = b""
+                roles: Sequence[str] = ()
+                if unchecked and type(outputs) is dict:  # which also means that the event is short
+                    if shaper.has_fast_envelope:
+                        line = usual_line(event, outputs, context, time_ms, rate)
+                    elif (
+                        shaper.has_fast_mly
+                        and (form := forms[tuple(outputs)])
+                        and (fast := form.line(event, outputs, time_ms, rate))
+                    ):
+                        line, roles = fast
+                if not line:
                     exchange = exchange or event_exchange(event, context, shaper.in_envelope)
                     (lines, roles), matches = shaper.lines(event, exchange, time_ms, rate, record, sink)
                     line, extra_rows = b"".join(lines), len(lines) - 1

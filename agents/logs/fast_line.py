@@ -6,6 +6,7 @@ version.
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -15,7 +16,7 @@ from inferlog.agents.logs.line import MILLISECONDS, OUR_KEYS, second_text, shape
 from inferlog.agents.logs.outputs import to_rows
 from inferlog.agents.logs.request import request_text
 from inferlog.agents.logs.spelled import LONG, spelled
-from inferlog.schemas.bodies.body import encode
+from inferlog.schemas.bodies.body import Absent, encode
 from inferlog.schemas.bodies.shapes import array_text
 from inferlog.schemas.files.line_notes import OUTPUT, ROLES
 from inferlog.schemas.messages.event import Event, Scalar
@@ -33,10 +34,6 @@ class _Unusual(Exception):
     """The event is left to the plain version."""
 
 
-class _Absent:
-    """A type that no JSON value has."""
-
-
 class LineWriter:
     """Writes the lines of events that have these outputs, in this order."""
 
@@ -48,7 +45,7 @@ class LineWriter:
         # Decoding a request as this notes the two keys that it may have, and fails on any other of ours.
         clashes = {field: key for field, key in keys.items() if key not in ("timestamp", "batch_size")}
         theirs: list[Any] = [("timestamp", Raw, None), ("batch_size", Raw, None)]
-        theirs += [(field, _Absent, None) for field in clashes]
+        theirs += [(field, Absent, None) for field in clashes]
         self._find_keys: Any = msgspec.json.Decoder(
             msgspec.defstruct("Theirs", theirs, rename=clashes, gc=False)
         ).decode
@@ -59,7 +56,7 @@ class LineWriter:
 
     def line(
         self, event: Event, outputs: dict[str, Raw], time_ms: int, rate: float
-    ) -> tuple[bytes, str] | None:
+    ) -> tuple[bytes, Sequence[str]] | None:
         """The line, and its roles where a reader needs them."""
         request = bytes(event.request)
         if request[:2] != b'{"' or 10 in request or 13 in request:
@@ -90,12 +87,11 @@ class LineWriter:
         tail = encode(self._ours(*ours))
         if tail == b"{}":
             return None
-        roles = ""
-        if found.timestamp:
-            for role, one in zip(self._roles, ours, strict=True):
-                if one is not (UNSET if role == OUTPUT else None):
-                    roles += role
-        return b"".join((request[:-1], b",", tail[1:], b"\n")), roles
+        line = b"".join((request[:-1], b",", tail[1:], b"\n"))
+        if not found.timestamp:
+            return line, ()
+        pairs = zip(self._roles, ours, strict=True)
+        return line, ["".join(role for role, one in pairs if one is not (UNSET if role == OUTPUT else None))]
 
 
 class LineWriters(dict[Names, LineWriter | None]):

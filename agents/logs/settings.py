@@ -55,19 +55,20 @@ class ModelSettings(BaseModel):
         return any(getattr(self, name) for name in RULE_LISTS)
 
 
-def table_of(models: Collection[str], name: str) -> str:
-    """The exact name, else the matching pattern with the most letters, else "*", which may be absent."""
-    if name in models:
-        return name
-    return max(patterns_of(models, name), key=lambda key: len(key.replace("*", "")), default="*")
+def tables_of(models: Collection[str], name: str) -> tuple[str, ...]:
+    """Those that apply to a model, the widest first: patterns by how many letters they have, then its own."""
+    patterns = [key for key in models if "*" in key and key != name and _matches(key, name)]
+    patterns.sort(key=lambda key: len(key.replace("*", "")))
+    return (*patterns, name) if name in models else tuple(patterns)
 
 
-def patterns_of(models: Collection[str], name: str) -> list[str]:
-    """Only `*` is special in a pattern."""
-    return [
-        key for key in models if "*" in key and fnmatchcase(name, key.replace("[", "[[]").replace("?", "[?]"))
-    ]
+def _matches(pattern: str, name: str) -> bool:
+    """Only `*` is special."""
+    return fnmatchcase(name, pattern.replace("[", "[[]").replace("?", "[?]"))
 
 
 def settings_of(models: Mapping[str, ModelSettings], name: str) -> ModelSettings:
-    return models.get(table_of(models, name)) or ModelSettings()
+    """Each setting is that of the narrowest table that has it."""
+    tables = [models[key] for key in tables_of(models, name)]
+    given = {setting: getattr(table, setting) for table in tables for setting in table.model_fields_set}
+    return ModelSettings().model_copy(update=given)

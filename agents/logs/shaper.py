@@ -24,10 +24,11 @@ class Shaper:
         self.redactor = Redactor(settings, hmac_key) if settings.redacts else None
         self._layout, self._rows_from = settings.layout, settings.rows_from
         self._by_row = settings.layout == "rows"
-        # These three are about events.
+        # The rest are about events.
         self.in_envelope = settings.layout == "envelope"
         self.reads_context = self.in_envelope or settings.call_fields
-        self.allows_fast_path = not (self.redactor or self._by_row or self.reads_context)
+        self.has_fast_mly = not (self.redactor or self._by_row or self.reads_context)
+        self.has_fast_envelope = self.in_envelope and not (self.redactor or self._rows_from)
 
     def lines(
         self, event: Event, exchange: Exchange, time_ms: int, rate: float, record: KafkaRecord, sink: Sink
@@ -52,9 +53,8 @@ class Shaper:
         ]
         request = exchange.request
         ours, roles = our_members(event, time_ms, rate, request.members, shaped, exchange.context)
-        return Lines(
-            [join_line(on_one_line(encode(request.text or request.members)), ours)], [roles]
-        ), matches
+        line = join_line(on_one_line(encode(request.text or request.members)), ours)
+        return Lines([line], [roles] if roles else ()), matches
 
     def _call_lines(
         self, event: Event, exchange: Exchange, time_ms: int, rate: float, record: KafkaRecord, sink: Sink

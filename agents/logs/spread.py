@@ -11,7 +11,7 @@ from inferlog.schemas.bodies.body import LIST, OBJECT, Body, Members, Rows, deco
 from inferlog.schemas.bodies.forms import request_rows, response_rows
 from inferlog.schemas.bodies.instances import listed_rows, rows_at
 from inferlog.schemas.bodies.open_inference import is_tensor_list
-from inferlog.schemas.bodies.shapes import Allowance, array_text
+from inferlog.schemas.bodies.shapes import Allowance, array_text, is_packed
 from inferlog.schemas.json_text import PastLimit
 from inferlog.schemas.limits import MAX_ROWS, MAX_ROWS_LAYOUT_BYTES, MAX_TENSORS
 
@@ -57,7 +57,7 @@ def _agreed(exchange: Exchange, batch_size: int | None, rows_from: str | None) -
         dealt = rows if batch_size is None else _dealt(rows)
         if dealt.count == 1 or dealt.columns or dealt.records or results.columns or results.records:
             return dealt, results
-    whole = _whole(outputs, answered) if is_response else Rows(1, single_outputs(outputs))
+    whole = _whole(outputs, answered) if is_response else Rows(1, _only_rows(outputs.members))
     return _whole(request, asked), whole
 
 
@@ -69,14 +69,14 @@ def check_size(count: int, each: int) -> None:
         raise PastLimit(f"the batch's lines are past the limit of {MAX_ROWS_LAYOUT_BYTES} bytes")
 
 
-def single_outputs(outputs: Body) -> Members:
-    """A single call's tensors, each as its one row."""
+def single_outputs(outputs: Members) -> Members | None:
+    """A single call's tensors, each as its one row. None if one is packed."""
     row = {}
-    for name, value in outputs.members.items():
+    for name, value in outputs.items():
         if found := _one_value(value):
             row[name] = Raw(found[1])
-        elif opener(value) == OBJECT:
-            return {name: _only_row(value) for name, value in _unpacked(outputs).items()}
+        elif opener(value) == OBJECT and is_packed(value):
+            return None
         else:
             row[name] = _only_row(value)
     return row
@@ -103,6 +103,10 @@ def _unpacked(outputs: Body) -> Members:
     return members
 
 
+def _only_rows(tensors: Members) -> Members:
+    return {name: _only_row(value) for name, value in tensors.items()}
+
+
 def _only_row(tensor: Raw) -> Raw:
     """A list of objects is no tensor, so it stays a list however short it is."""
     if opener(tensor) != LIST or len(rows := decode_items(tensor)) != 1 or opener(rows[0]) == OBJECT:
@@ -118,7 +122,7 @@ def _row(row: Raw) -> Raw:
 
 def _tensor_rows(tensors: Members, count: int, is_batch: bool, has_rows: bool) -> Rows | None:
     if not (is_batch or has_rows):
-        return Rows(1, {name: _only_row(value) for name, value in tensors.items()})
+        return Rows(1, _only_rows(tensors))
     rows, cells = Rows(count), 0
     for name, value in tensors.items():
         items = decode_items(value) if opener(value) == LIST else []

@@ -27,3 +27,11 @@ def line_of(event: dict[str, Any], sample_pct: float) -> dict[str, Any]:
     if sample_pct < 100:
         line["sample_pct"] = sample_pct
     return line
+
+
+def envelope_of(event: dict[str, Any]) -> dict[str, Any]:
+    """Of a single call."""
+    moment = datetime.fromtimestamp(event["time_ms"] / 1000, UTC)
+    line = {"id": event["id"], "row": 0, "time": moment.isoformat("T", "milliseconds")[:-6] + "Z"}
+    line |= {name: event[name] for name in ("model", "eval_duration_us", "dict_hash", "request")}
+    return line | {"outputs": {name: rows[0][0] for name, rows in event["outputs"].items()}}

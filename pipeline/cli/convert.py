@@ -87,7 +87,9 @@ def shape(file: InputFile, config: Config = None) -> None:
 
     settings = load_settings(config)
     agent = EventShaper(settings.models, settings.read_hmac_key())
-    if run_offline(agent, read_lines(file, settings.storage), sys.stdout.buffer, console.print):
+    rejected = run_offline(agent, read_lines(file, settings.storage), sys.stdout.buffer, console.print)
+    agent.models.warn_of_idle_rules()
+    if rejected:
         raise typer.Exit(1)
 
 

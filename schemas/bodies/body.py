@@ -16,6 +16,10 @@ decode_items = msgspec.json.Decoder(list[Raw]).decode
 decode_value = msgspec.json.Decoder(float_hook=float).decode  # without the hook, 1e999 is an error
 
 
+class Absent:
+    """A type that no JSON value has. A decoder fails at a key of this type."""
+
+
 class Body(msgspec.Struct, gc=False):
     members: Members
     # The object as it was spelled, until a member changes.

@@ -26,6 +26,12 @@ _find_keys = msgspec.json.Decoder(_Keys).decode
 _decode_packed = msgspec.json.Decoder(Packed).decode
 
 
+def is_packed(value: Raw) -> bool:
+    """For an object. Sound or not."""
+    keys = _find_keys(value)
+    return bool(keys.dtype and keys.shape and keys.base64)
+
+
 class Allowance:
     """What the tensors of one body may take together. Also counts the values that became null."""
 
@@ -50,8 +56,7 @@ class Allowance:
 
     def unpacked(self, value: Raw) -> Array | None:
         """None for an object that is no packed tensor."""
-        keys = _find_keys(value)
-        if not (keys.dtype and keys.shape and keys.base64):
+        if not is_packed(value):
             return None
         tensor = _decode_packed(value)
         self.admit(tensor.shape)

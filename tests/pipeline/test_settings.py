@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel
 
+from inferlog.agents.logs.settings import settings_of
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.settings import Settings, load_settings
 
@@ -30,7 +31,8 @@ def test_flags_come_before_variables_and_those_before_the_file(load, monkeypatch
 
 def test_a_model_inherits_the_defaults_table(load):
     settings = load('[models."*"]\nsample_pct = 5\nsample_salt = "s"\n[models.ctr]\nsample_pct = 50')
-    assert (settings.models["ctr"].sample_pct, settings.models["ctr"].sample_salt) == (50, "s")
+    model = settings_of(settings.models, "ctr")
+    assert (model.sample_pct, model.sample_salt) == (50, "s")
 
 
 @pytest.mark.parametrize(
