@@ -1,0 +1,219 @@
+"""The envelope layout: a row has the same members, whichever form its body had."""
+
+import gzip
+import hashlib
+import json
+from random import Random
+
+import brotli
+import pytest
+
+from inferlog.agents.logs import envelope, events
+from inferlog.schemas.messages.call import Captured, Digest
+from tests.agents.logs.running import TIME_MS, event, outcome, packed, pairs, run, shape_call
+from tests.agents.logs.test_fast_line import random_event
+from tests.agents.logs.test_wire import ENVELOPE
+
+PEOPLE = [{"age": 30, "plan": "gold"}, {"age": 41, "plan": "free"}]
+RISKS = [{"risk": 0.5}, {"risk": 0.25}]
+
+
+def lines(value, **settings):
+    sink = outcome(value, layout="envelope", **settings)
+    assert not sink.rejects
+    for line in sink.lines:
+        ENVELOPE.validate(line)
+    return sink.lines
+
+
+def columns(rows):
+    return {name: [row[name] for row in rows] for name in rows[0]}
+
+
+def tensors(rows):
+    return [
+        {"name": name, "shape": [len(rows), 1], "datatype": "BYTES", "data": values}
+        for name, values in columns(rows).items()
+    ]
+
+
+def table(rows, separator=",", end="\n"):
+    return "".join(separator.join(map(str, row)) + end for row in [rows[0], *map(dict.values, rows)]).encode()
+
+
+def split(rows):
+    return {"columns": list(rows[0]), "data": [list(row.values()) for row in rows]}
+
+
+REQUESTS = {
+    "tensors": lambda rows: {"inputs": tensors(rows)},
+    "instances": lambda rows: {"instances": rows},
+    "inputs": lambda rows: {"inputs": rows},
+    "columns": lambda rows: {"inputs": columns(rows)},
+    "split": lambda rows: {"dataframe_split": split(rows)},
+    "bare split": split,
+    "records": lambda rows: {"dataframe_records": rows},
+    "array": lambda rows: rows,
+    "JSON lines": lambda rows: "".join(json.dumps(row) + "\n" for row in rows).encode(),
+    "CSV": table,
+    "CSV from a spreadsheet": lambda rows: b"\xef\xbb\xbf" + table(rows, ";", "\r\n") + b"\r\n",
+    "gzip": lambda rows: gzip.compress(json.dumps(rows).encode()),
+    "brotli": lambda rows: Captured(brotli.compress(json.dumps(rows).encode()), None, "br"),
+}
+RESPONSES = {
+    "tensors": lambda rows: {"outputs": tensors(rows)},
+    "predictions": lambda rows: {"predictions": rows},
+    "columns": lambda rows: {"predictions": columns(rows)},
+    "array": lambda rows: rows,
+    "CSV": lambda rows: Captured(table(rows), "text/csv"),
+}
+
+
+def test_every_member():
+    fields = {"id": "a1", "time_ms": TIME_MS, "model_version": 7, "eval_duration_us": 812.5, "sample_pct": 10}
+    fields |= {"http_status": 200, "route": "/predict", "tags": {"region": "eu", "try": 2}, "batch_size": 2}
+    value = event(request=columns(PEOPLE), outputs=columns(RISKS), **fields)
+    assert outcome(value, layout="envelope").texts[1] == (
+        b'{"id":"a1","row":1,"time":"2026-01-31T23:59:59.999Z","model":"m","model_version":"7","batch_size":2,'
+        b'"eval_duration_us":812,"sample_pct":10.0,"http_status":200,"route":"/predict",'
+        b'"tags":{"region":"eu","try":"2"},"request":{"age":41,"plan":"free"},"outputs":{"risk":0.25}}\n'
+    )
+
+
+def test_a_call_with_no_id_is_known_by_its_place():
+    assert run([event()], first_offset=12, layout="envelope").lines[0]["id"] == "events/3/12"
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("answer", RESPONSES)
+@pytest.mark.parametrize("form", REQUESTS)
+def test_each_form_gives_the_same_rows(form, answer, count):
+    found = shape_call(REQUESTS[form](PEOPLE[:count]), RESPONSES[answer](RISKS[:count]))
+    assert pairs(found) == list(zip(PEOPLE[:count], RISKS, strict=False))
+
+
+@pytest.mark.parametrize("form", ["tensors", "instances", "columns", "split", "array"])
+@pytest.mark.parametrize("outputs", [{"risk": [0.5, 0.25]}, {"risk": packed([[0.5], [0.25]], "float32")}, RISKS])
+def test_an_event_gives_them_too(form, outputs):
+    found = lines(event(id=1, request=REQUESTS[form](PEOPLE), outputs=outputs))
+    assert pairs(found) == list(zip(PEOPLE, RISKS, strict=True))
+
+
+def test_options_are_repeated_in_each_row():
+    found = shape_call({"instances": [1, 2], "params": {"k": 3}}, {"predictions": [7, 8]})
+    assert pairs(found) == [({"instances": n, "params": {"k": 3}}, {"predictions": n + 6}) for n in (1, 2)]
+
+
+def test_rows_that_do_not_agree_stay_whole():
+    request, response = {"instances": PEOPLE}, {"predictions": [1, 2, 3]}
+    assert pairs(shape_call(request, response)) == [(request, response)]
+
+
+def test_rows_from():
+    request, response = {"job": {"people": PEOPLE}, "k": 1}, {"risk": [0.5, 0.25]}
+    assert pairs(shape_call(request, response)) == [(request, response)]
+    found = shape_call(request, response, {"rows_from": "job.people"})
+    assert pairs(found) == [(one | {"k": 1}, risk) for one, risk in zip(PEOPLE, RISKS, strict=True)]
+
+
+def test_csv_gets_types_but_keeps_leading_zeros():
+    [line] = shape_call(b'zip,n,x,ok,note,gap\n01234,7,1.5,True,"a, b",\n', b"1")
+    assert line["request"] == {"zip": "01234", "n": 7, "x": 1.5, "ok": True, "note": "a, b", "gap": None}
+
+
+def test_csv_that_is_said_to_have_no_header():
+    kind = "text/csv; header=absent"
+    found = shape_call(Captured(b"gold,eu\nfree,us\n", kind), Captured(b"yes\nno\n", kind))
+    assert pairs(found) == [
+        ({"input": ["gold", "eu"]}, {"output": "yes"}),
+        ({"input": ["free", "us"]}, {"output": "no"}),
+    ]
+
+
+def test_text_bytes_and_bodies_that_were_not_kept():
+    image = b"\x89PNG\r\n\x1a\n\0"
+    assert pairs(shape_call(b"Hello, world", image)) == [
+        ({"input": "Hello, world"}, {"output": {"bytes": 9, "sha256": hashlib.sha256(image).hexdigest()}})
+    ]
+    assert pairs(shape_call(Digest(5, "ab"), b"0.5")) == [
+        ({"input": {"bytes": 5, "sha256": "ab"}}, {"output": 0.5})
+    ]
+
+
+def test_a_body_that_inflates_past_the_limit_is_kept_as_its_checksum():
+    bomb = gzip.compress(b" " * (2**25 + 1), 1)
+    assert shape_call(bomb, b"1")[0]["request"]["input"]["bytes"] == len(bomb)
+
+
+def stream(*chunks):
+    return "".join(f"event: x\r\ndata: {json.dumps(chunk)}\r\n\r\n" for chunk in chunks).encode()
+
+
+def test_the_responses_api_whole_streamed_and_cut():
+    message = {"type": "message", "content": [{"type": "output_text", "text": "Hi there"}]}
+    whole = {"object": "response", "status": "completed", "output": [message]}
+    whole["usage"] = {"input_tokens": 3, "output_tokens": 2}
+    deltas = [{"type": "response.output_text.delta", "delta": text} for text in ("Hi", " there")]
+    request = {"model": "m", "input": "Hello"}
+    outputs = {"content": "Hi there", "finish_reason": "completed", "prompt_tokens": 3, "completion_tokens": 2}
+    assert pairs(shape_call(request, whole)) == [(request, outputs)]
+    streamed = stream(*deltas, {"type": "response.completed", "response": whole})
+    [line] = shape_call(request, streamed, first_token_us=9)
+    assert line["outputs"] == outputs | {"first_token_us": 9}
+    [line] = shape_call(request, stream(*deltas)[:-9], cut_off=True)
+    assert (line["outputs"]["content"], line["error"]) == ("Hi", "cut off")
+
+
+def test_a_stream_that_breaks_down_is_a_failed_call():
+    said = {"choices": [{"delta": {"content": "Hi"}}]}
+    [line] = shape_call({"model": "m"}, stream(said, {"error": {"message": "out of memory"}}), http_status=200)
+    assert (line["outputs"]["content"], line["error"]) == ("Hi", "out of memory")
+
+
+def test_a_lone_half():
+    assert [(line["error"], line["request"]) for line in shape_call(PEOPLE, None)] == [
+        ("no response", one) for one in PEOPLE
+    ]
+    assert [(line["error"], line["outputs"]) for line in shape_call(None, RISKS)] == [
+        ("no request", one) for one in RISKS
+    ]
+
+
+FAILED = event(id=1, outputs=None, http_status=500, error="é" * 600, route="/p", tags={"a": "b"})
+
+
+def test_a_failed_call_needs_no_outputs_and_is_kept_whatever_the_sampling():
+    [line] = lines(FAILED, sample_pct=0)
+    assert (line["error"], line["outputs"], "sample_pct" in line) == ("é" * 500, {}, False)
+    assert lines(FAILED, sample_pct=0, keep_errors=False) == []
+    assert lines(event(id=1, http_status=503))[0]["error"] == "Service Unavailable"
+
+
+@pytest.mark.parametrize("layout", ["mly", "rows"])
+def test_other_layouts_have_the_calls_fields_only_on_request(layout):
+    value = event(outputs={"y": 1}, http_status=500, error="boom", route="/p", tags={"a": "b"})
+    assert outcome(value, layout=layout).texts == outcome(event(outputs={"y": 1}), layout=layout).texts
+    [line] = outcome(value, layout=layout, call_fields=True).lines
+    assert list(line)[-4:] == ["http_status", "error", "route", "tags"]
+
+
+def test_call_fields_of_a_wrong_type_are_ignored():
+    assert lines(event(id=1, http_status="ok", error={"a": 1}, route=1, tags=[1])) == lines(event(id=1))
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_both_short_ways_write_what_the_search_for_rows_does(seed, monkeypatch):
+    rng = Random(seed)
+    values = [random_event(rng).encode() for _ in range(1500)]
+    values += [value.replace(b'"q"', key) for value in values[:300] for key in (b'"inputs"', b'"prompt"')]
+    values += [value.replace(b'"y"', b'"predictions"') for value in values[:300]]
+    taken, usual_line = [], events.usual_line
+    monkeypatch.setattr(events, "usual_line", lambda *given: taken.append(usual_line(*given)) or taken[-1])
+    results = [run(values, layout="envelope")]
+    assert sum(map(bool, taken)) > 100
+    monkeypatch.setattr(events, "usual_line", lambda *_: b"")
+    results.append(run(values, layout="envelope"))
+    monkeypatch.setattr(envelope, "single_outputs", lambda _: None)
+    results.append(run(values, layout="envelope"))
+    fast, short, plain = ((one.lines, one.rejects, one.counts) for one in results)
+    assert fast == short == plain
