@@ -5,6 +5,7 @@ layout, with and without rules.
 """
 
 import base64
+import gc
 import gzip
 import multiprocessing
 import resource
@@ -122,6 +123,8 @@ def _record(place: str, name: str) -> bytes:
 def _measure(place: str, value: bytes, settings: dict[str, Any]) -> tuple[float, float, bool]:
     """CPU seconds, MiB beyond the record itself, and whether it was kept."""
     shaper, record = EventShaper({"*": ModelSettings(**settings)}, b"key"), Line(0, 0, value)
+    gc.freeze()  # as in a worker
+    gc.set_threshold(50_000)
     with open("/dev/null", "wb") as nowhere:
         sink = StreamSink(nowhere, lambda _: None)
         before, start = psutil.Process().memory_info().rss, time.process_time()

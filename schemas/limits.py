@@ -1,4 +1,4 @@
-"""Past these a record is a dead letter. docs/limits.md lists them for users."""
+"""Past these a record is a dead letter. docs/events.md lists them for users."""
 
 MAX_MESSAGE_BYTES = 32 * 2**20
 MAX_DEPTH = 128
@@ -10,7 +10,7 @@ MAX_TENSORS = 2**14
 MAX_CELLS = 2**18
 MAX_STREAM_EVENTS = 2**16
 MAX_REPLACEMENTS = 2**15
-MAX_RULE_STEPS = 2**19
+MAX_RULE_STEPS = 2**18
 MAX_SCRUBBED_BYTES = 16 * 2**20
 MAX_ERROR_BYTES = 1000
 MAX_NAME_BYTES = 200

@@ -117,6 +117,7 @@ class Walk:
 
     def body(self, members: Members, scope: Scope, lists_are_rows: bool) -> Members:
         """Anew even where nothing matched: the text could hide a field behind a repeated key."""
+        self.spend(len(members) // 2)
         return self._object(dict(members), scope.top, scope.own if lists_are_rows else frozenset()) or {}
 
     def _object(

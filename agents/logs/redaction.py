@@ -51,7 +51,7 @@ class _Redaction(Walk):
 
     def _hashed(self, value: Raw) -> Raw:
         """A list is taken item by item, so that a user has one pseudonym in single and batched calls."""
-        self.spend(4 + len(value) // 256)
+        self.spend(3 + len(value) // 256)
         text = bytes(value)
         if text[0] == STRING:
             text = _decode_string(text).encode() if b"\\" in text else text[1:-1]
@@ -111,10 +111,12 @@ class Redactor:
         return walk.matches
 
 
-def _walked(walk: Walk, body: Body, scope: Scope, side: Side, lists_are_rows: bool) -> Body:
+def _walked(walk: _Redaction, body: Body, scope: Scope, side: Side, lists_are_rows: bool) -> Body:
     if body.prose and (body.is_garbled or _begins_with_names(body.prose, scope)):
         return digest_body(body.prose, side)  # it may have a named field that no path can find
+    before = len(walk.matches)
     body.members, body.text = walk.body(body.members, scope, lists_are_rows), None
+    body.has_lost_fields = len(walk.matches) > before
     return body
 
 

@@ -62,9 +62,9 @@ def _unquoted(value: Raw) -> bytes:
 
 
 def field_value(members: Members, path: str) -> Any:
-    """The value at a dotted path from the top of the request, as a producer looks for it. Else None."""
+    """The bare value at a dotted path from the top of the request, as a producer looks for it. Else None."""
     if path in members:
-        return decode_value(members[path])
+        return None if opener(members[path]) in b"[{" else decode_value(members[path])
     name, _, rest = path.partition(".")
     if rest and name in members and opener(members[name]) == OBJECT:
         return field_value(decode_members(members[name]), rest)

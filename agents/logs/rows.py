@@ -8,7 +8,7 @@ from inferlog.agents.logs.exchange import Exchange
 from inferlog.agents.logs.line import Lines, our_members, shape_rows
 from inferlog.agents.logs.outputs import TensorRows
 from inferlog.agents.logs.request import field_value
-from inferlog.agents.logs.spread import check_size
+from inferlog.agents.logs.spread import check_size, check_width
 from inferlog.schemas.bodies.body import LIST, Members, beside, decode_items, encode, opener
 from inferlog.schemas.bodies.frames import column_names, frame_rows
 from inferlog.schemas.bodies.open_inference import is_tensor_list, tensor_rows
@@ -59,6 +59,7 @@ def row_lines(
 
 def _request(members: Members, size: int) -> dict[str, Any]:
     """Tensors and column names come in lists too, but are not dealt out: their values are."""
+    check_width(members)
     own: tuple[str, ...] = ()
     readings = []
     if "inputs" in members and is_tensor_list(members["inputs"]):

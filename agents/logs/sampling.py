@@ -29,7 +29,7 @@ class _Search(Walk):
                 self.body(members, scope, exchange.is_batch)
 
     def matched(self, labels: list[str], value: Raw) -> Raw:
-        self.spend(2 + len(value) // 256)
+        self.spend(2 + len(value) // 4)
         self.found += zip(labels, itertools.repeat(decode_value(value)))
         return value
 

@@ -8,7 +8,7 @@ from msgspec import Raw
 from inferlog.agents.logs.exchange import Exchange
 from inferlog.schemas.bodies import openai
 from inferlog.schemas.bodies.body import LIST, OBJECT, Body, Members, Rows, decode_items, opener, without
-from inferlog.schemas.bodies.forms import request_rows, response_rows
+from inferlog.schemas.bodies.forms import beside_lost_rows, request_rows, response_rows
 from inferlog.schemas.bodies.instances import listed_rows, rows_at
 from inferlog.schemas.bodies.open_inference import is_tensor_list
 from inferlog.schemas.bodies.shapes import Allowance, array_text, is_packed
@@ -33,6 +33,11 @@ def _agreed(exchange: Exchange, batch_size: int | None, rows_from: str | None) -
     answered = response_rows(outputs, rows_from, request.members) if is_response else []
     if not is_response:
         outputs.members = _unpacked(outputs)
+    # A side that rules have left no column has as many rows as the other.
+    if (rest := beside_lost_rows(request)) is not None:
+        asked = [Rows(batch_size or (answered[0].count if answered else 1), rest)]
+    if is_response and (rest := beside_lost_rows(outputs)) is not None:
+        answered = [Rows(rows.count, rest) for rows in asked] or [Rows(batch_size or 1, rest)]
     if batch_size is not None:
         candidates = [
             rows for rows in asked or [Rows(batch_size, request.members)] if rows.count == batch_size
@@ -67,6 +72,11 @@ def check_size(count: int, each: int) -> None:
         raise PastLimit(f"the call is past the limit of {MAX_ROWS} rows")
     if count > 1 and count * each > MAX_ROWS_LAYOUT_BYTES:
         raise PastLimit(f"the batch's lines are past the limit of {MAX_ROWS_LAYOUT_BYTES} bytes")
+
+
+def check_width(members: Members) -> None:
+    if len(members) > MAX_ROWS:
+        raise PastLimit(f"a batch's request is past the limit of {MAX_ROWS} members")
 
 
 def single_outputs(outputs: Members) -> Members | None:
@@ -154,6 +164,7 @@ def _plain_rows(members: Members, count: int, are_lists_rows: bool) -> Rows | No
 
 def _dealt(rows: Rows) -> Rows:
     """With a batch_size, a list of that length has an item for each row, and a list of one for all."""
+    check_width(rows.shared)
     dealt = Rows(rows.count, {}, dict(rows.columns), rows.records)
     for name, value in rows.shared.items():
         items = decode_items(value) if type(value) is Raw and opener(value) == LIST else []

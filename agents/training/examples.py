@@ -17,6 +17,7 @@ from inferlog.agents.training.dataset import Dataset
 from inferlog.agents.training.settings import DatasetSettings
 from inferlog.schemas.errors import Rejected
 from inferlog.schemas.messages.example import Addressed, decode_as
+from inferlog.schemas.messages.wrapping import unwrapped
 
 
 class ExampleEncoder:
@@ -38,6 +39,8 @@ class ExampleEncoder:
             try:
                 if not (value := record.value):
                     raise Rejected("no_data", "the record has no value")
+                if value[:2] != b'{"':
+                    value = unwrapped(value)
                 # One pass is enough for an example with the same field names as the one before it.
                 example = dataset.decode(value)
                 named = (example or decode_as(Addressed, value)).dataset

@@ -30,6 +30,7 @@ class Body(msgspec.Struct, gc=False):
     # The body was this text, in no format that could be read; and whether it looks as if it had one.
     prose: bytes = b""
     is_garbled: bool = False
+    has_lost_fields: bool = False  # to a rule
 
 
 class Rows(msgspec.Struct, gc=False):

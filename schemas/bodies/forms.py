@@ -1,13 +1,18 @@
 """Where a body keeps its rows. Each function gives the ways to read it, the likeliest first."""
 
+from typing import Any
+
+from msgspec import Raw
+
 from inferlog.schemas.bodies import openai
 from inferlog.schemas.bodies.body import OBJECT, Body, Members, Rows, decode_members, opener, without
-from inferlog.schemas.bodies.frames import SPLIT, frame_rows
+from inferlog.schemas.bodies.frames import SPLIT, column_names, frame_rows
 from inferlog.schemas.bodies.instances import keyed_rows, rows_at
-from inferlog.schemas.bodies.open_inference import is_tensor_list, tensor_rows
+from inferlog.schemas.bodies.open_inference import beside_tensors, is_tensor_list, tensor_rows
 
 _REQUEST_KEYS = ("dataframe_records", "instances", "inputs")
 _RESPONSE_KEYS = ("predictions", "outputs")
+_NO_TENSORS, _NO_COLUMNS = Raw(b"[]"), Raw(b"{}")
 # The paths below which a row's own fields begin.
 REQUEST_HOLDERS = (*_REQUEST_KEYS, SPLIT, "input")
 RESPONSE_HOLDERS = (*_RESPONSE_KEYS, SPLIT, "output", *openai.HOLDERS)
@@ -27,6 +32,20 @@ def response_rows(body: Body, rows_from: str | None, request: Members) -> list[R
     if openai.is_answer(body.members):
         return openai.answer_rows(body.members, request)
     return _rows(body, rows_from, _RESPONSE_KEYS)
+
+
+def beside_lost_rows(body: Body) -> dict[str, Any] | None:
+    """What is left of a body from which rules have dropped every column. None for any other."""
+    members = body.members
+    if not body.has_lost_fields:
+        return None
+    if SPLIT in members and opener(members[SPLIT]) == OBJECT:
+        return without(members, SPLIT) if column_names(decode_members(members[SPLIT])) == [] else None
+    for key in filter(members.__contains__, (*_REQUEST_KEYS, *_RESPONSE_KEYS)):
+        if members[key] == _NO_TENSORS and key in ("inputs", "outputs"):
+            return beside_tensors(members, key)
+        return without(members, key) if members[key] == _NO_COLUMNS else None
+    return without(members, "columns", "data", "index") if column_names(members) == [] else None
 
 
 def _rows(body: Body, rows_from: str | None, keys: tuple[str, ...]) -> list[Rows]:

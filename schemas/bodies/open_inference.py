@@ -84,6 +84,15 @@ def read_tensors(value: Raw, allowance: Allowance, squeeze: bool = False) -> dic
     return by_name
 
 
+def beside_tensors(members: Members, key: str) -> dict[str, Any]:
+    shared: dict[str, Any] = without(members, key, *_FRAMING)
+    given = members.get("parameters")
+    if given and opener(given) == OBJECT:
+        parameters = without(decode_members(given), *_CODEC_PARAMETERS)
+        shared |= {"parameters": parameters} if parameters else {}
+    return shared
+
+
 def tensor_rows(members: Members, key: str) -> list[Rows]:
     """The first dimension counts rows. The count is 0 where the tensors differ in it."""
     try:
@@ -94,10 +103,6 @@ def tensor_rows(members: Members, key: str) -> list[Rows]:
         return []
     columns = {name: tensor for name, tensor in tensors.items() if type(tensor) is list}
     shared = {name: tensor for name, tensor in tensors.items() if name not in columns}
-    shared |= without(members, key, *_FRAMING)
-    given = members.get("parameters")
-    if given and opener(given) == OBJECT:
-        parameters = without(decode_members(given), *_CODEC_PARAMETERS)
-        shared |= {"parameters": parameters} if parameters else {}
+    shared |= beside_tensors(members, key)
     counts = set(map(len, columns.values())) or {1}
     return [Rows(counts.pop() if len(counts) == 1 else 0, shared, dict(columns), are_tensors=True)]

@@ -47,6 +47,11 @@ class _Embedding(msgspec.Struct, gc=False):
     embedding: Raw = Raw()
 
 
+class _DroppedEmbedding(msgspec.Struct, gc=False, forbid_unknown_fields=True):
+    index: int = 0
+    object: str = ""
+
+
 class _Part(msgspec.Struct, gc=False):
     text: str | None = None
 
@@ -142,7 +147,7 @@ def _answer(choice: _Choice) -> dict[str, Any]:
 def _embeddings(value: Raw) -> list[dict[str, Any]]:
     items, size = _in_order(msgspec.json.decode(value, type=list[_Embedding])), 0
     if not all(item.embedding for item in items):
-        return []
+        return [{} for _ in msgspec.json.decode(value, type=list[_DroppedEmbedding])]
     for item in items:
         if opener(item.embedding) == STRING:  # as OpenAI's own client asks for them
             data = msgspec.json.decode(item.embedding, type=bytes)

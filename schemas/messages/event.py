@@ -8,10 +8,10 @@ import msgspec
 from msgspec import Meta, Raw
 
 from inferlog.schemas.bodies.body import Members, decode_members, encode, raw, scalar
-from inferlog.schemas.bodies.inflate import inflated
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.json_text import check_text, mended
 from inferlog.schemas.limits import MAX_NAME_BYTES, MAX_PARTS, MAX_TIME_MS
+from inferlog.schemas.messages.wrapping import check_not_nested, unwrapped
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_BYTES)]
 Scalar = str | int | float | bool | None
@@ -60,7 +60,7 @@ def decode_event(value: bytes) -> tuple[Event, int, bytes]:
             return _decode(value), 0, value
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             pass
-    text = _unwrapped(value)
+    text = unwrapped(value)
     check_text(text)
     non_finite = 0
     try:
@@ -72,11 +72,7 @@ def decode_event(value: bytes) -> tuple[Event, int, bytes]:
             text, non_finite = mended(text)
             return _decode(text), non_finite, b""
     except msgspec.ValidationError:
-        if text[:64].lstrip().startswith(b'"'):
-            raise DataError(
-                "the value is one JSON string, as when an event is serialised twice: "
-                "give the producer the object, or its text with no JSON serialiser"
-            ) from None
+        check_not_nested(text)
         if not text[:64].lstrip().startswith(b"{"):
             raise
     if not non_finite:
@@ -84,24 +80,8 @@ def decode_event(value: bytes) -> tuple[Event, int, bytes]:
     return _decode(encode(_respelled(decode_members(text)))), non_finite, b""
 
 
-def _unwrapped(value: bytes) -> bytes:
-    if value[:1] == b"\0" and len(value) > 5 and value[1:2] != b"{":  # which would be UTF-16
-        if not value[5:64].lstrip().startswith(b"{"):
-            raise DataError(
-                "the value has Schema Registry's frame around something other than JSON, "
-                "such as Avro or protobuf: use the producer's JSON serialiser"
-            )
-        return value[5:]
-    return inflated(value) if value[:1] in b"\x1f\x28" else value
-
-
 def _respelled(fields: Members) -> Members:
     """Fields in the other spellings that serialisers have for them."""
-    if "model" not in fields and {"schema", "payload"} <= fields.keys():
-        raise DataError(
-            "the event is inside Kafka Connect's schema and payload: "
-            "set value.converter.schemas.enable=false on the connector"
-        )
     for name in INTEGER_FIELDS:
         if type(text := scalar(fields.get(name))) is str and re.fullmatch(INTEGER_TEXT, text):
             fields[name] = raw(int(text))

@@ -10,6 +10,7 @@ from msgspec import Meta
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.json_text import has_non_finite
 from inferlog.schemas.messages.event import Name
+from inferlog.schemas.messages.wrapping import check_not_nested
 from inferlog.schemas.tensor import DtypeName, Packed, Shape, ValueType
 
 Number = float | bool
@@ -70,6 +71,7 @@ def decode_as(kind: type[T], text: bytes) -> T:
     try:
         return msgspec.json.decode(text, type=kind)
     except msgspec.DecodeError:
+        check_not_nested(text)
         if not has_non_finite(text):
             raise
     try:

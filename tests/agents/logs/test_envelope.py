@@ -93,7 +93,9 @@ def test_each_form_gives_the_same_rows(form, answer, count):
 
 
 @pytest.mark.parametrize("form", ["tensors", "instances", "columns", "split", "array"])
-@pytest.mark.parametrize("outputs", [{"risk": [0.5, 0.25]}, {"risk": packed([[0.5], [0.25]], "float32")}, RISKS])
+@pytest.mark.parametrize(
+    "outputs", [{"risk": [0.5, 0.25]}, {"risk": packed([[0.5], [0.25]], "float32")}, RISKS]
+)
 def test_an_event_gives_them_too(form, outputs):
     found = lines(event(id=1, request=REQUESTS[form](PEOPLE), outputs=outputs))
     assert pairs(found) == list(zip(PEOPLE, RISKS, strict=True))
@@ -155,7 +157,12 @@ def test_the_responses_api_whole_streamed_and_cut():
     whole["usage"] = {"input_tokens": 3, "output_tokens": 2}
     deltas = [{"type": "response.output_text.delta", "delta": text} for text in ("Hi", " there")]
     request = {"model": "m", "input": "Hello"}
-    outputs = {"content": "Hi there", "finish_reason": "completed", "prompt_tokens": 3, "completion_tokens": 2}
+    outputs = {
+        "content": "Hi there",
+        "finish_reason": "completed",
+        "prompt_tokens": 3,
+        "completion_tokens": 2,
+    }
     assert pairs(shape_call(request, whole)) == [(request, outputs)]
     streamed = stream(*deltas, {"type": "response.completed", "response": whole})
     [line] = shape_call(request, streamed, first_token_us=9)
@@ -166,7 +173,9 @@ def test_the_responses_api_whole_streamed_and_cut():
 
 def test_a_stream_that_breaks_down_is_a_failed_call():
     said = {"choices": [{"delta": {"content": "Hi"}}]}
-    [line] = shape_call({"model": "m"}, stream(said, {"error": {"message": "out of memory"}}), http_status=200)
+    [line] = shape_call(
+        {"model": "m"}, stream(said, {"error": {"message": "out of memory"}}), http_status=200
+    )
     assert (line["outputs"]["content"], line["error"]) == ("Hi", "out of memory")
 
 

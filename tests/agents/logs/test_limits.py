@@ -1,5 +1,6 @@
 """Any bytes give lines or a dead letter with a reason of ours, and a small message stays small."""
 
+import gzip
 import json
 import tracemalloc
 from random import Random
@@ -7,12 +8,15 @@ from random import Random
 import numpy as np
 import pytest
 
+from inferlog.agents.logs.events import EventShaper
+from inferlog.pipeline.local.offline import Line
 from inferlog.schemas.limits import MAX_DEPTH, MAX_MESSAGE_BYTES, MAX_ROWS
-from tests.agents.logs.running import event, line_of, packed, rejection, run
+from tests.agents.logs.running import Sink, event, line_of, packed, rejection, run
 
 SETTINGS = [
     {},
     {"layout": "rows", "hmac_fields": ["user.id", "q"], "drop_fields": ["user.tags.a"]},
+    {"layout": "envelope", "drop_fields": ["**.a"], "scrub": ["email"], "rows_from": "user.tags"},
     {"sample_pct": 90, "sample_key": "user.id", "keep_when": {"q": [1]}, "keep_slower_than_us": 5},
 ]
 REQUEST = {"user": {"id": "é", "tags": [{"a": 1}, 2]}, "q": [1.5, None], "batch_size": 2}
@@ -136,3 +140,44 @@ def test_underscores_end():
     assert line_of(request={"y" + "_" * n: 0 for n in range(64)}, outputs={"y": 1})["y" + "_" * 64] == 1
     request = {"y" + "_" * n: 0 for n in range(65)}
     assert "limit of 64 underscores" in rejection(event(request=request, outputs={"y": 1}))
+
+
+IMAGE = np.random.default_rng(0).random((224, 224, 3)).tolist()
+RULES = {"drop_fields": ["**.email"], "hmac_fields": ["user"], "scrub": ["email"]}
+
+
+@pytest.mark.parametrize("layout", ["mly", "rows", "envelope"])
+@pytest.mark.parametrize("rules", [{}, RULES], ids=["no rules", "rules"])
+def test_an_image_as_a_json_list_passes(layout, rules):
+    [line] = run([event(request={"image": IMAGE, "user": 1, "email": 1})], layout=layout, **rules).lines
+    assert line.get("request", line)["image"] == IMAGE
+
+
+@pytest.mark.parametrize(("item", "cause"), [(b"[],", "524288 lists"), (b"0,", "2097152 values")])
+def test_values_are_counted_before_they_are_built(item, cause):
+    value = b'{"model":"m","request":{},"outputs":{"y":[%b0]}}' % (item * 2**22)
+    sink, peak = traced(value)
+    assert cause in sink.rejects[0][1] and peak < 5 * len(value)
+    assert cause in run([gzip.compress(value, 1)]).rejects[0][1]
+
+
+def test_a_value_is_not_inflated_past_the_limit():
+    sink, peak = traced(gzip.compress(bytes(2**24), 1) * 20)
+    assert "once inflated" in sink.rejects[0][1] and peak < 3 * MAX_MESSAGE_BYTES
+
+
+@pytest.mark.parametrize("layout", ["rows", "envelope"])
+def test_too_many_bytes_of_rows_are_refused_by_arithmetic(layout):
+    request = {"q": "x" * 520} | ({"n": [0] * MAX_ROWS} if layout == "envelope" else {})
+    value = event(request=request, batch_size=MAX_ROWS)
+    sink, peak = traced(value, layout=layout)
+    assert "limit of 33554432 bytes" in sink.rejects[0][1] and peak < 50 * len(value) + 50_000
+
+
+def test_rules_have_a_limit_of_steps():
+    assert "steps" in run([event(request={"q": [0] * 100_000})], hmac_fields=["q"]).rejects[0][1]
+
+
+def test_the_agent_hands_the_loop_back_when_its_time_is_up(monkeypatch):
+    monkeypatch.setattr("inferlog.agents.contract.SLICE_SECONDS", -1)
+    assert EventShaper({}).process([Line(n, 0, event()) for n in range(5)], Sink()) == 1

@@ -57,13 +57,20 @@ def test_a_callers_keys_displace_nothing_in_the_envelope():
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_half_an_emoji(layout):
-    texts = [json.dumps(line, ensure_ascii=False) for line in run(vector("half-an-emoji"), layout=layout).lines]
+    texts = [
+        json.dumps(line, ensure_ascii=False) for line in run(vector("half-an-emoji"), layout=layout).lines
+    ]
     assert ['"nice \ufffd"' in text for text in texts] == [True, True]
 
 
 @pytest.mark.parametrize(
     "wrap",
-    [gzip.compress, zstandard.compress, lambda text: b"\0\0\0\0\7" + text, lambda text: b"\xef\xbb\xbf" + text],
+    [
+        gzip.compress,
+        zstandard.compress,
+        lambda text: b"\0\0\0\0\7" + text,
+        lambda text: b"\xef\xbb\xbf" + text,
+    ],
     ids=["gzip", "zstd", "Schema Registry", "BOM"],
 )
 def test_a_wrapped_value_is_read(wrap):

@@ -109,7 +109,11 @@ def test_scrub(before, after):
     rules = {"scrub": ["email", "phone", "card", "ip"], "scrub_patterns": {"account": r"AC-\d+"}}
     value = event(id=1, request={"a": [{"b": before}]}, outputs={"y": before}, tags={"t": before})
     [line] = outcome(value, layout="envelope", **rules).lines
-    assert (line["request"], line["outputs"], line["tags"]) == ({"a": [{"b": after}]}, {"y": after}, {"t": after})
+    assert (line["request"], line["outputs"], line["tags"]) == (
+        {"a": [{"b": after}]},
+        {"y": after},
+        {"t": after},
+    )
 
 
 def test_a_stream_is_put_together_before_it_is_scrubbed():
@@ -126,7 +130,9 @@ def test_a_pattern_that_cannot_work_is_refused(pattern):
 def test_with_any_rule_an_error_is_only_the_name_of_its_status():
     answer = {"detail": [{"input": "a@b.org"}]}
     assert "a@b.org" in shape_call({}, answer, http_status=422)[0]["error"]
-    assert shape_call({}, answer, {"drop_fields": ["x"]}, http_status=422)[0]["error"] == "Unprocessable Content"
+    assert (
+        shape_call({}, answer, {"drop_fields": ["x"]}, http_status=422)[0]["error"] == "Unprocessable Content"
+    )
 
 
 def test_matches_are_counted_per_rule():
@@ -148,15 +154,14 @@ def test_each_setting_comes_from_the_narrowest_table_that_has_it():
     models = tables(
         **{
             "fraud-v2": {"sample_pct": 5},
-            "fraud-*": {"drop_fields": ["a"], "sample_pct": 50},
+            "fraud-*": {"drop_fields": ["a"], "sample_salt": "s"},
             "*": {"layout": "rows", "drop_fields": ["b"]},
             "*-eu": {"scrub": ["ip"]},
         }
     )
-    given = {"layout": "rows", "drop_fields": ["a"]}
+    given = {"layout": "rows", "drop_fields": ["a"], "sample_salt": "s"}
     assert settings_of(models, "fraud-v2").model_dump(exclude_unset=True) == given | {"sample_pct": 5}
     assert settings_of(models, "fraud-eu").model_dump(exclude_unset=True) == given | {
-        "sample_pct": 50,
         "scrub": ["ip"],
     }
     assert settings_of(models, "fraud").drop_fields == ["b"]
@@ -165,7 +170,9 @@ def test_each_setting_comes_from_the_narrowest_table_that_has_it():
 
 def test_a_list_that_loses_a_wider_tables_rule_is_warned_of(caplog):
     wide = {"*": {"drop_fields": ["password", "email"]}}
-    process(tables(**wide, m={"drop_fields": ["password"], "hmac_fields": ["email"]}, n={"layout": "rows"}), [])
+    process(
+        tables(**wide, m={"drop_fields": ["password"], "hmac_fields": ["email"]}, n={"layout": "rows"}), []
+    )
     assert not caplog.records
     process(tables(**wide, m={"drop_fields": ["email"]}), [])
     assert "[models.'m'] does not have 'password' of [models.'*']" in caplog.text
@@ -178,7 +185,8 @@ def test_a_variable_names_a_model(spelled, model, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "variable", ["MODELS_CTR_DROP_FIELDS", "MODEL__CTR__DROP_FIELDS", "MODELS__CTR_DROP_FIELDS", "MODELS__C__DROP"]
+    "variable",
+    ["MODELS_CTR_DROP_FIELDS", "MODEL__CTR__DROP_FIELDS", "MODELS__CTR_DROP_FIELDS", "MODELS__C__DROP"],
 )
 def test_a_models_variable_that_sets_nothing_is_an_error(variable, monkeypatch):
     monkeypatch.setenv(f"INFERLOG_{variable}", '["q"]')

@@ -1,3 +1,4 @@
+import gzip
 import hashlib
 import json
 import math
@@ -120,3 +121,15 @@ def test_a_sample_of_the_logs_is_spread_over_the_splits():
 def test_rules_that_cannot_work_are_refused(rules):
     with pytest.raises(ValueError, match="Value error"):
         DatasetSettings(**rules)
+
+
+def test_an_image_as_a_json_list_is_an_example():
+    assert len(encoded({"features": [0.123456789] * (224 * 224 * 3)})) > 4 * 224 * 224 * 3
+
+
+def test_what_a_serialiser_put_around_an_example_is_taken_off_or_named():
+    value = json.dumps({"dataset": "d", "features": [1]}).encode()
+    for wrapped in (gzip.compress(value), b"\0\0\0\0\7" + value, b"\xef\xbb\xbf" + value):
+        assert encoded(wrapped) == encoded(value)
+    assert "serialised twice" in refusal(json.dumps(value.decode()).encode())
+    assert "Kafka Connect" in refusal(b'{"schema":null,"payload":%b}' % value)

@@ -1,0 +1,37 @@
+"""What serialisers put around a message's JSON. It is taken off, or named with the producer's fix."""
+
+import codecs
+import re
+
+from inferlog.schemas.bodies.inflate import inflated
+from inferlog.schemas.errors import DataError
+
+_UTF_16 = re.compile(rb"\xff\xfe|\xfe\xff|\0\{\0|\{\0")
+_CONNECT = re.compile(rb'\s*+\{\s*+"(?:schema|payload)"\s*+:')
+
+
+def unwrapped(value: bytes) -> bytes:
+    if _UTF_16.match(value):
+        raise DataError("the value is UTF-16: have the producer encode it as UTF-8")
+    if value[:1] == b"\0" and len(value) > 5:
+        if not value[5:64].lstrip().startswith(b"{"):
+            raise DataError(
+                "the value has Schema Registry's frame around something other than JSON, "
+                "such as Avro or protobuf: use the producer's JSON serialiser"
+            )
+        return value[5:]
+    return inflated(value).removeprefix(codecs.BOM_UTF8)
+
+
+def check_not_nested(text: bytes) -> None:
+    """For JSON that has been found to be no message."""
+    if text[:64].lstrip().startswith(b'"'):
+        raise DataError(
+            "the value is one JSON string, as when a message is serialised twice: "
+            "give the producer the object, or its text with no JSON serialiser"
+        ) from None
+    if _CONNECT.match(text) and b'"schema"' in text and b'"payload"' in text:
+        raise DataError(
+            "the message is inside Kafka Connect's schema and payload: "
+            "set value.converter.schemas.enable=false on the connector"
+        ) from None
