@@ -136,7 +136,7 @@ class LineReader:
 def _own_name(key: str, request: Row, outputs: Row) -> str:
     """An output's name, without the underscores that it got because its key was taken."""
     name = key
-    while name.endswith("_") and (name[:-1] in request or name[:-1] in ROLES):
+    while name.endswith("_") and (name[:-1] in request or name.rstrip("_") in ROLES):
         name = name[:-1]
     return key if name in outputs else name
 

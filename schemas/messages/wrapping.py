@@ -20,7 +20,7 @@ def unwrapped(value: bytes) -> bytes:
                 "such as Avro or protobuf: use the producer's JSON serialiser"
             )
         return value[5:]
-    return inflated(value).removeprefix(codecs.BOM_UTF8)
+    return (inflated(value) if value[:1] in b"\x1f\x28" else value).removeprefix(codecs.BOM_UTF8)
 
 
 def check_not_nested(text: bytes) -> None:
