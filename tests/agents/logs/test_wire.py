@@ -1,15 +1,23 @@
 """Calls captured from real servers give the rows that were sent and answered."""
 
 import base64
+import contextlib
 import json
 from pathlib import Path
+from random import Random
 
+import msgspec
 import numpy as np
 import pytest
 from jsonschema import Draft202012Validator
 
-from inferlog.schemas.messages.call import Captured
-from tests.agents.logs.running import shape_call
+from inferlog.agents.contract import BAD_INPUT
+from inferlog.agents.logs.events import EventShaper
+from inferlog.agents.logs.settings import ModelSettings
+from inferlog.pipeline.local.offline import Line
+from inferlog.schemas.messages.call import Call, Captured
+from tests.agents.logs.running import Sink, shape_call, strict
+from tests.agents.logs.test_limits import mutate
 
 ROOT = Path(__file__).parents[3]
 CASES = [
@@ -37,9 +45,8 @@ def halves(case):
 
 
 def lines_of(case, **settings):
-    if (
-        case["server"] == "bentoml"
-    ):  # its body is a method's arguments, and only the user knows which has rows
+    # BentoML's body is a method's arguments, and only the user knows which has rows.
+    if case["server"] == "bentoml":
         arguments = json.loads(halves(case)[0].data)
         settings["rows_from"] = next((key for key, one in arguments.items() if type(one) is list), None)
     fields = {"http_status": case.get("status"), "cut_off": bool(case.get("truncated"))}
@@ -114,3 +121,19 @@ def test_the_model_and_id_fall_back_to_the_bodys(server):
         expect, [line, *_] = case["expect"], shape_call(*halves(case), model=None)
         assert line["model"] in (expect["model"], "no-such-model")
         assert line["id"] == (expect.get("id") or line["id"])
+
+
+@pytest.mark.parametrize("layout", ["envelope", "mly", "rows"])
+def test_a_damaged_body_gives_lines_or_an_error_of_ours(layout):
+    rng, kept = Random(layout), 0
+    calls = [both for both in map(halves, CASES) if all(both) and sum(len(one.data) for one in both) < 4000]
+    rules = {"drop_fields": ["x", "**.content"], "hmac_fields": ["age", "outputs.label"], "scrub": ["email"]}
+    shapers = [EventShaper({"*": ModelSettings(layout=layout, **own)}, b"key") for own in ({}, rules)]
+    for _ in range(1000):
+        both, at = list(rng.choice(calls)), rng.randrange(2)
+        both[at] = msgspec.structs.replace(both[at], data=mutate(rng, both[at].data))
+        call = Call(time_ms=0, model="m", request=both[0], response=both[1], cut_off=rng.random() < 0.1)
+        with contextlib.suppress(*BAD_INPUT):
+            text = rng.choice(shapers).shape_call(call, Line(0, 0, b""), Sink()).text
+            kept += all(map(strict, text.replace(b"9" * 4000, b"9").splitlines(True)))
+    assert kept > 800
