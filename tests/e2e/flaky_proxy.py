@@ -6,7 +6,12 @@ import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-_CODES = {403: "AccessDenied", 503: "SlowDown"}
+_REFUSALS = {
+    403: (403, "AccessDenied"),
+    500: (500, "InternalError"),
+    503: (503, "SlowDown"),
+    "unavailable": (503, "ServiceUnavailable"),
+}
 
 
 class FlakyProxy(ThreadingHTTPServer):
@@ -14,7 +19,11 @@ class FlakyProxy(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.endpoint, self.upstream_port = f"http://127.0.0.1:{self.server_port}", upstream_port
         self.random, self.rate, self.faults = random.Random(0), 0, Counter()
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        self.requests = []
+        threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
+
+    def fault(self, request):
+        return self.random.choice([403, 503, "lost reply"]) if self.random.random() < self.rate else None
 
     def __exit__(self, *_):
         self.shutdown()
@@ -26,11 +35,13 @@ class _Handler(BaseHTTPRequestHandler):
 
     def forward(self):
         proxy, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        fault = proxy.random.choice([403, 503, "lost reply"]) if proxy.random.random() < proxy.rate else None
+        proxy.requests.append(request := f"{self.command} {self.path}")
+        fault = proxy.fault(request)
         proxy.faults[fault] += 1
-        if fault in _CODES:
-            answer = f"<Error><Code>{_CODES[fault]}</Code><Message>injected</Message></Error>".encode()
-            return self.reply(fault, [("Content-Length", len(answer))], answer)
+        if fault in _REFUSALS:
+            status, code = _REFUSALS[fault]
+            answer = f"<Error><Code>{code}</Code><Message>injected</Message></Error>".encode()
+            return self.reply(status, [("Content-Length", len(answer))], answer)
         upstream = http.client.HTTPConnection("127.0.0.1", proxy.upstream_port)
         upstream.request(
             self.command, self.path, body, {k: v for k, v in self.headers.items() if k != "Expect"}

@@ -8,14 +8,32 @@ from threading import Barrier, Event, Semaphore
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
+from inferlog import read_batches, write_shard
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.store.layout import encode_name
 from inferlog.pipeline.store.settings import StorageSettings
-from inferlog.pipeline.store.store import Exists, LocalStore, StoreError, open_store
+from inferlog.pipeline.store.store import Exists, LocalStore, StoreError, locate, open_store
 from inferlog.pipeline.worker.run import checked_store
+from tests.pipeline.store import emulators
 
-SERVERS = [pytest.param(name, marks=pytest.mark.tools) for name in ("minio", "seaweed")]
+SERVERS = [
+    pytest.param(name, marks=pytest.mark.tools) for name in ("minio", "seaweed", "azurite", "fake_gcs")
+]
+
+
+@pytest.fixture(scope="module")
+def azurite(tmp_path_factory):
+    with emulators.azurite(tmp_path_factory.mktemp("azurite")) as store:
+        yield store
+
+
+@pytest.fixture(scope="module")
+def fake_gcs(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NO_GCE_CHECK", "true")
+        with emulators.fake_gcs(tmp_path_factory.mktemp("gcs")) as store:
+            yield store
 
 
 @pytest.fixture(params=["disk", "s3", *SERVERS])
@@ -23,6 +41,9 @@ def connect(request, tmp_path):
     """Each call gives another client of the same store."""
     if request.param == "disk":
         return lambda: open_store(tmp_path / "store", StorageSettings())
+    if request.param in ("azurite", "fake_gcs"):
+        url, options = request.getfixturevalue(request.param)
+        return lambda: open_store(url, StorageSettings(options=options | {"skip_instance_cache": True}))
     server = request.getfixturevalue(request.param)
     url = server.new_bucket() + "/store"
     storage = StorageSettings(endpoint_url=server.endpoint, options={"skip_instance_cache": True})
@@ -104,6 +125,18 @@ def names(store, other):
         store.copy("staged", path)
     assert other.files("n") == paths and len(paths) == 7
     assert all(other.read(path) == b"1" for path in paths)
+
+
+@pytest.mark.tools
+def test_an_azure_url_keeps_its_account(azurite):
+    url, options = azurite
+    store = open_store(f"{url}-2/", storage := StorageSettings(options=options))
+    assert (
+        store.url("a.pbr") == f"{url}-2/a.pbr"
+        and locate(store.url("a.pbr"), storage)[0].account_name == "account"
+    )
+    write_shard(store.url("a.pbr"), [[1, 2]], storage_options=options)
+    assert next(read_batches(store.url(), storage_options=options)).features.tolist() == [[1, 2]]
 
 
 def test_a_store_that_overwrites_is_refused_unless_accepted(tmp_path, monkeypatch, caplog):
