@@ -5,7 +5,7 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/pyth
 # ALL=1 adds the tests that need the programs which .ci/run installs.
 SELECT = -m "not slow$(if $(ALL),, and not tools)"
 
-.PHONY: demo test slow lint tools chaos bench generate constraints
+.PHONY: demo test slow lint tools emulators chaos bench generate constraints
 
 demo: .venv/installed
 	@$(BIN)/inferlog demo
@@ -29,6 +29,8 @@ bench: .venv/installed-dev tools
 	$(BIN)/python -m benchmarks $(ARGS)
 
 tools: .tools/complete
+
+emulators: .tools/bin/azurite-blob .tools/bin/fake-gcs-server
 
 generate: .venv/installed-dev
 	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. inferlog/schemas/*/*.proto
@@ -57,3 +59,10 @@ $(BIN)/uv:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools --override-channels -c conda-forge \
 		minio-server 'seaweedfs>=4.18' prometheus kustomize docker-compose
 	@touch $@
+
+.tools/bin/azurite-blob: | .tools/complete
+	npm install --silent --no-audit --no-fund --ignore-scripts --prefix .tools/azurite azurite@3.37.0
+	ln -sf ../azurite/node_modules/.bin/azurite-blob $@
+
+.tools/bin/fake-gcs-server: | .tools/complete
+	GOBIN=$(CURDIR)/.tools/bin CGO_ENABLED=0 go install github.com/fsouza/fake-gcs-server@v1.56.1

@@ -72,6 +72,7 @@ def test_one_name_is_installed_and_works_beside_a_users_modules(source, tmp_path
     assert run(python, "-c", USERS_PROGRAM, cwd=tmp_path).startswith(str(places[-1]))
 
 
+@pytest.mark.slow
 def test_beside_the_openai_agents_package(source, tmp_path):
     python, _ = environment(
         tmp_path, "-c", ROOT / "constraints.txt", "openai-agents", *source.glob("dist/*.whl")

@@ -17,6 +17,7 @@ def run(*arguments, **options):
     return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, **options)
 
 
+@pytest.mark.slow
 def test_the_demo_after_one_that_was_interrupted(tmp_path):
     first = subprocess.Popen([*COMMAND, "demo"], cwd=tmp_path, stderr=subprocess.PIPE, start_new_session=True)
     next(line for line in first.stderr if line.startswith(b"Running a worker"))

@@ -35,6 +35,7 @@ def accuracy(train, test):
     return np.concatenate([(batch.features @ weights).argmax(1) == batch.labels for batch in test]).mean()
 
 
+@pytest.mark.slow
 @pytest.mark.tools
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("form", ["dense", "sparse"])
@@ -71,6 +72,7 @@ def test_from_idx_through_kafka_and_s3_to_a_classifier(rig, minio, form):
         assert accuracy(batches("train"), batches("test")) >= 0.8
 
 
+@pytest.mark.slow
 @pytest.mark.tools
 @pytest.mark.parametrize("flags", [[], ["--sparse"]], ids=["dense", "sparse"])
 def test_encode_then_export_gives_back_the_original_bytes(rig, tmp_path, flags):

@@ -71,6 +71,7 @@ def test_403_503_and_lost_replies_skip_nothing(rig, s3):
     assert rig.numbers() == list(range(300)) and rig.paths("_staging") == []
 
 
+@pytest.mark.slow
 def test_a_store_outage_longer_than_the_poll_interval_causes_no_rebalance(rig, s3):
     rig.use_s3(s3)
     rig.settings["logs"]["max_records"] = 10

@@ -54,6 +54,7 @@ def test_aborted_and_open_transactions_never_appear(rig):
     assert "is 0 offsets behind" in rig.cli("verify", rig.store, "--broker", rig.address).stdout
 
 
+@pytest.mark.slow
 def test_gaps_in_a_compacted_topic_are_no_loss(rig):
     compact = {"cleanup.policy": "compact", "segment.ms": "100", "min.cleanable.dirty.ratio": "0"}
     replace_topic(rig, partitions=1, configs=compact)

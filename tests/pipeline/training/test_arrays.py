@@ -203,6 +203,7 @@ for dtype, kind in (("float32", "float32"), ("float64", "float64"), ("int64", "i
 """
 
 
+@pytest.mark.slow
 @pytest.mark.tools
 @pytest.mark.timeout(900)  # the first run builds the SDK's environment
 def test_the_sagemaker_sdk_reads_our_shards_and_we_read_its(tmp_path):
