@@ -42,6 +42,7 @@ _STARTS = [  # the first match counts
     (Kind.SHARD, re.escape(MAGIC_BYTES)),
     (Kind.IDX, rb"\0\0[\x08\x09\x0b-\x0e][\x01-\x7f]"),
     (Kind.TAR, rb".{257}ustar[\0 ]"),
+    (Kind.PICKLE, rb"\x80[\x04\x05]\x95[^\0]\0{7}"),  # a short one has zeros where a segment has them
     (Kind.SEGMENT, rb".{4}\0{4}"),  # the high bytes of a TFRecord's length
     (Kind.UTF16, rb"\xff\xfe|\xfe\xff|\0\0\xfe\xff|\0?([\t-~]\0){3}|(\0\0\0[\t-~]){2}|([\t-~]\0\0\0){2}"),
     (Kind.PARQUET, rb"PAR1"),
