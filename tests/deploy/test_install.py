@@ -106,6 +106,7 @@ client.log_inference("m", {{"a": [numpy.ones(10**6)]}}, {{}})
 assert client.stats().dropped["too_large"] == 1"""
     run(client_python, "-c", program, cwd=source / "client")
     rig.use_s3(s3)
+    rig.create_topic(rig.labels)
     rig.settings["logs"]["compression"] = "zstd"
     rig.send(rig.events, [event(0)], compression_type="lz4")
     rig.send(rig.examples, [example(0)])
