@@ -62,3 +62,15 @@ def test_failed_calls_pass_the_sampling_at_their_true_rate(new_client, keep_erro
     sampled = len(sent) - len(rates)
     assert 0 < sampled < 25 and rates == ([100] * 200 if keep_errors else [10] * 2 * sampled)
     assert client.stats().sampled_out == 300 - len(sent)
+
+
+def test_the_envelope_shows_how_a_call_went(client):
+    with (
+        suppress(KeyError),
+        client.timed("m", {"a": 1}, route="/p", tags={"zone": "eu"}, log_errors=True) as call,
+    ):
+        call.http_status = 500
+        raise KeyError("a")
+    [line] = client.lines(layout="envelope")
+    expected = {"http_status": 500, "error": "KeyError: 'a'", "route": "/p", "tags": {"zone": "eu"}}
+    assert line.items() >= (expected | {"request": {"a": 1}, "outputs": {}}).items()

@@ -119,6 +119,9 @@ def test_any_json_is_an_output_and_no_batch(client, outputs):
         client.log_inference("m", {}, given)
         sent = event(client)
         assert sent["outputs"] == outputs and "batch_size" not in sent
+    for layout in ("mly", "rows", "envelope"):
+        client.log_inference("m", {}, outputs)
+        assert len(client.lines(layout=layout)) == 1
 
 
 def test_a_response_that_is_no_json_is_text(client):
@@ -142,6 +145,8 @@ def test_openais_objects(client):
     sent = event(client)
     assert list(sent["request"]) == ["messages"] and sent["request"]["messages"][0]["content"] == "Hello"
     assert ChatCompletion.construct(**sent["outputs"]).model_dump() == chat.model_dump()
+    client.log_inference("m", request, chat)
+    assert client.lines(layout="envelope")[0]["outputs"] == {"content": "Hello", "finish_reason": "stop"}
     with warnings.catch_warnings(action="error"):
         client.log_inference("m", {}, CreateEmbeddingResponse.construct(data=[{"embedding": "AACAPw=="}]))
     assert event(client)["outputs"]["data"][0]["embedding"] == "AACAPw=="

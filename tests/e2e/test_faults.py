@@ -129,6 +129,7 @@ def test_sigterm_says_so_when_the_store_takes_no_commit(rig, s3):
     s3.freeze()
     try:
         assert worker.stop() == 1 and "the records are still in Kafka" in worker.log
+        assert "the store was too slow" in worker.log
     finally:
         s3.thaw()
     rig.drain()
