@@ -29,7 +29,7 @@ def test_a_rolling_restart_under_load_makes_progress_and_loses_nothing(rig):
             for _ in range(2):
                 new = reading(rig.worker())
                 stored.append(len(rig.numbers()))
-                assert old.stop() == 0 and "fenced" not in old.log
+                assert old.stop() == 0 and "fenced" not in old.log and "too slow" not in old.log
                 old = new
         finally:
             done.set()

@@ -43,6 +43,7 @@ def test_a_worker_needs_no_more_than_the_documented_policy(rig, minio):
     keys = sts.assume_role(**role, Policy=json.dumps(json.loads(policy)))["Credentials"]
     options = {"key": keys["AccessKeyId"], "secret": keys["SecretAccessKey"], "token": keys["SessionToken"]}
     rig.settings["storage"]["options"] = options
+    rig.create_topic(rig.labels)
     rig.send(rig.events, [event(0), b"broken"])
     rig.send(rig.examples, [example(0)])
 

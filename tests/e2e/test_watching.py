@@ -88,7 +88,8 @@ def test_the_metrics_account_for_every_record_and_the_log_is_quiet(rig):
     sockets = psutil.Process(worker.process.pid).net_connections()
     assert [tuple(s.laddr) for s in sockets if s.status == "LISTEN"] == [("127.0.0.1", worker.port)]
     assert worker.stop() == 0
-    lines = [json.loads(line) for line in worker.log.splitlines()]
+    no_labels, *lines = map(json.loads, worker.log.splitlines())
+    assert no_labels["message"].startswith("running without the labels agent")
     assert {line["level"] for line in lines} == {"INFO"} and len(lines) == 4  # start, two joins, stop
     assert all(line["timestamp"] and line["message"] for line in lines)
 
