@@ -89,8 +89,9 @@ EVENTS: dict[str, Callable[[], bytes]] = {
 }
 BODIES: dict[str, Callable[[], bytes]] = {
     "instances": lambda: b'{"instances":%b,"p":1}' % _list(b'{"q":1,"b":2,"c":3}', MAX_ROWS),
+    "a list of rows": lambda: _list(b'{"b":2,"c":3}', MAX_ROWS - 1),
     "wide instances": lambda: b'{"instances":%b}' % _list(_list(b"0.123456789", 31), MAX_ROWS),
-    "tensors": lambda: b'{"inputs":%b,"outputs":%b}' % ((_tensor(MAX_ROWS, 15),) * 2),
+    "tensors": lambda: b'{"inputs":%b}' % _tensor(MAX_ROWS, 31),
     "one tensor": lambda: b'{"inputs":%b}' % _tensor(1, _VALUES),
     "a frame": lambda: (
         b'{"columns":%b,"data":%b}'

@@ -8,8 +8,8 @@ from inferlog.agents.logs.exchange import Exchange
 from inferlog.agents.logs.line import Lines, join_line, our_members
 from inferlog.agents.logs.spread import check_size, spread
 from inferlog.schemas.bodies.body import LIST, Rows, as_members, encode, opener
-from inferlog.schemas.json_text import PastLimit
-from inferlog.schemas.limits import MAX_PARTS
+from inferlog.schemas.json_text import PastLimit, on_one_line
+from inferlog.schemas.limits import MAX_PARTS, MAX_TENSORS
 from inferlog.schemas.messages.event import Event
 
 
@@ -20,8 +20,10 @@ def call_lines(
     event.batch_size = asked.count if asked.count > 1 else None
 
     def line(request: dict[str, Any], outputs: list[tuple[str, Any]], row: int | None) -> tuple[bytes, str]:
+        if len(outputs) > MAX_TENSORS:
+            raise PastLimit(f"there are more outputs than the limit of {MAX_TENSORS}")
         ours, roles = our_members(event, time_ms, rate, request, outputs, exchange.context, row)
-        return join_line(encode(request), ours), roles
+        return join_line(on_one_line(encode(request)), ours), roles
 
     least = asked.repeated_bytes() + len(line({}, [], 0)[0]) if by_row else 0
     check_size(asked.count, answered.repeated_bytes() + least)

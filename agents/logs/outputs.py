@@ -1,6 +1,5 @@
 """An event's outputs for the mly and rows layouts: tensors as rows of values, and other JSON as it is."""
 
-import math
 from typing import Any
 
 import msgspec
@@ -9,7 +8,7 @@ import orjson
 from msgspec import Raw
 
 from inferlog.agents.logs.spelled import LONG, spelled
-from inferlog.schemas.bodies.body import OBJECT, Body, decode_items, opener
+from inferlog.schemas.bodies.body import OBJECT, Body, decode_items, decode_value, encode, opener
 from inferlog.schemas.bodies.open_inference import read_tensors
 from inferlog.schemas.bodies.shapes import Allowance, array_text
 from inferlog.schemas.errors import DataError
@@ -51,7 +50,8 @@ class OutputReader:
             tensor = _decode(value)
         except msgspec.ValidationError:
             # Some JSON writers spell infinity as 1e+9999. msgspec refuses that, and writes it as null.
-            tensor = msgspec.json.Decoder(float_hook=self._float).decode(value)
+            tensor = decode_value(value)
+            self.allowance.non_finite += encode(tensor).count(b"null") - bytes(value).count(b"null")
         rows = self._to_rows(tensor)
         return value if rows is None else rows
 
@@ -79,11 +79,6 @@ class OutputReader:
         self._rows += rows
         if self._rows > MAX_PARTS // 2:
             raise PastLimit(f"the outputs are past the limit of {MAX_PARTS // 2} rows together")
-
-    def _float(self, text: str) -> float:
-        number = float(text)
-        self.allowance.non_finite += math.isinf(number)
-        return number
 
 
 def to_rows(tensor: Any, batch: bool) -> TensorRows | None:

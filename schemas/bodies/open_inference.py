@@ -16,7 +16,7 @@ from inferlog.schemas.bodies.body import (
     opener,
     without,
 )
-from inferlog.schemas.bodies.shapes import Allowance, nested
+from inferlog.schemas.bodies.shapes import Allowance, innermost_lists, nested
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.json_text import PastLimit
 from inferlog.schemas.tensor import Shape
@@ -64,10 +64,16 @@ def tensor_name(members: Members) -> str | None:
 
 
 def read_tensors(value: Raw, allowance: Allowance, squeeze: bool = False) -> dict[str, Any]:
-    """By name, in their shapes. With `squeeze`, a tensor of shape [n, 1] is n bare values."""
+    """By name, in their shapes.
+
+    With `squeeze`, a tensor of shape [n, 1] is n bare values, and a longer innermost list may be text.
+    """
     tensors, by_name = _decode_tensors(value), {}
     for tensor in tensors:
         size = allowance.admit(tensor.shape)
+        if squeeze and (lists := innermost_lists(tensor.data, tensor.shape)):
+            by_name[tensor.name] = nested(lists, tensor.shape[:-1])
+            continue
         values = decode_value(tensor.data)
         if type(values) is not list:
             raise DataError("a tensor's data is not a list")

@@ -22,6 +22,7 @@ class _Keys(msgspec.Struct, gc=False):
     base64: Raw = Raw()
 
 
+_WORTH_CUTTING = 1024
 _find_keys = msgspec.json.Decoder(_Keys).decode
 _decode_packed = msgspec.json.Decoder(Packed).decode
 
@@ -82,3 +83,17 @@ def nested(values: list[Any], shape: Sequence[int]) -> Any:
         width = shape[depth]
         values = [values[row * width : (row + 1) * width] for row in range(math.prod(shape[:depth]))]
     return values
+
+
+def innermost_lists(flat: Raw, shape: Sequence[int]) -> list[Raw]:
+    """Cuts a long flat list of numbers at its commas, so that none is parsed. Empty for any other data."""
+    if len(flat) < _WORTH_CUTTING or len(shape) < 2 or shape[-1] < 2:
+        return []
+    text = bytes(flat).translate(None, b" \t\r\n")
+    if text[0] != ord("[") or text.find(b"[", 1) > 0 or b'"' in text or b"{" in text:
+        return []
+    commas = np.flatnonzero(np.frombuffer(text, np.uint8) == ord(","))
+    if len(commas) + 1 != math.prod(shape):
+        return []
+    cuts = [0, *commas[shape[-1] - 1 :: shape[-1]].tolist(), len(text) - 1]
+    return [Raw(b"[%b]" % text[start + 1 : end]) for start, end in itertools.pairwise(cuts)]

@@ -6,6 +6,7 @@ import json
 from random import Random
 
 import brotli
+import numpy as np
 import pytest
 
 from inferlog.agents.logs import envelope, events
@@ -226,3 +227,19 @@ def test_both_short_ways_write_what_the_search_for_rows_does(seed, monkeypatch):
     results.append(run(values, layout="envelope"))
     fast, short, plain = ((one.lines, one.rejects, one.counts) for one in results)
     assert fast == short == plain
+
+
+@pytest.mark.parametrize("shape", [(2, 300), (2, 20, 15), (1, 3, 10, 20), (600, 1), (600,)])
+def test_a_long_tensor_is_cut_into_its_shape(shape):
+    values = (np.arange(600) / 4).reshape(shape)
+    tensor = {"name": "x", "shape": shape, "datatype": "FP32", "data": values.ravel().tolist()}
+    found = shape_call(json.dumps({"inputs": [tensor]}, indent=1).encode(), None)
+    rows = values.ravel() if shape[-1] == 1 else values
+    assert [line["request"] for line in found] == [{"x": row} for row in rows.tolist()]
+
+
+@pytest.mark.parametrize("layout", ["mly", "rows", "envelope"])
+def test_line_breaks_in_a_binary_bodys_header_do_not_reach_the_line(layout):
+    tensor = {"name": "x", "shape": [1], "datatype": "UINT8", "parameters": {"binary_data_size": 1}}
+    header = json.dumps({"inputs": [tensor], "parameters": {"k": [1]}}, indent=1)
+    assert len(shape_call(header.encode() + b"\7", b"1", {"layout": layout})) == 1
