@@ -1,4 +1,4 @@
-"""Past these a record is a dead letter. docs/events.md lists them for users."""
+"""Past these a record is a dead letter. docs/limits.md lists them for users."""
 
 MAX_MESSAGE_BYTES = 32 * 2**20
 MAX_DEPTH = 128

@@ -1,4 +1,4 @@
-"""The examples of docs/events.md do what the page says."""
+"""The examples of docs/events.md and docs/redaction.md do what the pages say."""
 
 import os
 import re
@@ -11,10 +11,12 @@ import pytest
 from inferlog.agents.logs.settings import ModelSettings
 from inferlog.pipeline.settings import load_settings
 
-PAGE = (Path(__file__).parents[3] / "docs/events.md").read_text()
+PAGES = "".join(
+    (Path(__file__).parents[3] / f"docs/{name}.md").read_text() for name in ("events", "redaction")
+)
 
 
-@pytest.mark.parametrize("session", re.findall(r"```console\n(.*?)```", PAGE, re.DOTALL), ids=len)
+@pytest.mark.parametrize("session", re.findall(r"```console\n(.*?)```", PAGES, re.DOTALL), ids=len)
 def test_commands(session, tmp_path):
     lines = session.splitlines()
     script = "\n".join(line[2:] for line in lines if line.startswith("$ "))
@@ -23,7 +25,11 @@ def test_commands(session, tmp_path):
     assert output.decode().splitlines() == [line for line in lines if not line.startswith("$ ")]
 
 
-def test_the_settings_example_loads_and_shows_every_setting(tmp_path):
-    (tmp_path / "settings.toml").write_text(re.search(r"```toml\n(.*?)```", PAGE, re.DOTALL)[1])
-    model = load_settings(tmp_path / "settings.toml").models["ctr"]
-    assert model.model_fields_set == set(ModelSettings.model_fields)
+def test_the_examples_of_settings_load_and_show_every_setting(tmp_path):
+    shown = set()
+    for text in re.findall(r"```toml\n(.*?)```", PAGES, re.DOTALL):
+        (tmp_path / "settings.toml").write_text(text)
+        shown.update(
+            *(one.model_fields_set for one in load_settings(tmp_path / "settings.toml").models.values())
+        )
+    assert shown == set(ModelSettings.model_fields)
