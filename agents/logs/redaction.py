@@ -1,6 +1,7 @@
 """Drops, pseudonymises and scrubs, in the body's own form, so that every layout gets the same."""
 
 import hashlib
+import itertools
 import re
 from collections.abc import Callable
 
@@ -121,8 +122,13 @@ def _walked(walk: _Redaction, body: Body, scope: Scope, side: Side, lists_are_ro
 
 
 def _begins_with_names(text: bytes, scope: Scope) -> bool:
-    """As a table or a form does."""
-    cells = _CELL_ENDS.split(text[: 2**16].lstrip().partition(b"\n")[0])
+    """As a table or a form does, perhaps below a title."""
+    lines = text[: 2**16].lstrip().split(b"\n", 9)[:9]
+    cells = _CELL_ENDS.split(lines[0])
+    for above, line in itertools.pairwise(lines):
+        if _CELL_ENDS.search(above.strip().rstrip(b",;")):
+            break
+        cells += _CELL_ENDS.split(line)
     return not set(map(bytes.strip, cells)).isdisjoint(scope.top.names)
 
 

@@ -27,7 +27,7 @@ class Body(msgspec.Struct, gc=False):
     # The body was a list, and its one member is of our making.
     is_list: bool = False
     non_finite: int = 0  # values that became null
-    # The body was this text, in no format that could be read; and whether it looks as if it had one.
+    # The body was this text, with no names that could be read; and whether it looks as if it had some.
     prose: bytes = b""
     is_garbled: bool = False
     has_lost_fields: bool = False  # to a rule

@@ -17,6 +17,7 @@ _WORDS = {"True": True, "False": False, "true": True, "false": False, "TRUE": Tr
 _WORDS |= dict.fromkeys(("NaN", "nan", "inf", "-inf"))
 _SEPARATORS = (b",", b";", b"\t")
 _GLANCE = 2**16
+_TITLE = re.compile(rb"(?:[^,;\t\r\n]*+[,;\t]*+\r?\n){1,8}+")
 
 
 def read_csv(text: bytes, key: str, content_type: str) -> Body | None:
@@ -25,7 +26,9 @@ def read_csv(text: bytes, key: str, content_type: str) -> Body | None:
     Unless the content type says CSV, prose with commas must not pass for a table.
     """
     text = text.lstrip(b"\r\n")
-    separator = max(_SEPARATORS, key=text[:_GLANCE].partition(b"\n")[0].count)
+    if "csv" in content_type and "header=absent" not in content_type:
+        text = _without_title(text)
+    separator = _separator(text)
     if "csv" not in content_type and not _starts_as_table(text, separator):
         return None
     if text.count(separator) + text.count(b"\n") + text.count(b"\r") > MAX_CELLS:
@@ -44,7 +47,21 @@ def read_csv(text: bytes, key: str, content_type: str) -> Body | None:
         data = [list(map(_typed, row)) for row in rows[1:]]
         return Body({"columns": raw([name.strip() for name in rows[0]]), "data": raw(data)})
     values = [_typed(row[0]) if len(row) == 1 else list(map(_typed, row)) for row in rows]
-    return Body({key: raw(values)}, is_list=True)
+    # Its first row could still be a header, which rules have to reckon with.
+    return Body({key: raw(values)}, is_list=True, prose=text)
+
+
+def _separator(text: bytes) -> bytes:
+    return max(_SEPARATORS, key=text[:_GLANCE].partition(b"\n")[0].count)
+
+
+def _without_title(text: bytes) -> bytes:
+    """Lines with nothing past their first cell, above a header of several names."""
+    if not (title := _TITLE.match(text[:_GLANCE])):
+        return text
+    rest = text[title.end() :]
+    rows = _rows(rest[:_GLANCE], _separator(rest), strict=False)
+    return rest if len(rows) > 1 and len(rows[0]) > 1 and all(rows[0][1:]) and _is_header(rows[0]) else text
 
 
 def _rows(text: bytes, separator: bytes, strict: bool = True) -> list[list[str]]:
@@ -69,7 +86,7 @@ def _starts_as_table(text: bytes, separator: bytes) -> bool:
 
 
 def _is_header(row: list[str]) -> bool:
-    return not any(map(_NUMBER.fullmatch, row))
+    return not any(map(_NUMBER.fullmatch, row)) and (len(row) == 1 or any(row[1:]))
 
 
 def _typed(cell: str) -> Any:

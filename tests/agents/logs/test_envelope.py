@@ -58,6 +58,7 @@ REQUESTS = {
     "JSON lines": lambda rows: "".join(json.dumps(row) + "\n" for row in rows).encode(),
     "CSV": table,
     "CSV from a spreadsheet": lambda rows: b"\xef\xbb\xbf" + table(rows, ";", "\r\n") + b"\r\n",
+    "CSV below a title": lambda rows: Captured(b"People,\n\n" + table(rows), "text/csv"),
     "gzip": lambda rows: gzip.compress(json.dumps(rows).encode()),
     "brotli": lambda rows: Captured(brotli.compress(json.dumps(rows).encode()), None, "br"),
 }

@@ -75,6 +75,7 @@ EITHER = {
     ).encode(),
     "serialised twice": lambda rows: as_bytes(json.dumps(rows[0])),
     "tabs": lambda rows: table(rows, "\t"),
+    "a number for a name": lambda rows: table([{2026: 1} | row for row in rows]),
     "form": lambda rows: urlencode(rows[0], safe="@").encode(),
     "XML": lambda rows: f"<a><email>{rows[0]['email']}</email></a>".encode(),
     "multipart": lambda rows: f'--b\r\nContent-Disposition: form-data; name="email"\r\n\r\n{SECRET}'.encode(),
@@ -120,7 +121,7 @@ def traffic(rng):
         outputs = outputs if isinstance(outputs, (dict, list)) else {}
         if asked not in ("gzip", "binary", "protobuf"):
             given = ASKED[asked](rows)
-            given = body.decode() if isinstance(given, bytes) or rng.random() < 0.3 else given
+            given = body.decode() if not isinstance(given, (dict, list)) or rng.random() < 0.3 else given
             yield damaged(rng, event(number, request=given, outputs=outputs, **known, **fields))
 
 

@@ -13,6 +13,7 @@ from inferlog.agents.logs.settings import ModelSettings, settings_of
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.local.offline import Line
 from inferlog.pipeline.settings import load_settings
+from inferlog.schemas.messages.call import Captured
 from tests.agents.logs.running import Sink, event, outcome, pairs, run, shape_call
 from tests.agents.logs.test_envelope import PEOPLE, REQUESTS, RESPONSES, RISKS, stream
 from tests.agents.logs.test_ordinary import LAYOUTS, vector
@@ -199,3 +200,10 @@ def test_other_unknown_variables_warn(monkeypatch, caplog):
         monkeypatch.setenv(f"INFERLOG_{name}", "5")
     load_settings()
     assert caplog.messages == ["INFERLOG_LOGS_MAX_AGE is no setting, and is ignored."]
+
+
+@pytest.mark.parametrize("kind", ["text/csv; header=absent", "text/csv", None])
+@pytest.mark.parametrize("top", [b"age,email", b"2026,email", b"Export,\n2026,email"])
+def test_a_header_that_was_not_taken_for_one_hides_nothing(kind, top):
+    [line] = shape_call(Captured(top + b"\n30,a@b.org\n", kind), b"1", {"drop_fields": ["email"]})
+    assert line["request"] == {"age": 30} or line["request"]["input"].keys() == {"bytes", "sha256"}
