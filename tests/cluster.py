@@ -52,15 +52,14 @@ class Cluster:
         self.nodes[0].wait_for_port()
 
     @contextmanager
-    def frozen(self, rig, *places, until_failover=True):
-        """Meanwhile the rig talks only to the others."""
+    def frozen(self, rig, *places):
+        """From Kafka's failover on. Meanwhile the rig talks only to the others."""
         self._wait_in_sync(rig, 3)
         nodes = [self.nodes[place] for place in places]
         rig.address = ",".join(node.address for node in self.nodes if node not in nodes)
         self._signal(nodes, signal.SIGSTOP)
         try:
-            if until_failover:
-                self._wait_in_sync(rig, 3 - len(nodes))
+            self._wait_in_sync(rig, 3 - len(nodes))
             yield
         finally:
             self._signal(nodes, signal.SIGCONT)
