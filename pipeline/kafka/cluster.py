@@ -56,6 +56,7 @@ class Cluster:
     def __init__(self, wire: Wire, topics: list[str]) -> None:
         self._wire, self._names = wire, topics
         self._addresses = wire.addresses()
+        self._ever = dict(self._addresses)  # those that have left may be all there is, one day
         self._links: dict[int, asyncio.Task[Link]] = {}
         self._informant: int | None = None
         self.topics: dict[str, TopicState] = {}
@@ -72,9 +73,7 @@ class Cluster:
         return await asyncio.shield(task)
 
     async def _connect(self, node: int) -> Link:
-        if node not in self._addresses:
-            raise errors.NodeNotReadyError
-        return Link(await self._wire.connect(*self._addresses[node], _REQUEST_SECONDS))
+        return Link(await self._wire.connect(*self._ever[node], _REQUEST_SECONDS))
 
     async def ask(self, link: Link) -> tuple[dict[str, TopicState], dict[int, tuple[str, int]]]:
         """One broker's view of the topics, and of the brokers."""
@@ -83,7 +82,8 @@ class Cluster:
 
     async def refresh(self) -> None:
         """From the broker that answered last, or else from any that answers soon."""
-        nodes = sorted(self._addresses, key=lambda node: (node != self._informant, random.random()))
+        nodes = random.sample(list(self._ever), len(self._ever))
+        nodes.sort(key=lambda node: (node != self._informant, node not in self._addresses))
         for node in nodes:
             try:
                 async with asyncio.timeout(_METADATA_SECONDS):
@@ -93,11 +93,14 @@ class Cluster:
             except UNREACHABLE:
                 if node != nodes[-1]:
                     continue
-                self._addresses |= self._wire.addresses()
+                self._ever |= self._wire.addresses()
                 raise
-            for gone in self._addresses.keys() - addresses.keys():
-                self._wire.forget(gone)
-                self._drop(gone)
+            if addresses != self._addresses:
+                gone = self._addresses.keys() - addresses.keys()
+                self._wire.follow(addresses, gone)
+                for other in gone:
+                    self._drop(other)
+            self._ever |= addresses
             self.topics, self._addresses, self._informant = topics, addresses, node
             return
 

@@ -1,9 +1,11 @@
 """All that touches the inside of aiokafka's client."""
 
+from collections.abc import Collection
 from typing import Any
 
 from aiokafka import AIOKafkaProducer
 from aiokafka.conn import create_conn
+from aiokafka.structs import BrokerMetadata
 
 from inferlog.pipeline.kafka.protocol import MetadataRequest, TopicState, topic_states
 
@@ -26,10 +28,12 @@ class Wire:
         login = {name: getattr(self._client, f"_{name}") for name in (*_LOGIN, *_LOGIN_MORE)}
         return await create_conn(host, port, request_timeout_ms=seconds * 1000, **login)
 
-    def forget(self, node: int) -> None:
-        """Fail the client's requests to a broker that has left the cluster, which it would wait 40 s for."""
-        self._client.cluster._brokers.pop(node, None)
-        for (other, _), connection in list(self._client._conns.items()):
-            if other == node:
+    def follow(self, addresses: dict[int, tuple[str, int]], gone: Collection[int]) -> None:
+        """Tell the client of a change in the cluster. It would wait 40 s for a broker that has left."""
+        self._client.cluster._brokers = {
+            node: BrokerMetadata(node, host, port, None) for node, (host, port) in addresses.items()
+        }
+        for (node, _), connection in list(self._client._conns.items()):
+            if node in gone:
                 connection.close()
         self._client.force_metadata_update()
