@@ -18,10 +18,14 @@ class LogRules(Protocol):
 
 
 def add_agent(app: faust.App, topics: Sequence[str], rules: LogRules, sinks: Sinks) -> None:
-    pairing = Pairing(EventShaper(rules.models, rules.read_hmac_key()))
+    shaper = EventShaper(rules.models, rules.read_hmac_key())
+    pairing = Pairing(shaper)
 
     # No acks: a record counts as done when the journal says so.
     @app.agent(app.topic(*topics, acks=False))
     async def logs(batches: faust.StreamT[Any]) -> None:
-        async for batch in batches:
-            await sinks.fill(batch, pairing.process)
+        try:
+            async for batch in batches:
+                await sinks.fill(batch, pairing.process)
+        finally:
+            shaper.models.warn_of_idle_rules()

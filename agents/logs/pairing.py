@@ -6,7 +6,15 @@ from collections.abc import Sequence
 from operator import attrgetter
 from time import monotonic
 
-from inferlog.agents.contract import SLICE_BYTES, SLICE_SECONDS, HoldingSink, KafkaRecord, Route, Run, explain
+from inferlog.agents.contract import (
+    SLICE_BYTES,
+    HoldingSink,
+    KafkaRecord,
+    Route,
+    Run,
+    explain,
+    slice_deadline,
+)
 from inferlog.agents.logs.events import EventShaper
 from inferlog.agents.waiting import Held
 from inferlog.schemas.errors import DataError
@@ -47,7 +55,7 @@ class _Calls:
         self._runs: dict[tuple[str, int], Run] = {}
         self._counts: Counter[tuple[str, str]] = Counter()
         self._read = self._output = 0
-        self._deadline = monotonic() + SLICE_SECONDS
+        self._deadline = slice_deadline()
 
     @property
     def full(self) -> bool:

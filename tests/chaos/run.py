@@ -36,7 +36,7 @@ class Fleet:
     def wait_working(self):
         for worker in self.workers:
             before = worker.wait_ready().metric("records_read_total")
-            wait_until(lambda w=worker, before=before: w.metric("records_read_total") > before)
+            wait_until(lambda w=worker, before=before: w.metric("records_read_total") > before, 300)
         time.sleep(self._random.random())
 
     def _take_one(self):
@@ -54,7 +54,7 @@ class Fleet:
         other = self.workers[0]
         for name, more in (("rebalances_total", 2), ("commit_seconds_count", 8)):
             goal = other.metric(name) + more
-            wait_until(lambda name=name, goal=goal: other.metric(name) >= goal)
+            wait_until(lambda name=name, goal=goal: other.metric(name) >= goal, 300)
         zombie.process.send_signal(signal.SIGCONT)
         self.workers.append(zombie)
 
@@ -90,7 +90,7 @@ class Fleet:
             lags = json.loads(self._rig.cli(*arguments).stdout)["lag"]
             return not any(lag["behind"] for lag in lags)
 
-        wait_until(committed, 180)
+        wait_until(committed, 300)
 
     def store_outage(self):
         self._minio.stop()

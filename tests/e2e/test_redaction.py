@@ -54,3 +54,12 @@ def test_a_planted_secret_is_nowhere(rig, s3, monkeypatch):
     encoded = [base64.b64encode(SECRET.encode()[skip:])[:20] for skip in range(3)]
     for needle in (SECRET.encode(), KEY.encode(), *encoded):
         assert not [text for text in seen if needle in text]
+
+
+def test_a_rule_that_never_matches_is_counted_and_warned_of(rig):
+    rig.settings["models"] = {"ctr": {"drop_fields": ["n", "emial"]}}
+    rig.send(rig.events, map(event, range(3)))
+    warnings = [line for line in rig.drain().stderr.splitlines() if "never matched in 3 calls" in line]
+    assert len(warnings) == 1 and "emial" in warnings[0]
+    [model] = json.loads(rig.cli("status", rig.store, "--json").stdout)["models"]
+    assert sorted(model["redacted"].values()) == [0, 3]
