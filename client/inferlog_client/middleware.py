@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
+from functools import lru_cache
 from typing import Any
 from urllib.parse import quote
 
@@ -13,6 +14,11 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Message, Receive, Send], Awaitable[None]]
 _HUNG_UP = "the caller hung up"
+
+
+@lru_cache(256)
+def _as_sent(path: str) -> str:
+    return quote(path, "/:@!$&'()*+,;=", errors="replace")
 
 
 class Middleware:
@@ -44,8 +50,7 @@ class Middleware:
             return await self._app(scope, receive, self._flushing(send))
         if scope["type"] == "http":
             headers = dict(scope["headers"])
-            path = quote(scope["path"], "/:@!$&'()*+,;=", errors="replace")
-            if recording := self._recorder.begin(scope["method"], path, headers):
+            if recording := self._recorder.begin(scope["method"], _as_sent(scope["path"]), headers):
                 length = headers.get(b"content-length", b"x" if b"transfer-encoding" in headers else b"0")
                 is_small = length.isdigit() and float(length) <= self._recorder.max_body_bytes
                 call = _Call(recording, receive, send)

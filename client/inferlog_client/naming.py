@@ -49,7 +49,7 @@ def first_id(*candidates: Any) -> str | int | None:
     for id in candidates:
         if type(id) is int:
             return id if -(2**63) <= id < 2**63 else str(id)[:MAX_ID_BYTES]
-        if is_name(id, MAX_ID_BYTES):
+        if id and is_name(id, MAX_ID_BYTES):
             return str(id)
     return None
 
@@ -68,7 +68,7 @@ def in_body(body: bytes, want_model: bool) -> tuple[Any, Any]:
     if body.startswith(b"\x1f\x8b"):
         with suppress(zlib.error):
             body = zlib.decompressobj(31).decompress(body, _MAX_INFLATED_BYTES)
-    if not _OBJECT.match(body) or not (b'"id"' in body or (want_model and b'"model' in body)):
+    if not (b'"id"' in body or (want_model and b'"model' in body)) or not _OBJECT.match(body):
         return None, None
     members = _leading(body) if len(body) > EDGE_BYTES else {}
     if "id" not in members or (want_model and "model" not in members):

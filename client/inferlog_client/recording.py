@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import translate
+from functools import lru_cache
 from time import perf_counter_ns, time_ns
 from typing import Any
 from urllib.parse import quote
@@ -52,7 +53,7 @@ class Recorder:
         self.max_body_bytes = min(max_body_bytes, roomy)
         self.max_stream_bytes = min(max_body_bytes * _STREAM_FACTOR, roomy)
         self.bodies_left_out = 0
-        self._is_call = re.compile("|".join(map(translate, routes)) or _NOT_CALLS).match
+        self._is_call = lru_cache(256)(re.compile("|".join(map(translate, routes)) or _NOT_CALLS).match)
 
     def begin(self, method: str, path: str, headers: Headers) -> "Recording | None":
         """None for what is not a call of a model. `path` has no query, where credentials may be."""
@@ -104,7 +105,7 @@ class Recording:
         if self._content_type and self._content_type.lower().startswith(_STREAMS):
             self._is_stream, self._response.limit = True, self._recorder.max_stream_bytes
         id = str(self._settle_id(None if self.request_over else self._request.names(False)[0]))
-        return ID_HEADER, quote(id, _UNQUOTED).encode()
+        return ID_HEADER, (id if id.isascii() and id.isalnum() else quote(id, _UNQUOTED)).encode()
 
     def response_data(self, chunk: bytes) -> None:
         if chunk and not self._skipped and not self.response_over:
@@ -134,8 +135,8 @@ class Recording:
 
     def _settle_id(self, in_body: Any) -> str | int:
         if self._id is None:
-            given = (naming.text(self._headers.get(name)) for name in (b"x-request-id", b"ce-id"))
-            id = naming.first_id(in_body, *given)
+            given = self._headers.get(b"x-request-id"), self._headers.get(b"ce-id")
+            id = naming.first_id(in_body, *map(naming.text, filter(None, given)))
             self._id = self._key.decode() if id is None else id
         return self._id
 
@@ -148,7 +149,7 @@ class Recording:
         self._shared = {"model": named or recorder.service, "id": self._settle_id(id), "route": self._path}
         if version:
             self._shared["model_version"] = version
-        if tags := naming.tags_of(headers, recorder.tag_headers):
+        if recorder.tag_headers and (tags := naming.tags_of(headers, recorder.tag_headers)):
             self._shared["tags"] = tags
         facts: dict[str, Any] = {"time_us": self._time_us}
         if cut_off:
