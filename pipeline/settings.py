@@ -75,6 +75,11 @@ class LabelsSettings(AgentSettings):
     max_age: float = Field(60, gt=0, allow_inf_nan=False)
 
 
+class IntakeSettings(Section):
+    topics: list[Topic] = Field(min_length=1)
+    format: Literal["mlserver", "cloudevents"]
+
+
 class NoticeSettings(Section):
     topic: Topic | None = None
     url: SecretStr | None = None  # a webhook's URL often holds its token
@@ -108,6 +113,8 @@ class Settings(Section):
     logs: LogsSettings = LogsSettings()
     training: TrainingSettings = TrainingSettings()
     labels: LabelsSettings = LabelsSettings()
+
+    intake: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,100}$")], IntakeSettings] = {}
     models: dict[str, ModelSettings] = {}
     datasets: dict[str, DatasetSettings] = {}
 
@@ -125,8 +132,9 @@ class Settings(Section):
         if LABELS.topic in taken and "topics" not in self.labels.model_fields_set:
             self.labels = self.labels.model_copy(update={"topics": [f"{LABELS.topic}-2"]})
         topics = [*(topic for name in STREAMS for topic in self.of(name).topics), self.notices.topic]
+        topics += [topic for intake in self.intake.values() for topic in intake.topics]
         if len(set(topics)) < len(topics):
-            raise ValueError(f"a topic can be named only once among {', '.join(STREAMS)} and notices")
+            raise ValueError(f"a topic can be named only once among {', '.join(STREAMS)}, intake and notices")
         return self
 
     def of(self, stream: str) -> AgentSettings:

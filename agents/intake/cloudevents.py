@@ -117,6 +117,16 @@ def as_half(event: CloudEvent, now_us: int, model: str | None = None) -> Keyed:
     )
 
 
+def as_event(event: CloudEvent) -> Keyed:
+    """For an event that has no side. Its data may be a whole inference event."""
+    if event.data.size > event.data.limit or not event.data.names(want_model=True)[1]:
+        raise DataError(
+            "its type ends in neither .request nor .response, and its data is not an inference event "
+            f"of up to {event.data.limit} bytes"
+        )
+    return Keyed(pairing_key(event.attributes["id"]), event.data.take({}), [])
+
+
 def pairing_key(*parts: str) -> bytes:
     """A transformer and its predictor log one call under one id, and two services may be given the same."""
     return blake2b(ascii(parts).encode(), digest_size=16).hexdigest().encode()

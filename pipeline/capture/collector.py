@@ -151,12 +151,7 @@ class Collector:
         if event.side:
             self._bodies_left_out += event.data.size > event.data.limit
             return cloudevents.as_half(event, time.time_ns() // 1000, self._model)
-        if event.data.size > event.data.limit or not event.data.names(want_model=True)[1]:
-            raise DataError(
-                "its type ends in neither .request nor .response, and its data is not an inference event "
-                "within --max-body"
-            )
-        return Keyed(cloudevents.pairing_key(event.attributes["id"]), event.data.take({}), [])
+        return cloudevents.as_event(event)
 
     def _metrics(self) -> Iterator[Metric]:
         yield by_label("responses", "Responses given to callers.", "status", self._answers.items())

@@ -26,6 +26,6 @@ def send_data_capture(settings: Settings, lines: Iterable[tuple[int, bytes]], mo
                 if (unread := unread + 1) <= _SHOWN:
                     console.print(f"line {number}: {error}")
 
-    print(f"Sent {send_all(settings, topic, messages()) // 2:,} calls to {topic}.")
+    print(f"Sent {send_all(settings, topic, messages()) // 2:,} call(s) to {topic}.")
     if unread:
         raise DataError(f"{unread:,} line(s) could not be read, and were not sent")

@@ -63,6 +63,7 @@ class Metrics:
             "expired_offsets", "Offsets that Kafka deleted before they were read.", "topic"
         )
         self.truncations = counter("truncations", "Times that Kafka's log was found cut back.", "topic")
+        self.intake = counter("intake_records", "Records moved to the events topic.", "intake", "outcome")
         self.notices = counter("notices", "Notices delivered.")
         self.notice_errors = counter("notice_errors", "Failed notices, all tried again.")
         self.buffer_bytes = gauge("buffer_bytes", "Memory held by files and halves.", "state")
@@ -85,6 +86,13 @@ class Metrics:
             self.expired.labels(topic)
             self.truncations.labels(topic)
             self._published(agent, topic, DEAD_LETTERS, 0, 0)
+
+    def start_intake(self, name: str, topics: list[str]) -> None:
+        for outcome in ("forwarded", "unreadable"):
+            self.intake.labels(name, outcome)
+        for topic in topics:
+            self.expired.labels(topic)
+            self.truncations.labels(topic)
 
     def processed(self, agent: str, outcomes: _ByName, matches: _ByName, seconds: float) -> None:
         self.processed_at[agent] = time.monotonic()

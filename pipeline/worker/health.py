@@ -1,6 +1,7 @@
 """Why a worker is not well, and how far behind it is."""
 
 import time
+from abc import ABC, abstractmethod
 
 from inferlog.pipeline.kafka.transport import Consumer
 from inferlog.pipeline.observe.metrics import Metrics
@@ -9,16 +10,19 @@ from inferlog.pipeline.sink.sinks import PartitionSinks
 STUCK_SECONDS = 120
 
 
-class Health:
-    """Of one agent."""
+class Reading(ABC):
+    """The health of any agent, as far as its reading from Kafka goes."""
 
-    def __init__(self, kafka: Consumer, sinks: PartitionSinks, metrics: Metrics) -> None:
-        self._kafka, self._sinks, self._metrics = kafka, sinks, metrics
+    def __init__(self, kafka: Consumer, metrics: Metrics) -> None:
+        self._kafka, self._metrics = kafka, metrics
+
+    @abstractmethod
+    def measure_lag(self) -> None: ...
 
     def stuck(self) -> list[str]:
         """Waiting for the store or for a broker is no reason to restart: nothing would be gained."""
         name, feed, now = self._kafka.name, self._kafka.feed, time.monotonic()
-        idle = now - max(feed.moved_at, self._metrics.processed_at[name])
+        idle = now - max(feed.moved_at, self._metrics.processed_at.get(name, 0))
         if name not in self._metrics.stalled and idle > STUCK_SECONDS:
             return [f"the {name} agent has not moved for {STUCK_SECONDS} s"]
         return [
@@ -36,8 +40,20 @@ class Health:
         else:
             stalls = kafka.feed.stalls().items()
             reasons += [f"{key.topic}/{key.partition} can't be read: {stall.cause}" for key, stall in stalls]
+        return reasons
+
+
+class Health(Reading):
+    """Of an agent that writes to the store."""
+
+    def __init__(self, kafka: Consumer, sinks: PartitionSinks, metrics: Metrics) -> None:
+        super().__init__(kafka, metrics)
+        self._sinks = sinks
+
+    def unready(self) -> list[str]:
+        reasons = super().unready()
         if any(partition.committer.store_failing for partition in self._sinks.partitions.values()):
-            reasons.append(f"{kafka.name}: the store is failing")
+            reasons.append(f"{self._kafka.name}: the store is failing")
         return reasons
 
     def measure_lag(self) -> None:

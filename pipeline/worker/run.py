@@ -18,10 +18,11 @@ from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.sink.sinks import PartitionSinks
 from inferlog.pipeline.store.layout import MAX_FILE_NAME, STAGING, Source
 from inferlog.pipeline.store.store import Store, StoreError, open_store
-from inferlog.pipeline.streams import STREAMS
+from inferlog.pipeline.streams import LOGS, STREAMS
 from inferlog.pipeline.worker.app import App
 from inferlog.pipeline.worker.drain import drain
-from inferlog.pipeline.worker.health import Health
+from inferlog.pipeline.worker.health import Health, Reading
+from inferlog.pipeline.worker.intake import Intake
 from inferlog.pipeline.worker.parts import Workshop
 from inferlog.pipeline.worker.web import serving
 
@@ -61,8 +62,13 @@ class Worker:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._apps: dict[App, PartitionSinks] = {}
+        self._intakes: list[Intake] = []
         self._ending = asyncio.Event()
         self._failure: BaseException | None = None
+
+    @property
+    def _all_apps(self) -> list[App]:
+        return [*(intake.app for intake in self._intakes), *self._apps]
 
     async def run(self, until_drained: bool) -> None:
         settings, loop = self._settings, asyncio.get_running_loop()
@@ -80,13 +86,13 @@ class Worker:
                 # Nearly all later objects die by reference count; don't walk the modules again and again.
                 gc.freeze()
                 gc.set_threshold(50_000)
-                for app in self._apps:
+                for app in self._all_apps:
                     app.begin()
                 if until_drained:
                     app.add_future(self._drain(Catalog(store)))
                 await self._ending.wait()
             finally:
-                await asyncio.gather(*(app.stop() for app in self._apps))
+                await asyncio.gather(*(app.stop() for app in self._all_apps))
         if self._failure:
             raise self._failure
         if any(sinks.left_some for sinks in self._apps.values()):
@@ -112,8 +118,12 @@ class Worker:
                 _check_file_names(workshop.store, settings.source(topic, len(app.kafka.ranges_at_start)))
                 await asyncio.to_thread(claim_topic, workshop.store, settings.source(topic, 0), topic_id)
             metrics.start(name, own.topics)
+        for name in settings.intake if LOGS.name in settings.agents else ():
+            self._intakes.append(intake := Intake(name, settings, metrics, self._fail))
+            await intake.app.start()
         if settings.http_port:
-            agents = [Health(app.kafka, sinks, metrics) for app, sinks in self._apps.items()]
+            agents: list[Reading] = [*self._intakes]
+            agents += [Health(app.kafka, sinks, metrics) for app, sinks in self._apps.items()]
             await stack.enter_async_context(
                 serving(settings.http_host, settings.http_port, agents, metrics, workshop.budget)
             )
@@ -122,6 +132,8 @@ class Worker:
         with progress("offsets") as bar:
 
             async def one(app: App, sinks: PartitionSinks) -> None:
+                for intake in self._intakes if app.kafka.name == LOGS.name else ():
+                    await intake.drain_into(app.kafka)
                 task = bar.add_task(app.kafka.name, total=sum(map(len, app.kafka.ranges_at_start.values())))
                 await drain(
                     app.kafka,

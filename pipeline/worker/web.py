@@ -9,12 +9,12 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.sink.budget import Budget
-from inferlog.pipeline.worker.health import Health
+from inferlog.pipeline.worker.health import Reading
 
 
 @asynccontextmanager
 async def serving(
-    host: str, port: int, agents: Sequence[Health], measures: Metrics, budget: Budget
+    host: str, port: int, agents: Sequence[Reading], measures: Metrics, budget: Budget
 ) -> AsyncIterator[None]:
     def unready() -> list[str]:
         return [reason for agent in agents for reason in agent.unready()]

@@ -1,8 +1,11 @@
 """Starts a door as a user would, and reads back the halves that it has put on the topic."""
 
 import asyncio
+import base64
+import json
 import socket
 from contextlib import contextmanager
+from pathlib import Path
 
 from aiokafka import AIOKafkaConsumer
 
@@ -57,3 +60,13 @@ def halves_on(rig):
     records = [record for record in records_on(rig) if is_half(record.headers)]
     assert len({record.key for record in records}) == len({(r.key, r.partition) for r in records})
     return [decode_half(record.headers, record.value) for record in records]
+
+
+def captured(server):
+    """The cases that were recorded from a real server."""
+    path = Path(__file__).parents[1] / "vectors" / "wire" / f"{server}.jsonl"
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def value_of(message, member="value_b64"):
+    return message[member] and base64.b64decode(message[member])

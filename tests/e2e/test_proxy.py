@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
+import psutil
 import pytest
 
 from tests.client.proxy import Proxy as KafkaGate
@@ -70,3 +71,18 @@ def test_calls_pass_while_kafka_is_away_and_a_signal_lets_the_last_one_finish(ri
     assert [half.sha256 for half in halves if half.size] == [hashlib.sha256(large).hexdigest()] * 2
     ids = [*range(100 - int(dropped) // 2), "last"]
     assert sorted(str(half.id) for half in halves if not half.size) == sorted(map(str, ids * 2))
+
+
+def test_a_sample_keeps_whole_calls_uploads_pass_and_only_loopback_is_bound(rig, echo):
+    flags = ["--upstream", echo.url, "--sample-pct", 50, "--route", "/predict"]
+    with door(rig, "proxy", *flags) as proxy, httpx.Client(base_url=proxy.url) as web:
+        bound = [one.laddr for one in psutil.Process(proxy.process.pid).net_connections() if not one.raddr]
+        assert sorted(bound) == sorted(("127.0.0.1", port) for port in (proxy.port, proxy.own_port))
+        assert all(web.post("/predict", json={"id": n}).is_success for n in range(40))
+        upload = web.build_request("POST", "/upload", files={"file": random.Random(1).randbytes(5_000_000)})
+        assert web.send(upload).content == upload.read()
+        assert proxy.stop() == 0
+    kept = [n for n in range(40) if hashlib.md5(b":%d" % n).digest()[0] < 128]
+    assert sorted((half.id, half.sample_pct) for half in halves_on(rig)) == [
+        (n, 50) for n in sorted(kept * 2)
+    ]

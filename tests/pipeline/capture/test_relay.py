@@ -86,6 +86,21 @@ def test_a_stream_is_not_held_back_and_keeps_its_trailers(bench):
     assert response.body == b"onetwo" and 0 < response.first_token_us < response.duration_us
 
 
+def test_a_stream_outlasts_every_timer_and_past_the_limit_only_its_hash_is_held(new_bench, monkeypatch):
+    monkeypatch.setattr("inferlog.pipeline.capture.relay._WAIT_SECONDS", 0.3)
+    bench = new_bench(max_body=1000)
+    caller, server = begin(bench)
+    server.send(STREAM)
+    caller.head()
+    assert bench.caller().read() == b"", "a caller that says nothing is let go"
+    for _ in range(20):
+        server.send(piece := framed(bytes(1000), True))
+        caller.expect(piece)
+    server.send(b"0\r\n\r\n")
+    _, response = bench.call()
+    assert (response.error, response.sha256) == (None, hashlib.sha256(bytes(20_000)).hexdigest())
+
+
 @pytest.mark.parametrize(
     ("last", "error"), [(b"data: more\n\n", "the caller hung up"), (b"data: [DONE]\n\n", None)]
 )

@@ -1,0 +1,27 @@
+"""The intake agent: a server's own topics in, halves on the events topic out."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+import faust
+
+from inferlog.agents.contract import KafkaRecord
+from inferlog.agents.intake.rekeying import Format, Rekeyed, rekeyed
+
+Rekey = Callable[[KafkaRecord, str], Rekeyed]
+
+
+class Outlet(Protocol):
+    async def forward(self, batch: Any, rekey: Rekey) -> None:
+        """Write what stands for each record of a batch, and the batch's end, in one transaction."""
+
+
+def add_agent(app: faust.App, name: str, topics: Sequence[str], format: Format, outlet: Outlet) -> None:
+    rekey = partial(rekeyed, name, format)
+
+    # No acks: a record counts as done when its transaction is committed.
+    @app.agent(app.topic(*topics, acks=False))
+    async def intake(batches: faust.StreamT[Any]) -> None:
+        async for batch in batches:
+            await outlet.forward(batch, rekey)

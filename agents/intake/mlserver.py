@@ -1,0 +1,26 @@
+"""The records on the input and output topics of MLServer's Kafka server."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from inferlog.agents.intake.cloudevents import pairing_key
+from inferlog.client import naming
+from inferlog.client.body import Body
+from inferlog.client.halves import Keyed, half
+
+
+def as_half(
+    key: bytes | None, headers: Mapping[str, str], body: Body, time_us: int, place: str, service: str
+) -> Keyed:
+    """`place` is the id of a request that has none. MLServer makes one up, so no response will match."""
+    is_response = "mlserver-model" not in headers and headers.get("ce-type", "").endswith(".response")
+    model = naming.first_model(headers.get("ce-modelid" if is_response else "mlserver-model")) or service
+    # MLServer answers under the record's key, and only without one under the body's id.
+    given = key.decode(errors="replace") if key else body.names(want_model=False)[0]
+    call = pairing_key("mlserver", model, str(given or place))
+    id = naming.first_id(given, place, call.decode())
+    facts: dict[str, Any] = {"model": model, "id": id, "time_us": time_us}
+    if version := naming.first_model(headers.get("mlserver-version")):
+        facts["model_version"] = version
+    value = body.take(facts)
+    return half(is_response, call, facts, b"application/json", value)

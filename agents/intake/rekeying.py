@@ -1,0 +1,54 @@
+"""A record of a server's own topic, as the records that stand for it on the events topic."""
+
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from inferlog.agents.contract import KafkaRecord, explain
+from inferlog.agents.intake import cloudevents, mlserver
+from inferlog.client.body import Body
+from inferlog.client.halves import Keyed
+from inferlog.schemas.limits import MAX_TIME_MS
+from inferlog.schemas.messages.half import MAX_BODY_BYTES, decode_half, is_half
+
+Format = Literal["mlserver", "cloudevents"]
+
+
+class Rekeyed(NamedTuple):
+    record: Keyed
+    problem: str | None = None  # why it is on its way to the dead letters
+
+
+def rekeyed(name: str, format: Format, record: KafkaRecord, place: str) -> Rekeyed:
+    """`place` is the record's topic, partition and offset."""
+    try:
+        return Rekeyed(_read(name, format, record, place))
+    except Exception as error:
+        return unreadable(place, explain(error, "bad_event")[1], record.value)
+
+
+def unreadable(place: str, why: str, value: bytes | None = None) -> Rekeyed:
+    """The logs agent has the dead letters and the rules for redacting them, so it gets what is no call."""
+    if not value or len(value) > MAX_BODY_BYTES:
+        value = msgspec.json.encode({"unread": place, "why": why})
+    origin = ("inferlog-intake", f"{place}: {why}".encode(errors="replace"))
+    return Rekeyed(Keyed(cloudevents.pairing_key(place), value, [origin]), why)
+
+
+def _read(name: str, format: Format, record: KafkaRecord, place: str) -> Keyed:
+    value, time_us = record.value or b"", min(max(record.timestamp, 0), MAX_TIME_MS) * 1000
+    # A door's own half, as from a topic that mirrors another cluster's.
+    if is_half(record.headers):
+        kept = [(header, text) for header, text in record.headers if text is not None]
+        return Keyed(decode_half(record.headers, value).key, value, kept)
+    headers = {header.lower(): text.decode(errors="replace") for header, text in record.headers if text}
+    body = Body(MAX_BODY_BYTES)
+    body.add(value)
+    if format == "mlserver":
+        return mlserver.as_half(record.key, headers, body, time_us, place, name)
+    # Some producers of the structured mode set no content type.
+    if "ce_type" in headers or "ce-type" in headers:
+        event = cloudevents.binary(headers, body)
+    else:
+        [event] = cloudevents.structured(value, False, MAX_BODY_BYTES)
+    return cloudevents.as_half(event, time_us) if event.side else cloudevents.as_event(event)

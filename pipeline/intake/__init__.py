@@ -1,0 +1,1 @@
+"""Carries the intake agent's records from topic to topic, exactly once."""

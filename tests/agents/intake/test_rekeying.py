@@ -1,0 +1,55 @@
+import json
+
+import pytest
+
+from inferlog.agents.intake.rekeying import rekeyed
+from inferlog.pipeline.kafka.records import PlainRecord
+from inferlog.schemas.messages.half import decode_half, is_half
+from tests.e2e.doors import captured, value_of
+
+CALL = {"id": "c1", "type": "org.kubeflow.serving.inference.request", "inferenceservicename": "churn"}
+
+
+def through(format, value, headers=(), key=None, place="t/0/7"):
+    record = PlainRecord(7, 1234, key, value, [(name, text.encode()) for name, text in headers])
+    return rekeyed("shop", format, record, place)
+
+
+def half_of(out):
+    assert out.problem is None
+    return decode_half(out.record.headers, out.record.value)
+
+
+@pytest.mark.parametrize("case", captured("mlserver-kafka"), ids=lambda case: case["case"])
+def test_the_records_of_one_call_to_mlserver_get_one_key(case):
+    halves = [
+        half_of(through("mlserver", value_of(m), m["headers"], value_of(m, "key_b64"), f"{m['topic']}/0/7"))
+        for m in case["messages"]
+    ]
+    assert [(half.is_response, half.body) for half in halves] == [
+        (message["topic"] == "mlserver-output", value_of(message)) for message in case["messages"]
+    ]
+    assert {half.model for half in halves} == {case["expect"]["model"] or "shop"}
+    assert len({half.key for half in halves}) == (1 if case["expect"].get("pairable", True) else 2)
+    assert halves[0].id == case["expect"].get("id", halves[0].id)
+    assert not any(half.is_probe or half.tags for half in halves)
+
+
+def test_both_modes_of_cloudevents_give_the_same_half_and_a_half_stays_one():
+    binary = through("cloudevents", b"[1]", [(f"ce_{name}", text) for name, text in CALL.items()])
+    structured = through("cloudevents", json.dumps(CALL | {"data": [1]}).encode())
+    again = through("cloudevents", b"[1]", [(name, text.decode()) for name, text in binary.record.headers])
+    found = {(h.key, h.model, h.id, h.time_ms, h.body) for h in map(half_of, (binary, structured, again))}
+    assert found == {(binary.record.key, "churn", "c1", 1234, b"[1]")}
+
+
+def test_a_cloudevent_may_hold_a_whole_event():
+    out = through("cloudevents", b'{"id": "1", "type": "scored", "data": {"model": "m"}}')
+    assert (out.record.value, out.record.headers, out.problem) == (b'{"model": "m"}', [], None)
+
+
+@pytest.mark.parametrize("value", [b"planted", b'{"id": "1", "type": "x", "data": "planted"}'])
+def test_what_is_no_call_goes_on_whole_but_for_its_headers(value):
+    out = through("cloudevents", value, [("authorization", "planted")])
+    assert out.record.value == value and not is_half(out.record.headers)
+    assert out.problem and "planted" not in repr((out.problem, out.record.headers))
