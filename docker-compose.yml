@@ -32,6 +32,29 @@ x-traffic: &traffic
     prepare: {condition: service_completed_successfully}
   restart: unless-stopped
 
+x-door: &door
+  <<: *inferlog
+  profiles: [capture]
+  # A door needs Kafka, and no key to the store.
+  environment:
+    INFERLOG_BROKER: kafka:29092
+    INFERLOG_HTTP_HOST: 0.0.0.0
+    INFERLOG_HTTP_PORT: "9464"
+    INFERLOG_LOG_FORMAT: json
+  stop_grace_period: 30s
+  healthcheck: &ready
+    test:
+      - CMD
+      - python
+      - -c
+      - import urllib.request; urllib.request.urlopen("http://127.0.0.1:9464/readyz")
+    interval: 10s
+    timeout: 5s
+    start_period: 60s
+  depends_on:
+    prepare: {condition: service_completed_successfully}
+  restart: unless-stopped
+
 services:
   kafka:
     image: apache/kafka:4.1.1
@@ -101,15 +124,7 @@ services:
       INFERLOG_MODELS: '{"ranker": {"sample_pct": 10}}'
     mem_limit: 768m
     stop_grace_period: 40s
-    healthcheck:
-      test:
-        - CMD
-        - python
-        - -c
-        - import urllib.request; urllib.request.urlopen("http://127.0.0.1:9464/readyz")
-      interval: 10s
-      timeout: 5s
-      start_period: 60s
+    healthcheck: *ready
     depends_on:
       prepare: {condition: service_completed_successfully}
     restart: unless-stopped
@@ -150,6 +165,26 @@ services:
   examples:
     <<: *traffic
     command: ["python /deploy/compose/traffic.py examples 100 | inferlog send examples -"]
+
+  proxy:
+    <<: *door
+    command: [proxy, --upstream, "http://127.0.0.1:8500", --host, 0.0.0.0, --port, "8000"]
+    ports: ["127.0.0.1:8000:8000"]
+
+  # Put your own server here. It shares the proxy's network, as in a pod, so no call can go round.
+  model:
+    <<: *inferlog
+    profiles: [capture]
+    entrypoint: [python, /deploy/compose/model.py, "8500"]
+    environment: {}
+    volumes: ["./deploy/compose:/deploy/compose:ro"]
+    network_mode: service:proxy
+    restart: unless-stopped
+
+  collector:
+    <<: *door
+    command: [collect, --host, 0.0.0.0, --port, "8001"]
+    ports: ["127.0.0.1:8001:8001"]
 
 volumes:
   kafka:

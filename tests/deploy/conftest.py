@@ -22,6 +22,4 @@ def tool(pytestconfig):
 @pytest.fixture(scope="session")
 def services(tool):
     """As Compose itself reads the file. That needs no Docker engine."""
-    return json.loads(tool("docker-compose", "--profile", "traffic", "config", "--format", "json"))[
-        "services"
-    ]
+    return json.loads(tool("docker-compose", "--profile", "*", "config", "--format", "json"))["services"]

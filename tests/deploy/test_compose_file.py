@@ -25,7 +25,7 @@ def test_ports_are_published_on_loopback_only(services):
 @pytest.mark.tools
 def test_every_server_has_a_health_check_and_traffic_is_optional(services, tool):
     usual = set(tool("docker-compose", "config", "--services").split())
-    assert services.keys() - usual == {"events", "examples"}
+    assert services.keys() - usual == {"events", "examples", "proxy", "model", "collector"}
     assert {name for name in usual if "healthcheck" not in services[name]} == {"prepare"}
 
 

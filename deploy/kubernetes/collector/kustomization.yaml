@@ -1,0 +1,10 @@
+# `inferlog collect`, for an overlay that has the base among its resources.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+resources:
+  - deployment.yaml
+  - service.yaml
+  - disruption-budget.yaml
+images:
+  - name: inferlog
+    newTag: 0.1.0
