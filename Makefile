@@ -5,7 +5,7 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/pyth
 # ALL=1 adds the tests that need the programs which .ci/run installs.
 SELECT = -m "not slow$(if $(ALL),, and not tools)"
 
-.PHONY: demo test slow lint tools emulators chaos bench generate constraints
+.PHONY: demo test slow model-servers lint tools emulators chaos bench generate constraints
 
 demo: .venv/installed
 	@$(BIN)/inferlog demo
@@ -15,6 +15,9 @@ test: .venv/installed-dev
 
 slow: .venv/installed-dev tools
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow $(ARGS)
+
+model-servers: .venv/installed-dev
+	$(BIN)/python -m pytest -q tests/model_servers/large_servers.py $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -32,16 +32,21 @@ PEER_ENVIRONMENT = {
 
 def peer_python(name: Peer) -> Path:
     """The interpreter of the peer's environment. Run it with PEER_ENVIRONMENT set."""
-    requirements = _REQUIREMENTS / f"{name}.txt"
+    return python_with(_REQUIREMENTS / f"{name}.txt")
+
+
+def python_with(requirements: Path, compiled: bool = True) -> Path:
+    """Compiling ahead takes long, and only matters where a start is timed."""
 
     def build(folder: Path) -> None:
         uv = [sys.executable, "-m", "uv", "--quiet"]
         subprocess.run([*uv, "venv", "--python", sys.executable, str(folder)], check=True)
-        install = ["pip", "install", "--compile-bytecode", "--python", str(folder), "-r", str(requirements)]
+        install = ["pip", "install", "--python", str(folder), "-r", str(requirements)]
+        install += ["--compile-bytecode"] * compiled
         subprocess.run([*uv, *install], check=True)
 
     digest = hashlib.sha256(requirements.read_bytes() + sys.version.encode()).hexdigest()
-    return _cached(f"{name}-{digest[:12]}", build) / "bin" / "python"
+    return cached(f"{requirements.stem}-{digest[:12]}", build) / "bin" / "python"
 
 
 def pinned_version(name: Peer, package: str) -> str:
@@ -65,10 +70,20 @@ def spark_kafka_jars() -> list[Path]:
             if found.artifact.artifactId.startswith(wanted) and not found.artifact.classifier:
                 shutil.copy(found.artifact.resolve(), folder)
 
-    return sorted(_cached(f"spark-kafka-{version}", build).glob("*.jar"))
+    return sorted(cached(f"spark-kafka-{version}", build).glob("*.jar"))
 
 
-def _cached(name: str, build: Callable[[Path], None]) -> Path:
+def conda_program(package: str, program: str) -> Path:
+    """From conda-forge. `package` names its version."""
+
+    def build(folder: Path) -> None:
+        create = ["micromamba", "create", "--yes", "--quiet", "--override-channels", "-c", "conda-forge"]
+        subprocess.run([*create, "--prefix", str(folder), package], check=True, stdout=sys.stderr)
+
+    return cached(f"{program}-{hashlib.sha256(package.encode()).hexdigest()[:12]}", build) / "bin" / program
+
+
+def cached(name: str, build: Callable[[Path], None]) -> Path:
     # An environment can't be moved once it is built, so a lock and a marker stand in for a rename.
     folder = user_cache_path("inferlog-peers", ensure_exists=True) / name
     with open(f"{folder}.lock", "w") as lock:

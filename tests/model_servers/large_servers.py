@@ -1,0 +1,107 @@
+"""MLflow, KServe and llama.cpp behind the proxy. They take 2 GB, so only `make model-servers` runs this."""
+
+import json
+
+import httpx
+import pytest
+
+from benchmarks.peers import cached, conda_program
+from inferlog.pipeline.local.broker import free_port
+from tests.e2e.doors import door, records_on
+from tests.model_servers.running import PROGRAMS, lines_of, python_of, run, server
+
+pytestmark = pytest.mark.timeout(1200)
+
+
+@pytest.fixture
+def port():
+    return free_port()
+
+
+def post(proxy, path, id, content_type="application/json", **body):
+    return httpx.post(proxy.url + path, headers={"x-request-id": id, "content-type": content_type}, **body)
+
+
+def rows(lines, id):
+    return [(line["request"], line["outputs"]) for (its, _), line in lines.items() if its == id]
+
+
+def test_mlflow(rig, tmp_path, port):
+    python, url = python_of("mlflow"), f"http://127.0.0.1:{port}"
+    run([python, PROGRAMS / "mlflow_model.py"], tmp_path)
+    command = [python.with_name("mlflow"), "models", "serve", "-m", "model", "--env-manager", "local"]
+    people = [{"age": 30, "plan": "gold"}, {"age": 45, "plan": "free"}]
+    with (
+        server([*command, "-h", "127.0.0.1", "-p", port], tmp_path, f"{url}/ping"),
+        door(rig, "proxy", "--upstream", url, "--model", "churn") as proxy,
+    ):
+        split = {"columns": ["age", "plan"], "data": [list(person.values()) for person in people]}
+        post(proxy, "/invocations", "split", json={"dataframe_split": split})
+        post(proxy, "/invocations", "records", json={"dataframe_records": people})
+        post(proxy, "/invocations", "csv", "text/csv", content="age,plan\n30,gold\n45,free\n")
+        failed = post(proxy, "/invocations", "failed", json={"dataframe_records": [{"plan": "gold"}]})
+        assert proxy.stop() == 0
+    lines = lines_of(rig)
+    for id in ("split", "records", "csv"):
+        assert rows(lines, id) == [(person, {"risk": person["age"] / 100}) for person in people]
+    assert lines["failed", 0]["http_status"] == failed.status_code == 400 and lines["failed", 0]["error"]
+    assert len(lines) == 7 and {line["model"] for line in lines.values()} == {"churn"}
+
+
+def test_kserve(rig, tmp_path, port):
+    command, url = [python_of("kserve"), PROGRAMS / "kserve_server.py"], f"http://127.0.0.1:{port}"
+    with (
+        server([*command, "--http_port", port], tmp_path, f"{url}/v1/models/sum"),
+        door(rig, "proxy", "--upstream", url) as proxy,
+    ):
+        post(proxy, "/v1/models/sum:predict", "v1", json={"instances": [[1, 2], [3, 4]]})
+        tensor = {"name": "x", "shape": [2, 2], "datatype": "INT64", "data": [1, 2, 3, 4]}
+        post(proxy, "/v2/models/sum/infer", "v2", json={"inputs": [tensor]})
+        binary = {"inputs": [tensor], "parameters": {"binary_data_output": True}}
+        assert (
+            "inference-header-content-length"
+            in post(proxy, "/v2/models/sum/infer", "raw", json=binary).headers
+        )
+        assert proxy.stop() == 0
+    lines = lines_of(rig)
+    for id, given, result in (
+        ("v1", "instances", "predictions"),
+        ("v2", "x", "output-0"),
+        ("raw", "x", "output-0"),
+    ):
+        assert [(request[given], outputs) for request, outputs in rows(lines, id)] == [
+            ([1, 2], {result: 3}),
+            ([3, 4], {result: 7}),
+        ]
+    assert {line["model"] for line in lines.values()} == {"sum"}
+
+
+def test_llama_cpp_with_openais_client(rig, tmp_path, port):
+    python, url = python_of("openai"), f"http://127.0.0.1:{port}"
+
+    def convert(folder):
+        folder.mkdir()
+        run([python, PROGRAMS / "write_gguf.py", "smol.gguf"], folder)
+
+    command = [
+        conda_program("llama.cpp=9222=cpu*", "llama-server"),
+        "-m",
+        cached("smol", convert) / "smol.gguf",
+    ]
+    command += ["--alias", "smol", "--host", "127.0.0.1", "--port", port, "-c", 2048, "-t", 1]
+    command += ["--offline", "--no-webui", "--embeddings", "--pooling", "mean"]
+    with server(command, tmp_path, f"{url}/health"), door(rig, "proxy", "--upstream", url) as proxy:
+        returned = json.loads(run([python, PROGRAMS / "openai_calls.py", proxy.url], tmp_path))
+        assert proxy.stop() == 0
+    lines = lines_of(rig)
+    whole, streamed, abandoned = (lines[id, 0] for id in ("whole", "streamed", "abandoned"))
+    assert whole["outputs"]["content"] == returned["whole"] and "Paris" in returned["whole"]
+    assert whole["outputs"]["completion_tokens"] == returned["tokens"]
+    assert streamed["outputs"]["content"] == returned["streamed"] and "error" not in streamed
+    assert 0 < streamed["outputs"]["first_token_us"] < streamed["eval_duration_us"]
+    assert abandoned["outputs"]["content"].startswith(returned["begun"]) and "hung up" in abandoned["error"]
+    assert "cancel" in (tmp_path / "server.log").read_text()
+    for (_, outputs), vector in zip(rows(lines, "vectors"), returned["vectors"], strict=True):
+        assert outputs["embedding"] == pytest.approx(vector)
+    assert {line["model"] for line in lines.values()} == {"smol"}
+    assert "planted-key" not in repr([(record.headers, record.value) for record in records_on(rig)])
