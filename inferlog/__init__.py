@@ -1,9 +1,10 @@
-"""Query tables, and read and write training shards. docs/querying.md and docs/training.md describe it."""
+"""Query tables, and read and write training shards. docs/commands.md says where each name is described."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from inferlog.pipeline.datasets.features import Features, load_features
     from inferlog.pipeline.tables.connect import connect
     from inferlog.pipeline.training.idx_input import read_idx
     from inferlog.pipeline.training.idx_output import write_idx
@@ -15,8 +16,10 @@ if TYPE_CHECKING:
 __all__ = [
     "Batch",
     "DataError",
+    "Features",
     "connect",
     "idx_feature_names",
+    "load_features",
     "read_batches",
     "read_idx",
     "write_idx",
@@ -27,8 +30,10 @@ __all__ = [
 _HOMES = {
     "Batch": "inferlog.pipeline.training.reader",
     "DataError": "inferlog.schemas.errors",
+    "Features": "inferlog.pipeline.datasets.features",
     "connect": "inferlog.pipeline.tables.connect",
     "idx_feature_names": "inferlog.schemas.files.idx",
+    "load_features": "inferlog.pipeline.datasets.features",
     "read_batches": "inferlog.pipeline.training.reader",
     "read_idx": "inferlog.pipeline.training.idx_input",
     "write_idx": "inferlog.pipeline.training.idx_output",

@@ -8,7 +8,18 @@ from typing import Annotated
 
 import typer
 
-from inferlog.pipeline.cli import audit, capture, convert, erase, evaluate, run, status, tables, training
+from inferlog.pipeline.cli import (
+    audit,
+    capture,
+    convert,
+    dataset,
+    erase,
+    evaluate,
+    run,
+    status,
+    tables,
+    training,
+)
 from inferlog.pipeline.cli.failures import EXPECTED, exit_status
 from inferlog.pipeline.cli.help import Commands
 from inferlog.pipeline.observe.logs import quiet_libraries
@@ -33,7 +44,7 @@ for command in (audit.verify, status.status, audit.replay, audit.mend):
 app.add_typer(tables.table, name="table", rich_help_panel="Tables")
 for command in (tables.query, tables.show, erase.erase):
     app.command(rich_help_panel="Tables")(command)
-for command in (evaluate.evaluate, training.manifest):
+for command in (evaluate.evaluate, dataset.dataset, training.manifest):
     app.command(rich_help_panel="Training")(command)
 app.add_typer(training.idx, name="idx", rich_help_panel="Training")
 

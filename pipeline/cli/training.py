@@ -36,7 +36,7 @@ idx = typer.Typer(
 )
 
 
-def _size(text: str) -> int:
+def parse_size(text: str) -> int:
     try:
         size = int(TypeAdapter(ByteSize).validate_python(text))
     except ValidationError:
@@ -64,7 +64,9 @@ def manifest(
     until: Until = None,
     shard_size: Annotated[
         int | None,
-        typer.Option(parser=_size, metavar="SIZE", help="Copy the records into even shards, such as 150MB."),
+        typer.Option(
+            parser=parse_size, metavar="SIZE", help="Copy the records into even shards, such as 150MB."
+        ),
     ] = None,
     allow_empty_rows: Annotated[
         bool, typer.Option("--allow-empty-rows", help="Accept all-zero sparse rows, which crash XGBoost.")
@@ -79,9 +81,7 @@ def manifest(
     with progress("done") as bar:
         snapshot = Snapshot(open_store(store, storage), storage, dataset, name, bar)
         frozen = snapshot.freeze(times, shard_size, allow_empty_rows)
-    console.print(f"Snapshot {snapshot.store.url(snapshot.path(''))}: feature_dim {frozen.feature_dim}")
-    for split_name, split in frozen.splits.items():
-        console.print(f"  {split_name}: {split.records:,} records in {len(split.shards):,} shard(s)")
+    snapshot.announce(frozen)
     print(json.dumps(snapshot.channels(frozen), indent=2))
 
 

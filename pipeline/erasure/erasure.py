@@ -15,6 +15,7 @@ from inferlog.pipeline.erasure.place import Place, Search
 from inferlog.pipeline.erasure.shards import Provenances, Shards, SnapshotShards
 from inferlog.pipeline.erasure.staging import settle_staged
 from inferlog.pipeline.erasure.table_rows import lone_matches
+from inferlog.pipeline.erasure.training_sets import ChatIds, Chats, ParquetSets, Vocabularies
 from inferlog.pipeline.errors import Stop
 from inferlog.pipeline.tables.columns import key_of
 from inferlog.pipeline.tables.delta import Table
@@ -27,7 +28,18 @@ from inferlog.schemas.limits import MAX_TIME_MS
 
 # Searched after the logs and the tables, which tell whose calls match. Dead letters come twice, since the
 # halves of a call can lie in two files.
-PLACES: tuple[type[Place], ...] = (DeadLetters, DeadLetters, Labels, Shards, SnapshotShards, Provenances)
+PLACES: tuple[type[Place], ...] = (
+    DeadLetters,
+    DeadLetters,
+    Labels,
+    Shards,
+    SnapshotShards,
+    ParquetSets,
+    ChatIds,
+    Chats,
+    Vocabularies,
+    Provenances,
+)
 
 
 @dataclass

@@ -27,6 +27,7 @@ class Search:
     # By the old SHA-256 of each file that has a match; its new content once that is staged.
     changed: dict[str, Content | None] = field(default_factory=dict)
     pairs: set[bytes] = field(default_factory=set)  # the keys of matching halves among the dead letters
+    chat_lines: dict[str, set[int]] = field(default_factory=dict)  # to drop, by a file's path less its suffix
     field_seen: bool = False
     looks_hashed: bool = False
     mentions: int = 0  # log lines that stay, and have a value in another field

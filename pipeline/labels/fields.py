@@ -29,6 +29,14 @@ CREATE OR REPLACE TEMP MACRO scalar_of(j) AS CASE
         WHEN json_array_length(j, '/0') = 1 THEN j ->> '/0/0' ELSE j ->> '/0' END
     WHEN starts_with(j, '"') THEN j ->> '$'
     ELSE nullif(j::VARCHAR, 'null') END;
+CREATE OR REPLACE TEMP MACRO bare_text(j) AS CASE
+    WHEN starts_with(j, '"') OR j IN ('true', 'false', 'null') THEN j ->> '$'
+    WHEN NOT starts_with(j, '{{') THEN class_of(j::VARCHAR) END;
+CREATE OR REPLACE TEMP MACRO text_of(j) AS CASE
+    WHEN j IS NOT NULL THEN bare_text(try_cast(trim(j::VARCHAR, '[]') AS JSON)::VARCHAR) END;
+CREATE OR REPLACE TEMP MACRO numbers_of(j) AS CASE WHEN starts_with(j, '[') THEN [
+    number_of(text_of(item))
+    FOR item IN json_extract(try_cast('[' || translate(j::VARCHAR, '[]', '') || ']' AS JSON), '$[*]')] END;
 """
 
 
@@ -45,6 +53,8 @@ class Field:
     def sql(self) -> str:
         """The column alone."""
         first, *rest = self.names
+        if pa.types.is_null(self.type):  # the table has no such column
+            return "NULL::VARCHAR"
         return quoted(first) + "".join(f"[{literal(name)}]" for name in rest)
 
     @property
@@ -81,19 +91,29 @@ class Field:
     def text(self) -> str:
         """As an id: 42 and 42.0 are '42', and text stays as it is."""
         own = f"number_text({self._single})" if self.item == pa.float64() else f"({self._single})::VARCHAR"
-        return f"coalesce({own}, scalar_of({self.rescued}))"
+        return f"coalesce({own}, text_of({self.rescued}))"
 
     @property
     def as_class(self) -> str:
         if self.item == pa.bool_():
             own = f"({self._single})::INTEGER::VARCHAR"
-            return f"coalesce({own}, class_of(scalar_of({self.rescued})))"
+            return f"coalesce({own}, class_of(text_of({self.rescued})))"
         return f"class_of({self.text})"
 
     @property
     def number(self) -> str:
         own = f"({self._single})::DOUBLE" if self.holds_numbers else f"number_of(({self._single})::VARCHAR)"
-        return f"coalesce({own}, number_of(scalar_of({self.rescued})))"
+        return f"coalesce({own}, number_of(text_of({self.rescued})))"
+
+    @property
+    def numbers(self) -> str:
+        """As a flat list."""
+        own = (
+            f"{self.items}::DOUBLE[]"
+            if self.holds_numbers
+            else f"[number_of(x::VARCHAR) FOR x IN {self.items}]"
+        )
+        return f"coalesce({own if self.depth else 'NULL'}, numbers_of({self.rescued}))"
 
 
 def _unwrapped(arrow: Any) -> tuple[int, Any]:

@@ -25,3 +25,19 @@ def class_of(value: Any) -> str | None:
     if (number := number_of(value)) is None:
         return value if isinstance(value, str) else None
     return str(int(number)) if number.is_integer() and abs(number) < 1e18 else repr(number)
+
+
+def text_of(value: Any) -> str | None:
+    """As an id or a category, where "1.10" is not "1.1"."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return value if isinstance(value, str) else class_of(value)
+
+
+def flattened(value: Any) -> list[Any]:
+    return [item for part in value for item in flattened(part)] if isinstance(value, list) else [value]
+
+
+def single(value: Any) -> Any:
+    """A list of one stands for its item, as in [[0.5]]."""
+    return items[0] if len(items := flattened(value)) == 1 else None

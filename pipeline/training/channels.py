@@ -12,12 +12,12 @@ _MAX_CHANNELS, _MAX_NAME = 20, 64
 _XGBOOST_CHANNELS = ("train", "validation")
 
 
-def input_data_config(manifests: Mapping[str, str]) -> list[dict[str, Any]]:
+def input_data_config(manifests: Mapping[str, str], content_type: str = CONTENT_TYPE) -> list[dict[str, Any]]:
     """`manifests` has each split's URL."""
     return [
         {
             "ChannelName": _channel_name(split),
-            "ContentType": CONTENT_TYPE,
+            "ContentType": content_type,
             "DataSource": {
                 "S3DataSource": {
                     "S3DataType": "ManifestFile",

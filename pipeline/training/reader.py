@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 import numpy as np
 from scipy import sparse
 
@@ -21,6 +23,12 @@ class Batch:
     labels: Array | None
     """One value per row, or rows by columns for labels of several values. None without labels."""
     ids: list[str | None]
+    weights: Array = field(default_factory=lambda: np.ones(0))
+    """How many calls each row stands for, in a set made from sampled calls. Else all are 1."""
+
+    def __post_init__(self) -> None:
+        if not len(self.weights):
+            object.__setattr__(self, "weights", np.ones(len(self.ids)))
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -56,7 +64,16 @@ def as_batch(block: Block) -> Batch:
     else:
         features = values.reshape(shape)
     labels = block.labels.ravel() if form.label_width == 1 else block.labels
-    return Batch(features, labels if form.label_width else None, block.uids())
+    return Batch(features, labels if form.label_width else None, block.uids(), _weights(block.metadata()))
+
+
+def _weights(metadata: list[str | None]) -> Array:
+    weights: dict[str | None, float] = {}
+    for text in set(metadata):
+        if text and text.startswith('{"weight":'):
+            with suppress(msgspec.DecodeError):
+                weights[text] = msgspec.json.decode(text, type=dict[str, float])["weight"]
+    return np.array([weights.get(text, 1.0) for text in metadata]) if weights else np.ones(len(metadata))
 
 
 def _resized(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
@@ -76,7 +93,8 @@ def _resized(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
 
 
 def _rows(batch: Batch, rows: slice) -> Batch:
-    return Batch(batch.features[rows], None if batch.labels is None else batch.labels[rows], batch.ids[rows])
+    labels = None if batch.labels is None else batch.labels[rows]
+    return Batch(batch.features[rows], labels, batch.ids[rows], batch.weights[rows])
 
 
 def _joined(batches: list[Batch]) -> Batch:
@@ -88,4 +106,5 @@ def _joined(batches: list[Batch]) -> Batch:
         stack([batch.features for batch in batches]),
         np.concatenate(labels) if labels else None,
         [uid for batch in batches for uid in batch.ids],
+        np.concatenate([batch.weights for batch in batches]),
     )

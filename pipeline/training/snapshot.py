@@ -41,7 +41,7 @@ class Snapshot:
     def freeze(self, times: range, shard_size: int | None, allow_empty_rows: bool) -> Provenance:
         """Nothing is written until every record has been checked."""
         if self.store.size(self.path(PROVENANCE)) is not None:
-            raise self._taken()
+            raise self.taken()
         provenance = self._check(self._select(times), times, Survey(allow_empty_rows))
         # A folder of this run's own: another run with the same name must not overwrite what is in it.
         repacked = self.path(f"shards-{uuid.uuid4().hex[:8]}")
@@ -49,14 +49,20 @@ class Snapshot:
             if shard_size:
                 self._repack(provenance, repacked, shard_size)
         except BaseException:
-            self._discard(repacked)
+            self.discard(repacked)
             raise
         if not self._claim(snapshot.encode_provenance(provenance)):
-            self._discard(repacked)
-            raise self._taken()
+            self.discard(repacked)
+            raise self.taken()
         for split in provenance.splits.values():
             self.store.write(self.path(split.manifest), snapshot.encode_manifest(split))
         return provenance
+
+    def announce(self, provenance: Provenance) -> None:
+        width = f": feature_dim {provenance.feature_dim}" if provenance.feature_dim else ""
+        console.print(f"Snapshot {self.store.url(self.path(''))}{width}")
+        for name, split in provenance.splits.items():
+            console.print(f"  {name}: {split.records:,} records in {len(split.shards):,} shard(s)")
 
     def channels(self, provenance: Provenance) -> list[dict[str, Any]]:
         """A training job's InputDataConfig. What a job would refuse in it is warned of."""
@@ -65,7 +71,7 @@ class Snapshot:
         }
         for obstacle in obstacles(manifests):
             console.print(f"Warning: {obstacle}.")
-        return input_data_config(manifests)
+        return input_data_config(manifests, provenance.content_type)
 
     def _select(self, times: range) -> Selection:
         task = self.bar.add_task("Reading commits", total=None)
@@ -107,8 +113,8 @@ class Snapshot:
             dataset=self.dataset,
             snapshot=self.name,
             created=iso_time(datetime.now(UTC)),
-            since=_time(times.start),
-            until=_time(times.stop),
+            since=time_text(times.start),
+            until=time_text(times.stop),
             content_type=snapshot.CONTENT_TYPE,
             feature_dim=survey.form.width,
             value_type=survey.form.value_type,
@@ -140,11 +146,11 @@ class Snapshot:
             return stored == provenance
         return True
 
-    def _discard(self, folder: str) -> None:
+    def discard(self, folder: str) -> None:
         with suppress(StoreError):  # the error that led here says more
             self.store.each(self.store.delete, self.store.files(folder))
 
-    def _taken(self) -> SetupError:
+    def taken(self) -> SetupError:
         return SetupError(
             f"{self.store.url(self.path(''))} exists, and snapshots never change; choose a new --name"
         )
@@ -154,5 +160,5 @@ def _shards(split: Split) -> list[Shard]:
     return [Shard(split.prefix + shard.name, shard.bytes, shard.sha256) for shard in split.shards]
 
 
-def _time(ms: int) -> str | None:
+def time_text(ms: int) -> str | None:
     return iso_time(datetime.fromtimestamp(ms / 1000, UTC)) if 0 < ms <= MAX_TIME_MS else None

@@ -77,7 +77,7 @@ def encode_rows(
     value_type: ValueType,
     label_type: ValueType,
     uids: Sequence[str | None] | None = None,
-    metadata: str | None = None,
+    metadata: str | list[str] | None = None,
 ) -> bytes:
     """The records of a dense or CSR block of at least one row."""
     count, keys = features.shape[0], None

@@ -190,7 +190,7 @@ def encode_block(
     keys: Array | None,
     labels: Array | None,
     uids: Sequence[str | None] | None = None,
-    metadata: str | None = None,
+    metadata: str | list[str] | None = None,
 ) -> bytes:
     """The framed records of many rows. Values are converted for all at once; a row only picks its slices."""
     nothing: Iterable[Any] = itertools.repeat(b"")
@@ -198,12 +198,16 @@ def encode_block(
     key_pieces = nothing if keys is None else _pieces(*varint_rows(keys, values.offsets))
     label_pieces = nothing if labels is None else _value_pieces(Ragged.of(labels), form.label_type or "int32")
     uid_fields = nothing if uids is None else (record.text_field(record.UID, uid) for uid in uids)
-    metadata_field = record.text_field(record.METADATA, metadata)
+    metadata_of = functools.cache(functools.partial(record.text_field, record.METADATA))
+    notes = (
+        map(metadata_of, metadata) if isinstance(metadata, list) else itertools.repeat(metadata_of(metadata))
+    )
     layout: Callable[[int, int, int, int], record.Layout] = functools.partial(
         record.layout, form.value_type, varint(form.width) if form.sparse else b"", form.label_type
     )
     parts: list[bytes | memoryview] = []
-    for value, key, label, uid in zip(value_pieces, key_pieces, label_pieces, uid_fields, strict=False):
+    rows = zip(value_pieces, key_pieces, label_pieces, uid_fields, notes, strict=False)
+    for value, key, label, uid, metadata_field in rows:
         head, before_keys, before_label, padding = layout(
             len(value), len(key), len(label), len(uid) + len(metadata_field)
         )

@@ -1,0 +1,1 @@
+"""Training sets from logged calls and their labels."""

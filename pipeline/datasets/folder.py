@@ -1,0 +1,55 @@
+"""A training set's folder in the store, which gets all of its files or none."""
+
+import hashlib
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import BinaryIO
+
+from inferlog.pipeline.catalog.catalog import Catalog
+from inferlog.pipeline.errors import SetupError, Stop
+from inferlog.pipeline.store.output import open_output
+from inferlog.pipeline.store.store import StoreError
+from inferlog.pipeline.training.snapshot import Snapshot
+from inferlog.schemas.files.snapshot import ShardEntry
+
+_CLAIM = "_writing"
+
+
+@contextmanager
+def claimed(snapshot: Snapshot) -> Iterator[None]:
+    store, folder = snapshot.store, snapshot.path("").rstrip("/")
+    claim, token = snapshot.path(_CLAIM), uuid.uuid4().bytes
+    with suppress(StoreError):
+        store.create(claim, token)
+    if (holder := store.read(claim)) is None:
+        store.create(claim, token)  # for its error
+    elif holder != token:
+        raise SetupError(
+            f"another run writes {store.url(folder)}, or was killed; delete it, or choose a new --name"
+        )
+    if set(store.files(folder)) != {claim}:
+        store.delete(claim)
+        raise snapshot.taken()
+    erasures = len(Catalog(store).rewrites.done)
+    try:
+        yield
+        rewrites = Catalog(store).rewrites
+        if rewrites.pending or len(rewrites.done) != erasures:
+            raise Stop(
+                "an erasure ran meanwhile or is not finished, so the set may hold erased rows; run it again"
+            )
+    except BaseException:
+        snapshot.discard(folder)
+        raise
+    store.delete(claim)
+
+
+@contextmanager
+def new_file(snapshot: Snapshot, folder: str, entry: ShardEntry) -> Iterator[BinaryIO]:
+    """Fills in the entry's size and checksum."""
+    with open_output(snapshot.store.url(snapshot.path(folder + entry.name)), snapshot.storage) as file:
+        yield file
+        file.flush()
+        with open(file.name, "rb") as written:
+            entry.sha256, entry.bytes = hashlib.file_digest(written, "sha256").hexdigest(), written.tell()

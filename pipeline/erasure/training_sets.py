@@ -1,0 +1,110 @@
+"""What `inferlog dataset` writes, but for its shards: Parquet, chats, and the values in features.json."""
+
+import io
+import posixpath
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute
+import pyarrow.parquet
+
+from inferlog.pipeline.datasets import chat
+from inferlog.pipeline.datasets.features import FEATURES, decode_features, encode_features
+from inferlog.pipeline.erasure.place import Cleaned, Search, lines_in, packed
+from inferlog.pipeline.erasure.shards import MANIFESTS, rows_in_set
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.journal.commit_pb2 import File
+
+
+class _OfSets:
+    folder, suffix = MANIFESTS, ""
+
+    def __init__(self, search: Search) -> None:
+        self._search = search
+
+    def takes(self, file: File) -> bool:
+        return file.path.endswith(self.suffix) and bool(rows_in_set(self._search, file))
+
+
+class ParquetSets(_OfSets):
+    suffix = ".parquet"
+
+    def count(self, file: File, data: bytes) -> int | None:
+        return sum(goes.true_count for _, goes in self._batches(file, data, ["id", "row"])) or None
+
+    def clean(self, file: File, data: bytes) -> Cleaned:
+        cleaned, rows = io.BytesIO(), 0
+        schema = pyarrow.parquet.read_schema(pa.BufferReader(data))
+        with pyarrow.parquet.ParquetWriter(cleaned, schema, compression="zstd") as writer:
+            for batch, goes in self._batches(file, data, None):
+                writer.write_batch(kept := batch.filter(pyarrow.compute.invert(goes)))
+                rows += len(kept)
+        return Cleaned(cleaned.getvalue(), rows)
+
+    def _batches(self, file: File, data: bytes, columns: list[str] | None) -> Any:
+        gone = rows_in_set(self._search, file)
+        try:
+            for batch in pyarrow.parquet.ParquetFile(pa.BufferReader(data)).iter_batches(columns=columns):
+                rows = zip(batch["id"].to_pylist(), batch["row"].to_pylist(), strict=True)
+                yield batch, pa.array([row in gone for row in rows], pa.bool_())
+        except pa.ArrowException:
+            raise DataError(f"{file.path} is damaged, so it can't be searched") from None
+
+
+class ChatIds(_OfSets):
+    """Tells `Chats` which lines of its twin to drop."""
+
+    suffix = chat.IDS_SUFFIX
+
+    def count(self, file: File, data: bytes) -> int | None:
+        gone, lines = rows_in_set(self._search, file), map(msgspec.json.decode, lines_in(file, data))
+        numbers = {number for number, line in enumerate(lines) if (line["id"], line["row"]) in gone}
+        self._search.chat_lines[_stem(file)] = numbers
+        return 0 if numbers else None
+
+    def clean(self, file: File, data: bytes) -> Cleaned:
+        gone = self._search.chat_lines[_stem(file)]
+        return packed(file, (line for number, line in enumerate(lines_in(file, data)) if number not in gone))
+
+
+class Chats(ChatIds):
+    suffix = chat.SUFFIX
+
+    def count(self, file: File, data: bytes) -> int | None:
+        if _stem(file) not in self._search.chat_lines:
+            raise DataError(f"{file.path} has lost its {chat.IDS_SUFFIX} file, so it can't be searched")
+        return len(self._search.chat_lines[_stem(file)]) or None
+
+
+def _stem(file: File) -> str:
+    return posixpath.splitext(file.path)[0]
+
+
+class Vocabularies(_OfSets):
+    """An erased value keeps its column, since a trained model counts on the order."""
+
+    def takes(self, file: File) -> bool:
+        return posixpath.basename(file.path) == FEATURES
+
+    def count(self, file: File, data: bytes) -> int | None:
+        return 0 if self.clean(file, data).data != encode_features(decode_features(data, file.path)) else None
+
+    def clean(self, file: File, data: bytes) -> Cleaned:
+        features, target = decode_features(data, file.path), self._search.target
+
+        def without(values: list[str | None], is_field: bool) -> list[str | None]:
+            return [
+                None
+                if one and ((is_field and one in target.texts) or target.is_mentioned(one.encode()))
+                else one
+                for one in values
+            ]
+
+        for feature in features.features:
+            row: Any = True
+            for key in reversed(feature.path):
+                row = {key: row}
+            feature.vocabulary = without(feature.vocabulary, bool(target.found_in(row)))
+        features.classes = features.classes and without(features.classes, False)
+        return Cleaned(encode_features(msgspec.structs.replace(features)), 0)
