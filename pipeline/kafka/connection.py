@@ -55,6 +55,15 @@ def client_options(settings: Settings) -> dict[str, Any]:
     return options
 
 
+def in_our_words(error: BaseException, settings: Settings) -> BaseException:
+    """A group's refusal can come at the start, or from a part that is already running."""
+    if not isinstance(error, errors.GroupAuthorizationFailedError):
+        return error
+    return SetupError(
+        f"the group {error.args[0]} is not open to this user at {settings.broker}; it needs Read"
+    )
+
+
 async def _find_cause(settings: Settings) -> tuple[Exception | None, bool]:
     """Dial again: aiokafka raises only "Unable to bootstrap". True if an advertised address is at fault."""
     options = client_options(settings)
@@ -115,9 +124,7 @@ async def _connected(client: Any, settings: Settings, topics: Iterable[str]) -> 
                 raise SetupError(f"the topic {name} {topic.problem} at {settings.broker}")
         yield client
     except errors.GroupAuthorizationFailedError as error:
-        raise SetupError(
-            f"the group {error.args[0]} is not open to this user at {settings.broker}; it needs Read"
-        ) from None
+        raise in_our_words(error, settings) from None
     finally:
         with suppress(TimeoutError, errors.KafkaError):
             await asyncio.wait_for(client.stop(), _CLOSE_SECONDS)

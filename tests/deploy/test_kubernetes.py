@@ -5,7 +5,6 @@ import pytest
 import yaml
 from pydantic import ByteSize, TypeAdapter
 
-from inferlog.pipeline.kafka.membership import group_options
 from inferlog.pipeline.settings import load_settings
 
 pytestmark = pytest.mark.tools
@@ -58,5 +57,5 @@ def test_a_pod_fits_the_settings_that_it_is_given(objects, agent, tmp_path, monk
     scaling = objects["ScaledObject", name]["spec"]
     (trigger,) = scaling["triggers"]
     assert scaling["scaleTargetRef"] == {"name": name}
-    assert trigger["metadata"]["consumerGroup"] == group_options(settings, agent)["group_id"]
+    assert trigger["metadata"]["consumerGroup"] == settings.group_of(agent)
     assert environment[trigger["metadata"]["bootstrapServersFromEnv"]] == settings.broker

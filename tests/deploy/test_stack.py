@@ -55,6 +55,7 @@ class Stack(ExitStack):
             "INFERLOG_GROUP": name,
             "INFERLOG_LOGS__TOPICS": f'["events-{name}"]',
             "INFERLOG_TRAINING__TOPICS": f'["examples-{name}"]',
+            "INFERLOG_LABELS__TOPICS": f'["labels-{name}"]',
         }
 
     def start(self, name, command=None, port=9464):
@@ -128,7 +129,7 @@ def test_two_workers_take_the_traffic_and_every_dashboard_query_has_data(service
         with suppress(AssertionError):
             wait_until(lambda: all(map(values, reversed(QUERIES))))
         assert [query for query in QUERIES if not values(query)] == []
-        wait_until(lambda: values("count by (instance) (inferlog_lag_unread_offsets)") == [6, 6])
+        wait_until(lambda: values("count by (instance) (inferlog_lag_unread_offsets)") == [9, 9])
         wait_until(lambda: values("inferlog_ready") == [1, 1])
         assert [stack.start("worker", check, port).wait() for port in ports] == [0, 0]
 

@@ -109,7 +109,7 @@ def is_up(http):
 @pytest.mark.tools
 def test_the_example_server_and_kcat_reach_the_store(rig):
     port, calls = free_port(), re.findall(r"localhost:8000(\S+) --json '(.*)'", shown(rig, "curl"))
-    topics = {"INFERLOG_BROKER": rig.address, "LOGS.topic": rig.events, "TRAINING.topic": rig.examples}
+    topics = {"INFERLOG_BROKER": rig.address, "EVENTS_TOPIC": rig.events, "EXAMPLES_TOPIC": rig.examples}
     command = [sys.executable, "-m", "uvicorn", "examples.model_server:app", "--port", str(port)]
     with (
         subprocess.Popen(command, cwd=ROOT, env=os.environ | topics) as server,

@@ -14,7 +14,7 @@ from inferlog.pipeline.audit.status import STEPS, Status
 from inferlog.pipeline.audit.status_view import as_json, as_tables
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import open_store
-from inferlog.schemas.journal.commit import FORMAT_VERSION, encode_segment
+from inferlog.schemas.journal.commit import encode_segment
 from inferlog.schemas.journal.commit_pb2 import Commit, Counts, OffsetRange
 from inferlog.schemas.limits import MAX_TIME_MS
 from tests.e2e.harness import COMMAND, event, example
@@ -24,9 +24,7 @@ HOUR = 3_600_000
 
 def add_segment(folder, number, time_ms, written=1, name="ctr", **fields):
     counts = [Counts(name=name, written=written)]
-    commit = Commit(
-        format_version=FORMAT_VERSION, agent="logs", committed_ms=time_ms, counts=counts, **fields
-    )
+    commit = Commit(format_version=1, agent="logs", committed_ms=time_ms, counts=counts, **fields)
     path = folder / "_journal" / "events" / "0" / f"journal_{number}"
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(encode_segment(commit))
