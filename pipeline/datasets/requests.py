@@ -9,9 +9,6 @@ import msgspec
 from inferlog.agents.logs.exchange import Exchange
 from inferlog.agents.logs.request import any_request
 from inferlog.agents.logs.spread import spread
-from inferlog.client.errors import Unloggable
-from inferlog.client.json_text import dumps
-from inferlog.client.messages import request_field
 from inferlog.schemas.bodies.body import Body, encode
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.json_text import sound_json
@@ -37,6 +34,11 @@ def request_rows(
 
 
 def _body(request: Any) -> Body:
+    # The client brings aiokafka, which a program that only reads shards should not load.
+    from inferlog.client.errors import Unloggable
+    from inferlog.client.json_text import dumps
+    from inferlog.client.messages import request_field
+
     try:
         sent = request.decode() if isinstance(request, bytes) else request
         text = dumps(sent if isinstance(sent, str) else request_field(sent, sys.maxsize), sys.maxsize)

@@ -11,6 +11,7 @@ from inferlog.schemas.errors import DataError
 from inferlog.schemas.json_text import check_text
 from inferlog.schemas.limits import MAX_ROWS, MAX_TIME_MS
 from inferlog.schemas.messages.event import Name
+from inferlog.schemas.messages.wrapping import check_not_nested, unwrapped
 
 MAX_LABEL_BYTES = 2**20
 # From 2017 to 2096. Read as milliseconds, such a correction would lose to the label that it corrects.
@@ -50,10 +51,15 @@ _encode = msgspec.json.Encoder().encode
 
 
 def decode_label(value: bytes) -> StoredLabel:
+    value = unwrapped(value)
     if len(value) > MAX_LABEL_BYTES:
         raise DataError(f"the label has {len(value)} bytes; the limit is {MAX_LABEL_BYTES}")
     check_text(value)
-    return checked(_decode(value.removeprefix(BOM_UTF8)))
+    try:
+        return checked(_decode(value))
+    except msgspec.ValidationError:
+        check_not_nested(value)
+        raise
 
 
 def decode_labels(body: bytes) -> list[StoredLabel]:

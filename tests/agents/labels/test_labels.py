@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import pytest
@@ -21,6 +22,7 @@ def test_a_label_becomes_one_line_that_can_be_sent_again():
     (line,) = parse(stored(json.dumps(message, indent=2).encode()))
     assert line == message | {"id": "42", "row": 2, "time_ms": 1000, "kafka_ms": 0, "offset": 0}
     assert parse(stored(json.dumps(line).encode())) == [line]
+    assert parse(stored(gzip.compress(json.dumps(line).encode()))) == [line]
 
 
 @pytest.mark.parametrize(
