@@ -76,10 +76,6 @@ class HoldingSink(Sink, Protocol):
 Process = Callable[[Sequence[KafkaRecord], HoldingSink], int]
 
 
-class Agent(Protocol):
-    def process(self, records: Sequence[KafkaRecord], sink: Sink) -> int: ...
-
-
 class Sinks(Protocol):
     async def fill(self, batch: Any, process: Process) -> None:
         """Have a batch processed into its partition's sink, slice by slice. Waits while memory is spent."""

@@ -1,6 +1,7 @@
 """What an agent knows of a Kafka record."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 
@@ -15,3 +16,14 @@ class KafkaRecord(Protocol):
     def value(self) -> bytes | None: ...
     @property
     def headers(self) -> Sequence[tuple[str, bytes | None]]: ...
+
+
+@dataclass(slots=True)
+class PlainRecord:
+    """For records that don't come from aiokafka's decoder."""
+
+    offset: int
+    timestamp: int
+    value: bytes | None = None
+    key: bytes | None = None
+    headers: Sequence[tuple[str, bytes | None]] = ()

@@ -19,8 +19,9 @@ import typer
 
 from inferlog.agents.logs.events import EventShaper
 from inferlog.agents.logs.settings import ModelSettings
+from inferlog.agents.record import PlainRecord
 from inferlog.agents.training.examples import ExampleEncoder
-from inferlog.pipeline.local.offline import Line, StreamSink
+from inferlog.pipeline.local.offline import StreamSink
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.limits import MAX_CELLS, MAX_MESSAGE_BYTES, MAX_PARTS, MAX_ROWS, MAX_VALUES
 from inferlog.schemas.messages.call import Call, Captured
@@ -123,7 +124,7 @@ def _record(place: str, name: str) -> bytes:
 
 def _measure(place: str, value: bytes, settings: dict[str, Any]) -> tuple[float, float, bool]:
     """CPU seconds, MiB beyond the record itself, and whether it was kept."""
-    shaper, record = EventShaper({"*": ModelSettings(**settings)}, b"key"), Line(0, 0, value)
+    shaper, record = EventShaper({"*": ModelSettings(**settings)}, b"key"), PlainRecord(0, 0, value)
     gc.freeze()  # as in a worker
     gc.set_threshold(50_000)
     with open("/dev/null", "wb") as nowhere:

@@ -6,15 +6,14 @@ record by record here. A property test holds the two together.
 
 import io
 import struct
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any, BinaryIO, NamedTuple
 
 from aiokafka.record.default_records import DefaultRecordBatch
 from aiokafka.record.memory_records import MemoryRecords
 
-from inferlog.agents.contract import KafkaRecord
+from inferlog.agents.record import KafkaRecord, PlainRecord
 from inferlog.pipeline.kafka.inflate import inflated
 from inferlog.schemas.limits import MAX_MESSAGE_BYTES
 
@@ -41,15 +40,6 @@ class Head(NamedTuple):
     max_ms: int
     producer: int
     records: int
-
-
-@dataclass(slots=True)
-class PlainRecord:
-    offset: int
-    timestamp: int
-    key: bytes | None = None
-    value: bytes | None = None
-    headers: Sequence[tuple[str, bytes | None]] = ()
 
 
 class Unread(NamedTuple):

@@ -2,22 +2,15 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import BinaryIO
+from typing import BinaryIO, Protocol
 
-from inferlog.agents.contract import Agent, KafkaRecord, Route, Run
+from inferlog.agents.contract import Route, Run, Sink
+from inferlog.agents.record import KafkaRecord, PlainRecord
 from inferlog.schemas.errors import Reason
 
 
-@dataclass
-class Line:
-    """A line as the record that `send` would make of it; its offset is its number."""
-
-    offset: int
-    timestamp: int
-    value: bytes | None
-    key: bytes | None = None
-    headers: Sequence[tuple[str, bytes | None]] = ()
+class Agent(Protocol):
+    def process(self, records: Sequence[KafkaRecord], sink: Sink) -> int: ...
 
 
 class StreamSink:
@@ -44,8 +37,11 @@ class StreamSink:
 def run_offline(
     agent: Agent, lines: Iterable[tuple[int, bytes]], output: BinaryIO, on_reject: Callable[[str], None]
 ) -> int:
-    """Returns the number of rejects. Line by line, so that the output keeps the input's order."""
+    """Returns the number of rejects. Line by line, so that the output keeps the input's order.
+
+    A line's number stands for its offset.
+    """
     sink = StreamSink(output, on_reject)
     for number, line in lines:
-        agent.process([Line(number, time.time_ns() // 1_000_000, line)], sink)
+        agent.process([PlainRecord(number, time.time_ns() // 1_000_000, line)], sink)
     return sink.rejected

@@ -5,8 +5,8 @@ import json
 
 from inferlog.agents.logs.events import EventShaper
 from inferlog.agents.logs.settings import ModelSettings
+from inferlog.agents.record import PlainRecord
 from inferlog.agents.training.examples import ExampleEncoder
-from inferlog.pipeline.local.offline import Line
 from inferlog_client import Client
 from tests.e2e.harness import parse_records
 
@@ -32,7 +32,9 @@ class _Sink:
 
 def run_agent(agent, messages):
     sink = _Sink()
-    assert agent.process([Line(n, 0, message) for n, message in enumerate(messages)], sink) == len(messages)
+    assert agent.process([PlainRecord(n, 0, message) for n, message in enumerate(messages)], sink) == len(
+        messages
+    )
     return sink
 
 

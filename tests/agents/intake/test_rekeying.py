@@ -3,7 +3,7 @@ import json
 import pytest
 
 from inferlog.agents.intake.rekeying import rekeyed
-from inferlog.pipeline.kafka.records import PlainRecord
+from inferlog.agents.record import PlainRecord
 from inferlog.schemas.messages.half import decode_half, is_half
 from tests.e2e.doors import captured, value_of
 
@@ -11,7 +11,7 @@ CALL = {"id": "c1", "type": "org.kubeflow.serving.inference.request", "inference
 
 
 def through(format, value, headers=(), key=None, place="t/0/7"):
-    record = PlainRecord(7, 1234, key, value, [(name, text.encode()) for name, text in headers])
+    record = PlainRecord(7, 1234, value, key, [(name, text.encode()) for name, text in headers])
     return rekeyed("shop", format, record, place)
 
 

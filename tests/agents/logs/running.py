@@ -8,7 +8,7 @@ import numpy as np
 
 from inferlog.agents.logs.events import EventShaper
 from inferlog.agents.logs.settings import ModelSettings
-from inferlog.pipeline.local.offline import Line
+from inferlog.agents.record import PlainRecord
 from inferlog.schemas.messages.call import Call, Captured
 
 TIME_MS, TIMESTAMP = 1_769_903_999_999, "2026-01-31 23:59:59.999+00"
@@ -60,7 +60,9 @@ class Sink:
 
 def run(values, key=b"key", headers=(), first_offset=0, **settings):
     sink, agent = Sink(), EventShaper({"*": ModelSettings(**settings)}, key)
-    records = [Line(n, TIME_MS, value, headers=headers) for n, value in enumerate(values, first_offset)]
+    records = [
+        PlainRecord(n, TIME_MS, value, headers=headers) for n, value in enumerate(values, first_offset)
+    ]
     while records:
         records = records[agent.process(records, sink) :]
     return sink
@@ -78,7 +80,7 @@ def shape_call(request, response, settings=None, sink=None, **fields):
     call = Call(
         time_ms=TIME_MS, request=captured(request), response=captured(response), **{"model": "m"} | fields
     )
-    shaped = agent.shape_call(call, Line(7, 0, b""), sink or Sink())
+    shaped = agent.shape_call(call, PlainRecord(7, 0, b""), sink or Sink())
     lines = [strict(text) for text in shaped.text.splitlines(True)]
     assert len(lines) == shaped.rows
     return lines

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from inferlog.agents.logs.events import EventShaper
-from inferlog.pipeline.local.offline import Line
+from inferlog.agents.record import PlainRecord
 from inferlog.schemas.limits import MAX_DEPTH, MAX_MESSAGE_BYTES, MAX_ROWS
 from tests.agents.logs.running import Sink, event, line_of, packed, rejection, run
 
@@ -180,4 +180,4 @@ def test_rules_have_a_limit_of_steps():
 
 def test_the_agent_hands_the_loop_back_when_its_time_is_up(monkeypatch):
     monkeypatch.setattr("inferlog.agents.contract.SLICE_SECONDS", -1)
-    assert EventShaper({}).process([Line(n, 0, event()) for n in range(5)], Sink()) == 1
+    assert EventShaper({}).process([PlainRecord(n, 0, event()) for n in range(5)], Sink()) == 1

@@ -2,7 +2,7 @@ import pytest
 
 from inferlog.agents.logs.events import EventShaper
 from inferlog.agents.logs.settings import ModelSettings
-from inferlog.pipeline.local.offline import Line
+from inferlog.agents.record import PlainRecord
 from tests.agents.logs.running import TIMESTAMP, Sink, event, outcome, packed, rejection, run
 
 
@@ -64,5 +64,5 @@ def test_repeating_a_large_request_has_a_limit():
 
 
 def test_the_agent_returns_early_when_its_output_has_grown_large():
-    records = [Line(n, 0, event(request={"q": "x" * 10_000}, batch_size=300)) for n in range(100)]
+    records = [PlainRecord(n, 0, event(request={"q": "x" * 10_000}, batch_size=300)) for n in range(100)]
     assert EventShaper({"*": ModelSettings(layout="rows")}).process(records, Sink()) == 2

@@ -10,8 +10,8 @@ from inferlog.agents.logs.events import EventShaper
 from inferlog.agents.logs.models import PATIENCE
 from inferlog.agents.logs.redaction import pseudonym
 from inferlog.agents.logs.settings import ModelSettings, settings_of
+from inferlog.agents.record import PlainRecord
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.local.offline import Line
 from inferlog.pipeline.settings import load_settings
 from inferlog.schemas.messages.call import Captured
 from tests.agents.logs.running import Sink, event, outcome, pairs, run, shape_call
@@ -26,7 +26,7 @@ def tables(**given):
 
 def process(models, values):
     sink, shaper = Sink(), EventShaper(models, b"key")
-    assert shaper.process([Line(0, 0, value) for value in values], sink) == len(values)
+    assert shaper.process([PlainRecord(0, 0, value) for value in values], sink) == len(values)
     return sink, shaper
 
 

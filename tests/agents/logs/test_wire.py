@@ -14,7 +14,7 @@ from jsonschema import Draft202012Validator
 from inferlog.agents.contract import BAD_INPUT
 from inferlog.agents.logs.events import EventShaper
 from inferlog.agents.logs.settings import ModelSettings
-from inferlog.pipeline.local.offline import Line
+from inferlog.agents.record import PlainRecord
 from inferlog.schemas.messages.call import Call, Captured
 from tests.agents.logs.running import Sink, shape_call, strict
 from tests.agents.logs.test_limits import mutate
@@ -134,6 +134,6 @@ def test_a_damaged_body_gives_lines_or_an_error_of_ours(layout):
         both[at] = msgspec.structs.replace(both[at], data=mutate(rng, both[at].data))
         call = Call(time_ms=0, model="m", request=both[0], response=both[1], cut_off=rng.random() < 0.1)
         with contextlib.suppress(*BAD_INPUT):
-            text = rng.choice(shapers).shape_call(call, Line(0, 0, b""), Sink()).text
+            text = rng.choice(shapers).shape_call(call, PlainRecord(0, 0, b""), Sink()).text
             kept += all(map(strict, text.replace(b"9" * 4000, b"9").splitlines(True)))
     assert kept > 800

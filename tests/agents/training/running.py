@@ -2,9 +2,9 @@
 
 import json
 
+from inferlog.agents.record import PlainRecord
 from inferlog.agents.training.examples import ExampleEncoder
 from inferlog.agents.training.settings import DatasetSettings
-from inferlog.pipeline.local.offline import Line
 
 
 class Kept:
@@ -29,7 +29,7 @@ def process(examples, datasets=None):
     values = [json.dumps({"dataset": "d"} | e).encode() if isinstance(e, dict) else e for e in examples]
     agent = ExampleEncoder({name: DatasetSettings(**rules) for name, rules in (datasets or {}).items()})
     kept = Kept()
-    records = [Line(n, 1000 + n, value) for n, value in enumerate(values)]
+    records = [PlainRecord(n, 1000 + n, value) for n, value in enumerate(values)]
     while records:
         records = records[agent.process(records, kept) :]
     assert len(kept.rejects) + sum(len(run.parts) for run in kept.runs.values()) == len(values)

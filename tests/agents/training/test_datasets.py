@@ -5,9 +5,9 @@ import math
 
 import pytest
 
+from inferlog.agents.record import PlainRecord
 from inferlog.agents.training.examples import ExampleEncoder
 from inferlog.agents.training.settings import DatasetSettings
-from inferlog.pipeline.local.offline import Line
 from tests.agents.training.running import Kept, encoded, process, refusal
 from tests.schemas.records import library_frame
 
@@ -34,7 +34,7 @@ def test_records_go_to_their_dataset_and_split_in_order_past_dead_letters():
 def test_the_sink_gets_a_turn_when_the_output_grows_large():
     value = json.dumps({"dataset": "d", "features": [0] * 200_000, "value_type": "float64"}).encode()
     kept = Kept()
-    done = ExampleEncoder({}).process([Line(n, 0, value) for n in range(10)], kept)
+    done = ExampleEncoder({}).process([PlainRecord(n, 0, value) for n in range(10)], kept)
     assert done == len(kept.runs["d", "train"].parts) == 3
 
 

@@ -7,12 +7,12 @@ from types import SimpleNamespace
 from aiokafka import TopicPartition
 
 from inferlog.agents.intake.rekeying import rekeyed
+from inferlog.agents.record import PlainRecord
 from inferlog.pipeline.intake.turn import Turn
 from inferlog.pipeline.intake.turns import Turns
 from inferlog.pipeline.intake.writer import Room, committed
 from inferlog.pipeline.kafka import loop
 from inferlog.pipeline.kafka.reader import Delivery
-from inferlog.pipeline.kafka.records import PlainRecord
 from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.settings import Settings
 from inferlog.schemas.journal.commit_pb2 import Epoch
@@ -39,7 +39,7 @@ async def reading(turns, count):
 
 
 async def give(turns, key, offsets, time_ms=1, caught_up=False, rekey=REKEY):
-    records = [PlainRecord(offset, time_ms, b"%d" % offset, b"{}") for offset in offsets]
+    records = [PlainRecord(offset, time_ms, b"{}", b"%d" % offset) for offset in offsets]
     fetched = SimpleNamespace(
         end=offsets.stop,
         epochs=EPOCHS,

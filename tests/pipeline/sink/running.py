@@ -10,9 +10,9 @@ from fsspec.implementations.local import LocalFileSystem
 
 from inferlog.agents.logs.events import EventShaper
 from inferlog.agents.logs.pairing import Pairing
+from inferlog.agents.record import PlainRecord
 from inferlog.agents.training.examples import ExampleEncoder
 from inferlog.pipeline.kafka.fetched import Fetched
-from inferlog.pipeline.kafka.records import PlainRecord
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.store.store import LocalStore
 from inferlog.pipeline.streams import STREAMS

@@ -9,10 +9,10 @@ from collections import Counter
 import pytest
 
 from inferlog.agents import waiting
+from inferlog.agents.record import PlainRecord
 from inferlog.client.halves import Keyed
 from inferlog.pipeline.audit.findings import commit_problems
 from inferlog.pipeline.audit.verify import Audit
-from inferlog.pipeline.kafka.records import PlainRecord
 from inferlog.schemas.journal.commit import decode_segment
 from tests.e2e.harness import event, parse_lines, request, response
 from tests.pipeline.sink.running import HookedStore, assigned, contents, give_records, new_lane
@@ -26,7 +26,7 @@ def log_of(*entries):
     for offset, entry in enumerate(entries):
         item, second = entry if type(entry) is tuple else (entry, 0)
         key, value, headers = item if isinstance(item, Keyed) else (None, item, [])
-        records.append(PlainRecord(offset, START_MS + 1000 * second, key, value, headers))
+        records.append(PlainRecord(offset, START_MS + 1000 * second, value, key, headers))
     return records
 
 

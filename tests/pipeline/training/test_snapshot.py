@@ -13,8 +13,8 @@ import pytest
 from botocore.validate import ParamValidator
 
 from inferlog import DataError, read_batches
+from inferlog.agents.record import PlainRecord
 from inferlog.agents.training.examples import ExampleEncoder
-from inferlog.pipeline.local.offline import Line
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.sink.buffer import Buffer
 from inferlog.pipeline.sink.writer import Writer
@@ -33,7 +33,9 @@ def commit(tmp_path):
         start = writer.recover() or 0
         buffer = Buffer(source, Commit(start_offset=start), settings)
         values = [json.dumps({"dataset": "d"} | example).encode() for example in examples]
-        ExampleEncoder({}).process([Line(start + n, 0, value) for n, value in enumerate(values)], buffer)
+        ExampleEncoder({}).process(
+            [PlainRecord(start + n, 0, value) for n, value in enumerate(values)], buffer
+        )
         buffer.advance(start + len(values), len(values))
         made, contents = buffer.close()
         writer.commit(made, contents)
