@@ -44,7 +44,7 @@ class Misfit(Exception):
 def plain_name(key: str) -> str:
     """One that needs no quotes in SQL, but for a first digit or a keyword."""
     name = re.sub(r"\W+", "_", unicodedata.normalize("NFKC", key))
-    return name if name == key else name.strip("_") or "_"
+    return name if key and name == key else name.strip("_") or "_"
 
 
 def key_of(field: Any) -> str:

@@ -30,14 +30,13 @@ class Unusual(Exception):
     """The block is left to the plain version."""
 
 
-def fast_rows(block: bytes, first_line: int, columns: Columns, id_prefix: str, times: range) -> Any:
-    """An Arrow table with a row for each line."""
-    count = block.count(b"\n")
-    lines = pa.array(np.arange(first_line, first_line + count))
+def fast_rows(block: bytes, numbers: range, columns: Columns, id_prefix: str, times: range) -> Any:
+    """An Arrow table with a row for each line, given the lines' numbers."""
+    lines = pa.array(np.arange(numbers.start, numbers.stop))
     try:
         first = decode_line(block[: block.find(b"\n")])
         found = (_flat if is_flat(first) else _envelopes)(block, first, columns)
-        if len(found["time"]) != count or found["time"].null_count:
+        if len(found["time"]) != len(numbers) or found["time"].null_count:
             raise Unusual
         if is_flat(first):
             _complete_flat(found, lines, id_prefix, times)
@@ -75,25 +74,24 @@ def _envelopes(block: bytes, first: dict[str, Any], columns: Columns) -> dict[st
 
 
 def _flat(block: bytes, first: dict[str, Any], columns: Columns) -> dict[str, Any]:
-    """Each line is cut into two objects where our members begin, so that their order is not lost."""
+    """Our members of each line go into an object of their own, so that their order is not lost."""
     request, outputs = (columns.roots[name].arrow(True) for name in ("request", "outputs"))
     if any(field.name.rstrip("_") in ROLES for field in outputs):
         raise Unusual
     marker = b'"eval_duration":' if "eval_duration" in first else b'"timestamp":"'
-    cut = block[:-1].replace(b"," + marker, b'},"%b":{%b' % (_OURS.encode(), marker))
+    cut = block.replace(b"," + marker, b',"%b":{%b' % (_OURS.encode(), marker)).replace(b"\n", b"}\n")
     theirs = [f for f in request if not re.fullmatch("timestamp|batch_size|eval_duration_*", f.name)]
     named = [field for field in outputs if not field.name.endswith("_")]
     ours = [_field(key, name, first) for key, name in _FLAT.items()] + [pa.field("timestamp", pa.string())]
-    parts = _parse(
-        b'{"":%b}' % cut.replace(b"\n", b'}\n{"":'),
-        [pa.field("", pa.struct(theirs)), pa.field(_OURS, pa.struct(ours + named))],
-    )
+    parts = _parse(cut, [*theirs, pa.field(_OURS, pa.struct(ours + named))])
     tail = dict(zip([field.name for field in ours + named], parts[_OURS].flatten(), strict=True))
     stamps = tail["timestamp"]
     if not pc.all(pc.and_(pc.equal(pc.binary_length(stamps), 26), pc.ends_with(stamps, "+00"))).as_py():
         raise Unusual
     found = {name: tail[key].cast(FIXED.field(name).type) for key, name in _FLAT.items()}
-    found |= {"time": stamps.cast(FIXED.field("time").type), "request": parts[""]}
+    found["time"] = stamps.cast(FIXED.field("time").type)
+    if theirs:
+        found["request"] = pa.StructArray.from_arrays([parts[field.name] for field in theirs], fields=theirs)
     if named:
         found["outputs"] = pa.StructArray.from_arrays([tail[field.name] for field in named], fields=named)
     return found

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -32,6 +33,12 @@ def _blocks(content: io.BufferedIOBase, size: int) -> Iterator[bytes]:
         yield block if block.endswith(b"\n") else block + content.readline()
 
 
+def line_blocks(data: bytes, name: str, size: int = _BLOCK_BYTES) -> Iterator[bytes]:
+    """A stored file's whole lines, about `size` bytes at a time."""
+    with decompressed(io.BytesIO(data), name) as content:
+        yield from _blocks(content, size)
+
+
 class LogFile:
     def __init__(self, file: File, url: str, columns: Columns, fast: bool = True) -> None:
         self._file, self._url, self._columns = file, url, columns
@@ -40,17 +47,16 @@ class LogFile:
         self.reader = line_reader(file, columns.roots["outputs"].members)
         self._line = 0
 
-    def tables(self, data: bytes) -> Iterator[Any]:
-        with decompressed(io.BytesIO(data), self._url) as content:
-            for block in _blocks(content, _BLOCK_BYTES):
-                yield from map(self._complete, self._typed(block))
+    def tables(self, block: bytes) -> Iterator[Any]:
+        """Of the file's next block."""
+        return map(self._complete, self._typed(block))
 
     def _typed(self, block: bytes) -> Iterator[Any]:
-        count = block.count(b"\n")
+        count = int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))  # quicker than `count`
         if self._fast and count * self._columns.count <= 4 * MAX_CELLS:
             try:
-                reader = self.reader
-                table = fast_rows(block, self._line, self._columns, reader.id_prefix, reader.times)
+                reader, numbers = self.reader, range(self._line, self._line + count)
+                table = fast_rows(block, numbers, self._columns, reader.id_prefix, reader.times)
             except Unusual:
                 pass
             else:

@@ -6,8 +6,9 @@ came first.
 
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -20,13 +21,14 @@ from inferlog.pipeline.streams import LOGS
 from inferlog.pipeline.tables.delta import FIRST_DAY, KEEP_DAYS, Table
 from inferlog.pipeline.tables.draft import DAY_MS, Draft, day_of
 from inferlog.pipeline.tables.index import Index
-from inferlog.pipeline.tables.log_file import LogFile
+from inferlog.pipeline.tables.log_file import LogFile, line_blocks
 from inferlog.pipeline.tables.parts import read_part
 from inferlog.pipeline.tables.upkeep import parts_to_merge, sweep
 from inferlog.schemas.journal.commit_pb2 import File
 
 _STEP_ROWS = 4_000_000
 _AHEAD_FILES, _AHEAD_BYTES = 64, 32 * 2**20
+T = TypeVar("T")
 
 
 class ReadOnly(StoreError):
@@ -198,16 +200,22 @@ class Sync:
 
     def _take(self, draft: Draft, files: list[File]) -> None:
         store, missing, unsure = self.catalog.store, [], 0
-        for some in few_at_a_time(files):
-            for file, found in zip(some, store.each(self.catalog.content, some), strict=True):
-                if found is None:
-                    missing.append(file)
-                    continue
-                found[0].name = draft.table.model
-                log_file = LogFile(found[0], store.url(file.path), draft.columns)
-                for rows in log_file.tables(found[1]):
-                    self.advance(draft.add(rows))
-                unsure += log_file.reader.unsure
+
+        def blocks() -> Iterator[tuple[LogFile, bytes]]:
+            for some in few_at_a_time(files):
+                for file, found in zip(some, store.each(self.catalog.content, some), strict=True):
+                    if found is None:
+                        missing.append(file)
+                        continue
+                    found[0].name, url = draft.table.model, store.url(file.path)
+                    log_file = LogFile(found[0], url, draft.columns)
+                    yield from ((log_file, block) for block in line_blocks(found[1], url))
+
+        for log_file, block in _one_ahead(blocks()):
+            before = log_file.reader.unsure
+            for rows in log_file.tables(block):
+                self.advance(draft.add(rows))
+            unsure += log_file.reader.unsure - before
         if missing:
             self.warn(
                 f"{len(missing):,} committed log files are no longer there, so the table lacks their "
@@ -228,3 +236,12 @@ def few_at_a_time(files: list[File]) -> Iterator[list[File]]:
             yield some
             some = []
     yield some
+
+
+def _one_ahead(items: Iterator[T]) -> Iterator[T]:
+    """Reading, hashing and inflating go on while the last block is parsed."""
+    with ThreadPoolExecutor(1, "logs") as pool:
+        coming = pool.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, items, None)
+            yield item

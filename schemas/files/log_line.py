@@ -6,7 +6,7 @@ tells which is which. Where it would mislead, the line's commit has a note.
 
 import functools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -158,16 +158,25 @@ def _spread(call: Row) -> list[Row]:
         whole = {name: rows[0] if len(rows) == 1 else rows for name, rows in outputs.items()}
         return [call | {"row": 0, "outputs": whole}]
 
-    def at(members: Row, row: int) -> Row:
-        return {
-            key: value[row % len(value)] if type(value) is list and len(value) in (1, size) else value
-            for key, value in members.items()
-        }
+    def dealt(members: Row) -> Iterator[Row]:
+        lists = {key: value for key, value in _lists_of_rows(members) if len(value) in (1, size)}
+        for row in range(size):
+            yield members | {key: value[row % len(value)] for key, value in lists.items()}
 
     return [
-        call | {"row": row, "batch_size": size, "request": at(request, row), "outputs": at(outputs, row)}
-        for row in range(size)
+        call | {"row": row, "batch_size": size, "request": asked, "outputs": answered}
+        for row, (asked, answered) in enumerate(zip(dealt(request), dealt(outputs), strict=True))
     ]
+
+
+def _lists_of_rows(members: Row) -> Iterator[tuple[str, list[Any]]]:
+    """A data frame's parts and a list of tensors make sense only whole."""
+    is_frame = type(members.get("columns")) is list and type(members.get("data")) is list
+    for key, value in members.items():
+        if type(value) is list and not (is_frame and key in ("columns", "data", "index")):
+            first = value[0] if value else None
+            if not (type(first) is dict and {"name", "shape", "data"} <= first.keys()):
+                yield key, value
 
 
 def _output_rows(value: Any) -> list[Any]:
