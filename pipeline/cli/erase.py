@@ -1,7 +1,5 @@
 """The command that removes a person from a store."""
 
-import csv
-import io
 import re
 import sys
 from pathlib import Path
@@ -13,6 +11,7 @@ import typer
 from inferlog.pipeline.cli.failures import EXPECTED
 from inferlog.pipeline.cli.options import AsJson, Config, StoreUrl
 from inferlog.pipeline.cli.tables import Models
+from inferlog.pipeline.erasure.ids import read_ids
 from inferlog.pipeline.errors import SetupError, Stop
 from inferlog.pipeline.observe.progress import console, progress
 from inferlog.pipeline.settings import Settings, load_settings
@@ -98,7 +97,7 @@ def _wanted(where: list[str], ids: str | None, settings: Settings) -> tuple[str,
         raise typer.BadParameter("give either --where or --ids")
     if ids:
         with open_input(ids, settings.storage) as file:
-            return "id", _read_ids(file.read(), ids)
+            return "id", read_ids(file.read(), ids)
     pairs = [text.partition("=") for text in where]
     if not all(sign for _, sign, _ in pairs):
         raise typer.BadParameter("expected FIELD=VALUE", param_hint="--where")
@@ -107,19 +106,6 @@ def _wanted(where: list[str], ids: str | None, settings: Settings) -> tuple[str,
             "one erasure takes one field; run it again for the next", param_hint="--where"
         )
     return pairs[0][0].strip(), [value for _, _, value in pairs]
-
-
-def _read_ids(data: bytes, name: str) -> list[str]:
-    """One column, as a spreadsheet or `query --format csv` saves it."""
-    try:
-        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-        rows = [row for row in csv.reader(io.StringIO(text, newline="")) if "".join(row).strip()]
-    except (UnicodeDecodeError, csv.Error):
-        raise SetupError(f"{name} is not text in UTF-8, with one id per line") from None
-    values = [row[0].strip() for row in rows]
-    if any(any(row[1:]) for row in rows) or (values and all(re.search("[;\t]", value) for value in values)):
-        raise SetupError(f"{name} has several columns; keep only the ids, and quote one that has a comma")
-    return values[1:] if values and values[0].lower() == "id" else values
 
 
 def _check_search(erasure: "Erasure", no_key: bool, is_first: bool) -> None:
@@ -148,7 +134,8 @@ def _uncommitted(settings: Settings, erasure: "Erasure") -> int | None:
     if "broker" not in settings.model_fields_set:
         return None
     try:
-        return sum(max(lag.behind, 0) for lag in partition_lags(settings, erasure.last_commits))
+        unread = sum(max(lag.behind, 0) for lag in partition_lags(settings, erasure.last_commits))
+        return unread + sum(len(commit.waiting) for commit in erasure.last_commits)
     except EXPECTED as error:  # the store can be cleaned all the same
         console.print(f"Kafka could not be asked: {error}")
         return None

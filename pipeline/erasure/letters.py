@@ -1,6 +1,5 @@
 """Dead letters. They are what no reader could make sense of, so they are searched more widely than logs."""
 
-import io
 import itertools
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,13 +9,16 @@ import msgspec
 
 from inferlog.pipeline.erasure.place import Cleaned, Search, lines_in, packed
 from inferlog.pipeline.erasure.target import opened, values_at
-from inferlog.pipeline.store.compression import decompressed
 from inferlog.pipeline.store.layout import file_origin
 from inferlog.pipeline.streams import DEAD_LETTERS
+from inferlog.schemas.bodies.body import decode_value, encode
+from inferlog.schemas.bodies.inflate import inflated
+from inferlog.schemas.bodies.text import is_text
+from inferlog.schemas.bodies.wire import REQUEST, RESPONSE, read_body
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.dead_letter import DeadLetter, from_content
 from inferlog.schemas.journal.commit_pb2 import File
-from inferlog.schemas.limits import MAX_MESSAGE_BYTES
+from inferlog.schemas.messages.call import Captured
 from inferlog.schemas.messages.half import is_half
 
 _decode = msgspec.json.Decoder(DeadLetter).decode
@@ -28,6 +30,8 @@ class DeadLetters:
     def __init__(self, search: Search) -> None:
         self._search, self._target = search, search.target
         self._calls = {(model, call_id) for model, call_id, _ in search.calls}
+        self._ids = search.ids()
+        self._longer = [text.encode() for text in search.target.texts if len(text) > 3]
 
     def takes(self, file: File) -> bool:
         return file_origin(file.path) is not None
@@ -47,30 +51,50 @@ class DeadLetters:
 
     def _holds(self, letter: DeadLetter) -> bool:
         headers = {name: from_content(content) or b"" for name, content in letter.headers}
-        key, value = from_content(letter.key) or b"", from_content(letter.value) or b""
-        with suppress(DataError), decompressed(io.BytesIO(value), "") as content:
-            value = content.read(MAX_MESSAGE_BYTES)
-        target, parts = self._target, [key, *headers.values()]
-        if any(target.is_value(part.decode(errors="replace")) or target.is_mentioned(part) for part in parts):
+        target, parts = self._target, [from_content(letter.key) or b"", *headers.values()]
+        if any(target.is_value(part.decode(errors="replace")) for part in parts):
             return True
-        return any(map(self._is_in, [value, *([headers["ce_call"]] if "ce_call" in headers else [])]))
-
-    def _is_in(self, body: bytes) -> bool:
-        target = self._target
-        try:
-            text = body.decode("utf-8-sig")
-        except UnicodeDecodeError:  # in protobuf, the bytes around a text can be letters
-            return any(len(word) > 3 and word.encode() in body for word in target.texts)
-        if (node := opened(text)) is text:
-            return target.is_mentioned(body, distinct_only=False)
-        if type(node) is dict and type(call_id := node.get("id")) in (str, int):
-            is_given = target.field == "id" and target.is_value(call_id)
-            if is_given or (str(node.get("model")), str(call_id)) in self._calls:
-                return True
-        found = (
-            (value for one in _objects(node) for value in values_at(one, target.path)) if target.path else ()
+        if any(map(target.is_mentioned, [*parts, letter.detail.encode()])):
+            return True
+        facts = opened(headers.get("ce_call", b"").decode(errors="replace"))
+        facts = facts if type(facts) is dict else {}
+        data = from_content(letter.value) or b""
+        with suppress(DataError):
+            data = inflated(data, str(facts.get("content_encoding")), cut_off=True)
+        if self._is_in(facts):
+            return True
+        if (members := _members(data, headers)) is not None:
+            spellings = (data, encode(members))
+            return self._is_in(members) or any(map(target.is_mentioned, spellings))
+        # In protobuf the bytes around a text can be letters, and UTF-16 has zeros between them.
+        bare = b"" if is_text(data) else data.replace(b"\0", b"")
+        return target.is_mentioned(data, distinct_only=False) or (
+            bool(bare) and any(text in bare for text in self._longer)
         )
-        return target.is_mentioned(body) or any(map(target.is_value, found))
+
+    def _is_in(self, members: dict[str, Any]) -> bool:
+        target = self._target
+        if type(call_id := members.get("id")) in (str, int):
+            by_id = target.field == "id" or "model" not in members  # as an example has none
+            if (by_id and str(call_id) in self._ids) or (
+                str(members.get("model")),
+                str(call_id),
+            ) in self._calls:
+                return True
+        found = (value for one in _objects(members) for value in values_at(one, target.path))
+        return bool(target.path) and any(map(target.is_value, found))
+
+
+def _members(data: bytes, headers: dict[str, bytes]) -> dict[str, Any] | None:
+    """A body in any wire format. None for one whose fields can't be told."""
+    side = RESPONSE if headers.get("ce_type", b"").endswith(b"response") else REQUEST
+    try:
+        body = read_body(Captured(data, headers.get("content-type", b"").decode("latin-1")), side)
+        members: dict[str, Any] = decode_value(encode(body.members))
+    except (DataError, msgspec.DecodeError, RecursionError):
+        return None
+    is_nameless = members.keys() == {side.nameless} and not (body.text or body.is_list)
+    return None if is_nameless else members
 
 
 def _pair_key(letter: DeadLetter) -> bytes | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from inferlog.pipeline.erasure.place import Cleaned, Search, blocks_of, packed
+from inferlog.pipeline.erasure.place import Cleaned, Search, blocks_of, lines_in, packed
 from inferlog.pipeline.store.layout import file_origin
 from inferlog.pipeline.streams import LOGS
 from inferlog.pipeline.tables.log_file import line_reader
@@ -64,7 +64,7 @@ class Logs:
 
     def _kept(self, file: File, data: bytes, notes: NoteWriter) -> Iterator[bytes]:
         reader, written = self._reader(file), 0
-        lines = itertools.chain.from_iterable(map(io.BytesIO, blocks_of(file, data)))
+        lines = lines_in(file, data)
         for number, (line, old) in enumerate(zip(lines, read_notes(file.line_notes), strict=False)):
             members = decode_line(line)
             rows = reader.rows(members, number, old)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Protocol
 
 from inferlog.pipeline.catalog.rewrites import Content
 from inferlog.pipeline.erasure.target import Target
-from inferlog.pipeline.store.compression import CODECS, decompressed
+from inferlog.pipeline.store.compression import CODECS
+from inferlog.pipeline.tables.log_file import line_blocks
 from inferlog.schemas.journal.commit_pb2 import File
 
 
@@ -69,9 +70,7 @@ class Place(Protocol):
 
 def blocks_of(file: File, data: bytes) -> Iterator[bytes]:
     """Whole lines, a megabyte at a time."""
-    with decompressed(io.BytesIO(data), file.path) as content:
-        while block := content.read(2**20):
-            yield block + content.readline()
+    return line_blocks(data, file.path, 2**20)
 
 
 def lines_in(file: File, data: bytes) -> Iterator[bytes]:

@@ -25,6 +25,7 @@ class Receipt(msgspec.Struct):
     store: str
     field: str
     values: int
+    values_without_calls: int
     dry_run: bool
     rows: dict[str, int]  # by kind of file; "tables" counts those whose log file had expired
     files: list[ErasedFile]
@@ -40,6 +41,8 @@ class Receipt(msgspec.Struct):
             yield f"{kind}: {rows:,} rows {where}"
 
     def limits(self) -> Iterator[str]:
+        if self.values > 1 and self.values_without_calls:
+            yield f"{self.values_without_calls:,} of the {self.values:,} values are those of no call."
         if self.other_mentions:
             yield f"{self.other_mentions:,} log lines have the value in another field, and stay."
         if self.staged_files:
@@ -70,6 +73,7 @@ def make_receipt(erasure: Erasure, url: str, done: list[Rewrite] | None, tables:
         store=url,
         field=target.field,
         values=len(target.values),
+        values_without_calls=len(target.unseen),
         dry_run=done is None,
         rows=dict(rows),
         files=files,

@@ -1,20 +1,22 @@
 """What is to be erased, and how it is recognised."""
 
 import functools
-import hmac
+import json
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
+from urllib.parse import quote_plus
 
 import msgspec
 
+from inferlog.agents.logs.redaction import pseudonym
+from inferlog.pipeline.erasure.words import Words
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.tables.columns import GROWING, plain_name
+from inferlog.schemas.bodies.forms import REQUEST_HOLDERS, RESPONSE_HOLDERS
 from inferlog.schemas.files.log_line import Row
 
-# The mly layout keeps a body whole, with its rows below such a key.
-_HOLDERS = ("instances", "inputs", "dataframe_records", "dataframe_split", "predictions", "outputs")
 _FEW = 32  # values that are worth searching for one by one
 _DISTINCT = 6  # a shorter value turns up by chance
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?")
@@ -64,6 +66,11 @@ def _named_members(node: Row) -> Iterator[tuple[str, Any]]:
                 yield from ((str(name), cell) for name, cell in zip(names, row, strict=False))
 
 
+def _spelled(texts: Iterable[str]) -> Words:
+    """Also as JSON and a URL escape them."""
+    return Words(one for text in texts for one in (text, json.dumps(text)[1:-1], quote_plus(text)))
+
+
 class Target:
     """Rows whose field has one of the values, or the HMAC of one."""
 
@@ -76,10 +83,15 @@ class Target:
             raise SetupError("the field must be id, or begin with request., outputs. or tags.")
         if not self.values or "" in self.values:
             raise SetupError("there is no value to erase, or an empty one")
-        self._holders = {*_HOLDERS, *(step for path in holders for step in path.split("."))}
-        digests = {hmac.digest(hmac_key, value.encode(), "sha256").hex() for value in self.values if hmac_key}
-        self.texts = self.values | digests
-        self._numbers = {_decode(value) for value in self.values if _NUMBER.fullmatch(value)}
+        # A line can keep a body whole, with its rows below such keys.
+        paths = (*REQUEST_HOLDERS, *RESPONSE_HOLDERS, *holders)
+        self._holders = {step for path in paths for step in path.split(".")}
+        # Each value as it was given, by the forms that it can have in a row.
+        self._given: dict[Any, str] = {pseudonym(hmac_key, v.encode()): v for v in self.values if hmac_key}
+        self._given |= {value: value for value in self.values}
+        self.texts: set[str] = set(self._given)
+        self._given |= {_decode(value): value for value in self.values if _NUMBER.fullmatch(value)}
+        self.unseen = set(self.values)  # that `is_value` has not met
         # 42.0 may be spelled 42, and 1.50 as 1.5.
         stems = {
             text.rstrip("0").rstrip(".") if _NUMBER.fullmatch(text) and "." in text else text
@@ -88,20 +100,22 @@ class Target:
         self.needles = [stem.encode() for stem in stems] if len(stems) <= _FEW else None
         plain = all(re.fullmatch(r'[^"\\/\x00-\x1f]*', text) for text in self.texts)
         self.escape = b"\\u" if plain else b"\\"
-        self._distinct = [text for text in self.texts if len(text) >= _DISTINCT and self.needles]
+        self._stems = Words(stems)
+        self._words = _spelled(self.texts)
+        self._distinct_words = _spelled(text for text in self.texts if len(text) >= _DISTINCT)
 
     def may_be_in(self, text: bytes) -> bool:
         """Spares the parsing of nearly all lines."""
-        return self.needles is None or self.escape in text or any(needle in text for needle in self.needles)
+        if self.escape in text:
+            return True
+        return any(needle in text for needle in self.needles) if self.needles else self._stems.may_be_in(text)
 
     def is_value(self, value: Any) -> bool:
-        if type(value) is bool:
-            return str(value).lower() in self.texts
-        return (
-            value in self.texts
-            if type(value) is str
-            else type(value) in (int, float) and value in self._numbers
-        )
+        value = str(value).lower() if type(value) is bool else value
+        if type(value) not in (str, int, float) or value not in self._given:
+            return False
+        self.unseen.discard(self._given[value])
+        return True
 
     def found_in(self, row: Row) -> list[Any]:
         """What the row has in the field."""
@@ -112,11 +126,4 @@ class Target:
 
     def is_mentioned(self, text: bytes, distinct_only: bool = True) -> bool:
         """As a whole word, wherever it stands."""
-        if self.needles is None and not distinct_only:
-            return not self.texts.isdisjoint(re.findall(r'[^\s",:;=\[\]{}]+', text.decode(errors="replace")))
-        words = self._distinct if distinct_only else self.texts
-        return any(
-            re.search(rb"(?<![A-Za-z0-9_.-])%b(?![A-Za-z0-9_]|[.-][A-Za-z0-9])" % re.escape(word), text)
-            for word in map(str.encode, words)
-            if word in text
-        )
+        return (self._distinct_words if distinct_only else self._words).are_in(text)

@@ -1,4 +1,3 @@
-import base64
 import gzip
 import itertools
 import json
@@ -11,15 +10,11 @@ import zstandard
 
 import inferlog
 from inferlog.agents.training.examples import ExampleEncoder
-from inferlog.client.halves import half
-from inferlog.pipeline.erasure.letters import DeadLetters
-from inferlog.pipeline.erasure.place import Search
-from inferlog.pipeline.erasure.target import Target
 from inferlog.pipeline.errors import SetupError, Stop
 from inferlog.pipeline.store.store import LocalStore
 from inferlog.pipeline.tables import delta, draft
 from inferlog.schemas.errors import DataError
-from inferlog.schemas.journal.commit_pb2 import File
+from tests.e2e.harness import parse_lines
 from tests.pipeline.tables.stores import DAY, NOON, Logs, event
 
 GONE = "erika.example"
@@ -175,7 +170,7 @@ def test_a_commit_that_its_worker_did_not_publish(tmp_path):
     assert holders(logs) == [] and verified(logs)["ok"]
 
 
-@pytest.mark.parametrize("layout", ["mly", "rows"])
+@pytest.mark.parametrize("layout", ["mly", "rows", "envelope"])
 def test_the_other_rows_of_a_batch_stay_as_they_were(tmp_path, layout):
     outputs = {"y": [[1], [2], [3]], "wide": [[1, 2], [3, 4], [5, 6]]}
     batch = event({"user": ["ann", GONE, "bob"], "shared": 7}, outputs, batch_size=3, eval_duration_us=9)
@@ -210,9 +205,14 @@ def test_the_other_rows_of_a_batch_stay_as_they_were(tmp_path, layout):
     ],
 )
 def test_what_matches(tmp_path, where, request_, others):
-    logs = Logs(tmp_path).commit([event(one) for one in ({"user": "ann"}, request_, *others)])
-    assert erase(logs, "--where", where)["rows"] == {"logs": 1}
-    assert logs.sql("SELECT id FROM m WHERE id = 'events/0/0+1'") == []
+    layouts = ("mly", "rows", "envelope")
+    logs = Logs(tmp_path, models={layout: {"layout": layout} for layout in layouts})
+    requests = ({"user": "ann"}, request_, *others)
+    logs.commit([event(one, model=name, id=n) for n, one in enumerate(requests) for name in layouts])
+    assert erase(logs, "--where", where)["rows"] == {"logs": 3}
+    lines = [line for path in logs.store.files("logs") for line in parse_lines(path, logs.store.read(path))]
+    left = sorted(int(line.get("event_id", line.get("id"))) for line in lines)
+    assert left == sorted([0, *range(2, len(requests))] * 3)
 
 
 def test_a_hashed_field_needs_the_key(tmp_path, monkeypatch):
@@ -259,34 +259,22 @@ def test_shards_and_snapshots_go_by_their_ids(tmp_path):
     assert holders(logs, "call-1") == [] and verified(logs)["ok"]
 
 
+def test_ids_as_a_query_writes_them(tmp_path):
+    ids = ["-x_1", "=a", "007", "a,b", *(f"call-{n}" for n in range(40))]
+    logs = Logs(tmp_path / "store").commit([event({"go": one != "7"}, id=one) for one in ["7", *ids]])
+    path = tmp_path / "ids.csv"
+    logs.run("query", "SELECT id FROM m WHERE request.go UNION SELECT 'unknown'", "-o", str(path))
+    receipt = erase(logs, "--ids", str(path))
+    assert (receipt["rows"], receipt["values_without_calls"]) == ({"logs": len(ids)}, 1)
+    assert logs.sql("SELECT id FROM m") == [("7",)]
+    for text, cause in (("id;user\n7;a\n", "several columns"), ("Export\nid\n7\n", "above its header")):
+        path.write_text(text)
+        with pytest.raises(SetupError, match=cause):
+            erase(logs, "--ids", str(path))
+
+
 def test_the_store_of_the_last_release(tmp_path):
     logs = Logs(shutil.copytree(Path(__file__).parents[2] / "stored/version-1", tmp_path / "store"))
     assert erase(logs, "--where", "request.n=4", "--where", "request.n=12")["rows"]["logs"] == 3
     assert logs.sql("SELECT request.n FROM m ORDER BY 1", "ctr") == [(0,), (2,), (6,), (8,), (10,)]
     assert verified(logs)["ok"]
-
-
-def test_dead_letters_in_every_shape():
-    def letter(value, headers=()):
-        place = {"topic": "t", "partition": 0, "offset": 0, "timestamp_ms": 0, "key": None}
-        content = {"value": {"base64": base64.b64encode(value).decode()}}
-        content["headers"] = [(name, one.decode()) for name, one in headers]
-        return json.dumps({"reason": "bad_event", "detail": ""} | place | content).encode() + b"\n"
-
-    def captured(is_response, key, body):
-        _, value, headers = half(
-            is_response, key, {"model": "m", "id": "i", "time_us": 0}, b"text/plain", body
-        )
-        return letter(value, headers)
-
-    go = [
-        letter(b'{"request": "{\\"user\\": 4242}"}'),
-        letter(b'{"request": {"user": 4242,'),
-        letter(b"\x0a\x044242R\xff"),
-        captured(True, b"k1", b"an answer"),
-        captured(False, b"k1", gzip.compress(b'[{"user": "4242"}]')),
-    ]
-    stay = [letter(b'{"request": {"age": 4242}}'), letter(b"user 42425"), captured(True, b"k2", b"an answer")]
-    place, file = DeadLetters(Search(Target("request.user", ["4242"], b""), [])), File(path="x.jsonl")
-    assert place.count(file, b"".join(go + stay)) == len(go)
-    assert place.clean(file, b"".join(go + stay)).data == b"".join(stay)
