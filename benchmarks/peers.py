@@ -16,7 +16,7 @@ from platformdirs import user_cache_path
 
 from inferlog.pipeline.observe.progress import console
 
-Peer = Literal["sagemaker", "quix", "spark"]
+Peer = Literal["sagemaker", "quix", "spark", "delta"]
 _REQUIREMENTS = Path(__file__).with_name("requirements")
 
 # For any process of a peer. The SageMaker SDK opens an AWS session when it is imported.
@@ -58,19 +58,28 @@ def spark_kafka_jars() -> list[Path]:
     """Spark's Kafka source, and those of its dependencies that pyspark doesn't bring."""
     version = pinned_version("spark", "pyspark")
     wanted = ("spark-sql-kafka-0-10_", "spark-token-provider-kafka-0-10_", "kafka-clients", "commons-pool2")
+    return _jars(f"org.apache.spark:spark-sql-kafka-0-10_2.13:{version}", wanted, f"spark-kafka-{version}")
 
+
+def delta_jars() -> list[Path]:
+    """For the Spark of the environment `delta`, which is the newest that Delta supports."""
+    spark, version = pinned_version("delta", "pyspark"), pinned_version("delta", "delta-spark")
+    source = f"io.delta:delta-spark_{spark.rpartition('.')[0]}_2.13:{version}"
+    return _jars(source, ("delta-", "unitycatalog-"), f"delta-jars-{version}")
+
+
+def _jars(source: str, wanted: tuple[str, ...], name: str) -> list[Path]:
     def build(folder: Path) -> None:
         folder.mkdir()
         maven = MavenContext(
             repo_cache=folder / "maven", local_repos=[], remote_repos={"central": MAVEN_CENTRAL_URL}
         )
-        source = Coordinate.parse(f"org.apache.spark:spark-sql-kafka-0-10_2.13:{version}")
-        direct, transitive = maven.resolver.resolve([maven.create_dependency(source)])
+        direct, transitive = maven.resolver.resolve([maven.create_dependency(Coordinate.parse(source))])
         for found in (*direct, *transitive):
             if found.artifact.artifactId.startswith(wanted) and not found.artifact.classifier:
                 shutil.copy(found.artifact.resolve(), folder)
 
-    return sorted(cached(f"spark-kafka-{version}", build).glob("*.jar"))
+    return sorted(cached(name, build).glob("*.jar"))
 
 
 def conda_program(package: str, program: str) -> Path:

@@ -1,5 +1,6 @@
 """Commands on tables: table sync, query and show."""
 
+import signal
 import sys
 import time
 from collections.abc import Iterator
@@ -60,6 +61,8 @@ def sync(
         raise typer.Exit(_sync_once(store, config, model or [], keep_days, follow))
     require_extra()
     load_settings(config)
+    # As a container's first process, it would ignore the signal without a handler.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         while True:
             try:

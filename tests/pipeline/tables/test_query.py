@@ -60,6 +60,10 @@ def test_names_stay_text(tmp_path, name):
     assert [path.name for path in tmp_path.iterdir()] == ["store"]
 
 
+def test_an_empty_key_has_a_column(tmp_path):
+    assert Logs(tmp_path).commit([event({"": 1})]).sql("SELECT request._ FROM m") == [(1,)]
+
+
 def test_models_that_differ_in_case_are_not_mixed_up(tmp_path):
     logs = Logs(tmp_path).commit([event({}, model="ctr"), event({}, model="CTR")])
     with pytest.raises(SetupError, match="does not exist"):
