@@ -1,7 +1,8 @@
 """Tables beside DuckDB on the raw logs: python -m benchmarks.querying.
 
 The sync and DuckDB's plain copy to Parquet each run as a process of their own, on the same gzipped logs.
-The aggregate must give one result on the table and on the logs. Exits with 1 if a target is missed.
+The aggregate must give one result on the table and on the logs. Rates are by CPU time, which other load
+disturbs less. Exits with 1 if a target is missed.
 """
 
 import math
@@ -12,7 +13,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import duckdb
 import typer
@@ -74,12 +75,12 @@ def make_store(folder: Path, layout: str, rows: int) -> None:
 
 
 def mean_score(db: duckdb.DuckDBPyConnection, score: str, source: str, rows: int) -> tuple[float, float]:
-    """The seconds that it took, and the mean."""
-    started = time.perf_counter()
+    """The CPU seconds that it took, and the mean."""
+    started = time.process_time()
     [(count, mean)] = db.execute(f"SELECT count({score}), avg({score}) FROM {source}").fetchall()
     if count != rows:
         sys.exit(f"{source} has {count} rows, not {rows}")
-    return time.perf_counter() - started, mean
+    return time.process_time() - started, mean
 
 
 def compare(layout: str, rows: int, runs: int, folder: Path) -> bool:
@@ -103,24 +104,25 @@ def compare(layout: str, rows: int, runs: int, folder: Path) -> bool:
     cpu = [statistics.median(one.cpu_seconds[0] for one in side) for side in (syncs, copies)]
     mib, speedup = max(one.peak_rss for one in syncs) / 2**20, statistics.median(speedups)
     print(
-        f"| {layout} | {rows:,} | {rows / wall[0]:,.0f} | {rows / wall[1]:,.0f} | {wall[1] / wall[0]:.2f} "
-        f"| {cpu[1] / cpu[0]:.2f} | {mib:,.0f} | {speedup:.0f} |",
+        f"| {layout} | {rows:,} | {rows / cpu[0]:,.0f} | {rows / cpu[1]:,.0f} | {cpu[1] / cpu[0]:.2f} "
+        f"| {wall[1] / wall[0]:.2f} | {mib:,.0f} | {speedup:.0f} |",
         flush=True,
     )
-    return wall[1] / wall[0] >= MIN_SYNC_RATIO and mib < MAX_MIB and speedup >= MIN_QUERY_RATIO
+    return cpu[1] / cpu[0] >= MIN_SYNC_RATIO and mib < MAX_MIB and speedup >= MIN_QUERY_RATIO
 
 
 def main(
     rows: Annotated[list[int] | None, typer.Option(min=1, help="Repeatable; 1 and 10 million.")] = None,
     runs: Annotated[int, typer.Option(min=1, help="Turns for each side; the median counts.")] = 3,
+    only: Annotated[Literal["envelope", "mly"] | None, typer.Option("--layout", help="Else both.")] = None,
 ) -> None:
     """Measure a first sync, and an aggregate over one column."""
-    heads = "layout | rows | sync, rows/s | copy, rows/s | ratio | by CPU | sync's MiB | aggregate's ratio"
+    heads = "layout | rows | sync, rows/CPU s | copy | ratio | by wall time | sync's MiB | aggregate's ratio"
     print(f"| {heads} |\n" + "| --- " * 8 + "|")
     print(f"| target | | | | {MIN_SYNC_RATIO} | | under {MAX_MIB:,} | {MIN_QUERY_RATIO} |")
     met, load = [], os.getloadavg()[0]
     for count in rows or (1_000_000, 10_000_000):
-        for layout in LAYOUTS:
+        for layout in [only] if only else LAYOUTS:
             with tempfile.TemporaryDirectory(prefix="inferlog-querying-") as scratch:
                 met.append(compare(layout, count, runs, Path(scratch)))
     verdict = "All targets are met." if all(met) else "A target is missed."

@@ -26,6 +26,7 @@ print(calls.selectExpr("to_json(array_agg(struct(date, request)))").first()[0])
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1200)  # the first run installs Spark
 def test_spark_reads_a_table_that_has_grown_widened_and_been_erased_from(tmp_path):
     logs = Logs(tmp_path / "store")
     for day, request in enumerate([{"n": 1}, {"n": 2.5}, {"n": 3, "zip code": "01234", "items": [{"k": 1}]}]):
