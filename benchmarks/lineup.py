@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks.contenders.job import Job
+from benchmarks.contenders.rules import HMAC_KEY
 from benchmarks.peers import Peer, peer_python, spark_kafka_jars
 from benchmarks.workloads import WORKLOADS, Workload
 
@@ -22,7 +23,6 @@ class Contender:
     partition_factor: int = 1
     workers: int = 1
     on_s3: bool = False
-    in_envelope: bool = False
     settings: tuple[str, ...] = ()  # more lines for inferlog.toml
 
     def commands(self, job: Job, workload: Workload, folder: Path, endpoint: str | None) -> list[list[str]]:
@@ -33,14 +33,14 @@ class Contender:
         return [[python, "-m", f"benchmarks.contenders.{self.module}", json.dumps(job), *jars]]
 
     def _worker_command(self, job: Job, workload: Workload, folder: Path, endpoint: str | None) -> list[str]:
-        """The worker with its defaults. The settings only say where things are, and what to sample."""
+        """The worker with its defaults. The settings only say where things are, and what work to do."""
         settings = [f'group = "{job.group}"', f'{workload.agent}.topics = ["{job.topic}"]', *self.settings]
         if endpoint:
             settings.append(f'storage.endpoint_url = "{endpoint}"')
-        if job.sample_pct < 100:
-            settings.append(f'models."*".sample_pct = {job.sample_pct}')
-        if self.in_envelope:
-            settings.append('models."*".layout = "envelope"')
+        settings += [f'models."*".{name} = {json.dumps(value)}' for name, value in workload.rules.items()]
+        if "hmac_fields" in workload.rules:
+            (folder / "key").write_bytes(HMAC_KEY)
+            settings.append('hmac_key_file = "key"')
         config = folder / "inferlog.toml"
         config.write_text("\n".join(settings))
         flags = ["--broker", job.broker, "--store", job.store, "--config", str(config)]
@@ -56,7 +56,6 @@ _ALL = (
     Contender("spark", "Spark", 60_000, "spark_query", "spark", cpu_seconds=12),
     Contender("ceiling", "aiokafka doing nothing", 400_000, "ceiling", writes=False),
     Contender("sdk", "SageMaker SDK consumer", 25_000, "sdk_consumer", "sagemaker"),
-    replace(INFERLOG, name="envelope", title="inferlog, envelope layout", in_envelope=True),
     replace(INFERLOG, name="s3", title="inferlog, to S3", on_s3=True),
     replace(INFERLOG, name="partitions", title="inferlog, 40 partitions", partition_factor=10),
     replace(INFERLOG, name="workers", title="inferlog, two workers", workers=2, cpu_seconds=12),
@@ -65,5 +64,5 @@ CONTENDERS = {contender.name: contender for contender in _ALL}
 
 # Only where a target needs it: a whole run must stay short enough to be repeated.
 PLAN = {name: ["inferlog", "quix" if own.agent == "logs" else "sdk"] for name, own in WORKLOADS.items()}
-PLAN["single"] += ["faust", "ceiling", "spark", "envelope", "s3", "partitions", "workers"]
+PLAN["single"] += ["faust", "ceiling", "spark", "s3", "partitions", "workers"]
 PLAN["sampled"] += ["ceiling"]

@@ -1,7 +1,6 @@
 """`python -m benchmarks.memory`: the worker's peak RSS under strain, with its default budget."""
 
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -14,7 +13,7 @@ from benchmarks.tables import RSS_LIMIT, memory_table
 from benchmarks.topics import Pool, Topic
 from benchmarks.trial import run_once
 from benchmarks.usage import Failed
-from benchmarks.workloads import WORKLOADS, Workload, single_call
+from benchmarks.workloads import WORKLOADS, Workload
 from benchmarks.workspace import Workspace, workspace
 from inferlog.pipeline.observe.progress import console
 
@@ -28,12 +27,11 @@ class Scenario(NamedTuple):
     stalled: bool = False
 
 
-_WIDE = Workload("wide", "", "logs", partial(single_call, models=1000), partitions=64)
 SCENARIOS = {
     "backlog": Scenario(WORKLOADS["single"], {"tenth": 0.5, "backlog": 5}, "single calls"),
     "stalled-logs": Scenario(WORKLOADS["single"], {"stalled-logs": 1}, "single calls, S3 stalled", True),
     "stalled-shards": Scenario(WORKLOADS["packed784"], {"stalled-shards": 1}, "784 values, S3 stalled", True),
-    "wide": Scenario(_WIDE, {"wide": 0.3}, "1,000 models on 64 partitions"),
+    "wide": Scenario(WORKLOADS["wide"], {"wide": 0.3}, "1,000 models on 64 partitions"),
 }
 
 

@@ -3,7 +3,7 @@
 import base64
 import functools
 import itertools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -12,7 +12,7 @@ import orjson
 from fsspec import AbstractFileSystem
 from isal import igzip
 
-from benchmarks.contenders.lines import envelope_of, line_of
+from benchmarks.contenders.lines import Line, Pairs, shaper
 from benchmarks.topics import Pool
 from benchmarks.usage import Failed
 from inferlog.schemas.files.record_pb2 import Record
@@ -21,9 +21,7 @@ from inferlog.schemas.files.recordio import read_frames
 _SAMPLE = 500
 
 
-def check_output(
-    files: AbstractFileSystem, folder: str, pool: Pool, expected: int, in_envelope: bool = False
-) -> int:
+def check_output(files: AbstractFileSystem, folder: str, pool: Pool, expected: int) -> int:
     """The bytes in the data files."""
     logs = pool.workload.agent == "logs"
     sizes = {
@@ -42,7 +40,7 @@ def check_output(
     if (count := sum(count for count, _ in found)) != expected:
         raise Failed(f"the files hold {count} records, not {expected}")
     for path, (_, records) in zip(sizes, found, strict=True):
-        if not _wanted(pool, in_envelope).issuperset(records):
+        if not _wanted(pool).issuperset(records):
             raise Failed(f"{path} holds a record that matches no message")
     return int(sum(sizes.values()))
 
@@ -66,20 +64,24 @@ def _read_shard(file: Any, sample: int) -> tuple[int, list[Hashable]]:
 
 
 @functools.lru_cache(maxsize=2)
-def _wanted(pool: Pool, in_envelope: bool) -> set[Hashable]:
-    messages = map(orjson.loads, pool.messages)
-    if in_envelope:
-        return {_line_value(envelope_of(event)) for event in messages}
-    if pool.workload.agent == "logs":
-        return {_line_value(line_of(event, pool.workload.sample_pct)) for event in messages}
-    return set(map(_example_value, messages))
+def _wanted(pool: Pool) -> set[Hashable]:
+    workload = pool.workload
+    if workload.capture:
+        pairs = Pairs(workload.work)
+        made: Iterable[list[Line]] = (pairs.lines(body, key, headers) for key, body, headers in pool.records)
+        return {_line_value(line) for lines in made for line in lines}
+    messages = (orjson.loads(record.value) for record in pool.records)
+    if workload.work == "shards":
+        return set(map(_example_value, messages))
+    made = map(shaper(workload.work, workload.sample_pct), messages)
+    return {_line_value(line) for lines in made for line in lines}
 
 
 def _line_value(line: dict[str, Any]) -> Hashable:
-    """The members in order, whatever the spelling of their numbers."""
+    """Whatever the spelling of its numbers. Only the mly layout gives an order to all members."""
     if "sample_pct" in line:
         line["sample_pct"] = float(line["sample_pct"])
-    return orjson.dumps(line)
+    return orjson.dumps(line, option=orjson.OPT_SORT_KEYS if "row" in line else 0)
 
 
 def _example_value(example: dict[str, Any]) -> Hashable:

@@ -41,7 +41,6 @@ TARGETS = (
     Target("sampled", "ceiling", 0.6),
     Target("packed784", "sdk", 8),
     *(Target(name, "sdk", 2) for name in ("list784", "dense32", "sparse")),
-    Target("single", "inferlog", 0.7, "envelope"),
     Target("single", "inferlog", 0.8, "s3"),
     Target("single", "inferlog", 0.9, "partitions"),
     Target("single", "inferlog", 0.9, "workers"),

@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Self
 
-import orjson
 import uvloop
 from aiokafka import errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
@@ -17,38 +16,48 @@ from aiokafka.record.default_records import DefaultRecordBatchBuilder
 
 from benchmarks.contenders.lines import is_kept
 from benchmarks.workloads import Workload
+from inferlog.client.halves import Keyed
 
 _BATCH_BYTES = 2**18
 _NODE = 1
 
 
 class Pool:
-    """A workload's messages as record batches of one length. It must be far larger than gzip's window."""
+    """A workload's messages as record batches of one length. It must be far larger than gzip's window.
+
+    A call counts as one message, and both its halves are in one batch.
+    """
 
     def __init__(self, workload: Workload, size: int = 8 * 2**20, batch_bytes: int = _BATCH_BYTES) -> None:
         self.workload = workload
-        self.message_bytes = sum(map(len, workload.messages(50))) // 50
+        self.message_bytes = sum(map(_size, workload.records(workload.made(50)))) // 50
         self.per_batch = max(batch_bytes // self.message_bytes, 1)
-        count = max(size // (self.per_batch * self.message_bytes), 1)
-        self.messages = workload.messages(count * self.per_batch)
-        starts = range(0, len(self.messages), self.per_batch)
-        self.batches = [_batch(self.messages[start : start + self.per_batch]) for start in starts]
+        made = workload.made(max(size // (self.per_batch * self.message_bytes), 1) * self.per_batch)
+        starts = range(0, len(made), self.per_batch)
+        batches = [workload.records(made[start : start + self.per_batch]) for start in starts]
+        self.records = list(itertools.chain.from_iterable(batches))
+        self.batches = list(map(_batch, batches))
         pct = workload.sample_pct
-        kept = (pct == 100 or is_kept(orjson.loads(message), pct) for message in self.messages)
-        self._kept_before = [0, *itertools.accumulate(kept)]
+        kept = (pct == 100 or is_kept(message, pct) for message in made)
+        lines = (message.get("batch_size", 1) * one for message, one in zip(made, kept, strict=True))
+        self._kept_before = [0, *itertools.accumulate(lines)]
 
     def kept_before(self, position: int) -> int:
-        """How many messages pass sampling up to this position in the endlessly repeated pool."""
-        turns, rest = divmod(position, len(self.messages))
+        """How many lines or rows come of the messages up to this position in the endlessly repeated pool."""
+        turns, rest = divmod(position, len(self.batches) * self.per_batch)
         return turns * self._kept_before[-1] + self._kept_before[rest]
 
 
-def _batch(values: list[bytes]) -> bytes:
+def _size(record: Keyed) -> int:
+    return len(record.key) + len(record.value) + sum(len(name) + len(text) for name, text in record.headers)
+
+
+def _batch(records: list[Keyed]) -> bytes:
     builder = DefaultRecordBatchBuilder(
         2, 0, is_transactional=0, producer_id=-1, producer_epoch=-1, base_sequence=-1, batch_size=2**30
     )
-    for offset, value in enumerate(values):
-        builder.append(offset, int(time.time() * 1000), None, value, [])
+    for offset, (key, value, headers) in enumerate(records):
+        builder.append(offset, int(time.time() * 1000), key or None, value, headers)
     return bytes(builder.build())
 
 
@@ -68,6 +77,7 @@ class Topic:
 
     @property
     def records(self) -> int:
+        """Events, calls or examples."""
         return self._depth * self.pool.per_batch * self.partitions
 
     @property

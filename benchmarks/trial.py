@@ -18,8 +18,9 @@ from tests.servers import S3Server
 
 
 def job_for(topic: Topic, store: str) -> Job:
-    group = f"g{uuid.uuid4().hex}"
-    return Job(topic.broker, topic.name, group, store, topic.records, topic.pool.workload.sample_pct)
+    group, workload = f"g{uuid.uuid4().hex}", topic.pool.workload
+    records = topic.records * (2 if workload.capture else 1)
+    return Job(topic.broker, topic.name, group, store, records, workload.sample_pct, workload.work)
 
 
 def run_once(
@@ -44,7 +45,7 @@ def run_once(
             )
             size = 0
             if contender.writes:
-                size = check_output(files, store, topic.pool, topic.kept, contender.in_envelope)
+                size = check_output(files, store, topic.pool, topic.kept)
         except Failed as error:
             raise Failed(f"{contender.title} on {workload.name}: {error}") from None
     balance = min(usage.cpu_seconds) / max(usage.cpu_seconds)

@@ -1,16 +1,20 @@
 """Seeded messages for the benchmarks. Ids and numbers never repeat, so that gzip has real work to do."""
 
 import base64
-import functools
 import itertools
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from random import Random
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
-import orjson
+
+from benchmarks.calls import Call, as_json, halves, plain_call, streamed_call, tensor_call
+from benchmarks.contenders.job import Work
+from benchmarks.contenders.rules import DROPPED, HASHED, passes_luhn
+from inferlog.client.halves import Keyed
 
 Message = dict[str, Any]
 START_MS = 1_769_853_600_000  # 2026-01-31 10:00 UTC
@@ -24,7 +28,7 @@ _LETTERS = (
 _MARKS = (" ",) * 60 + (", ",) * 4 + (". ",) * 4 + (".\n\n", '" ', "’s ")  # noqa: RUF001
 
 
-@functools.cache
+@cache
 def _vocabulary() -> tuple[list[str], list[float]]:
     """Made-up words with Zipf's frequencies; the common ones are short."""
     rng, ranks = Random(0), range(1, 20_001)
@@ -46,7 +50,6 @@ def _id(rng: Random) -> str:
 
 
 def _floats(rng: Random, *shape: int) -> Any:
-    """orjson writes these with the 7 to 9 digits that a float32 needs."""
     return np.random.default_rng(rng.getrandbits(64)).random(shape, np.float32)
 
 
@@ -92,6 +95,14 @@ def batch_call(rng: Random, number: int) -> Message:
     return _event(rng, number, "ranker", request, {"scores": _floats(rng, 32, 10)})
 
 
+def rows_call(rng: Random, number: int) -> Message:
+    """The batch as the envelope takes it, with a field to drop."""
+    event = batch_call(rng, number)
+    event["batch_size"] = event["request"].pop("batch_size")
+    event["request"][DROPPED] = " ".join(_words(rng, rng.randint(2, 6)))
+    return event
+
+
 def chat_call(rng: Random, number: int) -> Message:
     roles = ("system", *("user", "assistant") * 4, "user")
     request = {
@@ -102,6 +113,19 @@ def chat_call(rng: Random, number: int) -> Message:
     }
     outputs = {"text": [[_prose(rng, rng.randint(40, 240))]], "tokens": [[rng.randint(50, 320)]]}
     return _event(rng, number, "chat", request, outputs)
+
+
+def personal_chat_call(rng: Random, number: int) -> Message:
+    """With one of each kind of personal data in the request, and an address in the answer."""
+    event = chat_call(rng, number)
+    name, digits = _words(rng, 1)[0], f"4{rng.randrange(10**14):014d}"
+    card = next(text for last in range(10) if passes_luhn((text := f"{digits}{last}").encode()))
+    email, phone = f"{name}@example.org", f"+1 202 555 01{rng.randrange(100):02d}"
+    asked = [message for message in event["request"]["messages"] if message["role"] == "user"]
+    for message, personal in zip(asked, (email, phone, card, f"192.0.2.{number % 256}"), strict=False):
+        message["content"] += f" {personal} {name}"
+    event["outputs"]["text"][0][0] += f" {email}"
+    return event
 
 
 def _example(rng: Random, dataset: str, features: Any) -> Message:
@@ -126,37 +150,73 @@ def sparse_example(rng: Random, number: int) -> Message:
 class Workload:
     name: str
     title: str
-    agent: Literal["logs", "training"]
+    work: Work
     make: Callable[[Random, int], Message]
     partitions: int = 4
     sample_pct: float = 100
+    capture: Callable[[Message], Call] | None = None  # for work on halves
     # For inferlog, where the memory or the files per record of a shorter run would not be the lasting ones.
     least_records: int = 0
 
-    def messages(self, count: int, seed: int = 0) -> list[bytes]:
-        """The values of `count` Kafka records."""
-        rng = Random(seed)
-        return [
-            orjson.dumps(self.make(rng, number), option=orjson.OPT_SERIALIZE_NUMPY) for number in range(count)
-        ]
+    @property
+    def agent(self) -> str:
+        return "training" if self.work == "shards" else "logs"
+
+    @property
+    def rules(self) -> dict[str, Any]:
+        """inferlog's settings for every model."""
+        return _RULES.get(self.work, {}) | ({"sample_pct": self.sample_pct} if self.sample_pct < 100 else {})
+
+    def made(self, count: int) -> list[Message]:
+        rng = Random(0)
+        return [self.make(rng, number) for number in range(count)]
+
+    def messages(self, count: int) -> list[bytes]:
+        """As events or examples."""
+        return list(map(as_json, self.made(count)))
+
+    def records(self, made: Sequence[Message]) -> list[Keyed]:
+        if self.capture:
+            return list(halves([self.capture(message) for message in made]))
+        return [Keyed(b"", as_json(message), []) for message in made]
 
 
+_RULES: dict[Work, dict[str, Any]] = {
+    "envelope": {"layout": "envelope"},
+    "redacted": {"layout": "envelope", "drop_fields": [DROPPED], "hmac_fields": [HASHED]},
+    "scrubbed": {"scrub": ["email", "phone", "card", "ip"]},
+}
 _ALL = (
-    Workload("single", "single calls, 500 B", "logs", single_call, least_records=1_250_000),
-    Workload("batch", "batches of 32 x 10 floats", "logs", batch_call),
-    Workload("chat", "chat requests, 20 kB", "logs", chat_call),
-    Workload("sampled", "single calls, 10% sampled", "logs", single_call, sample_pct=10),
+    Workload("single", "single calls, 500 B", "mly", single_call, least_records=1_250_000),
+    Workload("envelope", "single calls, envelope", "envelope", single_call),
+    Workload("redacted", "single calls, envelope, redacted", "redacted", single_call),
+    Workload("sampled", "single calls, 10% sampled", "mly", single_call, sample_pct=10),
+    Workload("paired", "paired halves, plain JSON", "paired", single_call, capture=plain_call),
+    Workload("tensors", "paired halves, Open Inference Protocol", "paired", single_call, capture=tensor_call),
+    Workload("batch", "batches of 32 x 10 floats", "mly", batch_call),
+    Workload("batch-envelope", "batches, envelope", "envelope", rows_call),
+    Workload("batch-redacted", "batches, envelope, redacted", "redacted", rows_call),
+    Workload("chat", "chat requests, 20 kB", "mly", chat_call),
+    Workload("streamed", "streamed chat, scrubbed", "scrubbed", personal_chat_call, capture=streamed_call),
     Workload(
         "models",
         "100 models, 32 partitions",
-        "logs",
-        functools.partial(single_call, models=100),
+        "mly",
+        partial(single_call, models=100),
         32,
         least_records=700_000,
     ),
-    Workload("packed784", "784 values, packed", "training", packed_example),
-    Workload("list784", "784 values, JSON list", "training", functools.partial(dense_example, width=784)),
-    Workload("dense32", "32 values, JSON list", "training", functools.partial(dense_example, width=32)),
-    Workload("sparse", "50 non-zeros of a million", "training", sparse_example),
+    Workload(
+        "wide",
+        "1,000 models, 64 partitions",
+        "mly",
+        partial(single_call, models=1000),
+        64,
+        least_records=585_000,
+    ),
+    Workload("packed784", "784 values, packed", "shards", packed_example),
+    Workload("list784", "784 values, JSON list", "shards", partial(dense_example, width=784)),
+    Workload("dense32", "32 values, JSON list", "shards", partial(dense_example, width=32)),
+    Workload("sparse", "50 non-zeros of a million", "shards", sparse_example),
 )
 WORKLOADS = {workload.name: workload for workload in _ALL}

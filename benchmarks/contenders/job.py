@@ -5,9 +5,12 @@ import os
 import sys
 import time
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 CLOCK_MARK = "clock "
+# What is to be made of the messages. The first three are of events, the next two of halves of calls.
+Work = Literal["mly", "envelope", "redacted", "paired", "scrubbed", "shards"]
+OF_HALVES = ("paired", "scrubbed")
 
 
 class Job(NamedTuple):
@@ -17,6 +20,7 @@ class Job(NamedTuple):
     store: str
     records: int  # all that the topic holds
     sample_pct: float
+    work: Work
 
     @classmethod
     def given(cls) -> Self:

@@ -9,8 +9,8 @@ from quixstreams import Application
 from quixstreams.sinks.community.file.formats import JSONFormat
 from quixstreams.sinks.community.file.local import LocalFileSink
 
-from benchmarks.contenders.job import Job, start_clock
-from benchmarks.contenders.lines import GZIP_LEVEL, is_kept, line_of
+from benchmarks.contenders.job import OF_HALVES, Job, start_clock
+from benchmarks.contenders.lines import GZIP_LEVEL, Pairs, is_kept, line_of, shaper
 
 
 class Lines(JSONFormat):  # type: ignore[misc]
@@ -19,6 +19,20 @@ class Lines(JSONFormat):  # type: ignore[misc]
     def serialize(self, batch: Any) -> bytes:
         lines = [orjson.dumps(item.value, option=orjson.OPT_APPEND_NEWLINE) for item in batch]
         return gzip.compress(b"".join(lines), GZIP_LEVEL)
+
+
+def _lines(app: Any, job: Job) -> Any:
+    if job.work in OF_HALVES:
+        halves, pairs = app.dataframe(app.topic(job.topic, value_deserializer="bytes")), Pairs(job.work)
+        return halves.apply(
+            lambda body, key, _, headers: pairs.lines(body, key, headers), expand=True, metadata=True
+        )
+    events = app.dataframe(app.topic(job.topic, value_deserializer="json"))
+    if job.sample_pct < 100:
+        events = events.filter(lambda event: is_kept(event, job.sample_pct))
+    if job.work == "mly":
+        return events.apply(lambda event: line_of(event, job.sample_pct))
+    return events.apply(shaper(job.work, job.sample_pct), expand=True)
 
 
 def run(job: Job) -> None:
@@ -39,12 +53,8 @@ def run(job: Job) -> None:
         on_message_processed=processed,
         loglevel="WARNING",
     )
-    events = app.dataframe(app.topic(job.topic, value_deserializer="json"))
-    if job.sample_pct < 100:
-        events = events.filter(lambda event: is_kept(event, job.sample_pct))
-    lines = events.apply(lambda event: line_of(event, job.sample_pct))
     # The sink refuses many characters in a folder's name, so the store is the current folder.
-    lines.sink(LocalFileSink(directory="logs", format=Lines(compress=True)))
+    _lines(app, job).sink(LocalFileSink(directory="logs", format=Lines(compress=True)))
     app.run()
 
 

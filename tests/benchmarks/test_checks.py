@@ -25,7 +25,7 @@ def small_pool(name):
     return Pool(WORKLOADS[name], 2**16, 2**14)
 
 
-@pytest.mark.parametrize("name", ["sampled", "sparse"])
+@pytest.mark.parametrize("name", ["sampled", "sparse", "batch-redacted", "tensors", "streamed"])
 def test_a_worker_passes_the_check(broker, tmp_path, name):
     with Topic(broker.address, small_pool(name), 3) as topic:
         topic.grow_to(100)
@@ -49,7 +49,7 @@ def test_a_worker_passes_the_check(broker, tmp_path, name):
 )
 def test_wrong_lines_are_noticed(tmp_path, change, complaint):
     pool, path = small_pool("single"), tmp_path / "a.jsonl.gz"
-    lines = [line_of(orjson.loads(message), 100) for message in pool.messages]
+    lines = [line_of(orjson.loads(record.value), 100) for record in pool.records]
 
     def check(written):
         path.write_bytes(gzip.compress(b"".join(orjson.dumps(line) + b"\n" for line in written)))
@@ -62,7 +62,7 @@ def test_wrong_lines_are_noticed(tmp_path, change, complaint):
 
 def test_a_wrong_row_is_noticed(tmp_path):
     pool = small_pool("dense32")
-    example = orjson.loads(pool.messages[0])
+    example = orjson.loads(pool.records[0].value)
     write_shard(tmp_path / "a.pbr", [example["features"]], [example["label"]])
     assert check_output(DISK, str(tmp_path), pool, 1) > 0
     write_shard(tmp_path / "b.pbr", [example["features"]], [example["label"] + 1])
