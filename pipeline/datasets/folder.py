@@ -1,6 +1,7 @@
 """A training set's folder in the store, which gets all of its files or none."""
 
 import hashlib
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,7 +10,7 @@ from typing import BinaryIO
 from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.errors import SetupError, Stop
 from inferlog.pipeline.store.output import open_output
-from inferlog.pipeline.store.store import StoreError
+from inferlog.pipeline.store.store import LocalStore, StoreError
 from inferlog.pipeline.training.snapshot import Snapshot
 from inferlog.schemas.files.snapshot import ShardEntry
 
@@ -41,6 +42,8 @@ def claimed(snapshot: Snapshot) -> Iterator[None]:
             )
     except BaseException:
         snapshot.discard(folder)
+        if isinstance(store, LocalStore):  # where empty folders would stay
+            shutil.rmtree(store.url(folder).removeprefix("file://"), ignore_errors=True)
         raise
     store.delete(claim)
 

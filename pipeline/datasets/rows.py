@@ -74,7 +74,9 @@ def choose(rows: Rows, joined: Joined | None, in_range: str, recipe: Recipe, roo
         columns += ["file", "line"]
     if splitting.key:
         rows.keys.append(key := find_scalar(schema, splitting.key))
-        columns.append(f"{key.text} AS split_key")
+        # A key keeps its side in every later run. The salt keeps the draw apart from that of sampling.
+        draw = f"('0x' || md5('split:' || coalesce({key.text}, id))[:8])::UINTEGER"
+        columns += [f"{draw} AS draw", f"{key.text} IS NULL AS keyless"]
     label = _typed_label(tables, source) if recipe.where and joined else "NULL"
     wanted += [_condition(recipe.where, rows.calls)] if recipe.where else []
     try:
@@ -135,14 +137,13 @@ def _by_time(tables: Tables, shares: tuple[float, ...], count: int) -> str:
 
 
 def _by_key(rows: Rows, shares: tuple[float, ...]) -> str:
-    """A key keeps its side in every later run. The salt keeps the draw apart from that of sampling."""
-    keyless, count = one_row(rows.tables, "SELECT count(*) - count(split_key), count(*) FROM chosen")
+    keyless, count = one_row(rows.tables, "SELECT count_if(keyless), count(*) FROM chosen")
     if keyless == count:
         raise DataError(f"{rows.keys[-1]} is null in every row, so it can't split them")
     if keyless:
         rows.note(f"{keyless:,} rows have no {rows.keys[-1]}, and are split by their calls' ids.")
-    draw = "('0x' || md5('split:' || coalesce(split_key, id))[:8])::BIGINT / 2 ** 32 * 100"
-    return " + ".join(["0", *(f"({draw} >= {cut})::INTEGER" for cut in itertools.accumulate(shares[:-1]))])
+    cuts = (round(share / 100 * 2**32) for share in itertools.accumulate(shares[:-1]))
+    return " + ".join(["0", *(f"(draw >= {cut})::INTEGER" for cut in cuts)])
 
 
 def _keep_apart(rows: Rows, cause: str, unit: tuple[str, ...], among: str, side: str) -> None:

@@ -138,7 +138,8 @@ def _for_one_value(tables: Tables, output: Field, labels: _Values, reading: Read
     classes = {*labels.some, *answers.some}
     # A model that always says 0 where the few labels all say 1 is wrong, and not misread.
     if set(labels.some).isdisjoint(answers.some) and classes != {"0", "1"}:
-        raise DataError(f"the labels share no class with the predictions: {sides}")
+        advice = ". If these are amounts, give --task numbers" if whole else ""
+        raise DataError(f"the labels share no class with the predictions: {sides}{advice}")
     positive = _positive(classes, reading) if len(classes) <= 2 or reading.positive is not None else None
     return Rule(output, task, LABEL_CLASS, output.as_class, positive, are_whole=whole and len(classes) > 2)
 

@@ -1,4 +1,4 @@
-"""From calls and late labels on Kafka to accuracy."""
+"""From calls and late labels on Kafka to accuracy and a training set."""
 
 import json
 
@@ -6,7 +6,7 @@ import httpx
 
 from inferlog_client import Client
 from tests.e2e.doors import door
-from tests.e2e.harness import event
+from tests.e2e.harness import event, parse_records
 
 
 def test_labels_come_in_three_ways_and_are_stored_once(rig):
@@ -25,7 +25,6 @@ def test_labels_come_in_three_ways_and_are_stored_once(rig):
         assert httpx.post(f"{collector.url}/labels", json=labels[0]).status_code == 200
     rig.send(rig.labels, [b"{}"])
     rig.drain()
-    rig.drain("--agent", "labels")
 
     assert len(rig.lines("labels/ctr")) == 6
     assert [letter["reason"] for letter in rig.dead_letters()] == ["bad_label"]
@@ -35,6 +34,10 @@ def test_labels_come_in_three_ways_and_are_stored_once(rig):
     result = json.loads(rig.cli("evaluate", rig.store, "ctr", "--json").stdout)
     assert (result["matched"], result["unlabelled"], result["unknown_ids"]) == (4, 2, 1)
     assert result["groups"][0]["accuracy"] == 0.75
+    rig.cli("dataset", rig.store, "ctr", "--name", "v1", "--split", "time:100")
+    records = parse_records("shard", rig.read("manifests/ctr/v1/train/part-00000.pbr"))
+    found = {one.uid: list(one.label["values"].float32_tensor.values) for one in records}
+    assert found == {"e0#0": [0], "e1#0": [1], "e2#0": [1], "e3#0": [1]}
 
 
 def test_a_worker_runs_on_without_the_topic_unless_that_is_its_only_job(rig):

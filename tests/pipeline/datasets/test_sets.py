@@ -7,7 +7,7 @@ import pandas
 import pytest
 import xgboost
 
-from inferlog import DataError
+from inferlog import DataError, read_batches
 from inferlog.pipeline.datasets import build
 from inferlog.pipeline.errors import SetupError, Stop
 from tests.pipeline.datasets.sets import Made, store
@@ -152,11 +152,20 @@ def test_a_refusal_leaves_nothing_and_a_snapshot_never_changes(tmp_path):
     ]:
         with pytest.raises((DataError, SetupError), match=message):
             Made(logs, *flags)
-        assert not logs.store.files("manifests")
+        assert not (tmp_path / "manifests/m/v1").exists()
     before = (made := Made(logs, "--split", "time:100")).data()
     with pytest.raises(SetupError, match="never change"):
         Made(logs, "--split", "time:100")
     assert made.data() == before
+
+
+def test_a_set_on_s3(s3, tmp_path):
+    storage = {"endpoint_url": s3.endpoint}
+    logs = Labelled(s3.new_bucket() + "/store", storage=storage).commit([call("a"), call("b")])
+    (config := tmp_path / "settings.toml").write_text(f'storage.endpoint_url = "{s3.endpoint}"')
+    made = Made(logs.label([label("a", 1), label("b", 0)]), "--split", "time:50/50", "--config", config)
+    url = json.loads(made.result.stdout)[1]["DataSource"]["S3DataSource"]["S3Uri"]
+    assert [batch.ids for batch in read_batches(url, storage_options=storage)] == [["b#0"]]
 
 
 def test_erase_reaches_labels_and_every_kind_of_set(tmp_path):

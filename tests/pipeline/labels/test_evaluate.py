@@ -5,7 +5,7 @@ from sklearn import metrics
 from inferlog.pipeline.errors import SetupError
 from inferlog.schemas.errors import DataError
 from tests.pipeline.labels.labelled import Labelled, call, label, pairs
-from tests.pipeline.tables.stores import DAY, NOON
+from tests.pipeline.tables.stores import DAY, NOON, event
 
 ROWS = 300
 
@@ -95,26 +95,33 @@ def test_groups_of_one_class_have_no_auc_and_the_text_says_the_counts(tmp_path):
     assert "[red]a" in text
 
 
-@pytest.mark.parametrize(
-    ("predictions", "labels", "flags", "message"),
-    [
-        ([0, 1], ["yes", "no"], [], "share no class.*'no', 'yes'.*'0', '1'"),
-        ([0.2, 0.7], ["yes", "no"], [], "share no class.*--positive"),
-        ([0.2, 0.7], [1, 2], [], "--positive"),
-        ([0.2, 0.7, 0.1], [0, 1, "unsure"], [], "--positive"),
-        ([-2.5, 0.7], [0, 1], [], "no probability"),
-        ([0.2, 0.7, 0.9], [0, 1, 2], [], "confidence"),
-        ([1.5, 2.5, 3.5], [1.1, 2.2, "tbd"], [], "'tbd' is no number"),
-        ([[[0.2, 0.8]]], ["cat"], [], "--classes names"),
-        ([[[0.2, 0.7, 0.1]]] * 2, [1, 3], [], "'3' is none of the classes"),
-        ([1], [{"a": 1}], [], "--label-field"),
-        ([1.5, 2.5], [1.1, 2.2], ["--positive", "1"], "--positive does nothing"),
-        ([1], [1], ["--output", "z"], "no field 'z'; they have outputs.y"),
-    ],
-)
-def test_what_can_not_be_compared_is_an_error(tmp_path, predictions, labels, flags, message):
-    with pytest.raises((DataError, SetupError), match=message):
-        pairs(tmp_path, predictions, labels).evaluate(*flags)
+UNFIT = [
+    ([0, 1], ["yes", "no"], [], "share no class.*'no', 'yes'.*'0', '1'"),
+    ([0.2, 0.7], ["yes", "no"], [], "share no class.*--positive"),
+    ([0.2, 0.7], [1, 2], [], "--positive"),
+    ([0.2, 0.7, 0.1], [0, 1, "unsure"], [], "--positive"),
+    ([-2.5, 0.7], [0, 1], [], "no probability"),
+    ([0.2, 0.7, 0.9], [0, 1, 2], [], "confidence"),
+    ([1.5, 2.5, 3.5], [1.1, 2.2, "tbd"], [], "'tbd' is no number"),
+    ([[[0.2, 0.8]]], ["cat"], [], "--classes names"),
+    ([[[0.2, 0.7, 0.1]]] * 2, [1, 3], [], "'3' is none of the classes"),
+    ([1], [{"a": 1}], [], "--label-field"),
+    ([1.5, 2.5], [1.1, 2.2], ["--positive", "1"], "--positive does nothing"),
+    ([1], [1], ["--output", "z"], "no field 'z'; they have outputs.y0"),
+]
+
+
+def test_what_can_not_be_compared_is_an_error(tmp_path):
+    logs, calls, labels = Labelled(tmp_path), [], []
+    for case, (predictions, truths, _, _) in enumerate(UNFIT):
+        for n, (predicted, truth) in enumerate(zip(predictions, truths, strict=True)):
+            calls.append(event({}, {f"y{case}": predicted}, id=f"{case}-{n}", time_ms=NOON + case * 60_000))
+            labels.append(label(f"{case}-{n}", truth))
+    logs.commit(calls).label(labels)
+    for case, (_, _, flags, message) in enumerate(UNFIT):
+        since, until = (f"2026-01-31T12:{minute:02d}" for minute in (case, case + 1))
+        with pytest.raises((DataError, SetupError), match=message):
+            logs.evaluate("--since", since, "--until", until, "--output", f"y{case}", *flags)
 
 
 def test_a_file_stands_in_for_the_stored_labels(tmp_path):
