@@ -16,7 +16,7 @@ from platformdirs import user_cache_path
 
 from inferlog.pipeline.observe.progress import console
 
-Peer = Literal["sagemaker", "quix", "spark", "delta"]
+Peer = Literal["sagemaker", "quix", "spark", "delta", "evidently"]
 _REQUIREMENTS = Path(__file__).with_name("requirements")
 
 # For any process of a peer. The SageMaker SDK opens an AWS session when it is imported.

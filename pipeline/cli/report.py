@@ -1,0 +1,128 @@
+"""The report command."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+import typer
+
+from inferlog.pipeline.cli import label_options as given
+from inferlog.pipeline.cli.options import AsJson, Config, Since, StoreUrl, Until, parse_time, time_range
+from inferlog.pipeline.cli.tables import NoSync, opened_tables
+from inferlog.pipeline.observe.progress import console
+from inferlog.pipeline.report.kinds import KINDS
+from inferlog.pipeline.report.periods import DAY
+from inferlog.pipeline.report.words import counted, shown
+from inferlog.pipeline.settings import load_settings
+from inferlog.pipeline.store.output import check_apart, open_output
+
+if TYPE_CHECKING:
+    from inferlog.pipeline.report.report import Report
+
+
+def report(
+    store: StoreUrl,
+    model: Annotated[str, typer.Argument(metavar="MODEL")],
+    page: Annotated[
+        str | None, typer.Option("-o", metavar="FILE", help="Write an HTML page with charts to this path or URL.")
+    ] = None,
+    as_json: AsJson = False,
+    baseline: Annotated[
+        str | None,
+        typer.Option(metavar="RANGE", help="Compare with these calls: 2026-01-01..2026-01-15, 30d..7d or one date."),
+    ] = None,
+    fail_on: Annotated[
+        str | None,
+        typer.Option(metavar="KINDS", help=f"Exit with 1 on such a finding: any, or some of {', '.join(KINDS)}."),
+    ] = None,
+    since: Since = None,
+    until: Until = None,
+    output: given.Output = None,
+    task: given.Task = None,
+    positive: given.Positive = None,
+    threshold: given.Threshold = None,
+    classes: given.Classes = None,
+    labels: given.LabelsFile = None,
+    join_on: given.JoinOn = None,
+    label_field: given.LabelField = None,
+    no_sync: NoSync = False,
+    config: Config = None,
+    id_column: given.IdColumn = None,
+    row_column: given.RowColumn = None,
+    label_column: given.LabelColumn = None,
+    time_column: given.TimeColumn = None,
+    time_format: given.TimeFormat = None,
+    decimal: given.DecimalMark = None,
+) -> None:
+    """Say what changed in a model's calls, the most serious first."""
+    settings, times, failing = load_settings(config), time_range(since, until), _kinds(fail_on)
+    usual = None if baseline is None else _range(baseline)
+    if output and output.lower().endswith(".html"):
+        raise typer.BadParameter("--output names one of the model's outputs; the page's file follows -o")
+    check_apart([page], [labels], settings.storage)
+    with opened_tables(store, config) as tables:
+        from inferlog.pipeline.labels.join import Choice
+        from inferlog.pipeline.labels.rule import Reading
+        from inferlog.pipeline.report.page import render
+        from inferlog.pipeline.report.report import make_report
+
+        spelling = id_column, row_column, label_column, time_column, time_format, decimal
+        file = given.label_file(labels, settings, model, *spelling)
+        choice = Choice(times, file, join_on, label_field, models=settings.models)
+        reading = Reading(output, task, positive, threshold, tuple(given.listed(classes)))
+        made = make_report(tables, model, choice, reading, usual, not no_sync)
+    if "accuracy" in given.listed(fail_on) and not made.accuracy:
+        made.notes.append("--fail-on accuracy does nothing without labels.")
+    if page:
+        with open_output("/dev/stdout" if page == "-" else page, settings.storage) as html:
+            html.write(render(made))
+        console.print(f"Wrote {page}, with {counted(len(made.findings), 'finding')}.")
+    if as_json:
+        _print_json(made)
+    elif not page:
+        _print_text(made)
+    else:
+        for note in made.notes:
+            console.print(note)
+    if failed := [one for one in made.findings if one.kind in failing]:
+        console.print(f"inferlog: --fail-on matches {counted(len(failed), 'finding')}. {failed[0].sentence}")
+        raise typer.Exit(1)
+
+
+def _kinds(text: str | None) -> set[str]:
+    kinds = set(given.listed(text and text.lower()))
+    if text is not None and not (kinds and kinds <= {*KINDS, "any", "all"}):
+        raise typer.BadParameter(f"--fail-on takes any, or some of {', '.join(KINDS)}")
+    return set(KINDS) if kinds & {"any", "all"} else kinds
+
+
+def _range(text: str) -> range:
+    start, dots, stop = text.replace("/", "..").partition("..")
+    try:
+        first = parse_time(start) if start else 0
+        times = range(first, parse_time(stop) if dots else first + DAY)
+    except typer.BadParameter:
+        times = range(0)
+    if not times or not (dots or (first % DAY == 0 and start)):
+        raise typer.BadParameter(
+            "--baseline takes a date, or FROM..UNTIL without the end, such as 2026-01-01..2026-01-15 or 30d..7d"
+        )
+    return times
+
+
+def _print_json(made: "Report") -> None:
+    result = {
+        "model": made.model,
+        "by": made.unit,
+        "calls": round(sum(made.calls[at].whole for at in made.judged)),
+        "rows": made.rows,
+        "findings": [one.as_json() for one in made.findings],
+        "notes": made.notes,
+    }
+    print(msgspec.json.encode(result).decode())
+
+
+def _print_text(made: "Report") -> None:
+    print(f"{shown(made.model)}, {made.span(made.judged)}: {counted(made.rows, 'row')}. {made.method}\n")
+    print("\n".join(f"{one.kind:<9} {one.sentence}" for one in made.findings) or "No change was found.")
+    if made.notes:
+        print("", *made.notes, sep="\n")

@@ -1,0 +1,1 @@
+"""What changed in a model's calls: findings, and a page of charts."""

@@ -1,0 +1,60 @@
+"""How right a model was in each period, by the join and the rule of `evaluate`."""
+
+from dataclasses import dataclass, replace
+
+from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.labels.fields import fields_of
+from inferlog.pipeline.labels.join import Joined
+from inferlog.pipeline.labels.rule import Reading, Rule, find_rule
+from inferlog.pipeline.report.periods import Period
+from inferlog.pipeline.report.summaries import Mean, Share
+from inferlog.pipeline.tables.tables import Tables
+from inferlog.schemas.errors import DataError
+
+_MAX_OUTPUTS = 8
+
+
+@dataclass
+class Accuracy:
+    """One of the lists has an item for each period: hits for classes, and misses for numbers."""
+
+    column: str
+    hits: list[Share]
+    misses: list[Mean]
+
+    @property
+    def merit(self) -> tuple[bool, float]:
+        return (True, Share.pooled(self.hits).value) if self.hits else (False, -Mean.pooled(self.misses).value)
+
+
+def accuracy_of(tables: Tables, joined: Joined, reading: Reading, periods: list[Period]) -> Accuracy:
+    """Where no output is named, that of the one which agrees best with the labels."""
+    outputs = [str(one) for one in fields_of(joined.calls.schema) if one.names[:-1] == ("outputs",)]
+    if reading.output or not 1 < len(outputs) <= _MAX_OUTPUTS:
+        return _measured(tables, joined, find_rule(tables, joined, reading), periods)
+    found, causes = [], []
+    for output in outputs:
+        try:
+            rule = find_rule(tables, joined, replace(reading, output=output))
+            found.append(_measured(tables, joined, rule, periods))
+        except (DataError, SetupError) as error:
+            causes.append(error)
+    if not found:
+        raise causes[0]
+    return max(found, key=lambda one: one.merit)
+
+
+def _measured(tables: Tables, joined: Joined, rule: Rule, periods: list[Period]) -> Accuracy:
+    value = rule.correct or f"abs({rule.truth} - {rule.predicted})"
+    within = (f"WHEN ms >= {p.times.start} AND ms < {p.times.stop} THEN {at}" for at, p in enumerate(periods))
+    found = tables.db.execute(f"""
+        SELECT CASE {" ".join(within)} END, sum(weight), sum(weight * weight), sum(weight * x), sum(weight * x * x)
+        FROM (SELECT epoch_ms(time) AS ms, weight, ({value})::DOUBLE AS x FROM {joined.view}
+              WHERE label IS NOT NULL)
+        WHERE x IS NOT NULL GROUP BY 1
+    """).fetchall()
+    sums = {at: Mean(*figures) for at, *figures in found}
+    means = [sums.get(at, Mean(0, 0, 0, 0)) for at in range(len(periods))]
+    if rule.correct:
+        return Accuracy(str(rule.output), [Share(one.whole, one.squares, one.total) for one in means], [])
+    return Accuracy(str(rule.output), [], means)

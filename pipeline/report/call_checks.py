@@ -1,0 +1,118 @@
+"""Findings about the calls as a whole: volume, errors, latency, versions and accuracy."""
+
+import math
+import statistics
+from collections.abc import Iterator
+
+from inferlog.pipeline.report import measures
+from inferlog.pipeline.report.accuracy import Accuracy
+from inferlog.pipeline.report.changes import USUAL_PERIODS, Change, comparing, find_changes, pool
+from inferlog.pipeline.report.column_checks import LEAST_OUTLIERS, Checks, far_limits, moved
+from inferlog.pipeline.report.findings import Finding
+from inferlog.pipeline.report.measures import Effect
+from inferlog.pipeline.report.periods import DAY
+from inferlog.pipeline.report.summaries import Mix, Share, Sketch
+from inferlog.pipeline.report.traffic import Traffic
+from inferlog.pipeline.report.words import direction, duration, number, percent, shown
+
+LEAST_ERRORS, LEAST_ACCURACY = 0.1, 0.1  # Cohen's h: 1% to 2.2%, and 90% to 87%
+LEAST_VOLUME, LEAST_LATENCY, LEAST_MISS = 1.8, 1.4, 1.25  # ratios
+# Night and day, or a weekend with no other to go by, differ this much with nothing wrong.
+_LEAST_VOLUME_UNLIKE = 6
+_USUAL_HOURS = 3
+
+
+def check_volume(checks: Checks, traffic: list[Traffic]) -> Iterator[Finding]:
+    """`traffic` has each period's own. A part of a day is compared with the same part of other days."""
+    periods, by_day = checks.periods, checks.periods[0].length == DAY
+
+    def counts(at: int, others: list[int]) -> tuple[Share, list[Share], bool]:
+        own, found = periods[at], {}
+        start, stop = own.times.start - own.start, own.times.stop - own.start
+        for n in others:
+            other = periods[n]
+            part = range(other.start + start, other.start + stop)
+            # The first day may begin with its first call. Where that is early, little is missing.
+            covered = range(max(part.start, other.times.start), min(part.stop, other.times.stop))
+            if len(covered) >= 0.9 * len(part):
+                found[n] = traffic[n].failures(part)
+        alike = [one for n, one in found.items() if periods[n].is_weekend == own.is_weekend]
+        return traffic[at].failures(own.times), alike or list(found.values()), bool(alike)
+
+    def compare(at: int, others: list[int]) -> Effect | None:
+        now, before, are_alike = counts(at, others)
+        if not before or not (both := Share.pooled([now, *before])).whole:
+            return None
+        least = LEAST_VOLUME if are_alike and by_day else _LEAST_VOLUME_UNLIKE
+        usual, weight = statistics.median(one.whole for one in before), both.squares / both.whole
+        return measures.of_counts(now.whole, usual, len(before), weight, least, checks.alpha)
+
+    memory = USUAL_PERIODS if by_day else _USUAL_HOURS
+    for change in find_changes(periods, compare, weekly=True, memory=memory):
+        seen, before, _ = counts(at := change.during[0], change.usual)
+        now, usual = seen.whole, statistics.median(one.whole for one in before)
+        text = f"{f'{now:,.0f}' if now else 'no'} calls, {direction(now, usual)} from a usual {usual:,.0f}"
+        text += "" if periods[at].is_whole else f" in that part of the {'day' if by_day else 'hour'}"
+        harm = 1 - now / usual if now < usual else (1 - usual / now) / 2
+        yield checks.finding("volume", None, text, change, "log_ratio", harm)
+
+
+def check_errors(checks: Checks, failures: list[Share]) -> Iterator[Finding]:
+    for change, now, before in checks.of_share(failures, LEAST_ERRORS):
+        if now > before:
+            text = f"{percent(now)} of calls failed, up from {percent(before)}"
+            yield checks.finding("errors", None, text, change, "cohens_h", math.sqrt(now - before))
+
+
+def check_latency(checks: Checks, series: list[Sketch]) -> Iterator[Finding]:
+    def of_medians(now: Sketch, before: Sketch) -> Effect:
+        is_clear = measures.of_numbers(now, before, 0, checks.alpha).counts
+        size = abs(measures.log_ratio(now.quantile(0.5) + 1, before.quantile(0.5) + 1))
+        return Effect(size, math.log(LEAST_LATENCY) if is_clear else math.inf)
+
+    def slow(now: Sketch, before: Sketch) -> tuple[float, Share, Share]:
+        limit = max(far_limits(before)[1], 2 * before.quantile(0.5))
+        return limit, now.outside(-math.inf, limit), before.outside(-math.inf, limit)
+
+    def measure(now: Sketch, before: Sketch) -> Effect:
+        if (medians := of_medians(now, before)).counts or before.n < 200:
+            return medians
+        tail = measures.of_shares(*slow(now, before)[1:], LEAST_OUTLIERS, checks.alpha)
+        return tail if tail.counts else medians
+
+    for change in find_changes(checks.periods, comparing(series, measure), weekly=True):
+        now, before = series[change.during[0]], pool(series, change.usual)
+        new, old = now.quantile(0.5), before.quantile(0.5)
+        limit, late, was_late = slow(now, before)
+        if (by_medians := of_medians(now, before).counts) and new > old:
+            text = f"the median call took {duration(new)}, up from {duration(old)}"
+            yield checks.finding("latency", "eval_duration_us", text, change, "log_ratio", 0.7 * (1 - old / new))
+        elif not by_medians and late.value > was_late.value:
+            text = f"latency was over {duration(limit)} in about {moved(late.value, was_late.value, 'calls')}"
+            yield checks.finding("latency", "eval_duration_us", text, change, "cohens_h", late.value)
+
+
+def check_versions(checks: Checks, series: list[Mix]) -> Iterator[Finding]:
+    known: set[str] = set()
+    for at, (period, mix) in enumerate(zip(checks.periods, series, strict=True)):
+        new = sorted(mix.weights.keys() - known, key=lambda one: (-mix.weights[one], one))
+        known.update(new)
+        if new and at and not period.is_baseline:
+            names = ", ".join(map(shown, new[:3])) + (f" and {len(new) - 3} more" if len(new) > 3 else "")
+            share = sum(mix.share(one).value for one in new)
+            text = f"version{'s' * (len(new) > 1)} {names} first seen, {percent(share)} of rows"
+            yield checks.finding("version", "model_version", text, Change([at], [], Effect(0, 1), True), "", 0)
+
+
+def check_accuracy(checks: Checks, accuracy: Accuracy) -> Iterator[Finding]:
+    for change, now, before in checks.of_share(accuracy.hits, LEAST_ACCURACY):
+        if now < before:
+            text = f"accuracy was {percent(now)}, down from {percent(before)}"
+            yield checks.finding("accuracy", accuracy.column, text, change, "cohens_h", math.sqrt(before - now))
+    if misses := accuracy.misses:
+        compare = comparing(misses, lambda now, then: measures.of_means(now, then, LEAST_MISS, checks.alpha))
+        for change in find_changes(checks.periods, compare):
+            now, before = misses[change.during[0]].value, pool(misses, change.usual).value
+            if now > before:
+                text = f"the mean absolute error was {number(now)}, up from {number(before)}"
+                yield checks.finding("accuracy", accuracy.column, text, change, "log_ratio", 1 - before / now)

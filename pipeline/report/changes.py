@@ -1,0 +1,105 @@
+"""From a summary for each period to the stretches in which it was not as usual."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from inferlog.pipeline.report.measures import Effect
+from inferlog.pipeline.report.periods import DAY, Period
+from inferlog.pipeline.report.summaries import Summary
+
+S = TypeVar("S", bound=Summary)
+# Of one period against some others, by their places. None where there is nothing to compare.
+Compare = Callable[[int, list[int]], Effect | None]
+USUAL_PERIODS = 28
+_SETTLED = 7  # periods after which a change is the level that the next one is measured from
+
+
+@dataclass
+class Change:
+    during: list[int]
+    usual: list[int]  # what it is compared with
+    effect: Effect  # in its first period
+    is_over: bool = False
+
+
+def pool(series: Sequence[S], places: Sequence[int]) -> S:
+    return type(series[0]).pooled([series[at] for at in places])
+
+
+def comparing(series: Sequence[S], measure: Callable[[S, S], Effect]) -> Compare:
+    def compare(at: int, others: list[int]) -> Effect | None:
+        if not series[at].whole or not (before := pool(series, others)).whole:
+            return None
+        return measure(series[at], before)
+
+    return compare
+
+
+def find_changes(
+    periods: list[Period], compare: Compare, weekly: bool = False, memory: int = USUAL_PERIODS
+) -> list[Change]:
+    """Changed periods never become usual ones, so a lasting change is one change, and so is its end."""
+    usual = [at for at, period in enumerate(periods) if period.is_baseline]
+    is_fixed = bool(usual)
+    changes: list[Change] = []
+    for at in range(len(usual), len(periods)):
+        effect = compare(at, usual) if usual else None
+        current = changes[-1] if changes and not changes[-1].is_over else None
+        if current:
+            if effect is None:
+                continue
+            if _goes_on(at, current, effect, compare):
+                if step := _further_step(at, current, effect, compare, periods if weekly else None):
+                    current.is_over = True
+                    changes.append(Change([at], current.during[-memory:], step))
+                else:
+                    current.during.append(at)
+                continue
+            current.is_over = True
+        if effect and effect.counts and not (weekly and _is_weekly(at, usual, effect, compare, periods)):
+            changes.append(Change([at], usual, effect))
+        elif not is_fixed:
+            usual = [*usual, at][-memory:]
+    return changes
+
+
+def _goes_on(at: int, change: Change, effect: Effect, compare: Compare) -> bool:
+    """Near the floor, a change would come and go by chance. So it lasts while it is the nearer of the two."""
+    if effect.counts:
+        return True
+    own = compare(at, change.during[-USUAL_PERIODS:])
+    return own is not None and own.size < effect.size
+
+
+def _further_step(
+    at: int, change: Change, effect: Effect, compare: Compare, periods: list[Period] | None
+) -> Effect | None:
+    """A change that began late in its first period, or that creeps on, grows without being a new one."""
+    if len(change.during) < 2 or not effect.counts:
+        return None
+    level = change.during[1:][-_SETTLED:]
+    step = compare(at, level)
+    if not step or not step.counts or (periods and _is_weekly(at, level, step, compare, periods)):
+        return None
+    so_far = compare(level[-1], change.usual)
+    is_sudden = (last := compare(at, level[-1:])) and last.counts
+    is_large = len(change.during) >= _SETTLED or (so_far and step.size > so_far.size)
+    return step if is_sudden and is_large else None
+
+
+def _is_weekly(at: int, usual: list[int], effect: Effect, compare: Compare, periods: list[Period]) -> bool:
+    """Whether a weekend day is just like other weekend days, or a weekday like other weekdays."""
+    own = periods[at]
+    peers = [n for n in usual if periods[n].is_weekend == own.is_weekend]
+    if len(peers) == len(usual):
+        return False
+    if not peers or compare(at, peers) is None:
+        # The first of its kind: the next week tells, if the days between went back to the usual.
+        week = [n for n in range(at + 1, min(at + 8, len(periods))) if periods[n].start <= own.start + 7 * DAY]
+        between = [compare(n, usual) for n in week if periods[n].is_weekend != own.is_weekend]
+        peers = [n for n in week if periods[n].start == own.start + 7 * DAY]
+        if not peers or any(one and one.size > effect.size / 2 for one in between):
+            return False
+    beside_peers = compare(at, peers)
+    return beside_peers is not None and beside_peers.size < effect.size / 2

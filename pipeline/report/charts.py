@@ -1,0 +1,109 @@
+"""A report's figures as the charts that page.js draws."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from inferlog.pipeline.report.profiles import MIN_CALLS
+from inferlog.pipeline.report.summaries import Mix, Share, Sketch
+from inferlog.pipeline.report.words import number, rounded, shown
+
+# `type` is bars, lines, band or stack, with a value for each period; or histogram or shares, with their `x`.
+Chart = dict[str, Any]
+_BINS, _MAX_BARS, _MAX_LAYERS = 16, 8, 6
+_OTHERS = "(others)"
+
+
+def over_time(type: str, series: dict[str, Sequence[float | None]], unit: str = "") -> Chart:
+    return {"type": type, "unit": unit, "series": list(series.items())}
+
+
+def shares(name: str, series: list[Share]) -> Chart:
+    return over_time("lines", {name: [_percent(one.value) if one.whole else None for one in series]}, "%")
+
+
+def quartiles(series: list[Sketch]) -> Chart:
+    """A period with few rows is left blank, since its quartiles would be single calls' values."""
+    rows = [one.quantiles([0.25, 0.5, 0.75]).tolist() if one.n >= MIN_CALLS else None for one in series]
+    return over_time(
+        "band",
+        {
+            name: [row and _short(rounded(row[at], row[2] - row[0])) for row in rows]
+            for at, name in enumerate(("lower quartile", "median", "upper quartile"))
+        },
+    )
+
+
+def quantile(series: list[Sketch], rank: float, unit: float = 1) -> list[float | None]:
+    return [_short(rounded(one.quantile(rank) / unit)) if one.whole else None for one in series]
+
+
+def stack(series: list[Mix], others: str = _OTHERS) -> Chart:
+    values = _commonest([one for one in series if one.whole], _MAX_LAYERS)
+    mixes = [one.only(values) for one in series]
+    layers = {shown(value): [one.share(value) for one in mixes] for value in values}
+    if any(one.others.value > 1e-9 for one in mixes):
+        layers[others] = [one.others for one in mixes]
+    return over_time("stack", {name: [_percent(one.value) for one in y] for name, y in layers.items()}, "%")
+
+
+def mix_beside(sides: dict[str, Mix]) -> Chart:
+    values = _commonest(list(sides.values()), _MAX_BARS)
+    mixes = {name: mix.only(values) for name, mix in sides.items()}
+    rest = any(mix.others.value > 1e-9 for mix in mixes.values())
+    series = [
+        (name, [_percent(one.value) for one in [*map(mix.share, values), *[mix.others] * rest]])
+        for name, mix in mixes.items()
+    ]
+    return {"type": "shares", "unit": "%", "x": [*map(shown, values), *[_OTHERS] * rest], "series": series}
+
+
+def numbers_beside(sides: dict[str, Sketch]) -> Chart | None:
+    """The outer bins take the tails, so that no extreme, which is one call's value, can be read off."""
+    if not (sides := {name: one for name, one in sides.items() if one.n >= MIN_CALLS}):
+        return None
+    both = Sketch.pooled(list(sides.values()))
+    distinct = np.unique(both.values)
+    if len(distinct) <= _MAX_BARS:
+        common = distinct[np.diff(both.up_to(distinct), prepend=0) * both.n >= MIN_CALLS - 1e-6]
+        gap = float(np.diff(distinct).min()) if len(distinct) > 1 else 0
+        mixes = {
+            name: Mix(one.whole, 0, {number(x, gap): float(one.weights[one.values == x].sum()) for x in common})
+            for name, one in sides.items()
+        }
+        return mix_beside(mixes)
+    ends = [one.quantiles([tail := max(0.01, 5 / one.n), 1 - tail]) for one in sides.values()]
+    low, high = float(np.min(ends)), float(np.max(ends))
+    if not np.isfinite(high - low):
+        return None
+    width = _round_step((high - low) / _BINS or abs(low) or 1, bool((distinct == np.trunc(distinct)).all()))
+    edges = np.arange(np.floor(low / width), np.floor(high / width) + 2) * width
+    inner = edges[1:-1] - width * 1e-9  # a bin has its lower edge
+    series = [
+        (name, [_percent(b - a) for a, b in pairwise([0, *one.up_to(inner).tolist(), 1])])
+        for name, one in sides.items()
+    ]
+    return {"type": "histogram", "unit": "%", "from": edges[0].item(), "step": width, "series": series}
+
+
+def _round_step(least: float, is_whole: bool) -> float:
+    power = 10.0 ** float(np.floor(np.log10(least)))
+    step = next(power * times for times in (1, 2, 5, 10) if power * times >= least * 0.8)
+    return max(step, 1) if is_whole else step
+
+
+def _commonest(mixes: list[Mix], count: int) -> list[str]:
+    """By the largest share anywhere, so that a value which has just appeared is among them."""
+    peaks = {value: max(one.share(value).value for one in mixes) for value in Mix.pooled(mixes).weights}
+    chosen = sorted((value for value in peaks if peaks[value]), key=lambda value: -peaks[value])[:count]
+    return sorted(chosen, key=lambda value: (len(value), value) if value.isdigit() else (99, value))
+
+
+def _percent(share: float) -> float:
+    return _short(round(100 * share, 2 if share < 0.01 else 1))
+
+
+def _short(value: float) -> float:
+    return int(value) if value == int(value) and abs(value) < 1e15 else value

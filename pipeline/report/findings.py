@@ -1,0 +1,56 @@
+"""A change as it is told, and how serious it is."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from inferlog.pipeline.report.changes import Change
+from inferlog.pipeline.report.kinds import KINDS
+from inferlog.pipeline.report.periods import Period, moment
+
+
+@dataclass
+class Finding:
+    kind: str
+    column: str | None
+    text: str  # of the first period
+    change: Change
+    periods: list[Period]  # all of the report
+    measure: str = ""
+    harm: float = 0  # from 0 to 1
+
+    @property
+    def first(self) -> Period:
+        return self.periods[self.change.during[0]]
+
+    @property
+    def last(self) -> Period:
+        return self.periods[self.change.during[-1]]
+
+    @property
+    def seriousness(self) -> float:
+        """A large change of a lesser kind comes before a slight one of a worse kind."""
+        is_output = (self.column or "").startswith("outputs")
+        return KINDS[self.kind] + 4 * min(self.harm, 1) + is_output / 2 + (not self.change.is_over)
+
+    @property
+    def course(self) -> str:
+        if len(self.change.during) == 1:
+            return ""
+        return f"It lasted until {self.last}." if self.change.is_over else "It has lasted since."
+
+    @property
+    def sentence(self) -> str:
+        return f"{self.first}: {self.text}. {self.course}".strip()
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "kind": self.kind,
+            "date": moment(self.first.start).date(),
+            "column": self.column,
+            "sentence": self.sentence,
+            "since": moment(self.first.start),
+            "until": moment(self.last.start + self.last.length),
+            "ongoing": not self.change.is_over,
+            "measure": self.measure or None,
+            "effect": round(self.change.effect.size, 4) if self.measure else None,
+        }

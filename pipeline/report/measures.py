@@ -1,0 +1,121 @@
+"""How far apart two summaries are, and how far they must be for that to count.
+
+A floor is the larger of two sizes: the least that matters, and the most that chance gives samples this small.
+`alpha` is how often chance may pass it.
+"""
+
+import math
+from functools import cache
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+
+from inferlog.pipeline.report.summaries import Mean, Mix, Share, Sketch, Summary
+
+
+class Effect(NamedTuple):
+    size: float
+    floor: float
+
+    @property
+    def counts(self) -> bool:
+        return self.size >= self.floor
+
+    @property
+    def strength(self) -> float:
+        return self.size / self.floor
+
+
+def ks_distance(one: Sketch, other: Sketch) -> float:
+    """Kolmogorov-Smirnov: the largest gap between the two cumulative distributions."""
+    points = np.concatenate((one.values, other.values))
+    return float(np.abs(one.up_to(points) - other.up_to(points)).max())
+
+
+def total_variation(one: Mix, other: Mix) -> float:
+    """The share of rows that would have to change their value. Both have the same values."""
+    gaps = [abs(one.share(value).value - other.share(value).value) for value in one.weights]
+    return (sum(gaps) + abs(one.others.value - other.others.value)) / 2
+
+
+def cohens_h(one: Share, other: Share) -> float:
+    """A gap between shares, on a scale where 0% to 1% is as far as 50% to 60%."""
+    return 2 * abs(math.asin(math.sqrt(one.value)) - math.asin(math.sqrt(other.value)))
+
+
+def g_statistic(one: Share, other: Share) -> float:
+    """Twice the log-likelihood ratio of two shares to one. Unlike a z-test, it holds for shares near 0."""
+    both = (one.value * one.n + other.value * other.n) / (one.n + other.n)
+    cells = [
+        (side.n, seen, expected)
+        for side in (one, other)
+        for seen, expected in ((side.value, both), (1 - side.value, 1 - both))
+    ]
+    return 2 * sum(n * seen * math.log(seen / expected) for n, seen, expected in cells if seen and expected)
+
+
+def welch_t(one: Mean, other: Mean) -> float:
+    if min(one.n, other.n) <= 1:
+        return 0.0
+    error = math.sqrt(one.variance / (one.n - 1) + other.variance / (other.n - 1))
+    return (one.value - other.value) / max(error, 1e-300)
+
+
+@cache
+def critical_z(alpha: float) -> float:
+    return -NormalDist().inv_cdf(alpha / 2)
+
+
+def chance_gap(one: Summary, other: Summary, alpha: float) -> float:
+    """The KS distance that two samples of one distribution pass with the probability alpha."""
+    return math.sqrt(math.log(2 / alpha) / 2 * (1 / one.n + 1 / other.n))
+
+
+def _floored(size: float, least: float, z: float, alpha: float) -> Effect:
+    """For a size that is `z` standard errors."""
+    return Effect(size, max(least, size * critical_z(alpha) / z) if z > 0 else math.inf)
+
+
+def of_shares(now: Share, before: Share, least: float, alpha: float) -> Effect:
+    size = cohens_h(now, before)
+    by_count = critical_z(alpha) * math.sqrt(1 / now.n + 1 / before.n)
+    if size < least / 2:
+        return Effect(size, max(least, by_count))
+    return _floored(size, least, math.sqrt(max(g_statistic(now, before), 0)), alpha)
+
+
+def of_numbers(now: Sketch, before: Sketch, least: float, alpha: float) -> Effect:
+    return Effect(ks_distance(now, before), max(least, chance_gap(now, before, alpha)))
+
+
+def of_mixes(now: Mix, before: Mix, least: float, alpha: float) -> Effect:
+    """Chance adds to the distance with each value. One value's share can be clear where the sum is not."""
+    size, both = total_variation(now, before), Mix.pooled([now, before])
+    shares = [both.share(value).value for value in both.weights] + [both.others.value]
+    usual = sum(math.sqrt(p * (1 - p) * (1 / now.n + 1 / before.n) / math.tau) for p in shares)
+    floor = usual + chance_gap(now, before, alpha)
+    if least / 2 < size < floor:
+        for value in now.weights:
+            one, other = now.share(value), before.share(value)
+            if abs(one.value - other.value) >= least / 2:
+                z = math.sqrt(max(g_statistic(one, other), 0))
+                floor = min(floor, _floored(size, least, z, alpha / len(shares)).floor)
+    return Effect(size, max(least, floor))
+
+
+def log_ratio(now: float, before: float) -> float:
+    return math.log(max(now, 1e-12) / max(before, 1e-12))
+
+
+def of_means(now: Mean, before: Mean, least_ratio: float, alpha: float) -> Effect:
+    # With few rows the variance is itself uncertain, which the smaller side's size allows for.
+    z = abs(welch_t(now, before)) / (1 + critical_z(alpha) ** 2 / (2 * min(now.n, before.n)))
+    return _floored(abs(log_ratio(now.value, before.value)), math.log(least_ratio), z, alpha)
+
+
+def of_counts(now: float, usual: float, days: int, weight: float, least_ratio: float, alpha: float) -> Effect:
+    """A number of calls beside the usual one of some days. Each logged call stands for `weight`."""
+    seen, expected = now / weight, usual / weight
+    z = 2 * abs(math.sqrt(seen + 3 / 8) - math.sqrt(expected + 3 / 8)) / math.sqrt(1 + 1 / days)
+    return _floored(abs(log_ratio(seen + 1, expected + 1)), math.log(least_ratio), z, alpha)

@@ -1,0 +1,50 @@
+"""The days or hours of a report."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from itertools import pairwise
+
+from inferlog.schemas.files.log_line import EPOCH
+
+MINUTE, HOUR, DAY = 60_000, 3_600_000, 86_400_000
+MAX_DAYS = 366
+_MAX_GAP = 31  # empty periods in a row; one call with a wrong clock must not add decades of them
+
+
+def moment(ms: int) -> datetime:
+    return EPOCH + timedelta(milliseconds=ms)
+
+
+@dataclass(frozen=True)
+class Period:
+    start: int  # in milliseconds
+    length: int
+    times: range  # the part of it that the report covers
+    is_baseline: bool = False
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.times) == self.length
+
+    @property
+    def is_weekend(self) -> bool:
+        return self.length == DAY and moment(self.start).weekday() >= 5
+
+    def __str__(self) -> str:
+        start = moment(self.start)
+        return f"{start.day} {start:%b}" + ("" if self.length == DAY else f" {start:%H:%M}")
+
+
+def cut(busy: list[int], times: range, length: int, is_baseline: bool = False) -> list[Period]:
+    """The periods of `times`. `busy` has a time in each one that has calls."""
+    marks = sorted({ms // length for ms in (times.start, *busy)}) + [(times.stop - 1) // length + 1]
+    starts = [n * length for one, then in pairwise(marks) for n in range(one, min(then, one + 1 + _MAX_GAP))]
+    return [
+        Period(start, length, range(max(start, times.start), min(start + length, times.stop)), is_baseline)
+        for start in starts
+    ]
+
+
+def span(periods: list[Period]) -> str:
+    first, last = min(periods, key=lambda one: one.start), max(periods, key=lambda one: one.start)
+    return str(first) if first.start == last.start else f"{first} to {last}"

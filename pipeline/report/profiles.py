@@ -1,0 +1,80 @@
+"""A column over time, and what sort of column its values show it to be."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Literal, get_args
+
+import numpy as np
+import orjson
+
+from inferlog.agents.logs.scrub import Kind, Scrubber
+from inferlog.pipeline.report import measures
+from inferlog.pipeline.report.features import MAX_VALUE_LENGTH, Feature
+from inferlog.pipeline.report.scan import Seen
+from inferlog.pipeline.report.summaries import Mix, Share, Sketch
+
+MIN_CALLS = 20  # nothing that fewer calls had is shown
+_MAX_CATEGORIES = 100
+_MAX_WORDS = 4
+_PERSONAL = Scrubber(get_args(Kind), [])
+Sort = Literal["number", "category", "text", "id", "clock", "few"]
+
+
+@dataclass
+class Profile:
+    """The lists have an item for each period. Only the sorts that are compared have numbers or mixes."""
+
+    feature: Feature
+    sort: Sort
+    calls: int  # that had a value
+    nulls: list[Share]
+    numbers: list[Sketch]
+    mixes: list[Mix]
+
+
+def profile(feature: Feature, seen: list[Seen]) -> Profile:
+    nulls = [Share.pooled(one.nulls) for one in seen]
+    bare = Profile(feature, "id", sum(one.filled for one in seen), nulls, [], [])
+    if feature.form == "id":
+        return bare
+    numbers = [Sketch.pooled(one.numbers).thinned() for one in seen]
+    everything = Sketch.pooled(numbers)
+    if everything.n < MIN_CALLS and bare.calls < MIN_CALLS or not everything.whole:
+        return replace(bare, sort="few")
+    if feature.form == "number":
+        if _are_serial_numbers(everything):
+            return bare
+        filled = [one for one in numbers if one.whole]
+        if _never_rests([measures.ks_distance(*pair) for pair in pairwise(filled)]):
+            return replace(bare, sort="clock")
+        return replace(bare, sort="text" if feature.is_prose else "number", numbers=numbers)
+    mixes = [Mix.pooled(one.values) for one in seen]
+    whole, calls = Mix.pooled(mixes), sum((one.calls for one in seen), Counter[str]())
+    named = [value for value, count in calls.most_common(_MAX_CATEGORIES) if _may_show(value, count)]
+    if whole.only(named).others.value <= 0.5:
+        mixes = [mix.only(named) for mix in mixes]
+        if _never_rests([measures.total_variation(*pair) for pair in pairwise(m for m in mixes if m.whole)]):
+            return replace(bare, sort="clock")
+        return replace(bare, sort="category", mixes=mixes)
+    if sum(" " in value for value in calls) > len(calls) / 2 or everything.quantile(0.9) > MAX_VALUE_LENGTH:
+        return replace(bare, feature=replace(feature, aspect="length"), sort="text", numbers=numbers)
+    return bare if bare.calls >= 5 * MIN_CALLS else replace(bare, sort="few")
+
+
+def _may_show(value: str, calls: int) -> bool:
+    if calls < MIN_CALLS or len(value.split()) > _MAX_WORDS:
+        return False
+    return _PERSONAL.scrubbed(orjson.dumps(value), (), []) is None
+
+
+def _are_serial_numbers(numbers: Sketch) -> bool:
+    """Whole and huge, as account numbers and hashes are, or in the range of today's Unix times."""
+    low, high = numbers.quantiles([0.05, 0.95])
+    is_time = any(1.2e9 * unit < low and high < 2.5e9 * unit for unit in (1, 1e3, 1e6, 1e9))
+    return bool(is_time or (low >= 1e8 and (numbers.values == np.trunc(numbers.values)).all() and high > 1e9))
+
+
+def _never_rests(steps: list[float]) -> bool:
+    """A date, a weekday or a counter has other values in nearly every period. That is no news."""
+    return len(steps) >= 3 and sum(step > 0.95 for step in steps) > 0.75 * len(steps)

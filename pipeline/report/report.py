@@ -1,0 +1,167 @@
+"""From a model's table to its findings, and all that the page shows."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.labels.fields import fields_of
+from inferlog.pipeline.labels.join import Choice, NoLabels, join, workspace
+from inferlog.pipeline.labels.rule import Reading
+from inferlog.pipeline.labels.stored import label_files
+from inferlog.pipeline.report import call_checks
+from inferlog.pipeline.report.accuracy import Accuracy, accuracy_of
+from inferlog.pipeline.report.column_checks import Checks, check_column, check_type
+from inferlog.pipeline.report.features import features_of, type_of
+from inferlog.pipeline.report.findings import Finding
+from inferlog.pipeline.report.periods import DAY, Period, span
+from inferlog.pipeline.report.profiles import MIN_CALLS, Profile, profile
+from inferlog.pipeline.report.scan import Scanned, scan
+from inferlog.pipeline.report.summaries import Mix, Share, Sketch
+from inferlog.pipeline.report.traffic import Traffic, lay_out
+from inferlog.pipeline.report.words import counted
+from inferlog.pipeline.tables.tables import Calls, Tables
+from inferlog.schemas.errors import DataError
+
+# The chance of any false alarm in a report, which is shared out among its comparisons.
+FALSE_ALARMS = 0.02
+
+
+@dataclass
+class Report:
+    """Lists of summaries have an item for each period."""
+
+    model: str
+    periods: list[Period]
+    rows: int  # as logged, without the baseline's
+    calls: list[Share]  # the part is of those that failed
+    latency: list[Sketch]
+    versions: list[Mix]
+    profiles: list[Profile]
+    accuracy: Accuracy | None = None
+    misfits: dict[str, list[Share]] = field(default_factory=dict)  # rescued values, by column
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def judged(self) -> list[int]:
+        return [at for at, period in enumerate(self.periods) if not period.is_baseline]
+
+    @property
+    def baseline(self) -> list[int]:
+        return [at for at, period in enumerate(self.periods) if period.is_baseline]
+
+    @property
+    def unit(self) -> str:
+        return "day" if self.periods[0].length == DAY else "hour"
+
+    def span(self, places: list[int]) -> str:
+        return span([self.periods[at] for at in places])
+
+    @property
+    def method(self) -> str:
+        against = f"the baseline, {self.span(self.baseline)}" if self.baseline else f"the {self.unit}s before it"
+        return f"Each {self.unit} is compared with {against}. Times are in UTC."
+
+
+def make_report(
+    tables: Tables, model: str, choice: Choice, reading: Reading, baseline: range | None, sync: bool
+) -> Report:
+    table, times = tables.table(model, sync), _apart(choice.times, baseline)
+    with workspace(tables) as scratch:
+        sides = [tables.view(table, baseline, "baseline")] if baseline else []
+        sides.append(tables.view(table, times, "judged"))
+        traffic = [Traffic.read(tables, side.view) for side in sides]
+        if not len(traffic[0].minutes):
+            raise DataError(f"{model!r} has no calls in {'the baseline' if baseline else 'this time range'}")
+        periods, notes = lay_out(traffic[-1], times, traffic[0] if baseline else None)
+        own_traffic = [traffic[0 if period.is_baseline else -1] for period in periods]
+        features = features_of(tables, sides[0].schema, [side.view for side in sides])
+        scanned: list[Scanned] = []
+        for side, is_baseline in zip(reversed(sides), (False, True), strict=False):
+            own = [period for period in periods if period.is_baseline == is_baseline]
+            scanned[:0] = scan(tables, side.view, side.schema, features, own)
+        report = Report(
+            model,
+            periods,
+            traffic[-1].rows(range(periods[-1].start + periods[-1].length)),
+            [one.failures(period.times) for one, period in zip(own_traffic, periods, strict=True)],
+            [Sketch.pooled(one.latency.numbers).thinned() for one in scanned],
+            [Mix.pooled(one.versions.values) for one in scanned],
+            [profile(one, [period.features[at] for period in scanned]) for at, one in enumerate(features)],
+            notes=notes,
+        )
+        _add_accuracy(report, tables, scratch, choice, reading)
+    hidden = _leave_out_rare_columns(report)
+    checks = Checks(periods, FALSE_ALARMS / (len(report.judged) * (2 * len(report.profiles) + 5)))
+    report.findings += call_checks.check_volume(checks, own_traffic)
+    report.findings += call_checks.check_errors(checks, report.calls)
+    report.findings += call_checks.check_latency(checks, report.latency)
+    report.findings += call_checks.check_versions(checks, report.versions)
+    if report.accuracy:
+        report.findings += call_checks.check_accuracy(checks, report.accuracy)
+    for one in report.profiles:
+        report.findings += check_column(checks, one)
+    _check_types(report, checks, sides[0], scanned, hidden)
+    report.findings.sort(key=lambda one: (-one.seriousness, one.first.start, one.column or ""))
+    _note_small_samples(report)
+    return report
+
+
+def _apart(times: range, baseline: range | None) -> range:
+    """Calls are never compared with themselves."""
+    if not baseline or times.stop <= baseline.start:
+        return times
+    if not (after := range(max(times.start, baseline.stop), times.stop)):
+        raise SetupError("the time range ends inside the baseline, which leaves nothing to compare with it")
+    return after
+
+
+def _add_accuracy(report: Report, tables: Tables, scratch: Path, choice: Choice, reading: Reading) -> None:
+    """Labels that don't fit are only noted, unless an option shows that they were wanted."""
+    is_wanted = bool(choice.file or choice.join_on or choice.label_field) or reading != Reading()
+    if not is_wanted and not any(file.name == report.model for _, file in label_files(tables.catalog)):
+        return
+    times = range(min(p.times.start for p in report.periods), max(p.times.stop for p in report.periods))
+    note = report.notes.append
+    try:
+        joined = join(tables, scratch, report.model, replace(choice, times=times), note, sync=False)
+        report.accuracy = accuracy_of(tables, joined, reading, report.periods)
+        note(f"Accuracy is that of {report.accuracy.column}. " + " ".join(joined.counts.sentences()))
+    except (DataError, SetupError) as error:
+        if is_wanted:
+            raise
+        # The error quotes ids and labels, which a report must not.
+        cause = "no label fits a call" if isinstance(error, NoLabels) else "no output fits the labels"
+        note(f"There is no accuracy, as {cause}; `inferlog evaluate` says more.")
+
+
+def _leave_out_rare_columns(report: Report) -> set[tuple[str, ...]]:
+    """A key that few calls have may itself be someone's data, as in an object that is keyed by user."""
+    least = min(MIN_CALLS, max((one.calls for one in report.profiles), default=0) / 2)
+    rare = [one for one in report.profiles if one.calls < least and one.feature.keys]
+    report.profiles = [one for one in report.profiles if one.calls >= least]
+    if rare:
+        report.notes.append(f"Left out: {counted(len(rare), 'column')} that few calls have.")
+    return {one.feature.keys for one in rare}
+
+
+def _check_types(
+    report: Report, checks: Checks, calls: Calls, scanned: list[Scanned], hidden: set[tuple[str, ...]]
+) -> None:
+    rows = [one.rows for one in scanned]
+    for column in fields_of(calls.schema):
+        misfits = [one.misfits.get(column.keys, Counter()) for one in scanned]
+        # One odd value at the start makes a column that few calls have, and rescues all the rest.
+        if any(misfits) and (column.keys not in hidden or sum(one.total() for one in misfits) >= MIN_CALLS):
+            series = [Share(all.whole, all.squares, own.total()) for all, own in zip(rows, misfits, strict=True)]
+            report.misfits[str(column)] = series
+            report.findings += check_type(checks, str(column), type_of(column), misfits, series)
+
+
+def _note_small_samples(report: Report) -> None:
+    sizes = sorted(one.n for one in report.calls if one.whole)
+    if len(report.periods) < 2:
+        report.notes.append(f"All calls fall in one {report.unit}, so there is nothing to compare them with.")
+    elif sizes[len(sizes) // 2] < 100:
+        report.notes.append(f"With so few calls per {report.unit}, only large changes can be told from chance.")

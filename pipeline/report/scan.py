@@ -1,0 +1,171 @@
+"""One pass over a model's rows, a block at a time, which leaves a few summaries for each period."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from inferlog.pipeline.labels.fields import fields_of
+from inferlog.pipeline.labels.placing import FAILED
+from inferlog.pipeline.report.features import MAX_VALUE_LENGTH, Feature
+from inferlog.pipeline.report.periods import Period
+from inferlog.pipeline.report.summaries import Floats, Mix, Share, Sketch
+from inferlog.pipeline.tables.tables import Tables
+
+Keys = tuple[str, ...]
+_BLOCK_CELLS, _MAX_BLOCK_ROWS = 4_000_000, 65_536
+_MAX_VALUES = 200  # the commonest of a block are kept, which has all with a share of 0.5%
+_MAX_PIECES = 64
+_TYPES = {bool: "a boolean", int: "a number", float: "a number", str: "text", list: "a list", dict: "an object"}
+
+
+@dataclass
+class Seen:
+    """Of one feature in one period, in pieces. Failed calls are left out."""
+
+    nulls: list[Share] = field(default_factory=list)
+    numbers: list[Sketch] = field(default_factory=list)  # of text, the lengths
+    values: list[Mix] = field(default_factory=list)
+    calls: Counter[str] = field(default_factory=Counter)  # how many had each value
+    filled: int = 0  # calls that had any
+
+    def add_numbers(self, sketch: Sketch) -> None:
+        self.numbers.append(sketch)
+        if len(self.numbers) > _MAX_PIECES:
+            self.numbers = [Sketch.pooled(self.numbers).thinned()]
+
+
+@dataclass
+class Scanned:
+    """Of one period."""
+
+    features: list[Seen]
+    latency: Seen = field(default_factory=Seen)
+    versions: Seen = field(default_factory=Seen)
+    rows: Share = field(default_factory=lambda: Share(0, 0, 0))  # failed calls' too
+    misfits: dict[Keys, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))  # by type
+
+
+class _Rows:
+    """Some rows' weights, and the calls that they are of."""
+
+    def __init__(self, weights: Floats, places: np.ndarray) -> None:
+        self.weights, self.follows = weights, places > 0
+        self.follows[:1] = False
+        self.call = np.cumsum(~self.follows) if self.follows.any() else None
+        self.whole, self.squares = float(weights.sum()), float(np.square(weights).sum())
+
+    def repeats(self, values: np.ndarray) -> float:
+        """A value that is the same all through a batch tells as much as one row does, not as the batch."""
+        if self.call is None:
+            return 1.0
+        near = np.mean((values != np.roll(values, 1))[self.follows])
+        far = np.mean(values != np.roll(values, len(values) // 2))
+        return float(np.square(np.bincount(self.call)).sum() / len(values)) if near <= far / 2 else 1.0
+
+    def kept(self, there: np.ndarray, values: np.ndarray) -> tuple[Floats, float]:
+        """The weights of the rows that have a value, and their squares."""
+        weights = self.weights if there.all() else self.weights[there]
+        squares = self.squares if weights is self.weights else float(np.square(weights).sum())
+        return weights, squares * self.repeats(np.where(there, values, 0) if self.call is not None else values)
+
+    def calls(self, there: np.ndarray) -> int:
+        return int(there.sum()) if self.call is None else len(np.unique(self.call[there]))
+
+
+def scan(tables: Tables, view: str, schema: Any, features: list[Feature], periods: list[Period]) -> list[Scanned]:
+    scanned = [Scanned([Seen() for _ in features]) for _ in periods]
+    known = {one.keys: pa.types.is_struct(one.type) for one in fields_of(schema)}
+    columns = [f"epoch_ms(time) AS ms, weight, row, {FAILED} AS failed, rescued, model_version"]
+    columns.append("CASE WHEN row = 0 THEN eval_duration_us::DOUBLE END AS latency")
+    for at, one in enumerate(features):
+        if one.form == "text":  # long text stays in DuckDB
+            columns.append(f"length({one.sql}) AS n{at}")
+            columns.append(f"CASE WHEN n{at} <= {MAX_VALUE_LENGTH} THEN {one.sql} END AS f{at}")
+        else:
+            columns.append(f"{one.sql} AS f{at}")
+    rows = tables.db.sql(f"SELECT {', '.join(columns)} FROM {view}")
+    starts = [period.start for period in periods]
+    for block in rows.to_arrow_reader(min(_BLOCK_CELLS // len(columns), _MAX_BLOCK_ROWS)):
+        places = np.searchsorted(starts, _array(block["ms"]), "right") - 1
+        present = np.flatnonzero(np.bincount(places + 1)) - 1
+        for at in present[present >= 0]:
+            _add(scanned[at], block if len(present) == 1 else block.filter(places == at), features, known)
+    return scanned
+
+
+def _array(column: Any) -> np.ndarray:
+    return np.asarray(column.to_numpy(zero_copy_only=False))
+
+
+def _add(period: Scanned, block: Any, features: list[Feature], known: dict[Keys, bool]) -> None:
+    rows, ok = _Rows(_array(block["weight"]), _array(block["row"])), ~_array(block["failed"])
+    _add_values(period.versions, block["model_version"], rows, np.ones(len(ok), bool))
+    period.rows = Share.pooled([period.rows, Share(rows.whole, rows.squares * rows.repeats(ok | True), 0)])
+    rescued: dict[Keys, list[int]] = defaultdict(list)
+    texts = block["rescued"]
+    for at, text in zip(np.flatnonzero(_array(texts.is_valid())), texts.drop_null().to_pylist(), strict=True):
+        for keys, kind in _misfits(orjson.loads(text), (), known):
+            period.misfits[keys][kind] += rows.weights[at]
+            rescued[keys].append(at)
+    if not ok.all():
+        block = block.filter(ok)
+        rows = _Rows(_array(block["weight"]), _array(block["row"]))
+    if not len(block):
+        return
+    _add_numbers(period.latency, _array(block["latency"]), _Rows(rows.weights, np.zeros(len(block))))
+    for at, (feature, seen) in enumerate(zip(features, period.features, strict=True)):
+        column = block[f"{'n' if feature.form == 'text' else 'f'}{at}"]
+        there = _array(column.is_valid()) if column.null_count else np.ones(len(block), bool)
+        seen.filled += rows.calls(there)
+        if feature.form != "id":
+            _add_numbers(seen, _array(column).astype(np.float64, copy=False), rows)
+        if feature.form == "text":
+            _add_values(seen, block[f"f{at}"], rows, there)
+        null = ~there
+        if misfit := [n for end in range(len(feature.keys)) for n in rescued.get(feature.keys[: end + 1], ())]:
+            is_misfit = np.zeros(len(ok), bool)
+            is_misfit[misfit] = True
+            null &= ~is_misfit[ok]
+        seen.nulls.append(Share(rows.whole, rows.squares * rows.repeats(null), float(rows.weights[null].sum())))
+
+
+def _add_numbers(seen: Seen, values: Floats, rows: _Rows) -> None:
+    if (there := np.isfinite(values)).any():
+        seen.add_numbers(Sketch.of(values if there.all() else values[there], *rows.kept(there, values)))
+
+
+def _add_values(seen: Seen, column: Any, rows: _Rows, there: np.ndarray) -> None:
+    """Rows that are `there` but null in the column count among the others."""
+    encoded = pc.dictionary_encode(column)
+    count = len(encoded.dictionary)
+    codes = _array(encoded.indices.fill_null(count)).astype(np.int64)
+    weights, squares = rows.kept(there, codes)
+    sums = np.bincount(codes, rows.weights, count + 1)[:count]
+    once = codes if rows.call is None else np.unique(rows.call * (count + 1) + codes) % (count + 1)
+    top = np.argpartition(-sums, _MAX_VALUES)[:_MAX_VALUES] if count > _MAX_VALUES else np.arange(count)
+    values = encoded.dictionary.take(top).to_pylist()
+    seen.values.append(Mix(float(weights.sum()), squares, dict(zip(values, sums[top].tolist(), strict=True))))
+    seen.calls.update(dict(zip(values, np.bincount(once)[top].tolist(), strict=True)))
+
+
+def _misfits(members: dict[str, Any], above: Keys, known: dict[Keys, bool]) -> Iterator[tuple[Keys, str]]:
+    """Each with its type. Keys that have no column may be anyone's text, so they count for their parent."""
+    has_strays = False
+    for key, value in members.items():
+        keys = (*above, key)
+        if value is None or (keys not in known and value in ([], {})):
+            continue
+        if keys not in known:
+            has_strays = True
+        elif known[keys] and type(value) is dict:
+            yield from _misfits(value, keys, known)
+        else:
+            yield keys, _TYPES[type(value)]
+    if has_strays and above:
+        yield above, "an object"

@@ -1,0 +1,135 @@
+"""What is kept of a period's rows: small, weighted for sampling, and such that periods can be pooled."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+POINTS = 250  # of a sketch, whose ranks are then right to 0.2%
+
+
+@dataclass(slots=True)
+class Summary:
+    whole: float  # the sum of the rows' weights
+    squares: float  # and of their squares
+
+    @property
+    def n(self) -> float:
+        """Kish's effective size: so many rows of equal weight would tell as much."""
+        return self.whole**2 / self.squares if self.squares else 0.0
+
+    @classmethod
+    def pooled(cls, parts: Sequence[Self]) -> Self:
+        raise NotImplementedError
+
+
+def _totals(parts: Sequence[Summary]) -> tuple[float, float]:
+    return sum(one.whole for one in parts), sum(one.squares for one in parts)
+
+
+@dataclass(slots=True)
+class Share(Summary):
+    part: float
+
+    @property
+    def value(self) -> float:
+        return min(self.part / self.whole, 1.0) if self.whole else 0.0
+
+    @classmethod
+    def pooled(cls, parts: Sequence[Self]) -> Self:
+        return cls(*_totals(parts), sum(one.part for one in parts))
+
+
+@dataclass(slots=True)
+class Mean(Summary):
+    total: float
+    total_of_squares: float
+
+    @property
+    def value(self) -> float:
+        return self.total / self.whole if self.whole else 0.0
+
+    @property
+    def variance(self) -> float:
+        return max(self.total_of_squares / self.whole - self.value * self.value, 0.0)
+
+    @classmethod
+    def pooled(cls, parts: Sequence[Self]) -> Self:
+        return cls(*_totals(parts), sum(x.total for x in parts), sum(x.total_of_squares for x in parts))
+
+
+@dataclass(slots=True)
+class Mix(Summary):
+    """The weights of the commonest values. The rest of the whole is that of all others."""
+
+    weights: dict[str, float]
+
+    def share(self, value: str) -> Share:
+        return Share(self.whole, self.squares, self.weights.get(value, 0.0))
+
+    @property
+    def others(self) -> Share:
+        return Share(self.whole, self.squares, max(self.whole - sum(self.weights.values()), 0.0))
+
+    def only(self, values: Sequence[str]) -> "Mix":
+        return Mix(self.whole, self.squares, {value: self.weights.get(value, 0.0) for value in values})
+
+    @classmethod
+    def pooled(cls, parts: Sequence[Self]) -> Self:
+        weights: Counter[Any] = Counter()
+        for one in parts:
+            weights.update(one.weights)
+        return cls(*_totals(parts), weights)
+
+
+@dataclass(slots=True)
+class Sketch(Summary):
+    """Sorted numbers with their weights: all of a few rows, or else those at evenly spaced ranks."""
+
+    values: Floats
+    weights: Floats
+
+    @classmethod
+    def of(cls, values: Floats, weights: Floats, squares: float) -> Self:
+        whole = float(weights.sum())
+        if len(values) > POINTS and weights.min() == weights.max():  # a plain sort is many times faster
+            kept = np.sort(values)[(_RANKS * len(values)).astype(np.int64)]
+            return cls(whole, squares, kept, np.broadcast_to(whole / POINTS, POINTS))
+        order = np.argsort(values)
+        return cls(whole, squares, values[order], weights[order]).thinned()
+
+    def thinned(self) -> Self:
+        if len(self.values) <= POINTS:
+            return self
+        weights = np.broadcast_to(self.whole / POINTS, POINTS)
+        return type(self)(self.whole, self.squares, self.quantiles(_RANKS), weights)
+
+    def quantiles(self, ranks: Floats | Sequence[float]) -> Floats:
+        reached = np.cumsum(self.weights)
+        return self.values[np.searchsorted(reached, np.multiply(ranks, reached[-1]))]
+
+    def quantile(self, rank: float) -> float:
+        return float(self.quantiles([rank])[0])
+
+    def up_to(self, limits: Floats | Sequence[float]) -> Floats:
+        """The share of the weight at or below each limit."""
+        reached = np.concatenate(([0.0], np.cumsum(self.weights)))
+        return np.asarray(reached[np.searchsorted(self.values, limits, "right")] / reached[-1])
+
+    def outside(self, low: float, high: float) -> Share:
+        beyond = self.weights[(self.values < low) | (self.values > high)]
+        return Share(self.whole, self.squares, float(beyond.sum()))
+
+    @classmethod
+    def pooled(cls, parts: Sequence[Self]) -> Self:
+        values = np.concatenate([np.empty(0), *(one.values for one in parts)])
+        weights = np.concatenate([np.empty(0), *(one.weights for one in parts)])
+        order = np.argsort(values)
+        return cls(*_totals(parts), values[order], weights[order])
+
+
+_RANKS = (np.arange(POINTS) + 0.5) / POINTS
