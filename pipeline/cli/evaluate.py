@@ -1,7 +1,7 @@
 """The evaluate command."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 import typer
@@ -23,25 +23,14 @@ if TYPE_CHECKING:
 def evaluate(
     store: StoreUrl,
     model: Annotated[str, typer.Argument(metavar="MODEL")],
-    output: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The output to judge, if the model has several.")
-    ] = None,
+    output: given.Output = None,
     by: Annotated[
         str | None, typer.Option(metavar="COLUMNS", help="Such as model_version,date or request.plan.")
     ] = None,
-    task: Annotated[
-        Literal["classes", "scores", "numbers"] | None,
-        typer.Option(help="What the output is; told from the values unless set."),
-    ] = None,
-    positive: Annotated[
-        str | None, typer.Option(metavar="CLASS", help="The class that a score, precision and recall are of.")
-    ] = None,
-    threshold: Annotated[
-        float | None, typer.Option(help="The lowest score that means the positive class; 0.5 unless set.")
-    ] = None,
-    classes: Annotated[
-        str | None, typer.Option(metavar="A,B,C", help="In the order of a list of scores; 0,1,2… unless set.")
-    ] = None,
+    task: given.Task = None,
+    positive: given.Positive = None,
+    threshold: given.Threshold = None,
+    classes: given.Classes = None,
     labels: given.LabelsFile = None,
     join_on: given.JoinOn = None,
     label_field: given.LabelField = None,

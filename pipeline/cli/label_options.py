@@ -1,4 +1,4 @@
-"""The options that say which labels are read, and how."""
+"""The options that say which labels are read, and how an output is compared with them."""
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -24,6 +24,22 @@ JoinOn = Annotated[
 ]
 LabelField = Annotated[
     str | None, typer.Option(metavar="NAME", help="The member to take, of labels that are objects.")
+]
+Output = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The output to judge, if the model has several.")
+]
+Task = Annotated[
+    Literal["classes", "scores", "numbers"] | None,
+    typer.Option(help="What the output is; told from the values unless set."),
+]
+Positive = Annotated[
+    str | None, typer.Option(metavar="CLASS", help="The class that a score, precision and recall are of.")
+]
+Threshold = Annotated[
+    float | None, typer.Option(help="The lowest score that means the positive class; 0.5 unless set.")
+]
+Classes = Annotated[
+    str | None, typer.Option(metavar="A,B,C", help="In the order of a list of scores; 0,1,2… unless set.")
 ]
 IdColumn = Annotated[str | None, _of_file("NAME", "id unless set.")]
 RowColumn = Annotated[str | None, _of_file("NAME", "row unless set.")]

@@ -15,6 +15,7 @@ from inferlog.pipeline.cli import (
     dataset,
     erase,
     evaluate,
+    report,
     run,
     status,
     tables,
@@ -42,7 +43,7 @@ for command in (convert.send, convert.shape, convert.encode, convert.cat, conver
 for command in (audit.verify, status.status, audit.replay, audit.mend):
     app.command(rich_help_panel="Store")(command)
 app.add_typer(tables.table, name="table", rich_help_panel="Tables")
-for command in (tables.query, tables.show, erase.erase):
+for command in (report.report, tables.query, tables.show, erase.erase):
     app.command(rich_help_panel="Tables")(command)
 for command in (evaluate.evaluate, dataset.dataset, training.manifest):
     app.command(rich_help_panel="Training")(command)

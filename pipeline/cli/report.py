@@ -23,16 +23,21 @@ def report(
     store: StoreUrl,
     model: Annotated[str, typer.Argument(metavar="MODEL")],
     page: Annotated[
-        str | None, typer.Option("-o", metavar="FILE", help="Write an HTML page with charts to this path or URL.")
+        str | None,
+        typer.Option("-o", metavar="FILE", help="Write an HTML page with charts to this path or URL."),
     ] = None,
     as_json: AsJson = False,
     baseline: Annotated[
         str | None,
-        typer.Option(metavar="RANGE", help="Compare with these calls: 2026-01-01..2026-01-15, 30d..7d or one date."),
+        typer.Option(
+            metavar="RANGE", help="Compare with these calls: 2026-01-01..2026-01-15, 30d..7d or one date."
+        ),
     ] = None,
     fail_on: Annotated[
         str | None,
-        typer.Option(metavar="KINDS", help=f"Exit with 1 on such a finding: any, or some of {', '.join(KINDS)}."),
+        typer.Option(
+            metavar="KINDS", help=f"Exit with 1 on such a finding: any, or some of {', '.join(KINDS)}."
+        ),
     ] = None,
     since: Since = None,
     until: Until = None,

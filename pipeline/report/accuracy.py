@@ -24,7 +24,9 @@ class Accuracy:
 
     @property
     def merit(self) -> tuple[bool, float]:
-        return (True, Share.pooled(self.hits).value) if self.hits else (False, -Mean.pooled(self.misses).value)
+        return (
+            (True, Share.pooled(self.hits).value) if self.hits else (False, -Mean.pooled(self.misses).value)
+        )
 
 
 def accuracy_of(tables: Tables, joined: Joined, reading: Reading, periods: list[Period]) -> Accuracy:

@@ -42,7 +42,9 @@ def call_cards(report: Report) -> Iterator[Card]:
     if any(one.whole for one in report.latency):
         ranks = {"median": 0.5, "95th percentile": 0.95}
         lines = {name: charts.quantile(report.latency, rank, 1000) for name, rank in ranks.items()}
-        yield card("Latency", "of calls that succeeded", charts.over_time("lines", {**lines}, " ms"), "latency")
+        yield card(
+            "Latency", "of calls that succeeded", charts.over_time("lines", {**lines}, " ms"), "latency"
+        )
     if any(one.weights for one in report.versions):
         yield card("Versions", "share of rows", charts.stack(report.versions), "version")
     if (accuracy := report.accuracy) and accuracy.hits:
@@ -50,7 +52,12 @@ def call_cards(report: Report) -> Iterator[Card]:
         yield card("Accuracy", f"of {accuracy.column}, by the call's {report.unit}", chart, "accuracy")
     elif accuracy:
         misses = [rounded(one.value) if one.whole else None for one in accuracy.misses]
-        yield card("Mean absolute error", f"of {accuracy.column}", charts.over_time("lines", {"error": misses}), "accuracy")
+        yield card(
+            "Mean absolute error",
+            f"of {accuracy.column}",
+            charts.over_time("lines", {"error": misses}),
+            "accuracy",
+        )
     outputs = [one for one in report.profiles if one.feature.column.startswith("outputs.")]
     if tokens := [one for one in outputs if one.feature.column in _TOKENS and one.numbers]:
         medians = {one.feature.column[8:-7]: charts.quantile(one.numbers, 0.5) for one in tokens}
@@ -113,7 +120,9 @@ def _sides(report: Report, profile: Profile, findings: list[Finding]) -> tuple[l
     sizes = [one.n for one in profile.numbers or profile.mixes]
     filled = [at for at, size in enumerate(sizes) if size]
     start = max(len(filled) - 1, 0)
-    while start > 0 and sum(sizes[at] for at in filled[start:]) < min(_ENOUGH_ROWS, max(sum(sizes) / 2, MIN_CALLS)):
+    while start > 0 and sum(sizes[at] for at in filled[start:]) < min(
+        _ENOUGH_ROWS, max(sum(sizes) / 2, MIN_CALLS)
+    ):
         start -= 1
     return filled[:start][-USUAL_PERIODS:], filled[start:]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from inferlog.pipeline.report.measures import Effect
 from inferlog.pipeline.report.periods import DAY, Period
@@ -96,7 +96,9 @@ def _is_weekly(at: int, usual: list[int], effect: Effect, compare: Compare, peri
         return False
     if not peers or compare(at, peers) is None:
         # The first of its kind: the next week tells, if the days between went back to the usual.
-        week = [n for n in range(at + 1, min(at + 8, len(periods))) if periods[n].start <= own.start + 7 * DAY]
+        week = [
+            n for n in range(at + 1, min(at + 8, len(periods))) if periods[n].start <= own.start + 7 * DAY
+        ]
         between = [compare(n, usual) for n in week if periods[n].is_weekend != own.is_weekend]
         peers = [n for n in week if periods[n].start == own.start + 7 * DAY]
         if not peers or any(one and one.size > effect.size / 2 for one in between):

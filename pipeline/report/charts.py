@@ -70,7 +70,9 @@ def numbers_beside(sides: dict[str, Sketch]) -> Chart | None:
         common = distinct[np.diff(both.up_to(distinct), prepend=0) * both.n >= MIN_CALLS - 1e-6]
         gap = float(np.diff(distinct).min()) if len(distinct) > 1 else 0
         mixes = {
-            name: Mix(one.whole, 0, {number(x, gap): float(one.weights[one.values == x].sum()) for x in common})
+            name: Mix(
+                one.whole, 0, {number(x, gap): float(one.weights[one.values == x].sum()) for x in common}
+            )
             for name, one in sides.items()
         }
         return mix_beside(mixes)

@@ -66,7 +66,9 @@ def check_type(
         name, (found, _) = column.removeprefix("request."), misfits[at].most_common(1)[0]
         if found != own_type:
             return f"{name} was {found}, not {own_type},"
-        return f"{name} had keys that fit no column" if found == "an object" else f"{name} didn't fit its column"
+        return (
+            f"{name} had keys that fit no column" if found == "an object" else f"{name} didn't fit its column"
+        )
 
     changes = list(checks.of_share(series, LEAST_MISFITS))
     for change, now, before in changes:

@@ -40,7 +40,7 @@ def profile(feature: Feature, seen: list[Seen]) -> Profile:
         return bare
     numbers = [Sketch.pooled(one.numbers).thinned() for one in seen]
     everything = Sketch.pooled(numbers)
-    if everything.n < MIN_CALLS and bare.calls < MIN_CALLS or not everything.whole:
+    if (everything.n < MIN_CALLS and bare.calls < MIN_CALLS) or not everything.whole:
         return replace(bare, sort="few")
     if feature.form == "number":
         if _are_serial_numbers(everything):

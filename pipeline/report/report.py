@@ -60,7 +60,9 @@ class Report:
 
     @property
     def method(self) -> str:
-        against = f"the baseline, {self.span(self.baseline)}" if self.baseline else f"the {self.unit}s before it"
+        against = (
+            f"the baseline, {self.span(self.baseline)}" if self.baseline else f"the {self.unit}s before it"
+        )
         return f"Each {self.unit} is compared with {against}. Times are in UTC."
 
 
@@ -154,7 +156,9 @@ def _check_types(
         misfits = [one.misfits.get(column.keys, Counter()) for one in scanned]
         # One odd value at the start makes a column that few calls have, and rescues all the rest.
         if any(misfits) and (column.keys not in hidden or sum(one.total() for one in misfits) >= MIN_CALLS):
-            series = [Share(all.whole, all.squares, own.total()) for all, own in zip(rows, misfits, strict=True)]
+            series = [
+                Share(all.whole, all.squares, own.total()) for all, own in zip(rows, misfits, strict=True)
+            ]
             report.misfits[str(column)] = series
             report.findings += check_type(checks, str(column), type_of(column), misfits, series)
 
@@ -164,4 +168,6 @@ def _note_small_samples(report: Report) -> None:
     if len(report.periods) < 2:
         report.notes.append(f"All calls fall in one {report.unit}, so there is nothing to compare them with.")
     elif sizes[len(sizes) // 2] < 100:
-        report.notes.append(f"With so few calls per {report.unit}, only large changes can be told from chance.")
+        report.notes.append(
+            f"With so few calls per {report.unit}, only large changes can be told from chance."
+        )

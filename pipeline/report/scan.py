@@ -21,7 +21,14 @@ Keys = tuple[str, ...]
 _BLOCK_CELLS, _MAX_BLOCK_ROWS = 4_000_000, 65_536
 _MAX_VALUES = 200  # the commonest of a block are kept, which has all with a share of 0.5%
 _MAX_PIECES = 64
-_TYPES = {bool: "a boolean", int: "a number", float: "a number", str: "text", list: "a list", dict: "an object"}
+_TYPES = {
+    bool: "a boolean",
+    int: "a number",
+    float: "a number",
+    str: "text",
+    list: "a list",
+    dict: "an object",
+}
 
 
 @dataclass
@@ -72,13 +79,17 @@ class _Rows:
         """The weights of the rows that have a value, and their squares."""
         weights = self.weights if there.all() else self.weights[there]
         squares = self.squares if weights is self.weights else float(np.square(weights).sum())
-        return weights, squares * self.repeats(np.where(there, values, 0) if self.call is not None else values)
+        return weights, squares * self.repeats(
+            np.where(there, values, 0) if self.call is not None else values
+        )
 
     def calls(self, there: np.ndarray) -> int:
         return int(there.sum()) if self.call is None else len(np.unique(self.call[there]))
 
 
-def scan(tables: Tables, view: str, schema: Any, features: list[Feature], periods: list[Period]) -> list[Scanned]:
+def scan(
+    tables: Tables, view: str, schema: Any, features: list[Feature], periods: list[Period]
+) -> list[Scanned]:
     scanned = [Scanned([Seen() for _ in features]) for _ in periods]
     known = {one.keys: pa.types.is_struct(one.type) for one in fields_of(schema)}
     columns = [f"epoch_ms(time) AS ms, weight, row, {FAILED} AS failed, rescued, model_version"]
@@ -128,11 +139,15 @@ def _add(period: Scanned, block: Any, features: list[Feature], known: dict[Keys,
         if feature.form == "text":
             _add_values(seen, block[f"f{at}"], rows, there)
         null = ~there
-        if misfit := [n for end in range(len(feature.keys)) for n in rescued.get(feature.keys[: end + 1], ())]:
+        if misfit := [
+            n for end in range(len(feature.keys)) for n in rescued.get(feature.keys[: end + 1], ())
+        ]:
             is_misfit = np.zeros(len(ok), bool)
             is_misfit[misfit] = True
             null &= ~is_misfit[ok]
-        seen.nulls.append(Share(rows.whole, rows.squares * rows.repeats(null), float(rows.weights[null].sum())))
+        seen.nulls.append(
+            Share(rows.whole, rows.squares * rows.repeats(null), float(rows.weights[null].sum()))
+        )
 
 
 def _add_numbers(seen: Seen, values: Floats, rows: _Rows) -> None:
