@@ -109,7 +109,7 @@ def _range(text: str) -> range:
         times = range(0)
     if not times or not (dots or (first % DAY == 0 and start)):
         raise typer.BadParameter(
-            "--baseline takes a date, or FROM..UNTIL without the end, such as 2026-01-01..2026-01-15 or 30d..7d"
+            "--baseline takes a date, or FROM..UNTIL without the end, as in 2026-01-01..2026-01-15 or 30d..7d"
         )
     return times
 

@@ -37,7 +37,7 @@ class Period:
 
 def cut(busy: list[int], times: range, length: int, is_baseline: bool = False) -> list[Period]:
     """The periods of `times`. `busy` has a time in each one that has calls."""
-    marks = sorted({ms // length for ms in (times.start, *busy)}) + [(times.stop - 1) // length + 1]
+    marks = [*sorted({ms // length for ms in (times.start, *busy)}), (times.stop - 1) // length + 1]
     starts = [n * length for one, then in pairwise(marks) for n in range(one, min(then, one + 1 + _MAX_GAP))]
     return [
         Period(start, length, range(max(start, times.start), min(start + length, times.stop)), is_baseline)
