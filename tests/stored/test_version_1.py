@@ -14,22 +14,14 @@ from inferlog.pipeline.errors import Stop
 from inferlog.pipeline.store.layout import Source
 from tests.e2e.harness import Rig, event, example
 from tests.pipeline.sink.running import HookedStore, consume, contents, new_lane, numbers
+from tests.stored.uploading import cat, uploaded
 
 STORED = Path(__file__).parent / "version-1"
 
 
 @pytest.fixture(scope="module")
 def stored(s3, tmp_path_factory):
-    rig = Rig("127.0.0.1:1", tmp_path_factory.mktemp("stored"))
-    rig.store, rig.settings["storage"] = "s3://stored/version-1", {"endpoint_url": s3.endpoint}
-    s3.fs.call_s3("create_bucket", Bucket="stored")
-    for path in filter(Path.is_file, STORED.rglob("*")):
-        s3.fs.pipe_file(f"{rig.store}/{path.relative_to(STORED)}", path.read_bytes())
-    return rig
-
-
-def cat(rig, folder):
-    return [json.loads(line) for line in rig.cli("cat", f"{rig.store}/{folder}").stdout.splitlines()]
+    return uploaded(STORED, s3, tmp_path_factory.mktemp("stored"))
 
 
 def test_the_journals_account_for_every_file(stored):
