@@ -29,11 +29,11 @@ def call_lines(
     check_size(asked.count, answered.repeated_bytes() + least)
     if not by_row:
         text, roles = line(exchange.request.members, _by_name(answered), None)
-        return Lines([text], [roles])
+        return Lines(text, 1, [roles])
     _check_cells(answered.count * (8 + len(answered.columns) + len(answered.shared)))
     pairs = zip(map(as_members, asked.each()), map(as_members, answered.each()), strict=True)
     lines = [line(request, list(outputs.items()), row) for row, (request, outputs) in enumerate(pairs)]
-    return Lines([text for text, _ in lines], [roles for _, roles in lines])
+    return Lines(b"".join([text for text, _ in lines]), len(lines), [roles for _, roles in lines])
 
 
 def _by_name(answered: Rows) -> list[tuple[str, Any]]:

@@ -7,14 +7,16 @@ from typing import Any
 import msgspec
 
 from inferlog.agents.logs.exchange import Context, Exchange
+from inferlog.agents.logs.line import Lines
 from inferlog.agents.logs.spread import check_size, single_outputs, spread
-from inferlog.schemas.bodies.body import Absent, Members, encode
+from inferlog.schemas.bodies.body import HOLE, Absent, Members, Rows, encode
 from inferlog.schemas.bodies.forms import REQUEST_MARKS, RESPONSE_MARKS
 from inferlog.schemas.json_text import on_one_line
 from inferlog.schemas.messages.envelope import Envelope
 from inferlog.schemas.messages.event import Event
 
 _MILLISECONDS = [f"{ms:03d}Z" for ms in range(1000)]
+_HOLE = bytes(HOLE)
 
 
 # Builds nothing, and fails unless the request is an object that is one row as it stands.
@@ -30,7 +32,7 @@ def _second_text(second: int) -> str:
 
 def envelope_lines(
     event: Event, exchange: Exchange, call_id: str, time_ms: int, rate: float, rows_from: str | None
-) -> list[bytes]:
+) -> Lines:
     request, outputs = exchange.request, exchange.outputs
     line = _line(event, exchange.context, call_id, time_ms, rate, request.members, None)
     if (  # as `spread` would find
@@ -41,17 +43,26 @@ def envelope_lines(
         and (row := single_outputs(outputs.members)) is not None
     ):
         line.outputs = row
-        return [on_one_line(encode(line)) + b"\n"]
+        return Lines(_text(line))
     line.request = None
     asked, answered = spread(exchange, event.batch_size, rows_from)
     if asked.count > 1 or event.batch_size == 1:
         line.batch_size = asked.count
-    if asked.count > 1:
-        check_size(asked.count, len(encode(line)) + asked.repeated_bytes() + answered.repeated_bytes())
-    lines = []
-    for line.row, (line.request, line.outputs) in enumerate(zip(asked.each(), answered.each(), strict=True)):
-        lines.append(on_one_line(encode(line)) + b"\n")
-    return lines
+    if asked.count == 1:
+        [line.request], [line.outputs] = asked.each(), answered.each()
+        return Lines(_text(line))
+    check_size(asked.count, len(encode(line)) + asked.repeated_bytes() + answered.repeated_bytes())
+    return Lines(_batch_text(line, asked, answered), asked.count)
+
+
+def _batch_text(line: Envelope, asked: Rows, answered: Rows) -> bytes:
+    """What the lines have in common is encoded once, as a format for the rest."""
+    (line.request, inputs), (line.outputs, results) = asked.pattern(), answered.pattern()
+    # The id comes before the row, and any quote in it is escaped.
+    common = encode(line).replace(b"%", b"%%").replace(b'","row":0,', b'","row":%d,', 1)
+    fill = (common.replace(_HOLE, b"%b") + _HOLE).__mod__
+    text = b"".join(map(fill, zip(range(asked.count), *inputs, *results, strict=True)))
+    return on_one_line(text).replace(_HOLE, b"\n")  # only now, as a value can be spelled with line breaks
 
 
 def usual_line(event: Event, outputs: Members, context: Context | None, time_ms: int, rate: float) -> bytes:
@@ -67,7 +78,11 @@ def usual_line(event: Event, outputs: Members, context: Context | None, time_ms:
         return b""
     if (row := single_outputs(outputs)) is None:
         return b""
-    text = encode(_line(event, context, str(event.id), time_ms, rate, event.request, row))
+    return _text(_line(event, context, str(event.id), time_ms, rate, event.request, row))
+
+
+def _text(line: Envelope) -> bytes:
+    text = encode(line)
     return (on_one_line(text) if 10 in text or 13 in text else text) + b"\n"
 
 

@@ -109,8 +109,8 @@ class EventShaper:
                         line, roles = fast
                 if not line:
                     exchange = exchange or event_exchange(event, context, shaper.in_envelope)
-                    (lines, roles), matches = shaper.lines(event, exchange, time_ms, rate, record, sink)
-                    line, extra_rows = b"".join(lines), len(lines) - 1
+                    lines, matches = shaper.lines(event, exchange, time_ms, rate, record, sink)
+                    line, extra_rows, roles = lines.text, lines.count - 1, lines.roles
                     non_finite += exchange.request.non_finite + exchange.outputs.non_finite
                     output += len(line)
                     if shaper.redactor:
@@ -146,12 +146,12 @@ class EventShaper:
             rate = shaper.sampler.rate(event, exchange, failed, record, sink)
         if not rate:
             return Shaped(event.model, call.time_ms, b"", 0)
-        (lines, roles), matches = shaper.lines(event, exchange, call.time_ms, rate, record, sink)
+        lines, matches = shaper.lines(event, exchange, call.time_ms, rate, record, sink)
         if shaper.redactor:
             sink.redacted(event.model, self.models.matched(event.model, 1, matches))
         if non_finite := exchange.request.non_finite + exchange.outputs.non_finite:
             sink.count(event.model, non_finite=non_finite)
-        return Shaped(event.model, call.time_ms, b"".join(lines), len(lines), roles)
+        return Shaped(event.model, call.time_ms, lines.text, lines.count, lines.roles)
 
     def _hand_over(
         self,

@@ -3,7 +3,9 @@
 import functools
 from collections.abc import Container, Sequence
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from inferlog.agents.logs.exchange import Context
 from inferlog.schemas.bodies.body import encode
@@ -18,8 +20,9 @@ MILLISECONDS = [f"{ms:03d}+00" for ms in range(1000)]
 OUR_KEYS = frozenset(ROLES) - {"http_status", "error", "route", "tags"}
 
 
-class Lines(NamedTuple):
-    texts: list[bytes]
+class Lines(msgspec.Struct, gc=False):
+    text: bytes
+    count: int = 1
     # Per line, as in schemas/files/line_notes.py. Empty where the order of the members says it all.
     roles: Sequence[str] = ()
 

@@ -54,7 +54,7 @@ def row_lines(
         for key, column in columns:
             line[key] = column[row]
         lines.append(on_one_line(encode(line)) + b"\n")
-    return Lines(lines, [roles] * len(lines) if roles else ())
+    return Lines(b"".join(lines), len(lines), [roles] * len(lines) if roles else ())
 
 
 def _request(members: Members, size: int) -> dict[str, Any]:

@@ -40,7 +40,7 @@ class Shaper:
         matches = self.redactor.redact(exchange) if self.redactor else []
         if self.in_envelope:
             call_id = place(record, sink) if event.id is None else str(event.id)
-            return Lines(envelope_lines(event, exchange, call_id, time_ms, rate, self._rows_from)), matches
+            return envelope_lines(event, exchange, call_id, time_ms, rate, self._rows_from), matches
         reader = OutputReader(exchange.is_batch, in_one_line=not self._by_row)
         outputs = reader.read(exchange.outputs)
         exchange.outputs.non_finite += reader.allowance.non_finite
@@ -54,7 +54,7 @@ class Shaper:
         request = exchange.request
         ours, roles = our_members(event, time_ms, rate, request.members, shaped, exchange.context)
         line = join_line(on_one_line(encode(request.text or request.members)), ours)
-        return Lines([line], [roles] if roles else ()), matches
+        return Lines(line, 1, [roles] if roles else ()), matches
 
     def _call_lines(
         self, event: Event, exchange: Exchange, time_ms: int, rate: float, record: KafkaRecord, sink: Sink
@@ -67,4 +67,4 @@ class Shaper:
         if self._layout in ("mly", "rows"):
             return call_lines(event, exchange, time_ms, rate, self._rows_from, self._by_row), matches
         call_id = place(record, sink) if event.id is None else str(event.id)
-        return Lines(envelope_lines(event, exchange, call_id, time_ms, rate, self._rows_from)), matches
+        return envelope_lines(event, exchange, call_id, time_ms, rate, self._rows_from), matches

@@ -1,8 +1,10 @@
 """Finds the rows on which a request and its outputs agree. Where there are none, the call is one row."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
+import msgspec
 from msgspec import Raw
 
 from inferlog.agents.logs.exchange import Exchange
@@ -15,7 +17,10 @@ from inferlog.schemas.bodies.shapes import Allowance, array_text, is_packed
 from inferlog.schemas.json_text import PastLimit
 from inferlog.schemas.limits import MAX_ROWS, MAX_ROWS_LAYOUT_BYTES, MAX_TENSORS
 
+# Matches only a row that is no list of one value, though not every such row.
+_is_no_single = re.compile(rb'[^\[]|\[[^\[{",]*+,').match
 _one_value = re.compile(rb"\[\s*+\[\s*+([^\[\]{},]++)\]\s*+\]").fullmatch
+_decode_singles = msgspec.json.Decoder(list[tuple[Raw]]).decode
 
 
 def spread(exchange: Exchange, batch_size: int | None, rows_from: str | None) -> tuple[Rows, Rows]:
@@ -130,6 +135,16 @@ def _row(row: Raw) -> Raw:
     return row
 
 
+def _rows(tensor: Raw, items: list[Raw]) -> list[Raw]:
+    """`_row` of each of the tensor's items, with no step in Python for the usual kinds."""
+    if all(map(_is_no_single, items)):
+        return items
+    if OBJECT not in bytes(tensor):
+        with suppress(msgspec.ValidationError):
+            return [value for (value,) in _decode_singles(tensor)]
+    return list(map(_row, items))
+
+
 def _tensor_rows(tensors: Members, count: int, is_batch: bool, has_rows: bool) -> Rows | None:
     if not (is_batch or has_rows):
         return Rows(1, _only_rows(tensors))
@@ -141,7 +156,7 @@ def _tensor_rows(tensors: Members, count: int, is_batch: bool, has_rows: bool) -
             check_size(count, 0)
             if cells > 4 * MAX_ROWS:
                 raise PastLimit(f"the outputs are past the limit of {4 * MAX_ROWS} rows together")
-            rows.columns[name] = list(map(_row, items))
+            rows.columns[name] = _rows(value, items)
         elif not items or (is_batch and len(items) == 1):
             rows.shared[name] = _row(items[0]) if items else value
         else:

@@ -10,6 +10,7 @@ from msgspec import Raw
 # Values stay text until something needs to look inside them.
 Members = dict[str, Raw]
 OBJECT, LIST, STRING = b'{["'
+HOLE = Raw(b"\0")  # no JSON has this byte
 encode = msgspec.json.Encoder().encode
 decode_members = msgspec.json.Decoder(Members).decode
 decode_items = msgspec.json.Decoder(list[Raw]).decode
@@ -49,7 +50,16 @@ class Rows(msgspec.Struct, gc=False):
             return iter(self.records)
         if not (self.records or self.columns):
             return itertools.repeat(self.shared, self.count)
+        if self.count == 1 and not self.records:
+            return iter([beside({name: cell for name, [cell] in self.columns.items()}, self.shared)])
         return self._joined()
+
+    def pattern(self) -> tuple[Any, list[Iterator[bytes]]]:
+        """A row with a HOLE for each part that differs between rows, and each hole's text for every row."""
+        if self.records:
+            return HOLE, [map(encode, self.each())]
+        cells: list[Iterator[bytes]] = [map(encode, column) for column in self.columns.values()]
+        return beside(dict.fromkeys(self.columns, HOLE), self.shared), cells
 
     def _joined(self) -> Iterator[dict[str, Any]]:
         names = list(self.columns)

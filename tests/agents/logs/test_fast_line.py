@@ -34,8 +34,8 @@ PLAIN = Shaper(ModelSettings(), b"")
 def plain(one, time_ms, rate):
     """The line and its roles, and how many values became null."""
     exchange = event_exchange(one, None, in_envelope=False)
-    ([line], roles), _ = PLAIN.lines(one, exchange, time_ms, rate, None, None)
-    return (line, roles), exchange.request.non_finite + exchange.outputs.non_finite
+    lines, _ = PLAIN.lines(one, exchange, time_ms, rate, None, None)
+    return (lines.text, lines.roles), exchange.request.non_finite + exchange.outputs.non_finite
 
 
 def random_tensor(rng):
