@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
+from msgspec import Raw
 
 from inferlog.agents.logs.exchange import Context, Exchange
 from inferlog.agents.logs.line import Lines
@@ -12,6 +13,7 @@ from inferlog.agents.logs.spread import check_size, single_outputs, spread
 from inferlog.schemas.bodies.body import HOLE, Absent, Members, Rows, encode
 from inferlog.schemas.bodies.forms import REQUEST_MARKS, RESPONSE_MARKS
 from inferlog.schemas.json_text import on_one_line
+from inferlog.schemas.limits import MAX_TENSORS
 from inferlog.schemas.messages.envelope import Envelope
 from inferlog.schemas.messages.event import Event
 
@@ -65,20 +67,24 @@ def _batch_text(line: Envelope, asked: Rows, answered: Rows) -> bytes:
     return on_one_line(text).replace(_HOLE, b"\n")  # only now, as a value can be spelled with line breaks
 
 
-def usual_line(event: Event, outputs: Members, context: Context | None, time_ms: int, rate: float) -> bytes:
+def usual_line(
+    event: Event, request: Raw | Members, outputs: Members, context: Context | None, time_ms: int, rate: float
+) -> bytes:
     """The fast path, for a single call with no form to look into. Empty for any other.
 
-    A property test holds it to `envelope_lines`.
+    The request is the event's text, or the members that `redact_flat` has found to have no form. A
+    property test holds this to `envelope_lines`.
     """
     if event.batch_size is not None or event.id is None or not RESPONSE_MARKS.isdisjoint(outputs):
         return b""
-    try:
-        _check_usual(event.request)
-    except msgspec.DecodeError:
+    if type(request) is Raw:
+        try:
+            _check_usual(request)
+        except msgspec.DecodeError:
+            return b""
+    if len(outputs) > MAX_TENSORS or (row := single_outputs(outputs)) is None:
         return b""
-    if (row := single_outputs(outputs)) is None:
-        return b""
-    return _text(_line(event, context, str(event.id), time_ms, rate, event.request, row))
+    return _text(_line(event, context, str(event.id), time_ms, rate, request, row))
 
 
 def _text(line: Envelope) -> bytes:
@@ -89,22 +95,22 @@ def _text(line: Envelope) -> bytes:
 def _line(
     event: Event, context: Context | None, call_id: str, time_ms: int, rate: float, request: Any, outputs: Any
 ) -> Envelope:
+    duration = event.eval_duration_us
     line = Envelope(
         id=call_id,
         row=0,
         time=_second_text(time_ms // 1000) + _MILLISECONDS[time_ms % 1000],
         model=event.model,
+        eval_duration_us=duration if duration is None or type(duration) is int else int(duration),
         dict_hash=event.dict_hash,
         request=request,
         outputs=outputs,
     )
     if event.model_version is not None:
         line.model_version = str(event.model_version)
-    if event.eval_duration_us is not None:
-        line.eval_duration_us = int(event.eval_duration_us)
-    if rate < 100:
+    if rate < 100.0:
         line.sample_pct = rate
     if context:
-        for name, value in context.members().items():
-            setattr(line, name, value)
+        line.http_status, line.error = context.http_status or None, context.error or None
+        line.route, line.tags = context.route or None, (context.tags and context.tag_texts()) or None
     return line

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from time import monotonic
 from typing import NamedTuple
 
+from msgspec import Raw
+
 from inferlog.agents.contract import SLICE_BYTES, KafkaRecord, Route, Run, Sink, explain, slice_deadline
 from inferlog.agents.logs.calls import call_event, call_exchange
 from inferlog.agents.logs.envelope import usual_line
@@ -14,6 +16,7 @@ from inferlog.agents.logs.exchange import event_context, event_exchange
 from inferlog.agents.logs.fast_line import LineWriters
 from inferlog.agents.logs.models import Models
 from inferlog.agents.logs.settings import ModelSettings
+from inferlog.schemas.bodies.body import Members
 from inferlog.schemas.errors import Rejected
 from inferlog.schemas.files.line_notes import Note
 from inferlog.schemas.json_text import check_text
@@ -91,30 +94,26 @@ class EventShaper:
                         sampled_out[model] += 1
                         continue
                 check_text(unchecked)
-                if event.time_ms is None:
-                    time_ms = min(max(record.timestamp, 0), MAX_TIME_MS)
-                else:
-                    time_ms = int(event.time_ms)
-                extra_rows, outputs = 0, event.outputs
-                line = b""
+                if type(time_ms := event.time_ms) is not int:
+                    time_ms = min(max(record.timestamp, 0), MAX_TIME_MS) if time_ms is None else int(time_ms)
+                line, extra_rows, outputs, redactor = b"", 0, event.outputs, shaper.redactor
                 roles: Sequence[str] = ()
-                if unchecked and type(outputs) is dict:  # which also means that the event is short
-                    if shaper.has_fast_envelope:
-                        line = usual_line(event, outputs, context, time_ms, rate)
-                    elif (
-                        shaper.has_fast_mly
-                        and (form := forms[tuple(outputs)])
-                        and (fast := form.line(event, outputs, time_ms, rate))
-                    ):
-                        line, roles = fast
+                if unchecked and shaper.has_fast_path and type(outputs) is dict:  # unchecked, so it is short
+                    request: Raw | Members | None = event.request
+                    if redactor:
+                        request, matches = redactor.redact_flat(event, context)
+                    if request and shaper.in_envelope:
+                        line = usual_line(event, request, outputs, context, time_ms, rate)
+                    elif request and (form := forms[tuple(outputs)]):
+                        line, roles = form.line(event, request, outputs, time_ms, rate)
                 if not line:
                     exchange = exchange or event_exchange(event, context, shaper.in_envelope)
                     lines, matches = shaper.lines(event, exchange, time_ms, rate, record, sink)
                     line, extra_rows, roles = lines.text, lines.count - 1, lines.roles
                     non_finite += exchange.request.non_finite + exchange.outputs.non_finite
                     output += len(line)
-                    if shaper.redactor:
-                        matched[model] += matches
+                if redactor:
+                    matched[model] += matches
             except Exception as error:  # no record may stop the worker
                 sink.reject(record, model, *explain(error, "bad_event"), self.redacts)
                 output += len(record.value or b"")

@@ -26,13 +26,17 @@ class Context(msgspec.Struct, gc=False):
     tags: Members | None = None
     may_quote: bool = False  # the error is in a server's words, not ours
 
-    def members(self) -> dict[str, Any]:
-        """Those that are set. Every tag is text, so that its column has one type."""
-        tags = {
+    def tag_texts(self) -> dict[str, Any]:
+        """Every tag is text, so that its column has one type."""
+        return {
             name: value if opener(value) == STRING else bytes(value).decode()
             for name, value in (self.tags or {}).items()
-            if scalar(value) is not None or opener(value) in b'{["'
+            if opener(value) in b'{["' or scalar(value) is not None
         }
+
+    def members(self) -> dict[str, Any]:
+        """Those that are set."""
+        tags = self.tag_texts()
         fields = {"http_status": self.http_status, "error": self.error, "route": self.route, "tags": tags}
         return {name: value for name, value in fields.items() if value}
 

@@ -16,7 +16,7 @@ from inferlog.agents.logs.line import MILLISECONDS, OUR_KEYS, second_text, shape
 from inferlog.agents.logs.outputs import to_rows
 from inferlog.agents.logs.request import request_text
 from inferlog.agents.logs.spelled import LONG, spelled
-from inferlog.schemas.bodies.body import Absent, encode
+from inferlog.schemas.bodies.body import Absent, Members, encode
 from inferlog.schemas.bodies.shapes import array_text
 from inferlog.schemas.files.line_notes import OUTPUT, ROLES
 from inferlog.schemas.messages.event import Event, Scalar
@@ -27,6 +27,7 @@ _BEFORE = ("eval_duration", "timestamp", "dict_hash")
 _AFTER = ("batch_size", "event_id", "model_version", "sample_pct")
 _FIELD_NAME = re.compile(r'[^"\\\x00-\x1f]{1,200}')  # msgspec takes none that needs an escape
 _SIGHTINGS, _MAX_FORMS, _MAX_OUTPUTS = 32, 4096, 64
+_NO_LINE = b"", ()
 _decode_tensor = msgspec.json.Decoder(Scalar | list[Scalar | list[Scalar]] | Packed).decode
 
 
@@ -55,19 +56,20 @@ class LineWriter:
         return all(name.rstrip("_") not in OUR_KEYS and _FIELD_NAME.fullmatch(name) for name in names)
 
     def line(
-        self, event: Event, outputs: dict[str, Raw], time_ms: int, rate: float
-    ) -> tuple[bytes, Sequence[str]] | None:
-        """The line, and its roles where a reader needs them."""
-        request = bytes(event.request)
+        self, event: Event, given: Raw | Members, outputs: Members, time_ms: int, rate: float
+    ) -> tuple[bytes, Sequence[str]]:
+        """With the request as given or as redacted: the line, if any, and its roles where they are needed."""
+        request = encode(given)
         if request[:2] != b'{"' or 10 in request or 13 in request:
-            request, non_finite = request_text(event.request)
+            request, non_finite = request_text(Raw(request))
             if non_finite or b'"' not in request:
-                return None
+                return _NO_LINE
         try:
             found = self._find_keys(request)
             batch = found.batch_size is not None or event.batch_size is not None
+            duration = event.eval_duration_us
             ours: list[Any] = [
-                None if event.eval_duration_us is None else int(event.eval_duration_us),
+                int(duration) if type(duration) is float else duration,
                 None if found.timestamp else second_text(time_ms // 1000) + MILLISECONDS[time_ms % 1000],
                 event.dict_hash,
             ]
@@ -81,15 +83,15 @@ class LineWriter:
                     case tensor:
                         ours.append(_shaped(tensor, batch))
         except (msgspec.DecodeError, _Unusual):
-            return None
+            return _NO_LINE
         batch_size = None if found.batch_size else event.batch_size
-        ours += batch_size, event.id, event.model_version, rate if rate < 100 else None
+        ours += batch_size, event.id, event.model_version, rate if rate < 100.0 else None
         tail = encode(self._ours(*ours))
-        if tail == b"{}":
-            return None
         line = b"".join((request[:-1], b",", tail[1:], b"\n"))
         if not found.timestamp:
             return line, ()
+        if tail == b"{}":
+            return _NO_LINE
         pairs = zip(self._roles, ours, strict=True)
         return line, ["".join(role for role, one in pairs if one is not (UNSET if role == OUTPUT else None))]
 

@@ -4,19 +4,34 @@ import hashlib
 import itertools
 import re
 from collections.abc import Callable
+from typing import Any
 
 import msgspec
 from msgspec import Raw
 
-from inferlog.agents.logs.exchange import Exchange, status_name
+from inferlog.agents.logs.exchange import Context, Exchange, status_name
 from inferlog.agents.logs.paths import Scope, Walk, output_scope, scopes
 from inferlog.agents.logs.scrub import Scrubber
 from inferlog.agents.logs.settings import ModelSettings
-from inferlog.schemas.bodies.body import LIST, OBJECT, STRING, Body, decode_items, decode_members, encode, raw
+from inferlog.schemas.bodies.body import (
+    LIST,
+    OBJECT,
+    STRING,
+    Body,
+    decode_items,
+    decode_members,
+    encode,
+    raw,
+)
+from inferlog.schemas.bodies.forms import REQUEST_MARKS
 from inferlog.schemas.bodies.wire import REQUEST, RESPONSE, Side, digest_body
+from inferlog.schemas.messages.event import Event
 
 _ALL_OUTPUTS = "drop_output:*"
 _CELL_ENDS = re.compile(rb"""[,;\t|=&"']""")
+# With one of these keys a request may be a batch, a tensor or a frame.
+_SIGNS_OF_FORM = REQUEST_MARKS | {"batch_size", "data"}
+_BACKSLASH = ord("\\")
 _decode_string = msgspec.json.Decoder(str).decode
 
 
@@ -39,6 +54,11 @@ def _keyed(key: bytes) -> Callable[[bytes], str]:
     return digest
 
 
+def _drops(labels: list[str]) -> bool:
+    """The labels are sorted, so a field that is in both lists is dropped."""
+    return labels[0].startswith("drop")
+
+
 class _Redaction(Walk):
     def __init__(self, digest: Callable[[bytes], str]) -> None:
         self._digest = digest
@@ -47,8 +67,7 @@ class _Redaction(Walk):
 
     def matched(self, labels: list[str], value: Raw) -> Raw | None:
         self.matches += labels
-        # The labels are sorted, so a field that is in both lists is dropped.
-        return None if labels[0][0] == "d" else self._hashed(value)
+        return None if _drops(labels) else self._hashed(value)
 
     def _hashed(self, value: Raw) -> Raw:
         """A list is taken item by item, so that a user has one pseudonym in single and batched calls."""
@@ -88,6 +107,43 @@ class Redactor:
         self.path_labels = [label for _, label in rules + named]
         self.labels = self.path_labels + [_ALL_OUTPUTS] * self._drops_outputs
         self.labels += self._scrubber.labels if self._scrubber else []
+        top = request.top
+        # Its rules can touch nothing but the request's named fields.
+        self.may_be_flat = not (outputs or tags or top.anywhere or self._drops_outputs or scrubs)
+        self._watched = _SIGNS_OF_FORM | top.keys
+        self._flat_ends = {
+            key: (labels, _drops(labels))
+            for key, labels in top.ends.items()
+            if key not in top.below and key not in _SIGNS_OF_FORM
+        }
+
+    def redact_flat(self, event: Event, context: Context | None) -> tuple[dict[str, Any] | None, list[str]]:
+        """The fast path, for a short single call in whose request all that the rules name stands at the top.
+
+        Returns the request's members and the matches, or no members for any other call. Only for rules
+        that `may_be_flat`. A property test holds it to `redact`.
+        """
+        if event.batch_size is not None:
+            return None, []
+        try:
+            members: dict[str, Any] = decode_members(event.request)
+        except msgspec.DecodeError:
+            return None, []
+        matches = []
+        for key in self._watched.intersection(members):
+            if key not in self._flat_ends:
+                return None, []
+            labels, drops = self._flat_ends[key]
+            matches += labels
+            if drops:
+                del members[key]
+            elif (text := encode(members[key]))[0] in b"[{n" or _BACKSLASH in text:
+                return None, []
+            else:
+                members[key] = self._digest(text.strip(b'"'))
+        if context:
+            _hide_input(context)
+        return members, matches
 
     def redact(self, exchange: Exchange) -> list[str]:
         """Changes the exchange, and returns the label of a rule for each match."""
@@ -101,15 +157,19 @@ class Redactor:
             are_rows = exchange.is_batch or self._has_rows_from
             exchange.outputs = _walked(walk, exchange.outputs, self._outputs, RESPONSE, are_rows)
         if context:
-            if context.may_quote:  # servers quote the input in their errors
-                context.error = status_name(context.http_status)
-            if context.route:
-                context.route = context.route.partition("?")[0]
+            _hide_input(context)
             if self._tags and context.tags:
                 context.tags = walk.body(context.tags, self._tags, lists_are_rows=False)
         if self._scrubber:
             _scrub(exchange, self._scrubber, walk)
         return walk.matches
+
+
+def _hide_input(context: Context) -> None:
+    if context.may_quote:  # servers quote the input in their errors
+        context.error = status_name(context.http_status)
+    if context.route:
+        context.route = context.route.partition("?")[0]
 
 
 def _walked(walk: _Redaction, body: Body, scope: Scope, side: Side, lists_are_rows: bool) -> Body:

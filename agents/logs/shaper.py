@@ -27,8 +27,8 @@ class Shaper:
         # The rest are about events.
         self.in_envelope = settings.layout == "envelope"
         self.reads_context = self.in_envelope or settings.call_fields
-        self.has_fast_mly = not (self.redactor or self._by_row or self.reads_context)
-        self.has_fast_envelope = self.in_envelope and not (self.redactor or self._rows_from)
+        suits_layout = not self._rows_from if self.in_envelope else not (self._by_row or self.reads_context)
+        self.has_fast_path = suits_layout and (not self.redactor or self.redactor.may_be_flat)
 
     def lines(
         self, event: Event, exchange: Exchange, time_ms: int, rate: float, record: KafkaRecord, sink: Sink

@@ -87,7 +87,8 @@ def test_fast_path_equals_plain(seed):
         if not LineWriter.suits(names):
             continue
         form = forms.get(names) or forms.setdefault(names, LineWriter(names))
-        fast = result(lambda: form.line(one, one.outputs, *arguments))  # noqa: B023
+        fast = result(lambda: form.line(one, one.request, one.outputs, *arguments))  # noqa: B023
+        fast = None if fast == (b"", ()) else fast
         if fast is not None:
             assert fast == result(lambda: plain(one, *arguments)[0]), text  # noqa: B023
         if isinstance(fast, tuple):
@@ -101,7 +102,7 @@ def test_fast_path_equals_plain(seed):
 def test_a_tensor_that_is_long_only_for_its_spaces(rows, batch):
     value = event(outputs={"y": rows}, batch_size=batch).replace(b"[", b"[" + b" " * 200)
     one, *_ = decode_event(value)
-    fast = result(lambda: LineWriter(("y",)).line(one, one.outputs, 0, 100))
+    fast = result(lambda: LineWriter(("y",)).line(one, one.request, one.outputs, 0, 100))
     assert fast == result(lambda: plain(one, 0, 100)[0])
 
 

@@ -6,6 +6,7 @@ from random import Random
 import pydantic
 import pytest
 
+from inferlog.agents.logs.redaction import Redactor
 from inferlog.agents.logs.settings import ModelSettings
 from tests.agents.logs.running import TIMESTAMP, event, outcome, packed, run
 
@@ -94,3 +95,54 @@ def test_no_reason_for_a_rejection_quotes_the_event():
         values.append(event(**fields))
     rejects = json.dumps(sorted(set(run(values, drop_fields=["a"], layout="rows").rejects)))
     assert rejects.count("bad_event") > 10 and "SECRET" not in rejects and "7654321" not in rejects
+
+
+FLAT_KEYS = ["a", "b", "c", "a.b", "é", "timestamp"] * 4 + [
+    "batch_size",
+    "data",
+    "name",
+    "shape",
+    "instances",
+]
+FLAT_VALUES = ["x", "", "null", "é", 'a"b', "\n", 0, -1.5, True] * 2 + [
+    None,
+    [1],
+    {"b": 1},
+    [{"a": 1}],
+    '{"b":1}',
+]
+FLAT_EXTRAS = [
+    {"batch_size": 1},
+    {"route": "/p?a=1"},
+    {"error": "x is bad"},
+    {"tags": {"a": 1}},
+    {"id": None},
+]
+
+
+def flat_event(rng):
+    """Its request can have a key twice, and in another spelling."""
+    style = rng.choice([{}, {"indent": 1}, {"ensure_ascii": False}])
+    members = [{rng.choice(FLAT_KEYS): rng.choice(FLAT_VALUES)} for _ in range(rng.randint(0, 5))]
+    request = "{" + ",".join(json.dumps(one, **style)[1:-1] for one in members) + "}"
+    request = request.replace('"a"', '"\\u0061"', rng.randint(0, 1))
+    fields = {"id": 1} | (rng.choice(FLAT_EXTRAS) if rng.random() < 0.4 else {})
+    return event(request="HERE", outputs={"a": [[1]]}, **fields).replace(b'"HERE"', request.encode())
+
+
+@pytest.mark.parametrize("layout", ["mly", "envelope"])
+@pytest.mark.parametrize("seed", range(6))
+def test_the_fast_path_redacts_as_the_walk_does(seed, layout, monkeypatch):
+    rng, paths = Random(seed), ["a", "b", "a.b", "é", "request.c", "timestamp", "batch_size", "data"]
+    rules = {"layout": layout, "drop_fields": rng.sample(paths, 2), "hmac_fields": rng.sample(paths, 3)}
+    values = [flat_event(rng) for _ in range(600)]
+    taken, redact_flat = [], Redactor.redact_flat
+    monkeypatch.setattr(
+        Redactor, "redact_flat", lambda *given: taken.append(redact_flat(*given)) or taken[-1]
+    )
+    results = [run(values, **rules)]
+    assert sum(bool(members and matches) for members, matches in taken) > 30
+    monkeypatch.setattr(Redactor, "redact_flat", lambda *_: (None, []))
+    results.append(run(values, **rules))
+    fast, plain = (([run for _, run in one.runs], one.rejects, one.counts, one.matches) for one in results)
+    assert fast == plain
