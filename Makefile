@@ -49,7 +49,7 @@ $(BIN)/uv:
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt uv
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/uv
-	$(INSTALL) -c constraints.txt -e .
+	$(INSTALL) -c constraints.txt -e '.[tables]'
 	@touch $@
 
 .venv/installed-dev: pyproject.toml client/pyproject.toml constraints.txt | $(BIN)/uv

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def demo() -> None:
-    """Run the whole job on a local Kafka broker, into ./inferlog-demo."""
+    """Run the whole loop on a local Kafka broker, into ./inferlog-demo."""
     from inferlog.pipeline.local.demo.run import run_demo
 
     run_demo(Path("inferlog-demo"))

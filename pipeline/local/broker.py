@@ -45,12 +45,17 @@ class Broker:
     """Starts with each stream's topic, and keeps its data across restarts."""
 
     def __init__(
-        self, data: Path, port: int, partitions: int = 4, properties: Mapping[str, str] | None = None
+        self,
+        data: Path,
+        port: int,
+        partitions: int = 4,
+        properties: Mapping[str, str] | None = None,
+        short_lived: bool = False,
     ) -> None:
         self.address = f"127.0.0.1:{port}"
         self.log = data / "kafka.log"
         self._data, self._port, self._partitions = data.resolve(), port, partitions
-        self._properties = properties or {}
+        self._properties, self._short_lived = properties or {}, short_lived
         self._controller = f"127.0.0.1:{free_port()}"
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -81,6 +86,8 @@ class Broker:
             ) from None
         command = [java, "-Xmx1g", "-XX:+UseSerialGC", "-cp", f"{kafka_jars()}/*"]
         command.append("-Dorg.slf4j.simpleLogger.defaultLogLevel=warn")
+        if self._short_lived:  # Java's optimising compiler would cost more than it saves
+            command.append("-XX:TieredStopAtLevel=1")
         config = self._write_config()
         with self.log.open("ab") as log:
             if not (self._data / "topics" / "meta.properties").exists():

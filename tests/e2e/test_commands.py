@@ -2,11 +2,9 @@
 
 import os
 import re
-import signal
 import socket
 import subprocess
 
-import psutil
 import pytest
 
 from inferlog.pipeline.local.broker import free_port
@@ -15,29 +13,6 @@ from tests.e2e.harness import COMMAND, event, example, wait_until
 
 def run(*arguments, **options):
     return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, **options)
-
-
-@pytest.mark.slow
-def test_the_demo_after_one_that_was_interrupted(tmp_path):
-    first = subprocess.Popen([*COMMAND, "demo"], cwd=tmp_path, stderr=subprocess.PIPE, start_new_session=True)
-    next(line for line in first.stderr if line.startswith(b"Running a worker"))
-    started = wait_until(lambda: len(found := psutil.Process(first.pid).children()) == 2 and found)
-    os.killpg(first.pid, signal.SIGINT)
-    assert b"Traceback" not in first.communicate(timeout=60)[1] and first.returncode == 130
-    assert not psutil.wait_procs(started, timeout=10)[1]
-
-    (tmp_path / "inferlog-demo/store/logs").mkdir(parents=True, exist_ok=True)
-    (tmp_path / "inferlog-demo/store/logs/of-the-last-run").touch()
-    done = run("demo", cwd=tmp_path, env=os.environ | {"INFERLOG_LOGS__TOPICS": '["production"]'})
-    assert done.returncode == 0, done.stderr
-    served, retrained = map(float, re.findall(r"([0-9.]+)%", done.stdout))
-    assert served < 90 < retrained and "2,669 records read, 2,668 written" in done.stdout
-    assert os.listdir(tmp_path) == ["inferlog-demo"]
-
-
-def test_the_demo_leaves_a_users_folder_alone(tmp_path):
-    (tmp_path / "inferlog-demo/store").mkdir(parents=True)
-    assert "did not make" in run("demo", cwd=tmp_path).stderr and (tmp_path / "inferlog-demo/store").exists()
 
 
 def test_the_broker_says_what_to_do_without_java_or_its_port(tmp_path):

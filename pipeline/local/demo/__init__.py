@@ -1,1 +1,1 @@
-"""`inferlog demo`: the whole job on one machine."""
+"""`inferlog demo`: the whole loop on one machine."""

@@ -1,33 +1,41 @@
-"""The demo's data and its classifier."""
+"""The demo's one kind of model."""
 
-from importlib.resources import as_file, files
+from pathlib import Path
 
 import numpy as np
 
+from inferlog.pipeline.training.reader import read_batches
 from inferlog.schemas.tensor import Array
-
-CREDIT = "handwritten digits by E. Alpaydin and C. Kaynak, UCI Machine Learning Repository, CC BY 4.0"
-
-
-def load_digits() -> tuple[Array, Array]:
-    with as_file(files("inferlog.pipeline.local.demo") / "digits.csv.gz") as path:
-        table = np.loadtxt(path, np.int64, delimiter=",")
-    return table[:, :-1], table[:, -1]
 
 
 class Classifier:
-    """Softmax regression, fitted by gradient descent."""
+    """Softmax regression, fitted by gradient descent. The classes are 0, 1, 2…"""
 
-    def __init__(self, images: Array, digits: Array) -> None:
-        self._weights = np.zeros((images.shape[1], 10))
-        wanted = np.eye(10)[digits.astype(int)]
-        for _ in range(500):
-            self._weights -= images.T @ (self.scores(images) - wanted) / (200 * len(images))
+    def __init__(self, features: Array, labels: Array) -> None:
+        # The 1 keeps a feature that hardly varies from being blown up.
+        self._mean, self._scale = features.mean(axis=0), np.hypot(features.std(axis=0), 1)
+        inputs, wanted = self._inputs(features), np.eye(int(labels.max()) + 1)[labels.astype(int)]
+        self._weights = np.zeros((inputs.shape[1], wanted.shape[1]))
+        for _ in range(300):
+            self._weights -= inputs.T @ (self._softmax(inputs) - wanted) / len(inputs)
 
-    def scores(self, images: Array) -> Array:
-        logits = images @ self._weights
+    def scores(self, features: Array) -> Array:
+        return self._softmax(self._inputs(features))
+
+    def accuracy(self, features: Array, labels: Array) -> float:
+        return float(np.mean(self.scores(features).argmax(axis=1) == labels))
+
+    def _inputs(self, features: Array) -> Array:
+        return np.column_stack([(features - self._mean) / self._scale, np.ones(len(features))])
+
+    def _softmax(self, inputs: Array) -> Array:
+        logits = inputs @ self._weights
         odds = np.exp(logits - logits.max(axis=1, keepdims=True))
         return np.asarray(odds / odds.sum(axis=1, keepdims=True))
 
-    def accuracy(self, images: Array, digits: Array) -> float:
-        return float(np.mean(self.scores(images).argmax(axis=1) == digits))
+
+def read_split(path: Path) -> tuple[Array, Array]:
+    """The features and labels in a folder of shards, or in a manifest's."""
+    (batch,) = read_batches(path, batch_size=10**6)
+    assert batch.labels is not None
+    return batch.features, batch.labels

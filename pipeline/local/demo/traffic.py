@@ -1,46 +1,54 @@
-"""What a model server would put on Kafka while it serves the digits."""
+"""The customers' calls, live or backdated, and their labels."""
 
-import itertools
-import time
-from collections.abc import Iterator
+import csv
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from datetime import datetime
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
 
-import orjson
-
-from inferlog.pipeline.local.demo.model import Classifier
-from inferlog.schemas.tensor import Array
-
-_CALL_SIZES = (1, 1, 1, 4)
-
-
-def events(model: Classifier, images: Array) -> Iterator[bytes]:
-    """Single and batched calls over all the images, and last a broken one, to show a dead letter."""
-    start, sizes = 0, itertools.cycle(_CALL_SIZES)
-    while len(rows := images[start : start + next(sizes)]):
-        began = time.perf_counter_ns()
-        scores = model.scores(rows)
-        duration_us = (time.perf_counter_ns() - began) // 1000
-        pixels = rows.tolist()
-        yield orjson.dumps(
-            {
-                "model": "digits",
-                "id": f"call-{start}",
-                "request": {"pixels": pixels, "batch_size": len(rows)}
-                if len(rows) > 1
-                else {"pixels": pixels[0]},
-                "outputs": {
-                    "digit": scores.argmax(axis=1, keepdims=True).tolist(),
-                    "confidence": scores.max(axis=1, keepdims=True).round(4).tolist(),
-                },
-                "eval_duration_us": duration_us,
-            }
-        )
-        start += len(rows)
-    yield orjson.dumps({"model": "digits", "request": '{"pixels": [0, 0, 5', "outputs": {}})
+from inferlog.pipeline.errors import Stop
+from inferlog.pipeline.local.demo.customers import Customer
+from inferlog.pipeline.local.demo.server import Model, Row, predict, route
 
 
-def examples(images: Array, digits: Array) -> Iterator[bytes]:
-    for number, (image, digit) in enumerate(zip(images.tolist(), digits.tolist(), strict=True)):
-        split = "train" if number % 5 else "test"
-        yield orjson.dumps(
-            {"dataset": "digits", "id": f"image-{number}", "split": split, "features": image, "label": digit}
-        )
+def call(port: int, version: str, customers: Iterable[Customer]) -> list[int]:
+    """Returns the status of each call."""
+    statuses = []
+    with closing(HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+        for one in customers:
+            headers = {"Content-Type": "application/json", "X-Request-Id": one.call_id}
+            try:
+                connection.request("POST", route(version), json.dumps({"instances": [one.row]}), headers)
+                answer = connection.getresponse()
+                answer.read()
+            except HTTPException as error:
+                raise Stop(f"the proxy did not answer the demo's call: {error!r}") from None
+            statuses.append(answer.status)
+    return statuses
+
+
+def backdated(model: Model, customers: Iterable[Customer], time: datetime) -> Iterator[Row]:
+    """Events with the server's own answers. They have no duration, since no HTTP call was made."""
+    for one in customers:
+        request = {"instances": [one.row]}
+        status, answer = predict(model, request)
+        yield {
+            "model": "churn",
+            "model_version": "1",
+            "id": one.call_id,
+            "time_ms": time.isoformat(timespec="seconds"),
+            "request": request,
+            "http_status": status,
+            **({"outputs": answer} if status == 200 else answer),
+        }
+
+
+def write_labels(path: Path, customers: Iterable[Customer]) -> None:
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([("id", "label"), *((one.call_id, one.leaves) for one in customers)])
+
+
+def write_jsonl(path: Path, values: Iterable[Row]) -> None:
+    path.write_text("".join(json.dumps(value, separators=(",", ":")) + "\n" for value in values))

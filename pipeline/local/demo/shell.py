@@ -1,0 +1,109 @@
+"""Runs `inferlog` commands as a user would, and shows them."""
+
+import os
+import shlex
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.console import Console
+
+from inferlog.pipeline.errors import Stop
+
+WIDTH = 110
+DRAIN = "worker --store store --drain"
+_INFERLOG = [sys.executable, "-P", "-m", "inferlog"]
+_screen = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def heading(text: str) -> None:
+    _screen.print(f"\n{text}", style="bold")
+
+
+def say(text: str) -> None:
+    _screen.print(textwrap.fill(text, WIDTH, break_long_words=False, break_on_hyphens=False))
+
+
+def prompt(command: str) -> None:
+    _screen.print(f"  $ {command}", style="cyan")
+
+
+def quote(output: str) -> None:
+    for line in filter(None, map(str.rstrip, output.splitlines())):
+        _screen.print(f"    {line}")
+
+
+def expect(holds: bool, claim: str) -> None:
+    if not holds:
+        raise Stop(f"the demo stops, because this is not so: {claim}")
+
+
+class Shell:
+    def __init__(self, folder: Path, **variables: str) -> None:
+        self.folder = folder
+        # The user's own settings could name real topics and receivers of notices.
+        theirs = {name: text for name, text in os.environ.items() if not name.upper().startswith("INFERLOG_")}
+        self._environment = theirs | variables
+        prompt(f"cd {folder}")
+        prompt(" ".join(["export", *(f"{name}={text}" for name, text in variables.items())]))
+
+    def run(self, arguments: str) -> str:
+        """Shows the command's results. Its log is shown only if it fails."""
+        prompt(f"inferlog {arguments}")
+        quote(output := self.read(arguments))
+        return output
+
+    def read(self, arguments: str) -> str:
+        return self.read_both(arguments)[0]
+
+    def read_both(self, arguments: str) -> tuple[str, str]:
+        """Standard output and standard error."""
+        with self._started(arguments) as process:
+            return _finish(process)
+
+    @contextmanager
+    def serving(self, arguments: str, port: int) -> Iterator[None]:
+        prompt(f"inferlog {arguments} &")
+        with self._started(arguments) as process:
+            while not _is_open(port):
+                if process.poll() is not None:
+                    raise Stop(f"that command ended early:\n{process.communicate()[1]}".rstrip())
+                time.sleep(0.05)
+            yield
+            prompt("kill %%")
+            process.terminate()
+            _finish(process)
+
+    @contextmanager
+    def _started(self, arguments: str) -> Iterator[subprocess.Popen[str]]:
+        with subprocess.Popen(
+            [*_INFERLOG, *shlex.split(arguments)],
+            cwd=self.folder,
+            env=self._environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        ) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
+                process.wait()
+
+
+def _finish(process: subprocess.Popen[str]) -> tuple[str, str]:
+    output, log = process.communicate()
+    if process.returncode:
+        raise Stop(f"that command failed, so the demo stops:\n{output}{log}".rstrip())
+    return output, log
+
+
+def _is_open(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0

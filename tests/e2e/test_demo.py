@@ -1,0 +1,56 @@
+"""The demo checks its own claims, and .ci/run runs it. These are the ways in which it can go wrong."""
+
+import os
+import re
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from inferlog.pipeline.errors import Stop
+from inferlog.pipeline.local.demo.churn import Churn
+from inferlog.pipeline.local.demo.shell import Shell
+from tests.e2e.harness import COMMAND, wait_until
+
+
+def demo(folder, **variables):
+    environment = os.environ | variables
+    return subprocess.run([*COMMAND, "demo"], cwd=folder, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_demo_after_one_that_was_interrupted(tmp_path):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    first = subprocess.Popen([*COMMAND, "demo"], cwd=tmp_path, start_new_session=True, **pipes)
+    next(line for line in first.stdout if b"times: POST" in line)
+    started = wait_until(lambda: len(found := psutil.Process(first.pid).children()) == 2 and found)
+    os.killpg(first.pid, signal.SIGINT)
+    assert b"Traceback" not in first.communicate(timeout=60)[1] and first.returncode == 130
+    assert not psutil.wait_procs(started, timeout=10)[1]
+
+    (tmp_path / "inferlog-demo/store/logs").mkdir(parents=True, exist_ok=True)
+    (tmp_path / "inferlog-demo/store/logs/of-the-last-run").touch()
+    done = demo(tmp_path, INFERLOG_LOGS__TOPICS='["production"]')
+    assert done.returncode == 0, done.stderr
+    served, retrained = map(float, re.search(r"Accuracy went from (.+)% to (.+)%", done.stdout).groups())
+    assert served < 80 and retrained > 88 and "simulated" in done.stdout
+    assert "trial" in (tmp_path / "inferlog-demo/report.html").read_text()
+    assert os.listdir(tmp_path) == ["inferlog-demo"]
+
+
+def test_the_demo_leaves_a_users_folder_alone(tmp_path):
+    (tmp_path / "inferlog-demo/store").mkdir(parents=True)
+    assert "did not make" in demo(tmp_path).stderr and (tmp_path / "inferlog-demo/store").exists()
+
+
+def test_a_command_that_fails_stops_the_demo_with_its_message(tmp_path):
+    with pytest.raises(Stop, match=r"(?s)that command failed.*absent\.jsonl"):
+        Shell(tmp_path).run("shape absent.jsonl")
+
+
+def test_a_report_that_misses_a_planted_change_stops_the_demo(tmp_path, monkeypatch):
+    monkeypatch.setattr(Shell, "read", lambda *_: '{"findings": []}')
+    with pytest.raises(Stop, match="not so: the report finds"):
+        Churn(Shell(tmp_path)).report()
