@@ -16,7 +16,6 @@ _KINDS = {
     for kind, arrow in SCALARS.items()
     if field.type == arrow and field.name not in _DERIVED
 }
-_encode = msgspec.json.Encoder(decimal_format="number").encode
 # Rows times columns: a table of many sparse columns takes far more memory than its lines.
 MAX_CELLS = 2**22
 
@@ -34,7 +33,7 @@ def typed_rows(numbered: list[tuple[int, Row]], columns: Columns) -> Iterator[An
         if rest:
             typed, rest = _fit(row, columns)
         if rest := _without_nulls(rest):
-            typed["rescued"] = _encode(rest).decode()
+            typed["rescued"] = msgspec.json.encode(rest).decode()
         typed["line"] = line
         rows.append(typed)
     schema = columns.schema()

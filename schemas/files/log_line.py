@@ -5,11 +5,11 @@ tells which is which. Where it would mislead, the line's commit has a note.
 """
 
 import functools
+import json
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from decimal import Decimal
 from typing import Any
 
 import msgspec
@@ -24,18 +24,29 @@ _ROLE_KEYS = {role: key for key, role in ROLES.items()}
 _ENVELOPE_KEYS = _ROLE_KEYS | {"d": "eval_duration_us", "i": "id"}
 # What can follow the outputs, from the last to the first, and the types that it has.
 _ENDINGS = {"s": (int, float), "v": (str, int), "i": (str, int), "b": (int,), "r": (int,)}
+_INT_DIGITS = 400  # Python refuses to convert a few thousand
 _decode = msgspec.json.Decoder(Row).decode
 
 
-def _number(text: str) -> float | Decimal:
-    return Decimal(text) if abs(float(text)) == float("inf") else float(text)
+def _float(text: str) -> float | msgspec.Raw:
+    return msgspec.Raw(text.encode()) if abs(float(text)) == float("inf") else float(text)
+
+
+def _integer(text: str) -> int | msgspec.Raw:
+    return msgspec.Raw(text.encode()) if len(text) > _INT_DIGITS else int(text)
 
 
 def decode_line(line: bytes) -> Row:
+    """A request may spell a number that no double holds. It stays as it was spelled."""
     try:
         return _decode(line)
-    except msgspec.ValidationError:  # a request may spell a number that no double holds
-        return msgspec.json.Decoder(Row, float_hook=_number).decode(line)
+    except msgspec.ValidationError:
+        if not line.startswith(b"{"):
+            raise
+    try:
+        return dict(json.loads(line, parse_float=_float, parse_int=_integer))
+    except ValueError as error:
+        raise msgspec.DecodeError(str(error)) from None
 
 
 def is_flat(members: Row) -> bool:

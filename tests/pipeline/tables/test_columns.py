@@ -65,7 +65,7 @@ def test_what_does_not_fit_is_rescued(logs):
     )
     logs.commit([b'{"model":"m","request":{"age":1e999},"outputs":{}}'])
     assert values(logs, "request.age")[:2] == [(30, None), (None, {"request": odd})]
-    assert "1E+999" in logs.sql("SELECT rescued FROM m ORDER BY file DESC")[0][0]
+    assert "1e999" in logs.sql("SELECT rescued FROM m ORDER BY file DESC")[0][0]
 
 
 def test_an_empty_list_is_typed_by_its_neighbours(logs):
