@@ -71,7 +71,8 @@ def erase(
             erasure.prepare()
         erasure.find()
     earlier = tables.catalog.rewrites.done
-    _check_search(erasure, no_key, is_first=all(one.field != target.field for one in earlier))
+    is_first = all(one.field != target.field for one in earlier)
+    _check_search(erasure, no_key, is_first, is_typed=bool(where))
     uncommitted = _uncommitted(settings, erasure)
     made = make_receipt(erasure, tables.store.url(), None, [])
     if not dry_run:
@@ -108,7 +109,7 @@ def _wanted(where: list[str], ids: str | None, settings: Settings) -> tuple[str,
     return pairs[0][0].strip(), [value for _, _, value in pairs]
 
 
-def _check_search(erasure: "Erasure", no_key: bool, is_first: bool) -> None:
+def _check_search(erasure: "Erasure", no_key: bool, is_first: bool, is_typed: bool) -> None:
     """Finding nothing must not pass for having erased everything."""
     search = erasure.search
     target, found = search.target, erasure.matches or erasure.table_rows
@@ -117,6 +118,11 @@ def _check_search(erasure: "Erasure", no_key: bool, is_first: bool) -> None:
         raise SetupError(
             f"{target.field} holds HMACs, so the erasure needs the workers' key: set INFERLOG_HMAC_KEY or "
             "hmac_key_file. If they are not inferlog's, give --no-key."
+        )
+    if is_typed and any(re.search(r"""^[\s='"]|\s$""", value) for value in target.unseen):
+        raise SetupError(
+            "a value that no row has begins with a quote, a space or `=`, or ends with a space, so nothing "
+            "was erased. These count as part of it: write FIELD=VALUE, not SQL."
         )
     if search.looks_hashed and target.has_key and not found:
         console.print(

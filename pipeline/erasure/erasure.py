@@ -26,15 +26,15 @@ from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal.commit_pb2 import Commit, File
 from inferlog.schemas.limits import MAX_TIME_MS
 
-# Searched after the logs and the tables, which tell whose calls match. Dead letters come twice, since the
-# halves of a call can lie in two files.
+# Searched after the logs and the tables, which tell whose calls match. Parquet sets can tell of calls that
+# both have lost. Dead letters come twice, since the halves of a call can lie in two files.
 PLACES: tuple[type[Place], ...] = (
+    ParquetSets,
     DeadLetters,
     DeadLetters,
     Labels,
     Shards,
     SnapshotShards,
-    ParquetSets,
     ChatIds,
     Chats,
     Vocabularies,
@@ -75,7 +75,8 @@ class Erasure:
         for table in tables:
             if "outputs" in table.schema.names:
                 search.known_outputs[table.model] = set(map(key_of, table.schema.field("outputs").type))
-        present = self._search(Logs(search), files)
+        present = self._search(logs := Logs(search), files)
+        search.expired = sum(file.kind == logs.folder and logs.takes(file) for file in files) - len(present)
         for table in tables:
             if found := lone_matches(self._tables, table, search, present):
                 self.table_rows[table.model] = found

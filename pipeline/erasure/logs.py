@@ -15,7 +15,7 @@ from inferlog.schemas.files.line_notes import OUTPUT, ROLES, Note, NoteWriter, r
 from inferlog.schemas.files.log_line import LineReader, Row, decode_line, is_flat
 from inferlog.schemas.journal.commit_pb2 import File
 
-_encode = msgspec.json.Encoder(decimal_format="number").encode
+_SAMPLED_LINES = 200
 
 
 class Logs:
@@ -23,6 +23,7 @@ class Logs:
 
     def __init__(self, search: Search) -> None:
         self._search, self._target = search, search.target
+        self._sampled = False
         by_id = search.target.field == "id"
         # Ids that a table gave to calls which had none are not in their lines.
         self._prefixes = {value.rpartition("+")[0] + "+" for value in search.target.values if by_id}
@@ -35,9 +36,11 @@ class Logs:
         notes, number, count = read_notes(file.line_notes), 0, 0
         every = reader.id_prefix in self._prefixes
         for block in blocks_of(file, data):
+            self._sampled = False
             for at, (line, note) in enumerate(zip(io.BytesIO(block), notes, strict=False)):
-                # Each block's first line shows whether the field has come to be hashed.
-                if every or not (at and search.field_seen) or target.may_be_in(line):
+                # A block's first line that has the field shows whether it has come to be hashed.
+                samples = not self._sampled and (at < _SAMPLED_LINES or not search.field_seen)
+                if every or samples or target.may_be_in(line):
                     rows = reader.rows(decode_line(line), number, note)
                     found = [row for row in rows if self._matches(row)]
                     for row in found:
@@ -58,9 +61,12 @@ class Logs:
 
     def _matches(self, row: Row) -> bool:
         search, values = self._search, self._target.found_in(row)
+        self._sampled |= any(one is not None for one in values)
         search.field_seen |= bool(values)
         search.looks_hashed |= any(type(one) is str and re.fullmatch("[0-9a-f]{64}", one) for one in values)
-        return any(map(self._target.is_value, values))
+        is_match = sum(map(self._target.is_value, values)) > 0  # so that each is noted as seen
+        search.near_matches += not is_match and any(map(self._target.is_near, values))
+        return is_match
 
     def _kept(self, file: File, data: bytes, notes: NoteWriter) -> Iterator[bytes]:
         reader, written = self._reader(file), 0
@@ -94,5 +100,5 @@ def _as_rows(members: Row, note: Note, kept: list[Row]) -> tuple[Note, list[byte
         outputs, line = iter(row["outputs"].values()), dict(row["request"])
         for key, role in ours:
             line[key] = next(outputs) if role == OUTPUT else members.get(key, row["row"])
-        lines.append(_encode(line) + b"\n")
+        lines.append(msgspec.json.encode(line) + b"\n")
     return note._replace(roles="".join(role for _, role in ours)), lines

@@ -22,9 +22,7 @@ class Search:
     known_outputs: dict[str, set[str]] = field(default_factory=dict)  # by model
     calls: set[tuple[str, str, int]] = field(default_factory=set)  # the model, id and row of each match
     batch_sizes: dict[tuple[str, str], int] = field(default_factory=dict)  # of those calls, by model and id
-    namesakes: set[tuple[str, str]] = field(
-        default_factory=set
-    )  # other calls, whose id happens to be a value
+    namesakes: set[tuple[str, str]] = field(default_factory=set)  # other calls, whose id is a value
     # By the old SHA-256 of each file that has a match; its new content once that is staged.
     changed: dict[str, Content | None] = field(default_factory=dict)
     pairs: set[bytes] = field(default_factory=set)  # the keys of matching halves among the dead letters
@@ -32,6 +30,8 @@ class Search:
     field_seen: bool = False
     looks_hashed: bool = False
     mentions: int = 0  # log lines that stay, and have a value in another field
+    near_matches: int = 0  # rows that stay, and whose field has a value but for case or outer spaces
+    expired: int = 0  # log files that were committed and are no longer there
 
     def add_call(self, model: str, row: Mapping[str, Any]) -> None:
         self.calls.add((model, str(row["id"]), row["row"]))

@@ -31,6 +31,8 @@ class Receipt(msgspec.Struct):
     files: list[ErasedFile]
     tables: dict[str, int]  # by model, the oldest version that can still be read
     other_mentions: int
+    near_matches: int
+    expired_files: int
     staged_files: int
     uncommitted_records: int | None = None  # None where Kafka was not asked
 
@@ -45,6 +47,16 @@ class Receipt(msgspec.Struct):
             yield f"{self.values_without_calls:,} of the {self.values:,} values are those of no call."
         if self.other_mentions:
             yield f"{self.other_mentions:,} log lines have the value in another field, and stay."
+        if self.near_matches:
+            yield (
+                f"{self.near_matches:,} rows have the value in another letter case or with spaces around it, "
+                "and stay. Give each spelling that is this person's."
+            )
+        if self.expired_files and self.field != "id":
+            yield (
+                f"{self.expired_files:,} log files have expired. Where no table or Parquet set has their "
+                "calls either, only --ids finds their labels, examples and rows in training sets."
+            )
         if self.staged_files:
             yield f"{self.staged_files:,} staged files were not yet committed, and so not looked at."
         if self.uncommitted_records is None:
@@ -79,5 +91,7 @@ def make_receipt(erasure: Erasure, url: str, done: list[Rewrite] | None, tables:
         files=files,
         tables={table.model: table.version for table in tables},
         other_mentions=erasure.search.mentions,
+        near_matches=erasure.search.near_matches,
+        expired_files=erasure.search.expired,
         staged_files=erasure.staged,
     )

@@ -2,7 +2,8 @@
 
 import io
 import posixpath
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -16,12 +17,24 @@ from inferlog.schemas.files.snapshot import PROVENANCE
 from inferlog.schemas.journal.commit_pb2 import File
 
 MANIFESTS = "manifests"
+_REPACKED = re.compile(rf"^{MANIFESTS}/[^/]+/[^/]+/shards-")  # copies of examples, whose ids name no row
 
 
-def rows_in_set(search: Search, file: File) -> set[tuple[str, int]]:
-    """The id and row of each match in the model whose folder of snapshots a file lies in."""
-    folder = file.path.split("/")[1]
-    return {(call_id, row) for model, call_id, row in search.calls if encode_name(model) == folder}
+class SetRows:
+    """What goes from the training sets of the model in whose folder a file lies. They outlive the logs."""
+
+    def __init__(self, search: Search, file: File) -> None:
+        folder, target = file.path.split("/")[1], search.target
+        self.is_searched = not search.models or folder in map(encode_name, search.models)
+        self._ids = target.texts if target.field == "id" and self.is_searched else set()
+        models = {model for model in {call[0] for call in search.calls} if encode_name(model) == folder}
+        self._rows = {(call_id, row) for model, call_id, row in search.calls if model in models}
+
+    def __bool__(self) -> bool:
+        return bool(self._ids or self._rows)
+
+    def has(self, call_id: str, row: int) -> bool:
+        return call_id in self._ids or (call_id, row) in self._rows
 
 
 class Shards:
@@ -44,12 +57,12 @@ class Shards:
         return Cleaned(b"".join(kept), len(kept))
 
     def _records(self, file: File, data: bytes) -> Iterator[tuple[bool, bytes]]:
-        gone = self._uids(file)
+        goes = self._test(file)
         for _, payload in read_frames(io.BytesIO(data), file.path):
-            yield decode_row(payload).uid in gone, payload
+            yield goes(decode_row(payload).uid or ""), payload
 
-    def _uids(self, file: File) -> set[str]:
-        return self._ids
+    def _test(self, file: File) -> Callable[[str], bool]:
+        return self._ids.__contains__
 
 
 class SnapshotShards(Shards):
@@ -57,8 +70,16 @@ class SnapshotShards(Shards):
 
     folder = MANIFESTS
 
-    def _uids(self, file: File) -> set[str]:
-        return self._ids | {f"{call_id}#{row}" for call_id, row in rows_in_set(self._search, file)}
+    def _test(self, file: File) -> Callable[[str], bool]:
+        if _REPACKED.search(file.path):
+            return super()._test(file)
+        gone = SetRows(self._search, file)
+
+        def goes(uid: str) -> bool:
+            call_id, _, row = uid.rpartition("#")
+            return uid in self._ids or (row.isdecimal() and gone.has(call_id, int(row)))
+
+        return goes
 
 
 class Provenances:

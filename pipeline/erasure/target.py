@@ -38,20 +38,22 @@ def opened(node: Any) -> Any:
 
 def values_at(node: Any, path: str, holders: Collection[str] = ()) -> Iterator[Any]:
     """The path is in lower case, and has keys or their columns' names. Each item of a list counts."""
-    if type(node) is list:
-        for item in node:
-            yield from values_at(item, path, holders)
-    elif not path:
-        yield node
-    elif (inner := opened(node)) is not node:
-        yield from values_at(inner, path, holders)
-    elif type(node) is dict:
-        for key, member in _named_members(node):
-            for name in _spellings(key):
-                if path == name or path.startswith(name + "."):
-                    yield from values_at(member, path[len(name) + 1 :])
-            if key in holders:
-                yield from values_at(member, path, holders)
+    waiting = [(node, path, holders)]  # callers choose how deep it is, so no recursion
+    while waiting:
+        node, path, holders = waiting.pop()
+        if type(node) is list:
+            waiting += ((item, path, holders) for item in node)
+        elif not path:
+            yield node
+        elif (inner := opened(node)) is not node:
+            waiting.append((inner, path, holders))
+        elif type(node) is dict:
+            for key, member in _named_members(node):
+                for name in _spellings(key):
+                    if path == name or path.startswith(name + "."):
+                        waiting.append((member, path[len(name) + 1 :], ()))
+                if key in holders:
+                    waiting.append((member, path, holders))
 
 
 def _named_members(node: Row) -> Iterator[tuple[str, Any]]:
@@ -64,6 +66,10 @@ def _named_members(node: Row) -> Iterator[tuple[str, Any]]:
         for row in data:
             if type(row) is list:
                 yield from ((str(name), cell) for name, cell in zip(names, row, strict=False))
+
+
+def _folded(text: str) -> str:
+    return text.strip().casefold()
 
 
 def _spelled(texts: Iterable[str]) -> Words:
@@ -83,6 +89,8 @@ class Target:
             raise SetupError("the field must be id, or begin with request., outputs. or tags.")
         if not self.values or "" in self.values:
             raise SetupError("there is no value to erase, or an empty one")
+        if any(re.search("[\ud800-\udfff]", value) for value in self.values):
+            raise SetupError("a value is not text in UTF-8")
         # A line can keep a body whole, with its rows below such keys.
         paths = (*REQUEST_HOLDERS, *RESPONSE_HOLDERS, *holders)
         self._holders = {step for path in paths for step in path.split(".")}
@@ -98,9 +106,15 @@ class Target:
             for text in self.texts
         }
         self.needles = [stem.encode() for stem in stems] if len(stems) <= _FEW else None
+        # Bytes change their case only in ASCII.
+        cased = {
+            one.encode().lower() for stem in stems for one in (stem, stem.lower(), stem.upper(), stem.title())
+        }
+        self._cased_needles = list(cased) if self.needles else None
+        self._folded = {_folded(value) for value in self.values}
         plain = all(re.fullmatch(r'[^"\\/\x00-\x1f]*', text) for text in self.texts)
         self.escape = b"\\u" if plain else b"\\"
-        self._stems = Words(stems)
+        self._stems = Words(one.decode() for one in cased)
         self._words = _spelled(self.texts)
         self._distinct_words = _spelled(text for text in self.texts if len(text) >= _DISTINCT)
 
@@ -108,7 +122,11 @@ class Target:
         """Spares the parsing of nearly all lines."""
         if self.escape in text:
             return True
-        return any(needle in text for needle in self.needles) if self.needles else self._stems.may_be_in(text)
+        text, needles = text.lower(), self._cased_needles
+        return any(needle in text for needle in needles) if needles else self._stems.may_be_in(text)
+
+    def is_near(self, value: Any) -> bool:
+        return type(value) is str and _folded(value) in self._folded
 
     def is_value(self, value: Any) -> bool:
         value = str(value).lower() if type(value) is bool else value
