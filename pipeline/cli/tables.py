@@ -122,6 +122,8 @@ def query(
     chosen = form or (output.suffix.lower().lstrip(".") if output else "table")
     if output and chosen not in ("jsonl", "csv", "parquet"):
         raise typer.BadParameter("a file needs --format jsonl, csv or parquet, or such a suffix")
+    if output and (output.is_dir() or not output.parent.is_dir()):
+        raise typer.BadParameter("expected a file in a local folder that exists", param_hint="-o")
     if chosen == "parquet" and not output and sys.stdout.isatty():
         raise typer.BadParameter("Parquet is not for a terminal; give -o FILE")
     times = time_range(since, until)

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Iterable
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.settings import load_settings
 from inferlog.pipeline.store.store import open_store
 from inferlog.pipeline.tables.extra import require_extra
@@ -18,8 +19,8 @@ def connect(
     store: str | os.PathLike[str],
     *,
     models: str | Iterable[str] = (),
-    since: datetime | str | None = None,
-    until: datetime | str | None = None,
+    since: date | str | None = None,
+    until: date | str | None = None,
     sync: bool = True,
     config: str | os.PathLike[str] | None = None,
 ) -> "DuckDBPyConnection":
@@ -34,11 +35,13 @@ def connect(
     config = config or os.environ.get("INFERLOG_CONFIG")
     storage = load_settings(Path(config) if config else None).storage
     times = range(_ms(since) if since else ALL_TIMES.start, _ms(until) if until else ALL_TIMES.stop)
+    if not times:
+        raise SetupError("`since` must be before `until`")
     tables = Tables(open_store(store, storage), storage)
     tables.view_each(tables.models([models] if isinstance(models, str) else models), times, sync)
     return tables.db
 
 
-def _ms(time: datetime | str) -> int:
-    moment = datetime.fromisoformat(time) if isinstance(time, str) else time
+def _ms(time: date | str) -> int:
+    moment = time if isinstance(time, datetime) else datetime.fromisoformat(str(time))
     return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000)

@@ -4,6 +4,7 @@ import re
 import shutil
 import sys
 import tempfile
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,8 @@ def run_query(tables: Tables, sql: str, form: str, output: Path | None) -> None:
     try:
         result = tables.db.sql(_without_last_semicolon(sql))
         if result is None:
+            if output or not sql.strip():
+                raise SetupError("the SQL gives no result")
             return
         if form == "table":
             width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 100_000
@@ -61,7 +64,8 @@ def run_query(tables: Tables, sql: str, form: str, output: Path | None) -> None:
         # Through a file, so that a query that fails halfway leaves no part of a result.
         with tempfile.TemporaryDirectory(dir=output.parent if output else None) as folder:
             path = Path(folder, "result")
-            result.query("_result", f"COPY _result TO {literal(str(path))} (FORMAT {_COPY_FORMATS[form]})")
+            view = f"result_{uuid.uuid4().hex}"  # no model has this name
+            result.query(view, f"COPY {view} TO {literal(str(path))} (FORMAT {_COPY_FORMATS[form]})")
             if output:
                 path.replace(output)
             else:

@@ -26,8 +26,8 @@ class Shown(msgspec.Struct):
 def find_call(tables: Tables, call_id: str, models: list[str], times: range, sync: bool) -> Shown:
     """Callers can reuse an id, so the rows may be those of several calls."""
     rows = []
-    for model in models:
-        calls = tables.calls(model, times, sync)
+    for table in tables.each_table(models, sync):
+        calls = tables.view(table, times, "calls")
         for row in tables.fetch(f"FROM {calls.view} WHERE id = ? ORDER BY time, file, line, row", [call_id]):
             rows.append(
                 as_logged(row, calls.schema) | {"time": iso_time(row["time"]), "date": str(row["date"])}
@@ -56,5 +56,5 @@ def described(shown: Shown) -> Iterator[str]:
 
 
 def as_json(value: Any) -> str:
-    text = msgspec.json.Encoder(decimal_format="number").encode(value).decode()
+    text = msgspec.json.encode(value).decode()
     return re.sub("[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", text)

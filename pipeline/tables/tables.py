@@ -36,6 +36,10 @@ def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
+class NoTable(SetupError):
+    """A model has logs, and its table can't be made from here."""
+
+
 @dataclass(frozen=True)
 class Calls:
     """A model's rows as a view on the connection."""
@@ -86,7 +90,7 @@ class Tables:
                 cause = f"it can't be synced from here ({error})"
         table = self.stored(model)
         if table is None:
-            raise SetupError(f"{model!r} has no table yet, and {cause}; `inferlog table sync` makes it")
+            raise NoTable(f"{model!r} has no table yet, and {cause}; `inferlog table sync` makes it")
         if lag := self.lag(table):
             self._warn(f"The table of {model!r} {lag}, and {cause}.")
         return table
@@ -144,11 +148,24 @@ class Tables:
         for batch in result.to_arrow_reader(4096):
             yield from batch.to_pylist()
 
+    def each_table(self, models: list[str], sync: bool) -> Iterator[Table]:
+        """A new model, which a reader can't sync, doesn't keep that reader from the others."""
+        missing = []
+        for model in models:
+            try:
+                yield self.table(model, sync)
+            except NoTable as error:
+                missing.append(error)
+        if missing and len(missing) == len(models):
+            raise missing[0]
+        for one in missing:
+            self._warn(f"Left out: {one}.")
+
     def view_each(self, models: list[str], times: range, sync: bool) -> None:
         """Each under its own name."""
-        spellings = Counter(model.lower() for model in models)
-        for model in models:
-            if spellings[model.lower()] > 1 or "\0" in model:
-                self._warn(f"{model!r} has no view, since SQL ignores case; choose one model by its name.")
-            else:
-                self.calls(model, times, sync, model)
+        spellings = Counter(model.encode().lower() for model in models)  # DuckDB folds only ASCII
+        clear = [model for model in models if spellings[model.encode().lower()] == 1 and "\0" not in model]
+        for model in (model for model in models if model not in clear):
+            self._warn(f"{model!r} has no view, since SQL ignores case; choose one model by its name.")
+        for table in self.each_table(clear, sync):
+            self.view(table, times, table.model)

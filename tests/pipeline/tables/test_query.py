@@ -1,6 +1,7 @@
 import io
 import json
 import shutil
+from datetime import date
 
 import pandas
 import polars
@@ -119,3 +120,20 @@ def test_show_finds_a_call_in_the_tables_alone(tmp_path):
     assert '"other"' in logs.run("show", "7").stdout
     with pytest.raises(DataError, match="no call has this id"):
         logs.run("show", "8")
+
+
+def test_a_model_without_a_table_keeps_no_reader_from_the_others(tmp_path, caplog):
+    logs = Logs(tmp_path).commit([event({}, id="a")])
+    logs.run("table sync")
+    logs.commit([event({}, model="new")])
+    db = inferlog.connect(tmp_path, sync=False, since=date(2026, 1, 31))
+    assert db.sql("SELECT id FROM m").fetchall() == [("a",)] and "'new' has no table yet" in caplog.text
+    assert "Left out: 'new'" in logs.run("show", "a", "--no-sync").stderr
+    with pytest.raises(SetupError, match="must be before"):
+        inferlog.connect(tmp_path, since="2026-02-01", until="2026-01-01")
+
+
+def test_no_model_is_taken_for_the_result_or_for_another(tmp_path):
+    logs = Logs(tmp_path).commit([event({}, model=name, id=name) for name in ("_result", "é", "É")])
+    result = logs.run("query", 'SELECT id FROM _result UNION ALL SELECT id FROM "É"', "--format", "csv")
+    assert sorted(result.stdout.split()) == ["_result", "id", "É"]
