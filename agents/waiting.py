@@ -4,7 +4,8 @@ import itertools
 import time
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+
+import msgspec
 
 from inferlog.agents.record import KafkaRecord
 from inferlog.schemas.files.dead_letter import is_replayed
@@ -16,8 +17,7 @@ _OVER = -1  # as the start of a wait that is over, though the half is not writte
 _Identity = tuple[int, bytes, str | None]
 
 
-@dataclass(slots=True)
-class Held:
+class Held(msgspec.Struct, gc=False):
     record: KafkaRecord
     half: Half
     since_ms: int = 0
@@ -48,11 +48,12 @@ class Waiting:
 
     def pair(self, new: Held) -> Held | None:
         """Its other half; or itself, if it repeats one that waits; or None, and then it waits."""
-        own = self._by_key.get(new.half.key)
+        own, timestamp = self._by_key.get(new.half.key), new.record.timestamp
         while own:
             first = next(iter(own.values()))
             # Callers reuse keys, so one that is overdue must not take a later call's half.
-            if first.since_ms + self._timeout_ms <= max(self._clock_ms, _past(new.record.timestamp)):
+            due = first.since_ms + self._timeout_ms
+            if due <= self._clock_ms or (due <= timestamp and due <= _past(timestamp)):
                 self._end(first)
             elif first.half.is_response != new.half.is_response:
                 self._remove(first)
@@ -62,19 +63,21 @@ class Waiting:
                 return new
             else:
                 break
-        record, now_ms = new.record, time.time_ns() // 1_000_000
-        if record.timestamp > now_ms or is_replayed(record.headers):
+        now_ms = time.time_ns() // 1_000_000
+        if timestamp > now_ms or is_replayed(new.record.headers):
             new.since_ms = now_ms
         else:
-            new.since_ms = self._clock_ms = max(self._clock_ms, record.timestamp)
+            new.since_ms = self._clock_ms = max(self._clock_ms, timestamp)
         self.hold(new)
         return None
 
     def hold(self, held: Held) -> None:
         record = held.record
-        headers = sum([200 + len(name) + 3 * len(value or b"") for name, value in record.headers])
-        held.size = _OBJECT_BYTES + len(held.half.body) + len(record.key or b"") + headers
-        self.memory += held.size
+        size = _OBJECT_BYTES + len(held.half.body) + len(record.key or b"")
+        for name, value in record.headers:
+            size += 200 + len(name) + 3 * len(value or b"")
+        held.size = size
+        self.memory += size
         if held.since_ms == _OVER:
             return self._ending.append(held)
         self._by_offset[record.offset] = held

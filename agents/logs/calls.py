@@ -92,7 +92,7 @@ def _body(captured: Captured | Digest | None, side: Side, failed: bool, cut_off:
 def _said(exchange: Exchange, keys: tuple[str, ...], *kinds: type) -> Any:
     for body in (exchange.request, exchange.outputs):
         for key in keys:
-            if type(value := scalar(body.members.get(key))) in kinds and value != "":
+            if key in body.members and type(value := scalar(body.members[key])) in kinds and value != "":
                 return value
     return None
 

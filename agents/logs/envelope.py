@@ -35,15 +35,8 @@ def _second_text(second: int) -> str:
 def envelope_lines(
     event: Event, exchange: Exchange, call_id: str, time_ms: int, rate: float, rows_from: str | None
 ) -> Lines:
-    request, outputs = exchange.request, exchange.outputs
-    line = _line(event, exchange.context, call_id, time_ms, rate, request.members, None)
-    if (  # as `spread` would find
-        event.batch_size is None
-        and not (rows_from or exchange.is_captured or request.is_list or outputs.is_list)
-        and REQUEST_MARKS.isdisjoint(request.members)
-        and RESPONSE_MARKS.isdisjoint(outputs.members)
-        and (row := single_outputs(outputs.members)) is not None
-    ):
+    line = _line(event, exchange.context, call_id, time_ms, rate, exchange.request.members, None)
+    if (row := _only_outputs(event, exchange, rows_from)) is not None:
         line.outputs = row
         return Lines(_text(line))
     line.request = None
@@ -55,6 +48,20 @@ def envelope_lines(
         return Lines(_text(line))
     check_size(asked.count, len(encode(line)) + asked.repeated_bytes() + answered.repeated_bytes())
     return Lines(_batch_text(line, asked, answered), asked.count)
+
+
+def _only_outputs(event: Event, exchange: Exchange, rows_from: str | None) -> Members | None:
+    """Those of a single call with no form to look into, as `spread` would find them. None for any other."""
+    request, outputs = exchange.request, exchange.outputs
+    if (
+        event.batch_size is None
+        and exchange.first_token_us is None
+        and not (rows_from or request.is_list or outputs.is_list)
+        and REQUEST_MARKS.isdisjoint(request.members)
+        and RESPONSE_MARKS.isdisjoint(outputs.members)
+    ):
+        return outputs.members if exchange.is_captured else single_outputs(outputs.members)
+    return None
 
 
 def _batch_text(line: Envelope, asked: Rows, answered: Rows) -> bytes:

@@ -5,8 +5,8 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from time import monotonic
-from typing import NamedTuple
 
+import msgspec
 from msgspec import Raw
 
 from inferlog.agents.contract import SLICE_BYTES, KafkaRecord, Route, Run, Sink, explain, slice_deadline
@@ -30,7 +30,7 @@ _HOURS_OF_SECONDS = range(1_500_000_000 // _HOUR_MS, 4_000_000_000 // _HOUR_MS)
 log = logging.getLogger(__name__)
 
 
-class Shaped(NamedTuple):
+class Shaped(msgspec.Struct, gc=False):
     """A captured call's lines. It has none if it was sampled out."""
 
     model: str
@@ -40,7 +40,8 @@ class Shaped(NamedTuple):
     roles: Sequence[str] = ()
 
     def add_to(self, run: Run) -> None:
-        _note(run, self.roles, self.time_ms)
+        if self.roles:
+            _note(run, self.roles, self.time_ms)
         run.parts.append(self.text)
         run.times.append(self.time_ms)
         run.extra_rows += self.rows - 1
@@ -145,7 +146,7 @@ class EventShaper:
             rate = shaper.sampler.rate(event, exchange, failed, record, sink)
         if not rate:
             return Shaped(event.model, call.time_ms, b"", 0)
-        lines, matches = shaper.lines(event, exchange, call.time_ms, rate, record, sink)
+        lines, matches = shaper.call_lines(event, exchange, call.time_ms, rate, record, sink)
         if shaper.redactor:
             sink.redacted(event.model, self.models.matched(event.model, 1, matches))
         if non_finite := exchange.request.non_finite + exchange.outputs.non_finite:

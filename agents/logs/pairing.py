@@ -1,7 +1,7 @@
 """Puts the two halves of a captured call together. Plain events pass straight on to the shaper."""
 
 import itertools
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from operator import attrgetter
 from time import monotonic
@@ -33,8 +33,8 @@ class Pairing:
         if not sink.waiting and not any(map(_headers, records)):
             return self._shaper.process(records, sink)
         calls, done = _Calls(self._shaper, sink), 0
-        for are_halves, group in itertools.groupby(records, lambda record: is_half(record.headers)):
-            some = list(group)
+        for are_halves, group in itertools.groupby(map(is_half, map(_headers, records))):
+            some = records[done : done + len(list(group))]
             taken = calls.take(some) if are_halves else self._shaper.process(some, sink)
             done += taken
             if taken < len(some) or calls.full:
@@ -53,7 +53,7 @@ class _Calls:
     def __init__(self, shaper: EventShaper, sink: HoldingSink) -> None:
         self._shaper, self._sink = shaper, sink
         self._runs: dict[tuple[str, int], Run] = {}
-        self._counts: Counter[tuple[str, str]] = Counter()
+        self._counts: dict[tuple[str, str], int] = defaultdict(int)
         self._read = self._output = 0
         self._deadline = slice_deadline()
 
@@ -84,9 +84,13 @@ class _Calls:
     def end(self, *halves: Held) -> None:
         """In the order of their offsets."""
         first, sink = halves[0], self._sink
-        sides = {held.half.is_response: held.half for held in halves}
-        request = sides.get(False)
-        call = call_of(request, sides.get(True))
+        request = response = None
+        for held in halves:
+            if held.half.is_response:
+                response = held.half
+            else:
+                request = held.half
+        call = call_of(request, response)
         model = call.model or ""
         if request and request.is_probe:
             self._counts[model, "sampled_out"] += len(halves)

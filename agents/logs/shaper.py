@@ -33,9 +33,7 @@ class Shaper:
     def lines(
         self, event: Event, exchange: Exchange, time_ms: int, rate: float, record: KafkaRecord, sink: Sink
     ) -> tuple[Lines, list[str]]:
-        """The lines, and a rule's label for each match. The bodies count their values that became null."""
-        if exchange.is_captured:
-            return self._call_lines(event, exchange, time_ms, rate, record, sink)
+        """An event's lines, and a rule's label for each match. Its bodies count values that became null."""
         size = batch_size(event, exchange.request.members) if self._by_row and exchange.is_batch else None
         matches = self.redactor.redact(exchange) if self.redactor else []
         if self.in_envelope:
@@ -56,9 +54,10 @@ class Shaper:
         line = join_line(on_one_line(encode(request.text or request.members)), ours)
         return Lines(line, 1, [roles] if roles else ()), matches
 
-    def _call_lines(
+    def call_lines(
         self, event: Event, exchange: Exchange, time_ms: int, rate: float, record: KafkaRecord, sink: Sink
     ) -> tuple[Lines, list[str]]:
+        """As `lines`, for a captured call."""
         matches = []
         if self.redactor:
             copied = copied_fields(event, exchange)

@@ -8,7 +8,7 @@ from inferlog.schemas.bodies import openai
 from inferlog.schemas.bodies.body import OBJECT, Body, Members, Rows, decode_members, opener, without
 from inferlog.schemas.bodies.frames import SPLIT, column_names, frame_rows
 from inferlog.schemas.bodies.instances import keyed_rows, rows_at
-from inferlog.schemas.bodies.open_inference import beside_tensors, is_tensor_list, tensor_rows
+from inferlog.schemas.bodies.open_inference import beside_tensors, is_tensor_list, tensor_rows, usual_row
 
 _REQUEST_KEYS = ("dataframe_records", "instances", "inputs")
 _RESPONSE_KEYS = ("predictions", "outputs")
@@ -55,5 +55,7 @@ def _rows(body: Body, rows_from: str | None, keys: tuple[str, ...]) -> list[Rows
     if SPLIT in members and opener(members[SPLIT]) == OBJECT:
         return frame_rows(decode_members(members[SPLIT]), without(members, SPLIT), is_split=True)
     for key in members if body.is_list else filter(members.__contains__, keys):
+        if found := usual_row(members, key):
+            return found
         return tensor_rows(members, key) if is_tensor_list(members[key]) else keyed_rows(members, key)
     return frame_rows(members, {})

@@ -16,7 +16,7 @@ from inferlog.schemas.bodies.body import (
     opener,
     without,
 )
-from inferlog.schemas.bodies.shapes import Allowance, innermost_lists, nested
+from inferlog.schemas.bodies.shapes import WORTH_CUTTING, Allowance, innermost_lists, nested
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.json_text import PastLimit
 from inferlog.schemas.tensor import Shape
@@ -26,6 +26,9 @@ DESCRIPTION = ("name", "shape", "datatype")
 # Of the call, not of its rows. In a request, `outputs` names those that are wanted.
 _FRAMING = ("id", "model_name", "model_version", "outputs", "parameters")
 _CODEC_PARAMETERS = ("content_type", "binary_data_output", "binary_data_size", "headers")
+
+_WITHIN_LIMITS = 2**16  # bytes, which can't hold too many tensors or values
+_OF_ONE_VALUE = [1, 1], [1]
 
 
 class Tensor(msgspec.Struct, gc=False):
@@ -45,6 +48,7 @@ class _Described(msgspec.Struct, gc=False):
 
 _decode_described = msgspec.json.Decoder(list[_Described]).decode
 _decode_tensors = msgspec.json.Decoder(list[Tensor]).decode
+_decode_flat = msgspec.json.Decoder(list[str | int | float | bool | None]).decode
 
 
 def is_tensor_list(value: Raw) -> bool:
@@ -97,6 +101,31 @@ def beside_tensors(members: Members, key: str) -> dict[str, Any]:
         parameters = without(decode_members(given), *_CODEC_PARAMETERS)
         shared |= {"parameters": parameters} if parameters else {}
     return shared
+
+
+def usual_row(members: Members, key: str) -> list[Rows]:
+    """The fast path, for short, flat tensors of one row. Empty for any other member.
+
+    A property test holds it to `tensor_rows`.
+    """
+    if len(members[key]) > _WITHIN_LIMITS:
+        return []
+    row: dict[str, Any] = {}
+    try:
+        tensors = _decode_tensors(members[key])
+        for tensor in tensors:
+            values, shape = _decode_flat(tensor.data), tensor.shape
+            if len(values) == 1 and shape in _OF_ONE_VALUE:
+                row[tensor.name] = values
+            elif shape == [1, len(values)] and len(tensor.data) < WORTH_CUTTING:
+                row[tensor.name] = [values]
+            else:
+                return []
+    except msgspec.ValidationError:
+        return []
+    if not tensors or len(row) < len(tensors):
+        return []
+    return [Rows(1, beside_tensors(members, key), row, are_tensors=True)]
 
 
 def tensor_rows(members: Members, key: str) -> list[Rows]:

@@ -76,7 +76,7 @@ _decode_usage = msgspec.json.Decoder(_Usage | None).decode
 
 
 def is_answer(members: Members) -> bool:
-    kind = scalar(members.get("object"))
+    kind = scalar(members["object"]) if "object" in members else None
     if "choices" in members:
         return "usage" in members or "model" in members or (type(kind) is str and "completion" in kind)
     return (kind == "list" and "data" in members) or (kind == "response" and "output" in members)

@@ -22,7 +22,7 @@ class _Keys(msgspec.Struct, gc=False):
     base64: Raw = Raw()
 
 
-_WORTH_CUTTING = 1024
+WORTH_CUTTING = 1024
 _find_keys = msgspec.json.Decoder(_Keys).decode
 _decode_packed = msgspec.json.Decoder(Packed).decode
 
@@ -87,7 +87,7 @@ def nested(values: list[Any], shape: Sequence[int]) -> Any:
 
 def innermost_lists(flat: Raw, shape: Sequence[int]) -> list[Raw]:
     """Cuts a long flat list of numbers at its commas, so that none is parsed. Empty for any other data."""
-    if len(flat) < _WORTH_CUTTING or len(shape) < 2 or shape[-1] < 2:
+    if len(flat) < WORTH_CUTTING or len(shape) < 2 or shape[-1] < 2:
         return []
     text = bytes(flat).translate(None, b" \t\r\n")
     if text[0] != ord("[") or text.find(b"[", 1) > 0 or b'"' in text or b"{" in text:

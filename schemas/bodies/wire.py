@@ -16,7 +16,8 @@ from inferlog.schemas.bodies.event_stream import read_stream
 from inferlog.schemas.bodies.grpc_tensors import read_grpc
 from inferlog.schemas.bodies.inflate import inflated
 from inferlog.schemas.bodies.text import is_text, quoted
-from inferlog.schemas.json_text import PastLimit, first_bad_byte, on_one_line, sound_json
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.json_text import PastLimit, check_text, first_bad_byte, on_one_line, sound_json
 from inferlog.schemas.limits import MAX_PARTS, MAX_TENSORS
 from inferlog.schemas.messages.call import Captured, Digest
 
@@ -38,6 +39,8 @@ def read_body(captured: Captured | Digest, side: Side, cut_off: bool = False) ->
     """Raises DataError for damaged compression or tensors, and past the limits on values."""
     if isinstance(captured, Digest):
         return Body({side.nameless: raw(captured)})
+    if not captured.content_encoding and (usual := usual_body(captured.data)):
+        return usual
     try:
         data = inflated(captured.data, captured.content_encoding, cut_off)
     except PastLimit:
@@ -59,6 +62,20 @@ def read_body(captured: Captured | Digest, side: Side, cut_off: bool = False) ->
     if _SCALAR.match(data) and not (content_type.startswith("text/") and b'"' in data):
         body = _json(data, side)
     return body or read_text(data, side, content_type)
+
+
+def usual_body(data: bytes) -> Body | None:
+    """The fast path, for a short and sound JSON object on one line. A property test holds it to the rest."""
+    if len(data) > MAX_PARTS or data[:1] != b"{":
+        return None
+    text = data.rstrip(b" \t\r\n")
+    if 10 in text or 13 in text or text.find(binary_tensors.MARK) >= 0:
+        return None
+    try:
+        check_text(text)
+        return Body(decode_members(text), Raw(text))
+    except (DataError, msgspec.DecodeError):
+        return None
 
 
 def read_text(text: bytes, side: Side, content_type: str = "") -> Body:

@@ -21,7 +21,7 @@ class Digest(msgspec.Struct, frozen=True, gc=False):
     sha256: str
 
 
-class Call(msgspec.Struct, kw_only=True):
+class Call(msgspec.Struct, kw_only=True, gc=False):
     time_ms: int
     # None where that half never came.
     request: Captured | Digest | None = None
@@ -47,7 +47,7 @@ def call_of(request: Half | None, response: Half | None) -> Call:
     first = request or response
     assert first
     call = Call(
-        time_ms=first.time_ms,
+        time_ms=first.time_us // 1000,
         request=_content(request) if request else None,
         model=first.model,
         id=first.id,

@@ -224,7 +224,7 @@ def test_both_short_ways_write_what_the_search_for_rows_does(seed, monkeypatch):
     assert sum(map(bool, taken)) > 100
     monkeypatch.setattr(events, "usual_line", lambda *_: b"")
     results.append(run(values, layout="envelope"))
-    monkeypatch.setattr(envelope, "single_outputs", lambda _: None)
+    monkeypatch.setattr(envelope, "_only_outputs", lambda *_: None)
     results.append(run(values, layout="envelope"))
     fast, short, plain = ((one.lines, one.rejects, one.counts) for one in results)
     assert fast == short == plain

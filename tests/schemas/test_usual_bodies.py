@@ -1,0 +1,71 @@
+"""The fast paths of the bodies' readers give what the plain versions give, or leave the body to them."""
+
+import json
+from random import Random
+
+import pytest
+
+from inferlog.schemas.bodies import wire
+from inferlog.schemas.bodies.body import decode_members, encode
+from inferlog.schemas.bodies.open_inference import is_tensor_list, tensor_rows, usual_row
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.messages.call import Captured
+
+VALUES = [0, -1, 2**70, 0.5, -0.0, 1e22, 1e-7, True, None, "", "é", "a,b", "[1]"]
+DAMAGE = [
+    *(bytes([byte]) for byte in b'\n\r\t \0\1\x0b\x0c\xff",]}'),
+    b"NaN",
+    b"e999",
+    b"0",
+    b"\\ud83d",
+    b"{}",
+]
+DAMAGE += [b'"binary_data_size":1,', b'"deep":%b%b,' % (b"[" * 130, b"]" * 130)]
+
+
+def damaged(rng, text):
+    at = rng.choice([0, 1, len(text), rng.randrange(len(text) + 1), rng.randrange(len(text) + 1)])
+    return text[:at] + rng.choice(DAMAGE) + text[at:] if rng.random() < 0.6 else text
+
+
+def result(read, *arguments):
+    try:
+        return read(*arguments)
+    except DataError as error:
+        return str(error)
+
+
+def test_a_json_object(monkeypatch):
+    rng, taken, usual_body = Random(0), 0, wire.usual_body
+    monkeypatch.setattr(wire, "usual_body", lambda _: None)
+    for _ in range(5000):
+        members = {key: rng.choice(VALUES) for key in rng.sample(["a", "é", "data:", "b=1&c"], 2)}
+        data = damaged(rng, json.dumps(members, ensure_ascii=rng.random() < 0.5).encode())
+        if fast := usual_body(data):
+            captured = Captured(data, rng.choice([None, "text/csv", "application/x-www-form-urlencoded"]))
+            assert fast == result(wire.read_body, captured, wire.REQUEST, rng.random() < 0.5), data
+            taken += 1
+    assert 2000 < taken < 4000
+
+
+def random_tensor(rng):
+    shape, size = rng.choice(
+        [([1], 1), ([1, 1], 1), ([1, 3], 3), ([1, 0], 0), ([1, 300], 300), ([], 1), ([2], 2)]
+    )
+    pool = rng.choice([VALUES, VALUES[:7], [*VALUES, [1], {}]])
+    data = rng.choices(pool, k=size + (rng.random() < 0.05))
+    return {"name": rng.choice("abcde"), "shape": shape, "datatype": "FP32", "data": data}
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_tensors_of_one_row(seed):
+    rng, taken = Random(seed), 0
+    for _ in range(1500):
+        tensors = [random_tensor(rng) for _ in range(rng.choice([0, 1, 1, 1, 2, 3]))]
+        text = json.dumps({"inputs": tensors, "a": 1, "id": 2}).encode()
+        members = decode_members(text.replace(b"e+22", rng.choice([b"e+22", b"e999"])))
+        if fast := usual_row(members, "inputs"):
+            assert is_tensor_list(members["inputs"])
+            assert encode(fast) == encode(tensor_rows(members, "inputs")), text
+            taken += 1
+    assert 300 < taken < 1000
