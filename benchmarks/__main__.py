@@ -1,59 +1,90 @@
 """`python -m benchmarks`: inferlog beside its peers, on a Kafka of its own."""
 
-from pathlib import Path
+import math
+import time
+from datetime import date
 from typing import Annotated
 
 import typer
 
-from benchmarks.lineup import CONTENDERS, PLAN
-from benchmarks.results import RESULTS, Results, saving
-from benchmarks.series import Bench
-from benchmarks.tables import figures_table, targets_table
-from benchmarks.targets import FLOOR, TARGETS
+from benchmarks.lineup import CONTENDERS, PLAN, Contender, at_commit
+from benchmarks.report import PAGE, table, write_report
+from benchmarks.results import RESULTS, Results, Series, load_results, this_machine
+from benchmarks.series import Bench, Entry, take_turns
+from benchmarks.targets import TARGETS, Target
 from benchmarks.usage import Failed
 from benchmarks.workloads import WORKLOADS
 from benchmarks.workspace import workspace
 from inferlog.pipeline.observe.progress import console
 
+_CLOSING_SECONDS = 30  # for the last check, the report, and deleting the topics
+
+
+def entries_for(
+    workloads: list[str], contenders: list[str], earlier: Contender | None, scale: float
+) -> list[Entry]:
+    """Those that are named, or all, and inferlog's runs that they are compared with."""
+    wanted = {
+        f"{name}/{one}" for name in workloads or PLAN for one in ("inferlog", *(contenders or PLAN[name]))
+    }
+    wanted |= {one.other for one in TARGETS if one.subject in wanted and one.other.endswith("/inferlog")}
+    entries = []
+    for name, sizes in PLAN.items():
+        if earlier and name in (workloads or ["single"]):
+            entries.append(Entry(WORKLOADS[name], earlier, math.ceil(sizes["inferlog"] * 1000 * scale)))
+        for one, thousands in sizes.items():
+            if f"{name}/{one}" in wanted:
+                entries.append(Entry(WORKLOADS[name], CONTENDERS[one], math.ceil(thousands * 1000 * scale)))
+    if idle := {*contenders} - {entry.contender.name for entry in entries}:
+        raise Failed(f"{', '.join(sorted(idle))} runs on none of these workloads")
+    return entries
+
 
 def main(
     workload: Annotated[list[str] | None, typer.Option(help=f"Repeatable: {', '.join(WORKLOADS)}.")] = None,
     contender: Annotated[list[str] | None, typer.Option(help=f"Repeatable: {', '.join(CONTENDERS)}.")] = None,
-    runs: Annotated[int, typer.Option(min=1, help="Runs per contender.")] = 3,
-    scale: Annotated[float, typer.Option(min=0.001, help="Multiplies the length of every run.")] = 1,
-    quick: Annotated[
-        bool, typer.Option("--quick", help="Only single calls against plain Faust; fails below 10 times.")
-    ] = False,
-    results: Annotated[
-        Path | None, typer.Option(help="The file to add to; benchmarks/results.json for runs of full size.")
+    against: Annotated[
+        str | None, typer.Option(help="A commit to run too, on single calls or the named workloads.")
     ] = None,
+    runs: Annotated[int, typer.Option(min=1, help="Turns, at most.")] = 5,
+    minutes: Annotated[float, typer.Option(min=1, help="End within this time.")] = 60,
+    scale: Annotated[float, typer.Option(min=0.001, help="Multiplies the length of every run.")] = 1,
+    save: Annotated[
+        bool,
+        typer.Option("--save", help="Write results.json, and the table and chart of docs/performance.md."),
+    ] = False,
 ) -> None:
-    """Measure inferlog and its peers in turns, and check what each wrote."""
-    if quick:
-        workload, contender = [FLOOR.workload], [FLOOR.other]
-    unknown = {*(workload or ())} - WORKLOADS.keys() | {*(contender or ())} - CONTENDERS.keys()
-    if unknown:
+    """Measure inferlog and its peers in turns, and check what each wrote. Exits with 1 if one has failed."""
+    deadline = time.monotonic() + minutes * 60 - _CLOSING_SECONDS
+    if unknown := {*(workload or ())} - WORKLOADS.keys() | {*(contender or ())} - CONTENDERS.keys():
         raise typer.BadParameter(f"no such workload or contender: {', '.join(sorted(unknown))}")
-    chosen = {"inferlog", *(contender or CONTENDERS)}
-    plan = {name: [CONTENDERS[one] for one in PLAN[name] if one in chosen] for name in workload or PLAN}
-    if results is None and scale >= 1 and runs >= 3 and not quick:
-        results = RESULTS
-    measured, failed = Results(""), False
-    with workspace(any(one.on_s3 for contenders in plan.values() for one in contenders)) as place:
-        bench = Bench(*place, runs, scale)
-        for name, contenders in plan.items():
-            try:
-                measured.add(series := bench.series(WORKLOADS[name], contenders))
-            except Failed as error:  # the other workloads still count
-                console.print(str(error), markup=False)
-                failed = True
-                continue
-            if results:
-                with saving(results) as saved:
-                    saved.add(series)
-    print(figures_table(measured), targets_table(measured, [FLOOR] if quick else TARGETS), sep="\n\n")
-    floor = FLOOR.outcome(measured)
-    raise typer.Exit(failed or (quick and not (floor and floor.met)))
+    try:
+        entries = entries_for(workload or [], contender or [], at_commit(against) if against else None, scale)
+    except Failed as error:
+        raise typer.BadParameter(str(error)) from None
+    series = Series(date.today().isoformat())
+    saved = Results(this_machine(), [series])
+    if save and (workload or contender) and (old := load_results(RESULTS)).machine == saved.machine:
+        saved.series[:0] = old.series
+    try:
+        with workspace(any(entry.contender.on_s3 for entry in entries)) as place:
+            for _ in take_turns(entries, series, Bench(place, scale).measure, runs, deadline):
+                if save:
+                    saved.save(RESULTS)
+    finally:
+        if save and series.cases:
+            write_report(saved, PAGE)
+        print(_measured(series))
+    if missing := [entry.name for entry in entries if entry.name not in series.cases]:
+        console.print(f"Failed, or had no time: {', '.join(missing)}")
+        raise typer.Exit(1)
+
+
+def _measured(series: Series) -> str:
+    results = Results("", [series])
+    earlier = [name for name in series.cases if name.endswith("/earlier") and name != "single/earlier"]
+    targets = [*TARGETS, *(Target(name.replace("/earlier", "/inferlog"), name) for name in earlier)]
+    return table(results, [target for target in targets if target.outcome(results)])
 
 
 if __name__ == "__main__":

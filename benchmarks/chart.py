@@ -5,7 +5,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from benchmarks.lineup import CONTENDERS
+from benchmarks.lineup import CONTENDERS, PLAN
 from benchmarks.results import Results
 from benchmarks.workloads import WORKLOADS
 
@@ -14,6 +14,8 @@ _OURS, _PEER, _CEILING = "#1f6fb2", "#8a949e", "#d5d9dd"
 
 def draw_chart(results: Results, path: Path) -> None:
     panels = {name: rates for name in WORKLOADS if (rates := _rates(results, name))}
+    if not panels:
+        return
     heights = [len(rates) for rates in panels.values()]
     figure = Figure((8, 0.7 + 0.24 * sum(heights) + 0.36 * len(panels)), layout="constrained")
     grid = figure.subplots(len(panels), squeeze=False, height_ratios=heights)
@@ -32,12 +34,12 @@ def draw_chart(results: Results, path: Path) -> None:
 
 
 def _rates(results: Results, workload: str) -> dict[str, float]:
-    """From the slowest to the fastest, without inferlog's variants or the runs beside them."""
-    rates = {
-        name: case.rate
-        for series in results.series
-        if series.workload == workload and any(CONTENDERS[one].module for one in series.cases)
-        for name, case in series.cases.items()
-        if name == "inferlog" or CONTENDERS[name].module
-    }
+    """From the slowest to the fastest: the peers, and inferlog as it ran beside the first of them."""
+    rates: dict[str, float] = {}
+    for name in PLAN[workload]:
+        if CONTENDERS[name].module and (
+            cases := results.latest(f"{workload}/inferlog", f"{workload}/{name}")
+        ):
+            rates.setdefault("inferlog", cases[0].median())
+            rates[name] = cases[1].median()
     return dict(sorted(rates.items(), key=lambda item: item[1]))

@@ -1,36 +1,43 @@
-"""The contenders, and which of them runs on which workload."""
+"""The contenders, and how many records each of them gets of which workload."""
 
 import json
+import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from benchmarks.contenders.job import Job
 from benchmarks.contenders.rules import HMAC_KEY
-from benchmarks.peers import Peer, peer_python, spark_kafka_jars
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.peers import Peer, cached, connect_jars, iceberg_jars, peer_python, spark_kafka_jars
+from benchmarks.usage import ROOT, Failed
+from benchmarks.workloads import Workload
+
+# "lines" stands for shards too. "events" and "parquet" hold the messages as they came.
+Writes = Literal["lines", "events", "parquet"]
 
 
 @dataclass(frozen=True)
 class Contender:
     name: str
     title: str
-    first_guess: int  # records of 500 bytes per CPU second; it only sizes the first trial run
     module: str | None = None  # in contenders/; inferlog has none
     peer: Peer | None = None
-    cpu_seconds: float = 4  # what a run aims at
-    writes: bool = True
+    arguments: Callable[[], list[object]] = list  # after the job
+    writes: Writes | None = "lines"
     partition_factor: int = 1
     workers: int = 1
     on_s3: bool = False
+    source: Path = ROOT  # of inferlog
     settings: tuple[str, ...] = ()  # more lines for inferlog.toml
 
     def commands(self, job: Job, workload: Workload, folder: Path, endpoint: str | None) -> list[list[str]]:
         if self.module is None:
             return [self._worker_command(job, workload, folder, endpoint)] * self.workers
         python = str(peer_python(self.peer)) if self.peer else sys.executable
-        jars = map(str, spark_kafka_jars()) if self.peer == "spark" else ()
-        return [[python, "-m", f"benchmarks.contenders.{self.module}", json.dumps(job), *jars]]
+        module = f"benchmarks.contenders.{self.module}"
+        return [[python, "-m", module, json.dumps(job), *map(str, self.arguments())]]
 
     def _worker_command(self, job: Job, workload: Workload, folder: Path, endpoint: str | None) -> list[str]:
         """The worker with its defaults. The settings only say where things are, and what work to do."""
@@ -45,24 +52,84 @@ class Contender:
         config.write_text("\n".join(settings))
         flags = ["--broker", job.broker, "--store", job.store, "--config", str(config)]
         flags += ["--agent", workload.agent, "--drain"]
-        return [sys.executable, "-m", "benchmarks.contenders.worker", "worker", *flags]
+        python = ["env", f"PYTHONPATH={self.source}", sys.executable]
+        return [*python, "-m", "benchmarks.contenders.worker", "worker", *flags]
 
 
-INFERLOG = Contender("inferlog", "inferlog", 120_000, cpu_seconds=6)
+def at_commit(commit: str) -> Contender:
+    """inferlog as it was then, with the libraries of today."""
+    git = ["git", "-C", str(ROOT)]
+    found = subprocess.run(
+        [*git, "rev-parse", "--verify", "--short", f"{commit}^{{commit}}"], capture_output=True, text=True
+    )
+    if found.returncode:
+        raise Failed(f"no such commit: {commit}")
+    name = found.stdout.strip()
+
+    def build(folder: Path) -> None:
+        folder.mkdir()
+        archive = subprocess.run([*git, "archive", name], stdout=subprocess.PIPE, check=True).stdout
+        subprocess.run(["tar", "-x", "-C", str(folder)], input=archive, check=True)
+        subprocess.run([sys.executable, "-m", "compileall", "-q", str(folder)], check=True)
+
+    return replace(
+        CONTENDERS["earlier"], title=f"inferlog at {name}", source=cached(f"inferlog-{name}", build)
+    )
+
+
+def _connect(sink: str) -> list[object]:
+    return [sink, connect_jars()[0].parent, *([iceberg_jars()[0].parent] if sink == "iceberg" else [])]
+
+
+INFERLOG = Contender("inferlog", "inferlog")
 _ALL = (
     INFERLOG,
-    Contender("faust", "plain Faust agent", 10_000, "faust_agent"),
-    Contender("quix", "Quix Streams", 25_000, "quix_app", "quix"),
-    Contender("spark", "Spark", 60_000, "spark_query", "spark", cpu_seconds=12),
-    Contender("ceiling", "aiokafka doing nothing", 400_000, "ceiling", writes=False),
-    Contender("sdk", "SageMaker SDK consumer", 25_000, "sdk_consumer", "sagemaker"),
+    replace(INFERLOG, name="earlier", title="an earlier commit"),
     replace(INFERLOG, name="s3", title="inferlog, to S3", on_s3=True),
     replace(INFERLOG, name="partitions", title="inferlog, 40 partitions", partition_factor=10),
-    replace(INFERLOG, name="workers", title="inferlog, two workers", workers=2, cpu_seconds=12),
+    replace(INFERLOG, name="workers", title="inferlog, two workers", workers=2),
+    Contender("faust", "plain Faust agent", "faust_agent"),
+    Contender("quix", "Quix Streams", "quix_app", "quix"),
+    Contender("spark", "Spark", "spark_query", "spark", lambda: [*spark_kafka_jars()]),
+    Contender(
+        "iceberg", "Connect, Iceberg sink", "connect_worker", None, lambda: _connect("iceberg"), "parquet"
+    ),
+    Contender("file", "Connect, file sink", "connect_worker", None, lambda: _connect("file"), "events"),
+    Contender("ceiling", "aiokafka doing nothing", "ceiling", writes=None),
+    Contender("sdk", "SageMaker SDK consumer", "sdk_consumer", "sagemaker"),
 )
 CONTENDERS = {contender.name: contender for contender in _ALL}
 
-# Only where a target needs it: a whole run must stay short enough to be repeated.
-PLAN = {name: ["inferlog", "quix" if own.agent == "logs" else "sdk"] for name, own in WORKLOADS.items()}
-PLAN["single"] += ["faust", "ceiling", "spark", "s3", "partitions", "workers"]
-PLAN["sampled"] += ["ceiling"]
+# Thousands of records, for about 3 CPU seconds, in the order of a turn: what is compared runs close together.
+# On `single`, `models` and `wide` inferlog gets enough to fill its buffers, so that its memory and its files
+# are those of a long backlog.
+PLAN: dict[str, dict[str, float]] = {
+    "paired": {"quix": 35, "inferlog": 80},
+    "tensors": {"quix": 25, "inferlog": 40},
+    "redacted": {"quix": 45, "inferlog": 120},
+    "envelope": {"inferlog": 200},
+    "single": {
+        "inferlog": 1250,
+        "quix": 60,
+        "faust": 20,
+        "ceiling": 900,
+        "file": 900,
+        "iceberg": 400,
+        "spark": 400,
+        "s3": 400,
+        "partitions": 400,
+        "workers": 600,
+    },
+    "wide": {"inferlog": 585, "quix": 50},
+    "models": {"inferlog": 700, "quix": 50},
+    "batch-redacted": {"quix": 6, "inferlog": 15},
+    "batch-envelope": {"inferlog": 20},
+    "batch": {"inferlog": 40, "quix": 9},
+    "chat": {"inferlog": 12, "quix": 5},
+    "streamed": {"inferlog": 3, "quix": 2},
+    "sampled": {"inferlog": 450, "quix": 90, "ceiling": 700},
+    "packed784": {"inferlog": 100, "sdk": 9},
+    "list784": {"inferlog": 40, "sdk": 10},
+    "dense32": {"inferlog": 300, "sdk": 100},
+    "sparse": {"inferlog": 90, "sdk": 22},
+}

@@ -11,8 +11,10 @@ import numpy as np
 import orjson
 from fsspec import AbstractFileSystem
 from isal import igzip
+from pyarrow.parquet import ParquetFile
 
 from benchmarks.contenders.lines import Line, Pairs, shaper
+from benchmarks.lineup import Writes
 from benchmarks.topics import Pool
 from benchmarks.usage import Failed
 from inferlog.schemas.files.record_pb2 import Record
@@ -21,36 +23,47 @@ from inferlog.schemas.files.recordio import read_frames
 _SAMPLE = 500
 
 
-def check_output(files: AbstractFileSystem, folder: str, pool: Pool, expected: int) -> int:
+def check_output(
+    files: AbstractFileSystem, folder: str, pool: Pool, expected: int, writes: Writes = "lines"
+) -> int:
     """The bytes in the data files."""
-    logs = pool.workload.agent == "logs"
+    ending, reader = _FORMATS["shards" if pool.workload.work == "shards" else writes]
     sizes = {
         path: entry["size"]
         for path, entry in files.find(folder, detail=True).items()
-        if path.endswith(".gz" if logs else ".pbr") and "/_" not in path.removeprefix(folder)
+        if path.endswith(ending) and "/_" not in path.removeprefix(folder)
     }
     sample = -(-_SAMPLE // max(len(sizes), 1))
 
     def read(path: str) -> tuple[int, list[Hashable]]:
         with files.open(path) as file:
-            return (_read_lines if logs else _read_shard)(file, sample)
+            return reader(file, sample)
 
     with ThreadPoolExecutor(2) as threads:
         found = list(threads.map(read, sizes))
     if (count := sum(count for count, _ in found)) != expected:
         raise Failed(f"the files hold {count} records, not {expected}")
     for path, (_, records) in zip(sizes, found, strict=True):
-        if not _wanted(pool).issuperset(records):
+        if not _wanted(pool, writes).issuperset(records):
             raise Failed(f"{path} holds a record that matches no message")
     return int(sum(sizes.values()))
 
 
 def _read_lines(file: Any, sample: int) -> tuple[int, list[Hashable]]:
     with igzip.GzipFile(fileobj=file) as text:
-        first = [_line_value(orjson.loads(line)) for line in itertools.islice(text, sample)]
-        blocks = iter(lambda: text.read(2**19), b"")
-        rest = sum(int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n"))) for block in blocks)
+        return _read_text(text, sample)
+
+
+def _read_text(text: Any, sample: int) -> tuple[int, list[Hashable]]:
+    first = [_line_value(orjson.loads(line)) for line in itertools.islice(text, sample)]
+    blocks = iter(lambda: text.read(2**19), b"")
+    rest = sum(int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n"))) for block in blocks)
     return len(first) + rest, first
+
+
+def _read_parquet(file: Any, sample: int) -> tuple[int, list[Hashable]]:
+    table = ParquetFile(file)
+    return table.metadata.num_rows, list(map(_line_value, next(table.iter_batches(sample)).to_pylist()))
 
 
 def _read_shard(file: Any, sample: int) -> tuple[int, list[Hashable]]:
@@ -63,14 +76,24 @@ def _read_shard(file: Any, sample: int) -> tuple[int, list[Hashable]]:
     return len(first) + sum(1 for _ in frames), first
 
 
-@functools.lru_cache(maxsize=2)
-def _wanted(pool: Pool) -> set[Hashable]:
+_FORMATS = {
+    "lines": (".gz", _read_lines),
+    "shards": (".pbr", _read_shard),
+    "events": (".jsonl", _read_text),
+    "parquet": (".parquet", _read_parquet),
+}
+
+
+@functools.cache
+def _wanted(pool: Pool, writes: Writes) -> set[Hashable]:
     workload = pool.workload
     if workload.capture:
         pairs = Pairs(workload.work)
         made: Iterable[list[Line]] = (pairs.lines(body, key, headers) for key, body, headers in pool.records)
         return {_line_value(line) for lines in made for line in lines}
     messages = (orjson.loads(record.value) for record in pool.records)
+    if writes != "lines":
+        return set(map(_line_value, messages))
     if workload.work == "shards":
         return set(map(_example_value, messages))
     made = map(shaper(workload.work, workload.sample_pct), messages)
@@ -81,7 +104,7 @@ def _line_value(line: dict[str, Any]) -> Hashable:
     """Whatever the spelling of its numbers. Only the mly layout gives an order to all members."""
     if "sample_pct" in line:
         line["sample_pct"] = float(line["sample_pct"])
-    return orjson.dumps(line, option=orjson.OPT_SORT_KEYS if "row" in line else 0)
+    return orjson.dumps(line, option=orjson.OPT_SORT_KEYS if "request" in line else 0)
 
 
 def _example_value(example: dict[str, Any]) -> Hashable:

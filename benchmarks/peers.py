@@ -17,6 +17,7 @@ from platformdirs import user_cache_path
 from inferlog.pipeline.observe.progress import console
 
 Peer = Literal["sagemaker", "quix", "spark", "delta", "evidently"]
+CONNECT_VERSION, ICEBERG_VERSION = "4.3.1", "1.12.0"
 _REQUIREMENTS = Path(__file__).with_name("requirements")
 
 # For any process of a peer. The SageMaker SDK opens an AWS session when it is imported.
@@ -58,25 +59,46 @@ def spark_kafka_jars() -> list[Path]:
     """Spark's Kafka source, and those of its dependencies that pyspark doesn't bring."""
     version = pinned_version("spark", "pyspark")
     wanted = ("spark-sql-kafka-0-10_", "spark-token-provider-kafka-0-10_", "kafka-clients", "commons-pool2")
-    return _jars(f"org.apache.spark:spark-sql-kafka-0-10_2.13:{version}", wanted, f"spark-kafka-{version}")
+    return _jars([f"org.apache.spark:spark-sql-kafka-0-10_2.13:{version}"], wanted, f"spark-kafka-{version}")
 
 
 def delta_jars() -> list[Path]:
     """For the Spark of the environment `delta`, which is the newest that Delta supports."""
     spark, version = pinned_version("delta", "pyspark"), pinned_version("delta", "delta-spark")
     source = f"io.delta:delta-spark_{spark.rpartition('.')[0]}_2.13:{version}"
-    return _jars(source, ("delta-", "unitycatalog-"), f"delta-jars-{version}")
+    return _jars([source], ("delta-", "unitycatalog-"), f"delta-jars-{version}")
 
 
-def _jars(source: str, wanted: tuple[str, ...], name: str) -> list[Path]:
+def connect_jars() -> list[Path]:
+    """Kafka Connect, with the file sink that comes with it."""
+    sources = [f"org.apache.kafka:connect-{part}:{CONNECT_VERSION}" for part in ("runtime", "file", "json")]
+    return _jars([*sources, "org.slf4j:slf4j-simple:1.7.36"], ("",), f"connect-{CONNECT_VERSION}")
+
+
+def iceberg_jars() -> list[Path]:
+    """Iceberg's sink for Kafka Connect, and the Hadoop client through which it reaches a disk."""
+    parts = ("kafka-connect", "parquet", "orc")
+    sources = [f"org.apache.iceberg:iceberg-{part}:{ICEBERG_VERSION}" for part in parts]
+    sources.append("org.apache.hadoop:hadoop-client-runtime:3.4.3")
+    return _jars(sources, ("",), f"iceberg-{ICEBERG_VERSION}")
+
+
+def _jars(sources: list[str], wanted: tuple[str, ...], name: str) -> list[Path]:
     def build(folder: Path) -> None:
         folder.mkdir()
         maven = MavenContext(
             repo_cache=folder / "maven", local_repos=[], remote_repos={"central": MAVEN_CENTRAL_URL}
         )
-        direct, transitive = maven.resolver.resolve([maven.create_dependency(Coordinate.parse(source))])
+        direct, transitive = maven.resolver.resolve(
+            [maven.create_dependency(Coordinate.parse(source)) for source in sources]
+        )
         for found in (*direct, *transitive):
-            if found.artifact.artifactId.startswith(wanted) and not found.artifact.classifier:
+            needed = found in direct or found.scope in ("compile", "runtime")
+            if (
+                needed
+                and found.artifact.artifactId.startswith(wanted)
+                and found.artifact.classifier != "tests"
+            ):
                 shutil.copy(found.artifact.resolve(), folder)
 
     return sorted(cached(name, build).glob("*.jar"))

@@ -1,65 +1,87 @@
 """`python -m benchmarks.report`: writes the saved results into docs/performance.md and its chart."""
 
 import re
-import sys
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from statistics import median
 
-import typer
-
-from benchmarks import tables
 from benchmarks.chart import draw_chart
-from benchmarks.extras import EXTRAS
-from benchmarks.peers import pinned_version
+from benchmarks.lineup import CONTENDERS
+from benchmarks.peers import CONNECT_VERSION, ICEBERG_VERSION, pinned_version
 from benchmarks.results import RESULTS, Results, load_results
+from benchmarks.targets import TARGETS, Outcome, Target
+from benchmarks.usage import ROOT
+from benchmarks.workloads import WORKLOADS
 
-PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+PAGE = ROOT / "docs" / "performance.md"
+_HEADER = """\
+| workload | inferlog | bytes in, out | compared with | ratio | range (pairs) | target |
+| --- | ---: | ---: | --- | ---: | ---: | --- |"""
 
 
 def write_report(results: Results, page: Path) -> None:
-    """Only what stands between a pair of marks, such as <!-- sizing --> and <!-- /sizing -->, changes."""
-    chart = page.with_suffix(".svg")
-    parts = {
-        "hardware": _hardware(results),
-        "chart": f"![Records per CPU second, by workload and contender]({chart.name})"
-        if results.series
-        else "",
-        "targets": tables.targets_table(results),
-        "figures": tables.figures_table(results),
-        "profiles": tables.profile_table(results),
-        "sizing": tables.sizing_table(results),
-        "memory": tables.memory_table(results),
-        **{name: results.extras.get(name, tables.UNMEASURED) for name in EXTRAS},
-    }
-    text = page.read_text()
-    for name, part in parts.items():
-        found = re.search(f"<!-- {name} -->(.*)<!-- /{name} -->", text, re.DOTALL)
-        if found is None:
-            sys.exit(f"{page} lacks the marks <!-- {name} --> and <!-- /{name} -->")
-        text = f"{text[: found.start(1)]}\n\n{part}\n\n{text[found.end(1) :]}"
-    if results.series:
-        draw_chart(results, chart)
-    page.write_text(text)
+    """Only what stands between <!-- figures --> and <!-- /figures --> changes."""
+    before, _, after = re.split("<!-- /?figures -->", page.read_text())
+    figures = f"<!-- figures -->\n{_hardware(results)}\n\n{table(results, TARGETS)}\n<!-- /figures -->"
+    draw_chart(results, page.with_suffix(".svg"))
+    page.write_text(before + figures + after)
+
+
+def table(results: Results, targets: Sequence[Target]) -> str:
+    lines, above = [_HEADER], ["", "", ""]
+    for target in targets:
+        own = _own_cells(results, target)
+        shown = [
+            cell if own[0] != above[0] or cell != old else "" for cell, old in zip(own, above, strict=True)
+        ]
+        cells = [*shown, _other(results, target), *_ratio_cells(target, target.outcome(results))]
+        lines.append(f"| {' | '.join(cells)} |")
+        above = own
+    return "\n".join(lines)
+
+
+def _own_cells(results: Results, target: Target) -> list[str]:
+    workload, contender = target.subject.split("/")
+    title = WORKLOADS[workload].title + CONTENDERS[contender].title.removeprefix("inferlog")
+    if not (cases := results.latest(target.subject, target.other) or results.latest(target.subject)):
+        return [title, "", ""]
+    written = cases[0].median(lambda run: run.bytes_written / run.records)
+    return [title, _rounded(cases[0].median()), f"{_rounded(cases[0].message_bytes)}; {_rounded(written)}"]
+
+
+def _other(results: Results, target: Target) -> str:
+    workload, contender = target.other.split("/")
+    if contender == "inferlog":
+        return f"own rate on {WORKLOADS[workload].title}"
+    title = cases[0].title if (cases := results.latest(target.other)) else CONTENDERS[contender].title
+    return f"{title}, in peak RSS" if target.of_memory else title
+
+
+def _ratio_cells(target: Target, outcome: Outcome | None) -> list[str]:
+    bound = f"{'≤' if target.of_memory else '≥'} {target.bound:.2g}" if target.bound else ""
+    if outcome is None:
+        return ["not measured", "", bound]
+    pairs = outcome.pairs
+    verdict = {True: ", met", False: ", **missed**", None: ""}[outcome.met]
+    spread = f"{min(pairs):.2f} to {max(pairs):.2f} ({len(pairs)})" if len(pairs) > 1 else "one pair"
+    return [f"{median(pairs):.2f}", spread + ("" if outcome.sound else ", short or uneven"), bound + verdict]
+
+
+def _rounded(value: float) -> str:
+    return f"{float(f'{value:.3g}'):,.0f}"
 
 
 def _hardware(results: Results) -> str:
-    days = sorted({series.time[:10] for series in results.series})
+    days = " and ".join(sorted({series.day for series in results.series}))
     return (
-        f"Measured{' on ' if days else ''}{' and '.join(days)} with {results.machine}. "
+        f"Measured on {days} with {results.machine}. "
         f"Peers: faust-streaming {version('faust-streaming')}, aiokafka {version('aiokafka')}, "
         f"Quix Streams {pinned_version('quix', 'quixstreams')}, Spark {pinned_version('spark', 'pyspark')}, "
+        f"Kafka Connect {CONNECT_VERSION}, Iceberg {ICEBERG_VERSION}, "
         f"SageMaker SDK {pinned_version('sagemaker', 'sagemaker')}."
     )
 
 
-def main(
-    results: Annotated[Path, typer.Option(exists=True, dir_okay=False)] = RESULTS,
-    page: Annotated[Path, typer.Option(exists=True, dir_okay=False)] = PAGE,
-) -> None:
-    """Rewrite the page's tables, hardware line and chart."""
-    write_report(load_results(results), page)
-
-
 if __name__ == "__main__":
-    typer.run(main)
+    write_report(load_results(RESULTS), PAGE)

@@ -1,47 +1,75 @@
-"""The ratios that inferlog is meant to reach."""
+"""The ratios that are shown, and what inferlog is meant to reach in them."""
 
-from typing import Literal, NamedTuple
+from statistics import median
+from typing import NamedTuple
 
 from benchmarks.results import Results
-from benchmarks.workloads import WORKLOADS
 
 
 class Outcome(NamedTuple):
-    ours: float
-    theirs: float
-    met: bool
+    pairs: list[float]  # a ratio for each turn in which both ran
+    met: bool | None
     sound: bool
 
 
 class Target(NamedTuple):
-    workload: str
+    """Both cases are named "workload/contender"."""
+
+    subject: str
     other: str
-    bound: float
-    subject: str = "inferlog"
-    figure: Literal["rate", "peak_rss"] = "rate"
+    bound: float | None = None
+    of_memory: bool = False  # the bound is then an upper one, on peak RSS
 
     def outcome(self, results: Results) -> Outcome | None:
-        series = results.latest(self.workload, self.subject, self.other)
-        if series is None:
+        if not (cases := results.latest(self.subject, self.other)):
             return None
-        cases = series.cases[self.subject], series.cases[self.other]
-        ours, theirs = (getattr(case, self.figure) for case in cases)
-        met = ours / theirs >= self.bound if self.figure == "rate" else ours / theirs <= self.bound
-        return Outcome(ours, theirs, met, all(case.is_sound for case in cases))
+        ours, theirs = (
+            [run.peak_rss if self.of_memory else case.rate(run) for run in case.runs] for case in cases
+        )
+        pairs = [one / other for one, other in zip(ours, theirs, strict=False)]
+        met = None
+        if self.bound:
+            met = median(pairs) <= self.bound if self.of_memory else median(pairs) >= self.bound
+        return Outcome(pairs, met, all(case.is_sound for case in cases))
 
 
-# What `--quick` holds the worker to.
-FLOOR = Target("single", "faust", 10)
+def _against(workload: str, other: str, bound: float | None = None) -> Target:
+    """A contender on the same workload, or a whole name."""
+    return Target(f"{workload}/inferlog", other if "/" in other else f"{workload}/{other}", bound)
+
+
+_PLAIN = "single/inferlog"
 TARGETS = (
-    Target("single", "faust", 15),
-    Target("single", "ceiling", 0.4),
-    *(Target(name, "quix", 2) for name, workload in WORKLOADS.items() if workload.agent == "logs"),
-    Target("single", "spark", 1),
-    Target("single", "spark", 0.25, figure="peak_rss"),
-    Target("sampled", "ceiling", 0.6),
-    Target("packed784", "sdk", 8),
-    *(Target(name, "sdk", 2) for name in ("list784", "dense32", "sparse")),
-    Target("single", "inferlog", 0.8, "s3"),
-    Target("single", "inferlog", 0.9, "partitions"),
-    Target("single", "inferlog", 0.9, "workers"),
+    _against("single", "faust", 15),
+    _against("single", "ceiling", 0.4),
+    _against("single", "quix", 2),
+    _against("single", "iceberg", 1),
+    _against("single", "file", 1),
+    _against("single", "spark", 1),
+    Target(_PLAIN, "single/spark", 0.25, of_memory=True),
+    _against("single", "earlier", 0.9),
+    Target("single/s3", _PLAIN, 0.8),
+    Target("single/partitions", _PLAIN, 0.9),
+    Target("single/workers", _PLAIN, 0.9),
+    _against("envelope", _PLAIN, 0.7),
+    _against("redacted", _PLAIN, 0.5),
+    _against("redacted", "envelope/inferlog"),
+    _against("redacted", "quix", 3),
+    _against("sampled", "ceiling", 0.6),
+    _against("sampled", "quix", 2),
+    _against("paired", _PLAIN, 1 / 3),
+    _against("paired", "quix"),
+    _against("tensors", _PLAIN, 1 / 3),
+    _against("tensors", "quix"),
+    _against("batch", "quix", 2),
+    _against("batch-redacted", "batch/inferlog", 1 / 3),
+    _against("batch-redacted", "batch-envelope/inferlog"),
+    _against("batch-redacted", "quix", 3),
+    _against("chat", "quix", 2),
+    _against("streamed", "quix"),
+    _against("models", "quix", 2),
+    _against("wide", _PLAIN, 1 / 3),
+    _against("wide", "quix"),
+    _against("packed784", "sdk", 8),
+    *(_against(name, "sdk", 2) for name in ("list784", "dense32", "sparse")),
 )

@@ -13,7 +13,7 @@ from benchmarks.lineup import Contender
 from benchmarks.output import check_output
 from benchmarks.results import Run
 from benchmarks.topics import Topic
-from benchmarks.usage import Failed, measure
+from benchmarks.usage import LIMIT_SECONDS, Failed, measure
 from tests.servers import S3Server
 
 
@@ -29,6 +29,7 @@ def run_once(
     scratch: Path,
     s3: S3Server | None = None,
     meanwhile: Callable[[], None] = lambda: None,
+    seconds: float = LIMIT_SECONDS,
 ) -> Run:
     workload = topic.pool.workload
     with ExitStack() as stack:
@@ -41,11 +42,14 @@ def run_once(
             stack.callback(s3.thaw)  # a run that fails may leave it stalled
         try:
             usage = measure(
-                contender.commands(job_for(topic, store), workload, folder, endpoint), folder, meanwhile
+                contender.commands(job_for(topic, store), workload, folder, endpoint),
+                folder,
+                meanwhile,
+                seconds,
             )
             size = 0
             if contender.writes:
-                size = check_output(files, store, topic.pool, topic.kept)
+                size = check_output(files, store, topic.pool, topic.kept, contender.writes)
         except Failed as error:
             raise Failed(f"{contender.title} on {workload.name}: {error}") from None
     balance = min(usage.cpu_seconds) / max(usage.cpu_seconds)

@@ -15,8 +15,8 @@ import psutil
 from benchmarks.contenders.job import CLOCK_MARK
 from benchmarks.peers import PEER_ENVIRONMENT
 
-_ROOT = Path(__file__).parent.parent
-_LIMIT_SECONDS = 400
+ROOT = Path(__file__).parent.parent
+LIMIT_SECONDS = 400
 
 
 class Failed(Exception):
@@ -30,7 +30,10 @@ class Usage(NamedTuple):
 
 
 def measure(
-    commands: Sequence[Sequence[str]], folder: Path, meanwhile: Callable[[], None] = lambda: None
+    commands: Sequence[Sequence[str]],
+    folder: Path,
+    meanwhile: Callable[[], None] = lambda: None,
+    seconds: float = LIMIT_SECONDS,
 ) -> Usage:
     """Runs the commands side by side in the folder, to their end. `meanwhile` is called every 20 ms.
 
@@ -59,16 +62,16 @@ def measure(
                     process.returncode = os.waitstatus_to_exitcode(status)
                     cpu[process.pid] = used.ru_utime + used.ru_stime
                     running.remove(process)
-                if process.returncode or time.monotonic() > started + _LIMIT_SECONDS:
+                if process.returncode or time.monotonic() > started + seconds:
                     stderr.seek(0)
                     outcome = f"exited with {process.returncode}" if ended else "did not finish"
                     raise Failed(f"{process.args!r} {outcome}:\n{stderr.read()[-4000:]}")
         finished = time.monotonic()
         stdout.seek(0)
         marks = re.findall(rf"^{CLOCK_MARK}(\S+) (\S+) (\d+)$", stdout.read(), re.MULTILINE)
-    uncharged = {int(pid): float(seconds) for seconds, _, pid in marks}
+    uncharged = {int(pid): float(before) for before, _, pid in marks}
     started = min((float(moment) for _, moment, _ in marks), default=started)
-    return Usage([seconds - uncharged.get(pid, 0) for pid, seconds in cpu.items()], finished - started, peak)
+    return Usage([spent - uncharged.get(pid, 0) for pid, spent in cpu.items()], finished - started, peak)
 
 
 def _environment() -> Mapping[str, str]:
@@ -78,7 +81,7 @@ def _environment() -> Mapping[str, str]:
         for name, text in os.environ.items()
         if not name.startswith(("INFERLOG_", "AWS_", "Quix__"))
     }
-    return own | PEER_ENVIRONMENT | {"PYTHONPATH": str(_ROOT)}
+    return own | PEER_ENVIRONMENT | {"PYTHONPATH": str(ROOT)}
 
 
 def _tree(running: list["subprocess.Popen[bytes]"]) -> list[psutil.Process]:

@@ -155,8 +155,6 @@ class Workload:
     partitions: int = 4
     sample_pct: float = 100
     capture: Callable[[Message], Call] | None = None  # for work on halves
-    # For inferlog, where the memory or the files per record of a shorter run would not be the lasting ones.
-    least_records: int = 0
 
     @property
     def agent(self) -> str:
@@ -187,7 +185,7 @@ _RULES: dict[Work, dict[str, Any]] = {
     "scrubbed": {"scrub": ["email", "phone", "card", "ip"]},
 }
 _ALL = (
-    Workload("single", "single calls, 500 B", "mly", single_call, least_records=1_250_000),
+    Workload("single", "single calls, 500 B", "mly", single_call),
     Workload("envelope", "single calls, envelope", "envelope", single_call),
     Workload("redacted", "single calls, envelope, redacted", "redacted", single_call),
     Workload("sampled", "single calls, 10% sampled", "mly", single_call, sample_pct=10),
@@ -198,22 +196,8 @@ _ALL = (
     Workload("batch-redacted", "batches, envelope, redacted", "redacted", rows_call),
     Workload("chat", "chat requests, 20 kB", "mly", chat_call),
     Workload("streamed", "streamed chat, scrubbed", "scrubbed", personal_chat_call, capture=streamed_call),
-    Workload(
-        "models",
-        "100 models, 32 partitions",
-        "mly",
-        partial(single_call, models=100),
-        32,
-        least_records=700_000,
-    ),
-    Workload(
-        "wide",
-        "1,000 models, 64 partitions",
-        "mly",
-        partial(single_call, models=1000),
-        64,
-        least_records=585_000,
-    ),
+    Workload("models", "100 models, 32 partitions", "mly", partial(single_call, models=100), 32),
+    Workload("wide", "1,000 models, 64 partitions", "mly", partial(single_call, models=1000), 64),
     Workload("packed784", "784 values, packed", "shards", packed_example),
     Workload("list784", "784 values, JSON list", "shards", partial(dense_example, width=784)),
     Workload("dense32", "32 values, JSON list", "shards", partial(dense_example, width=32)),

@@ -7,10 +7,10 @@ import fsspec
 import orjson
 import pytest
 
-from benchmarks.contenders.lines import line_of
+from benchmarks.contenders.lines import envelopes_of, line_of
+from benchmarks.contenders.rules import scrubbed
 from benchmarks.lineup import INFERLOG
 from benchmarks.output import check_output
-from benchmarks.profile import shares
 from benchmarks.topics import Pool, Topic
 from benchmarks.trial import run_once
 from benchmarks.usage import Failed, measure
@@ -83,11 +83,20 @@ def test_a_contender_that_fails_says_why(tmp_path):
         measure([[sys.executable, "-c", "raise SystemExit(f'no {6 * 7}')"]], tmp_path)
 
 
-def test_a_profile_adds_up_a_function_s_lines_and_leaves_imports_out():
-    stacks = [
-        "main (a.py:1);shape (b.py:5) 2",
-        "main (a.py:1);shape (b.py:6) 1",
-        "main (a.py:2) 1",
-        "load (<frozen importlib._bootstrap>:9);<module> (c.py:1) 50",
-    ]
-    assert shares("\n".join(stacks)) == {"shape (b.py)": 0.75, "main (a.py)": 0.25}
+def test_one_that_hangs_is_ended(tmp_path):
+    with pytest.raises(Failed, match="did not finish"):
+        measure([[sys.executable, "-c", "import time; time.sleep(60)"]], tmp_path, seconds=0.1)
+
+
+def test_lines_that_skip_the_rules_are_noticed(tmp_path):
+    pool = small_pool("redacted")
+    [line] = envelopes_of(orjson.loads(pool.records[0].value), redacted=False)
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(orjson.dumps(line) + b"\n"))
+    assert check_output(DISK, str(tmp_path), small_pool("envelope"), 1) > 0
+    with pytest.raises(Failed, match="matches no message"):
+        check_output(DISK, str(tmp_path), pool, 1)
+
+
+def test_streamed_chat_has_something_of_each_kind_to_scrub():
+    [call] = WORKLOADS["streamed"].made(1)
+    assert all(f"[{kind}]" in str(scrubbed(call["request"])) for kind in ("email", "phone", "card", "ip"))

@@ -1,93 +1,103 @@
-"""Saved results, and the page that is made of them. The numbers here are made up."""
+"""Turns, saved results, and the page that is made of them. The numbers here are made up."""
 
 import shutil
 
 import pytest
 
-from benchmarks.lineup import PLAN
-from benchmarks.report import PAGE, write_report
-from benchmarks.results import Case, Results, Run, Series, Strain, load_results, saving
-from benchmarks.tables import memory_table, sizing_table, targets_table
+from benchmarks.__main__ import entries_for
+from benchmarks.lineup import CONTENDERS
+from benchmarks.report import PAGE, table, write_report
+from benchmarks.results import Case, Results, Run, Series
+from benchmarks.series import take_turns
 from benchmarks.targets import TARGETS, Target
+from benchmarks.usage import Failed
 
-MIB = 2**20
-
-
-def series(workload="single", runs=3, start=0.1, balance=1, **rates):
-    cases = {
-        name: Case(start, [Run(rate * 10, 10, 12, 100 * MIB, rate * 1500, balance)] * runs)
-        for name, rate in rates.items()
-    }
-    return Series(workload, "2026-01-31T10:00:00+00:00", 500, 1, cases)
+FAUST = Target("single/inferlog", "single/faust", 15)
 
 
-def test_every_target_is_in_the_plan():
-    assert all({target.subject, target.other} <= {*PLAN[target.workload]} for target in TARGETS)
+def case(rates, start=1, balance=1):
+    return Case(
+        "one", 500, start, [Run(rate * 10, 10 + start, 12, 2**20, rate * 1500, balance) for rate in rates]
+    )
 
 
-def test_a_repeated_part_keeps_the_rest_and_no_ratio_mixes_two_runs(tmp_path):
-    path = tmp_path / "results.json"
-    for new in (series(inferlog=100, faust=10, quix=50), series(inferlog=300, faust=15)):
-        with saving(path) as saved:
-            saved.add(new)
-    results = load_results(path)
-    assert Target("single", "faust", 15).outcome(results)[:3] == (300, 15, True)
-    assert Target("single", "quix", 3).outcome(results)[:3] == (100, 50, False)
-    assert [list(one.cases) for one in results.series] == [["inferlog", "quix"], ["inferlog", "faust"]]
-    results.add(series(inferlog=400, quix=50))
-    assert [one.cases["inferlog"].rate for one in results.series] == [300, 400]
+def series(**cases):
+    return Series("2026-01-31", {f"single/{name}": own for name, own in cases.items()})
 
 
-def test_results_of_another_machine_are_dropped(tmp_path):
-    with saving(tmp_path / "results.json") as saved:
-        saved.add(series(inferlog=1))
-        saved.machine = "another"
-    with saving(tmp_path / "results.json") as saved:
-        assert saved.series == []
+def names(entries):
+    return [entry.name for entry in entries]
+
+
+def test_the_plan_is_what_the_targets_compare():
+    planned = names(entries_for([], [], CONTENDERS["earlier"], 1))
+    assert sorted(planned) == sorted({name for target in TARGETS for name in target[:2]})
+
+
+def test_a_part_brings_what_it_is_compared_with():
+    chosen = entries_for(["wide"], ["quix"], CONTENDERS["earlier"], 1)
+    assert names(chosen) == ["single/inferlog", "wide/earlier", "wide/inferlog", "wide/quix"]
+    with pytest.raises(Failed, match="spark runs on none"):
+        entries_for(["wide"], ["spark"], None, 1)
+
+
+def turns_taken(seconds, failing=(), deadline=1000):
+    now, order, made = [0], [], Series("")
+
+    def measure(entry, left):
+        order.append(name := entry.contender.name)
+        now[0] += min(seconds[name], left)
+        if (name, order.count(name)) in failing or seconds[name] > left:
+            raise Failed("broke")
+        return case([1]), seconds[name]
+
+    entries = entries_for(["single"], list(seconds), None, 1)
+    list(take_turns(entries, made, measure, 3, deadline, lambda: now[0]))
+    return order, made
+
+
+def test_contenders_take_turns_and_one_that_fails_leaves_no_figure():
+    order, made = turns_taken({"inferlog": 1, "quix": 1, "faust": 1}, [("quix", 2)])
+    assert order == ["inferlog", "quix", "faust"] * 2 + ["inferlog", "faust"]
+    assert {name: len(own.runs) for name, own in made.cases.items()} == {FAUST.subject: 3, FAUST.other: 3}
+    assert made.failed == ["single/quix"]
+
+
+def test_a_slow_contender_gets_fewer_turns_and_the_deadline_is_no_failure():
+    order, _ = turns_taken({"inferlog": 1, "quix": 40, "faust": 60})
+    assert order == ["inferlog", "quix", "faust", "inferlog", "quix", "inferlog"]
+    order, made = turns_taken({"inferlog": 1, "quix": 40, "faust": 60}, deadline=30)
+    assert (order, list(made.cases), made.failed) == (["inferlog", "quix"], [FAUST.subject], [])
+
+
+def test_no_ratio_mixes_two_series_or_outlives_a_failure():
+    results = Results("", [series(inferlog=case([100]), faust=case([10])), series(inferlog=case([300]))])
+    assert FAUST.outcome(results).pairs == [10]
+    results.series[-1].failed.append(FAUST.other)
+    assert FAUST.outcome(results) is None
 
 
 @pytest.mark.parametrize(
-    ("given", "row"),
+    ("faust", "row"),
     [
-        ({}, "| 15.00 | ≥ 15 | met |"),
-        ({"faust": 11}, "| 13.64 | ≥ 15 | **missed** |"),
-        ({"runs": 2}, "met (short or uneven runs)"),
-        ({"start": 1}, "met (short or uneven runs)"),
-        ({"balance": 0.1}, "met (short or uneven runs)"),
-        ({"spark": 10}, "peak RSS | 1.00 | ≤ 0.25 | **missed** |"),
+        (case([10, 20, 10]), "| 15.00 | 10.00 to 30.00 (3) | ≥ 15, met |"),
+        (case([10, 20], start=3), "| 12.50 | 10.00 to 15.00 (2) | ≥ 15, **missed** |"),
+        (case([10], start=6), "| one pair, short or uneven |"),
+        (case([10], balance=0.1), "| one pair, short or uneven |"),
     ],
 )
-def test_verdicts(given, row):
-    assert row in targets_table(Results("", [series(**{"inferlog": 150, "faust": 10} | given)]))
+def test_a_ratio_is_the_median_over_pairs(faust, row):
+    assert row in table(Results("", [series(inferlog=case([150, 200, 300]), faust=faust)]), [FAUST])
 
 
-def test_sizing_keeps_cores_half_busy():
-    assert "| 1 | 2 | 20 | 500 | 150 |" in sizing_table(Results("", [series(inferlog=100_000)]))
+def test_a_bound_on_memory_is_an_upper_one():
+    results = Results("", [series(inferlog=case([150]), faust=case([10]))])
+    assert "| 1.00 | one pair | ≤ 0.25, **missed** |" in table(results, [Target(*FAUST[:2], 0.25, True)])
 
 
-def test_memory_is_held_to_the_budget_plus_250_mib():
-    memory = {
-        "tenth": Strain("tenth", "small", 10**8, Run(100, 1, 2, 505 * MIB, 1)),
-        "backlog": Strain("backlog", "large", 10**9, Run(1000, 9, 22, 507 * MIB, 1)),
-    }
-    table = memory_table(Results("", memory=memory))
-    assert "| 505 | met |" in table
-    assert "| 507 | **missed** |" in table
-    assert "10.0 times the backlog took 11.0 times as long, and 9.0 times the CPU" in table
-
-
-def test_the_report_replaces_its_own_parts_and_keeps_the_prose(tmp_path):
+def test_the_report_replaces_its_own_part_and_keeps_the_prose(tmp_path):
     page = tmp_path / "performance.md"
     shutil.copy(PAGE, page)
-    page.write_text(page.read_text().replace("<!-- /targets -->", "<!-- /targets -->\nWhy we missed."))
-    write_report(Results("an old box", extras={"client": "| stale |"}), page)
-    write_report(
-        Results("a new box", [series(inferlog=123_000, faust=10)], extras={"client": r"| \1 |"}), page
-    )
-    text = page.read_text()
-    assert all(
-        part in text for part in ("Why we missed.", "a new box", "123,000", r"| \1 |", "(performance.svg)")
-    )
-    assert "an old box" not in text
-    assert "| stale |" not in text
+    write_report(Results("a new box", [series(inferlog=case([123_000]), faust=case([10]))]), page)
+    assert all(part in page.read_text() for part in ("a new box", "123,000", "not measured"))
     assert "123,000" in page.with_suffix(".svg").read_text()
