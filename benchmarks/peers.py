@@ -79,7 +79,8 @@ def iceberg_jars() -> list[Path]:
     """Iceberg's sink for Kafka Connect, and the Hadoop client through which it reaches a disk."""
     parts = ("kafka-connect", "parquet", "orc")
     sources = [f"org.apache.iceberg:iceberg-{part}:{ICEBERG_VERSION}" for part in parts]
-    sources.append("org.apache.hadoop:hadoop-client-runtime:3.4.3")
+    # Avro is named because Hadoop would choose one that is too old for Iceberg.
+    sources += ["org.apache.avro:avro:1.12.2", "org.apache.hadoop:hadoop-client-runtime:3.4.3"]
     return _jars(sources, ("",), f"iceberg-{ICEBERG_VERSION}")
 
 

@@ -4,6 +4,7 @@ After the job come "iceberg" or "file", and the folders of jars.
 """
 
 import asyncio
+import itertools
 import json
 import socket
 import subprocess
@@ -91,8 +92,14 @@ async def run(job: Job, kind: str, folders: list[str]) -> None:
         config = _sink(job, kind, name) | {"topics": job.topic, "tasks.max": 1}
         body, url = json.dumps(config).encode(), f"{api}/connectors/{job.group}{name}"
         urlopen(Request(f"{url}/config", body, {"Content-Type": "application/json"}, method="PUT")).close()
-        while await stored(name) < job.records:
+        for waits in itertools.count(1):
             await asyncio.sleep(0.25)
+            if await stored(name) >= job.records:
+                break
+            if waits % 20 == 0 and b'"FAILED"' in (
+                status := urlopen(f"{api}/connectors?expand=status").read()
+            ):
+                sys.exit(status.decode()[:2000])
         urlopen(Request(url, method="DELETE")).close()
 
     patient = tenacity.Retrying(stop=tenacity.stop_after_delay(90), wait=tenacity.wait_fixed(0.5))
