@@ -11,7 +11,7 @@ from inferlog.pipeline.datasets.rows import Rows
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.labels.fields import Field, fields_of, find_field
 from inferlog.pipeline.labels.join import one_row
-from inferlog.pipeline.labels.values import number_of
+from inferlog.pipeline.labels.values import near_twins, number_of
 from inferlog.pipeline.tables.columns import GROWING
 from inferlog.pipeline.tables.tables import Calls
 from inferlog.schemas.errors import DataError
@@ -159,9 +159,9 @@ def _vocabulary(rows: Rows, wanted: Wanted, count: int) -> list[str]:
 def _target(rows: Rows, recipe: Recipe) -> tuple[list[str | None] | None, int]:
     """The classes, or else how many numbers a label has."""
     is_text = "number_of(truth) IS NULL"
-    text, fractions, width = one_row(
+    text, width = one_row(
         rows.tables,
-        f"""SELECT min(truth) FILTER (WHERE {is_text}), bool_or(number_of(truth) % 1 <> 0),
+        f"""SELECT min(truth) FILTER (WHERE {is_text}),
             min(len(try_cast(truth AS DOUBLE[]))) FILTER (WHERE starts_with(truth, '[')) FROM {_TRAIN}""",
     )
     if text and text[0] in "[{":
@@ -177,16 +177,24 @@ def _target(rows: Rows, recipe: Recipe) -> tuple[list[str | None] | None, int]:
         return None, width
     if recipe.label_type == "number" or (text is None and not recipe.label_type):
         return None, 1
-    found = rows.tables.db.execute(f"SELECT DISTINCT truth FROM {_TRAIN} LIMIT {MAX_CLASSES + 1}").fetchall()
-    classes = sorted((name for (name,) in found), key=lambda name: (number_of(name) or 0, name))
-    numbers = sum(number_of(name) is not None for name in classes)
-    if not recipe.label_type and (fractions or numbers > _FEW):
-        raise DataError(
-            f"most kinds of label are numbers, but one is {text[:40]!r}. "
-            "--label-type number leaves out such rows, and --label-type classes makes a class of each label"
-        )
+    counted = f"SELECT truth, count(*) FROM {_TRAIN} GROUP BY 1 LIMIT {MAX_CLASSES + 1}"
+    counts: dict[str, int] = dict(rows.tables.db.execute(counted).fetchall())
+    classes = sorted(counts, key=lambda name: (number_of(name) is None, number_of(name) or 0, name))
+    if not recipe.label_type and (doubt := _doubt(counts, text)):
+        raise DataError(f"{doubt}. --label-type classes makes a class of each label all the same")
     if len(classes) > MAX_CLASSES:
         raise DataError(f"the labels have more than {MAX_CLASSES:,} classes")
-    if len({name.strip().casefold() for name in classes}) < len(classes):
-        rows.note("Warning: some classes differ only by case or outer spaces.")
     return list(classes), 1
+
+
+def _doubt(counts: dict[str, int], text: str) -> str | None:
+    """Why labels among which there is text may not be meant as classes."""
+    numbers = {name: count for name, count in counts.items() if number_of(name) is not None}
+    total = sum(counts.values())
+    if sum(numbers.values()) > total / 2 or len(numbers) > _FEW:
+        return f"the labels are numbers, but one is {text[:40]!r}; --label-type number leaves out such rows"
+    if twins := near_twins(counts, counts):
+        return f"the labels {twins[0][:40]!r} and {twins[1][:40]!r} differ only by case or outer spaces"
+    if len(counts) > max(total / 2, _FEW):
+        return f"hardly any label is repeated, and they are text, such as {text[:40]!r}"
+    return None

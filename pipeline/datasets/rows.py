@@ -12,7 +12,7 @@ from inferlog.pipeline.datasets.recipe import Recipe
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.labels.fields import Field, find_scalar
 from inferlog.pipeline.labels.join import Joined, one_row
-from inferlog.pipeline.labels.placing import FAILED
+from inferlog.pipeline.labels.placing import ASKED, FAILED
 from inferlog.pipeline.labels.rule import LABEL_CLASS, LABEL_NUMBER
 from inferlog.pipeline.labels.values import class_of
 from inferlog.pipeline.tables.tables import Calls, Tables, literal
@@ -61,17 +61,17 @@ class Rows:
 def choose(rows: Rows, joined: Joined | None, in_range: str, recipe: Recipe, roots: list[str]) -> None:
     """Copies the rows with just these structs to the table `chosen`, so that the join is done once."""
     tables, schema, splitting = rows.tables, rows.calls.schema, recipe.splitting
-    source = f"(SELECT *, NULL::JSON AS label, false AS repeated FROM known WHERE {in_range})"
+    source = f"(SELECT *, NULL::JSON AS label FROM known WHERE {in_range})"
     source, wanted = joined.view if joined else source, [f"NOT {FAILED}"]
     wanted += ["truth IS NOT NULL"] if joined and recipe.form != "chat" else []
-    columns = ["id", "row", "time", "weight", "batch_size", "rescued", "truth", "repeated", *roots]
+    columns = ["id", "row", "time", "weight", "batch_size", "rescued", "truth", *roots]
     by_field = joined is not None and joined.key.names != ("id",)
     if joined and by_field:
         rows.keys.append(joined.key)
         columns.append(f"{joined.key.text} AS labelled_as")
-    if by_field or not joined:  # ids may come twice
+    if may_repeat := not (joined and joined.has_unique_ids):
         rows.order += ", file, line"
-        columns += ["file", "line"]
+        columns += ["file", "line", f"{ASKED if 'request' in schema.names else 'hash(file, line)'} AS asked"]
     if splitting.key:
         rows.keys.append(key := find_scalar(schema, splitting.key))
         # A key keeps its side in every later run. The salt keeps the draw apart from that of sampling.
@@ -89,7 +89,8 @@ def choose(rows: Rows, joined: Joined | None, in_range: str, recipe: Recipe, roo
         if not recipe.where:
             raise
         raise SetupError(f"--where: {str(error).partition('LINE ')[0].strip()}") from None
-    rows.delete("repeated", "WHERE repeated")
+    if may_repeat:
+        _drop_repeats(rows)
     (count,) = one_row(tables, "SELECT count(*) FROM chosen")
     if not count:
         raise DataError("no row fits --where" if recipe.where else "no call succeeded in this time range")
@@ -99,6 +100,17 @@ def choose(rows: Rows, joined: Joined | None, in_range: str, recipe: Recipe, roo
         _keep_apart(rows, "batch_spans_splits", ("id", "time"), "batch_size > 1", side)
     if by_field:
         _keep_apart(rows, "label_spans_splits", ("labelled_as",), "truth IS NOT NULL", side)
+
+
+def _drop_repeats(rows: Rows) -> None:
+    """Among the chosen rows, so that a shadow version's calls stay if they alone were asked for."""
+    rows.delete(
+        "repeated",
+        """WHERE rowid IN (
+            SELECT rowid FROM chosen
+            WHERE id IN (SELECT id FROM chosen GROUP BY id, row HAVING count(*) > 1)
+            QUALIFY row_number() OVER (PARTITION BY id, row, asked ORDER BY time, file, line) > 1)""",
+    )
 
 
 def _typed_label(tables: Tables, source: str) -> str:

@@ -55,10 +55,15 @@ def stored_lines(
     return Origin("store", len(used), digest), lines()
 
 
-def file_lines(file: LabelFile, note: Callable[[str], None]) -> tuple[Origin, Iterable[bytes]]:
+def file_lines(
+    file: LabelFile, as_of: int | None, note: Callable[[str], None]
+) -> tuple[Origin, Iterable[bytes]]:
     origin, digest = Origin(file.name, 1, ""), hashlib.sha256()
+    undated = 0
 
     def line(number: int, label: StoredLabel) -> bytes:
+        nonlocal undated
+        undated += label.time_ms is None
         label.offset = number
         digest.update(text := encode_label(label))
         return text
@@ -68,6 +73,8 @@ def file_lines(file: LabelFile, note: Callable[[str], None]) -> tuple[Origin, It
         origin.sha256 = digest.hexdigest()
         for text in file.notes():
             note(text)
+        if undated and as_of is not None:
+            note(f"Warning: --as-of keeps {undated:,} labels that have no time; --time-column names theirs.")
 
     return origin, lines()
 

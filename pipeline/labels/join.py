@@ -76,13 +76,13 @@ class Counts:
 
 @dataclass(frozen=True)
 class Joined:
-    # A view of the chosen rows, with two more columns. `label` is JSON, and null for a row without one.
-    # `repeated` marks the rows of a call that was logged again with the same id and request.
+    # A view of the chosen rows, with the column `label`, which is JSON, and null for a row without one.
     view: str
     calls: Calls
     key: Field
     counts: Counts
     origin: given.Origin
+    has_unique_ids: bool = False  # known for sure: no two calls that succeeded share one
 
 
 @contextmanager
@@ -131,7 +131,7 @@ def join(
     calls, in_range = chosen_calls(tables, model, choice, sync)
     key = find_scalar(calls.schema, choice.join_on or "id", ("request", "tags") if choice.join_on else ("",))
     if choice.file:
-        origin, lines = given.file_lines(choice.file, note)
+        origin, lines = given.file_lines(choice.file, choice.as_of, note)
     else:
         origin, lines = given.stored_lines(tables, model, choice.as_of, note)
     given.load(tables, lines, scratch, choice.as_of, choice.label_field)
@@ -158,10 +158,12 @@ def join(
         of_call, of_label = one_row(
             tables, f"SELECT (SELECT min({text}) FROM labelled), (SELECT min(key) FROM placed)"
         )
+        if counts.unknown_ids:  # ids of another kind fall outside a sample as often as the calls' own do
+            counts.unknown_ids, counts.sampled_out = counts.unknown_ids + (counts.sampled_out or 0), 0
         raise NoLabels(
             f"no label fits a call: a call's {key} is {of_call!r}, and a label's id is {of_label!r}. "
             + counts.sentences()[1]
             + (f" {AMBIGUOUS}" if counts.ambiguous else "")
             + (" --join-on compares the labels' ids with a field of the request." if by_id else "")
         )
-    return Joined("labelled", calls, key, counts, origin)
+    return Joined("labelled", calls, key, counts, origin, by_id and not placing.has_reused_ids(tables.db))

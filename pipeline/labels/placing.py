@@ -9,6 +9,10 @@ from duckdb import DuckDBPyConnection
 from inferlog.pipeline.tables.tables import literal
 
 FAILED = "(error IS NOT NULL OR coalesce(http_status >= 400, false))"
+# What a call asked, as a number. Calls that agree in it and in their id are repeats of one another.
+ASKED = "hash(request, batch_size, rescued -> 'request')"
+# A field that all rows of a batch share, as a request's number is. Its labels can name a row.
+_OF_BATCHES = "coalesce(size > 1 AND rows = calls * size, false)"
 
 
 def place(db: DuckDBPyConnection, key: str, in_range: str, by_id: bool, has_request: bool) -> None:
@@ -21,7 +25,7 @@ def place(db: DuckDBPyConnection, key: str, in_range: str, by_id: bool, has_requ
                (max(batch_size) FILTER (WHERE ok))::INTEGER AS size
         FROM (SELECT *, NOT {FAILED} AS ok FROM known) GROUP BY 1
     """)
-    _tell_repeats_from_clashes(db, by_id, has_request)
+    _find_clashes(db, by_id, has_request)
     fits_list = "starts_with(label, '[') AND json_array_length(label) = size"
     # A batch whose request and response didn't agree on its rows is one row that holds them all.
     by_call = f"""
@@ -29,37 +33,45 @@ def place(db: DuckDBPyConnection, key: str, in_range: str, by_id: bool, has_requ
         WHEN row >= coalesce(size, 1) THEN 'unknown_ids'
         WHEN row IS NULL AND size > 1 AND label IS NOT NULL AND NOT ({fits_list}) THEN 'ambiguous'
     """
+    by_field = f"""
+        WHEN {_OF_BATCHES} AND row >= size THEN 'unknown_ids'
+        WHEN {_OF_BATCHES} OR rows = 1 THEN NULL
+        WHEN row IS NOT NULL AND (row > 0 OR size > 1) THEN 'ambiguous'
+    """
+    row, label = "coalesce(row, 0)", "label"
     spread = f"CASE WHEN row IS NULL AND (label IS NULL OR {fits_list}) THEN size END"
+    if not by_id:
+        db.execute(f"CREATE OR REPLACE TEMP TABLE batch_keys AS SELECT key FROM keys WHERE {_OF_BATCHES}")
+        row = f"CASE WHEN {_OF_BATCHES} THEN {row} ELSE 0 END"
+        spread = f"CASE WHEN row IS NULL AND {_OF_BATCHES} THEN size END"
+        for_each_row = "to_json(list_resize([label], size, label))"
+        label = f"CASE WHEN ({spread}) NOTNULL AND NOT ({fits_list}) THEN {for_each_row} ELSE label END"
     db.execute(f"""
         CREATE OR REPLACE TEMP TABLE placed AS
-        SELECT id AS key, {"coalesce(row, 0)" if by_id else "0"} AS row, label, age,
-               {spread if by_id else "NULL::INTEGER"} AS spread,
+        SELECT id AS key, {row} AS row, {label} AS label, age, {spread} AS spread,
                CASE WHEN rows IS NULL THEN 'unknown_ids'
                     WHEN rows = 0 THEN 'of_failed_calls'
                     WHEN NOT wanted THEN 'outside_range'
-                    {by_call if by_id else "WHEN row > 0 THEN 'ambiguous'"}
+                    {by_call if by_id else by_field}
                END::ENUM('unknown_ids', 'of_failed_calls', 'outside_range', 'ambiguous') AS unfit
         FROM given LEFT JOIN keys ON id = keys.key;
         DROP TABLE keys
     """)
 
 
-def _tell_repeats_from_clashes(db: DuckDBPyConnection, by_id: bool, has_request: bool) -> None:
+def _find_clashes(db: DuckDBPyConnection, by_id: bool, has_request: bool) -> None:
     """A retry or a shadow version asks the same again, and has the same answer. Other reuse is a clash."""
-    asked = "md5(concat(to_json(request), batch_size, rescued -> 'request'))" if has_request else "uuid()"
     reused = "calls > 1 OR rows > coalesce(size, 1)" if by_id else "false"
     db.execute(f"""
         CREATE OR REPLACE TEMP TABLE reused AS SELECT key FROM keys WHERE {reused};
-        CREATE OR REPLACE TEMP TABLE copies AS
-        SELECT id, row, time, file, line, {asked} AS asked FROM known
-        WHERE id IN (FROM reused) AND NOT {FAILED};
         CREATE OR REPLACE TEMP TABLE clashes AS
-        SELECT DISTINCT id FROM copies GROUP BY id, row HAVING count(DISTINCT asked) > 1;
-        CREATE OR REPLACE TEMP TABLE repeats AS
-        SELECT id, row, file, line FROM copies WHERE id NOT IN (FROM clashes)
-        QUALIFY row_number() OVER (PARTITION BY id, row ORDER BY time, file, line) > 1;
-        DROP TABLE copies
+        SELECT DISTINCT id FROM known WHERE id IN (FROM reused) AND NOT {FAILED}
+        GROUP BY id, row HAVING count(DISTINCT {ASKED if has_request else "uuid()"}) > 1
     """)
+
+
+def has_reused_ids(db: DuckDBPyConnection) -> bool:
+    return bool(db.execute("FROM reused LIMIT 1").fetchall())
 
 
 def outcomes(db: DuckDBPyConnection, key: str, salt: str) -> dict[str, int]:
@@ -110,13 +122,12 @@ def keep_latest(db: DuckDBPyConnection) -> int:
 
 
 def view_labelled(db: DuckDBPyConnection, key: str, in_range: str, by_id: bool) -> None:
-    ((repeats,),) = db.execute("SELECT count(*) FROM repeats").fetchall()
-    repeated = "(id, row, file, line) IN (SELECT (id, row, file, line) FROM repeats)" if repeats else "false"
+    row = "row" if by_id else f"CASE WHEN {key} IN (FROM batch_keys) THEN row ELSE 0 END"
     db.execute(f"""
         CREATE OR REPLACE TEMP VIEW labelled AS
-        SELECT known.*, {repeated} AS repeated,
+        SELECT calls.* EXCLUDE (own_key, own_row),
                CASE WHEN NOT {FAILED} AND label::VARCHAR <> 'null' THEN label END AS label
-        FROM known LEFT JOIN (SELECT key, row AS its_row, label FROM latest)
-          ON key = {key} {"AND its_row = row" if by_id else ""}
+        FROM (SELECT *, {key} AS own_key, {row} AS own_row FROM known) calls
+        LEFT JOIN (SELECT key, row AS its_row, label FROM latest) ON key = own_key AND its_row = own_row
         WHERE {in_range}
     """)

@@ -8,7 +8,7 @@ import pyarrow as pa
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.labels.fields import Field, fields_of, find_field
 from inferlog.pipeline.labels.join import Joined, one_row
-from inferlog.pipeline.labels.values import class_of
+from inferlog.pipeline.labels.values import class_of, near_twins
 from inferlog.pipeline.tables.tables import Tables, literal
 from inferlog.schemas.errors import DataError
 
@@ -140,8 +140,22 @@ def _for_one_value(tables: Tables, output: Field, labels: _Values, reading: Read
     if set(labels.some).isdisjoint(answers.some) and classes != {"0", "1"}:
         advice = ". If these are amounts, give --task numbers" if whole else ""
         raise DataError(f"the labels share no class with the predictions: {sides}{advice}")
+    if not reading.task:
+        _check_spelling(labels, answers, sides)
     positive = _positive(classes, reading) if len(classes) <= 2 or reading.positive is not None else None
     return Rule(output, task, LABEL_CLASS, output.as_class, positive, are_whole=whole and len(classes) > 2)
+
+
+def _check_spelling(labels: _Values, answers: _Values, sides: str) -> None:
+    """A label that no prediction can equal would count against the model."""
+    anyway = "Correct such labels, or give --task classes to count them as classes of their own"
+    if labels.texts and not answers.texts:
+        raise DataError(f"the label {labels.texts[0][:40]!r} is no number: {sides}. {anyway}")
+    if twins := near_twins(set(labels.texts) - set(answers.texts), answers.texts):
+        raise DataError(
+            f"the label {twins[0][:40]!r} differs from the prediction {twins[1][:40]!r} "
+            f"only by case or outer spaces. {anyway}"
+        )
 
 
 def _guess(tables: Tables, labels: _Values, answers: _Values) -> Task:

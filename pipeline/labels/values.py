@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection
 from typing import Any
 
 # JSON's, so that "007" is text.
@@ -32,6 +33,13 @@ def text_of(value: Any) -> str | None:
     if isinstance(value, bool):
         return str(value).lower()
     return value if isinstance(value, str) else class_of(value)
+
+
+def near_twins(some: Collection[str], others: Collection[str]) -> tuple[str, str] | None:
+    """A class of each that differ only by case or outer spaces, as one class that people typed does."""
+    folded = {other.strip().casefold(): other for other in sorted(others)}
+    pairs = ((one, folded.get(one.strip().casefold(), one)) for one in sorted(some))
+    return next((pair for pair in pairs if pair[0] != pair[1]), None)
 
 
 def flattened(value: Any) -> list[Any]:

@@ -86,6 +86,21 @@ def test_a_join_on_a_field_takes_rescued_and_widened_values(tmp_path):
     assert found == {("0", 0): "seven", ("1", 0): "seven", ("3", 0): "nine"} and counts["unknown_ids"] == 1
 
 
+def test_a_field_that_a_batch_shares_takes_rows_and_lists_as_its_id_does(tmp_path):
+    def ordered(id, order):
+        return call(id, [[0.1]] * 3, {"x": [1, 2, 3], "order": order}, batch_size=3)
+
+    logs = Labelled(tmp_path).commit([*(ordered(id, id.upper()) for id in "abcd"), ordered("e", list("PPQ"))])
+    logs.label([label("A", 1, row=0), label("A", 1, row=3), label("B", [4, None, 6]), label("C", "all")])
+    logs.label([label("C", "own", row=1), label("D", 1), label("D", None)])
+    logs.label([label("P", 7, row=0), label("Q", 8, row=2)])
+    found, counts, _ = joined(logs, join_on="order")
+    assert found == {("a", 0): 1, ("b", 0): 4, ("b", 2): 6, ("e", 2): 8} | {
+        ("c", row): one for row, one in enumerate(["all", "own", "all"])
+    }
+    assert (counts["unknown_ids"], counts["ambiguous"]) == (1, 1)
+
+
 def test_sampled_out_calls_are_told_from_unknown_ids_where_that_can_be_known(tmp_path):
     logs = Labelled(tmp_path, models={"m": {"sample_pct": 25, "sample_salt": "s"}})
     logs.commit([call(n) for n in range(200)]).label([label(n, 1) for n in range(200)])
@@ -93,6 +108,11 @@ def test_sampled_out_calls_are_told_from_unknown_ids_where_that_can_be_known(tmp
     assert counts["sampled_out"] == 200 - counts["matched"] > 100 and "unknown_ids" not in counts
     _, unsalted, _ = joined(logs)
     assert unsalted["sampled_out"] is None and unsalted["unknown_ids"] == counts["sampled_out"]
+    strangers = Labelled(tmp_path / "other", models={"m": {"sample_pct": 50}}).commit(
+        list(map(call, range(9)))
+    )
+    with pytest.raises(NoLabels, match=r"20 of 20 labels fit no call\."):
+        joined(strangers.label([label(f"order-{n}", 1) for n in range(20)]))
 
 
 def test_as_of_ignores_what_is_later_by_its_time_or_by_its_arrival(tmp_path):
