@@ -41,6 +41,7 @@ _LABELS = f"""to_json({{
 def fill(folder: Path, rows: int) -> None:
     """A store as workers leave it, without the wait for Kafka, and its table."""
     settings, db = Settings(), duckdb.connect()
+    db.execute("SET enable_progress_bar = false")
     store = open_store(folder, settings.storage)
     for kind, line in (("logs", _CALLS), ("labels", _LABELS.replace("?", str(rows)))):
         source = settings.source(kind, 0)

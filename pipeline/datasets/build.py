@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
@@ -16,6 +16,7 @@ from inferlog.pipeline.datasets.learn import Wanted, learn, wanted_fields
 from inferlog.pipeline.datasets.recipe import Recipe
 from inferlog.pipeline.datasets.rows import Rows, choose
 from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.labels.fields import narrowed
 from inferlog.pipeline.labels.join import AMBIGUOUS, Choice, Joined, chosen_calls, join, one_row, workspace
 from inferlog.pipeline.labels.stored import label_files
 from inferlog.pipeline.tables.columns import GROWING
@@ -136,7 +137,9 @@ class _Writer:
         self, wanted: list[Wanted], has_labels: bool, is_weighted: bool, rows_from: str | None
     ) -> tuple[Features, str]:
         rows, recipe = self._rows, self._recipe
-        features, fields, texts = recipe.features, [one.field for one in wanted], list[Wanted]()
+        fields = narrowed(rows.tables.db, "chosen", [one.field for one in wanted]) if wanted else []
+        wanted = [replace(one, field=field) for one, field in zip(wanted, fields, strict=True)]
+        features, texts = recipe.features, list[Wanted]()
         if features is None:
             features, fields, texts = learn(rows, wanted, recipe, has_labels, rows_from)
         self._snapshot.store.write(self._snapshot.path(FEATURES), encode_features(features))

@@ -14,7 +14,7 @@ from inferlog.pipeline.datasets.features import Feature, Features
 from inferlog.pipeline.datasets.learn import Wanted
 from inferlog.pipeline.labels.fields import Field
 from inferlog.pipeline.tables.tables import quoted
-from inferlog.pipeline.training.writer import encode_rows
+from inferlog.schemas.files.record_block import Form, Ragged, encode_alike, encode_block
 from inferlog.schemas.files.snapshot import CONTENT_TYPE
 from inferlog.schemas.tensor import Array
 
@@ -53,8 +53,23 @@ class RecordIo:
                     matrix[:, at : at + feature.width] = _numbers(column, feature.width)
                 at += feature.width
             targets = _numbers(labels, features.label_width) if features.label_width else None
-            kind = features.value_type
-            file.write(encode_rows(matrix, targets, kind, kind, uids.to_pylist(), self._metadata(weights)))
+            file.write(self._records(matrix, targets, uids, weights))
+
+    def _records(self, matrix: Array, targets: Array | None, uids: Any, weights: Any) -> bytes:
+        """Records whose ids have one length and that share a weight differ only in their values."""
+        kind = self._features.value_type
+        form = Form(
+            kind, matrix.shape[1], False, None if targets is None else kind, self._features.label_width
+        )
+        lengths = pyarrow.compute.binary_length(uids).to_numpy()
+        if len(weights.unique()) > 1 or lengths.min() != lengths.max():
+            return encode_block(
+                form, Ragged.of(matrix), None, targets, uids.to_pylist(), self._metadata(weights)
+            )
+        fixed = uids.cast(pa.binary(int(lengths[0])))
+        ids = np.frombuffer(fixed.buffers()[1], np.uint8)[fixed.offset * int(lengths[0]) :][: lengths.sum()]
+        (note,) = self._metadata(weights[:1]) or [None]
+        return encode_alike(form, matrix, targets, ids.reshape(len(uids), -1), note).tobytes()
 
     def _metadata(self, weights: Any) -> list[str] | None:
         if not self._is_weighted:

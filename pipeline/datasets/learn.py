@@ -90,10 +90,12 @@ def learn(
             unfit.setdefault(str(cause), []).append(one.name)
             texts += [one] * cause.is_text
     for reason, names in unfit.items():
-        shown = ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
-        rows.note(f"No feature, as it {reason}: {shown}.")
+        rows.note(f"No feature, as it {reason}: {_some(names, 10)}.")
     if not features and not (texts and recipe.form == "parquet"):
         raise DataError('the requests have no field that can be a feature; layout = "envelope" finds more')
+    if features:
+        named = [one.name if one.kind == "number" else f"{one.name} ({one.width})" for one in features]
+        rows.note(f"Features: {_some(named, 30)}.")
     classes, width = _target(rows, recipe) if has_labels else (None, 0)
     learnt = Features(
         value_type=recipe.value_type or "float32",
@@ -103,6 +105,10 @@ def learn(
         rows_from=rows_from,
     )
     return learnt, fields, texts
+
+
+def _some(names: list[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def _feature(rows: Rows, wanted: Wanted) -> Feature:
@@ -116,11 +122,10 @@ def _feature(rows: Rows, wanted: Wanted) -> Feature:
             raise Unfit("holds lists, and only numbers make a vector")
         return Feature(wanted.name, path, "vector", width)
     # A column has the type of its first value, which may be the odd one out.
+    rescued = f"""count(*) FILTER (WHERE regexp_matches({field.rescued}, '^[-0-9tf]')),
+        count(*) FILTER (WHERE starts_with({field.rescued}, '"') AND {field.number} IS NULL)"""
     own, as_numbers, others = one_row(
-        rows.tables,
-        f"""SELECT count({field.sql}), count(*) FILTER (WHERE regexp_matches({field.rescued}, '^[-0-9tf]')),
-            count(*) FILTER (WHERE starts_with({field.rescued}, '"') AND {field.number} IS NULL)
-            FROM {_TRAIN}""",
+        rows.tables, f"SELECT count({field.sql}), {rescued if field.may_be_rescued else '0, 0'} FROM {_TRAIN}"
     )
     numbers, texts = (own + as_numbers, others) if field.holds_numbers else (as_numbers, own)
     if not numbers + texts:
@@ -162,7 +167,8 @@ def _target(rows: Rows, recipe: Recipe) -> tuple[list[str | None] | None, int]:
     text, width = one_row(
         rows.tables,
         f"""SELECT min(truth) FILTER (WHERE {is_text}),
-            min(len(try_cast(truth AS DOUBLE[]))) FILTER (WHERE starts_with(truth, '[')) FROM {_TRAIN}""",
+            min(len(try_cast(truth AS DOUBLE[]))) FILTER (WHERE starts_with(truth, '['))
+            FROM (SELECT DISTINCT truth FROM {_TRAIN})""",
     )
     if text and text[0] in "[{":
         fits = f"coalesce(starts_with(truth, '[') AND len(try_cast(truth AS DOUBLE[])) = {width or 0}, false)"

@@ -63,7 +63,9 @@ def choose(rows: Rows, joined: Joined | None, in_range: str, recipe: Recipe, roo
     tables, schema, splitting = rows.tables, rows.calls.schema, recipe.splitting
     source = f"(SELECT *, NULL::JSON AS label FROM known WHERE {in_range})"
     source, wanted = joined.view if joined else source, [f"NOT {FAILED}"]
-    wanted += ["truth IS NOT NULL"] if joined and recipe.form != "chat" else []
+    needs_label = joined is not None and recipe.form != "chat"
+    # Each step has a query of its own, or DuckDB would parse a label again for each use of it.
+    texts = f"SELECT *, scalar_of(label) AS label_text FROM {source} WHERE label NOTNULL OR {not needs_label}"
     columns = ["id", "row", "time", "weight", "batch_size", "rescued", "truth", *roots]
     by_field = joined is not None and joined.key.names != ("id",)
     if joined and by_field:
@@ -82,13 +84,15 @@ def choose(rows: Rows, joined: Joined | None, in_range: str, recipe: Recipe, roo
     try:
         tables.db.execute(f"""
             CREATE OR REPLACE TEMP TABLE chosen AS SELECT {", ".join(columns)}
-            FROM (SELECT * REPLACE ({label} AS label), {LABEL_CLASS} AS truth FROM {source})
+            FROM (SELECT * REPLACE ({label} AS label), class_of(label_text) AS truth FROM ({texts}))
             WHERE {" AND ".join(wanted)}
         """)
     except (duckdb.ProgrammingError, duckdb.DataError) as error:
         if not recipe.where:
             raise
         raise SetupError(f"--where: {str(error).partition('LINE ')[0].strip()}") from None
+    if needs_label:  # as [null] is none
+        tables.db.execute("DELETE FROM chosen WHERE truth IS NULL")
     if may_repeat:
         _drop_repeats(rows)
     (count,) = one_row(tables, "SELECT count(*) FROM chosen")

@@ -1,10 +1,12 @@
 """A field of a model's rows as SQL, with the values that its table had to rescue back in their place."""
 
+import dataclasses
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
+from duckdb import DuckDBPyConnection
 
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.labels.values import NUMBER
@@ -12,6 +14,8 @@ from inferlog.pipeline.tables.columns import GROWING, key_of
 from inferlog.pipeline.tables.tables import literal, quoted
 
 # The rules of values.py, for text. A property test holds the two together.
+# No number starts with a character from the colon on.
+# DuckDB copies a macro's argument for each use, and plans every copy. A list of one names it once instead.
 MACROS = rf"""
 CREATE OR REPLACE TEMP MACRO finite(x) AS CASE WHEN isfinite(x) THEN x END;
 CREATE OR REPLACE TEMP MACRO number_of(t) AS CASE
@@ -20,6 +24,7 @@ CREATE OR REPLACE TEMP MACRO number_of(t) AS CASE
 CREATE OR REPLACE TEMP MACRO number_text(x) AS CASE
     WHEN x = trunc(x) AND abs(x) < 1e18 THEN x::BIGINT::VARCHAR ELSE x::VARCHAR END;
 CREATE OR REPLACE TEMP MACRO class_of(t) AS CASE
+    WHEN t >= ':' THEN CASE lower(t) WHEN 'true' THEN '1' WHEN 'false' THEN '0' ELSE t END
     WHEN length(t) = 1 OR regexp_full_match(t, '-?[1-9][0-9]*') THEN t
     ELSE coalesce(number_text(number_of(t)), t) END;
 CREATE OR REPLACE TEMP MACRO scalar_of(j) AS CASE
@@ -32,10 +37,14 @@ CREATE OR REPLACE TEMP MACRO scalar_of(j) AS CASE
 CREATE OR REPLACE TEMP MACRO bare_text(j) AS CASE
     WHEN starts_with(j, '"') OR j IN ('true', 'false', 'null') THEN j ->> '$'
     WHEN NOT starts_with(j, '{{') THEN class_of(j::VARCHAR) END;
-CREATE OR REPLACE TEMP MACRO text_of(j) AS CASE
-    WHEN j IS NOT NULL THEN bare_text(try_cast(trim(j::VARCHAR, '[]') AS JSON)::VARCHAR) END;
+CREATE OR REPLACE TEMP MACRO text_of(j) AS CASE WHEN j IS NOT NULL THEN
+    [bare_text(b) FOR b IN [try_cast(trim(j::VARCHAR, '[]') AS JSON)::VARCHAR]][1] END;
+CREATE OR REPLACE TEMP MACRO number_in(j) AS CASE
+    WHEN j IS NOT NULL THEN [number_of(s) FOR s IN [text_of(j)]][1] END;
+CREATE OR REPLACE TEMP MACRO class_in(j) AS CASE
+    WHEN j IS NOT NULL THEN [class_of(s) FOR s IN [text_of(j)]][1] END;
 CREATE OR REPLACE TEMP MACRO numbers_of(j) AS CASE WHEN starts_with(j, '[') THEN [
-    number_of(text_of(item))
+    number_in(item)
     FOR item IN json_extract(try_cast('[' || translate(j::VARCHAR, '[]', '') || ']' AS JSON), '$[*]')] END;
 """
 
@@ -45,6 +54,7 @@ class Field:
     names: tuple[str, ...]  # of the columns that lead to it
     keys: tuple[str, ...]  # as callers spell them
     type: Any  # Arrow's
+    may_be_rescued: bool = dataclasses.field(default=True, compare=False)
 
     def __str__(self) -> str:
         return ".".join(self.names)
@@ -72,10 +82,16 @@ class Field:
         return self.item in (pa.bool_(), pa.int64(), pa.float64())
 
     @property
+    def pointer(self) -> str:
+        return "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in self.keys)
+
+    @property
     def rescued(self) -> str:
         """As JSON, where the column couldn't take the value."""
-        pointer = "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in self.keys)
-        return f"json_extract(rescued, {literal(pointer)})"
+        return f"json_extract(rescued, {literal(self.pointer)})" if self.may_be_rescued else "NULL::JSON"
+
+    def _or_rescued(self, own: str, macro: str) -> str:
+        return f"coalesce({own}, {macro}({self.rescued}))" if self.may_be_rescued else own
 
     @property
     def items(self) -> str:
@@ -91,19 +107,19 @@ class Field:
     def text(self) -> str:
         """As an id: 42 and 42.0 are '42', and text stays as it is."""
         own = f"number_text({self._single})" if self.item == pa.float64() else f"({self._single})::VARCHAR"
-        return f"coalesce({own}, text_of({self.rescued}))"
+        return self._or_rescued(own, "text_of")
 
     @property
     def as_class(self) -> str:
         if self.item == pa.bool_():
             own = f"({self._single})::INTEGER::VARCHAR"
-            return f"coalesce({own}, class_of(text_of({self.rescued})))"
+            return self._or_rescued(own, "class_in")
         return f"class_of({self.text})"
 
     @property
     def number(self) -> str:
         own = f"({self._single})::DOUBLE" if self.holds_numbers else f"number_of(({self._single})::VARCHAR)"
-        return f"coalesce({own}, number_of(text_of({self.rescued})))"
+        return self._or_rescued(own, "number_in")
 
     @property
     def numbers(self) -> str:
@@ -113,7 +129,15 @@ class Field:
             if self.holds_numbers
             else f"[number_of(x::VARCHAR) FOR x IN {self.items}]"
         )
-        return f"coalesce({own if self.depth else 'NULL'}, numbers_of({self.rescued}))"
+        return self._or_rescued(own if self.depth else "NULL::DOUBLE[]", "numbers_of")
+
+
+def narrowed(db: DuckDBPyConnection, rows: str, fields: list[Field]) -> list[Field]:
+    """For these rows alone. The SQL of a field with nothing rescued is far cheaper to plan and to run."""
+    pointers = f"[{', '.join(literal(field.pointer) for field in fields)}]::VARCHAR[]"
+    places = f"list_transform(json_extract(rescued, {pointers}), lambda one, n: if(one NOTNULL, n, 0))"
+    found = set(db.execute(f"SELECT DISTINCT unnest({places}) FROM {rows} WHERE rescued NOTNULL").fetchall())
+    return [replace(field, may_be_rescued=(at,) in found) for at, field in enumerate(fields, 1)]
 
 
 def _unwrapped(arrow: Any) -> tuple[int, Any]:

@@ -110,7 +110,7 @@ class LabelFile:
         if self._model not in (None, str(model)):
             self._others += 1
             return None
-        if "label" not in values:
+        if values.get("label", "") == "":
             self._empty += 1
             return None
         if values.get("id") in (None, ""):

@@ -215,6 +215,25 @@ def encode_block(
     return b"".join(parts)
 
 
+def encode_alike(form: Form, values: Array, labels: Array | None, uids: Array, metadata: str | None) -> Array:
+    """As `encode_block`, for dense floats and ids of one length, as bytes by row. Gives a record per row."""
+    note = record.text_field(record.METADATA, metadata)
+    count, before_uid = len(values), record.UID + varint(uids.shape[1])
+
+    def as_bytes(array: Array, value_type: ValueType) -> Array:
+        return np.ascontiguousarray(record.convert(array, value_type)).view(np.uint8).reshape(count, -1)
+
+    value = as_bytes(values, form.value_type)
+    label = uids[:, :0] if labels is None else as_bytes(labels, form.label_type or form.value_type)
+    rest = len(before_uid) + uids.shape[1] + len(note)
+    head, before_keys, before_label, padding = record.layout(
+        form.value_type, b"", form.label_type, value.shape[1], 0, label.shape[1], rest
+    )
+    parts = head, value, before_keys + before_label, label, before_uid, uids, note + padding
+    arrays = (np.frombuffer(part, np.uint8) if isinstance(part, bytes) else part for part in parts)
+    return np.hstack([np.broadcast_to(part, (count, part.shape[-1])) for part in arrays])
+
+
 def _value_pieces(values: Ragged, value_type: ValueType) -> list[memoryview]:
     flat = np.ascontiguousarray(record.convert(values.flat, value_type))
     if value_type == "int32":

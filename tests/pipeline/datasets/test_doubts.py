@@ -2,6 +2,7 @@
 
 import pytest
 
+from inferlog.schemas.errors import DataError
 from tests.pipeline.datasets.sets import Made, store
 from tests.pipeline.labels.labelled import Labelled, call, label, pairs
 from tests.pipeline.tables.stores import NOON
@@ -31,7 +32,8 @@ def test_a_call_that_two_versions_answered_is_taken_once(tmp_path, flags):
 )
 def test_labels_become_doubtful_classes_only_when_asked(tmp_path, labels, cause):
     logs = store(tmp_path, [{"x": 1}] * len(labels), labels)
-    assert cause in str(logs.run("dataset", "m", "--name", "v1", *ALL).exception)
+    with pytest.raises(DataError, match=cause):
+        Made(logs, *ALL)
     if "NA" in labels:
         assert Made(logs, *ALL, "--label-type", "classes").features.classes == ["0", "1", "NA"]
 
@@ -41,7 +43,8 @@ def test_labels_become_doubtful_classes_only_when_asked(tmp_path, labels, cause)
 )
 def test_a_misspelt_label_is_not_held_against_the_model(tmp_path, said, labels, cause):
     logs = pairs(tmp_path, said, labels)
-    assert cause in str(logs.run("evaluate", "m").exception)
+    with pytest.raises(DataError, match=cause):
+        logs.evaluate()
     assert logs.evaluate("--task", "classes")["groups"][0]["accuracy"] == 0.5
 
 
@@ -50,3 +53,4 @@ def test_as_of_says_that_it_keeps_labels_without_a_time(tmp_path):
     (file := tmp_path / "labels.csv").write_text("id,label,seen\nc0,1,2030-01-01\nc1,0,\nc2,#DIV/0!,\n")
     made = Made(logs, *ALL, "--labels", file, "--as-of", "2026-02-01")
     assert "keeps 2 labels that have no time" in made.notes and made.split().labels.tolist() == [1, 0]
+    assert "Features: x." in made.notes

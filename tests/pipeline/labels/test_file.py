@@ -39,6 +39,10 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(read, content):
     assert read(content) == [("007", 0.5, None, NOON), ("b", "cat", None, None)]
 
 
+def test_empty_text_is_no_label(read):
+    assert read('{"id":"a","label":""}\n{"id":"b","label":0}\n') == [("b", 0, None, None)]
+
+
 def test_parquet_as_pandas_writes_it(read):
     rows = {
         "Id": [1.0, 2.0, 3.0],
