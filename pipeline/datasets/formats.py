@@ -68,7 +68,8 @@ class RecordIo:
             )
         fixed = uids.cast(pa.binary(int(lengths[0])))
         ids = np.frombuffer(fixed.buffers()[1], np.uint8)[fixed.offset * int(lengths[0]) :][: lengths.sum()]
-        (note,) = self._metadata(weights[:1]) or [None]
+        notes = self._metadata(weights[:1])
+        note = notes[0] if notes else None
         return encode_alike(form, matrix, targets, ids.reshape(len(uids), -1), note).tobytes()
 
     def _metadata(self, weights: Any) -> list[str] | None:

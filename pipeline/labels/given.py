@@ -7,6 +7,7 @@ from pathlib import Path
 
 from inferlog.pipeline.labels.file import LabelFile
 from inferlog.pipeline.labels.stored import label_files, label_lines
+from inferlog.pipeline.labels.values import near_twins
 from inferlog.pipeline.tables.tables import Tables, literal
 from inferlog.schemas.journal.commit_pb2 import File
 from inferlog.schemas.limits import MAX_TIME_MS
@@ -34,7 +35,11 @@ def known_by(committed: list[tuple[int, File]], as_of: int | None) -> list[File]
 def stored_lines(
     tables: Tables, model: str, as_of: int | None, note: Callable[[str], None]
 ) -> tuple[Origin, Iterable[bytes]]:
-    committed = [one for one in label_files(tables.catalog) if one[1].name == model]
+    of_all = label_files(tables.catalog)
+    committed = [one for one in of_all if one[1].name == model]
+    if twins := near_twins({file.name for _, file in of_all}, [model]):
+        count = sum(file.rows for _, file in of_all if file.name == twins[0])
+        note(f"Warning: {count:,} labels were sent for {twins[0]!r}, not {model!r}, and are not used.")
     files = sorted(known_by(committed, as_of), key=lambda file: file.path)
     if late := sum(file.rows for _, file in committed) - sum(file.rows for file in files):
         note(f"{late:,} labels were stored after --as-of, and are ignored.")

@@ -36,7 +36,7 @@ def text_of(value: Any) -> str | None:
 
 
 def near_twins(some: Collection[str], others: Collection[str]) -> tuple[str, str] | None:
-    """A class of each that differ only by case or outer spaces, as one class that people typed does."""
+    """A name from each, which differ only by case or outer spaces, as one name that people typed does."""
     folded = {other.strip().casefold(): other for other in sorted(others)}
     pairs = ((one, folded.get(one.strip().casefold(), one)) for one in sorted(some))
     return next((pair for pair in pairs if pair[0] != pair[1]), None)

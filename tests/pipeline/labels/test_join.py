@@ -136,6 +136,12 @@ def test_no_match_is_an_error_that_shows_both_sides(tmp_path):
         joined(logs.label([label("REQ_1", 1)]))
 
 
+def test_labels_under_a_misspelt_model_are_named(tmp_path):
+    logs = Labelled(tmp_path).commit([call("a")]).label([label("a", 1), label("a", 2, model="M")])
+    found, _, notes = joined(logs)
+    assert found == {("a", 0): 1} and "1 labels were sent for 'M'" in notes[0]
+
+
 def test_a_member_of_labels_that_are_objects(tmp_path):
     logs = Labelled(tmp_path).commit([call("a"), batch("b", 2)])
     logs.label([label("a", {"paid": 1}), label("a", {"other": 2}), label("b", [{"paid": 0}, {"paid": 1}])])
