@@ -63,9 +63,8 @@ def erase(
     tables = Tables(open_store(store, settings.storage), settings.storage, console.print)
     bar = progress("files")
     task = bar.add_task("searching", total=None)
-    erasure = Erasure(
-        tables, Search(target, tables.models(model) if model else []), lambda n: bar.advance(task, n)
-    )
+    search = Search(target, tables.models(model) if model else [], tables.store.read)
+    erasure = Erasure(tables, search, lambda n: bar.advance(task, n))
     with bar:
         if not dry_run:
             erasure.prepare()
@@ -124,7 +123,7 @@ def _check_search(erasure: "Erasure", no_key: bool, is_first: bool, is_typed: bo
             "a value that no row has begins with a quote, a space or `=`, or ends with a space, so nothing "
             "was erased. These count as part of it: write FIELD=VALUE, not SQL."
         )
-    if search.looks_hashed and target.has_key and not found:
+    if search.looks_hashed and target.has_key and not (found or erasure.resumed):
         console.print(
             f"{target.field} holds HMACs. Under another key than the workers', nothing would match."
         )

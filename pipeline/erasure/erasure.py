@@ -12,10 +12,11 @@ from inferlog.pipeline.erasure.labels import Labels
 from inferlog.pipeline.erasure.letters import DeadLetters
 from inferlog.pipeline.erasure.logs import Logs
 from inferlog.pipeline.erasure.place import Place, Search
-from inferlog.pipeline.erasure.shards import Provenances, Shards, SnapshotShards
+from inferlog.pipeline.erasure.shards import Shards, SnapshotShards
 from inferlog.pipeline.erasure.staging import settle_staged
+from inferlog.pipeline.erasure.summaries import Provenances, Vocabularies
 from inferlog.pipeline.erasure.table_rows import lone_matches
-from inferlog.pipeline.erasure.training_sets import ChatIds, Chats, ParquetSets, Vocabularies
+from inferlog.pipeline.erasure.training_sets import ChatIds, Chats, ParquetSets
 from inferlog.pipeline.errors import Stop
 from inferlog.pipeline.tables.columns import key_of
 from inferlog.pipeline.tables.delta import Table
@@ -71,6 +72,7 @@ class Erasure:
         search = self.search
         self._number = len(self._catalog.rewrites.done)
         files = self._files()
+        search.paths = {file.path for file in files}
         tables = [table for table in self._stored_tables() if search.covers(table.model)]
         for table in tables:
             if "outputs" in table.schema.names:
@@ -97,7 +99,7 @@ class Erasure:
             cleaned = match.place.clean(file, data)
             digest = hashlib.sha256(cleaned.data).hexdigest()
             new = self.search.changed[file.sha256] = Content(len(cleaned.data), digest, *cleaned[1:])
-            staged = rewrites.staging_path(rewrite, self._number)
+            staged = self.search.staged[file.path] = rewrites.staging_path(rewrite, self._number)
             self._store.write(staged, cleaned.data)
             times = file.min_time_ms, file.max_time_ms
             rewrite.files.append(
@@ -157,6 +159,7 @@ class Erasure:
             if not is_sound:  # a rewrite would give the change our checksum
                 raise DataError(f"{self._store.url(file.path)} has a match, but is not what was committed")
             self.matches[file.path] = Match(place, file, rows)
+            self.search.matched.add(file.path)
             self.search.changed[file.sha256] = None
 
     def _readable(self, file: File) -> tuple[File, bytes, bool] | None:

@@ -26,5 +26,10 @@ def read_ids(data: bytes, name: str) -> list[str]:
     header = next((at for at, value in enumerate(values[:10]) if value.lower() == "id"), None)
     if header:
         raise SetupError(f"{name} has lines above its header `id`; remove them, or the header")
+    if any(re.fullmatch(r"[0-9]+[.,]0|[0-9][.,][0-9]+[Ee]\+[0-9]+", value) for value in values):
+        raise SetupError(
+            f"{name} has ids that were saved as fractions, like 12.0 or 1.2E+17; save the column as text. "
+            "Give one that really is so as --where id=VALUE."
+        )
     # `query` guards text that a spreadsheet would run.
     return [re.sub("^'(?=[=@+-])", "", value) for value in values[header is not None :]]

@@ -2,7 +2,7 @@
 
 import io
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -19,6 +19,10 @@ class Search:
 
     target: Target
     models: list[str]  # all, if empty
+    read: Callable[[str], bytes | None]  # from the store
+    paths: set[str] = field(default_factory=set)  # of all files that may be searched
+    matched: set[str] = field(default_factory=set)  # those that have a match
+    staged: dict[str, str] = field(default_factory=dict)  # where their new content waits, once it does
     known_outputs: dict[str, set[str]] = field(default_factory=dict)  # by model
     calls: set[tuple[str, str, int]] = field(default_factory=set)  # the model, id and row of each match
     batch_sizes: dict[tuple[str, str], int] = field(default_factory=dict)  # of those calls, by model and id

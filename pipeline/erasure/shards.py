@@ -1,19 +1,14 @@
 """Training shards and snapshots, whose records are known by their ids alone."""
 
 import io
-import posixpath
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
-
-import msgspec
 
 from inferlog.pipeline.erasure.place import Cleaned, Search
 from inferlog.pipeline.store.layout import encode_name
 from inferlog.pipeline.streams import TRAINING
 from inferlog.schemas.files.record import decode_row
 from inferlog.schemas.files.recordio import frame, read_frames
-from inferlog.schemas.files.snapshot import PROVENANCE
 from inferlog.schemas.journal.commit_pb2 import File
 
 MANIFESTS = "manifests"
@@ -80,36 +75,3 @@ class SnapshotShards(Shards):
             return uid in self._ids or (row.isdecimal() and gone.has(call_id, int(row)))
 
         return goes
-
-
-class Provenances:
-    """A snapshot's readers hold each shard to the checksum here, so it must follow the shards."""
-
-    folder = MANIFESTS
-
-    def __init__(self, search: Search) -> None:
-        self._changed, self._target = search.changed, search.target
-
-    def takes(self, file: File) -> bool:
-        return posixpath.basename(file.path) == PROVENANCE
-
-    def count(self, file: File, data: bytes) -> int | None:
-        is_named = b'"where"' in data and self._names_value(msgspec.json.decode(data))
-        return 0 if is_named or any(sha256.encode() in data for sha256 in self._changed) else None
-
-    def _names_value(self, provenance: dict[str, Any]) -> bool:
-        """A set may have been made with a --where that takes or leaves out this person."""
-        where = (provenance.get("where") or "").encode()
-        is_of_field = self._target.field.rpartition(".")[2].encode() in where
-        return self._target.is_mentioned(where, distinct_only=not is_of_field)
-
-    def clean(self, file: File, data: bytes) -> Cleaned:
-        provenance = msgspec.json.decode(data)  # not as a struct, which would drop a later release's fields
-        if self._names_value(provenance):
-            provenance["where"] = "(erased)"
-        for split in provenance["splits"].values():
-            for shard in (*split["shards"], *split.get("repacked_from", ())):
-                if new := self._changed.get(shard["sha256"]):
-                    shard.update(records=new.rows, bytes=new.bytes, sha256=new.sha256)
-            split["records"] = sum(shard["records"] for shard in split["shards"])
-        return Cleaned(msgspec.json.format(msgspec.json.encode(provenance)) + b"\n", 0)

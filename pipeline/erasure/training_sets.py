@@ -1,4 +1,4 @@
-"""What `inferlog dataset` writes, but for its shards: Parquet, chats, and the values in features.json."""
+"""What `inferlog dataset` writes, but for its shards: Parquet and chats."""
 
 import io
 import posixpath
@@ -11,7 +11,6 @@ import pyarrow.compute
 import pyarrow.parquet
 
 from inferlog.pipeline.datasets import chat
-from inferlog.pipeline.datasets.features import FEATURES, decode_features, encode_features
 from inferlog.pipeline.erasure.place import Cleaned, Search, lines_in, packed
 from inferlog.pipeline.erasure.shards import MANIFESTS, SetRows
 from inferlog.pipeline.erasure.target import values_at
@@ -106,32 +105,3 @@ class Chats(ChatIds):
 
 def _stem(file: File) -> str:
     return posixpath.splitext(file.path)[0]
-
-
-class Vocabularies(_OfSets):
-    """An erased value keeps its column, since a trained model counts on the order."""
-
-    def takes(self, file: File) -> bool:
-        return posixpath.basename(file.path) == FEATURES
-
-    def count(self, file: File, data: bytes) -> int | None:
-        return 0 if self.clean(file, data).data != encode_features(decode_features(data, file.path)) else None
-
-    def clean(self, file: File, data: bytes) -> Cleaned:
-        features, target = decode_features(data, file.path), self._search.target
-
-        def without(values: list[str | None], is_field: bool) -> list[str | None]:
-            return [
-                None
-                if one and ((is_field and one in target.texts) or target.is_mentioned(one.encode()))
-                else one
-                for one in values
-            ]
-
-        for feature in features.features:
-            row: Any = True
-            for key in reversed(feature.path):
-                row = {key: row}
-            feature.vocabulary = without(feature.vocabulary, bool(target.found_in(row)))
-        features.classes = features.classes and without(features.classes, False)
-        return Cleaned(encode_features(msgspec.structs.replace(features)), 0)

@@ -20,7 +20,7 @@ class Survey:
 
     def __init__(self, allow_empty_rows: bool) -> None:
         self._allow_empty_rows = allow_empty_rows
-        self._labels: dict[str, _LabelTally] = {}
+        self._labels: dict[str, LabelTally] = {}
         self._imports: Counter[bytes] = Counter()
         self.form: Form | None = None
         self.warnings: dict[str, str] = {}  # by kind, the first of each
@@ -47,7 +47,7 @@ class Survey:
                 f"keeps the shape, and XGBoost fails on it; send them flat, as shape [{block.form.width}]"
             )
         if block.form.label_width:
-            self._labels.setdefault(split, _LabelTally()).add(block)
+            self._labels.setdefault(split, LabelTally()).add(block.labels)
         for provenance, count in Counter(block.metadata()).items():
             if provenance and '"idx"' in provenance and (origin := idx.decode_import(provenance)):
                 self._imports[msgspec.json.encode(origin)] += count
@@ -56,8 +56,7 @@ class Survey:
         tally = self._labels.get(split)
         if not (tally and self.form and self.form.label_type):
             return None
-        counts = {str(int(label)): n for label, n in sorted(tally.classes.items())} if tally.classes else None
-        return Labels(self.form.label_type, self.form.label_width, tally.min, tally.max, tally.mean, counts)
+        return tally.summary(self.form.label_type, self.form.label_width)
 
     def idx_sources(self) -> list[dict[str, Any]]:
         return [msgspec.json.decode(origin) | {"records": count} for origin, count in self._imports.items()]
@@ -70,13 +69,17 @@ def _unordered_rows(block: Block) -> Array:
     return block.values.rows_with(falls)
 
 
-class _LabelTally:
+class LabelTally:
     def __init__(self) -> None:
         self.min, self.max, self.mean, self._count = math.inf, -math.inf, 0.0, 0
         self.classes: Counter[float] | None = Counter()
 
-    def add(self, block: Block) -> None:
-        labels = block.labels.astype(np.float64)
+    def summary(self, value_type: str, width: int) -> Labels:
+        counts = {str(int(label)): n for label, n in sorted(self.classes.items())} if self.classes else None
+        return Labels(value_type, width, self.min, self.max, self.mean, counts)
+
+    def add(self, labels: Array) -> None:
+        labels = labels.astype(np.float64)
         self.min, self.max = min(self.min, float(labels.min())), max(self.max, float(labels.max()))
         before, self._count = self._count, self._count + labels.size
         # Divided first: the sum of large doubles would overflow.

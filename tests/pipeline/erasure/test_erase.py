@@ -267,7 +267,11 @@ def test_ids_as_a_query_writes_them(tmp_path):
     receipt = erase(logs, "--ids", str(path))
     assert (receipt["rows"], receipt["values_without_calls"]) == ({"logs": len(ids)}, 1)
     assert logs.sql("SELECT id FROM m") == [("7",)]
-    for text, cause in (("id;user\n7;a\n", "several columns"), ("Export\nid\n7\n", "above its header")):
+    for text, cause in (
+        ("id;user\n7;a\n", "several columns"),
+        ("Export\nid\n7\n", "above its header"),
+        ("7.0\n", "saved as fractions"),
+    ):
         path.write_text(text)
         with pytest.raises(SetupError, match=cause):
             erase(logs, "--ids", str(path))
