@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 import typer
 
+from inferlog.pipeline.catalog.rewrites import REWRITES
 from inferlog.pipeline.cli.failures import EXPECTED
 from inferlog.pipeline.cli.options import AsJson, Config, StoreUrl
 from inferlog.pipeline.cli.tables import Models
@@ -85,6 +86,12 @@ def erase(
     text = msgspec.json.format(msgspec.json.encode(made)).decode()
     verdict = ("Would erase:" if dry_run else "Erased:") if made.rows else "Nothing matches."
     print(text if as_json else "\n  ".join([verdict, *made.summary()]))
+    if not (made.rows or is_first):
+        number = max(at for at, one in enumerate(earlier) if one.field == target.field)
+        url = tables.store.url(f"{REWRITES}/{number}.json")
+        console.print(
+            f"If an earlier run erased these rows: {url} lists the files of the last by this field."
+        )
     for line in made.limits():
         console.print(line)
     if receipt:

@@ -64,7 +64,10 @@ class Erasure:
     def prepare(self) -> None:
         """Finish what workers and an earlier erasure have left half done."""
         self.staged = settle_staged(self._catalog)
-        self.resumed = self._catalog.rewrites.pending
+        # One that died after its files were replaced has given no receipt either.
+        behind = (one for table in self._stored_tables() for one in self._tables.sync.unapplied(table))
+        last = self._catalog.rewrites.done[-1:]
+        self.resumed = self._catalog.rewrites.pending or next((one for one in behind if one in last), None)
         self._catalog.rewrites.finish()
         self.clean_tables()
 

@@ -7,8 +7,9 @@ import pandas
 import pytest
 
 from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.tables.delta import Table
 from tests.pipeline.datasets.sets import Made
-from tests.pipeline.erasure.test_erase import GONE, erase, holders, users, verified
+from tests.pipeline.erasure.test_erase import GONE, WHERE, Killed, erase, holders, users, verified
 from tests.pipeline.labels.labelled import Labelled, label
 from tests.pipeline.tables.stores import NOON, Logs, event
 
@@ -71,3 +72,16 @@ def test_no_request_keeps_a_sync_or_an_erasure_from_its_file(tmp_path, layout):
     assert users(logs) == ["ann"] * 5 and holders(logs) == [] and verified(logs)["ok"]
     for n, one in enumerate(odd):
         assert one[1:-1] in logs.run("show", str(n), "--json").stdout
+
+
+def test_an_erasure_that_dies_before_the_tables_still_gets_its_receipt(tmp_path, monkeypatch):
+    def die(*_):
+        raise Killed
+
+    logs = Logs(tmp_path).commit([event({"user": user}) for user in (GONE, "ann")])
+    logs.sql("SELECT 1")
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(Table, "commit", die)
+        erase(logs)
+    assert erase(logs)["rows"] == {"logs": 1}
+    assert "_rewrites/0.json" in logs.run("erase", *WHERE).stderr
