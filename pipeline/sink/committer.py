@@ -128,7 +128,17 @@ class Committer:
         return commit
 
     def _retry(self, step: Callable[..., R], /, *args: Any) -> R:
+        """tenacity costs as much as a small file does, so it takes over only from a try that failed."""
+        try:
+            return step(*args)
+        except StoreError as error:
+            unreported = [error]
         token = object()
+
+        def attempt() -> R:
+            if unreported:
+                raise unreported.pop()
+            return step(*args)
 
         def note(state: tenacity.RetryCallState) -> None:
             self._metrics.store_errors.labels(self._stamp.agent).inc()
@@ -144,7 +154,7 @@ class Committer:
                 stop=lambda _: self._given_up,
                 before_sleep=note,
                 reraise=True,
-            )(step, *args)
+            )(attempt)
         finally:
             if self._failing.pop(token, None):
                 gc.collect()  # the errors' tracebacks are cycles, and they hold a whole file

@@ -66,10 +66,10 @@ class Writer:
     def _stage(self, commit: Commit, contents: Sequence[bytes]) -> None:
         for number, file in enumerate(commit.files):
             file.staged_path = f"{self._staging}/{self.slot}-{commit.attempt_id}-{number}"
-        self._store.each(
-            lambda number: self._retry(self._store.write, commit.files[number].staged_path, contents[number]),
-            range(len(contents)),
-        )
+        pairs = zip([file.staged_path for file in commit.files], contents, strict=True)
+        self._store.each(lambda pair: self._retry(self._store.stage, *pair), pairs)
+        if contents:
+            self._retry(self._store.settle, self._staging)
 
     def _take_slot(self, commit: Commit) -> bool:
         commit.committed_ms = self._last_ms = max(self._last_ms, int(time.time() * 1000))

@@ -19,7 +19,12 @@ def write(path: str, data: bytes) -> None:
     with _scratch(path) as scratch:
         _write_new(scratch, data)
         os.replace(scratch, path)
-    _sync(dirname(path))
+    sync(dirname(path))
+
+
+def stage(path: str, data: bytes) -> None:
+    """For a name that nobody reads yet. It is on the disk only after `sync` of its folder."""
+    _write_new(path, data, os.O_TRUNC)  # over what a failed try has left
 
 
 def create(path: str, data: bytes) -> None:
@@ -28,7 +33,7 @@ def create(path: str, data: bytes) -> None:
         _write_new(scratch, data)
         os.link(scratch, path)
         _remove(scratch)
-    _sync(dirname(path))
+    sync(dirname(path))
 
 
 def link(source: str, path: str) -> None:
@@ -37,11 +42,11 @@ def link(source: str, path: str) -> None:
         os.link(source, path)
     except (FileExistsError, FileNotFoundError):
         if os.path.lexists(path):
-            _sync(dirname(path))  # whoever linked it may have crashed before this
+            sync(dirname(path))  # whoever linked it may have crashed before this
             raise FileExistsError(path) from None
         os.stat(source)  # no folder is made for a source that is gone
         _in_folder(path, lambda: os.link(source, path))
-    _sync(dirname(path))
+    sync(dirname(path))
 
 
 @contextmanager
@@ -61,8 +66,8 @@ def _remove(path: str) -> None:
         os.unlink(path)
 
 
-def _write_new(path: str, data: bytes) -> None:
-    descriptor = _in_folder(path, lambda: os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
+def _write_new(path: str, data: bytes, if_there: int = os.O_EXCL) -> None:
+    descriptor = _in_folder(path, lambda: os.open(path, os.O_WRONLY | os.O_CREAT | if_there, 0o666))
     try:
         left = memoryview(data)
         while left:
@@ -80,11 +85,11 @@ def _in_folder(path: str, make: Callable[[], R]) -> R:
         folder = dirname(path)
         with suppress(FileExistsError):
             _in_folder(folder, lambda: os.mkdir(folder))
-        _sync(dirname(folder))
+        sync(dirname(folder))
         return make()
 
 
-def _sync(folder: str) -> None:
+def sync(folder: str) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

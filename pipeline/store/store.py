@@ -3,6 +3,7 @@
 import os
 import re
 import uuid
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
@@ -55,6 +56,14 @@ class Store:
         with self._call("write", path) as full:
             self._write(full, data)
 
+    def stage(self, path: str, data: bytes) -> None:
+        """A write that may be seen in part, and may not outlast a power cut until its folder is settled."""
+        with self._call("write", path) as full:
+            self._stage(full, data)
+
+    def settle(self, folder: str) -> None:
+        """Make what was staged in the folder last. In an object store it does already."""
+
     def create(self, path: str, data: bytes) -> None:
         """Write only if absent. Stores report a conflict in different ways, so read back after any error."""
         with self._call("create", path) as full:
@@ -97,13 +106,29 @@ class Store:
         """
         if len(items := list(items)) < 2:
             return [call(item) for item in items]
+        left = deque(enumerate(items))
+        results: dict[int, R] = {}
+        errors: dict[int, BaseException] = {}
+
+        def work() -> None:
+            """A future for each call would cost as much as the call, on a local disk."""
+            with suppress(IndexError):
+                while True:
+                    number, item = left.popleft()
+                    try:
+                        results[number] = call(item)
+                    except BaseException as error:
+                        errors[number] = error
+
         threads = ThreadPoolExecutor(_SIDE_BY_SIDE, "store")
         try:
-            futures = [threads.submit(call, item) for item in items]
-            wait(futures)
+            wait([threads.submit(work) for _ in items[:_SIDE_BY_SIDE]])
         finally:
-            threads.shutdown(wait=False, cancel_futures=True)  # after Ctrl-C, start no more
-        return [future.result() for future in futures]
+            left.clear()  # after Ctrl-C, start no more
+            threads.shutdown(wait=False)
+        if errors:
+            raise errors[min(errors)]
+        return [results[number] for number in range(len(items))]
 
     def honours_create(self) -> bool:
         path = f"{STAGING}/probe-{uuid.uuid4().hex}"
@@ -125,6 +150,9 @@ class Store:
 
     def _write(self, full: str, data: bytes) -> None:
         self.fs.pipe_file(full, data)
+
+    def _stage(self, full: str, data: bytes) -> None:
+        self._write(full, data)
 
     def _create(self, full: str, data: bytes) -> None:
         self.fs.pipe_file(full, data, mode="create")
@@ -183,6 +211,13 @@ class GoogleStore(Store):
 
 class LocalStore(Store):
     """fsspec's local writes are neither atomic nor durable."""
+
+    def settle(self, folder: str) -> None:
+        with self._call("sync", folder) as full:
+            disk.sync(full)
+
+    def _stage(self, full: str, data: bytes) -> None:
+        disk.stage(full, data)
 
     def _write(self, full: str, data: bytes) -> None:
         disk.write(full, data)

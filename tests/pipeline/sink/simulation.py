@@ -91,6 +91,11 @@ class SimulatedStore:
     def write(self, path, data):
         self.call(lambda: self.put(path, data))
 
+    stage = write
+
+    def settle(self, folder):
+        self.call(lambda: None)
+
     def create(self, path, data):
         def effect():
             if path in self.objects:

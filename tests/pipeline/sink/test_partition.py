@@ -183,10 +183,10 @@ def test_a_partition_that_the_store_refuses_gives_its_memory_to_the_others(tmp_p
     class Refusing(HookedStore):
         refuses = True
 
-        def write(self, path, data):
+        def stage(self, path, data):
             if self.refuses and path.startswith("_staging/inference-events/0/"):
                 raise StoreError("refused")
-            super().write(path, data)
+            super().stage(path, data)
 
     monkeypatch.setattr(budget, "_SHED_SECONDS", 0.1)
     store, values = Refusing(tmp_path), noisy(1500, 20)

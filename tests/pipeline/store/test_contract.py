@@ -104,7 +104,9 @@ def visibility(store, other):
 
 def publishing(store, other):
     data = os.urandom(6 * 2**20)
-    store.write("p/staged", data)
+    store.stage("p/staged", data + b"left by a try that failed")
+    store.stage("p/staged", data)
+    store.settle("p")
     store.copy("p/staged", "p/deep/final")
     store.write("p/staged", b"other bytes")
     with pytest.raises(Exists):
