@@ -1,7 +1,6 @@
 """The contract between an agent and its sink."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, NamedTuple, Protocol
 
@@ -31,17 +30,16 @@ class Route(NamedTuple):
     split: str = ""
 
 
-@dataclass(slots=True)
-class Run:
+class Run(msgspec.Struct, gc=False):
     """The output of a batch for one file: per Kafka record, its bytes and its event time."""
 
     first_offset: int  # the lowest
-    parts: list[bytes] = field(default_factory=list)
-    times: list[int] = field(default_factory=list)
+    parts: list[bytes] = []
+    times: list[int] = []
     extra_rows: int = 0  # lines beyond one per part
     extra_records: int = 0  # records beyond one per part: the halves of a call make one part
     # For lines that can't be read by the order of their members: the first one's number in the run, how many.
-    notes: list[tuple[int, int, Note]] = field(default_factory=list)
+    notes: list[tuple[int, int, Note]] = []
 
 
 class Sink(Protocol):

@@ -1,6 +1,8 @@
 """Every metric of a worker. They are updated once per slice of a batch, or when they are scraped."""
 
+import functools
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -26,6 +28,7 @@ class Metrics:
         self._names: dict[str, set[str]] = {name: set() for name in STREAMS}
         self.stalled: dict[str, float] = {}  # by agent, up to when its wait is counted
         self._waiters = dict.fromkeys(self._names, 0)
+        self._series = functools.cache(self._find_series)  # bounded, as the labels are
         self.processed_at = dict.fromkeys(self._names, 0.0)
 
         def counter(name: str, text: str, *labels: str) -> Counter:
@@ -97,14 +100,13 @@ class Metrics:
     def processed(self, agent: str, outcomes: _ByName, matches: _ByName, seconds: float) -> None:
         self.processed_at[agent] = time.monotonic()
         self._shaping.labels(agent).observe(seconds)
+        # With many models a slice has as many names as records, and most of them share a label.
+        labelled: dict[tuple[str, str], int] = defaultdict(int)
         for (name, outcome), count in outcomes.items():
-            label = self._label(agent, name)
-            if outcome in self._outcomes:
-                self._outcomes[outcome].labels(agent, label).inc(count)
-            else:
-                self._rejected.labels(agent, label, outcome).inc(count)
-            if outcome in ENDS or outcome not in self._outcomes:
-                self._read.labels(agent, label).inc(count)
+            labelled[self._label(agent, name), outcome] += count
+        for (label, outcome), count in labelled.items():
+            for series in self._series(agent, label, outcome):
+                series.inc(count)
         for (name, rule), count in matches.items():
             self._redacted.labels(agent, self._label(agent, name), rule).inc(count)
 
@@ -132,6 +134,13 @@ class Metrics:
         for agent, since in self.stalled.items():
             self._waited.labels(agent).inc(now - since)
             self.stalled[agent] = now
+
+    def _find_series(self, agent: str, label: str, outcome: str) -> list[Counter]:
+        """Those that count an outcome."""
+        if outcome not in self._outcomes:
+            return [self._rejected.labels(agent, label, outcome), self._read.labels(agent, label)]
+        own = self._outcomes[outcome].labels(agent, label)
+        return [own, self._read.labels(agent, label)] if outcome in ENDS else [own]
 
     def _published(self, agent: str, name: str, kind: str, files: int, size: int) -> None:
         self._files.labels(agent, name, kind).inc(files)

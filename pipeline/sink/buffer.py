@@ -52,7 +52,8 @@ class Buffer:
 
     def count_halves(self, read: int, outcomes: Mapping[tuple[str, str], int]) -> None:
         self.commit.halves_read += read
-        self._fresh.outcomes.update(outcomes)
+        for key, number in outcomes.items():
+            self._fresh.outcomes[key] += number
 
     def redacted(self, name: str, matches: Mapping[str, int]) -> None:
         for rule, number in matches.items():
@@ -109,10 +110,11 @@ class Buffer:
             self.files[key] = file
         else:
             self.file_memory -= file.memory
-        file.add(run, compress_from=self._logs.max_bytes)
+        file.add(run, self._logs.max_bytes)
         self.file_memory += file.memory
         self.records_kept += len(run.parts)
-        self.largest = max(self.largest, file.size)
+        if file.size > self.largest:
+            self.largest = file.size
 
     def close(self) -> tuple[Commit, list[bytes]]:
         """Finish and hash the files. Slow enough to belong off the event loop."""

@@ -25,6 +25,8 @@ class OpenFile:
         "_rows",
         "_suffix",
         "lowest_offset",
+        "memory",
+        "size",
     )
 
     def __init__(self, route: Route, suffix: str, codec: Codec | None) -> None:
@@ -32,36 +34,36 @@ class OpenFile:
         self._data = io.BytesIO()
         self._compressor: Compressor | None = None
         self._notes = NoteWriter()
-        self._records = self._rows = 0
+        self._records = self._rows = self.size = self.memory = 0
         self.lowest_offset, self._min_ms, self._max_ms = 2**63 - 1, 2**63 - 1, -(2**63)
 
-    @property
-    def size(self) -> int:
-        return self._data.tell()
-
-    @property
-    def memory(self) -> int:
-        state = self._codec.state_bytes if self._codec and self._compressor else 0
-        return _OBJECT_BYTES + self._data.tell() + len(self._notes.text) + state
-
     def add(self, run: Run, compress_from: int) -> None:
+        """With many models this is called for nearly every record, so it calls little else."""
+        parts, codec = run.parts, self._codec
         for line, lines, note in run.notes:
             self._notes.add(self._rows + line, lines, note)
-        self.lowest_offset = min(self.lowest_offset, run.first_offset)
-        self._records += len(run.parts) + run.extra_records
-        self._rows += len(run.parts) + run.extra_rows
-        self._min_ms, self._max_ms = min(self._min_ms, min(run.times)), max(self._max_ms, max(run.times))
-        data = b"".join(run.parts)
-        self._data.write(self._compressor.compress(data) if self._compressor else data)
+        self._records += len(parts) + run.extra_records
+        self._rows += len(parts) + run.extra_rows
+        if run.first_offset < self.lowest_offset:
+            self.lowest_offset = run.first_offset
+        times = sorted(run.times)
+        if times[0] < self._min_ms:
+            self._min_ms = times[0]
+        if times[-1] > self._max_ms:
+            self._max_ms = times[-1]
+        data = b"".join(parts)
+        self.size += self._data.write(self._compressor.compress(data) if self._compressor else data)
         # Thousands of files can be open. Only one that outweighs a compressor gets its own.
-        if self._codec and self.size >= min(self._codec.state_bytes, compress_from):
+        if codec and (self.size >= codec.state_bytes or self.size >= compress_from):
             self._start_compressing()
+        state = codec.state_bytes if codec and self._compressor else 0
+        self.memory = _OBJECT_BYTES + self.size + len(self._notes.text) + state
 
     def _start_compressing(self) -> None:
         if self._codec and not self._compressor:
             self._compressor = self._codec.start()
             plain, self._data = self._data, io.BytesIO()
-            self._data.write(self._compressor.compress(plain.getvalue()))
+            self.size = self._data.write(self._compressor.compress(plain.getvalue()))
 
     def close(self, stem: str) -> tuple[File, bytes]:
         self._start_compressing()

@@ -1,6 +1,6 @@
 """What became of some records, by model or dataset."""
 
-from collections import Counter
+from collections import defaultdict
 
 from inferlog.schemas.journal.commit import COUNTED
 from inferlog.schemas.journal.commit_pb2 import Counts
@@ -9,8 +9,8 @@ from inferlog.schemas.journal.commit_pb2 import Counts
 class Tally:
     def __init__(self) -> None:
         # By name, and by one of COUNTED or a reason for rejection.
-        self.outcomes: Counter[tuple[str, str]] = Counter()
-        self.matches: Counter[tuple[str, str]] = Counter()  # by name and redaction rule
+        self.outcomes: dict[tuple[str, str], int] = defaultdict(int)
+        self.matches: dict[tuple[str, str], int] = defaultdict(int)  # by name and redaction rule
 
     def __len__(self) -> int:
         return len(self.outcomes) + len(self.matches)
@@ -20,8 +20,9 @@ class Tally:
         return sum(number for (_, outcome), number in self.outcomes.items() if outcome not in COUNTED)
 
     def add(self, other: "Tally") -> None:
-        self.outcomes.update(other.outcomes)
-        self.matches.update(other.matches)
+        for own, others in ((self.outcomes, other.outcomes), (self.matches, other.matches)):
+            for key, number in others.items():
+                own[key] += number
 
     def counts(self) -> list[Counts]:
         counts = {
