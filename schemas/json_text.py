@@ -64,11 +64,12 @@ def first_bad_byte(text: bytes) -> int | None:
 
 def _masked(text: bytes) -> bytes:
     """Every quote that is left bounds a string. No valid JSON has the bytes that stand in."""
-    return text.replace(b"\\\\", b"\0\0").replace(b'\\"', b"\1\1") if b"\\" in text else text
+    return text.replace(b"\\\\", b"\0\0").replace(b'\\"', b"\0\1") if b"\\" in text else text
 
 
 def unmasked(text: bytes) -> bytes:
-    return text.replace(b"\0\0", b"\\\\").replace(b"\1\1", b'\\"')
+    """Byte for byte, since one byte is found many times faster than two."""
+    return text.replace(b"\0", b"\\").replace(b"\1", b'"')
 
 
 def split_strings(text: bytes) -> list[bytes]:

@@ -2,6 +2,8 @@
 
 import re
 from collections import defaultdict
+from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -13,6 +15,7 @@ from inferlog.schemas.json_text import PastLimit, check_text, mended, sound_json
 from inferlog.schemas.limits import MAX_PARTS, MAX_STREAM_EVENTS
 
 _START = re.compile(rb"(?:(?::|event:|id:|retry:)[^\r\n]*+|[\r\n]++){0,64}+data:")
+_MAX_LINES = 6 * MAX_STREAM_EVENTS
 _TEXTS = ("content", "reasoning_content", "reasoning", "refusal")
 
 
@@ -61,9 +64,11 @@ def read_stream(text: bytes, key: str) -> Body | None:
     """None for other text, which some servers also call an event stream."""
     if not _START.match(text):
         return None
-    if text.count(b"\n") + text.count(b"\r") > 6 * MAX_STREAM_EVENTS or text.count(b"{") > MAX_PARTS:
+    if len(text) > _MAX_LINES and (
+        text.count(b"\n") + text.count(b"\r") > _MAX_LINES or text.count(b"{") > MAX_PARTS
+    ):
         raise PastLimit(f"the stream is past the limit of {MAX_STREAM_EVENTS} events or {MAX_PARTS} objects")
-    events = _events(text)
+    events = [event for event in _usual_events(text) or _events(text) if event and event != b"[DONE]"]
     if len(events) > MAX_STREAM_EVENTS:
         raise PastLimit(f"the stream is past the limit of {MAX_STREAM_EVENTS} events")
     chunks = _chunks(events)
@@ -82,6 +87,14 @@ def read_stream(text: bytes, key: str) -> Body | None:
     return None
 
 
+def _usual_events(text: bytes) -> list[bytes]:
+    """The fast path, for a line per event. Empty for other text. A property test holds it to `_events`."""
+    if 13 in text or not text.startswith(b"data: "):
+        return []
+    events = text[6:].removesuffix(b"\n\n").split(b"\n\ndata: ")
+    return [] if 10 in b"".join(events) else events
+
+
 def _events(text: bytes) -> list[bytes]:
     events, lines = [], []
     for line in [*text.splitlines(), b""]:
@@ -90,11 +103,13 @@ def _events(text: bytes) -> list[bytes]:
         elif lines and not line:
             events.append(b"\n".join(lines))
             lines = []
-    return [event for event in events if event and event != b"[DONE]"]
+    return events
 
 
 def _chunks(events: list[bytes]) -> list[_Chunk]:
     """Empty unless all can be read, but for a last one that was cut."""
+    with suppress(msgspec.DecodeError, RecursionError):
+        return list(map(_decode_chunk, events))
     chunks = []
     for event in events:
         try:
@@ -119,14 +134,16 @@ def _is_set(value: Raw) -> bool:
 
 def _completion(chunks: list[_Chunk]) -> dict[str, Any]:
     pieces: dict[int, list[_Choice]] = defaultdict(list)
-    members: dict[str, Any] = {"id": None, "model": None}
+    members: dict[str, Any] = {
+        name: next(filter(None, map(attrgetter(name), chunks)), getattr(chunks[-1], name))
+        for name in ("id", "model")
+    }
     for chunk in chunks:
-        members["id"], members["model"] = members["id"] or chunk.id, members["model"] or chunk.model
         for choice in chunk.choices or ():
             pieces[choice.index].append(choice)
-        if _is_set(chunk.usage):
+        if chunk.usage and _is_set(chunk.usage):
             members["usage"] = chunk.usage
-        if _is_set(chunk.error):
+        if chunk.error and _is_set(chunk.error):
             members["error"] = chunk.error
     if len(pieces) > MAX_STREAM_EVENTS // 8:
         raise PastLimit(f"the stream is past the limit of {MAX_STREAM_EVENTS // 8} choices")
@@ -141,11 +158,11 @@ def _choice(index: int, pieces: list[_Choice]) -> dict[str, Any]:
         return choice | {"text": "".join(piece.text or "" for piece in pieces)}
     message: dict[str, Any] = {"content": None}
     for name in _TEXTS:
-        if texts := [text for delta in deltas if (text := getattr(delta, name)) is not None]:
+        if texts := [text for text in map(attrgetter(name), deltas) if text is not None]:
             message[name] = "".join(texts)
     calls: dict[int, list[_ToolCall]] = defaultdict(list)
-    for delta in deltas:
-        for call in delta.tool_calls or ():
+    for some in filter(None, map(attrgetter("tool_calls"), deltas)):
+        for call in some:
             calls[call.index].append(call)
     if len(calls) > MAX_STREAM_EVENTS // 8:
         raise PastLimit(f"the stream is past the limit of {MAX_STREAM_EVENTS // 8} tool calls")

@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from inferlog.schemas.bodies import wire
+from inferlog.schemas.bodies import event_stream, wire
 from inferlog.schemas.bodies.body import decode_members, encode
 from inferlog.schemas.bodies.open_inference import is_tensor_list, tensor_rows, usual_row
 from inferlog.schemas.errors import DataError
@@ -69,3 +69,24 @@ def test_tensors_of_one_row(seed):
             assert encode(fast) == encode(tensor_rows(members, "inputs")), text
             taken += 1
     assert 300 < taken < 1000
+
+
+def test_a_stream_with_a_line_per_event():
+    rng, taken = Random(0), 0
+    pieces = [b"data: a\n\n"] * 12 + [
+        b"data: ",
+        b"data:",
+        b"\n",
+        b"\n\n",
+        b"\r",
+        b" ",
+        b"b",
+        b": c\n",
+        b"\x0b",
+    ]
+    for _ in range(5000):
+        text = b"".join(rng.choices(pieces, k=rng.randint(0, 6)))
+        if fast := event_stream._usual_events(text):
+            assert fast == event_stream._events(text), text
+            taken += 1
+    assert 1000 < taken < 4000
