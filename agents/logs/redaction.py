@@ -37,10 +37,10 @@ _decode_string = msgspec.json.Decoder(str).decode
 
 def pseudonym(key: bytes, text: bytes) -> str:
     """What is stored for a string's UTF-8, or for any other value's compact JSON."""
-    return _keyed(key)(text)
+    return keyed(key)(text)
 
 
-def _keyed(key: bytes) -> Callable[[bytes], str]:
+def keyed(key: bytes) -> Callable[[bytes], str]:
     """HMAC-SHA256 with the key's two blocks hashed once, which is most of the work for a short text."""
     block = (hashlib.sha256(key).digest() if len(key) > 64 else key).ljust(64, b"\0")
     start_inner, start_outer = (hashlib.sha256(bytes(b ^ pad for b in block)).copy for pad in (0x36, 0x5C))
@@ -91,7 +91,7 @@ class _Redaction(Walk):
 
 class Redactor:
     def __init__(self, settings: ModelSettings, key: bytes) -> None:
-        self._digest = _keyed(key)
+        self._digest = keyed(key)
         rules = [(path, f"drop:{path}") for path in settings.drop_fields]
         rules += [(path, f"hmac:{path}") for path in settings.hmac_fields]
         named = [(name, f"drop_output:{name}") for name in settings.drop_outputs if name != "*"]

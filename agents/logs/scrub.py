@@ -16,7 +16,7 @@ _LETTER = (
 )
 _OCTET, _GROUP = r"(?:25[0-5]|2[0-4]\d|1?\d?\d)", r"[0-9a-fA-F]{1,4}"
 # In the order in which they are tried, as a phone number's pattern is the loosest.
-_KINDS: dict[Kind, str] = {
+KINDS: dict[Kind, str] = {
     "email": rf"[{_LETTER}][{_LETTER}.%+'-]*@(?:[{_LETTER}-]+\.)+[{_LETTER}]{{2,}}",
     "card": r"\b[2-6]\d{3}(?:\d{9,15}|(?:[ -]\d{4}){3}|[ -]\d{6}[ -]\d{4,5})\b",
     "ip": rf"\b(?:(?:{_OCTET}\.){{3}}{_OCTET}|(?:{_GROUP}:){{7}}{_GROUP}|(?:{_GROUP}:)+(?::{_GROUP})+)\b",
@@ -57,7 +57,7 @@ class Scrubber:
             named = [(f"pattern {number}", "redacted", text) for number, text in enumerate(patterns, 1)]
         else:
             named = [(name, name, text) for name, text in patterns.items()]
-        named += [(kind, kind, text) for kind, text in _KINDS.items() if kind in kinds]
+        named += [(kind, kind, text) for kind, text in KINDS.items() if kind in kinds]
         self._rules = [
             _Rule(f"scrub:{name}", compile_pattern(text), f"[{mark}]".encode(), _CHECKS.get(text, bool))
             for name, mark, text in named
@@ -116,4 +116,4 @@ def _passes_luhn(number: bytes) -> bool:
     return (sum(digits[-1::-2]) + sum(2 * digit - 9 * (digit > 4) for digit in digits[-2::-2])) % 10 == 0
 
 
-_CHECKS = {_KINDS["card"]: _passes_luhn}
+_CHECKS = {KINDS["card"]: _passes_luhn}
