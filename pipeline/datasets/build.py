@@ -137,7 +137,7 @@ class _Writer:
         self, wanted: list[Wanted], has_labels: bool, is_weighted: bool, rows_from: str | None
     ) -> tuple[Features, str]:
         rows, recipe = self._rows, self._recipe
-        fields = narrowed(rows.tables.db, "chosen", [one.field for one in wanted]) if wanted else []
+        fields = narrowed(rows.tables.db, "chosen", [one.field for one in wanted])
         wanted = [replace(one, field=field) for one, field in zip(wanted, fields, strict=True)]
         features, texts = recipe.features, list[Wanted]()
         if features is None:

@@ -134,6 +134,8 @@ class Field:
 
 def narrowed(db: DuckDBPyConnection, rows: str, fields: list[Field]) -> list[Field]:
     """For these rows alone. The SQL of a field with nothing rescued is far cheaper to plan and to run."""
+    if not fields:
+        return []
     pointers = f"[{', '.join(literal(field.pointer) for field in fields)}]::VARCHAR[]"
     places = f"list_transform(json_extract(rescued, {pointers}), lambda one, n: if(one NOTNULL, n, 0))"
     found = set(db.execute(f"SELECT DISTINCT unnest({places}) FROM {rows} WHERE rescued NOTNULL").fetchall())

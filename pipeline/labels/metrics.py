@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.labels.fields import Field, find_scalar
+from inferlog.pipeline.labels.fields import Field, find_scalar, narrowed
 from inferlog.pipeline.labels.join import Joined, one_row
 from inferlog.pipeline.labels.rule import Rule
 from inferlog.pipeline.tables.columns import GROWING
@@ -31,7 +31,8 @@ def group_keys(joined: Joined, by: list[str]) -> dict[str, Field]:
 
 def measure(tables: Tables, joined: Joined, rule: Rule, keys: dict[str, Field]) -> tuple[list[Group], int]:
     """The groups in the order of their keys, and the number of labelled rows that have no prediction."""
-    members = ", ".join(f"k{at}: {_key(field)}" for at, field in enumerate(keys.values())) or "k: 0"
+    fields = narrowed(tables.db, joined.calls.view, list(keys.values()))
+    members = ", ".join(f"k{at}: {_key(field)}" for at, field in enumerate(fields)) or "k: 0"
     tables.db.execute(f"""
         CREATE OR REPLACE TEMP TABLE judged AS
         SELECT {{{members}}} AS part, weight, {rule.truth} AS truth, {rule.predicted} AS predicted,
@@ -56,7 +57,7 @@ def measure(tables: Tables, joined: Joined, rule: Rule, keys: dict[str, Field]) 
 
 
 def _key(field: Field) -> str:
-    if field.names[0] in GROWING and (field.depth or field.type == pa.string()):
+    if field.names[0] in GROWING and (field.depth or field.may_be_rescued or field.type == pa.string()):
         return field.text
     return f"{field.sql}::VARCHAR" if pa.types.is_temporal(field.type) else field.sql
 

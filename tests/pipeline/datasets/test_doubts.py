@@ -54,3 +54,8 @@ def test_as_of_says_that_it_keeps_labels_without_a_time(tmp_path):
     made = Made(logs, *ALL, "--labels", file, "--as-of", "2026-02-01")
     assert "keeps 2 labels that have no time" in made.notes and made.split().labels.tolist() == [1, 0]
     assert "Features: x." in made.notes
+
+
+def test_a_value_of_another_type_than_its_column_has_its_own_group(tmp_path):
+    logs = store(tmp_path, [{"floor": 1}, {"floor": "ground"}, {"floor": None}])
+    assert [group["floor"] for group in logs.evaluate("--by", "floor")["groups"]] == ["1", "ground", None]
