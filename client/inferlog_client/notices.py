@@ -25,9 +25,16 @@ class Notices:
         self._reported: dict[str, int] = {}
         # What last went wrong, until a message gets through.
         self.cause = ""
+        self._has_warned = False
 
     def note(self, cause: str) -> None:
         self.cause = cause
+
+    def note_success(self) -> None:
+        self.cause = ""
+        if self._has_warned:  # else the log's last word would be that nothing gets through
+            self._has_warned = False
+            _log.info("sending to %s works again", self._topic)
 
     def report_drops(self, *, final: bool = False) -> None:
         for reason, total in self._outbox.stats().dropped.items():
@@ -42,6 +49,7 @@ class Notices:
     def report_trouble(self, fallback: str) -> None:
         self.cause = self.cause or fallback
         if self._is_due("trouble"):
+            self._has_warned = True
             _log.warning("can't send to %s, and will keep trying: %s", self._topic, self.cause)
 
     def _is_due(self, subject: str) -> bool:

@@ -150,7 +150,7 @@ class Sender(Generic[Box]):
             self.outbox.give_back(parcel)
             raise
         self.outbox.settle(parcel)
-        self.notices.note("")
+        self.notices.note_success()
 
     def _learn_size_limit(self, parcel: Parcel[Any]) -> None:
         size = sum(map(len, parcel.messages))

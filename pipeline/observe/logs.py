@@ -25,4 +25,5 @@ def start_logging(log_format: str) -> None:
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     logging.basicConfig(handlers=[handler], force=True)
     logging.captureWarnings(True)  # a bare line would break a reader of JSON
-    logging.getLogger("inferlog").setLevel(logging.INFO)
+    for name in ("inferlog", "inferlog_client"):
+        logging.getLogger(name).setLevel(logging.INFO)

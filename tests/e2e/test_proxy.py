@@ -67,6 +67,7 @@ def test_calls_pass_while_kafka_is_away_and_a_signal_lets_the_last_one_finish(ri
             echo.go_on.set()
             assert last.result().json() == {"id": "last"} and proxy.process.wait(30) == 0
             assert "can't send" in proxy.log and "queue_full" in proxy.log
+            assert proxy.log.count("works again") == 1
     halves = halves_on(rig)
     assert [half.sha256 for half in halves if half.size] == [hashlib.sha256(large).hexdigest()] * 2
     ids = [*range(100 - int(dropped) // 2), "last"]
