@@ -56,6 +56,7 @@ def as_tables(status: Status, lags: list[Lag] | None, width: int) -> Group:
         parts.append(_rules_table(status))
     if captured := [one for one in _of(status, LOGS.name) if one.paired or one.unpaired or one.repeated]:
         parts.append(_halves_table(captured))
+        parts.append(Text("A captured call counts as two above: its request and its response."))
     if status.waiting:
         parts.append(Text(f"{status.waiting:,} halves of calls wait for their other half."))
     if lags is not None:
