@@ -1,8 +1,10 @@
 """The envelope layout: a line per row, with the request and the outputs under keys of their own."""
 
 import functools
+from collections.abc import Iterable
 from datetime import UTC, datetime
-from typing import Any
+from itertools import repeat
+from typing import Any, cast
 
 import msgspec
 from msgspec import Raw
@@ -65,12 +67,14 @@ def _only_outputs(event: Event, exchange: Exchange, rows_from: str | None) -> Me
 
 
 def _batch_text(line: Envelope, asked: Rows, answered: Rows) -> bytes:
-    """What the lines have in common is encoded once, as a format for the rest."""
+    """What the lines have in common is encoded once, and the rest is put into its holes."""
     (line.request, inputs), (line.outputs, results) = asked.pattern(), answered.pattern()
-    # The id comes before the row, and any quote in it is escaped.
-    common = encode(line).replace(b"%", b"%%").replace(b'","row":0,', b'","row":%d,', 1)
-    fill = (common.replace(_HOLE, b"%b") + _HOLE).__mod__
-    text = b"".join(map(fill, zip(range(asked.count), *inputs, *results, strict=True)))
+    line.row = cast(int, HOLE)
+    *common, end = encode(line).split(_HOLE)
+    parts: list[Iterable[bytes]] = []
+    for same, own in zip(common, (map(encode, range(asked.count)), *inputs, *results), strict=True):
+        parts += repeat(same, asked.count), own
+    text = b"".join(map(b"".join, zip(*parts, repeat(end + _HOLE, asked.count), strict=True)))
     return on_one_line(text).replace(_HOLE, b"\n")  # only now, as a value can be spelled with line breaks
 
 

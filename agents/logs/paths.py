@@ -56,7 +56,7 @@ class Paths:
         self._signs = [b""] if hidden else [*self.names, b"\\u"]
 
     def may_match(self, text: bytes) -> bool:
-        return any(map(text.__contains__, self._signs))
+        return max(map(text.find, self._signs)) >= 0
 
 
 _paths = functools.cache(Paths)  # bounded by the settings, since entries are never made of data

@@ -17,8 +17,8 @@ from inferlog.schemas.bodies.shapes import Allowance, array_text, is_packed
 from inferlog.schemas.json_text import PastLimit
 from inferlog.schemas.limits import MAX_ROWS, MAX_ROWS_LAYOUT_BYTES, MAX_TENSORS
 
-# Matches only a row that is no list of one value, though not every such row.
-_is_no_single = re.compile(rb'[^\[]|\[[^\[{",]*+,').match
+# The start of any list that has one value, and of some others.
+_find_single = re.compile(rb'\[(?![^\[\]{",]*+,)').search
 _one_value = re.compile(rb"\[\s*+\[\s*+([^\[\]{},]++)\]\s*+\]").fullmatch
 _decode_singles = msgspec.json.Decoder(list[tuple[Raw]]).decode
 
@@ -137,7 +137,7 @@ def _row(row: Raw) -> Raw:
 
 def _rows(tensor: Raw, items: list[Raw]) -> list[Raw]:
     """`_row` of each of the tensor's items, with no step in Python for the usual kinds."""
-    if all(map(_is_no_single, items)):
+    if not _find_single(tensor, 1):
         return items
     if OBJECT not in bytes(tensor):
         with suppress(msgspec.ValidationError):

@@ -8,8 +8,9 @@ from random import Random
 import brotli
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
-from inferlog.agents.logs import envelope, events
+from inferlog.agents.logs import envelope, events, spread
 from inferlog.schemas.messages.call import Captured, Digest
 from tests.agents.logs.running import TIME_MS, event, outcome, packed, pairs, run, shape_call
 from tests.agents.logs.test_fast_line import random_event
@@ -244,3 +245,41 @@ def test_line_breaks_in_a_binary_bodys_header_do_not_reach_the_line(layout):
     tensor = {"name": "x", "shape": [1], "datatype": "UINT8", "parameters": {"binary_data_size": 1}}
     header = json.dumps({"inputs": [tensor], "parameters": {"k": [1]}}, indent=1)
     assert len(shape_call(header.encode() + b"\7", b"1", {"layout": layout})) == 1
+
+
+CELLS = [
+    1,
+    "a",
+    "[",
+    "a,b",
+    None,
+    [],
+    [1],
+    ["a,b"],
+    [1, 2],
+    [[1, 2]],
+    [[1], [2]],
+    [{"a": 1, "b": 2}],
+    {"a": [1]},
+]
+
+
+def test_a_batchs_lines_are_those_of_its_rows_one_by_one(monkeypatch):
+    rng = Random(0)
+
+    def members():
+        pools = {
+            name: rng.sample(CELLS, rng.randint(1, 2)) for name in rng.sample(["a", "%b", "instances"], 2)
+        }
+        return {name: rng.choices(pool, k=rng.choice([3, 3, 3, 1])) for name, pool in pools.items()}
+
+    def one_by_one(line, asked, answered):
+        rows = enumerate(zip(asked.each(), answered.each(), strict=True))
+        return b"".join(envelope._text(replace(line, row=n, request=a, outputs=b)) for n, (a, b) in rows)
+
+    made = [event(id="\0", batch_size=3, request=members(), outputs=members()) for _ in range(600)]
+    values = [json.dumps(json.loads(value), indent=rng.choice([None, 1])).encode() for value in made]
+    fast = run(values, layout="envelope").texts
+    monkeypatch.setattr(envelope, "_batch_text", one_by_one)
+    monkeypatch.setattr(spread, "_rows", lambda _, items: list(map(spread._row, items)))
+    assert fast == run(values, layout="envelope").texts and len(fast) > 1500
