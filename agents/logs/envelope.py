@@ -14,13 +14,19 @@ from inferlog.agents.logs.line import Lines
 from inferlog.agents.logs.spread import check_size, single_outputs, spread
 from inferlog.schemas.bodies.body import HOLE, Absent, Members, Rows, encode
 from inferlog.schemas.bodies.forms import REQUEST_MARKS, RESPONSE_MARKS
+from inferlog.schemas.bodies.wire import usual_body
 from inferlog.schemas.json_text import on_one_line
 from inferlog.schemas.limits import MAX_TENSORS
 from inferlog.schemas.messages.envelope import Envelope
 from inferlog.schemas.messages.event import Event
+from inferlog.schemas.messages.half import Half
 
 _MILLISECONDS = [f"{ms:03d}Z" for ms in range(1000)]
 _HOLE = bytes(HOLE)
+_SHORT_ANSWER = 2**12  # bytes, which cost little to read twice
+_SIGNS_IN_A_REQUEST, _SIGNS_IN_A_RESPONSE = (
+    own | {"model_version"} for own in (REQUEST_MARKS, RESPONSE_MARKS)
+)
 
 
 # Builds nothing, and fails unless the request is an object that is one row as it stands.
@@ -96,6 +102,40 @@ def usual_line(
     if len(outputs) > MAX_TENSORS or (row := single_outputs(outputs)) is None:
         return b""
     return _text(_line(event, context, str(event.id), time_ms, rate, request, row))
+
+
+def usual_call_line(request: Half, response: Half) -> bytes:
+    """The fast path, for a call that went well between two JSON objects with no form. Empty for any other.
+
+    A property test holds it to `envelope_lines`.
+    """
+    status, time_ms = response.status, request.time_us // 1000
+    if (
+        len(response.body) > _SHORT_ANSWER
+        or (status is not None and status >= 400)
+        or response.duration_us is None
+        or not (response.error is response.first_token_us is response.sha256 is request.sha256 is None)
+        or (request.cut_off or response.cut_off or request.content_encoding or response.content_encoding)
+        # The response comes first: it is the shorter, and shows a form as well as the request does.
+        or not ((answered := usual_body(response.body)) and _SIGNS_IN_A_RESPONSE.isdisjoint(answered.members))
+        or not ((asked := usual_body(request.body)) and _SIGNS_IN_A_REQUEST.isdisjoint(asked.members))
+    ):
+        return b""
+    line = Envelope(
+        id=str(request.id),
+        row=0,
+        time=_second_text(time_ms // 1000) + _MILLISECONDS[time_ms % 1000],
+        model=request.model,
+        model_version=request.model_version or response.model_version or None,
+        eval_duration_us=response.duration_us,
+        sample_pct=request.sample_pct if request.sample_pct < 100.0 else None,
+        http_status=status,
+        route=request.route or None,
+        tags=response.tags | (request.tags or {}) if response.tags else request.tags or None,
+        request=asked.members,
+        outputs=answered.members,
+    )
+    return encode(line) + b"\n"
 
 
 def _text(line: Envelope) -> bytes:

@@ -11,7 +11,7 @@ from msgspec import Raw
 
 from inferlog.agents.contract import SLICE_BYTES, KafkaRecord, Route, Run, Sink, explain, slice_deadline
 from inferlog.agents.logs.calls import call_event, call_exchange
-from inferlog.agents.logs.envelope import usual_line
+from inferlog.agents.logs.envelope import usual_call_line, usual_line
 from inferlog.agents.logs.exchange import event_context, event_exchange
 from inferlog.agents.logs.fast_line import LineWriters
 from inferlog.agents.logs.models import Models
@@ -21,8 +21,9 @@ from inferlog.schemas.errors import Rejected
 from inferlog.schemas.files.line_notes import Note
 from inferlog.schemas.json_text import check_text
 from inferlog.schemas.limits import MAX_TIME_MS
-from inferlog.schemas.messages.call import Call
+from inferlog.schemas.messages.call import Call, call_of
 from inferlog.schemas.messages.event import decode_event
+from inferlog.schemas.messages.half import Half
 
 _HOUR_MS = 3_600_000
 # Seconds since the epoch, from 2017 to 2096, when they are read as milliseconds.
@@ -132,6 +133,20 @@ class EventShaper:
                 sink.count(model, non_finite=non_finite)
         self._hand_over(runs, sampled_out, matched, sink)
         return done
+
+    def shape_halves(
+        self, request: Half | None, response: Half | None, record: KafkaRecord, sink: Sink
+    ) -> Shaped:
+        """As `shape_call`, for one half or both."""
+        if (
+            request
+            and response
+            and (shaper := self.models.get(request.model))  # which knows a name from its first call on
+            and shaper.has_fast_calls
+            and (line := usual_call_line(request, response))
+        ):
+            return Shaped(request.model, request.time_us // 1000, line, 1)
+        return self.shape_call(call_of(request, response), record, sink)
 
     def shape_call(self, call: Call, record: KafkaRecord, sink: Sink) -> Shaped:
         """Raises for a dead letter. The sink is told of matches and non-finite values, but is given no line.

@@ -18,7 +18,6 @@ from inferlog.agents.contract import (
 from inferlog.agents.logs.events import EventShaper
 from inferlog.agents.waiting import Held
 from inferlog.schemas.errors import DataError
-from inferlog.schemas.messages.call import call_of
 from inferlog.schemas.messages.half import decode_half, is_half
 
 _HOUR_MS = 3_600_000
@@ -90,13 +89,12 @@ class _Calls:
                 response = held.half
             else:
                 request = held.half
-        call = call_of(request, response)
-        model = call.model or ""
+        model = (request or first.half).model
         if request and request.is_probe:
             self._counts[model, "sampled_out"] += len(halves)
             return
         try:
-            shaped = self._shaper.shape_call(call, first.record, sink)
+            shaped = self._shaper.shape_halves(request, response, first.record, sink)
         except Exception as error:  # no record may stop the worker
             records = [held.record for held in halves]
             sink.reject_together(records, model, *explain(error, "bad_event"), self._shaper.redacts)

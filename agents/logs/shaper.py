@@ -24,6 +24,8 @@ class Shaper:
         self.redactor = Redactor(settings, hmac_key) if settings.redacts else None
         self._layout, self._rows_from = settings.layout, settings.rows_from
         self._by_row = settings.layout == "rows"
+        has_rules = self.sampler or self.redactor or self._rows_from
+        self.has_fast_calls = settings.layout in (None, "envelope") and not has_rules
         # The rest are about events.
         self.in_envelope = settings.layout == "envelope"
         self.reads_context = self.in_envelope or settings.call_fields

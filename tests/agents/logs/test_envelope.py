@@ -11,8 +11,10 @@ import pytest
 from msgspec.structs import replace
 
 from inferlog.agents.logs import envelope, events, spread
-from inferlog.schemas.messages.call import Captured, Digest
-from tests.agents.logs.running import TIME_MS, event, outcome, packed, pairs, run, shape_call
+from inferlog.agents.record import PlainRecord
+from inferlog.schemas.messages.call import Captured, Digest, call_of
+from inferlog.schemas.messages.half import Half
+from tests.agents.logs.running import TIME_MS, Sink, event, outcome, packed, pairs, run, shape_call
 from tests.agents.logs.test_fast_line import random_event
 from tests.agents.logs.test_wire import ENVELOPE
 
@@ -283,3 +285,58 @@ def test_a_batchs_lines_are_those_of_its_rows_one_by_one(monkeypatch):
     monkeypatch.setattr(envelope, "_batch_text", one_by_one)
     monkeypatch.setattr(spread, "_rows", lambda _, items: list(map(spread._row, items)))
     assert fast == run(values, layout="envelope").texts and len(fast) > 1500
+
+
+# For every field of a half, values beside its usual one.
+HALF_FIELDS = {
+    "model": ["n"],
+    "id": ["", 7],
+    "time_us": [0, 5999],
+    "model_version": ["", "2", "3"],
+    "route": ["", "/p?q"],
+    "tags": [{}, {"a": "é"}, {"b": "", "a": "x"}],
+    "sample_pct": [2.5],
+    "sample_salt": ["s"],
+    "sample_key": ["a"],
+    "content_encoding": ["", "br", "deflate"],
+    "size": [3],
+    "sha256": ["", "ab"],
+    "cut_off": [True],
+    "status": [None, 399, 400],
+    "error": ["", "lost"],
+    "duration_us": [None, 0],
+    "first_token_us": [0, 4],
+    "key": [b"k"],
+    "content_type": ["text/csv"],
+    "body": [b"", b"{}", b"[1]", b'{"a": [\n1]}', b'{"a":NaN}', b'{"a":1,"a":2}\n'],
+}
+BODY_KEYS = ["a", "b"] * 15 + [
+    "id",
+    "model",
+    "model_version",
+    "error",
+    "data",
+    "batch_size",
+    "instances",
+    "outputs",
+]
+
+
+def random_half(rng, is_response):
+    body = json.dumps({rng.choice(BODY_KEYS): rng.choice(CELLS) for _ in range(2)}).encode()
+    usual = {"model": "m", "id": "a", "time_us": 1000, "status": 200, "duration_us": 9, "body": body}
+    others = {name: rng.choice(values) for name, values in HALF_FIELDS.items() if rng.random() < 0.1}
+    return Half(is_response=is_response, **usual | others)
+
+
+def test_the_fast_path_for_halves_writes_what_the_plain_version_does():
+    assert {*HALF_FIELDS, "is_response"} == set(Half.__struct_fields__)
+    rng, shaper, taken = Random(0), events.EventShaper({}), 0
+    for _ in range(5000):
+        halves = random_half(rng, False), random_half(rng, True)
+        if envelope.usual_call_line(*halves):
+            sink, record = Sink(), PlainRecord(0, 0)
+            plain = shaper.shape_call(call_of(*halves), record, sink)
+            assert shaper.shape_halves(*halves, record, sink) == plain and not sink.counts, halves
+            taken += 1
+    assert 1000 < taken < 3000
