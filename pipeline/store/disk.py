@@ -1,4 +1,4 @@
-"""Local files that appear whole, and are on the disk when a call returns.
+"""Local files that appear whole, and are on the disk when a call returns. Only `stage` promises less.
 
 A commit can have thousands of files, and each system call waits for the GIL again, so they are kept few.
 """
