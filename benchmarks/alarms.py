@@ -29,13 +29,14 @@ from inferlog.pipeline.tables.tables import Calls, Tables
 MIN_FOUND, MAX_FALSE_ALARMS = 0.95, 1 / 20
 DAYS, FIRST_DAY = 14, 20_458  # a Monday
 Draw = Callable[[np.random.Generator, int], np.ndarray]
+_MANY = np.array([f"v{n}" for n in range(31)])
 _DRAWS: dict[str, Draw] = {
     "normal": lambda random, n: random.normal(50, 10, n),
     "skewed": lambda random, n: random.lognormal(3, 1, n),
     "uniform": lambda random, n: random.random(n),
     "count": lambda random, n: random.poisson(3, n).astype(float),
     "few": lambda random, n: random.choice(["a", "b", "c"], n, p=[0.5, 0.3, 0.2]),
-    "many": lambda random, n: np.char.add("v", np.minimum(random.zipf(1.5, n), 30).astype(str)),
+    "many": lambda random, n: _MANY[np.minimum(random.zipf(1.5, n), 30)],
 }
 # What is planted: its kind, and its column.
 PLANTS = {
@@ -68,6 +69,11 @@ class _InMemory(Tables):
         return Calls("m", name, 0, self._rows.schema)
 
 
+def draw_features(random: np.random.Generator, rows: int) -> dict[str, np.ndarray]:
+    """20 of numbers and 10 of categories."""
+    return {f"{name}{copy}": draw(random, rows) for copy in range(5) for name, draw in _DRAWS.items()}
+
+
 def simulate(random: np.random.Generator, plant: str = "", changed: range = range(0)) -> tuple[Any, Any]:
     """The rows and their labels. Every other trial is sampled, with all failed calls kept."""
     usual = np.exp(random.uniform(np.log(1000), np.log(5000))) * np.where(np.arange(DAYS) % 7 > 4, 0.6, 1)
@@ -78,7 +84,7 @@ def simulate(random: np.random.Generator, plant: str = "", changed: range = rang
     def planted(name: str, share: float = 1) -> np.ndarray:
         return np.isin(day, changed) & (random.random(n) < share) if name == plant else np.zeros(n, bool)
 
-    x = {f"{name}{copy}": draw(random, n) for copy in range(5) for name, draw in _DRAWS.items()}
+    x = draw_features(random, n)
     x["normal0"][(random.random(n) < 0.03) | planted("15% more nulls", 0.15)] = np.nan
     x["normal1"][planted("a mean moved by half a deviation")] += 5
     x["skewed1"][planted("values times 1.7")] *= 1.7

@@ -39,6 +39,10 @@ def report(
             metavar="KINDS", help=f"Exit with 1 on such a finding: any, or some of {', '.join(KINDS)}."
         ),
     ] = None,
+    fail_since: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="Fail only on findings that began since then, such as 1d."),
+    ] = None,
     since: Since = None,
     until: Until = None,
     output: given.Output = None,
@@ -60,6 +64,9 @@ def report(
 ) -> None:
     """Say what changed in a model's calls, the most serious first."""
     settings, times, failing = load_settings(config), time_range(since, until), _kinds(fail_on)
+    if fail_since is not None and not failing:
+        raise typer.BadParameter("--fail-since does nothing without --fail-on")
+    recent = 0 if fail_since is None else parse_time(fail_since)
     usual = None if baseline is None else _range(baseline)
     if output and output.lower().endswith(".html"):
         raise typer.BadParameter("--output names one of the model's outputs; the page's file follows -o")
@@ -88,7 +95,7 @@ def report(
     else:
         for note in made.notes:
             console.print(note)
-    if failed := [one for one in made.findings if one.kind in failing]:
+    if failed := [one for one in made.findings if one.kind in failing and one.first.times.stop > recent]:
         console.print(f"inferlog: --fail-on matches {counted(len(failed), 'finding')}. {failed[0].sentence}")
         raise typer.Exit(1)
 

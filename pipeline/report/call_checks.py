@@ -28,10 +28,9 @@ def check_volume(checks: Checks, traffic: list[Traffic]) -> Iterator[Finding]:
 
     def counts(at: int, others: list[int]) -> tuple[Share, list[Share], bool]:
         own, found = periods[at], {}
-        start, stop = own.times.start - own.start, own.times.stop - own.start
         for n in others:
             other = periods[n]
-            part = range(other.start + start, other.start + stop)
+            part = range(other.start + own.part.start, other.start + own.part.stop)
             # The first day may begin with its first call. Where that is early, little is missing.
             covered = range(max(part.start, other.times.start), min(part.stop, other.times.stop))
             if len(covered) >= 0.9 * len(part):
@@ -80,7 +79,7 @@ def check_latency(checks: Checks, series: list[Sketch]) -> Iterator[Finding]:
         tail = measures.of_shares(*slow(now, before)[1:], LEAST_OUTLIERS, checks.alpha)
         return tail if tail.counts else medians
 
-    for change in find_changes(checks.periods, comparing(series, measure), weekly=True):
+    for change in checks.changes(comparing(series, measure), weekly=True):
         now, before = series[change.during[0]], pool(series, change.usual)
         new, old = now.quantile(0.5), before.quantile(0.5)
         limit, late, was_late = slow(now, before)
@@ -117,7 +116,7 @@ def check_accuracy(checks: Checks, accuracy: Accuracy) -> Iterator[Finding]:
             )
     if misses := accuracy.misses:
         compare = comparing(misses, lambda now, then: measures.of_means(now, then, LEAST_MISS, checks.alpha))
-        for change in find_changes(checks.periods, compare):
+        for change in checks.changes(compare):
             now, before = misses[change.during[0]].value, pool(misses, change.usual).value
             if now > before:
                 text = f"the mean absolute error was {number(now)}, up from {number(before)}"

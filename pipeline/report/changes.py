@@ -1,6 +1,6 @@
 """From a summary for each period to the stretches in which it was not as usual."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -12,6 +12,7 @@ S = TypeVar("S", bound=Summary)
 # Of one period against some others, by their places. None where there is nothing to compare.
 Compare = Callable[[int, list[int]], Effect | None]
 USUAL_PERIODS = 28
+_WEEKS = 4
 _SETTLED = 7  # periods after which a change is the level that the next one is measured from
 
 
@@ -37,13 +38,19 @@ def comparing(series: Sequence[S], measure: Callable[[S, S], Effect]) -> Compare
 
 
 def find_changes(
-    periods: list[Period], compare: Compare, weekly: bool = False, memory: int = USUAL_PERIODS
+    periods: list[Period],
+    compare: Compare,
+    weekly: bool = False,
+    memory: int = USUAL_PERIODS,
+    skipped: Container[int] = (),
 ) -> list[Change]:
     """Changed periods never become usual ones, so a lasting change is one change, and so is its end."""
     usual = [at for at, period in enumerate(periods) if period.is_baseline]
     is_fixed = bool(usual)
     changes: list[Change] = []
     for at in range(len(usual), len(periods)):
+        if at in skipped:
+            continue
         effect = compare(at, usual) if usual else None
         current = changes[-1] if changes and not changes[-1].is_over else None
         if current:
@@ -58,7 +65,8 @@ def find_changes(
                 continue
             current.is_over = True
         if effect and effect.counts and not (weekly and _is_weekly(at, usual, effect, compare, periods)):
-            changes.append(Change([at], usual, effect))
+            if not (weekly and _is_its_weekday(at, usual, effect, compare, periods)):
+                changes.append(Change([at], usual, effect))
         elif not is_fixed:
             usual = [*usual, at][-memory:]
     return changes
@@ -105,3 +113,17 @@ def _is_weekly(at: int, usual: list[int], effect: Effect, compare: Compare, peri
             return False
     beside_peers = compare(at, peers)
     return beside_peers is not None and beside_peers.size < effect.size / 2
+
+
+def _is_its_weekday(
+    at: int, usual: list[int], effect: Effect, compare: Compare, periods: list[Period]
+) -> bool:
+    """Whether that day of every week is like this, and the days between are not, as with a weekly job."""
+    own = periods[at]
+    peers = [n for n, one in enumerate(periods) if n != at and (one.start - own.start) % (7 * DAY) == 0]
+    peers = sorted(peers, key=lambda n: abs(n - at))[:_WEEKS]
+    gaps = [gap for n in peers if (gap := compare(at, [n]))]
+    if own.length != DAY or not gaps or any(gap.size >= effect.size / 2 for gap in gaps):
+        return False
+    between = range(min(at, peers[0]) + 1, max(at, peers[0]))
+    return sum(not (gap := compare(n, usual)) or gap.size < effect.size / 2 for n in between) >= 3

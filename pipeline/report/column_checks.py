@@ -3,10 +3,10 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from inferlog.pipeline.report import measures
-from inferlog.pipeline.report.changes import Change, comparing, find_changes, pool
+from inferlog.pipeline.report.changes import Change, Compare, comparing, find_changes, pool
 from inferlog.pipeline.report.findings import Finding
 from inferlog.pipeline.report.measures import Effect
 from inferlog.pipeline.report.periods import Period
@@ -22,6 +22,10 @@ LEAST_DISTANCE, LEAST_NULLS, LEAST_VALUE, LEAST_OUTLIERS, LEAST_MISFITS = 0.1, 0
 class Checks:
     periods: list[Period]
     alpha: float
+    skipped: frozenset[int] = frozenset()  # periods that are neither judged nor usual
+
+    def changes(self, compare: Compare, weekly: bool = False) -> list[Change]:
+        return find_changes(self.periods, compare, weekly, skipped=self.skipped)
 
     def of_share(
         self, series: list[Share], least: float, weekly: bool = False
@@ -29,7 +33,7 @@ class Checks:
         """Each change, with the share in its first period and the usual one."""
         if len({one.value for one in series if one.whole}) > 1:
             compare = comparing(series, lambda now, then: measures.of_shares(now, then, least, self.alpha))
-            for change in find_changes(self.periods, compare, weekly):
+            for change in self.changes(compare, weekly):
                 yield change, series[change.during[0]].value, pool(series, change.usual).value
 
     def finding(
@@ -104,7 +108,7 @@ def _shifts_of_numbers(checks: Checks, profile: Profile) -> Iterator[Finding]:
         return Effect(whole.size, whole.size) if far.counts and whole.size else whole
 
     name, series = profile.feature.name, profile.numbers
-    for change in find_changes(checks.periods, comparing(series, measure), weekly=True):
+    for change in checks.changes(comparing(series, measure), weekly=True):
         now, before = series[change.during[0]], pool(series, change.usual)
         if measures.of_numbers(now, before, LEAST_DISTANCE, checks.alpha).counts:
             text = f"{name} {_how_moved(now, before)}"
@@ -135,7 +139,7 @@ def _shifts_of_mix(checks: Checks, profile: Profile) -> Iterator[Finding]:
     def measure(now: Mix, before: Mix) -> Effect:
         return measures.of_mixes(now, before, LEAST_DISTANCE, checks.alpha)
 
-    for change in find_changes(checks.periods, comparing(profile.mixes, measure), weekly=True):
+    for change in checks.changes(comparing(profile.mixes, measure), weekly=True):
         now, before = profile.mixes[change.during[0]], pool(profile.mixes, change.usual)
         shares = {f'"{shown(one)}"': (now.share(one).value, before.share(one).value) for one in now.weights}
         shares["a rare value"] = now.others.value, before.others.value
@@ -148,7 +152,7 @@ def _shifts_of_mix(checks: Checks, profile: Profile) -> Iterator[Finding]:
 def _new_and_gone(checks: Checks, profile: Profile) -> Iterator[Finding]:
     """One finding for the values that came or went in one period."""
     values = profile.mixes[0].weights
-    each = Checks(checks.periods, checks.alpha / len(values))
+    each = replace(checks, alpha=checks.alpha / len(values))
     found: dict[int, list[tuple[bool, float, str, Change]]] = {}
     for value in values:
         series = [mix.share(value) for mix in profile.mixes]

@@ -27,6 +27,11 @@ class Period:
         return len(self.times) == self.length
 
     @property
+    def part(self) -> range:
+        """What the report covers, from the period's own start."""
+        return range(self.times.start - self.start, self.times.stop - self.start)
+
+    @property
     def is_weekend(self) -> bool:
         return self.length == DAY and moment(self.start).weekday() >= 5
 

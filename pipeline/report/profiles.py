@@ -11,7 +11,7 @@ import orjson
 from inferlog.agents.logs.scrub import Kind, Scrubber
 from inferlog.pipeline.report import measures
 from inferlog.pipeline.report.features import MAX_VALUE_LENGTH, Feature
-from inferlog.pipeline.report.scan import Seen
+from inferlog.pipeline.report.scan import Scanned, Seen
 from inferlog.pipeline.report.summaries import Mix, Share, Sketch
 
 MIN_CALLS = 20  # nothing that fewer calls had is shown
@@ -33,7 +33,15 @@ class Profile:
     mixes: list[Mix]
 
 
-def profile(feature: Feature, seen: list[Seen]) -> Profile:
+def latency_of(scanned: list[Scanned]) -> list[Sketch]:
+    return [Sketch.pooled(one.latency.numbers).thinned() for one in scanned]
+
+
+def profiles_of(features: list[Feature], scanned: list[Scanned]) -> list[Profile]:
+    return [_profile(one, [period.features[at] for period in scanned]) for at, one in enumerate(features)]
+
+
+def _profile(feature: Feature, seen: list[Seen]) -> Profile:
     nulls = [Share.pooled(one.nulls) for one in seen]
     bare = Profile(feature, "id", sum(one.filled for one in seen), nulls, [], [])
     if feature.form == "id":

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from inferlog.pipeline.errors import SetupError
@@ -11,11 +12,12 @@ from inferlog.pipeline.labels.rule import Reading
 from inferlog.pipeline.labels.stored import label_files
 from inferlog.pipeline.report import call_checks
 from inferlog.pipeline.report.accuracy import Accuracy, accuracy_of
-from inferlog.pipeline.report.column_checks import Checks, check_column, check_type
-from inferlog.pipeline.report.features import features_of, type_of
+from inferlog.pipeline.report.column_checks import Checks, check_type
+from inferlog.pipeline.report.features import Feature, features_of, type_of
 from inferlog.pipeline.report.findings import Finding
+from inferlog.pipeline.report.part_days import check_rows
 from inferlog.pipeline.report.periods import DAY, Period, span
-from inferlog.pipeline.report.profiles import MIN_CALLS, Profile, profile
+from inferlog.pipeline.report.profiles import MIN_CALLS, Profile, latency_of, profiles_of
 from inferlog.pipeline.report.scan import Scanned, scan
 from inferlog.pipeline.report.summaries import Mix, Share, Sketch
 from inferlog.pipeline.report.traffic import Traffic, lay_out
@@ -79,35 +81,43 @@ def make_report(
         periods, notes = lay_out(traffic[-1], times, traffic[0] if baseline else None)
         own_traffic = [traffic[0 if period.is_baseline else -1] for period in periods]
         features = features_of(tables, sides[0].schema, [side.view for side in sides])
-        scanned: list[Scanned] = []
-        for side, is_baseline in zip(reversed(sides), (False, True), strict=False):
-            own = [period for period in periods if period.is_baseline == is_baseline]
-            scanned[:0] = scan(tables, side.view, side.schema, features, own)
+        read = partial(_scan_sides, tables, sides, periods)
+        scanned = read(features, range(DAY))
         report = Report(
             model,
             periods,
             traffic[-1].rows(range(periods[-1].start + periods[-1].length)),
             [one.failures(period.times) for one, period in zip(own_traffic, periods, strict=True)],
-            [Sketch.pooled(one.latency.numbers).thinned() for one in scanned],
+            latency_of(scanned),
             [Mix.pooled(one.versions.values) for one in scanned],
-            [profile(one, [period.features[at] for period in scanned]) for at, one in enumerate(features)],
+            profiles_of(features, scanned),
             notes=notes,
         )
         _add_accuracy(report, tables, scratch, choice, reading)
-    hidden = _leave_out_rare_columns(report)
-    checks = Checks(periods, FALSE_ALARMS / (len(report.judged) * (2 * len(report.profiles) + 5)))
+        hidden = _leave_out_rare_columns(report)
+        checks = Checks(periods, FALSE_ALARMS / (len(report.judged) * (2 * len(report.profiles) + 5)))
+        report.findings += check_rows(checks, report.latency, report.profiles, read)
     report.findings += call_checks.check_volume(checks, own_traffic)
     report.findings += call_checks.check_errors(checks, report.calls)
-    report.findings += call_checks.check_latency(checks, report.latency)
     report.findings += call_checks.check_versions(checks, report.versions)
     if report.accuracy:
         report.findings += call_checks.check_accuracy(checks, report.accuracy)
-    for one in report.profiles:
-        report.findings += check_column(checks, one)
     _check_types(report, checks, sides[0], scanned, hidden)
     report.findings.sort(key=lambda one: (-one.seriousness, one.first.start, one.column or ""))
     _note_small_samples(report)
     return report
+
+
+def _scan_sides(
+    tables: Tables, sides: list[Calls], periods: list[Period], features: list[Feature], part: range
+) -> list[Scanned]:
+    """Of the calls in this part of each day."""
+    where = "" if len(part) == DAY else f" WHERE epoch_ms(time) % {DAY} BETWEEN {part[0]} AND {part[-1]}"
+    scanned: list[Scanned] = []
+    for side, is_baseline in zip(reversed(sides), (False, True), strict=False):
+        own = [period for period in periods if period.is_baseline == is_baseline]
+        scanned[:0] = scan(tables, side.view + where, side.schema, features, own)
+    return scanned
 
 
 def _apart(times: range, baseline: range | None) -> range:

@@ -1,9 +1,8 @@
 """What is kept of a period's rows: small, weighted for sampling, and such that periods can be pooled."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -80,9 +79,10 @@ class Mix(Summary):
 
     @classmethod
     def pooled(cls, parts: Sequence[Self]) -> Self:
-        weights: Counter[Any] = Counter()
+        weights: dict[str, float] = {}
         for one in parts:
-            weights.update(one.weights)
+            for value, weight in one.weights.items():
+                weights[value] = weights.get(value, 0.0) + weight
         return cls(*_totals(parts), weights)
 
 
@@ -110,7 +110,7 @@ class Sketch(Summary):
 
     def quantiles(self, ranks: Floats | Sequence[float]) -> Floats:
         reached = np.cumsum(self.weights)
-        return self.values[np.searchsorted(reached, np.multiply(ranks, reached[-1]))]
+        return np.asarray(self.values[np.searchsorted(reached, np.multiply(ranks, reached[-1]))])
 
     def quantile(self, rank: float) -> float:
         return float(self.quantiles([rank])[0])

@@ -12,6 +12,8 @@ from inferlog.pipeline.report.periods import DAY, HOUR, MAX_DAYS, MINUTE, Period
 from inferlog.pipeline.report.summaries import Share
 from inferlog.pipeline.tables.tables import ALL_TIMES, Tables
 
+_MAX_PAUSE = 3 * HOUR
+
 
 @dataclass
 class Traffic:
@@ -50,8 +52,7 @@ def lay_out(now: Traffic, times: range, baseline: Traffic | None) -> tuple[list[
     """
     until = times.stop if times.stop < ALL_TIMES.stop and times.stop <= time.time() * 1000 else None
     sides = [side for side in (baseline, now) if side and len(side.minutes)]
-    days = np.unique(np.concatenate([side.minutes for side in sides]) // DAY)
-    by_hour = len(days) == 1 and len(now.minutes) and (until or 0) <= (days[0] + 1) * DAY
+    by_hour = len(now.minutes) and _is_one_day(np.concatenate([side.minutes for side in sides]), until)
     length, periods, notes = HOUR if by_hour else DAY, [], []
     for side in sides:
         busy = np.unique(side.minutes // length)[-MAX_DAYS:] * length
@@ -67,3 +68,10 @@ def lay_out(now: Traffic, times: range, baseline: Traffic | None) -> tuple[list[
             raise SetupError("the time range has not begun")
         periods += cut([], silent, length)
     return periods, notes
+
+
+def _is_one_day(minutes: np.ndarray, until: int | None) -> bool:
+    """One date, or a run of up to 24 hours across midnight, whose two dates would share no time of day."""
+    marks = np.sort(np.append(minutes, until - 1) if until else minutes)
+    is_run = marks[-1] - marks[0] <= DAY and np.diff(marks).max(initial=0) <= _MAX_PAUSE
+    return bool(marks[0] // DAY == marks[-1] // DAY or is_run)

@@ -37,6 +37,15 @@ def test_fail_on(churn, kinds, status):
     assert churn.run("report", "m", "--fail-on", kinds).exit_code == status
 
 
+def test_fail_since_passes_over_older_findings(churn):
+    def status(time, *more):
+        return churn.run("report", "m", "--fail-since", time, *more).exit_code
+
+    assert status("2026-01-08T00:30", "--fail-on", "nulls") == 1
+    assert status("2026-01-09T00:30", "--fail-on", "nulls") == 0
+    assert status("1d") == 2
+
+
 def test_a_baseline_takes_the_place_of_the_days_before(churn):
     assert ("shift", "2026-01-08", "request.age") in churn.found("--baseline", "2026-01-07")
     found = churn.found("--baseline", "2026-01-05..2026-01-07", "--since", "2026-01-09")

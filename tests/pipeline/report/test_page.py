@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from tests.pipeline.report.weeks import Weeks
+from tests.servers import program
 
 MARKUP = "</script><img src=x onerror=f()>"
 
@@ -72,13 +73,15 @@ def test_500_features_that_all_change(tmp_path):
     assert sum(bool(card["charts"]) for card in cards_of(text)) > 400
 
 
-@pytest.mark.slow
+@pytest.mark.tools
 def test_chromium_draws_every_chart_with_no_error_and_no_request(chat, tmp_path):
     _, path, text = chat
     options = ["--headless", "--no-sandbox", f"--user-data-dir={tmp_path}", "--window-size=1300,4000"]
     options += ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
     options += ["--enable-logging=stderr", "--virtual-time-budget=20000", "--dump-dom"]
-    shown = subprocess.run(["chromium", *options, path.as_uri()], capture_output=True, text=True, check=True)
+    shown = subprocess.run(
+        [program("chromium"), *options, path.as_uri()], capture_output=True, text=True, check=True
+    )
     # The page's policy refuses any request, and says so on the console.
     assert "CONSOLE" not in shown.stderr
     assert shown.stdout.count('class="js-plotly-plot"') == sum(len(card["charts"]) for card in cards_of(text))

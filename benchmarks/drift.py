@@ -1,0 +1,118 @@
+"""The report beside Evidently's drift report: python -m benchmarks.drift.
+
+Each is a process of its own that reads one table of 14 days and 30 features, and writes an HTML page. Ours is
+charged for its start, and Evidently only from when its code is loaded. Exits with 1 if a target is missed.
+"""
+
+import os
+import statistics
+import sys
+import tempfile
+from datetime import date, timedelta
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import typer
+
+from benchmarks.alarms import DAYS, FIRST_DAY, draw_features
+from benchmarks.peers import peer_python
+from benchmarks.querying import make_store
+from benchmarks.usage import Usage, measure
+from inferlog.pipeline.report.periods import DAY
+from inferlog.pipeline.store.settings import StorageSettings
+from inferlog.pipeline.store.store import open_store
+from inferlog.pipeline.tables.columns import FIXED
+from inferlog.pipeline.tables.delta import Part, Table, part_path
+
+MIN_RATIO, MAX_MIB = 5, 2048
+_CHANGED_DAY, _FINDING = 10, "normal1 had a median of 5"
+
+
+def rows_of(day: int, count: int) -> Any:
+    random = np.random.default_rng(day)
+    features = draw_features(random, count)
+    features["normal1"] += 5 * (day >= _CHANGED_DAY)
+    own = {
+        "id": pa.array(np.arange(count) * DAYS + day).cast(pa.string()),
+        "row": np.zeros(count, int),
+        "time": ((FIRST_DAY + day + np.arange(count) / count) * DAY).astype(np.int64) * 1000,
+        "model_version": pa.repeat("1", count),
+        "eval_duration_us": random.lognormal(7, 0.4, count).astype(int),
+        "weight": np.ones(count),
+    }
+    columns = {
+        f.name: pa.array(own[f.name], f.type) if f.name in own else pa.nulls(count, f.type) for f in FIXED
+    }
+    request = pa.StructArray.from_arrays(list(features.values()), list(features))
+    outputs = pa.StructArray.from_arrays([random.random(count)], ["score"])
+    return pa.table(columns | {"request": request, "outputs": outputs})
+
+
+def make_table(folder: Path, rows: int) -> list[str]:
+    """Its files, by day. It is written directly, since benchmarks.querying measures the sync."""
+    make_store(folder, "envelope", 1)  # a model is known by its logs
+    store, parts = open_store(folder, StorageSettings()), []
+    table = Table.open(store, StorageSettings(), "m", create=True)
+    assert table
+    for day in range(DAYS):
+        made, file = rows_of(day, (rows + day) // DAYS), pa.BufferOutputStream()
+        pq.write_table(made.drop_columns("date"), file, compression="zstd", row_group_size=122_880)
+        data, when = file.getvalue().to_pybytes(), date(1970, 1, 1) + timedelta(FIRST_DAY + day)
+        parts.append(
+            Part(part_path(when, 0, data), when, len(data), len(made), f'{{"numRecords":{len(made)}}}')
+        )
+        store.write(f"{table.folder}/{parts[-1].path}", data)
+    table.commit(parts, [], made.schema, {}, replace=True)
+    return [str(folder / table.folder / part.path) for part in parts]
+
+
+def show(name: str, rows: int, runs: list[Usage], page: Path) -> tuple[float, float]:
+    """Prints a row, and gives its CPU seconds and MiB."""
+    cpu, mib = (
+        statistics.median(one.cpu_seconds[0] for one in runs),
+        max(one.peak_rss for one in runs) / 2**20,
+    )
+    wall, size = statistics.median(one.wall_seconds for one in runs), page.stat().st_size / 1e6
+    print(f"| {name} | {rows:,} | {cpu:.1f} | {wall:.1f} | {mib:,.0f} | {size:.1f} |", flush=True)
+    return cpu, mib
+
+
+def run_ours(folder: Path) -> Usage:
+    command = [sys.executable, "-m", "inferlog", "report", "store", "m", "--no-sync", "-o", "ours.html"]
+    used = measure([command], folder)
+    if _FINDING not in (folder / "ours.html").read_text():
+        sys.exit("the report missed the planted change")
+    return used
+
+
+def main(
+    rows: Annotated[int, typer.Option(min=0, help="For both sides; 0 skips this.")] = 1_000_000,
+    most: Annotated[int, typer.Option(min=0, help="Rows for our memory alone; 0 skips this.")] = 10_000_000,
+    runs: Annotated[int, typer.Option(min=1, help="Turns for each side; the median counts.")] = 3,
+) -> None:
+    """Measure the time of both reports, and the memory of ours."""
+    os.environ["DO_NOT_TRACK"] = "1"  # Evidently's telemetry
+    peer = [str(peer_python("evidently")), "-m", "benchmarks.contenders.evidently_drift", "theirs.html"]
+    print("| report | rows | CPU s | wall s | MiB | page, MB |\n" + "| --- " * 6 + "|")
+    met, said = True, [f"The load average was {os.getloadavg()[0]:.1f} at the start."]
+    with tempfile.TemporaryDirectory(prefix="inferlog-drift-") as scratch:
+        if rows:
+            parts = make_table((folder := Path(scratch, "both")) / "store", rows)
+            turns = [(run_ours(folder), measure([[*peer, *parts]], folder)) for _ in range(runs)]
+            ours, _ = show("inferlog", rows, [turn[0] for turn in turns], folder / "ours.html")
+            theirs, _ = show("Evidently", rows, [turn[1] for turn in turns], folder / "theirs.html")
+            met &= theirs / ours >= MIN_RATIO
+            said.append(f"By CPU time ours is {theirs / ours:.1f} times as fast; the target is {MIN_RATIO}.")
+        if most:
+            make_table((folder := Path(scratch, "most")) / "store", most)
+            _, mib = show("inferlog", most, [run_ours(folder)], folder / "ours.html")
+            met &= mib < MAX_MIB
+    print("", *said, "All targets are met." if met else "A target is missed.", sep="\n")
+    raise typer.Exit(not met)
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,78 @@
+"""Findings about rows, where the first or the last day is only a part of one.
+
+Night's callers differ from day's, so such a part can differ from whole days with nothing wrong. A finding
+that rests on it gets a second look, at the same hours of the other days.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from inferlog.pipeline.report.call_checks import check_latency
+from inferlog.pipeline.report.column_checks import Checks, check_column
+from inferlog.pipeline.report.features import Feature
+from inferlog.pipeline.report.findings import Finding
+from inferlog.pipeline.report.periods import DAY
+from inferlog.pipeline.report.profiles import Profile, latency_of, profiles_of
+from inferlog.pipeline.report.scan import Scanned
+from inferlog.pipeline.report.summaries import Sketch
+
+# These features, in this part of each day.
+Read = Callable[[list[Feature], range], list[Scanned]]
+_NEARLY_WHOLE = 0.98 * DAY
+
+
+@dataclass
+class _Subject:
+    """A column, or the latency."""
+
+    series: Profile | list[Sketch]
+    checks: Checks
+    findings: list[Finding] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.check()
+
+    def check(self) -> None:
+        if isinstance(self.series, Profile):
+            self.findings = list(check_column(self.checks, self.series))
+        else:
+            self.findings = list(check_latency(self.checks, self.series))
+
+    def resting_on(self, edge: int) -> list[Finding]:
+        return [one for one in self.findings if one.change.during[0] == edge or one.change.usual == [edge]]
+
+
+def check_rows(checks: Checks, latency: list[Sketch], profiles: list[Profile], read: Read) -> list[Finding]:
+    subjects = [_Subject(latency, checks), *(_Subject(one, checks) for one in profiles)]
+    first_judged = sum(period.is_baseline for period in checks.periods)
+    ends = {at: checks.periods[at] for at in (0, first_judged, len(checks.periods) - 1)}
+    edges = [at for at, period in ends.items() if period.length == DAY and len(period.times) < _NEARLY_WHOLE]
+    for edge in edges:
+        if doubted := [one for one in subjects if one.resting_on(edge)]:
+            other = frozenset(at for at in edges if at != edge and len(checks.periods) > 2)
+            _look_again(doubted, edge, replace(checks, skipped=other), read)
+    return [finding for one in subjects for finding in one.findings]
+
+
+def _look_again(doubted: list[_Subject], edge: int, checks: Checks, read: Read) -> None:
+    features = [one.series.feature for one in doubted if isinstance(one.series, Profile)]
+    scanned = read(features, checks.periods[edge].part)
+    profiles = iter(profiles_of(features, scanned))
+    for subject in doubted:
+        alike = _Subject(
+            next(profiles) if isinstance(subject.series, Profile) else latency_of(scanned), checks
+        )
+        if any(_holds(one, edge, alike.findings, scanned) for one in subject.resting_on(edge)):
+            continue
+        if checks.periods[edge].is_baseline:  # all that there is to go by
+            subject.findings = alike.findings
+        else:
+            subject.checks = replace(subject.checks, skipped=subject.checks.skipped | {edge})
+            subject.check()
+
+
+def _holds(finding: Finding, edge: int, alike: list[Finding], scanned: list[Scanned]) -> bool:
+    """It also does where the other days have too few calls in those hours to gainsay it."""
+    at = finding.change.during[0]
+    others = sum(scanned[n].rows.n for n in (at, *finding.change.usual) if n != edge)
+    return others < scanned[edge].rows.n / 4 or any(at in one.change.during for one in alike)

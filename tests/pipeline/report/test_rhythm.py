@@ -1,0 +1,51 @@
+"""Traffic that follows the clock and the calendar."""
+
+import random
+
+import pytest
+
+from tests.pipeline.report.weeks import MONDAY, Weeks
+from tests.pipeline.tables.stores import DAY, event
+
+HOUR = DAY // 24
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    """Nights are quiet, with other callers. On the fourth day, `price` rises."""
+    rng, events = random.Random(1), []
+    for hour in range(3 * 24 + 7):
+        is_night = not 7 <= hour % 24 < 19
+        for n in range(20 if is_night else 50):
+            request = {
+                "hour": hour % 24,
+                "region": "asia" if rng.random() < (0.9 if is_night else 0.1) else "europe",
+                "coupon": None if is_night else rng.random(),
+                "price": rng.gauss(60 if hour >= 72 else 40, 9),
+            }
+            took = int(rng.uniform(900, 1100) * (3 if is_night else 1))
+            events.append(event(request, time_ms=MONDAY + hour * HOUR + n * 60_000, eval_duration_us=took))
+    return Weeks(tmp_path_factory.mktemp("shop")).commit(events)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        (),
+        ("--since", "2026-01-05T19:00"),
+        ("--baseline", "2026-01-05T00:00..2026-01-05T07:00"),
+        ("--baseline", "2026-01-05", "--since", "2026-01-06T19:00"),
+    ],
+)
+def test_a_part_of_a_day_is_held_to_the_same_hours_of_others(shop, options):
+    assert shop.found(*options) == [("shift", "2026-01-08", "request.price")]
+
+
+def test_24_hours_across_midnight_go_by_the_hour(shop):
+    assert shop.report("--since", "2026-01-07T07:00")["by"] == "hour"
+
+
+@pytest.mark.parametrize(("days", "found"), [((2, 9, 16), []), ((9, 16), ["2026-01-14", "2026-01-21"])])
+def test_what_happens_on_one_day_of_every_week_is_no_news(tmp_path, days, found):
+    weeks = Weeks(tmp_path).fill(18, lambda day, rng: {"request": {"x": rng.gauss(3 * (day in days), 1)}}, 60)
+    assert sorted(date for _, date, _ in weeks.found()) == found
