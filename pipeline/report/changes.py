@@ -111,8 +111,11 @@ def _is_weekly(at: int, usual: list[int], effect: Effect, compare: Compare, peri
         peers = [n for n in week if periods[n].start == own.start + 7 * DAY]
         if not peers or any(one and one.size > effect.size / 2 for one in between):
             return False
-    beside_peers = compare(at, peers)
-    return beside_peers is not None and beside_peers.size < effect.size / 2
+    if (beside := compare(at, peers)) is None:
+        return False
+    # A few peers may be too few to show a change, so the day must also be nearer to them than to all.
+    nearer = 0.5 if beside.counts else 1 if 2 * len(peers) > len(usual) else 0.75
+    return beside.size < nearer * effect.size
 
 
 def _is_its_weekday(

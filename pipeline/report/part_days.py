@@ -73,6 +73,5 @@ def _look_again(doubted: list[_Subject], edge: int, checks: Checks, read: Read) 
 
 def _holds(finding: Finding, edge: int, alike: list[Finding], scanned: list[Scanned]) -> bool:
     """It also does where the other days have too few calls in those hours to gainsay it."""
-    at = finding.change.during[0]
-    others = sum(scanned[n].rows.n for n in (at, *finding.change.usual) if n != edge)
+    at, others = finding.change.during[0], sum(one.rows.n for n, one in enumerate(scanned) if n != edge)
     return others < scanned[edge].rows.n / 4 or any(at in one.change.during for one in alike)

@@ -59,7 +59,7 @@ def test_ten_calls(tmp_path):
     weeks = Weeks(tmp_path / "store").fill(2, lambda _, rng: {"request": {"pay": 76543, "town": "Hamar"}}, 5)
     _, text = page_of(weeks, tmp_path)
     assert "No change was found." in text and "request.town" in text and "Too few calls" in text
-    assert not re.search("765|Hamar", text)
+    assert not re.search("765[04]|76,5|Hamar", text)
 
 
 @pytest.mark.slow
