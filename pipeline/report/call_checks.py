@@ -8,9 +8,12 @@ from inferlog.pipeline.report import measures
 from inferlog.pipeline.report.accuracy import Accuracy
 from inferlog.pipeline.report.changes import USUAL_PERIODS, Change, comparing, find_changes, pool
 from inferlog.pipeline.report.column_checks import LEAST_OUTLIERS, Checks, far_limits, moved
+from inferlog.pipeline.report.features import Feature
 from inferlog.pipeline.report.findings import Finding
 from inferlog.pipeline.report.measures import Effect
 from inferlog.pipeline.report.periods import DAY
+from inferlog.pipeline.report.profiles import MIN_CALLS
+from inferlog.pipeline.report.scan import Scanned
 from inferlog.pipeline.report.summaries import Mix, Share, Sketch
 from inferlog.pipeline.report.traffic import Traffic
 from inferlog.pipeline.report.words import direction, duration, number, percent, shown
@@ -56,11 +59,30 @@ def check_volume(checks: Checks, traffic: list[Traffic]) -> Iterator[Finding]:
         yield checks.finding("volume", None, text, change, "log_ratio", harm)
 
 
-def check_errors(checks: Checks, failures: list[Share]) -> Iterator[Finding]:
+def check_errors(
+    checks: Checks, failures: list[Share], features: list[Feature], scanned: list[Scanned]
+) -> Iterator[Finding]:
     for change, now, before in checks.of_share(failures, LEAST_ERRORS):
         if now > before:
             text = f"{percent(now)} of calls failed, up from {percent(before)}"
+            text += _cause(features, scanned[change.during[0]])
             yield checks.finding("errors", None, text, change, "cohens_h", math.sqrt(now - before))
+
+
+def _cause(features: list[Feature], period: Scanned) -> str:
+    """What most failed calls have in common. An error's own text may quote a request, so it isn't told."""
+    statuses = Mix.pooled(period.statuses.values)
+    most = statuses.whole / 2
+    told = [f"had status {status}" for status, weight in statuses.weights.items() if weight > most]
+    usual = [
+        (one, seen)
+        for one, seen in zip(features, period.features, strict=True)
+        if one.keys[:1] == ("request",) and seen.filled >= MIN_CALLS and Share.pooled(seen.nulls).value < 0.1
+    ]
+    lacked = [one for one, seen in usual if seen.null_in_failed > most and one.keys not in period.misfits]
+    if 0 < len(lacked) <= min(3, len(usual) / 2):  # else the requests weren't logged, or couldn't be read
+        told.append("lacked " + ", ".join(one.column.removeprefix("request.") for one in lacked))
+    return f"; most of them {' and '.join(told)}" if told else ""
 
 
 def check_latency(checks: Checks, series: list[Sketch]) -> Iterator[Finding]:

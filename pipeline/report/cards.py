@@ -10,7 +10,7 @@ from inferlog.pipeline.report.findings import Finding
 from inferlog.pipeline.report.profiles import MIN_CALLS, Profile
 from inferlog.pipeline.report.report import Report
 from inferlog.pipeline.report.summaries import Mix, Share, Sketch
-from inferlog.pipeline.report.words import percent, rounded
+from inferlog.pipeline.report.words import number, percent, rounded, shown
 
 _TOKENS = ("outputs.prompt_tokens", "outputs.completion_tokens")
 _MAX_PREDICTIONS = 3
@@ -32,12 +32,14 @@ class Card:
 
 
 def call_cards(report: Report) -> Iterator[Card]:
-    def card(title: str, detail: str, chart: Chart, kind: str = "", column: str = "") -> Card:
-        own = [one for one in report.findings if one.kind == kind or (not kind and one.column == column)]
+    def card(title: str, detail: str, chart: Chart, kind: str, *columns: str) -> Card:
+        own = [one for one in report.findings if one.kind == kind and (not columns or one.column in columns)]
         return Card(title, detail, [chart], own)
 
     calls = charts.over_time("bars", {"calls": [round(one.whole) for one in report.calls]})
-    yield card("Calls", f"per {report.unit}", calls, "volume")
+    pale = [at for at, period in enumerate(report.periods) if len(period.times) < 0.9 * period.length]
+    detail = f"per {report.unit}" + ("; a pale bar covers only a part of one" if pale else "")
+    yield card("Calls", detail, calls | {"pale": pale}, "volume")
     yield card("Errors", "share of calls that failed", charts.shares("failed", report.calls), "errors")
     if any(one.whole for one in report.latency):
         ranks = {"median": 0.5, "95th percentile": 0.95}
@@ -61,16 +63,16 @@ def call_cards(report: Report) -> Iterator[Card]:
     outputs = [one for one in report.profiles if one.feature.column.startswith("outputs.")]
     if tokens := [one for one in outputs if one.feature.column in _TOKENS and one.numbers]:
         medians = {one.feature.column[8:-7]: charts.quantile(one.numbers, 0.5) for one in tokens}
-        yield card("Tokens", "of the median call", charts.over_time("lines", {**medians}))
+        yield card("Tokens", "of the median call", charts.over_time("lines", {**medians}), "shift", *_TOKENS)
     drawn = ((one, _trend(one)) for one in outputs if one.feature.column not in _TOKENS)
     predictions = [(one, chart) for one, chart in drawn if chart and one.feature.aspect != "size"]
     for one, chart in predictions[:_MAX_PREDICTIONS]:
         detail = one.feature.name + (", median and middle half" if one.numbers else ", share of rows")
-        yield card("Predictions", detail, chart, column=one.feature.column)
+        yield card("Predictions", detail, chart, "shift", one.feature.column)
 
 
 def column_cards(report: Report) -> list[Card]:
-    """Those with findings come first, in the findings' order."""
+    """Those with findings come first, in the findings' order, and those without a chart last."""
     by_column: dict[str | None, list[Finding]] = {}
     for finding in report.findings:
         if finding.kind != "accuracy":
@@ -84,16 +86,16 @@ def column_cards(report: Report) -> list[Card]:
             if (finding.text.startswith(one.feature.name) if finding.kind == "shift" else one.feature.keys)
         ]
         cards.append(_of_column(report, one, own))
-    return sorted(cards, key=lambda card: -card.findings[0].seriousness if card.findings else 0)
+    return sorted(cards, key=lambda card: -card.findings[0].seriousness if card.findings else not card.charts)
 
 
 def _of_column(report: Report, profile: Profile, findings: list[Finding]) -> Card:
     sides = {report.span(places): places for places in _sides(report, profile, findings) if places}
     drawn: list[Chart | None] = []
-    if profile.numbers:
+    if profile.numbers and not profile.is_constant:
         sketches: dict[str, Sketch] = {name: pool(profile.numbers, places) for name, places in sides.items()}
         drawn.append(charts.numbers_beside(sketches))
-    elif profile.mixes:
+    elif profile.mixes and not profile.is_constant:
         mixes: dict[str, Mix] = {name: pool(profile.mixes, places) for name, places in sides.items()}
         mixes = {name: mix for name, mix in mixes.items() if mix.whole}
         drawn.append(charts.mix_beside(mixes) if mixes else None)
@@ -102,12 +104,18 @@ def _of_column(report: Report, profile: Profile, findings: list[Finding]) -> Car
         series = profile.nulls if is_null else report.misfits[profile.feature.column]
         drawn.append(charts.shares("null" if is_null else "of another type", series) | {"legend": True})
     elif findings:
-        drawn.append(_trend(profile))
+        drawn.append((trend := _trend(profile)) and trend | {"legend": True})
     nulls = Share.pooled(profile.nulls)
-    facts = [_SORTS.get(profile.sort, "")]
+    facts = [_constant(profile) if profile.is_constant else _SORTS.get(profile.sort, "")]
     facts.append(f"Null in {percent(nulls.value)} of rows." if nulls.part and profile.feature.keys else "")
     title = profile.feature.column + (f" ({profile.feature.aspect})" if profile.feature.aspect else "")
     return Card(title, " ".join(facts).strip(), [chart for chart in drawn if chart], findings)
+
+
+def _constant(profile: Profile) -> str:
+    if profile.numbers:
+        return f"Always {number(Sketch.pooled(profile.numbers).values[0], 0.01)}."
+    return f'Always "{shown(next(iter(profile.mixes[0].weights)))}".'
 
 
 def _sides(report: Report, profile: Profile, findings: list[Finding]) -> tuple[list[int], list[int]]:

@@ -12,7 +12,7 @@ from inferlog.pipeline.report.words import number, rounded, shown
 
 # `type` is bars, lines, band or stack, with a value for each period; or histogram or shares, with their `x`.
 Chart = dict[str, Any]
-_BINS, _MAX_BARS, _MAX_LAYERS = 16, 8, 6
+_BINS, _MAX_BARS, _MAX_LAYERS = 16, 7, 6
 _OTHERS = "(others)"
 
 
@@ -80,14 +80,16 @@ def numbers_beside(sides: dict[str, Sketch]) -> Chart | None:
     low, high = float(np.min(ends)), float(np.max(ends))
     if not np.isfinite(high - low):
         return None
-    width = _round_step((high - low) / _BINS or abs(low) or 1, bool((distinct == np.trunc(distinct)).all()))
+    is_whole = bool((distinct == np.trunc(distinct)).all())
+    width = _round_step((high - low) / _BINS or abs(low) or 1, is_whole)
     edges = np.arange(np.floor(low / width), np.floor(high / width) + 2) * width
     inner = edges[1:-1] - width * 1e-9  # a bin has its lower edge
     series = [
         (name, [_percent(b - a) for a, b in pairwise([0, *one.up_to(inner).tolist(), 1])])
         for name, one in sides.items()
     ]
-    return {"type": "histogram", "unit": "%", "from": edges[0].item(), "step": width, "series": series}
+    start = edges[0].item() - 0.5 * (is_whole and width == 1)  # a count's bar stands on its number
+    return {"type": "histogram", "unit": "%", "from": start, "step": width, "series": series}
 
 
 def _round_step(least: float, is_whole: bool) -> float:
@@ -100,7 +102,9 @@ def _commonest(mixes: list[Mix], count: int) -> list[str]:
     """By the largest share anywhere, so that a value which has just appeared is among them."""
     peaks = {value: max(one.share(value).value for one in mixes) for value in Mix.pooled(mixes).weights}
     chosen = sorted((value for value in peaks if peaks[value]), key=lambda value: -peaks[value])[:count]
-    return sorted(chosen, key=lambda value: (len(value), value) if value.isdigit() else (99, value))
+    if all(value.isdigit() for value in chosen):
+        return sorted(chosen, key=lambda value: (len(value), value))
+    return sorted(chosen, key=lambda value: (-sum(one.share(value).part for one in mixes), value))
 
 
 def _percent(share: float) -> float:

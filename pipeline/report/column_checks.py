@@ -122,7 +122,7 @@ def _how_moved(now: Sketch, before: Sketch) -> str:
     """By the median where that tells the story, and else by where the two differ most."""
     (low, new, high), (was_low, old, was_high) = (one.quantiles([0.25, 0.5, 0.75]) for one in (now, before))
     distance, gap = measures.ks_distance(now, before), abs(new - old)
-    if gap and max(abs(now.up_to([new, old]) - before.up_to([new, old]))) >= distance * 0.6:
+    if gap and max(abs(now.up_to([new, old]) - before.up_to([new, old]))) >= distance * 0.45:
         return f"had a median of {number(new, gap)}, {direction(new, old)} from {number(old, gap)}"
     spread, was = high - low, was_high - was_low
     if spread and was and abs(math.log(spread / was)) > 0.3:

@@ -15,8 +15,9 @@ MAX_VALUE_LENGTH = 40  # longer text is never a category
 _MAX_ITEMS = 64  # a list of numbers up to this length is a feature for each place
 _MAX_FEATURES = 2000
 _IDENTIFIES = re.compile(
-    r"(^|_)(id|ids|uid|uuid|guid|user|customer|account|patient|session|e_?mail|phone|mobile_number|address|ip"
-    r"|ssn|iban|card_number|token|key|secret|password|(user|first|last|full|sur|customer)_?name)$|^name$"
+    r"(^|_)(id|ids|uid|uuid|guid|e_?mail|phone|mobile_number|address|ip"
+    r"|ssn|iban|card_number|token|key|secret|password|(user|first|last|full|sur|customer)_?name)$"
+    r"|^(name|user|customer|account|patient|session)$"
 )
 _IS_PROSE = re.compile(r"(^|_)(content|prompt|text|message|query|question|comment|notes?|description)$")
 

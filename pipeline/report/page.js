@@ -23,28 +23,43 @@ function overTime(chart, marks, layout) {
   if (chart.type === "band" || chart.free) layout.yaxis.rangemode = "normal";
   if (chart.series.every(([, y]) => y.every((value) => !value))) layout.yaxis.range = [0, 1];
   if (chart.type === "stack") Object.assign(layout, { barmode: "stack", showlegend: true });
-  if (chart.type === "band") layout.showlegend = false;
+  if (chart.type === "band") layout.showlegend = Boolean(chart.legend);
   const traces = chart.series.map(([name, y], at) => {
     const colour = colours[chart.type === "band" ? 0 : at % colours.length], own = { name: brief(name), x, y };
-    if (chart.type === "bars" || chart.type === "stack") return { ...own, type: "bar", marker: { color: colour } };
+    if (chart.type === "bars" || chart.type === "stack") {
+      return { ...own, type: "bar", marker: { color: colour, opacity: x.map((_, n) => (chart.pale?.includes(n) ? 0.4 : 1)) } };
+    }
     if (chart.type === "band" && at !== 1) {
-      return { ...own, mode: "lines", line: { width: 0, color: colour }, fill: at ? "tonexty" : "none", fillcolor: colour + "30" };
+      const fill = { fill: at ? "tonexty" : "none", fillcolor: colour + "30" };
+      return { ...own, ...fill, mode: "lines", line: { width: 0, color: colour }, showlegend: false };
     }
     return { ...own, mode: "lines+markers", cliponaxis: false, line: { width: 2, color: colour }, marker: { size: x.length > 45 ? 2 : 5 } };
   });
   return chart.type === "band" ? [traces[0], traces[2], traces[1]] : traces;
 }
 
-function distribution(chart, layout) {
-  const count = chart.series[0][1].length, places = [...Array(count).keys()];
-  const x = chart.x ? places : places.map((at) => chart.from + (at + 0.5) * chart.step);
-  Object.assign(layout, { showlegend: true, bargap: chart.x ? 0.3 : 0.12 });
-  if (chart.x) {
-    Object.assign(layout.xaxis, { tickvals: places, ticktext: chart.x.map(brief), range: [-0.5 - (count < 2), count - 0.5 + (count < 2)] });
-  }
-  return chart.series.map(([name, y], at) => ({
-    name, x, y, type: "bar", marker: { color: at < chart.series.length - 1 ? css("usual") : css("colours").split(" ")[0] },
-  }));
+// The last series is the one of interest. Before it comes the usual one, if there is one.
+const sideColour = (chart, at) => (at < chart.series.length - 1 ? css("usual") : css("colours").split(" ")[0]);
+
+function histogram(chart, marks, layout) {
+  const x = chart.series[0][1].map((_, at) => chart.from + (at + 0.5) * chart.step), half = chart.step / 2;
+  Object.assign(layout, { showlegend: true, bargap: 0.06 });
+  layout.xaxis.range = [x[0] - half, x.at(-1) + half];
+  return chart.series.map(([name, y], at) => {
+    const color = sideColour(chart, at);
+    if (!at) return { name, x, y, type: "bar", marker: { color } };
+    // A step beyond each end draws the outer bins in full.
+    const steps = { x: [x[0] - chart.step, ...x, x.at(-1) + chart.step], y: [0, ...y, 0] };
+    return { name, ...steps, mode: "lines", line: { color, width: 2, shape: "hvh" }, fill: "tozeroy", fillcolor: color + "22" };
+  });
+}
+
+function shares(chart, marks, layout) {
+  const y = chart.x.map((_, at) => at), spare = Math.max(4 - y.length, 0) / 2 + 0.5;
+  const labels = { tickvals: y, ticktext: chart.x.map(brief), range: [y.length - 1 + spare, -spare], ticklabelstandoff: 6 };
+  Object.assign(layout, { showlegend: true, bargap: 0.25, hovermode: "y unified" });
+  [layout.xaxis, layout.yaxis] = [layout.yaxis, { ...layout.xaxis, ...labels }];
+  return chart.series.map(([name, x], at) => ({ name, x, y, type: "bar", orientation: "h", marker: { color: sideColour(chart, at) } }));
 }
 
 function draw(article) {
@@ -60,7 +75,7 @@ function draw(article) {
       legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom", traceorder: "normal" },
       hovermode: "x unified", hoverlabel: { bgcolor: css("card"), bordercolor: css("line"), font: { color: css("text") } },
     };
-    const traces = ["histogram", "shares"].includes(chart.type) ? distribution(chart, layout) : overTime(chart, marks, layout);
+    const traces = ({ histogram, shares }[chart.type] ?? overTime)(chart, marks, layout);
     Plotly.react(figure, traces, layout, { displayModeBar: false, responsive: true });
   });
 }
@@ -73,7 +88,9 @@ function start() {
       draw(target);
     }
   }, { rootMargin: "400px" });
-  const watch = () => articles.forEach((article) => watcher.observe(article));
+  // An observer waits for a frame, which a headless browser may never paint.
+  const isNear = ({ top, bottom }) => bottom > 0 && top < innerHeight;
+  const watch = () => articles.forEach((one) => (isNear(one.getBoundingClientRect()) ? draw(one) : watcher.observe(one)));
   watch();
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", watch);
   addEventListener("beforeprint", () => articles.forEach(draw));
@@ -86,7 +103,8 @@ document.querySelector("input")?.addEventListener("input", ({ target }) => {
 });
 
 const packed = Uint8Array.from(atob(document.getElementById("plotly").textContent), (letter) => letter.charCodeAt(0));
-new Response(new Blob([packed]).stream().pipeThrough(new DecompressionStream("gzip"))).text().then((code) => {
+const stream = new ReadableStream({ start: (source) => (source.enqueue(packed), source.close()) });
+new Response(stream.pipeThrough(new DecompressionStream("gzip"))).text().then((code) => {
   const src = URL.createObjectURL(new Blob([code], { type: "text/javascript;charset=utf-8" }));
   document.head.append(Object.assign(document.createElement("script"), { src, onload: start }));
 });

@@ -31,6 +31,7 @@ class Profile:
     nulls: list[Share]
     numbers: list[Sketch]
     mixes: list[Mix]
+    is_constant: bool = False
 
 
 def latency_of(scanned: list[Scanned]) -> list[Sketch]:
@@ -56,7 +57,9 @@ def _profile(feature: Feature, seen: list[Seen]) -> Profile:
         filled = [one for one in numbers if one.whole]
         if _never_rests([measures.ks_distance(*pair) for pair in pairwise(filled)]):
             return replace(bare, sort="clock")
-        return replace(bare, sort="text" if feature.is_prose else "number", numbers=numbers)
+        sort: Sort = "text" if feature.is_prose else "number"
+        is_constant = len({end for one in seen for end in one.ends}) == 1
+        return replace(bare, sort=sort, numbers=numbers, is_constant=is_constant)
     mixes = [Mix.pooled(one.values) for one in seen]
     whole, calls = Mix.pooled(mixes), sum((one.calls for one in seen), Counter[str]())
     named = [value for value, count in calls.most_common(_MAX_CATEGORIES) if _may_show(value, count)]
@@ -64,7 +67,8 @@ def _profile(feature: Feature, seen: list[Seen]) -> Profile:
         mixes = [mix.only(named) for mix in mixes]
         if _never_rests([measures.total_variation(*pair) for pair in pairwise(m for m in mixes if m.whole)]):
             return replace(bare, sort="clock")
-        return replace(bare, sort="category", mixes=mixes)
+        is_constant = len(named) == 1 and whole.only(named).others.value < 1e-9
+        return replace(bare, sort="category", mixes=mixes, is_constant=is_constant)
     if sum(" " in value for value in calls) > len(calls) / 2 or everything.quantile(0.9) > MAX_VALUE_LENGTH:
         return replace(bare, feature=replace(feature, aspect="length"), sort="text", numbers=numbers)
     return bare if bare.calls >= 5 * MIN_CALLS else replace(bare, sort="few")

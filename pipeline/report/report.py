@@ -21,7 +21,7 @@ from inferlog.pipeline.report.profiles import MIN_CALLS, Profile, latency_of, pr
 from inferlog.pipeline.report.scan import Scanned, scan
 from inferlog.pipeline.report.summaries import Mix, Share, Sketch
 from inferlog.pipeline.report.traffic import Traffic, lay_out
-from inferlog.pipeline.report.words import counted
+from inferlog.pipeline.report.words import counted, percent, shown
 from inferlog.pipeline.tables.tables import Calls, Tables
 from inferlog.schemas.errors import DataError
 
@@ -98,13 +98,13 @@ def make_report(
         checks = Checks(periods, FALSE_ALARMS / (len(report.judged) * (2 * len(report.profiles) + 5)))
         report.findings += check_rows(checks, report.latency, report.profiles, read)
     report.findings += call_checks.check_volume(checks, own_traffic)
-    report.findings += call_checks.check_errors(checks, report.calls)
+    report.findings += call_checks.check_errors(checks, report.calls, features, scanned)
     report.findings += call_checks.check_versions(checks, report.versions)
     if report.accuracy:
         report.findings += call_checks.check_accuracy(checks, report.accuracy)
     _check_types(report, checks, sides[0], scanned, hidden)
     report.findings.sort(key=lambda one: (-one.seriousness, one.first.start, one.column or ""))
-    _note_small_samples(report)
+    _note_blind_spots(report)
     return report
 
 
@@ -139,7 +139,10 @@ def _add_accuracy(report: Report, tables: Tables, scratch: Path, choice: Choice,
     try:
         joined = join(tables, scratch, report.model, replace(choice, times=times), note, sync=False)
         report.accuracy = accuracy_of(tables, joined, reading, report.periods)
-        note(f"Accuracy is that of {report.accuracy.column}. " + " ".join(joined.counts.sentences()))
+        counts = joined.counts
+        gaps = {"Rows without a label": counts.unlabelled, "Labels that fit no call": counts.unknown_ids}
+        said = f"{report.accuracy.column} is compared with the labels of {counted(counts.matched, 'row')}."
+        note(" ".join([said, *(f"{name}: {count:,}." for name, count in gaps.items() if count)]))
     except (DataError, SetupError) as error:
         if is_wanted:
             raise
@@ -173,7 +176,13 @@ def _check_types(
             report.findings += check_type(checks, str(column), type_of(column), misfits, series)
 
 
-def _note_small_samples(report: Report) -> None:
+def _note_blind_spots(report: Report) -> None:
+    """Where a lack of findings says little."""
+    if (failed := Share.pooled(report.calls).value) > 0.5:
+        report.notes.append(f"{percent(failed)} of calls failed. Columns are checked only in the others.")
+    if names := [shown(one.feature.name) for one in report.profiles if one.sort in ("id", "clock")]:
+        listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
+        report.notes.append(f"Taken for ids or times, and checked only for nulls and type: {listed}.")
     sizes = sorted(one.n for one in report.calls if one.whole)
     if len(report.periods) < 2:
         report.notes.append(f"All calls fall in one {report.unit}, so there is nothing to compare them with.")

@@ -40,6 +40,8 @@ class Seen:
     values: list[Mix] = field(default_factory=list)
     calls: Counter[str] = field(default_factory=Counter)  # how many had each value
     filled: int = 0  # calls that had any
+    ends: set[float] = field(default_factory=set)  # two of the numbers, unless all are the same
+    null_in_failed: float = 0  # the weight of the failed calls' rows that had none
 
     def add_numbers(self, sketch: Sketch) -> None:
         self.numbers.append(sketch)
@@ -55,6 +57,7 @@ class Scanned:
     latency: Seen = field(default_factory=Seen)
     versions: Seen = field(default_factory=Seen)
     rows: Share = field(default_factory=lambda: Share(0, 0, 0))  # failed calls' too
+    statuses: Seen = field(default_factory=Seen)  # of failed calls
     misfits: dict[Keys, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))  # by type
 
 
@@ -93,6 +96,7 @@ def scan(
     scanned = [Scanned([Seen() for _ in features]) for _ in periods]
     known = {one.keys: pa.types.is_struct(one.type) for one in fields_of(schema)}
     columns = [f"epoch_ms(time) AS ms, weight, row, {FAILED} AS failed, rescued, model_version"]
+    columns.append("CASE WHEN failed THEN http_status::VARCHAR END AS status")
     columns.append("CASE WHEN row = 0 THEN eval_duration_us::DOUBLE END AS latency")
     for at, one in enumerate(features):
         if one.form == "text":  # long text stays in DuckDB
@@ -125,13 +129,14 @@ def _add(period: Scanned, block: Any, features: list[Feature], known: dict[Keys,
             period.misfits[keys][kind] += rows.weights[at]
             rescued[keys].append(at)
     if not ok.all():
+        _add_failed(period, block.filter(~ok), features)
         block = block.filter(ok)
         rows = _Rows(_array(block["weight"]), _array(block["row"]))
     if not len(block):
         return
     _add_numbers(period.latency, _array(block["latency"]), _Rows(rows.weights, np.zeros(len(block))))
     for at, (feature, seen) in enumerate(zip(features, period.features, strict=True)):
-        column = block[f"{'n' if feature.form == 'text' else 'f'}{at}"]
+        column = _column(block, at, feature)
         there = _array(column.is_valid()) if column.null_count else np.ones(len(block), bool)
         seen.filled += rows.calls(there)
         if feature.form != "id":
@@ -150,9 +155,25 @@ def _add(period: Scanned, block: Any, features: list[Feature], known: dict[Keys,
         )
 
 
+def _add_failed(period: Scanned, block: Any, features: list[Feature]) -> None:
+    rows = _Rows(_array(block["weight"]), _array(block["row"]))
+    _add_values(period.statuses, block["status"], rows, np.ones(len(block), bool))
+    for at, (feature, seen) in enumerate(zip(features, period.features, strict=True)):
+        if (column := _column(block, at, feature)).null_count:
+            seen.null_in_failed += float(rows.weights[_array(column.is_null())].sum())
+
+
+def _column(block: Any, at: int, feature: Feature) -> Any:
+    """Its numbers: of text, the lengths."""
+    return block[f"{'n' if feature.form == 'text' else 'f'}{at}"]
+
+
 def _add_numbers(seen: Seen, values: Floats, rows: _Rows) -> None:
     if (there := np.isfinite(values)).any():
-        seen.add_numbers(Sketch.of(values if there.all() else values[there], *rows.kept(there, values)))
+        finite = values if there.all() else values[there]
+        seen.add_numbers(Sketch.of(finite, *rows.kept(there, values)))
+        if len(seen.ends) < 2:
+            seen.ends |= {finite.min(), finite.max()}
 
 
 def _add_values(seen: Seen, column: Any, rows: _Rows, there: np.ndarray) -> None:

@@ -70,6 +70,16 @@ def test_figures_are_weighted(tmp_path):
     assert finding["kind"] == "errors" and 8 <= float(finding["sentence"][7:].split("%")[0]) <= 12
 
 
+def test_failures_are_told_with_what_they_share(weeks):
+    def make(day, rng):
+        if day == 1 and rng.random() < 0.2:
+            return {"request": {"age": None, "x": 1}, "http_status": 422, "error": "secret"}
+        return {"request": {"age": 40, "x": 1}}
+
+    (sentence,) = weeks.fill(2, make).sentences()
+    assert sentence.endswith("of calls failed, up from 0%; most of them had status 422 and lacked age.")
+
+
 def test_a_single_day_goes_by_the_hour(weeks):
     weeks.fill(6, lambda hour, rng: {"eval_duration_us": 9000 if hour == 4 else 1000}, 100, DAY // 24)
     assert weeks.sentences() == ["5 Jan 04:00: the median call took 9 ms, up from 1 ms."]
@@ -124,6 +134,17 @@ def test_vectors_text_and_ids(weeks):
         ("2026-01-07", "request.short[1]"),
         ("2026-01-08", "request.long"),
     }
+
+
+def test_what_is_not_checked_is_said(weeks):
+    def make(day, rng):
+        request = {"user": day, "months_as_customer": rng.gauss(20 + 30 * day, 5), "tiny": 1e-320 * (day + 1)}
+        return {"request": request} | ({"http_status": 500} if rng.random() < 0.6 else {})
+
+    report = weeks.fill(2, make).report()
+    assert {one["column"] for one in report["findings"]} == {"request.months_as_customer", "request.tiny"}
+    assert all("median of" in one["sentence"] and "nan" not in one["sentence"] for one in report["findings"])
+    assert "of calls failed" in report["notes"][0] and report["notes"][1].endswith("type: user.")
 
 
 def test_a_value_that_a_batch_repeats_counts_once(weeks):

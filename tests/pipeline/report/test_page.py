@@ -55,6 +55,12 @@ def test_callers_text_stays_text(chat):
     assert "<img" not in text and text.count("</script>") == 2
 
 
+def test_a_constant_is_told_and_not_drawn(chat):
+    _, _, text = chat
+    assert re.search(r"finish_reason</h3>\s*<p[^>]*>Always &#34;stop&#34;.</p>\s*</div>\s*</article>", text)
+    assert "Always 7." in text
+
+
 def test_ten_calls(tmp_path):
     weeks = Weeks(tmp_path / "store").fill(2, lambda _, rng: {"request": {"pay": 76543, "town": "Hamar"}}, 5)
     _, text = page_of(weeks, tmp_path)
