@@ -1,6 +1,6 @@
 """The peer of benchmarks.drift: Evidently's drift report of the second half of the days against the first.
 
-It reads the same Parquet files, and only their features.
+It reads the same Parquet files, and only their features. Evidently needs a pandas before 3.
 """
 
 import sys

@@ -52,4 +52,5 @@ def cut(busy: list[int], times: range, length: int, is_baseline: bool = False) -
 
 def span(periods: list[Period]) -> str:
     first, last = min(periods, key=lambda one: one.start), max(periods, key=lambda one: one.start)
-    return str(first) if first.start == last.start else f"{first} to {last}"
+    end = f"{moment(last.start):%H:%M}" if first.start // DAY == last.start // DAY else str(last)
+    return str(first) if first.start == last.start else f"{first} to {end}"
