@@ -28,6 +28,7 @@ from inferlog.pipeline.tables.tables import Calls, Tables
 
 MIN_FOUND, MAX_FALSE_ALARMS = 0.95, 1 / 20
 DAYS, FIRST_DAY = 14, 20_458  # a Monday
+_LABELS_A_DAY = 500
 Draw = Callable[[np.random.Generator, int], np.ndarray]
 _MANY = np.array([f"v{n}" for n in range(31)])
 _DRAWS: dict[str, Draw] = {
@@ -111,7 +112,8 @@ def simulate(random: np.random.Generator, plant: str = "", changed: range = rang
     columns = {f.name: pa.array(own[f.name], f.type) if f.name in own else pa.nulls(n, f.type) for f in FIXED}
     request = pa.StructArray.from_arrays([pa.array(one, from_pandas=True) for one in x.values()], list(x))
     rows = pa.table(columns | {"request": request, "outputs": pa.StructArray.from_arrays([y], ["y"])})
-    return rows, pa.table({"id": ids, "label": y ^ wrong})
+    is_labelled = np.arange(n) - np.searchsorted(day, day) < _LABELS_A_DAY
+    return rows, pa.table({"id": ids, "label": y ^ wrong}).filter(is_labelled)
 
 
 def findings_of(rows: Any, labels: Any) -> list[Finding]:

@@ -50,11 +50,13 @@ def _measured(tables: Tables, joined: Joined, rule: Rule, periods: list[Period])
     value = rule.correct or f"abs({rule.truth} - {rule.predicted})"
     within = (f"WHEN ms >= {p.times.start} AND ms < {p.times.stop} THEN {at}" for at, p in enumerate(periods))
     found = tables.db.execute(f"""
+        WITH judged AS MATERIALIZED (  -- or each use of x would plan and run the rule again
+            SELECT epoch_ms(time) AS ms, weight, ({value})::DOUBLE AS x FROM {joined.view}
+            WHERE label IS NOT NULL
+        )
         SELECT CASE {" ".join(within)} END, sum(weight), sum(weight * weight),
                sum(weight * x), sum(weight * x * x)
-        FROM (SELECT epoch_ms(time) AS ms, weight, ({value})::DOUBLE AS x FROM {joined.view}
-              WHERE label IS NOT NULL)
-        WHERE x IS NOT NULL GROUP BY 1
+        FROM judged WHERE x IS NOT NULL GROUP BY 1
     """).fetchall()
     sums = {at: Mean(*figures) for at, *figures in found}
     means = [sums.get(at, Mean(0, 0, 0, 0)) for at in range(len(periods))]
