@@ -57,21 +57,16 @@ def check_rows(checks: Checks, latency: list[Sketch], profiles: list[Profile], r
 def _look_again(doubted: list[_Subject], edge: int, checks: Checks, read: Read) -> None:
     features = [one.series.feature for one in doubted if isinstance(one.series, Profile)]
     scanned = read(features, checks.periods[edge].part)
+    if sum(one.rows.n for at, one in enumerate(scanned) if at != edge) < scanned[edge].rows.n / 4:
+        return  # the other days have too few calls in those hours to gainsay anything
     profiles = iter(profiles_of(features, scanned))
     for subject in doubted:
-        alike = _Subject(
-            next(profiles) if isinstance(subject.series, Profile) else latency_of(scanned), checks
-        )
-        if any(_holds(one, edge, alike.findings, scanned) for one in subject.resting_on(edge)):
+        series = next(profiles) if isinstance(subject.series, Profile) else latency_of(scanned)
+        if checks.periods[edge].is_baseline:  # those hours are all that there is to go by
+            subject.series = series
+            subject.check()
             continue
-        if checks.periods[edge].is_baseline:  # all that there is to go by
-            subject.findings = alike.findings
-        else:
+        changed = {at for one in _Subject(series, checks).findings for at in one.change.during}
+        if not any(one.change.during[0] in changed for one in subject.resting_on(edge)):
             subject.checks = replace(subject.checks, skipped=subject.checks.skipped | {edge})
             subject.check()
-
-
-def _holds(finding: Finding, edge: int, alike: list[Finding], scanned: list[Scanned]) -> bool:
-    """It also does where the other days have too few calls in those hours to gainsay it."""
-    at, others = finding.change.during[0], sum(one.rows.n for n, one in enumerate(scanned) if n != edge)
-    return others < scanned[edge].rows.n / 4 or any(at in one.change.during for one in alike)

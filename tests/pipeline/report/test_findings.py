@@ -95,6 +95,7 @@ def test_weekends_and_an_unfinished_day_are_no_news(weeks):
     assert weeks.found() == []
 
 
+@pytest.mark.slow
 def test_a_second_step_and_a_return_are_told_apart(weeks):
     levels = [0, 0, 0, 1, 1, 1, 9, 9, 0, 0]
     weeks.fill(10, lambda day, rng: {"request": {"x": rng.gauss(levels[day], 1)}})

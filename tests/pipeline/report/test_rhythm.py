@@ -45,6 +45,7 @@ def test_24_hours_across_midnight_go_by_the_hour(shop):
     assert shop.report("--since", "2026-01-07T07:00")["by"] == "hour"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("days", "found"), [((2, 9, 16), []), ((9, 16), ["2026-01-14", "2026-01-21"])])
 def test_what_happens_on_one_day_of_every_week_is_no_news(tmp_path, days, found):
     weeks = Weeks(tmp_path).fill(18, lambda day, rng: {"request": {"x": rng.gauss(3 * (day in days), 1)}}, 60)
