@@ -114,7 +114,8 @@ def _shifts_of_numbers(checks: Checks, profile: Profile) -> Iterator[Finding]:
             text = f"{name} {_how_moved(now, before)}"
         else:
             text = f"{name} was far out of its usual range in about "
-            text += moved(*(side.value for side in outliers(now, before)))
+            far, was_far = outliers(now, before)
+            text += moved(far.value, was_far.value)
         yield checks.finding("shift", profile.feature.column, text, change, "ks", change.effect.size)
 
 
@@ -131,8 +132,8 @@ def _how_moved(now: Sketch, before: Sketch) -> str:
         return f"{how}: its middle half was {ends[0]} to {ends[1]}, against {ends[2]} to {ends[3]}"
     limits = Sketch.pooled([now, before]).values
     limit = limits[abs(now.up_to(limits) - before.up_to(limits)).argmax()]
-    above = (1 - float(side.up_to([limit])[0]) for side in (now, before))
-    return f"was above {number(limit, was)} in {moved(*above)}"
+    above, was_above = (1 - float(side.up_to([limit])[0]) for side in (now, before))
+    return f"was above {number(limit, was)} in {moved(above, was_above)}"
 
 
 def _shifts_of_mix(checks: Checks, profile: Profile) -> Iterator[Finding]:

@@ -124,7 +124,8 @@ def _add(period: Scanned, block: Any, features: list[Feature], known: dict[Keys,
     period.rows = Share.pooled([period.rows, Share(rows.whole, rows.squares * rows.repeats(ok | True), 0)])
     rescued: dict[Keys, list[int]] = defaultdict(list)
     texts = block["rescued"]
-    for at, text in zip(np.flatnonzero(_array(texts.is_valid())), texts.drop_null().to_pylist(), strict=True):
+    places = np.flatnonzero(_array(texts.is_valid())).tolist()
+    for at, text in zip(places, texts.drop_null().to_pylist(), strict=True):
         for keys, kind in _misfits(orjson.loads(text), (), known):
             period.misfits[keys][kind] += rows.weights[at]
             rescued[keys].append(at)
