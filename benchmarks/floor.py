@@ -95,7 +95,7 @@ def bare_steps(pool: Pool, calls: int, files: list[bytes]) -> dict[str, Step]:
         is_stream = value.startswith(b"data: ")
         objects += [event[6:] for event in value.split(b"\n\n")[:-2]] if is_stream else [value]
     lines = [isal_zlib.decompress(file, 31) for file in files]
-    steps = {
+    steps: dict[str, Step] = {
         "CRC": _each(google_crc32c.value, pool.batches),
         "records": lambda: [
             (google_crc32c.value(one), len([*DefaultRecordBatch(one)])) for one in pool.batches
@@ -167,7 +167,7 @@ def file_rows(folder: Path, count: int, turns: int) -> list[list[str]]:
         steps: dict[str, Step] = {
             "the worker's commit": commit,
             "its system calls alone": lambda: list(threads.map(partial(bare, os.fsync), shares)),
-            "those without fsync": partial(bare, bool, range(count)),
+            "those without fsync, on one thread": partial(bare, bool, range(count)),
             "gzip": _each(partial(isal_zlib.compress, level=1, wbits=31), [lines] * count),
         }
         times = in_turns(steps, turns)

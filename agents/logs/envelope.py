@@ -114,7 +114,7 @@ def usual_call_line(request: Half, response: Half) -> bytes:
         len(response.body) > _SHORT_ANSWER
         or (status is not None and status >= 400)
         or response.duration_us is None
-        or not (response.error is response.first_token_us is response.sha256 is request.sha256 is None)
+        or (response.error, response.first_token_us, response.sha256, request.sha256) != (None,) * 4
         or (request.cut_off or response.cut_off or request.content_encoding or response.content_encoding)
         # The response comes first: it is the shorter, and shows a form as well as the request does.
         or not ((answered := usual_body(response.body)) and _SIGNS_IN_A_RESPONSE.isdisjoint(answered.members))
