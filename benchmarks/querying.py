@@ -31,6 +31,7 @@ from inferlog.schemas.journal.commit_pb2 import Commit
 
 MIN_SYNC_RATIO, MAX_MIB, MIN_QUERY_RATIO = 0.5, 1536, 20
 FILE_ROWS, PARTITIONS, FIRST_HOUR = 25_000, 4, 491_000
+_PATIENCE = 3600  # seconds; on a busy machine 10 million rows outlast the usual limit
 _REQUEST = """
     user_id: 'u' || hash(n, 1) % 1000000, age: 18 + hash(n, 2) % 70, tenure: hash(n, 3) % 120,
     zip: lpad((hash(n, 4) % 99999)::TEXT, 5, '0'), plan: ['free', 'plus', 'gold'][1 + (hash(n, 5) % 3)::INT],
@@ -90,8 +91,14 @@ def compare(layout: str, rows: int, runs: int, folder: Path) -> bool:
     syncs, copies, speedups = [], [], []
     for _ in range(runs):
         shutil.rmtree(folder / "store" / "tables", ignore_errors=True)
-        syncs.append(measure([[sys.executable, "-m", "inferlog", "table", "sync", "store"]], folder))
-        copies.append(measure([[sys.executable, "-c", f"import duckdb; duckdb.sql({copy!r})"]], folder))
+        syncs.append(
+            measure([[sys.executable, "-m", "inferlog", "table", "sync", "store"]], folder, seconds=_PATIENCE)
+        )
+        copies.append(
+            measure(
+                [[sys.executable, "-c", f"import duckdb; duckdb.sql({copy!r})"]], folder, seconds=_PATIENCE
+            )
+        )
         db = inferlog.connect(folder / "store", sync=False)
         ours, theirs = (
             mean_score(db, "outputs.score", "m", rows),
