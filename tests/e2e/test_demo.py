@@ -4,14 +4,18 @@ import os
 import re
 import signal
 import subprocess
+from datetime import UTC, datetime, timedelta
 
 import psutil
 import pytest
 
 from inferlog.pipeline.errors import Stop
+from inferlog.pipeline.local.demo import traffic
 from inferlog.pipeline.local.demo.churn import Churn
+from inferlog.pipeline.local.demo.customers import BROKEN_APP, DAYS, NEW_PLAN_SINCE, Customers, first_model
 from inferlog.pipeline.local.demo.shell import Shell
 from tests.e2e.harness import COMMAND, wait_until
+from tests.pipeline.report.weeks import Weeks
 
 
 def demo(folder, **variables):
@@ -54,3 +58,19 @@ def test_a_report_that_misses_a_planted_change_stops_the_demo(tmp_path, monkeypa
     monkeypatch.setattr(Shell, "read", lambda *_: '{"findings": []}')
     with pytest.raises(Stop, match="not so: the report finds"):
         Churn(Shell(tmp_path)).report()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("day", range(7))
+def test_the_planted_changes_are_all_that_is_found_whenever_the_demo_runs(tmp_path, day):
+    """The report allows for weekends and for parts of days, and the demo's days end today."""
+    now = datetime(2026, 1, 19, 0, 0, 30, tzinfo=UTC) + timedelta(days=day, minutes=239 * day)
+    customers, events, everyone = Customers(), [], []
+    model = first_model(customers)
+    for ago in reversed(range(DAYS)):
+        everyone += (new := customers.of_day(ago))
+        events += (one | {"model": "m"} for one in traffic.backdated(model, new, now - timedelta(days=ago)))
+    traffic.write_labels(tmp_path / "labels.csv", everyone)
+    found = Weeks(tmp_path / "store").commit(events).found("--labels", str(tmp_path / "labels.csv"))
+    broken, since = (str(now.date() - timedelta(days=ago)) for ago in (BROKEN_APP, NEW_PLAN_SINCE))
+    assert {one[:2] for one in found} == {("accuracy", since), ("errors", broken), ("category", since)}
