@@ -114,7 +114,7 @@ PLAN: dict[str, dict[str, float]] = {
         "faust": 20,
         "ceiling": 900,
         "file": 900,
-        "iceberg": 400,
+        "iceberg": 250,
         "spark": 400,
         "s3": 400,
         "partitions": 400,

@@ -17,7 +17,7 @@ from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 
 from benchmarks.contenders.job import Job, start_clock
 
-_FLUSH_MS, _COMMIT_MS = 1000, 3000
+_FLUSH_MS, _COMMIT_MS = 1000, 5000
 
 
 def _sink(job: Job, kind: str, name: str) -> dict[str, object]:
