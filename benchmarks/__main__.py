@@ -58,6 +58,8 @@ def main(
     deadline = time.monotonic() + minutes * 60 - _CLOSING_SECONDS
     if unknown := {*(workload or ())} - WORKLOADS.keys() | {*(contender or ())} - CONTENDERS.keys():
         raise typer.BadParameter(f"no such workload or contender: {', '.join(sorted(unknown))}")
+    if save and scale < 1:
+        raise typer.BadParameter("only runs of full size are saved; leave out --scale or --save")
     try:
         entries = entries_for(workload or [], contender or [], at_commit(against) if against else None, scale)
     except Failed as error:
