@@ -17,6 +17,8 @@ from inferlog.client import naming
 from inferlog.client.body import Body
 from inferlog.client.halves import Keyed, half
 from inferlog.schemas.errors import DataError
+from inferlog.schemas.json_text import mended
+from inferlog.schemas.messages.wrapping import unwrapped
 
 STRUCTURED, BATCH = "application/cloudevents+json", "application/cloudevents-batch+json"
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -52,12 +54,16 @@ def binary(headers: Mapping[str, str], data: Body) -> CloudEvent:
         for name, value in headers.items()
         if name.startswith(("ce-", "ce_"))
     }
+    if not attributes:
+        raise DataError(f"not a CloudEvent: it has no ce- headers, and its content type is not {STRUCTURED}")
     if encoding := headers.get("content-encoding"):
         attributes["contentencoding"] = encoding
     return CloudEvent(attributes, headers.get("content-type", ""), data)
 
 
 def structured(text: bytes, is_batch: bool, max_body_bytes: int) -> list[CloudEvent]:
+    """The text may be compressed, and spelled as loosely as an event may."""
+    text, _ = mended(unwrapped(text))
     try:
         events = msgspec.json.decode(text, type=list[Raw]) if is_batch else [Raw(text)]
         if len(events) > _MAX_BATCH:
@@ -150,7 +156,7 @@ def _tags(text: str | None) -> dict[str, str]:
     except (msgspec.DecodeError, RecursionError):
         return {}
     tags = {
-        name.lower()[:100]: (value if isinstance(value, str) else ", ".join(value))[
+        name.lower()[:100]: naming.tag(value if isinstance(value, str) else ", ".join(value))[
             : naming.MAX_TAG_BYTES // 4
         ]
         for name, value in given.items()

@@ -10,6 +10,7 @@ from inferlog.client.body import Body
 from inferlog.client.halves import Keyed
 from inferlog.schemas.limits import MAX_TIME_MS
 from inferlog.schemas.messages.half import MAX_BODY_BYTES, decode_half, is_half
+from inferlog.schemas.messages.wrapping import INTAKE_HEADER
 
 Format = Literal["mlserver", "cloudevents"]
 
@@ -31,7 +32,7 @@ def unreadable(place: str, why: str, value: bytes | None = None) -> Rekeyed:
     """The logs agent has the dead letters and the rules for redacting them, so it gets what is no call."""
     if not value or len(value) > MAX_BODY_BYTES:
         value = msgspec.json.encode({"unread": place, "why": why})
-    origin = ("inferlog-intake", f"{place}: {why}".encode(errors="replace"))
+    origin = (INTAKE_HEADER, f"{place}: {why}".encode(errors="replace"))
     return Rekeyed(Keyed(cloudevents.pairing_key(place), value, [origin]), why)
 
 

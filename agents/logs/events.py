@@ -24,6 +24,7 @@ from inferlog.schemas.limits import MAX_TIME_MS
 from inferlog.schemas.messages.call import Call, call_of
 from inferlog.schemas.messages.event import decode_event
 from inferlog.schemas.messages.half import Half
+from inferlog.schemas.messages.wrapping import INTAKE_HEADER
 
 _HOUR_MS = 3_600_000
 # Seconds since the epoch, from 2017 to 2096, when they are read as milliseconds.
@@ -117,7 +118,10 @@ class EventShaper:
                 if redactor:
                     matched[model] += matches
             except Exception as error:  # no record may stop the worker
-                sink.reject(record, model, *explain(error, "bad_event"), self.redacts)
+                reason, detail = explain(error, "bad_event")
+                if not model and (origin := dict(record.headers).get(INTAKE_HEADER)):
+                    detail = f"an intake could not read {origin[:600].decode(errors='replace')}"
+                sink.reject(record, model, reason, detail, self.redacts)
                 output += len(record.value or b"")
                 continue
             key = model, time_ms // _HOUR_MS

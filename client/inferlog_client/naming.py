@@ -21,7 +21,12 @@ _MAX_INFLATED_BYTES = 2**20
 _PATH = re.compile(
     r"/(?:models|deployments)/([^/:]+)(?:/versions/([^/:]+))?|^/predictions/([^/]+)(?:/([^/]+))?"
 )
-_SECRET = re.compile(r"auth|cookie|token|secret|passw|credential|signature|session|jwt|assertion|key$")
+_SECRET = re.compile(
+    r"auth|cookie|token|secret|passw|credential|signature|session|jwt|assertion|bearer|oidc|saml|[cx]srf"
+    r"|(?:api|access|private)[-_.]?key|key$|userinfo|client-principal$"
+)
+# A Referer or an X-Original-Uri brings a query along, or a login.
+_URL = re.compile(r"(\w+://)(?:[^/?#]*@)?([^?#;]*)|(/[^?#;]*)")
 _OBJECT = re.compile(rb"(?:\xef\xbb\xbf)?\s*+\{")
 _STRING = rb'"(?:[^"\\]|\\.)*+"'
 _MEMBER = rb"\s*+" + _STRING + rb"\s*+:\s*+(?:" + _STRING + rb"|[\w.+-]++)\s*+"
@@ -123,7 +128,12 @@ def allow_list(headers: Iterable[str]) -> list[bytes]:
 
 
 def tags_of(headers: Mapping[bytes, bytes], allowed: Iterable[bytes]) -> dict[str, str]:
-    return {name.decode(): text(headers[name][:MAX_TAG_BYTES]) for name in allowed if name in headers}
+    return {name.decode(): tag(text(headers[name][:MAX_TAG_BYTES])) for name in allowed if name in headers}
+
+
+def tag(value: str) -> str:
+    """Of a URL, only the scheme, the host and the path."""
+    return "".join(found.groups("")) if (found := _URL.match(value)) else value
 
 
 def text(header: bytes | None) -> str:

@@ -22,7 +22,13 @@ _REQUESTS_SHARE = 0.75
 # A stream of tokens repeats itself so much that it fits a topic at many times the size.
 _STREAM_FACTOR = 8
 _STREAMS = (b"text/event-stream", b"application/x-ndjson", b"application/jsonl")
-_NOT_CALLS = r"(?!.*/v2/repository/|/(?:ping|health|healthz|livez|readyz)/?$)"
+# Their bodies are credentials. The prefixes are spelled out, since /predict/login may well be a model.
+_LOGINS = (
+    r"(?:/api)?(?:/v\d+)?(?:/(?:auth|oauth2?|jwt|login))*"
+    r"/(?:auth|login|sign-?in|sign-?up|token|access-token|refresh-token|token/refresh)"
+)
+_NOT_CALLS = rf"(?!.*/v2/repository/|(?:/(?:ping|health|healthz|livez|readyz)|{_LOGINS})/?$)"
+_SESSION = re.compile(r";jsessionid=[^/;]*", re.IGNORECASE)  # Java's servers put their cookie in the path
 _MAX_ROUTE = 1024
 _UNQUOTED = bytes(range(0x21, 0x7F))
 
@@ -57,6 +63,8 @@ class Recorder:
 
     def begin(self, method: str, path: str, headers: Headers) -> "Recording | None":
         """None for what is not a call of a model. `path` has no query, where credentials may be."""
+        if ";" in path:
+            path = _SESSION.sub("", path)
         if method in ("POST", "PUT") and self._is_call(path := path[:_MAX_ROUTE]):
             return Recording(self, path, headers)
         return None

@@ -6,8 +6,11 @@ import re
 from inferlog.schemas.bodies.inflate import inflated
 from inferlog.schemas.errors import DataError
 
+# On a record that an intake could not read: where it came from, and why.
+INTAKE_HEADER = "inferlog-intake"
 _UTF_16 = re.compile(rb"\xff\xfe|\xfe\xff|\0\{\0|\{\0")
 _CONNECT = re.compile(rb'\s*+\{\s*+"(?:schema|payload)"\s*+:')
+_DATA_CAPTURE = re.compile(rb'\s*+\{\s*+"captureData"\s*+:')
 
 
 def unwrapped(value: bytes) -> bytes:
@@ -34,4 +37,8 @@ def check_not_nested(text: bytes) -> None:
         raise DataError(
             "the message is inside Kafka Connect's schema and payload: "
             "set value.converter.schemas.enable=false on the connector"
+        ) from None
+    if _DATA_CAPTURE.match(text):
+        raise DataError(
+            "the message is a line of SageMaker Data Capture: use inferlog send events --format data-capture"
         ) from None

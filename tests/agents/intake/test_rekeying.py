@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 from inferlog.agents.intake.rekeying import rekeyed
 from inferlog.agents.record import PlainRecord
 from inferlog.schemas.messages.half import decode_half, is_half
+from tests.agents.logs.running import rejection, run
 from tests.e2e.doors import captured, value_of
 
 CALL = {"id": "c1", "type": "org.kubeflow.serving.inference.request", "inferenceservicename": "churn"}
@@ -53,3 +55,26 @@ def test_what_is_no_call_goes_on_whole_but_for_its_headers(value):
     out = through("cloudevents", value, [("authorization", "planted")])
     assert out.record.value == value and not is_half(out.record.headers)
     assert out.problem and "planted" not in repr((out.problem, out.record.headers))
+
+
+@pytest.mark.parametrize("wrap", [gzip.compress, b"\xef\xbb\xbf".__add__, b"\0\0\0\0\7".__add__])
+def test_a_structured_event_may_be_wrapped_and_hold_nan(wrap):
+    text = json.dumps(CALL | {"data": [1, float("nan")]}).encode()
+    assert half_of(through("cloudevents", wrap(text))).body == b"[1, null]"
+
+
+def test_the_dead_letter_has_the_intakes_cause():
+    record = through("cloudevents", json.dumps(CALL | {"time": "noon"}).encode()).record
+    [(_, detail)] = run([record.value], headers=record.headers).rejects
+    assert detail.startswith("an intake could not read t/0/7: its time is not like")
+
+
+def test_data_capture_among_events_is_named():
+    assert "--format data-capture" in rejection(b'{"captureData": {}, "eventMetadata": {}}')
+
+
+def test_no_credential_becomes_a_tag():
+    secret = ["X-Api-Key-Id", "X-Amzn-Oidc-Data", "X-Bearer", "X-Ms-Client-Principal", "X-Userinfo"]
+    given = dict.fromkeys(secret, "planted") | {"Referer": ["https://u:planted@app/a?key=planted"]}
+    out = through("cloudevents", json.dumps(CALL | {"metadata": json.dumps(given)}).encode())
+    assert half_of(out).tags == {"referer": "https://app/a"}

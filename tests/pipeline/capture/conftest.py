@@ -52,7 +52,7 @@ class Bench:
     def __init__(self, on_loop, broker, upstream, max_body=10_000, **settings):
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.listener.settimeout(10)
-        self.senders = Senders(producer_options(broker, None, False, None, None, "PLAIN"), 2**22, 0)
+        self.senders = Senders(producer_options(broker, None, False, None, None, "PLAIN", None), 2**22, 0)
         settings = {"model": None, "service": "default"} | settings
         recorder = Recorder(self.senders, "inference-events", max_body, lambda _: None, **settings)
         self.traffic = Traffic(Upstream(upstream.format(port=self.listener.getsockname()[1])), recorder)

@@ -270,3 +270,16 @@ def test_a_wrong_upstream_is_refused(url):
     with pytest.raises(SetupError, match="--upstream") as refusal:
         Upstream(url)
     assert "planted" not in str(refusal.value)
+
+
+def test_logins_pass_unlogged_and_no_url_brings_a_credential(new_bench):
+    bench = new_bench(tag_headers=["Referer"])
+    caller, server = begin(bench, post(b"password=planted", b"/token"))
+    for path in (b"/api/v1/auth/login/", b"/oauth2/token", b"/predict/login;JSESSIONID=planted"):
+        server.send(OK)
+        caller.expect(OK)
+        caller.send(request := post(path=path, more=b"Referer: http://app/a?key=planted\r\n"))
+        server.expect(request)
+    server.send(OK)
+    request, _ = bench.call()
+    assert (request.route, request.tags) == ("/predict/login", {"referer": "http://app/a"})
