@@ -17,6 +17,7 @@ def main(records: int = 5_000_000, faults: int = 100, seed: int = 0):
     for name in [name for name in os.environ if name.startswith(("INFERLOG_", "AWS_"))]:
         del os.environ[name]
     os.environ.update(AWS_ENVIRONMENT)
+    os.environ["JDK_JAVA_OPTIONS"] = "-XX:TieredStopAtLevel=1"  # brokers are restarted before more would pay
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)  # the load meets every fault too
     with tempfile.TemporaryDirectory() as folder:
         result, fencings = run_chaos(Path(folder), records, faults, seed, brokers=3)

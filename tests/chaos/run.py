@@ -116,7 +116,8 @@ def run_chaos(folder, records, faults, seed=0, brokers=1):
             fleet.wait_working()
             print(f"fault {number} of {faults}, after {load.sent:,} records: {fault}", flush=True)
             getattr(fleet, fault)()
-            seen |= listing(rig)
+            if not number % max(1, faults // 10):  # a listing takes longer than a fault once files are many
+                seen |= listing(rig)
         fleet.wait_working()
         load.goal, load.pause = records, 0
         load.join()
