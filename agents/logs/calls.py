@@ -6,7 +6,17 @@ import msgspec
 
 from inferlog.agents.logs.exchange import Context, Exchange, shortened, status_name
 from inferlog.schemas.bodies import openai
-from inferlog.schemas.bodies.body import OBJECT, STRING, Body, decode_members, opener, raw, scalar
+from inferlog.schemas.bodies.body import (
+    OBJECT,
+    STRING,
+    Body,
+    decode_members,
+    decode_value,
+    opener,
+    raw,
+    scalar,
+)
+from inferlog.schemas.bodies.forms import request_rows
 from inferlog.schemas.bodies.wire import REQUEST, RESPONSE, Side, digest_body, read_body
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.limits import MAX_ERROR_BYTES
@@ -21,8 +31,11 @@ def call_exchange(call: Call) -> Exchange:
     failed = refused or call.cut_off or call.error is not None or call.response is None
     request = _body(call.request, REQUEST, failed, call.cut_off)
     outputs = _body(call.response, RESPONSE, failed, call.cut_off)
+    if isinstance(call.response, Captured) and _begins_with_a_row(call.response, outputs, request):
+        headless = msgspec.structs.replace(call.response, content_type="text/csv; header=absent")
+        outputs = _body(headless, RESPONSE, failed, call.cut_off)
     # A stream that breaks down has long since answered 200.
-    broke_down = "error" in outputs.members and openai.is_answer(outputs.members)
+    broke_down = "error" in outputs.members and (outputs.is_stream or openai.is_answer(outputs.members))
     if not context.error:
         if (refused or broke_down) and (complaint := _complaint(outputs, refused)):
             context.error, context.may_quote = shortened(complaint), True
@@ -87,6 +100,20 @@ def _body(captured: Captured | Digest | None, side: Side, failed: bool, cut_off:
         if failed and isinstance(captured, Captured):
             return digest_body(captured.data, side)
         raise DataError(f"in the {'request' if side is REQUEST else 'response'}: {error}") from None
+
+
+def _begins_with_a_row(response: Captured, outputs: Body, request: Body) -> bool:
+    """Whether a CSV answer of words, such as a class per row, has lost its first to a supposed header."""
+    if (
+        outputs.text
+        or outputs.members.keys() != {"columns", "data"}
+        or "header=" in (response.content_type or "")
+    ):
+        return False
+    rows = decode_value(outputs.members["data"])
+    if any(type(cell) in (int, float) for row in rows for cell in row):
+        return False
+    return [asked.count for asked in request_rows(request, None, False)] == [len(rows) + 1]
 
 
 def _said(exchange: Exchange, keys: tuple[str, ...], *kinds: type) -> Any:

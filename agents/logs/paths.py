@@ -16,6 +16,8 @@ from inferlog.schemas.bodies.body import (
     Members,
     decode_items,
     decode_members,
+    decode_value,
+    encode,
     opener,
     raw,
 )
@@ -29,7 +31,12 @@ from inferlog.schemas.limits import MAX_RULE_STEPS
 Entries = frozenset[tuple[str, str]]
 _ANYWHERE = "**."
 _NEEDS_NO_ESCAPE = re.compile(r'[^"\\/\x00-\x1f]*')
-_MAY_BE_JSON = re.compile(rb'"(?: |\\[nrt]|\\ufeff|\xef\xbb\xbf)*+(?:[\[{]|\\"[\[{])')
+_MAY_BE_JSON = re.compile(
+    rb'"(?: |\\[nrt]|\\ufeff|\xef\xbb\xbf)*+(?:[\[{]|\\"[\[{]|```(?:json)?(?: |\\[nr])++[\[{])'
+)
+# Where tables keep their names and their rows: those of pandas, Seldon, Watson, H2O and home-made ones.
+HEADERS = frozenset({"columns", "names", "fields", "feature_names", "column_names"})
+_CELLS = ("data", "ndarray", "values", "rows")
 _UNREADABLE, _NULL, _BYTES = Raw(b'"[unreadable]"'), Raw(b"null"), Raw(b'"BYTES"')
 
 
@@ -57,6 +64,10 @@ class Paths:
 
     def may_match(self, text: bytes) -> bool:
         return max(map(text.find, self._signs)) >= 0
+
+    def may_match_in(self, string: str) -> bool:
+        """Whether it may hold JSON that a path leads into."""
+        return _MAY_BE_JSON.match(text := encode(string)) is not None and self.may_match(text)
 
 
 _paths = functools.cache(Paths)  # bounded by the settings, since entries are never made of data
@@ -101,6 +112,14 @@ def output_scope(entries: Iterable[tuple[str, str]], rows_from: str | None) -> S
     return Scope(known, [*RESPONSE_HOLDERS, *([rows_from] if rows_from else [])])
 
 
+def _column(name: object, paths: Paths) -> str:
+    """A name of several levels, as pandas has them, is found by any level."""
+    if type(name) is not list:
+        return str(name)
+    levels = list(map(str, name))
+    return next((level for level in levels if level in paths.keys), ".".join(levels))
+
+
 class Walk:
     """Of one call. Opens only what has a path's last name in its text, and leaves the rest as spelled."""
 
@@ -124,13 +143,14 @@ class Walk:
         self, members: Members, paths: Paths, in_lists: Entries = frozenset(), is_split: bool = False
     ) -> Members | None:
         keys = list(members) if paths.anywhere or in_lists else members.keys() & paths.keys
-        if "data" in members:
-            if (name := tensor_name(members)) is not None:
-                if not self._tensor(members, name, paths):
-                    return None
-                keys = [key for key in keys if key not in DESCRIPTION]
-            elif names := column_names(members, is_split):
-                self._frame(members, names, paths)
+        if "data" in members and (name := tensor_name(members)) is not None:
+            if not self._tensor(members, name, paths):
+                return None
+            keys = [key for key in keys if key not in DESCRIPTION]
+        elif "data" in members and (names := column_names(members, is_split)):
+            self._frame(members, names, paths, "columns", "data")
+        elif not HEADERS.isdisjoint(members):
+            self._other_table(members, paths)
         for key in keys:
             value: Raw | None = members[key]
             if paths.anywhere or in_lists or key in paths.below:
@@ -158,9 +178,27 @@ class Walk:
             members["data"], members["datatype"] = data, _BYTES
         return data is not None
 
-    def _frame(self, members: Members, names: list[str], paths: Paths) -> None:
+    def _other_table(self, members: Members, paths: Paths) -> None:
+        for header in sorted(HEADERS.intersection(members)):
+            if opener(members[header]) != LIST or not paths.may_match(bytes(members[header])):
+                continue
+            names = [_column(name, paths) for name in decode_value(members[header])]
+            self.spend(len(names))
+            if paths.keys.isdisjoint(names):
+                continue
+            if "tensor" in members:  # Seldon's, whose values are flat
+                members["tensor"] = _UNREADABLE
+            for key in (key for key in _CELLS if key in members and opener(members[key]) == LIST):
+                cells = decode_items(members[key])
+                if is_one_row := len(cells) == len(names) and opener(cells[0]) not in (LIST, OBJECT):
+                    members[key] = raw([members[key]])
+                self._frame(members, names, paths, header, key)
+                if is_one_row:
+                    [members[key]] = decode_items(members[key])
+
+    def _frame(self, members: Members, names: list[str], paths: Paths, header: str, key: str) -> None:
         places = [at for at, name in enumerate(names) if name in paths.keys]
-        rows, dropped = decode_items(members["data"]) if places else [], set()
+        rows, dropped = decode_items(members[key]) if places else [], set()
         self.spend(len(rows) * (2 + len(places) + len(names) // 8))
         for number, row in enumerate(rows):
             cells: list[Raw | None] = [*decode_items(row)] if opener(row) == LIST else []
@@ -173,9 +211,9 @@ class Walk:
                     dropped.add(at)
             rows[number] = raw([cell for cell in cells if cell is not None] if dropped else cells)
         if places:
-            members["data"] = raw(rows)
+            members[key] = raw(rows)
         if dropped:
-            members["columns"] = raw([name for at, name in enumerate(names) if at not in dropped])
+            members[header] = raw([name for at, name in enumerate(names) if at not in dropped])
 
     def _inside(self, value: Raw, paths: Paths, is_split: bool = False) -> Raw | None:
         """Lists need no step of their own."""
@@ -200,10 +238,13 @@ class Walk:
         """JSON inside a string, as gateways and tool calls send it."""
         self.spend(12 + len(value) // 32)
         text = msgspec.json.decode(value, type=str).encode()
+        # Language models put it in Markdown's fence.
+        before = text[: text.find(b"\n") + 1] if text.lstrip().startswith(b"```") else b""
+        after = b"\n```" if before else b""
         try:
-            inner = Raw(sound_json(text)[0])
+            inner = Raw(sound_json(text[len(before) :].rstrip().removesuffix(after[1:]))[0])
         except msgspec.DecodeError:
             is_named = any(name + quote in text for name in paths.names for quote in (b'"', b"'", b'\\"'))
             return _UNREADABLE if is_named else value
         kept = self._inside(inner, paths)
-        return value if kept is inner else kept and raw(bytes(kept).decode())
+        return value if kept is inner else kept and raw((before + bytes(kept) + after).decode())

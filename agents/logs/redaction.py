@@ -10,7 +10,8 @@ import msgspec
 from msgspec import Raw
 
 from inferlog.agents.logs.exchange import Context, Exchange, status_name
-from inferlog.agents.logs.paths import Scope, Walk, output_scope, scopes
+from inferlog.agents.logs.paths import HEADERS, Scope, Walk, output_scope, scopes
+from inferlog.agents.logs.pieces import Pieces
 from inferlog.agents.logs.scrub import Scrubber
 from inferlog.agents.logs.settings import ModelSettings
 from inferlog.schemas.bodies.body import (
@@ -20,17 +21,18 @@ from inferlog.schemas.bodies.body import (
     Body,
     decode_items,
     decode_members,
+    decode_value,
     encode,
     raw,
 )
-from inferlog.schemas.bodies.forms import REQUEST_MARKS
+from inferlog.schemas.bodies.forms import REQUEST_MARKS, request_rows
 from inferlog.schemas.bodies.wire import REQUEST, RESPONSE, Side, digest_body
 from inferlog.schemas.messages.event import Event
 
 _ALL_OUTPUTS = "drop_output:*"
 _CELL_ENDS = re.compile(rb"""[,;\t|=&"']""")
 # With one of these keys a request may be a batch, a tensor or a frame.
-_SIGNS_OF_FORM = REQUEST_MARKS | {"batch_size", "data"}
+_SIGNS_OF_FORM = REQUEST_MARKS | HEADERS | {"batch_size", "data"}
 _BACKSLASH = ord("\\")
 _decode_string = msgspec.json.Decoder(str).decode
 
@@ -100,7 +102,7 @@ class Redactor:
             outputs = output_scope([*outputs.own, *named], settings.rows_from)
         self._request, self._outputs, self._tags = request or None, outputs or None, tags or None
         self._drops_outputs = "*" in settings.drop_outputs
-        self._has_rows_from = settings.rows_from is not None
+        self._rows_from = settings.rows_from
         scrubs = settings.scrub or settings.scrub_patterns
         self._scrubber = Scrubber(settings.scrub, settings.scrub_patterns) if scrubs else None
         # A rule of these that never matches is likely a mistake. Text may just have nothing to scrub.
@@ -148,13 +150,19 @@ class Redactor:
     def redact(self, exchange: Exchange) -> list[str]:
         """Changes the exchange, and returns the label of a rule for each match."""
         walk, context = _Redaction(self._digest), exchange.context
+        # JSON lines that answer a batch are its rows.
+        in_pieces = exchange.outputs.is_stream and not (
+            exchange.outputs.is_list and request_rows(exchange.request, self._rows_from, False)
+        )
         if self._request:
             exchange.request = _walked(walk, exchange.request, self._request, REQUEST, exchange.is_batch)
         if self._drops_outputs:
             walk.matches += [_ALL_OUTPUTS] * bool(exchange.outputs.members)
             exchange.outputs = Body({})
         elif self._outputs:
-            are_rows = exchange.is_batch or self._has_rows_from
+            are_rows = exchange.is_batch or self._rows_from is not None
+            if in_pieces:
+                _join_json(Pieces(exchange.outputs), self._outputs)
             exchange.outputs = _walked(walk, exchange.outputs, self._outputs, RESPONSE, are_rows)
         if context:
             _hide_input(context)
@@ -162,6 +170,8 @@ class Redactor:
                 context.tags = walk.body(context.tags, self._tags, lists_are_rows=False)
         if self._scrubber:
             _scrub(exchange, self._scrubber, walk)
+            if in_pieces:
+                _scrub_across(Pieces(exchange.outputs), self._scrubber, walk)
         return walk.matches
 
 
@@ -173,7 +183,9 @@ def _hide_input(context: Context) -> None:
 
 
 def _walked(walk: _Redaction, body: Body, scope: Scope, side: Side, lists_are_rows: bool) -> Body:
-    if body.prose and (body.is_garbled or _begins_with_names(body.prose, scope)):
+    if body.prose and (
+        body.is_garbled or _begins_with_names(body.prose, scope) or _has_label(body.prose, scope)
+    ):
         return digest_body(body.prose, side)  # it may have a named field that no path can find
     before = len(walk.matches)
     body.members, body.text = walk.body(body.members, scope, lists_are_rows), None
@@ -190,6 +202,33 @@ def _begins_with_names(text: bytes, scope: Scope) -> bool:
             break
         cells += _CELL_ENDS.split(line)
     return not set(map(bytes.strip, cells)).isdisjoint(scope.top.names)
+
+
+def _has_label(text: bytes, scope: Scope) -> bool:
+    """As XML, YAML, a form or a part of one names its fields."""
+    if not (found := [re.escape(name) for name in scope.top.names if name in text]):
+        return False
+    label = rb"""<(?:\w++:)?NAME[\s/>]|(?:["'\[]|%5[Bb])NAME(?:["'\]]|%5[Dd])|(?<!\w)NAME *+[=:]"""
+    return re.search(label.replace(b"NAME", b"(?:%b)" % b"|".join(found)), text) is not None
+
+
+def _join_json(pieces: Pieces, scope: Scope) -> None:
+    """A tool's arguments come in pieces that no path could follow."""
+    texts = [
+        None if all(one[:1] + one[-1:] == "{}" for one in own) else "".join(own) for _, own in pieces.texts()
+    ]
+    pieces.replace([text if text and scope.top.may_match_in(text) else None for text in texts])
+
+
+def _scrub_across(pieces: Pieces, scrubber: Scrubber, walk: _Redaction) -> None:
+    """After each piece has been scrubbed alone, lest two whole matches run into one."""
+    texts = [
+        {key: "".join(own) if walk.pseudonyms.isdisjoint(map(str.encode, own)) else None}
+        for key, own in pieces.texts()
+    ]
+    if scrubbed := scrubber.scrubbed(encode(texts), walk.pseudonyms, walk.matches):
+        pairs = zip(texts, decode_value(scrubbed), strict=True)
+        pieces.replace([None if new == old else new.popitem()[1] for old, new in pairs])
 
 
 def _scrub(exchange: Exchange, scrubber: Scrubber, walk: _Redaction) -> None:

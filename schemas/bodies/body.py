@@ -31,6 +31,8 @@ class Body(msgspec.Struct, gc=False):
     # The body was this text, with no names that could be read; and whether it looks as if it had some.
     prose: bytes = b""
     is_garbled: bool = False
+    # It was events or JSON lines, and its one member lists them.
+    is_stream: bool = False
     has_lost_fields: bool = False  # to a rule
 
 

@@ -13,6 +13,8 @@ from inferlog.schemas.limits import MAX_CELLS
 
 # JSON's numbers, so 01234 stays text.
 _NUMBER = re.compile(r" *-?(?:0|[1-9][0-9]*+)(?:\.[0-9]++)?(?:[eE][+-]?[0-9]++)? *")
+# As R, Fortran and printf may write them.
+_LOOSE_NUMBER = re.compile(r" *[+-]?(?:\.[0-9]++|(?:0|[1-9][0-9]*+)\.[0-9]*+)(?:[eE][+-]?[0-9]{1,2})? *")
 _WORDS = {"True": True, "False": False, "true": True, "false": False, "TRUE": True, "FALSE": False, "": None}
 _WORDS |= dict.fromkeys(("NaN", "nan", "inf", "-inf"))
 _SEPARATORS = (b",", b";", b"\t")
@@ -31,6 +33,9 @@ def read_csv(text: bytes, key: str, content_type: str) -> Body | None:
     separator = _separator(text)
     if "csv" not in content_type and not _starts_as_table(text, separator):
         return None
+    first = text[:_GLANCE].partition(b"\n")[0]
+    if separator not in first and b"|" in first and _starts_as_table(text, b"|"):
+        separator = b"|"
     if text.count(separator) + text.count(b"\n") + text.count(b"\r") > MAX_CELLS:
         raise PastLimit(f"the CSV is past the limit of {MAX_CELLS} cells")
     try:
@@ -86,8 +91,11 @@ def _starts_as_table(text: bytes, separator: bytes) -> bool:
 
 
 def _is_header(row: list[str]) -> bool:
-    return not any(map(_NUMBER.fullmatch, row)) and (len(row) == 1 or any(row[1:]))
+    has_number = any(_NUMBER.fullmatch(cell) or _LOOSE_NUMBER.fullmatch(cell) for cell in row)
+    return not has_number and (len(row) == 1 or any(row[1:]))
 
 
 def _typed(cell: str) -> Any:
-    return Raw(cell.strip().encode()) if _NUMBER.fullmatch(cell) else _WORDS.get(cell, cell)
+    if _NUMBER.fullmatch(cell):
+        return Raw(cell.strip().encode())
+    return float(cell) if "." in cell and _LOOSE_NUMBER.fullmatch(cell) else _WORDS.get(cell, cell)

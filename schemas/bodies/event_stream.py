@@ -16,6 +16,7 @@ from inferlog.schemas.limits import MAX_PARTS, MAX_STREAM_EVENTS
 
 _START = re.compile(rb"(?:(?::|event:|id:|retry:)[^\r\n]*+|[\r\n]++){0,64}+data:")
 _MAX_LINES = 6 * MAX_STREAM_EVENTS
+_PING = re.compile(rb"event: ?(?:ping|keep-?alive|heartbeat)")
 _TEXTS = ("content", "reasoning_content", "reasoning", "refusal")
 
 
@@ -36,6 +37,7 @@ class _Delta(msgspec.Struct, gc=False):
     reasoning: str | None = None
     refusal: str | None = None
     tool_calls: list[_ToolCall] | None = None
+    function_call: _Function | None = None
 
 
 class _Choice(msgspec.Struct, gc=False):
@@ -46,7 +48,7 @@ class _Choice(msgspec.Struct, gc=False):
 
 
 class _Chunk(msgspec.Struct, gc=False):
-    id: str | None = None
+    id: str | int | None = None
     model: str | None = None
     choices: list[_Choice] | None = None
     usage: Raw = Raw()
@@ -55,6 +57,7 @@ class _Chunk(msgspec.Struct, gc=False):
     type: str = ""
     delta: Raw = Raw()
     response: Raw = Raw()
+    message: Raw = Raw()
 
 
 _decode_chunk = msgspec.json.Decoder(_Chunk).decode
@@ -76,15 +79,27 @@ def read_stream(text: bytes, key: str) -> Body | None:
         return _checked(_completion(chunks))
     if any(chunk.type.startswith("response.") for chunk in chunks):
         return _checked(_response(chunks))
-    if not any(event[:1] in (b"{", b"[") for event in events):
-        return Body({key: quoted(b"".join(events))})
+    if all(event[:1] == b'"' for event in events):
+        with suppress(msgspec.DecodeError, UnicodeDecodeError):
+            events = [msgspec.json.decode(event, type=str).encode() for event in events]
+            return _text(events, key)
+    failure = {}
+    if chunks and len(chunks) == len(events) and re.match(rb'\{\s*+"|"[^"]', chunks[-1].error):
+        failure, events = _checked({"error": chunks[-1].error}).members, events[:-1]
+    elif not any(event[:1] in (b"{", b"[") for event in events):
+        return _text(events, key)
     for whole in (events, events[:-1]):  # the last may be cut
         try:
             listed, non_finite = sound_json(b"[%b]" % b",".join(whole))
         except msgspec.DecodeError:
             continue
-        return Body({key: Raw(listed)}, non_finite=non_finite)
-    return None
+        return Body({key: Raw(listed)} | failure, non_finite=non_finite, is_stream=True)
+    # A piece of text may begin with a bracket.
+    return None if any(b"{" in event for event in events) else _text(events, key)
+
+
+def _text(pieces: list[bytes], key: str) -> Body:
+    return Body({key: quoted(text := b"".join(pieces))}, prose=text)
 
 
 def _usual_events(text: bytes) -> list[bytes]:
@@ -96,13 +111,17 @@ def _usual_events(text: bytes) -> list[bytes]:
 
 
 def _events(text: bytes) -> list[bytes]:
-    events, lines = [], []
+    events: list[bytes] = []
+    lines, is_ping = [], False
     for line in [*text.splitlines(), b""]:
         if line.startswith(b"data:"):
             lines.append(line[6:] if line[5:6] == b" " else line[5:])
-        elif lines and not line:
-            events.append(b"\n".join(lines))
-            lines = []
+        elif line:
+            is_ping = is_ping or _PING.fullmatch(line) is not None
+        else:
+            if lines and not is_ping:
+                events.append(b"\n".join(lines))
+            lines, is_ping = [], False
     return events
 
 
@@ -160,26 +179,42 @@ def _choice(index: int, pieces: list[_Choice]) -> dict[str, Any]:
     for name in _TEXTS:
         if texts := [text for text in map(attrgetter(name), deltas) if text is not None]:
             message[name] = "".join(texts)
-    calls: dict[int, list[_ToolCall]] = defaultdict(list)
+    calls: dict[tuple[int, int], list[_ToolCall]] = defaultdict(list)
+    turns: dict[int, int] = defaultdict(int)
     for some in filter(None, map(attrgetter("tool_calls"), deltas)):
         for call in some:
-            calls[call.index].append(call)
+            # Some servers give every call the index 0, or none.
+            own = calls[call.index, turns[call.index]]
+            if (
+                own
+                and call.function
+                and call.function.name
+                and own[0].id
+                and call.id not in (None, "", own[0].id)
+            ):
+                turns[call.index] += 1
+            calls[call.index, turns[call.index]].append(call)
     if len(calls) > MAX_STREAM_EVENTS // 8:
         raise PastLimit(f"the stream is past the limit of {MAX_STREAM_EVENTS // 8} tool calls")
     if calls:
         message["tool_calls"] = [_tool_call(own) for _, own in sorted(calls.items())]
+    if functions := [delta.function_call for delta in deltas if delta.function_call]:
+        message["function_call"] = _function(functions)
     return choice | {"message": message}
 
 
 def _tool_call(pieces: list[_ToolCall]) -> dict[str, Any]:
-    functions = [piece.function for piece in pieces if piece.function]
     return {
         "id": next((piece.id for piece in pieces if piece.id), None),
         "type": "function",
-        "function": {
-            "name": next((function.name for function in functions if function.name), None),
-            "arguments": "".join(function.arguments or "" for function in functions),
-        },
+        "function": _function([piece.function for piece in pieces if piece.function]),
+    }
+
+
+def _function(pieces: list[_Function]) -> dict[str, Any]:
+    return {
+        "name": next((piece.name for piece in pieces if piece.name), None),
+        "arguments": "".join(piece.arguments or "" for piece in pieces),
     }
 
 
@@ -190,6 +225,8 @@ def _response(chunks: list[_Chunk]) -> dict[str, Any]:
     if states:
         text, _ = sound_json(bytes(states[-1].response))
         members |= decode_members(text) if text.startswith(b"{") else {}
+    if chunks[-1].type == "error":
+        members["error"] = chunks[-1].error or chunks[-1].message or "failed"
     if not states or states[-1].type not in ("response.completed", "response.incomplete"):
         deltas = [bytes(chunk.delta) for chunk in chunks if chunk.type == "response.output_text.delta"]
         said = Raw(b'"%b"' % b"".join(delta[1:-1] for delta in deltas if delta.startswith(b'"')))

@@ -14,7 +14,7 @@ _REQUEST_KEYS = ("dataframe_records", "instances", "inputs")
 _RESPONSE_KEYS = ("predictions", "outputs")
 _NO_TENSORS, _NO_COLUMNS = Raw(b"[]"), Raw(b"{}")
 # The paths below which a row's own fields begin.
-REQUEST_HOLDERS = (*_REQUEST_KEYS, SPLIT, "input")
+REQUEST_HOLDERS = (*_REQUEST_KEYS, SPLIT, "input", "examples")
 RESPONSE_HOLDERS = (*_RESPONSE_KEYS, SPLIT, "output", *openai.HOLDERS)
 # An object with none of these keys is one row as it stands.
 REQUEST_MARKS = frozenset({*_REQUEST_KEYS, SPLIT, "columns", "input", "prompt"})

@@ -16,6 +16,7 @@ HOLDERS = ("choices", "choices.message", "choices.delta", "data", "usage")
 # The Responses API has other names for the same things.
 ALIASES = {
     "content": ("output.content.text", "output_text"),
+    "refusal": ("output.content.refusal",),
     "tool_calls": ("output.arguments",),
     "tool_calls.function": ("output.arguments",),
     "tool_calls.function.arguments": ("output.arguments",),
@@ -30,6 +31,7 @@ _NOTHING = (b"", b"null", b"[]")
 class _Message(msgspec.Struct, gc=False):
     content: Raw = Raw()
     tool_calls: Raw = Raw()
+    function_call: Raw = Raw()
     refusal: Raw = Raw()
     reasoning: Raw = Raw()
     reasoning_content: Raw = Raw()
@@ -54,6 +56,7 @@ class _DroppedEmbedding(msgspec.Struct, gc=False, forbid_unknown_fields=True):
 
 class _Part(msgspec.Struct, gc=False):
     text: str | None = None
+    refusal: str | None = None
 
 
 class _Item(msgspec.Struct, gc=False):
@@ -100,7 +103,7 @@ def answer_rows(members: Members, request: Members) -> list[Rows]:
         if "choices" in members:
             records = _choices(members["choices"], scalar(request.get("n")))
         elif "data" in members:
-            records = _embeddings(members["data"])
+            records = _embeddings(members["data"], request)
         else:
             records = [_response(members)]
         usage = _decode_usage(members.get("usage", b"null"))
@@ -144,12 +147,15 @@ def _answer(choice: _Choice) -> dict[str, Any]:
     return answer | {"finish_reason": choice.finish_reason} if choice.finish_reason else answer
 
 
-def _embeddings(value: Raw) -> list[dict[str, Any]]:
+def _embeddings(value: Raw, request: Members) -> list[dict[str, Any]]:
+    # vLLM can be asked for other bytes, and those stay as they came.
+    kind, order = scalar(request.get("embed_dtype")), scalar(request.get("endianness"))
+    are_float32 = kind in (None, "float32") and order != "big"
     items, size = _in_order(msgspec.json.decode(value, type=list[_Embedding])), 0
     if not all(item.embedding for item in items):
         return [{} for _ in msgspec.json.decode(value, type=list[_DroppedEmbedding])]
     for item in items:
-        if opener(item.embedding) == STRING:  # as OpenAI's own client asks for them
+        if are_float32 and opener(item.embedding) == STRING:  # as OpenAI's own client asks for them
             data = msgspec.json.decode(item.embedding, type=bytes)
             size += len(data) // 4
             if size > MAX_VALUES:
@@ -164,6 +170,8 @@ def _response(members: Members) -> dict[str, Any]:
     parts = [part for item in items if item.type == "message" for part in item.content or ()]
     texts = [part if isinstance(part, str) else part.text for part in parts]
     answer: dict[str, Any] = {"content": "".join(filter(None, texts))} if any(texts) else {}
+    if refusal := "".join(part.refusal or "" for part in parts if not isinstance(part, str)):
+        answer["refusal"] = refusal
     calls = [
         {"id": item.call_id, "type": "function", "function": {"name": item.name, "arguments": item.arguments}}
         for item in items

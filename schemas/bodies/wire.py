@@ -111,7 +111,9 @@ def _json(text: bytes, side: Side) -> Body | None:
 def _json_lines(text: bytes, side: Side) -> Body | None:
     if not 0 < text.count(b"\n") <= MAX_PARTS:
         return None
-    return _json(b"[%b]" % b",".join(line for line in text.split(b"\n") if line.strip()), side)
+    if body := _json(b"[%b]" % b",".join(line for line in text.split(b"\n") if line.strip()), side):
+        body.is_stream = True
+    return body
 
 
 def _form(text: bytes, content_type: str) -> Body | None:
@@ -121,4 +123,6 @@ def _form(text: bytes, content_type: str) -> Body | None:
     if text.count(b"&") >= MAX_TENSORS or text.count(b"%") > MAX_PARTS:
         raise PastLimit(f"the form is past the limit of {MAX_TENSORS} fields or {MAX_PARTS} escapes")
     fields = parse_qs(text.decode().strip(), keep_blank_values=True)
-    return Body({name: raw(values if len(values) > 1 else values[0]) for name, values in fields.items()})
+    members = {name: raw(values if len(values) > 1 else values[0]) for name, values in fields.items()}
+    # No path leads into a name like user[email].
+    return Body(members, prose=text if any("[" in name.removesuffix("[]") for name in fields) else b"")

@@ -80,10 +80,20 @@ EITHER = {
     "XML": lambda rows: f"<a><email>{rows[0]['email']}</email></a>".encode(),
     "multipart": lambda rows: f'--b\r\nContent-Disposition: form-data; name="email"\r\n\r\n{SECRET}'.encode(),
     "events": lambda rows: stream(*rows),
+    "pipes": lambda rows: table(rows, "|"),
+    "YAML": lambda rows: f"age: 3\nemail: {SECRET}\n".encode(),
+    "XML with a doctype": lambda rows: f"<!DOCTYPE a><a><email>{SECRET}</email></a>".encode(),
+    "XML attribute": lambda rows: f'<a\n age="3"\n email="{SECRET}"/>'.encode(),
+    "nested form": lambda rows: urlencode({"a": 1, "user[email]": SECRET}).encode(),
+    "preamble": lambda rows: f'a,b\r\n--b\r\nform-data; name="email"\r\n\r\n{SECRET}'.encode(),
+    "names": lambda rows: {"names": list(rows[0]), "ndarray": [list(row.values()) for row in rows]},
+    "fields": lambda rows: {"fields": list(rows[0]), "values": list(rows[0].values())},
+    "levels": lambda rows: {"columns": [["u", key] for key in rows[0]], "data": [list(rows[0].values())]},
 }
 ASKED = {name: form for name, form in REQUESTS.items() if name != "brotli"} | EITHER
 ASKED |= {"binary": lambda rows: binary("inputs", rows), "protobuf": lambda rows: protobuf(7, rows)}
 ASKED |= {"input": lambda rows: {"model": "m", "input": rows}}
+ASKED |= {"examples": lambda rows: {"examples": rows}}
 ANSWERED = RESPONSES | EITHER
 ANSWERED |= {"binary": lambda rows: binary("outputs", rows), "protobuf": lambda rows: protobuf(6, rows)}
 ANSWERED |= {"tool": lambda rows: tool_call(rows, False), "streamed tool": lambda rows: tool_call(rows, True)}
