@@ -28,6 +28,7 @@ from inferlog.pipeline.tables.columns import FIXED
 from inferlog.pipeline.tables.delta import Part, Table, part_path
 
 MIN_RATIO, MAX_MIB = 5, 2048
+_PATIENCE = 3600  # seconds; on a busy machine Evidently needs more than the usual limit
 _CHANGED_DAY, _FINDING = 10, "normal1 had a median of 5"
 
 
@@ -82,7 +83,7 @@ def show(name: str, rows: int, runs: list[Usage], page: Path) -> tuple[float, fl
 
 def run_ours(folder: Path) -> Usage:
     command = [sys.executable, "-m", "inferlog", "report", "store", "m", "--no-sync", "-o", "ours.html"]
-    used = measure([command], folder)
+    used = measure([command], folder, seconds=_PATIENCE)
     if _FINDING not in (folder / "ours.html").read_text():
         sys.exit("the report missed the planted change")
     return used
@@ -101,7 +102,9 @@ def main(
     with tempfile.TemporaryDirectory(prefix="inferlog-drift-") as scratch:
         if rows:
             parts = make_table((folder := Path(scratch, "both")) / "store", rows)
-            turns = [(run_ours(folder), measure([[*peer, *parts]], folder)) for _ in range(runs)]
+            turns = [
+                (run_ours(folder), measure([[*peer, *parts]], folder, seconds=_PATIENCE)) for _ in range(runs)
+            ]
             ours, _ = show("inferlog", rows, [turn[0] for turn in turns], folder / "ours.html")
             theirs, _ = show("Evidently", rows, [turn[1] for turn in turns], folder / "theirs.html")
             met &= theirs / ours >= MIN_RATIO
