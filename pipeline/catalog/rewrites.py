@@ -135,15 +135,13 @@ class Rewrites:
             if self._read(number).attempt_id != rewrite.attempt_id:
                 self._store.each(self._store.delete, [file.staged_path for file in rewrite.files])
                 raise Stop("another erasure came first, so nothing was erased; run this one again") from None
-        self.finish(scratch_too=False)
+        self.finish()
 
-    def finish(self, scratch_too: bool = True) -> None:
+    def finish(self) -> None:
         """Replace the files of a pending rewrite, and delete what was staged for numbers that are taken."""
         self.refresh()
         store = self._store
         if rewrite := self.pending:
-            if scratch_too:
-                self._delete_scratch(rewrite)
             store.each(self._replace, rewrite.files)
             store.write(f"{REWRITES}/{len(self.done)}.done", b"")
             self.refresh()
@@ -153,18 +151,10 @@ class Rewrites:
         taken = len(self.done)
         store.each(store.delete, [path for path, n in staged.items() if n.isdecimal() and int(n) < taken])
 
-    def _delete_scratch(self, rewrite: Rewrite) -> None:
-        """On a disk, a write that was killed leaves a file beside its target."""
-        paths = {file.path for file in rewrite.files}
-        for folder in {path.rpartition("/")[0] for path in paths}:
-            for path in self._store.files(folder):
-                if path.endswith(".tmp") and path.rsplit(".", 2)[0] in paths:
-                    self._store.delete(path)
-
     def _replace(self, file: Replacement) -> None:
         data = self._store.read(file.staged_path)
         if data is not None:
-            self._store.write(file.path, data)
+            self._store.replace(file.path, data, file.staged_path)
         elif self._store.size(file.path) not in (None, file.new.bytes):
             raise Stop(f"{self._store.url(file.staged_path)} is gone, so {file.path} can't be replaced")
 

@@ -15,10 +15,10 @@ R = TypeVar("R")
 _PROCESS, _numbers = uuid.uuid4().hex[:12], itertools.count()
 
 
-def write(path: str, data: bytes) -> None:
-    with _scratch(path) as scratch:
+def write(path: str, data: bytes, scratch_beside: str | None = None) -> None:
+    with _scratch(scratch_beside or path) as scratch:
         _write_new(scratch, data)
-        os.replace(scratch, path)
+        _in_folder(path, lambda: os.replace(scratch, path))
     sync(dirname(path))
 
 

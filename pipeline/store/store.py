@@ -56,6 +56,10 @@ class Store:
         with self._call("write", path) as full:
             self._write(full, data)
 
+    def replace(self, path: str, data: bytes, staged: str) -> None:
+        """Write over a published file. What a kill leaves lies beside `staged`, where no reader lists."""
+        self.write(path, data)
+
     def stage(self, path: str, data: bytes) -> None:
         """A write that may be seen in part, and may not outlast a power cut until its folder is settled."""
         with self._call("write", path) as full:
@@ -211,6 +215,10 @@ class GoogleStore(Store):
 
 class LocalStore(Store):
     """fsspec's local writes are neither atomic nor durable."""
+
+    def replace(self, path: str, data: bytes, staged: str) -> None:
+        with self._call("write", path) as full:
+            disk.write(full, data, self._full(staged))
 
     def settle(self, folder: str) -> None:
         with self._call("sync", folder) as full:

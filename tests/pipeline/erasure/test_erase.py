@@ -1,6 +1,7 @@
 import gzip
 import itertools
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -109,6 +110,24 @@ def test_a_change_by_hand_is_still_found(tmp_path):
         erase(logs, "--where", "request.user=bob")
 
 
+def test_a_kill_in_the_middle_of_a_write_leaves_nothing_among_the_logs(tmp_path, monkeypatch):
+    logs = Logs(tmp_path).commit([event({"user": user}) for user in (GONE, "ann")])
+    rename = os.replace
+
+    def dying(scratch, path):
+        if "/logs/" in path:
+            shutil.copy(scratch, f"{scratch}.tmp")  # a killed process doesn't clear up
+            raise Killed
+        rename(scratch, path)
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(os, "replace", dying)
+        erase(logs)
+    assert verified(logs)["problems"] == [] and list(tmp_path.rglob("*.tmp"))
+    erase(logs)
+    assert holders(logs) == [] and not list(tmp_path.rglob("*.tmp"))
+
+
 def test_an_erasure_that_is_killed_at_any_write_finishes_when_run_again(tmp_path, monkeypatch):
     start = Logs(tmp_path / "start").commit(
         [event({"user": user}) for user in (GONE, "ann")] + [GONE.encode()]
@@ -124,7 +143,7 @@ def test_an_erasure_that_is_killed_at_any_write_finishes_when_run_again(tmp_path
 
         return wrapped
 
-    for name in ("write", "create", "delete"):
+    for name in ("write", "replace", "create", "delete"):
         monkeypatch.setattr(LocalStore, name, dying(getattr(LocalStore, name)))
     monkeypatch.setattr(delta.Table, "commit", dying(delta.Table.commit))
     for number in itertools.count():
