@@ -11,6 +11,10 @@ class DataError(ValueError):
     """Data or a stored file is not what it must be."""
 
 
+class Damaged(DataError):
+    """Stored bytes fail their checksum, or are cut."""
+
+
 class Rejected(DataError):
     """A record becomes a dead letter for a more specific reason than its agent's usual one."""
 

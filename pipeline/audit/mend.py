@@ -25,6 +25,8 @@ from inferlog.schemas.limits import MAX_TIME_MS
 
 # Of a stream's name and a partition.
 GroupOffset = Callable[[str, Source], int | None]
+# Where Kafka's log of a partition ends, if it has that partition.
+LogEnd = Callable[[Source], int | None]
 
 
 @dataclass
@@ -32,20 +34,37 @@ class Filling:
     journal: Journal
     numbers: range
     commit: Commit  # for the last of the numbers
-    paths: list[str]
     at_end: bool
+    by_group: bool = False  # whether the group's offset says where it ends
+
+    @property
+    def rows(self) -> int:
+        return sum(file.rows for file in self.commit.files)
+
+    @property
+    def offsets(self) -> int:
+        return self.commit.end_offset - self.commit.start_offset
 
     def __str__(self) -> str:
         commit, where = self.commit, f"{self.commit.topic}/{self.commit.partition}"
         if commit.truncated_from:
-            return f"{where}: goes back from offset {commit.truncated_from} to {commit.start_offset}"
+            return (
+                f"{where}: goes back from offset {commit.truncated_from} to {commit.start_offset}; "
+                "what Kafka has between them is stored, also if it was before"
+            )
         lost = "its latest segments" if self.at_end else f"segments {self.numbers[0]} to {self.numbers[-1]}"
-        return f"{where}: lost {lost}, up to offset {commit.end_offset}; {len(self.paths):,} files are kept"
+        return (
+            f"{where}: lost {lost}, up to offset {commit.end_offset}; {len(commit.files):,} files are kept, "
+            f"with {self.rows:,} rows for {self.offsets:,} offsets"
+        )
 
 
 class Mender:
-    def __init__(self, catalog: Catalog, settings: Settings, group_offset: GroupOffset) -> None:
-        self._catalog, self._settings, self._group_offset = catalog, settings, group_offset
+    def __init__(
+        self, catalog: Catalog, settings: Settings, group_offset: GroupOffset, log_end: LogEnd
+    ) -> None:
+        self._catalog, self._settings = catalog, settings
+        self._group_offset, self._log_end = group_offset, log_end
         self._sizes = catalog.stored_files()
 
     def plan(self, offsets: Mapping[Source, int]) -> list[Filling]:
@@ -62,8 +81,9 @@ class Mender:
             for source in sorted(known, key=str)
             for filling in self._fillings(source, paths[source], offsets.get(source))
         ]
+        _refuse_guesses(fillings)
         store = self._catalog.store
-        if any(filling.at_end and filling.paths for filling in fillings) and store.folders("tables"):
+        if any(filling.at_end and filling.commit.files for filling in fillings) and store.folders("tables"):
             raise Stop(
                 f"{store.url('tables')} counts segments that are lost. Delete it first: "
                 "`inferlog table sync` makes it again from the logs."
@@ -88,8 +108,11 @@ class Mender:
             own = sorted((path for path in orphans if is_after(path, previous)), key=position)
             gap = _going_on(previous, source, agent, own)
             if number is None:
+                if offset is not None:
+                    self._check_offset(source, offset, previous, bool(own))
                 if self._end_at(gap, source, own, offset):
-                    yield Filling(journal, range(before + 1, before + 2), gap, own, at_end=True)
+                    gap.files.extend(self._catalog.store.each(self._describe, own))
+                    yield Filling(journal, range(before + 1, before + 2), gap, True, by_group=offset is None)
             elif number > before + 1:
                 following = next(
                     (commits[later] for later in numbers if later >= number and later in commits), gap
@@ -98,7 +121,21 @@ class Mender:
                 gap.start_offset = gap.start_offset if previous or own else gap.end_offset
                 own = [path for path in own if not is_after(path, following)]
                 orphans -= set(own)
-                yield Filling(journal, range(before + 1, number), gap, own, at_end=False)
+                gap.files.extend(self._catalog.store.each(self._describe, own))
+                yield Filling(journal, range(before + 1, number), gap, at_end=False)
+
+    def _check_offset(self, source: Source, offset: int, last: Commit | None, has_orphans: bool) -> None:
+        """A commit can't be taken back, so what Kafka shows to be a slip is refused."""
+        end = self._log_end(source)
+        if end is None:
+            return
+        if offset > end and not has_orphans:
+            raise Stop(f"Kafka's log of {source} ends at {end}, so no worker can go on at {offset}")
+        if last and last.epochs and offset < last.end_offset <= end and not has_orphans:
+            raise Stop(
+                f"the journal of {source} is at offset {last.end_offset}, so going back to {offset} would "
+                "store records twice. If Kafka's log was cut back, a worker finds that by itself."
+            )
 
     def _end_at(self, gap: Commit, source: Source, paths: list[str], offset: int | None) -> bool:
         """Whether the journal needs a commit at its end."""
@@ -106,9 +143,11 @@ class Mender:
             truncations, last_start = position(paths[-1])
             offset = self._group_offset(gap.agent, source) if offset is None else offset
             if offset is None or offset <= last_start:
+                is_read_now = source == self._settings.source(source.topic, source.partition)
+                name = source.topic if is_read_now else f"{source.topic}~{source.generation}"
                 raise Stop(
                     f"{self._catalog.store.url(paths[-1])} begins at offset {last_start}, and the group "
-                    f"doesn't say where it ends. Give --offset {source.topic}/{source.partition}=N, with the "
+                    f"doesn't say where it ends. Give --offset {name}/{source.partition}=N, with the "
                     "first offset that is not in the store."
                 )
             gap.truncations = max(gap.truncations, truncations)
@@ -126,7 +165,6 @@ class Mender:
         """From the last number down, so that a run that is cut off can be repeated."""
         store, commit = self._catalog.store, filling.commit
         commit.lost_segments = len(filling.numbers) * commit.journal_gap
-        commit.files.extend(store.each(self._describe, filling.paths))
         empty = Commit(topic=commit.topic, partition=commit.partition, agent=commit.agent, journal_gap=True)
         empty.start_offset = empty.end_offset = commit.start_offset
         empty.committed_ms = commit.committed_ms
@@ -149,6 +187,22 @@ class Mender:
         file.sha256, file.rows = measure(self._catalog.store, file)
         file.records = file.rows
         return file
+
+
+def _refuse_guesses(fillings: list[Filling]) -> None:
+    """The group's offset is trusted only where the files bear it out."""
+    if doubts := [one for one in fillings if one.by_group and one.rows != one.offsets]:
+        found = "".join(
+            f"  --offset {one.commit.topic}/{one.commit.partition}={one.commit.end_offset}  "
+            f"({one.offsets:,} offsets from {one.commit.start_offset} on, but {one.rows:,} rows in files)\n"
+            for one in doubts
+        )
+        raise Stop(
+            f"the files don't bear out the group's offsets:\n{found}"
+            "If sampling, calls of several rows, captured calls or transactions explain that, give these "
+            "flags. If the group was reset or files are gone, as after restoring a backup, they would lose "
+            "or double records: give the first offset that is not in the store."
+        )
 
 
 def _going_on(previous: Commit | None, source: Source, agent: str, paths: list[str]) -> Commit:

@@ -48,7 +48,7 @@ class Status:
         self.step_ms = max(round((self.end_ms - self.since_ms) / STEPS / 1000), 1) * 1000
         # Steps count back from the end, so that the last one is whole and doesn't look like a drop.
         self._origin_ms = self.end_ms
-        self.commits = self.expired_offsets = 0
+        self.commits = self.expired_offsets = self.journal_gaps = 0
         self.totals: dict[tuple[str, str], Totals] = {}
         self.last_commits: dict[str, Commit] = {}  # by journal, whatever their time
         self._lengths: dict[str, int] = {}
@@ -94,6 +94,7 @@ class Status:
 
     def _add(self, commit: Commit) -> None:
         self.commits += 1
+        self.journal_gaps += bool(commit.lost_segments)
         self.expired_offsets += sum(gap.end_offset - gap.start_offset for gap in commit.expired)
         for counts in commit.counts:
             totals = self._totals(commit.agent, counts.name)

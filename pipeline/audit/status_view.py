@@ -34,6 +34,7 @@ def as_json(status: Status, lags: list[Lag] | None) -> str:
             "step_ms": status.step_ms,
             "commits": status.commits,
             "expired_offsets": status.expired_offsets,
+            "journal_gaps": status.journal_gaps,
             "waiting": status.waiting,
             "models": [row(totals) for totals in _of(status, LOGS.name)],
             "datasets": [row(totals) for totals in _of(status, TRAINING.name)],
@@ -63,6 +64,8 @@ def as_tables(status: Status, lags: list[Lag] | None, width: int) -> Group:
         parts.append(_lag_table(lags))
     if status.expired_offsets:
         parts.append(Text(f"Kafka deleted {status.expired_offsets:,} offsets before they were read.", "red"))
+    if status.journal_gaps:
+        parts.append(Text("These counts leave out commits that were lost; `verify` shows the gaps.", "red"))
     if not status.commits and status.last_commits:
         latest = max(commit.committed_ms for commit in status.last_commits.values())
         parts.append(Text(f"The latest commit was at {_moment(latest)} UTC; --since widens the range."))

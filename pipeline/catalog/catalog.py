@@ -1,6 +1,7 @@
 """Which files, with which checksums, are committed now. Every reader of a store asks here."""
 
 import hashlib
+import re
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
@@ -24,10 +25,22 @@ class _CurrentJournal(Journal):
 
     def read(self, number: int) -> list[Commit] | None:
         commits = super().read(number)
+        for commit in commits or ():
+            self._check_place(commit)
         for file in (file for commit in commits or () for file in commit.files):
             if (current := self._rewrites.versions(file)[0]) is not file:
                 file.CopyFrom(current)
         return commits
+
+    def _check_place(self, commit: Commit) -> None:
+        """Every reader would count a copy of a journal as more records."""
+        own = Source(commit.topic, commit.partition)
+        is_own = re.fullmatch(f"{JOURNALS}/{re.escape(own.name)}(~[0-9]+)?/{own.partition}", self.folder)
+        if commit.topic and self.folder.startswith(f"{JOURNALS}/") and not is_own:
+            raise DataError(
+                f"{self._store.url(self.folder)} holds commits of {own}, which belong in another folder. "
+                f"If it is a copy, move it out of {JOURNALS}/."
+            )
 
 
 class Catalog:
@@ -44,6 +57,7 @@ class Catalog:
 
     def journals(self) -> list[Journal]:
         folders = [folder for topic in self.store.folders(JOURNALS) for folder in self.store.folders(topic)]
+        folders = [folder for folder in folders if folder.rpartition("/")[2].isdecimal()]
         folders.sort(key=lambda folder: (folder.rpartition("/")[0], len(folder), folder))
         return [self.journal_in(folder) for folder in folders]
 

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from inferlog.pipeline.catalog.journal import Journal
 from inferlog.pipeline.errors import SetupError, Stop
 from inferlog.pipeline.store.layout import JOURNALS, Source, source_named, topic_id_path
 from inferlog.pipeline.store.store import Store, StoreError
@@ -26,9 +27,10 @@ def claim_topic(store: Store, source: Source, topic_id: str) -> None:
         return
     _refuse_a_second_reading(store, source, topic_id)
     path = topic_id_path(source.name)
+    claim = _claim(store, source) or topic_id
     with suppress(StoreError):
-        store.create(path, topic_id.encode())
-    known = _claim(store, source)
+        store.create(path, claim.encode())
+    known = _written_claim(store, source)
     if known is None:
         raise StoreError(f"can't create {store.url(path)}")
     if known != topic_id:
@@ -36,6 +38,19 @@ def claim_topic(store: Store, source: Source, topic_id: str) -> None:
 
 
 def _claim(store: Store, source: Source) -> str | None:
+    """The claim is a journal's oldest object, so a lifecycle rule takes it first. The commits have it too."""
+    if (known := _written_claim(store, source)) is not None:
+        return known
+    for folder in store.folders(f"{JOURNALS}/{source.name}"):
+        journal = Journal(store, folder)
+        for number in journal.numbers()[-1:]:
+            for commit in journal.commits(number):
+                if commit.topic_id:
+                    return commit.topic_id
+    return None
+
+
+def _written_claim(store: Store, source: Source) -> str | None:
     known = store.read(topic_id_path(source.name))
     return None if known is None else known.strip().decode(errors="replace")
 

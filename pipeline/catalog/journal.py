@@ -6,11 +6,13 @@ import re
 from collections.abc import Iterator
 
 from inferlog.pipeline.store.store import Store
-from inferlog.schemas.errors import DataError
+from inferlog.schemas.errors import Damaged, DataError
 from inferlog.schemas.journal.commit import decode_segment
 from inferlog.schemas.journal.commit_pb2 import Commit
 
 _READ_AHEAD = 64
+_ONE_LISTING = 1000  # names in one answer of S3's
+_PROBES = (1, 2, 4, 8, 16, *(4**power for power in range(3, 9)))
 
 
 class Journal:
@@ -22,7 +24,10 @@ class Journal:
 
     def read(self, number: int) -> list[Commit] | None:
         data = self._store.read(self.path(number))
-        return None if data is None else decode_segment(data, self._store.url(self.path(number)))
+        try:
+            return None if data is None else decode_segment(data, self._store.url(self.path(number)))
+        except Damaged as error:
+            raise Damaged(f"{error}. Restore it, or delete it and run `inferlog mend STORE`.") from None
 
     def commits(self, number: int) -> list[Commit]:
         """Of a segment that must exist."""
@@ -37,10 +42,13 @@ class Journal:
         while self._exists(high):
             low, high = high, 2 * high + 1
         length = bisect.bisect(range(high), False, lo=low + 1, key=lambda number: not self._exists(number))
-        # Going on at a hole would double records. A lifecycle rule takes the oldest segments first,
-        # which a listing shows; a hole further on shows in a few probes. `verify` finds any other.
-        later = self.numbers() if length == 0 else filter(self._exists, (length + 2**k for k in range(5)))
-        if any(number > length for number in later):
+        # At a hole a writer would double records, and a reader leave some out. A lifecycle rule takes the
+        # oldest segments first, which a listing shows; one further on shows in probes. `verify` finds any.
+        probes = (length + distance for distance in _PROBES)
+        later = self.numbers() if length < _ONE_LISTING else list(filter(self._exists, probes))
+        if later == list(range(len(later))):  # a listing with no hole, or no probe that found anything
+            return max(length, len(later))
+        if later[-1] > length:
             if not self._exists(length):
                 raise self._missing(length)
             return self.length()  # another writer was at work

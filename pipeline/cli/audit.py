@@ -20,6 +20,7 @@ from inferlog.pipeline.cli.options import (
 from inferlog.pipeline.kafka import loop
 from inferlog.pipeline.observe.progress import progress
 from inferlog.pipeline.settings import load_settings
+from inferlog.pipeline.store.layout import Source
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import Store, open_store
 from inferlog.pipeline.tables.extra import TABLES, has_extra
@@ -140,26 +141,38 @@ def mend(
     store: StoreUrl,
     offset: Annotated[
         list[str] | None,
-        typer.Option(metavar="TOPIC/PARTITION=N", help="Go on at this offset, and not at the group's."),
+        typer.Option(
+            metavar="TOPIC/PARTITION=N", help="Go on at this offset, and not at the group's; can be repeated."
+        ),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it would do.")] = False,
     broker: BrokerAddress = None,
     config: Config = None,
 ) -> None:
-    """Let workers go on after segments of a journal were deleted, and record the gap. Stop them first."""
+    """Let workers go on after segments of a journal were deleted, and record the gap.
+
+    Stop them first, and give it their settings.
+    """
     from inferlog.pipeline.audit.mend import Mender
     from inferlog.pipeline.catalog.catalog import Catalog
-    from inferlog.pipeline.kafka.offsets import read_group_offset
+    from inferlog.pipeline.kafka.offsets import read_group_offset, read_log_end
 
     settings, offsets = load_settings(config, broker=broker), {}
     for text in offset or ():
-        if not (found := re.fullmatch(r"(.+)/([0-9]{1,9})=([0-9]{1,18})", text)):
+        if not (found := re.fullmatch(r"([^~]+)(?:~([0-9]{1,9}))?/([0-9]{1,9})=([0-9]{1,18})", text)):
             raise typer.BadParameter("expected TOPIC/PARTITION=N", param_hint="--offset")
-        offsets[settings.source(found[1], int(found[2]))] = int(found[3])
+        topic, generation, partition = found[1], found[2], int(found[3])
+        source = (
+            Source(topic, partition, int(generation)) if generation else settings.source(topic, partition)
+        )
+        offsets[source] = int(found[4])
     catalog = Catalog(open_store(store, settings.storage))
-    mender = Mender(catalog, settings, functools.partial(read_group_offset, settings))
-    fillings = mender.plan(offsets)
+    kafka = functools.partial(read_group_offset, settings), functools.partial(read_log_end, settings)
     with progress("gaps") as bar:
+        reading = bar.add_task("reading", total=None)
+        mender = Mender(catalog, settings, *kafka)
+        fillings = mender.plan(offsets)
+        bar.remove_task(reading)
         for filling in bar.track(fillings, description="mending"):
             if not dry_run:
                 mender.fill(filling)

@@ -29,6 +29,14 @@ def read_offset_ranges(settings: Settings, topics: list[str]) -> dict[TopicParti
     return loop.run(read())
 
 
+def read_log_end(settings: Settings, source: Source) -> int | None:
+    """Blocks. None for a partition that Kafka doesn't have, or for an earlier generation's."""
+    if source != settings.source(source.topic, source.partition):
+        return None
+    offsets = read_offset_ranges(settings, [source.topic]).get(TopicPartition(source.topic, source.partition))
+    return None if offsets is None else offsets.stop
+
+
 def read_group_offset(settings: Settings, stream: str, source: Source) -> int | None:
     """Blocks. Where the workers last said that a partition's journal ends."""
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import google_crc32c
 
-from inferlog.schemas.errors import DataError
+from inferlog.schemas.errors import Damaged
 
 
 def _checksum(data: bytes) -> bytes:
@@ -19,8 +19,8 @@ def frame(payload: bytes) -> bytes:
 
 
 def read_frames(data: bytes, name: str) -> Iterator[bytes]:
-    def lost(what: str) -> DataError:
-        return DataError(f"data loss in {name} at byte {at}: {what}")
+    def lost(what: str) -> Damaged:
+        return Damaged(f"data loss in {name} at byte {at}: {what}")
 
     at = 0
     while at < len(data):

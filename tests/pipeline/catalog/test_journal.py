@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
+from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.catalog.journal import Journal
 from inferlog.pipeline.cli.main import app
 from inferlog.pipeline.sink.writer import Writer
@@ -114,7 +115,34 @@ def test_empty_segments_are_passed_over():
     assert (writer.recover(), writer.slot) == (5, 2)
 
 
-@pytest.mark.parametrize("missing", [range(0, 50), range(7, 8)], ids=["expired", "hole"])
+def test_a_wide_hole_in_a_long_journal_is_no_end():
+    store = SimulatedStore(0)
+    store.objects = {f"j/journal_{n}": b"" for n in (*range(1500), *range(3000, 9000))}
+    with pytest.raises(DataError, match="journal_1500 is missing"):
+        Journal(store, "j").length()
+
+
+def test_a_damaged_segment_comes_with_a_way_on():
+    store = SimulatedStore(0)
+    store.objects = {"j/journal_0": segment(0)[:-1]}
+    with pytest.raises(DataError, match=r"is cut\. Restore it, or delete it and run `inferlog mend"):
+        Journal(store, "j").commits(0)
+
+
+def test_a_copy_of_a_journal_is_not_counted(tmp_path):
+    (tmp_path / "_journal/t~2/0").mkdir(parents=True)
+    (tmp_path / "_journal/t~2/0/journal_0").write_bytes(encode_segment(Commit(format_version=1, topic="t")))
+    catalog = Catalog(open_store(tmp_path, StorageSettings()))
+    shutil.copytree(tmp_path / "_journal/t~2/0", tmp_path / "_journal/t~2/0.bak")
+    assert [len(journal.commits(0)) for journal in catalog.journals()] == [1]
+    shutil.copytree(tmp_path / "_journal/t~2", tmp_path / "_journal/t.bak")
+    with pytest.raises(DataError, match=r"t\.bak/0 holds commits of t/0"):
+        [journal.commits(0) for journal in catalog.journals()]
+
+
+@pytest.mark.parametrize(
+    "missing", [range(0, 50), range(7, 8), range(1, 40)], ids=["expired", "hole", "wide hole"]
+)
 def test_a_writer_does_not_go_on_at_a_hole(tmp_path, missing):
     store = open_store(tmp_path, StorageSettings())
     (tmp_path / "_journal/t/0").mkdir(parents=True)
