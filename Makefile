@@ -48,8 +48,9 @@ $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt uv
 
+# Compiling every module would take longer than the demo, which imports few of them.
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/uv
-	$(INSTALL) -c constraints.txt -e '.[tables]'
+	$(filter-out --compile-bytecode,$(INSTALL)) -c constraints.txt -e '.[tables]'
 	@touch $@
 
 .venv/installed-dev: pyproject.toml client/pyproject.toml constraints.txt | $(BIN)/uv
