@@ -109,6 +109,7 @@ class Status:
         for file in commit.files:
             if file.kind != DEAD_LETTERS:  # those are a topic's, not a model's
                 totals = self._totals(commit.agent, file.name)
+                totals.last_commit_ms = max(totals.last_commit_ms, commit.committed_ms)  # a gap has no counts
                 totals.files += 1
                 totals.bytes += file.bytes
 

@@ -53,7 +53,7 @@ def test_status_tells_of_a_gap(store):
     assert mend(store, group=40) == 40
     status = Status(store, range(2**62))
     status.refresh()
-    assert status.journal_gaps == 1
+    assert status.journal_gaps == 1 and status.totals["logs", "m"].last_commit_ms > 0
 
 
 @pytest.mark.parametrize(("offset", "message"), [(4, "store records twice"), (400, "ends at 60")])
