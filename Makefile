@@ -4,6 +4,8 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 # ALL=1 adds the tests that need the programs which .ci/run installs.
 SELECT = -m "not slow$(if $(ALL),, and not tools)"
+# Each of the demo's commands would compile its modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test slow model-servers lint tools emulators chaos bench generate constraints
 
