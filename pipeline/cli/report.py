@@ -82,8 +82,13 @@ def report(
         choice = Choice(times, file, join_on, label_field, models=settings.models)
         reading = Reading(output, task, positive, threshold, tuple(given.listed(classes)))
         made = make_report(tables, model, choice, reading, usual, not no_sync)
-    if "accuracy" in given.listed(fail_on) and not made.accuracy:
-        made.notes.append("--fail-on accuracy does nothing without labels.")
+    for kind, needs, is_there in (
+        ("accuracy", "labels", made.accuracy),
+        ("latency", "eval_duration_us", any(one.whole for one in made.latency)),
+        ("version", "model_version", any(one.weights for one in made.versions)),
+    ):
+        if kind in given.listed(fail_on and fail_on.lower()) and not is_there:
+            made.notes.append(f"--fail-on {kind} does nothing without {needs}.")
     if page:
         with open_output("/dev/stdout" if page == "-" else page, settings.storage) as html:
             html.write(render(made))

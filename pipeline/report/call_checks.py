@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from inferlog.pipeline.report import measures
 from inferlog.pipeline.report.accuracy import Accuracy
-from inferlog.pipeline.report.changes import USUAL_PERIODS, Change, comparing, find_changes, pool
+from inferlog.pipeline.report.changes import DOWN, UP, USUAL_PERIODS, Change, comparing, find_changes, pool
 from inferlog.pipeline.report.column_checks import LEAST_OUTLIERS, Checks, far_limits, moved
 from inferlog.pipeline.report.features import Feature
 from inferlog.pipeline.report.findings import Finding
@@ -62,7 +62,7 @@ def check_volume(checks: Checks, traffic: list[Traffic]) -> Iterator[Finding]:
 def check_errors(
     checks: Checks, failures: list[Share], features: list[Feature], scanned: list[Scanned]
 ) -> Iterator[Finding]:
-    for change, now, before in checks.of_share(failures, LEAST_ERRORS):
+    for change, now, before in checks.of_share(failures, LEAST_ERRORS, better=DOWN):
         if now > before:
             text = f"{percent(now)} of calls failed, up from {percent(before)}"
             text += _cause(features, scanned[change.during[0]])
@@ -88,8 +88,8 @@ def _cause(features: list[Feature], period: Scanned) -> str:
 def check_latency(checks: Checks, series: list[Sketch]) -> Iterator[Finding]:
     def of_medians(now: Sketch, before: Sketch) -> Effect:
         is_clear = measures.of_numbers(now, before, 0, checks.alpha).counts
-        size = abs(measures.log_ratio(now.quantile(0.5) + 1, before.quantile(0.5) + 1))
-        return Effect(size, math.log(LEAST_LATENCY) if is_clear else math.inf)
+        gap = measures.log_ratio(now.quantile(0.5) + 1, before.quantile(0.5) + 1)
+        return Effect(abs(gap), math.log(LEAST_LATENCY) if is_clear else math.inf, UP if gap > 0 else DOWN)
 
     def slow(now: Sketch, before: Sketch) -> tuple[float, Share, Share]:
         limit = max(far_limits(before)[1], 2 * before.quantile(0.5))
@@ -101,7 +101,7 @@ def check_latency(checks: Checks, series: list[Sketch]) -> Iterator[Finding]:
         tail = measures.of_shares(*slow(now, before)[1:], LEAST_OUTLIERS, checks.alpha)
         return tail if tail.counts else medians
 
-    for change in checks.changes(comparing(series, measure), weekly=True):
+    for change in checks.changes(comparing(series, measure), weekly=True, better=DOWN):
         now, before = series[change.during[0]], pool(series, change.usual)
         new, old = now.quantile(0.5), before.quantile(0.5)
         limit, late, was_late = slow(now, before)
@@ -130,7 +130,7 @@ def check_versions(checks: Checks, series: list[Mix]) -> Iterator[Finding]:
 
 
 def check_accuracy(checks: Checks, accuracy: Accuracy) -> Iterator[Finding]:
-    for change, now, before in checks.of_share(accuracy.hits, LEAST_ACCURACY):
+    for change, now, before in checks.of_share(accuracy.hits, LEAST_ACCURACY, better=UP):
         if now < before:
             text = f"accuracy was {percent(now)}, down from {percent(before)}"
             yield checks.finding(
@@ -138,7 +138,7 @@ def check_accuracy(checks: Checks, accuracy: Accuracy) -> Iterator[Finding]:
             )
     if misses := accuracy.misses:
         compare = comparing(misses, lambda now, then: measures.of_means(now, then, LEAST_MISS, checks.alpha))
-        for change in checks.changes(compare):
+        for change in checks.changes(compare, better=DOWN):
             now, before = misses[change.during[0]].value, pool(misses, change.usual).value
             if now > before:
                 text = f"the mean absolute error was {number(now)}, up from {number(before)}"

@@ -14,6 +14,8 @@ Compare = Callable[[int, list[int]], Effect | None]
 USUAL_PERIODS = 28
 _WEEKS = 4
 _SETTLED = 7  # periods after which a change is the level that the next one is measured from
+_GAINED = 3  # periods after which a change for the better is usual; a weekend is too short
+UP, DOWN = 1, -1
 
 
 @dataclass
@@ -43,11 +45,16 @@ def find_changes(
     weekly: bool = False,
     memory: int = USUAL_PERIODS,
     skipped: Container[int] = (),
+    better: int = 0,
 ) -> list[Change]:
-    """Changed periods never become usual ones, so a lasting change is one change, and so is its end."""
+    """Changed periods don't become usual ones, so a lasting change is one change, and so is its end.
+
+    Where UP or DOWN is `better`, the loss of a lasting gain is a change too.
+    """
     usual = [at for at, period in enumerate(periods) if period.is_baseline]
     is_fixed = bool(usual)
     changes: list[Change] = []
+    side = 0  # of the usual, on which the current change lies
     for at in range(len(usual), len(periods)):
         if at in skipped:
             continue
@@ -56,8 +63,14 @@ def find_changes(
         if current:
             if effect is None:
                 continue
-            if _goes_on(at, current, effect, compare):
-                if step := _further_step(at, current, effect, compare, periods if weekly else None):
+            calendar = periods if weekly else None
+            is_gain = better and side == better and not is_fixed
+            if is_gain and (loss := _loss(at, current, better, compare, calendar)):
+                usual, effect = current.during[1:][-memory:], loss
+            elif _goes_on(at, current, side, effect, compare):
+                step = _further_step(at, current, effect, compare, calendar)
+                # What has eased and is still worse than usual is not over.
+                if step and not (better and step.sign == better == -side):
                     current.is_over = True
                     changes.append(Change([at], current.during[-memory:], step))
                 else:
@@ -67,15 +80,26 @@ def find_changes(
         if effect and effect.counts and not (weekly and _is_weekly(at, usual, effect, compare, periods)):
             if not (weekly and _is_its_weekday(at, usual, effect, compare, periods)):
                 changes.append(Change([at], usual, effect))
+                side = effect.sign
         elif not is_fixed:
             usual = [*usual, at][-memory:]
     return changes
 
 
-def _goes_on(at: int, change: Change, effect: Effect, compare: Compare) -> bool:
+def _loss(
+    at: int, gain: Change, better: int, compare: Compare, periods: list[Period] | None
+) -> Effect | None:
+    level = gain.during[1:][-USUAL_PERIODS:]
+    step = compare(at, level) if len(gain.during) >= _GAINED else None
+    if not step or not step.counts or step.sign != -better:
+        return None
+    return None if periods and _is_weekly(at, level, step, compare, periods) else step
+
+
+def _goes_on(at: int, change: Change, side: int, effect: Effect, compare: Compare) -> bool:
     """Near the floor, a change would come and go by chance. So it lasts while it is the nearer of the two."""
     if effect.counts:
-        return True
+        return effect.sign * side >= 0
     own = compare(at, change.during[-USUAL_PERIODS:])
     return own is not None and own.size < effect.size
 

@@ -5,12 +5,14 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from inferlog.pipeline.report import measures
-from inferlog.pipeline.report.changes import Change, Compare, comparing, find_changes, pool
+from inferlog.pipeline.report.changes import DOWN, Change, Compare, comparing, find_changes, pool
 from inferlog.pipeline.report.findings import Finding
 from inferlog.pipeline.report.measures import Effect
 from inferlog.pipeline.report.periods import Period
-from inferlog.pipeline.report.profiles import Profile
+from inferlog.pipeline.report.profiles import MIN_CALLS, Profile
 from inferlog.pipeline.report.summaries import Mix, Share, Sketch
 from inferlog.pipeline.report.words import direction, number, percent, shown
 
@@ -24,16 +26,16 @@ class Checks:
     alpha: float
     skipped: frozenset[int] = frozenset()  # periods that are neither judged nor usual
 
-    def changes(self, compare: Compare, weekly: bool = False) -> list[Change]:
-        return find_changes(self.periods, compare, weekly, skipped=self.skipped)
+    def changes(self, compare: Compare, weekly: bool = False, better: int = 0) -> list[Change]:
+        return find_changes(self.periods, compare, weekly, skipped=self.skipped, better=better)
 
     def of_share(
-        self, series: list[Share], least: float, weekly: bool = False
+        self, series: list[Share], least: float, weekly: bool = False, better: int = 0
     ) -> Iterator[tuple[Change, float, float]]:
         """Each change, with the share in its first period and the usual one."""
         if len({one.value for one in series if one.whole}) > 1:
             compare = comparing(series, lambda now, then: measures.of_shares(now, then, least, self.alpha))
-            for change in self.changes(compare, weekly):
+            for change in self.changes(compare, weekly, better):
                 yield change, series[change.during[0]].value, pool(series, change.usual).value
 
     def finding(
@@ -49,7 +51,7 @@ def moved(now: float, before: float, of: str = "rows") -> str:
 def check_column(checks: Checks, profile: Profile) -> Iterator[Finding]:
     column = profile.feature.column
     if profile.feature.keys:
-        for change, now, before in checks.of_share(profile.nulls, LEAST_NULLS, weekly=True):
+        for change, now, before in checks.of_share(profile.nulls, LEAST_NULLS, weekly=True, better=DOWN):
             text = f"{column.removeprefix('request.')} was null in {moved(now, before)}"
             yield checks.finding("nulls", column, text, change, "cohens_h", max(now - before, 0))
     if profile.numbers:
@@ -120,9 +122,15 @@ def _shifts_of_numbers(checks: Checks, profile: Profile) -> Iterator[Finding]:
 
 
 def _how_moved(now: Sketch, before: Sketch) -> str:
-    """By the median where that tells the story, and else by where the two differ most."""
+    """By one value or the median where that tells the story, and else by where the two differ most."""
     (low, new, high), (was_low, old, was_high) = (one.quantiles([0.25, 0.5, 0.75]) for one in (now, before))
     distance, gap = measures.ks_distance(now, before), abs(new - old)
+    values = np.unique(now.values)
+    shares, were = now.shares_of(values), before.shares_of(values)
+    at = (shares - were).argmax()
+    is_stuck = shares[at] - were[at] >= 0.8 * distance and shares[at] * now.n >= MIN_CALLS
+    if is_stuck and was_low < was_high:  # as at a default, or an empty answer
+        return f"was {number(values[at], was_high - was_low)} in {moved(shares[at], were[at])}"
     if gap and max(abs(now.up_to([new, old]) - before.up_to([new, old]))) >= distance * 0.45:
         return f"had a median of {number(new, gap)}, {direction(new, old)} from {number(old, gap)}"
     spread, was = high - low, was_high - was_low

@@ -2,10 +2,12 @@
 
 import re
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
+import orjson
 import pyarrow as pa
 
+from inferlog.agents.logs.scrub import Kind, Scrubber
 from inferlog.pipeline.labels.fields import Field, fields_of
 from inferlog.pipeline.labels.join import one_row
 from inferlog.pipeline.tables.columns import GROWING
@@ -16,10 +18,12 @@ _MAX_ITEMS = 64  # a list of numbers up to this length is a feature for each pla
 _MAX_FEATURES = 2000
 _IDENTIFIES = re.compile(
     r"(^|_)(id|ids|uid|uuid|guid|e_?mail|phone|mobile_number|address|ip"
-    r"|ssn|iban|card_number|token|key|secret|password|(user|first|last|full|sur|customer)_?name)$"
+    r"|ssn|iban|card_number|token|key|secret|password|passwd|pwd?|apikey|authorization|cookie"
+    r"|(user|first|last|full|sur|customer)_?name)$"
     r"|^(name|user|customer|account|patient|session)$"
 )
 _IS_PROSE = re.compile(r"(^|_)(content|prompt|text|message|query|question|comment|notes?|description)$")
+_PERSONAL = Scrubber(get_args(Kind), [])
 
 
 @dataclass(frozen=True)
@@ -38,8 +42,14 @@ class Feature:
         return f"the {self.aspect} of {name}" if self.aspect else name
 
 
+def is_personal(*texts: str) -> bool:
+    """Whether a scrubbing rule would match one of them."""
+    return _PERSONAL.scrubbed(orjson.dumps(texts), (), []) is not None
+
+
 def features_of(tables: Tables, schema: Any, views: list[str]) -> list[Feature]:
     fields = [f for f in fields_of(schema) if f.names[0] in GROWING and not pa.types.is_struct(f.type)]
+    fields = [field for field in fields if not is_personal(*field.keys)]
     lists = [field for field in fields if field.depth]
     longest = ", ".join(f"coalesce(max(len({field.items})), 0)" for field in lists)
     rows = " UNION ALL ".join(f"FROM {view}" for view in views)

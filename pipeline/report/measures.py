@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from inferlog.pipeline.report.summaries import Mean, Mix, Share, Sketch, Summary
+from inferlog.pipeline.report.summaries import Floats, Mean, Mix, Share, Sketch, Summary
 
 
 class Effect(NamedTuple):
     size: float
     floor: float
+    sign: int = 0  # 1 for up and -1 for down, where a change has such a direction
 
     @property
     def counts(self) -> bool:
@@ -27,10 +28,14 @@ class Effect(NamedTuple):
         return self.size / self.floor
 
 
+def _gaps(one: Sketch, other: Sketch) -> Floats:
+    points = np.concatenate((one.values, other.values))
+    return one.up_to(points) - other.up_to(points)
+
+
 def ks_distance(one: Sketch, other: Sketch) -> float:
     """Kolmogorov-Smirnov: the largest gap between the two cumulative distributions."""
-    points = np.concatenate((one.values, other.values))
-    return float(np.abs(one.up_to(points) - other.up_to(points)).max())
+    return float(np.abs(_gaps(one, other)).max())
 
 
 def total_variation(one: Mix, other: Mix) -> float:
@@ -72,9 +77,10 @@ def chance_gap(one: Summary, other: Summary, alpha: float) -> float:
     return math.sqrt(math.log(2 / alpha) / 2 * (1 / one.n + 1 / other.n))
 
 
-def _floored(size: float, least: float, z: float, alpha: float) -> Effect:
-    """For a size that is `z` standard errors."""
-    return Effect(size, max(least, size * critical_z(alpha) / z) if z > 0 else math.inf)
+def _floored(gap: float, least: float, z: float, alpha: float) -> Effect:
+    """For a gap, up or down, that is `z` standard errors."""
+    floor = max(least, abs(gap) * critical_z(alpha) / z) if z > 0 else math.inf
+    return Effect(abs(gap), floor, int(np.sign(gap)))
 
 
 def of_shares(now: Share, before: Share, least: float, alpha: float) -> Effect:
@@ -82,11 +88,16 @@ def of_shares(now: Share, before: Share, least: float, alpha: float) -> Effect:
     by_count = critical_z(alpha) * math.sqrt(1 / now.n + 1 / before.n)
     if size < least / 2:
         return Effect(size, max(least, by_count))
-    return _floored(size, least, math.sqrt(max(g_statistic(now, before), 0)), alpha)
+    z = math.sqrt(max(g_statistic(now, before), 0))
+    return _floored(math.copysign(size, now.value - before.value), least, z, alpha)
 
 
 def of_numbers(now: Sketch, before: Sketch, least: float, alpha: float) -> Effect:
-    return Effect(ks_distance(now, before), max(least, chance_gap(now, before, alpha)))
+    """A distribution that spreads or narrows has gaps on both sides, and no direction."""
+    gaps = _gaps(now, before)
+    up, down = float(-gaps.min()), float(gaps.max())
+    sign = (up > 4 * down) - (down > 4 * up)
+    return Effect(max(down, up), max(least, chance_gap(now, before, alpha)), sign)
 
 
 def of_mixes(now: Mix, before: Mix, least: float, alpha: float) -> Effect:
@@ -111,11 +122,11 @@ def log_ratio(now: float, before: float) -> float:
 def of_means(now: Mean, before: Mean, least_ratio: float, alpha: float) -> Effect:
     # With few rows the variance is itself uncertain, which the smaller side's size allows for.
     z = abs(welch_t(now, before)) / (1 + critical_z(alpha) ** 2 / (2 * min(now.n, before.n)))
-    return _floored(abs(log_ratio(now.value, before.value)), math.log(least_ratio), z, alpha)
+    return _floored(log_ratio(now.value, before.value), math.log(least_ratio), z, alpha)
 
 
 def of_counts(now: float, usual: float, days: int, weight: float, least_ratio: float, alpha: float) -> Effect:
     """A number of calls beside the usual one of some days. Each logged call stands for `weight`."""
     seen, expected = now / weight, usual / weight
     z = 2 * abs(math.sqrt(seen + 3 / 8) - math.sqrt(expected + 3 / 8)) / math.sqrt(1 + 1 / days)
-    return _floored(abs(log_ratio(seen + 1, expected + 1)), math.log(least_ratio), z, alpha)
+    return _floored(log_ratio(seen + 1, expected + 1), math.log(least_ratio), z, alpha)

@@ -3,21 +3,18 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Literal, get_args
+from typing import Literal
 
 import numpy as np
-import orjson
 
-from inferlog.agents.logs.scrub import Kind, Scrubber
 from inferlog.pipeline.report import measures
-from inferlog.pipeline.report.features import MAX_VALUE_LENGTH, Feature
+from inferlog.pipeline.report.features import MAX_VALUE_LENGTH, Feature, is_personal
 from inferlog.pipeline.report.scan import Scanned, Seen
 from inferlog.pipeline.report.summaries import Mix, Share, Sketch
 
 MIN_CALLS = 20  # nothing that fewer calls had is shown
 _MAX_CATEGORIES = 100
 _MAX_WORDS = 4
-_PERSONAL = Scrubber(get_args(Kind), [])
 Sort = Literal["number", "category", "text", "id", "clock", "few"]
 
 
@@ -63,7 +60,9 @@ def _profile(feature: Feature, seen: list[Seen]) -> Profile:
     mixes = [Mix.pooled(one.values) for one in seen]
     whole, calls = Mix.pooled(mixes), sum((one.calls for one in seen), Counter[str]())
     named = [value for value, count in calls.most_common(_MAX_CATEGORIES) if _may_show(value, count)]
-    if whole.only(named).others.value <= 0.5:
+    # Categories that turn into ids or junk are a change, though the column as a whole then looks like ids.
+    first = next((mix for mix in mixes if mix.n >= MIN_CALLS), whole)
+    if whole.only(named).others.value <= 0.5 or first.only(named).others.value <= 0.1:
         mixes = [mix.only(named) for mix in mixes]
         if _never_rests([measures.total_variation(*pair) for pair in pairwise(m for m in mixes if m.whole)]):
             return replace(bare, sort="clock")
@@ -77,7 +76,7 @@ def _profile(feature: Feature, seen: list[Seen]) -> Profile:
 def _may_show(value: str, calls: int) -> bool:
     if calls < MIN_CALLS or len(value.split()) > _MAX_WORDS:
         return False
-    return _PERSONAL.scrubbed(orjson.dumps(value), (), []) is None
+    return not is_personal(value)
 
 
 def _are_serial_numbers(numbers: Sketch) -> bool:

@@ -13,7 +13,7 @@ from inferlog.pipeline.labels.stored import label_files
 from inferlog.pipeline.report import call_checks
 from inferlog.pipeline.report.accuracy import Accuracy, accuracy_of
 from inferlog.pipeline.report.column_checks import Checks, check_type
-from inferlog.pipeline.report.features import Feature, features_of, type_of
+from inferlog.pipeline.report.features import Feature, features_of, is_personal, type_of
 from inferlog.pipeline.report.findings import Finding
 from inferlog.pipeline.report.part_days import check_rows
 from inferlog.pipeline.report.periods import DAY, Period, span
@@ -165,7 +165,10 @@ def _check_types(
     report: Report, checks: Checks, calls: Calls, scanned: list[Scanned], hidden: set[tuple[str, ...]]
 ) -> None:
     rows = [one.rows for one in scanned]
-    for column in fields_of(calls.schema):
+    columns = list(fields_of(calls.schema))
+    if personal := {one.keys for one in columns if is_personal(*one.keys)}:
+        report.notes.append(f"Left out: {counted(len(personal), 'column')} named by someone's data.")
+    for column in (one for one in columns if one.keys not in personal):
         misfits = [one.misfits.get(column.keys, Counter()) for one in scanned]
         # One odd value at the start makes a column that few calls have, and rescues all the rest.
         if any(misfits) and (column.keys not in hidden or sum(one.total() for one in misfits) >= MIN_CALLS):

@@ -120,6 +120,9 @@ class Sketch(Summary):
         reached = np.concatenate(([0.0], np.cumsum(self.weights)))
         return np.asarray(reached[np.searchsorted(self.values, limits, "right")] / reached[-1])
 
+    def shares_of(self, values: Floats) -> Floats:
+        return self.up_to(values) - self.up_to(np.nextafter(values, -np.inf))
+
     def outside(self, low: float, high: float) -> Share:
         beyond = self.weights[(self.values < low) | (self.values > high)]
         return Share(self.whole, self.squares, float(beyond.sum()))

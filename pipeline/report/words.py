@@ -14,7 +14,7 @@ def percent(share: float) -> str:
 
 def rounded(value: float, spread: float = 0) -> float:
     """To three digits, or as many as show a spread that is small beside the value."""
-    scale = min(abs(value), 10 * spread) if spread > 0 else abs(value)
+    scale = min(abs(value), 10 * float(spread)) if spread > 0 else abs(value)
     return round(float(value), 2 - math.floor(math.log10(scale))) if 0 < scale < math.inf else value
 
 

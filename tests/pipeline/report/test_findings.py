@@ -102,6 +102,33 @@ def test_a_second_step_and_a_return_are_told_apart(weeks):
     assert sorted(weeks.found()) == [("shift", f"2026-01-{day:02}", "request.x") for day in (8, 11)]
 
 
+def test_the_loss_of_a_gain_is_a_finding(weeks):
+    def make(day, rng):
+        if 0 < day < 4:
+            return {"request": {"coupon": 1}, "outputs": {"class": "a"}, "eval_duration_us": 1000}
+        own = {"outputs": {"class": rng.choice("ab")}, "eval_duration_us": 5000}
+        return own | ({"http_status": 500} if rng.random() < 0.3 else {})
+
+    weeks.fill(5, make, 100).label([label(one["id"], "a") for one in weeks.events])
+    last = {(kind, column) for kind, date, column in weeks.found() if date == "2026-01-09"}
+    assert {kind for kind, _ in last} >= {"accuracy", "errors", "latency"}
+    assert ("nulls", "request.coupon") in last
+
+
+def test_what_a_median_or_the_whole_column_would_hide(weeks):
+    def make(day, rng):
+        city = rng.choice("ab") if day < 1 else f"c{rng.random()}"
+        request = {"city": city, "swing": rng.gauss([0, 5, -5][day], 1)}
+        return {"request": request, "outputs": {"score": rng.random() if day < 2 else 0.5}}
+
+    report = weeks.fill(3, make, [100, 100, 400]).report("--fail-on", "latency")
+    sentences = [one["sentence"] for one in report["findings"]]
+    assert "7 Jan: outputs.score was 0.5 in 100% of rows, up from 0%." in sentences
+    assert any(one.startswith("6 Jan: city was") for one in sentences)
+    assert [one["ongoing"] for one in report["findings"] if one["column"] == "request.swing"] == [True, False]
+    assert report["notes"] == ["--fail-on latency does nothing without eval_duration_us."]
+
+
 def test_rescued_values_are_a_change_of_type_and_not_nulls(weeks):
     weeks.fill(3, lambda day, rng: {"request": {"Zip code": "secret" if day == 2 else rng.randrange(99)}})
     assert weeks.sentences() == ["7 Jan: Zip_code was text, not a number, in 100% of rows, up from 0%."]

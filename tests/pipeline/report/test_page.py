@@ -31,6 +31,8 @@ def chat(tmp_path_factory):
             "contact": rng.choice(["planted@example.org", "none", "none"]),
             "user_id": rng.choice(["planted-1", "planted-2"]),
             "prompt": "planted",
+            "pwd": "planted",
+            "votes": {"planted@example.org": "yes" if day == 2 else day},
             "remark": f"planted words {rng.random()}",
             "income": 987_654_321.5 if rng.random() < 0.004 else rng.gauss(5000, 100),
             "scores": {f"planted{rng.randrange(10**6)}": 1} if rng.random() < 0.02 else {},
