@@ -14,6 +14,7 @@ from rich.text import Text
 
 from inferlog.pipeline.audit.lag import Lag
 from inferlog.pipeline.audit.status import Status, Totals
+from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.streams import LABELS, LOGS, STREAMS, TRAINING
 
 _BARS = " ▁▂▃▄▅▆▇█"
@@ -46,7 +47,9 @@ def as_json(status: Status, lags: list[Lag] | None) -> str:
 
 def as_tables(status: Status, lags: list[Lag] | None, width: int) -> Group:
     span = f"{_moment(status.since_ms)} to {_moment(status.end_ms)} UTC"
-    parts: list[RenderableType] = [Text(f"{_shown(status.store.url())}, {span}: {status.commits:,} commits")]
+    parts: list[RenderableType] = [
+        Text(f"{_shown(status.store.url())}, {span}: {counted(status.commits, 'commit')}")
+    ]
     for stream in STREAMS.values():
         if rows := _of(status, stream.name):
             heading = f"labels of {stream.subject}" if stream is LABELS else stream.subject
@@ -59,7 +62,9 @@ def as_tables(status: Status, lags: list[Lag] | None, width: int) -> Group:
         parts.append(_halves_table(captured))
         parts.append(Text("A captured call counts as two above: its request and its response."))
     if status.waiting:
-        parts.append(Text(f"{status.waiting:,} halves of calls wait for their other half."))
+        parts.append(
+            Text(f"{counted(status.waiting, 'half of a call waits', 'halves of calls wait')} for the other.")
+        )
     if lags is not None:
         parts.append(_lag_table(lags))
     if status.expired_offsets:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from inferlog.agents.intake.data_capture import halves
 from inferlog.pipeline.kafka.send import Message, send_all
+from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.observe.progress import console
 from inferlog.pipeline.settings import Settings
 from inferlog.schemas.errors import DataError
@@ -26,6 +27,6 @@ def send_data_capture(settings: Settings, lines: Iterable[tuple[int, bytes]], mo
                 if (unread := unread + 1) <= _SHOWN:
                     console.print(f"line {number}: {error}")
 
-    print(f"Sent {send_all(settings, topic, messages()) // 2:,} call(s) to {topic}.")
+    print(f"Sent {counted(send_all(settings, topic, messages()) // 2, 'call')} to {topic}.")
     if unread:
-        raise DataError(f"{unread:,} line(s) could not be read, and were not sent")
+        raise DataError(f"{counted(unread, 'line was', 'lines were')} unreadable, and not sent")

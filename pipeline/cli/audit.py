@@ -18,6 +18,7 @@ from inferlog.pipeline.cli.options import (
     time_range,
 )
 from inferlog.pipeline.kafka import loop
+from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.observe.progress import progress
 from inferlog.pipeline.settings import load_settings
 from inferlog.pipeline.store.layout import Source
@@ -65,7 +66,7 @@ def verify(
         for note in report.notes:
             print(note)
         for lag in report.lag or ():
-            print(f"{lag.topic}/{lag.partition} is {lag.behind:,} offsets behind")
+            print(f"{lag.topic}/{lag.partition} is {counted(lag.behind, 'offset')} behind")
         if report.paired or report.unpaired or report.repeated or report.waiting:
             print(
                 f"Halves of calls: {report.paired:,} paired, {report.unpaired:,} unpaired, "
@@ -73,8 +74,9 @@ def verify(
             )
         print(
             f"{'OK' if report.ok else f'FAILED, {len(report.problems):,} found'}: "
-            f"{report.commits:,} commits in {report.journals:,} journals, {report.files:,} files; "
-            f"{report.records_read:,} records read, {report.written:,} written, "
+            f"{counted(report.commits, 'commit')} in {counted(report.journals, 'journal')}, "
+            f"{counted(report.files, 'file')}; {counted(report.records_read, 'record')} read, "
+            f"{report.written:,} written, "
             f"{report.sampled_out:,} sampled out, {report.rejected:,} rejected"
         )
     if not report.ok:

@@ -13,6 +13,7 @@ from inferlog.pipeline.cli import label_options as given
 from inferlog.pipeline.cli.options import BrokerAddress, Config, InputFile, check_name
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.local.offline import run_offline
+from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.observe.progress import console
 from inferlog.pipeline.settings import load_settings
 from inferlog.pipeline.store.lines import read_lines
@@ -63,7 +64,7 @@ def send(
     labels = given.label_file(file if kind == "labels" else None, settings, model, *spelling)
     if labels and form == "jsonl" and not dataset:
         sent = send_labels(settings, labels)
-        return print(f"Sent {sent:,} labels to {settings.labels.topics[0]}.", *labels.notes())
+        return print(f"Sent {counted(sent, 'label')} to {settings.labels.topics[0]}.", *labels.notes())
     if form == "data-capture":
         if kind != "events" or model is None or dataset:
             raise typer.BadParameter("data-capture goes with events and --model", param_hint="--format")
@@ -78,7 +79,7 @@ def send(
     else:
         raise typer.BadParameter("only examples have a dataset", param_hint="--dataset")
     sent = send_all(settings, topic, (Message(label, value) for label, value in values))
-    print(f"Sent {sent:,} {kind} to {topic}.")
+    print(f"Sent {counted(sent, kind.removesuffix('s'))} to {topic}.")
 
 
 def shape(file: InputFile, config: Config = None) -> None:

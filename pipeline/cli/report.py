@@ -8,10 +8,11 @@ import typer
 from inferlog.pipeline.cli import label_options as given
 from inferlog.pipeline.cli.options import AsJson, Config, Since, StoreUrl, Until, parse_time, time_range
 from inferlog.pipeline.cli.tables import NoSync, opened_tables
+from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.observe.progress import console
 from inferlog.pipeline.report.kinds import KINDS
 from inferlog.pipeline.report.periods import DAY
-from inferlog.pipeline.report.words import counted, shown
+from inferlog.pipeline.report.words import shown
 from inferlog.pipeline.settings import load_settings
 from inferlog.pipeline.store.output import check_apart, open_output
 

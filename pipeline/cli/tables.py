@@ -12,6 +12,7 @@ import typer
 
 from inferlog.pipeline.cli.failures import EXPECTED, exit_status
 from inferlog.pipeline.cli.options import AsJson, Config, Since, StoreUrl, Until, time_range
+from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.observe.progress import console, progress
 from inferlog.pipeline.settings import load_settings
 from inferlog.pipeline.store.store import open_store
@@ -90,9 +91,8 @@ def _sync_once(
             if synced.added or not follow:
                 rows = sum(part.rows for part in synced.table.parts)
                 name = model if model.isprintable() else ascii(model)
-                lines.append(
-                    f"{name}: {synced.added:,} rows added, {rows:,} in version {synced.table.version}"
-                )
+                added = counted(synced.added, "row")
+                lines.append(f"{name}: {added} added, {rows:,} in version {synced.table.version}")
         if tables.index.changed and not status:
             tables.index.save()
     for line in lines if known or follow else ["No logs have been committed yet."]:

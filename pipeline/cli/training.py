@@ -20,6 +20,7 @@ from inferlog.pipeline.cli.options import (
     check_name,
     time_range,
 )
+from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.observe.progress import console, progress
 from inferlog.pipeline.settings import load_settings
 from inferlog.pipeline.store.output import check_apart, open_output
@@ -148,7 +149,7 @@ def encode(
         for count, records in examples.records():
             shard.write(records)
             bar.advance(task, count)
-    console.print(f"Wrote {examples.count:,} examples to {output}.")
+    console.print(f"Wrote {counted(examples.count, 'example')} to {output}.")
 
 
 @idx.command()
@@ -182,7 +183,7 @@ def send(
         sent = send_all(
             settings, topic, (Message(f"example {n}", value, key) for n, value in enumerate(values))
         )
-    print(f"Sent {sent:,} examples to {topic}.")
+    print(f"Sent {counted(sent, 'example')} to {topic}.")
 
 
 @idx.command()
@@ -211,4 +212,4 @@ def export(
     with progress("examples") as bar:
         advance = functools.partial(bar.advance, bar.add_task("Exporting", total=None))
         count = export_idx(blocks, features, Wanted(labels, label_type) if labels else None, storage, advance)
-    console.print(f"Wrote {count:,} examples to {output}.")
+    console.print(f"Wrote {counted(count, 'example')} to {output}.")

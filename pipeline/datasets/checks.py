@@ -6,6 +6,7 @@ from inferlog.pipeline.datasets.features import Feature, Features
 from inferlog.pipeline.datasets.rows import Rows
 from inferlog.pipeline.labels.fields import Field
 from inferlog.pipeline.labels.join import one_row
+from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.tables.tables import literal
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.snapshot import Labels
@@ -70,7 +71,7 @@ def check_features(rows: Rows, features: Features, fields: list[Field], value_ty
                 "number": "a value that is no number, so NaN",
                 "vector": f"a value that is no list of {feature.width} numbers, so NaN",
             }[feature.kind]
-            rows.note(f"{feature.name}: {unfit:,} rows have {what}.")
+            rows.note(f"{feature.name}: {counted(unfit, 'row has', 'rows have')} {what}.")
 
 
 def _fitting(feature: Feature, field: Field) -> tuple[str, str]:
@@ -94,4 +95,5 @@ def _check_size(rows: Rows, name: str, value_type: str, largest: float | None, r
     if (largest or 0) > float(np.finfo(value_type).max):
         raise DataError(f"{name} has numbers that float32 would make infinite{advice}")
     if rounded:
-        rows.note(f"Warning: {name} is so large in {rounded:,} rows that {value_type} loses units{advice}.")
+        some = counted(rounded, "row")
+        rows.note(f"Warning: {name} is so large in {some} that {value_type} loses units{advice}.")

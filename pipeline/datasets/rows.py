@@ -15,16 +15,17 @@ from inferlog.pipeline.labels.join import Joined, one_row
 from inferlog.pipeline.labels.placing import ASKED, FAILED
 from inferlog.pipeline.labels.rule import LABEL_CLASS, LABEL_NUMBER
 from inferlog.pipeline.labels.values import class_of
+from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.tables.tables import Calls, Tables, literal
 from inferlog.schemas.errors import DataError
 
 _CAUSES = {
-    "repeated": "repeat an earlier call's id and request",
-    "batch_spans_splits": "are in a batch whose first row is in another split; --split-batches keeps them",
-    "label_spans_splits": "share their label with earlier rows in another split",
-    "label_unfit": "have a label that fits none of the train split's",
-    "no_chat": "are no chat with an answer",
-    "cut_short": "have an answer that was cut short",
+    "repeated": "repeating an earlier call's id and request",
+    "batch_spans_splits": "in a batch whose first row is in another split; --split-batches keeps them",
+    "label_spans_splits": "sharing a label with earlier rows in another split",
+    "label_unfit": "with a label that fits none of the train split's",
+    "no_chat": "with no chat and answer",
+    "cut_short": "with an answer that was cut short",
 }
 
 
@@ -46,7 +47,7 @@ class Rows:
     def leave_out(self, cause: str, count: int) -> None:
         if count:
             self.left_out[cause] = self.left_out.get(cause, 0) + count
-            self.note(f"Left out: {count:,} rows that {_CAUSES[cause]}.")
+            self.note(f"Left out: {counted(count, 'row')} {_CAUSES[cause]}.")
 
     def counts(self, sides: tuple[str, ...]) -> list[int]:
         found = dict(self.tables.db.execute("SELECT side, count(*) FROM sided GROUP BY 1").fetchall())
@@ -157,7 +158,7 @@ def _by_key(rows: Rows, shares: tuple[float, ...]) -> str:
     if keyless == count:
         raise DataError(f"{rows.keys[-1]} is null in every row, so it can't split them")
     if keyless:
-        rows.note(f"{keyless:,} rows have no {rows.keys[-1]}, and are split by their calls' ids.")
+        rows.note(f"{counted(keyless, 'row has', 'rows have')} no {rows.keys[-1]}; the call's id decides.")
     cuts = (round(share / 100 * 2**32) for share in itertools.accumulate(shares[:-1]))
     return " + ".join(["0", *(f"(draw >= {cut})::INTEGER" for cut in cuts)])
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from inferlog.pipeline.erasure.place import Cleaned, Search, blocks_of, lines_in, packed
+from inferlog.pipeline.erasure.place import MAX_OTHER_FIELDS, Cleaned, Search, blocks_of, lines_in, packed
 from inferlog.pipeline.store.layout import file_origin
 from inferlog.pipeline.streams import LOGS
 from inferlog.pipeline.tables.log_file import line_reader
@@ -47,7 +47,10 @@ class Logs:
                         search.add_call(file.name, row)
                     if rows and not found and str(rows[0]["id"]) in target.texts:
                         search.namesakes.add((file.name, str(rows[0]["id"])))
-                    search.mentions += not found and target.is_mentioned(line)
+                    if not found and target.is_mentioned(line):
+                        search.mentions += 1
+                        if len(search.other_fields) < MAX_OTHER_FIELDS:
+                            search.other_fields.update(*map(target.mentioning_fields, rows))
                     count += len(found)
                 number += 1
         return count or None

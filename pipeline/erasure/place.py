@@ -12,6 +12,8 @@ from inferlog.pipeline.store.compression import CODECS
 from inferlog.pipeline.tables.log_file import line_blocks
 from inferlog.schemas.journal.commit_pb2 import File
 
+MAX_OTHER_FIELDS = 10
+
 
 @dataclass
 class Search:
@@ -34,6 +36,7 @@ class Search:
     field_seen: bool = False
     looks_hashed: bool = False
     mentions: int = 0  # log lines that stay, and have a value in another field
+    other_fields: set[str] = field(default_factory=set)  # the first of those fields
     near_matches: int = 0  # rows that stay, and whose field has a value but for case or outer spaces
     expired: int = 0  # log files that were committed and are no longer there
 

@@ -8,6 +8,8 @@ import msgspec
 
 from inferlog.pipeline.catalog.rewrites import Rewrite
 from inferlog.pipeline.erasure.erasure import Erasure
+from inferlog.pipeline.erasure.place import MAX_OTHER_FIELDS
+from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.tables.delta import Table
 from inferlog.schemas.files.snapshot import iso_time
 
@@ -31,6 +33,7 @@ class Receipt(msgspec.Struct):
     files: list[ErasedFile]
     tables: dict[str, int]  # by model, the oldest version that can still be read
     other_mentions: int
+    other_fields: list[str]
     near_matches: int
     expired_files: int
     staged_files: int
@@ -39,30 +42,32 @@ class Receipt(msgspec.Struct):
     def summary(self) -> Iterator[str]:
         files = Counter(file.kind for file in self.files)
         for kind, rows in self.rows.items():
-            where = f"in {files[kind]:,} files" if kind in files else "whose logs have expired"
-            yield f"{kind}: {rows:,} rows {where}"
+            where = f"in {counted(files[kind], 'file')}" if kind in files else "whose logs have expired"
+            yield f"{kind}: {counted(rows, 'row')} {where}"
 
     def limits(self) -> Iterator[str]:
         if self.values > 1 and self.values_without_calls:
             yield f"{self.values_without_calls:,} of the {self.values:,} values are those of no call."
         if self.other_mentions:
-            yield f"{self.other_mentions:,} log lines have the value in another field, and stay."
+            lines = counted(self.other_mentions, "log line stays and has", "log lines stay and have")
+            yield f"{lines} the value elsewhere: {', '.join(self.other_fields) or 'in no known field'}."
         if self.near_matches:
             yield (
-                f"{self.near_matches:,} rows have the value in another letter case or with spaces around it, "
-                "and stay. Give each spelling that is this person's."
+                f"{counted(self.near_matches, 'row stays and has', 'rows stay and have')} the value in "
+                "another letter case or with spaces around it. Give each spelling that is this person's."
             )
         if self.expired_files and self.field != "id":
             yield (
-                f"{self.expired_files:,} log files have expired. Where no table or Parquet set has their "
-                "calls either, only --ids finds their labels, examples and rows in training sets."
+                f"{counted(self.expired_files, 'log file has', 'log files have')} expired. Where no table "
+                "or Parquet set has the calls either, only --ids finds their labels, examples and rows in "
+                "training sets."
             )
         if self.staged_files:
-            yield f"{self.staged_files:,} staged files were not yet committed, and so not looked at."
+            yield f"Not looked at: {counted(self.staged_files, 'staged file')}, not yet committed."
         if self.uncommitted_records is None:
             yield "Records in Kafka that are not yet committed were not looked at; --broker counts them."
         elif self.uncommitted_records:
-            yield f"{self.uncommitted_records:,} records in Kafka were not yet committed, so not looked at."
+            yield f"Not looked at: {counted(self.uncommitted_records, 'uncommitted record')} in Kafka."
 
 
 def make_receipt(erasure: Erasure, url: str, done: list[Rewrite] | None, tables: list[Table]) -> Receipt:
@@ -91,6 +96,7 @@ def make_receipt(erasure: Erasure, url: str, done: list[Rewrite] | None, tables:
         files=files,
         tables={table.model: table.version for table in tables},
         other_mentions=erasure.search.mentions,
+        other_fields=sorted(erasure.search.other_fields)[:MAX_OTHER_FIELDS],
         near_matches=erasure.search.near_matches,
         expired_files=erasure.search.expired,
         staged_files=erasure.staged,

@@ -20,6 +20,7 @@ from inferlog.schemas.files.log_line import Row
 _FEW = 32  # values that are worth searching for one by one
 _DISTINCT = 6  # a shorter value turns up by chance
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?")
+_PLAIN_KEY = re.compile(r"[^\W\d][\w -]{0,63}")
 _decode = msgspec.json.Decoder(float_hook=float).decode
 
 
@@ -112,6 +113,7 @@ class Target:
         }
         self._cased_needles = list(cased) if self.needles else None
         self._folded = {_folded(value) for value in self.values}
+        self._as_names = {plain_name(text).casefold() for text in self.texts}
         plain = all(re.fullmatch(r'[^"\\/\x00-\x1f]*', text) for text in self.texts)
         self.escape = b"\\u" if plain else b"\\"
         self._stems = Words(one.decode() for one in cased)
@@ -141,6 +143,30 @@ class Target:
 
     def matches(self, row: Row) -> bool:
         return any(map(self.is_value, self.found_in(row)))
+
+    def mentioning_fields(self, row: Row) -> Iterator[str]:
+        """The paths that mention a value. A path ends above a key that may be someone's data."""
+        waiting: list[tuple[Any, str]] = [(member, key) for key, member in row.items()]
+        while waiting:
+            node, path = waiting.pop()
+            if not self.is_mentioned(msgspec.json.encode(node)):
+                continue
+            if type(node) is list:
+                waiting += ((item, path) for item in node)
+            elif type(node) is dict:
+                for key, member in node.items():
+                    if not self.is_mentioned(msgspec.json.encode([key, member])):
+                        continue
+                    if self._is_plain(key):
+                        waiting.append((member, f"{path}.{key}"))
+                    else:
+                        yield path
+            else:
+                yield path
+
+    def _is_plain(self, key: str) -> bool:
+        name = plain_name(key).casefold()
+        return bool(_PLAIN_KEY.fullmatch(key)) and not any(one in name for one in self._as_names)
 
     def is_mentioned(self, text: bytes, distinct_only: bool = True) -> bool:
         """As a whole word, wherever it stands."""

@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 
 from inferlog.pipeline.labels import cells
+from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.store.input import open_input, without_secrets
 from inferlog.pipeline.store.lines import lines_of
 from inferlog.pipeline.store.settings import StorageSettings
@@ -92,7 +93,7 @@ class LabelFile:
     def notes(self) -> list[str]:
         """What was passed over."""
         counts = (self._empty, "with an empty label"), (self._others, "of other models")
-        return [f"Passed over {count:,} rows {which}." for count, which in counts if count]
+        return [f"Passed over {counted(count, 'row')} {which}." for count, which in counts if count]
 
     def _reader(self, kind: Kind) -> Callable[[io.BufferedReader], Iterator[_Values]]:
         if kind in (Kind.CSV, Kind.TEXT):

@@ -8,6 +8,7 @@ from pathlib import Path
 from inferlog.pipeline.labels.file import LabelFile
 from inferlog.pipeline.labels.stored import label_files, label_lines
 from inferlog.pipeline.labels.values import near_twins
+from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.tables.tables import Tables, literal
 from inferlog.schemas.journal.commit_pb2 import File
 from inferlog.schemas.limits import MAX_TIME_MS
@@ -39,10 +40,10 @@ def stored_lines(
     committed = [one for one in of_all if one[1].name == model]
     if twins := near_twins({file.name for _, file in of_all}, [model]):
         count = sum(file.rows for _, file in of_all if file.name == twins[0])
-        note(f"Warning: {count:,} labels were sent for {twins[0]!r}, not {model!r}, and are not used.")
+        note(f"Warning: not using {counted(count, 'label')} sent for {twins[0]!r}, not {model!r}.")
     files = sorted(known_by(committed, as_of), key=lambda file: file.path)
     if late := sum(file.rows for _, file in committed) - sum(file.rows for file in files):
-        note(f"{late:,} labels were stored after --as-of, and are ignored.")
+        note(f"Ignoring {counted(late, 'label')} stored after --as-of.")
     elif as_of is not None and files and min(ms for ms, _ in committed) >= as_of:
         note(
             "All labels were stored after --as-of, so only their own times count. "
@@ -55,7 +56,7 @@ def stored_lines(
         expired: list[File] = []
         yield from label_lines(tables.catalog, used, expired)
         if expired:
-            note(f"{sum(file.rows for file in expired):,} labels are missing, as their files were deleted.")
+            note(f"Missing: {counted(sum(file.rows for file in expired), 'label')} in deleted files.")
 
     return Origin("store", len(used), digest), lines()
 
@@ -79,7 +80,7 @@ def file_lines(
         for text in file.notes():
             note(text)
         if undated and as_of is not None:
-            note(f"Warning: --as-of keeps {undated:,} labels that have no time; --time-column names theirs.")
+            note(f"Warning: --as-of keeps {counted(undated, 'label')} with no time; see --time-column.")
 
     return origin, lines()
 

@@ -15,6 +15,7 @@ from inferlog.pipeline.labels import given, placing
 from inferlog.pipeline.labels.fields import MACROS, Field, find_scalar
 from inferlog.pipeline.labels.file import LabelFile
 from inferlog.pipeline.labels.placing import FAILED
+from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.tables.tables import ALL_TIMES, Calls, Tables, literal
 from inferlog.schemas.errors import DataError
 
@@ -57,19 +58,20 @@ class Counts:
     replaced: int = 0  # times that a row's label gave way to a later one
 
     def sentences(self) -> list[str]:
-        rows = f"{self.matched:,} rows matched a label and {self.unlabelled:,} have none"
-        unfit = f"{self.unknown_ids:,} of {self.labels:,} labels fit no call"
+        others_have = counted(self.unlabelled, "has", "have")
+        rows = f"{counted(self.matched, 'row')} matched a label and {others_have} none"
+        unfit = f"{self.unknown_ids:,} of {counted(self.labels, 'label')} fit no call"
         if self.sampled_out is None:
             unfit += " (calls were sampled, and it can't be told which of these were sampled out)"
         others = (
-            (self.sampled_out, "are of calls that were sampled out"),
-            (self.ambiguous, "are ambiguous"),
-            (self.of_failed_calls, "are of failed calls"),
-            (self.outside_range, "are of calls outside the time range"),
-            (self.replaced, "were replaced by later ones"),
+            (self.sampled_out, "of calls that were sampled out"),
+            (self.ambiguous, "ambiguous"),
+            (self.of_failed_calls, "of failed calls"),
+            (self.outside_range, "of calls outside the time range"),
+            (self.replaced, "replaced by later ones"),
         )
         return [
-            rows + (f"; {self.failed:,} of failed calls are left out." if self.failed else "."),
+            rows + (f"; {self.failed:,} of failed calls left out." if self.failed else "."),
             "; ".join([unfit, *(f"{count:,} {which}" for count, which in others if count)]) + ".",
         ]
 

@@ -10,6 +10,7 @@ from inferlog.pipeline.labels.fields import fields_of
 from inferlog.pipeline.labels.join import Choice, NoLabels, join, workspace
 from inferlog.pipeline.labels.rule import Reading
 from inferlog.pipeline.labels.stored import label_files
+from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.report import call_checks
 from inferlog.pipeline.report.accuracy import Accuracy, accuracy_of
 from inferlog.pipeline.report.column_checks import Checks, check_type
@@ -21,7 +22,7 @@ from inferlog.pipeline.report.profiles import MIN_CALLS, Profile, latency_of, pr
 from inferlog.pipeline.report.scan import Scanned, scan
 from inferlog.pipeline.report.summaries import Mix, Share, Sketch
 from inferlog.pipeline.report.traffic import Traffic, lay_out
-from inferlog.pipeline.report.words import counted, percent, shown
+from inferlog.pipeline.report.words import percent, shown
 from inferlog.pipeline.tables.tables import Calls, Tables
 from inferlog.schemas.errors import DataError
 

@@ -36,7 +36,3 @@ def shown(text: str) -> str:
     """Control characters would act on a terminal."""
     text = text if len(text) <= 80 else text[:79] + "…"
     return text if text.isprintable() else ascii(text)[1:-1]
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

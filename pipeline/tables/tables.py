@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import LocalStore, Store
 from inferlog.pipeline.tables.delta import Table
@@ -108,7 +109,8 @@ class Tables:
             return None
         since = EPOCH + timedelta(milliseconds=min(missing)[0])
         return (
-            f"is {sum(rows for _, rows in missing):,} log lines behind, since {since:%Y-%m-%d %H:%M:%S} UTC"
+            f"is {counted(sum(rows for _, rows in missing), 'log line')} behind, "
+            f"since {since:%Y-%m-%d %H:%M:%S} UTC"
         )
 
     def calls(self, model: str, times: range = ALL_TIMES, sync: bool = True, view: str = "calls") -> Calls:

@@ -12,6 +12,7 @@ from typing import Any
 from rich.progress import Progress
 
 from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.observe.progress import console
 from inferlog.pipeline.store.layout import encode_name
 from inferlog.pipeline.store.settings import StorageSettings
@@ -62,7 +63,9 @@ class Snapshot:
         width = f": feature_dim {provenance.feature_dim}" if provenance.feature_dim else ""
         console.print(f"Snapshot {self.store.url(self.path(''))}{width}")
         for name, split in provenance.splits.items():
-            console.print(f"  {name}: {split.records:,} records in {len(split.shards):,} shard(s)")
+            console.print(
+                f"  {name}: {counted(split.records, 'record')} in {counted(len(split.shards), 'shard')}"
+            )
 
     def channels(self, provenance: Provenance) -> list[dict[str, Any]]:
         """A training job's InputDataConfig. What a job would refuse in it is warned of."""

@@ -58,7 +58,7 @@ def test_an_erasure_beside_a_worker_and_two_syncs_that_are_killed(rig, where, re
                     time.sleep(rng.random() / 4)
                     process.kill()
             last = follow()
-            assert b"rows added" in last.stdout.readline()
+            assert b" added, " in last.stdout.readline()
             receipt = rig.cli("erase", rig.store, "--where", f"request.user={GONE}", "--yes", "--json").stdout
             last.terminate()
             assert last.wait(60) == 0

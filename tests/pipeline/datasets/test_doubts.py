@@ -52,7 +52,7 @@ def test_as_of_says_that_it_keeps_labels_without_a_time(tmp_path):
     logs = store(tmp_path / "store", [{"x": 1}] * 3, [])
     (file := tmp_path / "labels.csv").write_text("id,label,seen\nc0,1,2030-01-01\nc1,0,\nc2,#DIV/0!,\n")
     made = Made(logs, *ALL, "--labels", file, "--as-of", "2026-02-01")
-    assert "keeps 2 labels that have no time" in made.notes and made.split().labels.tolist() == [1, 0]
+    assert "keeps 2 labels with no time" in made.notes and made.split().labels.tolist() == [1, 0]
     assert "Features: x." in made.notes
 
 

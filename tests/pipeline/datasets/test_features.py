@@ -37,7 +37,7 @@ def test_each_kind_of_value_and_all_learnt_from_train_alone(tmp_path):
     assert made.features.classes == ["go", "stay"] and [*train.labels, *validation.labels] == [1, 0, 0]
     assert [*train.ids, *validation.ids] == ["c0#0", "c1#0", "c2#0"]
     assert made.provenance["left_out"] == {"label_unfit": 1}
-    for said in ("objects: cart", "train split: later", "plan: 1 rows", "Age_years: 1 rows"):
+    for said in ("objects: cart", "train split: later", "plan: 1 row has", "Age_years: 1 row has"):
         assert said in made.notes
 
 
@@ -129,7 +129,7 @@ def test_float32_never_falsifies_without_a_word(tmp_path):
     with pytest.raises(DataError, match="huge has numbers that float32 would make infinite"):
         Made(logs, *ALL)
     notes = Made(logs, *ALL, "--features", "at").notes
-    assert "at is so large in 1 rows" in notes and "the label is so large" in notes
+    assert "at is so large in 1 row that" in notes and "the label is so large" in notes
     exact = Made(logs, *ALL, "--value-type", "float64", name="v2").split()
     assert exact.features.tolist() == [[2**24 + 1, 1e39]] and exact.labels.tolist() == [2**24 + 1]
 

@@ -251,6 +251,21 @@ def test_a_misspelled_field_is_an_error_and_other_mentions_are_counted(tmp_path)
         erase(logs, "--where", f"request.usr={GONE}")
 
 
+def test_the_other_fields_are_named_and_no_key_that_holds_the_value(tmp_path):
+    other = {
+        "user": "ann",
+        "flats": [{"owner": GONE}],
+        "by": {GONE: 1},
+        "of": {f"x{GONE.upper()}": {"a": GONE}},
+    }
+    logs = Logs(tmp_path).commit([event({"user": GONE}), event(other)])
+    said = logs.run("erase", *WHERE, "--dry-run").output
+    assert "logs: 1 row in 1 file\n" in said
+    assert (
+        "1 log line stays and has the value elsewhere: request.by, request.flats.owner, request.of." in said
+    )
+
+
 def test_rows_that_only_the_table_still_has(tmp_path):
     logs = Logs(tmp_path).commit([event({"user": user}) for user in (7, GONE, 8)])
     logs.sql("SELECT 1")

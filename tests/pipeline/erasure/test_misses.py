@@ -44,7 +44,7 @@ def test_a_value_written_as_in_sql_or_in_another_case(tmp_path):
     with pytest.raises(SetupError, match="UTF-8"):
         erase(logs, "--where", "id=\udcff")
     assert (
-        "2 rows have the value in another letter case"
+        "2 rows stay and have the value in another letter case"
         in logs.run("erase", "--where", f"request.user={GONE}", "--yes").output
     )
     assert erase(logs, "--where", f"request.user= {GONE} ")["rows"] == {"logs": 1}

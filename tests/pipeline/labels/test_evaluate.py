@@ -91,7 +91,7 @@ def test_groups_of_one_class_have_no_auc_and_the_text_says_the_counts(tmp_path):
         ("2026-02-01", 0, None, None),
     ]
     text = logs.run("evaluate", "m", "--by", "plan").stdout
-    assert "2 rows matched a label and 1 have none" in text and "1 of 3 labels fit no call" in text
+    assert "2 rows matched a label and 1 has none" in text and "1 of 3 labels fit no call" in text
     assert "[red]a" in text
 
 

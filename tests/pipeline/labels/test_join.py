@@ -125,7 +125,7 @@ def test_as_of_ignores_what_is_later_by_its_time_or_by_its_arrival(tmp_path):
     time.sleep(0.01)
     logs.commit([call("a", request={"x": 5})]).label([label("b", "backdated")])
     found, _, notes = joined(logs, as_of=now)
-    assert found == {("a", 0): 2} and notes == ["1 labels were stored after --as-of, and are ignored."]
+    assert found == {("a", 0): 2} and notes == ["Ignoring 1 label stored after --as-of."]
 
 
 def test_no_match_is_an_error_that_shows_both_sides(tmp_path):
@@ -139,7 +139,7 @@ def test_no_match_is_an_error_that_shows_both_sides(tmp_path):
 def test_labels_under_a_misspelt_model_are_named(tmp_path):
     logs = Labelled(tmp_path).commit([call("a")]).label([label("a", 1), label("a", 2, model="M")])
     found, _, notes = joined(logs)
-    assert found == {("a", 0): 1} and "1 labels were sent for 'M'" in notes[0]
+    assert found == {("a", 0): 1} and "1 label sent for 'M'" in notes[0]
 
 
 def test_a_member_of_labels_that_are_objects(tmp_path):

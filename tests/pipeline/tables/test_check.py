@@ -20,7 +20,7 @@ def report(logs, *options):
 def test_a_table_that_is_behind_is_no_fault(logs):
     found = report(logs.commit([event({})]), "--deep")
     assert (found["ok"], found["tables"]) == (True, 1)
-    assert "1 log lines behind" in found["notes"][0]
+    assert "1 log line behind" in found["notes"][0]
 
 
 @pytest.mark.parametrize(("copies", "detail"), [(0, "has 0 of the 2 lines"), (2, "3 rows of logs/m/")])
