@@ -31,7 +31,8 @@ function overTime(chart, marks, layout) {
     }
     if (chart.type === "band" && at !== 1) {
       const fill = { fill: at ? "tonexty" : "none", fillcolor: colour + "30" };
-      return { ...own, ...fill, mode: "lines", line: { width: 0, color: colour }, showlegend: false };
+      // Plotly tangles a fill between lines that have gaps.
+      return { ...own, ...fill, connectgaps: true, mode: "lines", line: { width: 0, color: colour }, showlegend: false };
     }
     return { ...own, mode: "lines+markers", cliponaxis: false, line: { width: 2, color: colour }, marker: { size: x.length > 45 ? 2 : 5 } };
   });
