@@ -74,7 +74,7 @@ TOO_MUCH = b'"messages": [{"model": "inner", "text": "' + b"x" * 30_000 + b'"}]'
         ("/v1/chat", b'{"id": "\\ud83d", "model": "%b"}' % (b"m" * 201), "default", "edge"),
         ("/v1/chat", b'{"id": "a\\r\\nb: \\u00e9", "model": 3}', "default", "a\r\nb: é"),
         ("/v1/chat", b'{"id":' + b"[" * 5000, "default", "edge"),
-        ("/v1/chat", gzip.compress(b'{"id": "z", "model": "b"}'), "b", "z"),
+        ("/v1/chat", gzip.compress(b'{"id": "z", "model": "b"}', mtime=0), "b", "z"),
         ("/v1/chat", b'{"id": "i", %b, "model": "b", "options": {"a": 1}}' % TOO_MUCH, "b", "i"),
         ("/v1/chat", b'{%b, "options": {"model": "inner"}}' % TOO_MUCH, "default", "edge"),
     ],

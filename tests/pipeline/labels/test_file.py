@@ -27,7 +27,7 @@ def read(tmp_path):
     "content",
     [
         CLEAN,
-        gzip.compress(CLEAN.encode()),
+        gzip.compress(CLEAN.encode(), mtime=0),
         "\ufeffID;Label;TIME\r\n007;0,5;2026-01-31 12:00\r\n;;\r\n\r\nb; cat ;\r\nc;;\r\n",
         'Labels, January\n\n\tid\tlabel\ttime\n\t="007"\t0.5\t2026/01/31 13:00:00+01:00\n\tb\tcat\n',
         "sep=|\rid|label|time\r007|.5|1769860800\rid|label|time\rb|cat|NULL\r",
