@@ -1,10 +1,10 @@
 # Every target sets up what it needs, in .venv and .tools.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 # ALL=1 adds the tests that need the programs which .ci/run installs.
 SELECT = -m "not slow$(if $(ALL),, and not tools)"
-# Each of the demo's commands would compile its modules again.
+# Every command would compile its modules again. Compiling all at install takes longer than the demo.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test slow model-servers lint tools emulators chaos bench generate constraints
@@ -50,9 +50,8 @@ $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt uv
 
-# Compiling every module would take longer than the demo, which imports few of them.
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/uv
-	$(filter-out --compile-bytecode,$(INSTALL)) -c constraints.txt -e '.[tables]'
+	$(INSTALL) -c constraints.txt -e '.[tables]'
 	@touch $@
 
 .venv/installed-dev: pyproject.toml client/pyproject.toml constraints.txt | $(BIN)/uv
@@ -70,5 +69,7 @@ $(BIN)/uv:
 	npm install --silent --no-audit --no-fund --ignore-scripts --prefix .tools/azurite azurite@3.37.0
 	ln -sf ../azurite/node_modules/.bin/azurite-blob $@
 
+# Not optimised, which shortens the build.
 .tools/bin/fake-gcs-server: | .tools/complete
-	GOBIN=$(CURDIR)/.tools/bin CGO_ENABLED=0 go install github.com/fsouza/fake-gcs-server@v1.56.1
+	GOBIN=$(CURDIR)/.tools/bin CGO_ENABLED=0 GOGC=400 go install -gcflags='all=-N -l -dwarf=false' -ldflags='-s -w' \
+		github.com/fsouza/fake-gcs-server@v1.56.1
