@@ -25,6 +25,7 @@ def small_pool(name):
     return Pool(WORKLOADS[name], 2**16, 2**14)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sampled", "sparse", "batch-redacted", "tensors", "streamed"])
 def test_a_worker_passes_the_check(broker, tmp_path, name):
     with Topic(broker.address, small_pool(name), 3) as topic:

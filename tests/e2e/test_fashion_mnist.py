@@ -84,6 +84,7 @@ def test_encode_then_export_gives_back_the_original_bytes(rig, tmp_path, flags):
         assert exported.read_bytes() == gzip.decompress(source.read_bytes())
 
 
+@pytest.mark.slow
 def test_a_row_of_a_million_values_passes_through_a_topic_that_allows_it(rig, tmp_path):
     topic = f"{rig.examples}-large"
     rig.create_topic(topic, 1, {"max.message.bytes": str(2**25)})

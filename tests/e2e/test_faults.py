@@ -120,6 +120,7 @@ def test_a_part_that_dies_ends_the_process(rig, victim):
     assert worker.process.wait(60) != 0 and "division by zero" in worker.log
 
 
+@pytest.mark.slow
 def test_sigterm_says_so_when_the_store_takes_no_commit(rig, s3):
     rig.use_s3(s3)
     rig.settings["shutdown_timeout"] = 1

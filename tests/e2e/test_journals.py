@@ -38,7 +38,11 @@ def test_a_needless_generation_is_refused(rig):
     assert rig.numbers() == list(range(40))
 
 
-@pytest.mark.parametrize("lost", [[0, 1, 2, 3], [0, 1], [2, 3]], ids=["all", "the oldest", "the latest"])
+@pytest.mark.parametrize(
+    "lost",
+    [[0, 1, 2, 3], *(pytest.param(lost, marks=pytest.mark.slow) for lost in ([0, 1], [2, 3]))],
+    ids=["all", "the oldest", "the latest"],
+)
 def test_deleted_segments_stop_a_worker_until_they_are_mended(rig, lost):
     fill(rig)
     for number in lost:
@@ -54,6 +58,7 @@ def test_deleted_segments_stop_a_worker_until_they_are_mended(rig, lost):
     assert kind == "journal_gap" and f"{2 * len(lost)} files are kept" in detail
 
 
+@pytest.mark.slow
 def test_a_deleted_journal_under_a_new_group_needs_an_offset(rig):
     fill(rig)
     shutil.rmtree(Path(rig.store, "_journal"))
@@ -88,6 +93,7 @@ def test_a_log_that_grew_again_in_another_epoch(rig):
     assert [kind for kind, _ in verified(rig)] == ["truncated"]
 
 
+@pytest.mark.slow
 def test_a_journal_of_the_first_release_that_is_past_the_logs_end(rig):
     def as_if_longer(commit):
         commit.ClearField("epochs")

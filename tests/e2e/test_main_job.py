@@ -6,7 +6,7 @@ import pytest
 
 from tests.e2e.harness import event, example, wait_until
 
-STORES = ["disk", "s3", pytest.param("minio", marks=pytest.mark.tools)]
+STORES = ["disk", pytest.param("s3", marks=pytest.mark.slow), pytest.param("minio", marks=pytest.mark.tools)]
 
 
 @pytest.mark.parametrize("store", STORES)

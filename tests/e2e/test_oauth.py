@@ -50,6 +50,7 @@ def client_of(rig, secure_broker, oauth):
     return Client(address, events_topic=rig.events, tls=trust(secure_broker), oauth=oauth)
 
 
+@pytest.mark.slow
 def test_a_client_and_a_worker_outlive_their_tokens_and_an_outage_of_the_token_server(
     rig, secure_broker, server
 ):

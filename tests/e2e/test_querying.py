@@ -75,7 +75,10 @@ def check_log_queries(db):
         assert time_ms == HOURS[day, hour] + int(event_id[1:])
 
 
-@pytest.mark.parametrize(("codec", "suffix"), [("none", ".jsonl"), ("gzip", ".gz"), ("zstd", ".zst")])
+@pytest.mark.parametrize(
+    ("codec", "suffix"),
+    [("none", ".jsonl"), pytest.param("gzip", ".gz", marks=pytest.mark.slow), ("zstd", ".zst")],
+)
 def test_the_pages_queries(rig, codec, suffix, request, monkeypatch):
     if codec == "gzip":
         s3 = request.getfixturevalue("s3")

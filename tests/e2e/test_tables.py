@@ -21,7 +21,8 @@ def numbers(rig, *options):
     return list(map(int, done.stdout.split()[1:])), done.stderr
 
 
-@pytest.mark.parametrize("where", ["disk", pytest.param("minio", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["disk", "minio"])
 def test_an_erasure_beside_a_worker_and_two_syncs_that_are_killed(rig, where, request):
     if where == "minio":
         rig.use_s3(request.getfixturevalue("minio"))

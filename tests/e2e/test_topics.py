@@ -121,6 +121,7 @@ def test_added_partitions_are_picked_up(rig):
     assert wait_until(rig.numbers) == [7]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("count", "running"), [(3, False), (30, True)], ids=["fewer", "more, under a worker"]
 )

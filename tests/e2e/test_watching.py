@@ -147,7 +147,7 @@ def test_an_agent_that_does_not_move_is_dead_unless_it_waits_for_the_store(agent
     with metrics.waiting_for_store("logs"):
         assert health.stuck() == []
     assert health.stuck()
-    metrics.processed("logs", {}, 0)
+    metrics.processed("logs", {}, {}, 0)
     assert health.stuck() == []
 
 
@@ -171,9 +171,11 @@ def test_a_partition_that_its_broker_refuses_for_minutes_is_unhealthy(agent, ans
 
 def test_names_past_the_cap_share_one_label():
     metrics, names = Metrics(), [f"model-{number}" for number in range(MAX_NAMES + 300)]
-    metrics.processed("logs", {(name, outcome): 1 for name in names for outcome in ("written", "no_data")}, 0)
+    metrics.processed(
+        "logs", {(name, outcome): 1 for name in names for outcome in ("written", "no_data")}, {}, 0
+    )
     metrics.committed("logs", Commit(files=[File(kind="logs", name=name) for name in names]))
-    metrics.processed("training", {("digits", "written"): 1}, 0)
+    metrics.processed("training", {("digits", "written"): 1}, {}, 0)
     text = generate_latest(metrics.registry).decode()
     expected = dict.fromkeys(names[:MAX_NAMES], 1) | {OTHER: 300}
     assert series(text, "records_written_total", "name") == expected | {"digits": 1}

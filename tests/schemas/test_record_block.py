@@ -143,6 +143,7 @@ def tensor_of(entries):
     return getattr(entries["values"], entries["values"].WhichOneof("value"))
 
 
+@pytest.mark.slow
 def test_mutated_records_give_what_the_library_reads_or_our_own_error():
     rng, read = random.Random(4), 0
     seeds = [

@@ -168,6 +168,7 @@ def test_a_long_int32_row_equals_the_librarys():
     assert encoded({"features": packed(values)}, value_type="int32") == expected
 
 
+@pytest.mark.slow
 def test_mutated_messages_give_a_record_or_our_own_error():
     rng = random.Random(3)
     forms = [[1.5, 2], [[1], [2]], sparse([1, 3]), CSR, packed([[1, 2]], "int8"), packed([1], "float32")]

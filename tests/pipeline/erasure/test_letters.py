@@ -31,7 +31,7 @@ def captured(is_response, key, body, content_type="text/plain", **facts):
 
 
 def kept(letters, field, *values, calls=()):
-    place = DeadLetters(Search(Target(field, values, b""), [], calls=set(calls)))
+    place = DeadLetters(Search(Target(field, values, b""), [], {}.get, calls=set(calls)))
     count, cleaned = place.count(FILE, b"".join(letters)), place.clean(FILE, b"".join(letters))
     assert (count or 0) + cleaned.rows == len(letters)
     return cleaned.data.splitlines(True)

@@ -18,7 +18,8 @@ from inferlog.pipeline.worker.run import checked_store
 from tests.pipeline.store import emulators
 
 SERVERS = [
-    pytest.param(name, marks=pytest.mark.tools) for name in ("minio", "seaweed", "azurite", "fake_gcs")
+    *(pytest.param(name, marks=pytest.mark.tools) for name in ("minio", "azurite", "fake_gcs")),
+    pytest.param("seaweed", marks=pytest.mark.slow),
 ]
 
 
