@@ -16,15 +16,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import typer
 
-from inferlog.pipeline.labels.file import LabelFile, Spelling
-from inferlog.pipeline.labels.join import Choice
-from inferlog.pipeline.labels.rule import Reading
+from inferlog.pipeline.evaluation.file import LabelFile, Spelling
+from inferlog.pipeline.evaluation.join import Choice
+from inferlog.pipeline.evaluation.rule import Reading
+from inferlog.pipeline.query.tables import Calls, Tables
 from inferlog.pipeline.report.findings import Finding
 from inferlog.pipeline.report.periods import DAY
 from inferlog.pipeline.report.report import make_report
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.tables.columns import FIXED
-from inferlog.pipeline.tables.tables import Calls, Tables
 
 MIN_FOUND, MAX_FALSE_ALARMS = 0.95, 1 / 20
 DAYS, FIRST_DAY = 14, 20_458  # a Monday

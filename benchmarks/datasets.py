@@ -15,11 +15,11 @@ import inferlog
 from benchmarks.peers import peer_python
 from benchmarks.usage import Failed, Usage, measure
 from inferlog.agents.contract import Route, Run
+from inferlog.pipeline.query.tables import Tables
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.sink.buffer import Buffer
 from inferlog.pipeline.sink.writer import Writer
 from inferlog.pipeline.store.store import open_store
-from inferlog.pipeline.tables.tables import Tables
 from inferlog.schemas.journal.commit_pb2 import Commit
 
 _COMMAND = [sys.executable, "-m", "inferlog"]

@@ -43,7 +43,7 @@ from inferlog.pipeline.sink.buffer import Buffer
 from inferlog.pipeline.sink.writer import Writer
 from inferlog.pipeline.store.layout import Source
 from inferlog.pipeline.store.store import LocalStore
-from inferlog.schemas.bodies.body import decode_members
+from inferlog.schemas.calls.body import decode_members
 from inferlog.schemas.journal.commit_pb2 import Commit, File
 
 Step = Callable[[], object]

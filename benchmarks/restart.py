@@ -20,7 +20,7 @@ import tenacity
 from benchmarks.usage import Failed
 from benchmarks.workloads import WORKLOADS
 from benchmarks.workspace import workspace
-from inferlog.pipeline.audit.verify import Audit
+from inferlog.pipeline.admin.verify import Audit
 from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.kafka.send import Message, send_all
 from inferlog.pipeline.local.broker import free_port
@@ -28,7 +28,7 @@ from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import Store, open_store
 from inferlog.pipeline.streams import LOGS
-from inferlog.schemas.limits import MAX_TIME_MS
+from inferlog.schemas.calls.times import MAX_TIME_MS
 
 _WORKERS, _ROUNDS, _STEADY_SECONDS = 3, 3, 10
 

@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from inferlog.pipeline.datasets.features import Features, load_features
-    from inferlog.pipeline.tables.connect import connect
+    from inferlog.pipeline.query.connect import connect
     from inferlog.pipeline.training.idx_input import read_idx
     from inferlog.pipeline.training.idx_output import write_idx
     from inferlog.pipeline.training.reader import Batch, read_batches
+    from inferlog.pipeline.training.sets.features import Features, load_features
     from inferlog.pipeline.training.writer import write_shard
     from inferlog.schemas.errors import DataError
     from inferlog.schemas.files.idx import idx_feature_names
@@ -30,10 +30,10 @@ __all__ = [
 _HOMES = {
     "Batch": "inferlog.pipeline.training.reader",
     "DataError": "inferlog.schemas.errors",
-    "Features": "inferlog.pipeline.datasets.features",
-    "connect": "inferlog.pipeline.tables.connect",
+    "Features": "inferlog.pipeline.training.sets.features",
+    "connect": "inferlog.pipeline.query.connect",
     "idx_feature_names": "inferlog.schemas.files.idx",
-    "load_features": "inferlog.pipeline.datasets.features",
+    "load_features": "inferlog.pipeline.training.sets.features",
     "read_batches": "inferlog.pipeline.training.reader",
     "read_idx": "inferlog.pipeline.training.idx_input",
     "write_idx": "inferlog.pipeline.training.idx_output",

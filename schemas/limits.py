@@ -21,5 +21,3 @@ MAX_ROWS = 2**16
 MAX_ROWS_LAYOUT_BYTES = 32 * 2**20
 # Added to a key of a log line until it is free.
 MAX_UNDERSCORES = 64
-# The last millisecond of the year 9999.
-MAX_TIME_MS = 253_402_300_799_999

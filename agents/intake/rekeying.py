@@ -8,7 +8,7 @@ from inferlog.agents.contract import KafkaRecord, explain
 from inferlog.agents.intake import cloudevents, mlserver
 from inferlog.client.body import Body
 from inferlog.client.halves import Keyed
-from inferlog.schemas.limits import MAX_TIME_MS
+from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.messages.half import MAX_BODY_BYTES, decode_half, is_half
 from inferlog.schemas.messages.wrapping import INTAKE_HEADER
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from inferlog.agents.contract import KafkaRecord, Route, Run, Sink, check_name, explain
 from inferlog.agents.logs.settings import ModelSettings
+from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.errors import Rejected
-from inferlog.schemas.limits import MAX_TIME_MS
 from inferlog.schemas.messages.label import decode_label, encode_label
 
 _DAY_MS = 86_400_000

@@ -7,7 +7,7 @@ from msgspec import Raw
 from inferlog.agents.logs.exchange import Exchange
 from inferlog.agents.logs.line import Lines, join_line, our_members
 from inferlog.agents.logs.spread import check_size, spread
-from inferlog.schemas.bodies.body import LIST, Rows, as_members, encode, opener
+from inferlog.schemas.calls.body import LIST, Rows, as_members, encode, opener
 from inferlog.schemas.json_text import PastLimit, on_one_line
 from inferlog.schemas.limits import MAX_PARTS, MAX_TENSORS
 from inferlog.schemas.messages.event import Event

@@ -5,8 +5,7 @@ from typing import Any
 import msgspec
 
 from inferlog.agents.logs.exchange import Context, Exchange, shortened, status_name
-from inferlog.schemas.bodies import openai
-from inferlog.schemas.bodies.body import (
+from inferlog.schemas.calls.body import (
     OBJECT,
     STRING,
     Body,
@@ -16,8 +15,9 @@ from inferlog.schemas.bodies.body import (
     raw,
     scalar,
 )
-from inferlog.schemas.bodies.forms import request_rows
-from inferlog.schemas.bodies.wire import REQUEST, RESPONSE, Side, digest_body, read_body
+from inferlog.schemas.calls.protocols import openai
+from inferlog.schemas.calls.protocols.forms import request_rows
+from inferlog.schemas.calls.protocols.wire import REQUEST, RESPONSE, Side, digest_body, read_body
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.limits import MAX_ERROR_BYTES
 from inferlog.schemas.messages.call import Call, Captured, Digest

@@ -12,9 +12,9 @@ from msgspec import Raw
 from inferlog.agents.logs.exchange import Context, Exchange
 from inferlog.agents.logs.line import Lines
 from inferlog.agents.logs.spread import check_size, single_outputs, spread
-from inferlog.schemas.bodies.body import HOLE, Absent, Members, Rows, encode
-from inferlog.schemas.bodies.forms import REQUEST_MARKS, RESPONSE_MARKS
-from inferlog.schemas.bodies.wire import usual_body
+from inferlog.schemas.calls.body import HOLE, Absent, Members, Rows, encode
+from inferlog.schemas.calls.protocols.forms import REQUEST_MARKS, RESPONSE_MARKS
+from inferlog.schemas.calls.protocols.wire import usual_body
 from inferlog.schemas.json_text import on_one_line
 from inferlog.schemas.limits import MAX_TENSORS
 from inferlog.schemas.messages.envelope import Envelope

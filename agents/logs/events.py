@@ -16,11 +16,11 @@ from inferlog.agents.logs.exchange import event_context, event_exchange
 from inferlog.agents.logs.fast_line import LineWriters
 from inferlog.agents.logs.models import Models
 from inferlog.agents.logs.settings import ModelSettings
-from inferlog.schemas.bodies.body import Members
+from inferlog.schemas.calls.body import Members
+from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.errors import Rejected
 from inferlog.schemas.files.line_notes import Note
 from inferlog.schemas.json_text import check_text
-from inferlog.schemas.limits import MAX_TIME_MS
 from inferlog.schemas.messages.call import Call, call_of
 from inferlog.schemas.messages.event import decode_event
 from inferlog.schemas.messages.half import Half

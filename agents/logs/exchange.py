@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 
 from inferlog.agents.logs.request import any_request, object_request
-from inferlog.schemas.bodies.body import OBJECT, STRING, Body, Members, decode_members, opener, raw, scalar
-from inferlog.schemas.bodies.open_inference import is_tensor_list
+from inferlog.schemas.calls.body import OBJECT, STRING, Body, Members, decode_members, opener, raw, scalar
+from inferlog.schemas.calls.protocols.open_inference import is_tensor_list
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.json_text import PastLimit
 from inferlog.schemas.limits import MAX_ERROR_BYTES, MAX_TENSORS

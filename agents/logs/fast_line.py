@@ -16,8 +16,8 @@ from inferlog.agents.logs.line import MILLISECONDS, OUR_KEYS, second_text, shape
 from inferlog.agents.logs.outputs import to_rows
 from inferlog.agents.logs.request import request_text
 from inferlog.agents.logs.spelled import LONG, spelled
-from inferlog.schemas.bodies.body import Absent, Members, encode
-from inferlog.schemas.bodies.shapes import array_text
+from inferlog.schemas.calls.body import Absent, Members, encode
+from inferlog.schemas.calls.tensors import array_text
 from inferlog.schemas.files.line_notes import OUTPUT, ROLES
 from inferlog.schemas.messages.event import Event, Scalar
 from inferlog.schemas.tensor import Packed, unpack

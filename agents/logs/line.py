@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from inferlog.agents.logs.exchange import Context
-from inferlog.schemas.bodies.body import encode
+from inferlog.schemas.calls.body import encode
 from inferlog.schemas.errors import DataError, Rejected
 from inferlog.schemas.files.line_notes import OUTPUT, ROLES
 from inferlog.schemas.json_text import on_one_line

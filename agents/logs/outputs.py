@@ -8,9 +8,9 @@ import orjson
 from msgspec import Raw
 
 from inferlog.agents.logs.spelled import LONG, spelled
-from inferlog.schemas.bodies.body import OBJECT, Body, decode_items, decode_value, encode, opener
-from inferlog.schemas.bodies.open_inference import read_tensors
-from inferlog.schemas.bodies.shapes import Allowance, array_text
+from inferlog.schemas.calls.body import OBJECT, Body, decode_items, decode_value, encode, opener
+from inferlog.schemas.calls.protocols.open_inference import read_tensors
+from inferlog.schemas.calls.tensors import Allowance, array_text
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.json_text import PastLimit, split_strings
 from inferlog.schemas.limits import MAX_PARTS

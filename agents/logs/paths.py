@@ -8,8 +8,7 @@ from collections.abc import Iterable
 import msgspec
 from msgspec import Raw
 
-from inferlog.schemas.bodies import openai
-from inferlog.schemas.bodies.body import (
+from inferlog.schemas.calls.body import (
     LIST,
     OBJECT,
     STRING,
@@ -21,9 +20,10 @@ from inferlog.schemas.bodies.body import (
     opener,
     raw,
 )
-from inferlog.schemas.bodies.forms import REQUEST_HOLDERS, RESPONSE_HOLDERS
-from inferlog.schemas.bodies.frames import SPLIT, column_names
-from inferlog.schemas.bodies.open_inference import DESCRIPTION, tensor_name
+from inferlog.schemas.calls.protocols import openai
+from inferlog.schemas.calls.protocols.forms import REQUEST_HOLDERS, RESPONSE_HOLDERS
+from inferlog.schemas.calls.protocols.frames import SPLIT, column_names
+from inferlog.schemas.calls.protocols.open_inference import DESCRIPTION, tensor_name
 from inferlog.schemas.json_text import PastLimit, sound_json
 from inferlog.schemas.limits import MAX_RULE_STEPS
 

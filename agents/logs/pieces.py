@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from inferlog.schemas.bodies.body import Body, decode_value, raw
-from inferlog.schemas.bodies.wire import RESPONSE
+from inferlog.schemas.calls.body import Body, decode_value, raw
+from inferlog.schemas.calls.protocols.wire import RESPONSE
 
 _Path = tuple[str | int, ...]
 

@@ -14,7 +14,7 @@ from inferlog.agents.logs.paths import HEADERS, Scope, Walk, output_scope, scope
 from inferlog.agents.logs.pieces import Pieces
 from inferlog.agents.logs.scrub import Scrubber
 from inferlog.agents.logs.settings import ModelSettings
-from inferlog.schemas.bodies.body import (
+from inferlog.schemas.calls.body import (
     LIST,
     OBJECT,
     STRING,
@@ -25,8 +25,8 @@ from inferlog.schemas.bodies.body import (
     encode,
     raw,
 )
-from inferlog.schemas.bodies.forms import REQUEST_MARKS, request_rows
-from inferlog.schemas.bodies.wire import REQUEST, RESPONSE, Side, digest_body
+from inferlog.schemas.calls.protocols.forms import REQUEST_MARKS, request_rows
+from inferlog.schemas.calls.protocols.wire import REQUEST, RESPONSE, Side, digest_body
 from inferlog.schemas.messages.event import Event
 
 _ALL_OUTPUTS = "drop_output:*"

@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from inferlog.schemas.bodies.body import OBJECT, STRING, Body, Members, decode_members, decode_value, opener
-from inferlog.schemas.bodies.text import is_text
-from inferlog.schemas.bodies.wire import REQUEST, json_body, read_text
+from inferlog.schemas.calls.body import OBJECT, STRING, Body, Members, decode_members, decode_value, opener
+from inferlog.schemas.calls.protocols.wire import REQUEST, json_body, read_text
+from inferlog.schemas.calls.text import is_text
 from inferlog.schemas.errors import DataError, Rejected
 from inferlog.schemas.json_text import on_one_line, sound_json
 

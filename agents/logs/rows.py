@@ -9,9 +9,9 @@ from inferlog.agents.logs.line import Lines, our_members, shape_rows
 from inferlog.agents.logs.outputs import TensorRows
 from inferlog.agents.logs.request import field_value
 from inferlog.agents.logs.spread import check_size, check_width
-from inferlog.schemas.bodies.body import LIST, Members, beside, decode_items, encode, opener
-from inferlog.schemas.bodies.frames import column_names, frame_rows
-from inferlog.schemas.bodies.open_inference import is_tensor_list, tensor_rows
+from inferlog.schemas.calls.body import LIST, Members, beside, decode_items, encode, opener
+from inferlog.schemas.calls.protocols.frames import column_names, frame_rows
+from inferlog.schemas.calls.protocols.open_inference import is_tensor_list, tensor_rows
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.json_text import on_one_line
 from inferlog.schemas.limits import MAX_ROWS

@@ -12,8 +12,8 @@ from inferlog.agents.logs.exchange import Exchange
 from inferlog.agents.logs.paths import Scope, Walk, scopes
 from inferlog.agents.logs.request import field_value
 from inferlog.agents.logs.settings import ModelSettings
-from inferlog.schemas.bodies.body import decode_value
-from inferlog.schemas.bodies.forms import REQUEST_MARKS
+from inferlog.schemas.calls.body import decode_value
+from inferlog.schemas.calls.protocols.forms import REQUEST_MARKS
 from inferlog.schemas.files.dead_letter import REPLAY_HEADER
 from inferlog.schemas.messages.event import Event
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 import re2
 
-from inferlog.schemas.bodies.body import encode
+from inferlog.schemas.calls.body import encode
 from inferlog.schemas.json_text import PastLimit, split_strings, unmasked
 from inferlog.schemas.limits import MAX_REPLACEMENTS, MAX_SCRUBBED_BYTES
 

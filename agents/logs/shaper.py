@@ -13,7 +13,7 @@ from inferlog.agents.logs.redaction import Redactor
 from inferlog.agents.logs.rows import batch_size, row_lines
 from inferlog.agents.logs.sampling import Sampler, place
 from inferlog.agents.logs.settings import ModelSettings
-from inferlog.schemas.bodies.body import encode
+from inferlog.schemas.calls.body import encode
 from inferlog.schemas.json_text import on_one_line
 from inferlog.schemas.messages.event import Event
 

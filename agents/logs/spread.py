@@ -8,12 +8,12 @@ import msgspec
 from msgspec import Raw
 
 from inferlog.agents.logs.exchange import Exchange
-from inferlog.schemas.bodies import openai
-from inferlog.schemas.bodies.body import LIST, OBJECT, Body, Members, Rows, decode_items, opener, without
-from inferlog.schemas.bodies.forms import beside_lost_rows, request_rows, response_rows
-from inferlog.schemas.bodies.instances import listed_rows, rows_at
-from inferlog.schemas.bodies.open_inference import is_tensor_list
-from inferlog.schemas.bodies.shapes import Allowance, array_text, is_packed
+from inferlog.schemas.calls.body import LIST, OBJECT, Body, Members, Rows, decode_items, opener, without
+from inferlog.schemas.calls.protocols import openai
+from inferlog.schemas.calls.protocols.forms import beside_lost_rows, request_rows, response_rows
+from inferlog.schemas.calls.protocols.instances import listed_rows, rows_at
+from inferlog.schemas.calls.protocols.open_inference import is_tensor_list
+from inferlog.schemas.calls.tensors import Allowance, array_text, is_packed
 from inferlog.schemas.json_text import PastLimit
 from inferlog.schemas.limits import MAX_ROWS, MAX_ROWS_LAYOUT_BYTES, MAX_TENSORS
 

@@ -11,9 +11,9 @@ from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.store.layout import DATA_FOLDERS, JOURNALS, Source, file_origin
 from inferlog.pipeline.store.store import Store
 from inferlog.pipeline.streams import DEAD_LETTERS
+from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal.commit_pb2 import Commit, File
-from inferlog.schemas.limits import MAX_TIME_MS
 
 
 class _CurrentJournal(Journal):

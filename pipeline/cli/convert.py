@@ -55,8 +55,8 @@ def send(
 ) -> None:
     """Send a file to Kafka: JSONL line by line, a shard's records, or labels in CSV, JSONL or Parquet."""
     from inferlog.pipeline.capture.files import send_data_capture
+    from inferlog.pipeline.evaluation.send import send_labels
     from inferlog.pipeline.kafka.send import Message, send_all
-    from inferlog.pipeline.labels.send import send_labels
     from inferlog.pipeline.training.example_input import read_examples
 
     settings = load_settings(config, broker=broker)
@@ -130,7 +130,7 @@ def cat(
     config: Config = None,
 ) -> None:
     """Print logs, dead letters, journal segments and shards as JSONL."""
-    from inferlog.pipeline.audit.cat import print_path
+    from inferlog.pipeline.admin.cat import print_path
 
     storage = load_settings(config).storage
     for path in paths:

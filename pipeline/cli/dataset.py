@@ -75,8 +75,8 @@ def dataset(
     decimal: given.DecimalMark = None,
 ) -> None:
     """Make a training set from a model's calls and labels, and print the channels for a training job."""
-    from inferlog.pipeline.datasets.features import read_features
-    from inferlog.pipeline.datasets.recipe import Recipe, Splitting
+    from inferlog.pipeline.training.sets.features import read_features
+    from inferlog.pipeline.training.sets.recipe import Recipe, Splitting
 
     settings, times = load_settings(config), time_range(since, until)
     spelling = id_column, row_column, label_column, time_column, time_format, decimal
@@ -98,8 +98,8 @@ def dataset(
     if as_of is not None and as_of > time.time() * 1000:
         console.print("Warning: --as-of is in the future, so the same command can give another set later.")
     with opened_tables(store, config) as tables, progress("rows") as bar:
-        from inferlog.pipeline.datasets.build import build
-        from inferlog.pipeline.labels.join import Choice
+        from inferlog.pipeline.evaluation.join import Choice
+        from inferlog.pipeline.training.sets.build import build
         from inferlog.pipeline.training.snapshot import Snapshot
 
         snapshot = Snapshot(tables.store, settings.storage, tables.models([model])[0], name, bar)

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 import typer
 
+from inferlog.pipeline.admin.erasure.ids import read_ids
 from inferlog.pipeline.catalog.rewrites import REWRITES
 from inferlog.pipeline.cli.failures import EXPECTED
 from inferlog.pipeline.cli.options import AsJson, Config, StoreUrl
 from inferlog.pipeline.cli.tables import Models
-from inferlog.pipeline.erasure.ids import read_ids
 from inferlog.pipeline.errors import SetupError, Stop
 from inferlog.pipeline.observe.progress import console, progress
 from inferlog.pipeline.settings import Settings, load_settings
@@ -21,7 +21,7 @@ from inferlog.pipeline.store.store import open_store
 from inferlog.pipeline.tables.extra import require_extra
 
 if TYPE_CHECKING:
-    from inferlog.pipeline.erasure.erasure import Erasure
+    from inferlog.pipeline.admin.erasure.erasure import Erasure
 
 
 def erase(
@@ -50,11 +50,11 @@ def erase(
 ) -> None:
     """Remove matching rows for good from logs, tables, dead letters, shards and snapshots."""
     require_extra()
-    from inferlog.pipeline.erasure.erasure import Erasure
-    from inferlog.pipeline.erasure.place import Search
-    from inferlog.pipeline.erasure.receipt import make_receipt
-    from inferlog.pipeline.erasure.target import Target
-    from inferlog.pipeline.tables.tables import Tables
+    from inferlog.pipeline.admin.erasure.erasure import Erasure
+    from inferlog.pipeline.admin.erasure.place import Search
+    from inferlog.pipeline.admin.erasure.receipt import make_receipt
+    from inferlog.pipeline.admin.erasure.target import Target
+    from inferlog.pipeline.query.tables import Tables
 
     settings = load_settings(config, broker=broker)
     holders = [path for one in settings.models.values() if (path := getattr(one, "rows_from", None))]
@@ -141,7 +141,7 @@ def _check_search(erasure: "Erasure", no_key: bool, is_first: bool, is_typed: bo
 
 
 def _uncommitted(settings: Settings, erasure: "Erasure") -> int | None:
-    from inferlog.pipeline.audit.lag import partition_lags
+    from inferlog.pipeline.admin.lag import partition_lags
 
     if "broker" not in settings.model_fields_set:
         return None

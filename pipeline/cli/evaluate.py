@@ -17,7 +17,7 @@ from inferlog.pipeline.observe.progress import console
 from inferlog.pipeline.settings import load_settings
 
 if TYPE_CHECKING:
-    from inferlog.pipeline.labels.rule import Rule
+    from inferlog.pipeline.evaluation.rule import Rule
 
 
 def evaluate(
@@ -51,9 +51,9 @@ def evaluate(
     spelling = id_column, row_column, label_column, time_column, time_format, decimal
     file = given.label_file(labels, settings, model, *spelling)
     with opened_tables(store, config) as tables:
-        from inferlog.pipeline.labels.join import AMBIGUOUS, Choice, join, workspace
-        from inferlog.pipeline.labels.metrics import group_keys, measure
-        from inferlog.pipeline.labels.rule import Reading, find_rule
+        from inferlog.pipeline.evaluation.join import AMBIGUOUS, Choice, join, workspace
+        from inferlog.pipeline.evaluation.metrics import group_keys, measure
+        from inferlog.pipeline.evaluation.rule import Reading, find_rule
 
         choice = Choice(times, file, join_on, label_field, models=settings.models)
         reading = Reading(output, task, positive, threshold, tuple(given.listed(classes)))

@@ -7,7 +7,7 @@ import typer
 from inferlog.pipeline.settings import Settings
 
 if TYPE_CHECKING:
-    from inferlog.pipeline.labels.file import LabelFile
+    from inferlog.pipeline.evaluation.file import LabelFile
 
 
 def _of_file(metavar: str, text: str) -> Any:
@@ -51,7 +51,7 @@ DecimalMark = Annotated[Literal[".", ","] | None, _of_file("MARK", "For numbers 
 
 def label_file(url: str | None, settings: Settings, model: str | None, *spelling: Any) -> "LabelFile | None":
     """`spelling` has the six options above, in their order."""
-    from inferlog.pipeline.labels.file import LabelFile, Spelling
+    from inferlog.pipeline.evaluation.file import LabelFile, Spelling
 
     if url is None and any(spelling):
         raise typer.BadParameter("the options for columns, times and numbers need a file of labels")

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from inferlog.pipeline.cli import (
-    audit,
+    admin,
     capture,
     convert,
     dataset,
@@ -40,7 +40,7 @@ for command in (capture.proxy, capture.collect):
     app.command(rich_help_panel="Capture")(command)
 for command in (convert.send, convert.shape, convert.encode, convert.cat, convert.journal):
     app.command(rich_help_panel="Files")(command)
-for command in (audit.verify, status.status, audit.replay, audit.mend):
+for command in (admin.verify, status.status, admin.replay, admin.mend):
     app.command(rich_help_panel="Store")(command)
 app.add_typer(tables.table, name="table", rich_help_panel="Tables")
 for command in (report.report, tables.query, tables.show, erase.erase):

@@ -8,7 +8,8 @@ from typing import Annotated
 
 import typer
 
-from inferlog.schemas.limits import MAX_NAME_BYTES, MAX_TIME_MS
+from inferlog.schemas.calls.times import MAX_TIME_MS
+from inferlog.schemas.limits import MAX_NAME_BYTES
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _TIME_HELP = "ISO 8601 (UTC unless it says otherwise), or an age such as 30m, 12h or 7d."

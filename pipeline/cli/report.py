@@ -73,8 +73,8 @@ def report(
         raise typer.BadParameter("--output names one of the model's outputs; the page's file follows -o")
     check_apart([page], [labels], settings.storage)
     with opened_tables(store, config) as tables:
-        from inferlog.pipeline.labels.join import Choice
-        from inferlog.pipeline.labels.rule import Reading
+        from inferlog.pipeline.evaluation.join import Choice
+        from inferlog.pipeline.evaluation.rule import Reading
         from inferlog.pipeline.report.page import render
         from inferlog.pipeline.report.report import make_report
 

@@ -27,9 +27,9 @@ def status(
     from rich.console import Console
     from rich.live import Live
 
-    from inferlog.pipeline.audit import status_view
-    from inferlog.pipeline.audit.lag import partition_lags
-    from inferlog.pipeline.audit.status import Status
+    from inferlog.pipeline.admin import status_view
+    from inferlog.pipeline.admin.lag import partition_lags
+    from inferlog.pipeline.admin.status import Status
     from inferlog.pipeline.store.store import open_store
 
     settings, now_ms = load_settings(config, broker=broker), int(time.time() * 1000)

@@ -20,7 +20,7 @@ from inferlog.pipeline.tables.extra import require_extra
 from inferlog.schemas.errors import DataError
 
 if TYPE_CHECKING:
-    from inferlog.pipeline.tables.tables import Tables
+    from inferlog.pipeline.query.tables import Tables
 
 table = typer.Typer(help="Typed Delta tables, made from the logs.", no_args_is_help=True)
 Models = Annotated[
@@ -33,7 +33,7 @@ NoSync = Annotated[bool, typer.Option("--no-sync", help="Read the tables as they
 def opened_tables(store: str, config: Path | None) -> Iterator["Tables"]:
     """With a progress bar for syncs until the block ends. The connection stays open after that."""
     require_extra()
-    from inferlog.pipeline.tables.tables import Tables
+    from inferlog.pipeline.query.tables import Tables
 
     storage = load_settings(config).storage
     with progress("rows") as bar:
@@ -128,7 +128,7 @@ def query(
         raise typer.BadParameter("Parquet is not for a terminal; give -o FILE")
     times = time_range(since, until)
     with opened_tables(store, config) as tables:
-        from inferlog.pipeline.tables.query import models_in, run_query
+        from inferlog.pipeline.query.sql import models_in, run_query
 
         tables.view_each(
             tables.models(model) if model else models_in(sql, tables.models()), times, not no_sync
@@ -149,8 +149,8 @@ def show(
     """Print one call: its rows, its labels, and the log file that holds them."""
     times = time_range(since, until)
     with opened_tables(store, config) as tables:
-        from inferlog.pipeline.labels.stored import labels_of
-        from inferlog.pipeline.tables import show
+        from inferlog.pipeline.evaluation.stored import labels_of
+        from inferlog.pipeline.query import show
 
         shown = show.find_call(tables, call_id, tables.models(model or ()), times, not no_sync)
         shown.labels = labels_of(tables.catalog, {row["model"] for row in shown.rows}, call_id)

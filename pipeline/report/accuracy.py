@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.labels.fields import fields_of
-from inferlog.pipeline.labels.join import Joined
-from inferlog.pipeline.labels.rule import Reading, Rule, find_rule
+from inferlog.pipeline.evaluation.join import Joined
+from inferlog.pipeline.evaluation.rule import Reading, Rule, find_rule
+from inferlog.pipeline.query.fields import fields_of
+from inferlog.pipeline.query.tables import Tables
 from inferlog.pipeline.report.periods import Period
 from inferlog.pipeline.report.summaries import Mean, Share
-from inferlog.pipeline.tables.tables import Tables
 from inferlog.schemas.errors import DataError
 
 _MAX_OUTPUTS = 8

@@ -8,10 +8,10 @@ import orjson
 import pyarrow as pa
 
 from inferlog.agents.logs.scrub import Kind, Scrubber
-from inferlog.pipeline.labels.fields import Field, fields_of
-from inferlog.pipeline.labels.join import one_row
+from inferlog.pipeline.evaluation.join import one_row
+from inferlog.pipeline.query.fields import Field, fields_of
+from inferlog.pipeline.query.tables import Tables
 from inferlog.pipeline.tables.columns import GROWING
-from inferlog.pipeline.tables.tables import Tables
 
 MAX_VALUE_LENGTH = 40  # longer text is never a category
 _MAX_ITEMS = 64  # a list of numbers up to this length is a feature for each place

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from itertools import pairwise
 
-from inferlog.schemas.files.log_line import EPOCH
+from inferlog.schemas.calls.times import EPOCH
 
 MINUTE, HOUR, DAY = 60_000, 3_600_000, 86_400_000
 MAX_DAYS = 366

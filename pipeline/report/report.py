@@ -6,11 +6,12 @@ from functools import partial
 from pathlib import Path
 
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.labels.fields import fields_of
-from inferlog.pipeline.labels.join import Choice, NoLabels, join, workspace
-from inferlog.pipeline.labels.rule import Reading
-from inferlog.pipeline.labels.stored import label_files
+from inferlog.pipeline.evaluation.join import Choice, NoLabels, join, workspace
+from inferlog.pipeline.evaluation.rule import Reading
+from inferlog.pipeline.evaluation.stored import label_files
 from inferlog.pipeline.observe.counts import counted
+from inferlog.pipeline.query.fields import fields_of
+from inferlog.pipeline.query.tables import Calls, Tables
 from inferlog.pipeline.report import call_checks
 from inferlog.pipeline.report.accuracy import Accuracy, accuracy_of
 from inferlog.pipeline.report.column_checks import Checks, check_type
@@ -23,7 +24,6 @@ from inferlog.pipeline.report.scan import Scanned, scan
 from inferlog.pipeline.report.summaries import Mix, Share, Sketch
 from inferlog.pipeline.report.traffic import Traffic, lay_out
 from inferlog.pipeline.report.words import percent, shown
-from inferlog.pipeline.tables.tables import Calls, Tables
 from inferlog.schemas.errors import DataError
 
 # The chance of any false alarm in a report, which is shared out among its comparisons.

@@ -10,12 +10,12 @@ import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from inferlog.pipeline.labels.fields import fields_of
-from inferlog.pipeline.labels.placing import FAILED
+from inferlog.pipeline.evaluation.placing import FAILED
+from inferlog.pipeline.query.fields import fields_of
+from inferlog.pipeline.query.tables import Tables
 from inferlog.pipeline.report.features import MAX_VALUE_LENGTH, Feature
 from inferlog.pipeline.report.periods import Period
 from inferlog.pipeline.report.summaries import Floats, Mix, Share, Sketch
-from inferlog.pipeline.tables.tables import Tables
 
 Keys = tuple[str, ...]
 _BLOCK_CELLS, _MAX_BLOCK_ROWS = 4_000_000, 65_536

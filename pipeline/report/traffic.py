@@ -7,10 +7,10 @@ from typing import Self
 import numpy as np
 
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.labels.placing import FAILED
+from inferlog.pipeline.evaluation.placing import FAILED
+from inferlog.pipeline.query.tables import ALL_TIMES, Tables
 from inferlog.pipeline.report.periods import DAY, HOUR, MAX_DAYS, MINUTE, Period, cut
 from inferlog.pipeline.report.summaries import Share
-from inferlog.pipeline.tables.tables import ALL_TIMES, Tables
 
 _MAX_PAUSE = 3 * HOUR
 

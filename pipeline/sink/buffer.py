@@ -13,10 +13,10 @@ from inferlog.pipeline.sink.tally import Tally
 from inferlog.pipeline.store.compression import CODECS
 from inferlog.pipeline.store.layout import Source, folder_of
 from inferlog.pipeline.streams import DEAD_LETTERS, STREAMS
+from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.errors import Reason
 from inferlog.schemas.files.dead_letter import DeadLetter, is_replayed, to_content
 from inferlog.schemas.journal.commit_pb2 import Commit, File
-from inferlog.schemas.limits import MAX_TIME_MS
 
 _encode = msgspec.json.Encoder().encode
 

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 import tenacity
 
 from inferlog.pipeline.catalog.orphans import Orphans
-from inferlog.pipeline.notices.notifier import Notifier
 from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.sink.budget import Budget
 from inferlog.pipeline.sink.buffer import Buffer
+from inferlog.pipeline.sink.notices.notifier import Notifier
 from inferlog.pipeline.sink.writer import Writer
 from inferlog.pipeline.store.layout import Source
 from inferlog.pipeline.store.store import Store, StoreError

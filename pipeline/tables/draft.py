@@ -9,8 +9,7 @@ import pyarrow.compute as pc
 from inferlog.pipeline.tables.columns import FIXED, Columns
 from inferlog.pipeline.tables.delta import STEP, Part, Table
 from inferlog.pipeline.tables.parts import PartWriter, read_part
-
-DAY_MS = 86_400_000
+from inferlog.schemas.calls.times import DAY_MS
 
 
 def day_of(time_ms: int) -> date:

@@ -19,11 +19,12 @@ from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import StoreError
 from inferlog.pipeline.streams import LOGS
 from inferlog.pipeline.tables.delta import FIRST_DAY, KEEP_DAYS, Table
-from inferlog.pipeline.tables.draft import DAY_MS, Draft, day_of
+from inferlog.pipeline.tables.draft import Draft, day_of
 from inferlog.pipeline.tables.index import Index
 from inferlog.pipeline.tables.log_file import LogFile, line_blocks
 from inferlog.pipeline.tables.parts import read_part
 from inferlog.pipeline.tables.upkeep import parts_to_merge, sweep
+from inferlog.schemas.calls.times import DAY_MS
 from inferlog.schemas.journal.commit_pb2 import File
 
 _STEP_ROWS = 4_000_000

@@ -22,10 +22,10 @@ from inferlog.pipeline.training.repack import repack
 from inferlog.pipeline.training.selection import Selection, select
 from inferlog.pipeline.training.shards import Shard, shard_blocks
 from inferlog.pipeline.training.survey import Survey
+from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files import snapshot
 from inferlog.schemas.files.snapshot import PROVENANCE, Provenance, ShardEntry, Split, iso_time
-from inferlog.schemas.limits import MAX_TIME_MS
 
 
 @dataclass

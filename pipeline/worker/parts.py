@@ -7,12 +7,12 @@ from aiokafka import TopicPartition
 
 from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.catalog.orphans import Orphans
-from inferlog.pipeline.notices.notifier import Notifier, Receiver
 from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.sink.budget import Budget
 from inferlog.pipeline.sink.committer import Committer
 from inferlog.pipeline.sink.filler import Filler
+from inferlog.pipeline.sink.notices.notifier import Notifier, Receiver
 from inferlog.pipeline.sink.partition import Partition
 from inferlog.pipeline.sink.reject_limit import RejectLimit
 from inferlog.pipeline.sink.sinks import PartitionSinks

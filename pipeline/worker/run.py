@@ -13,9 +13,9 @@ from inferlog.pipeline.errors import SetupError, Stop
 from inferlog.pipeline.kafka.access import why_unreadable
 from inferlog.pipeline.kafka.connection import in_our_words
 from inferlog.pipeline.kafka.loop import report_stray_error
-from inferlog.pipeline.notices.receivers import open_receiver
 from inferlog.pipeline.observe.progress import progress
 from inferlog.pipeline.settings import Settings
+from inferlog.pipeline.sink.notices.receivers import open_receiver
 from inferlog.pipeline.sink.sinks import PartitionSinks
 from inferlog.pipeline.store.layout import MAX_FILE_NAME, STAGING, Source
 from inferlog.pipeline.store.store import Store, StoreError, open_store

@@ -14,11 +14,11 @@ from typing import Any
 
 import msgspec
 
+from inferlog.schemas.calls.times import EPOCH
 from inferlog.schemas.files.line_notes import OUTPUT, ROLES, Note
 from inferlog.schemas.limits import MAX_ROWS
 
 Row = dict[str, Any]
-EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _OUR_TIME = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\.\d{3}\+00")
 _ROLE_KEYS = {role: key for key, role in ROLES.items()}
 _ENVELOPE_KEYS = _ROLE_KEYS | {"d": "eval_duration_us", "i": "id"}

@@ -7,10 +7,11 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Raw
 
-from inferlog.schemas.bodies.body import Members, decode_members, encode, raw, scalar
+from inferlog.schemas.calls.body import Members, decode_members, encode, raw, scalar
+from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.json_text import check_text, mended
-from inferlog.schemas.limits import MAX_NAME_BYTES, MAX_PARTS, MAX_TIME_MS
+from inferlog.schemas.limits import MAX_NAME_BYTES, MAX_PARTS
 from inferlog.schemas.messages.wrapping import check_not_nested, unwrapped
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_BYTES)]

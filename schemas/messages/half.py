@@ -10,8 +10,9 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
+from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.errors import DataError
-from inferlog.schemas.limits import MAX_NAME_BYTES, MAX_TIME_MS
+from inferlog.schemas.limits import MAX_NAME_BYTES
 
 Headers = Sequence[tuple[str, bytes | None]]
 _Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]

@@ -7,9 +7,10 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.json_text import check_text
-from inferlog.schemas.limits import MAX_ROWS, MAX_TIME_MS
+from inferlog.schemas.limits import MAX_ROWS
 from inferlog.schemas.messages.event import Name
 from inferlog.schemas.messages.wrapping import check_not_nested, unwrapped
 

@@ -3,8 +3,8 @@
 import codecs
 import re
 
-from inferlog.schemas.bodies.inflate import inflated
 from inferlog.schemas.errors import DataError
+from inferlog.schemas.inflate import inflated
 
 # On a record that an intake could not read: where it came from, and why.
 INTAKE_HEADER = "inferlog-intake"

@@ -12,10 +12,10 @@ import pytest
 from aiokafka import AIOKafkaConsumer
 
 from inferlog.pipeline.local.broker import free_port
-from inferlog.pipeline.notices.notifier import Notifier
-from inferlog.pipeline.notices.receivers import open_receiver
 from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.settings import Settings
+from inferlog.pipeline.sink.notices.notifier import Notifier
+from inferlog.pipeline.sink.notices.receivers import open_receiver
 from inferlog.pipeline.store.layout import Source
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import open_store

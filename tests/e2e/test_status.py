@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
-from inferlog.pipeline.audit.status import STEPS, Status
-from inferlog.pipeline.audit.status_view import as_json, as_tables
+from inferlog.pipeline.admin.status import STEPS, Status
+from inferlog.pipeline.admin.status_view import as_json, as_tables
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import open_store
+from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.journal.commit import encode_segment
 from inferlog.schemas.journal.commit_pb2 import Commit, Counts, OffsetRange
-from inferlog.schemas.limits import MAX_TIME_MS
 from tests.e2e.harness import COMMAND, event, example
 
 HOUR = 3_600_000

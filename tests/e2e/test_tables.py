@@ -12,7 +12,7 @@ import pytest
 
 from tests.e2e.harness import COMMAND, event, response, wait_until
 from tests.e2e.harness import request as asked
-from tests.pipeline.erasure.test_erase import GONE, holders
+from tests.pipeline.admin.erasure.test_erase import GONE, holders
 from tests.pipeline.tables.stores import Logs
 
 

@@ -5,9 +5,9 @@ from random import Random
 
 import pytest
 
-from inferlog.schemas.bodies import event_stream, wire
-from inferlog.schemas.bodies.body import decode_members, encode
-from inferlog.schemas.bodies.open_inference import is_tensor_list, tensor_rows, usual_row
+from inferlog.schemas.calls.body import decode_members, encode
+from inferlog.schemas.calls.protocols import event_stream, wire
+from inferlog.schemas.calls.protocols.open_inference import is_tensor_list, tensor_rows, usual_row
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.messages.call import Captured
 

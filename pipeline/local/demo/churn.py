@@ -3,7 +3,6 @@
 import json
 from datetime import UTC, datetime, timedelta
 
-from inferlog.pipeline.datasets.features import load_features
 from inferlog.pipeline.local.broker import free_port
 from inferlog.pipeline.local.demo import traffic
 from inferlog.pipeline.local.demo.customers import (
@@ -18,6 +17,7 @@ from inferlog.pipeline.local.demo.customers import (
 from inferlog.pipeline.local.demo.model import Classifier, read_split
 from inferlog.pipeline.local.demo.server import route, serving
 from inferlog.pipeline.local.demo.shell import DRAIN, Shell, expect, heading, prompt, quote, say
+from inferlog.pipeline.training.sets.features import load_features
 
 SETTINGS = '[models.churn]\nlayout = "envelope"\ndrop_fields = ["email"]\n'
 

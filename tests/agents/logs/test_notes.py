@@ -7,8 +7,9 @@ import pytest
 
 from inferlog.agents.contract import Route
 from inferlog.pipeline.sink.open_file import OpenFile
+from inferlog.schemas.calls.times import EPOCH
 from inferlog.schemas.files.line_notes import read_notes
-from inferlog.schemas.files.log_line import EPOCH, LineReader
+from inferlog.schemas.files.log_line import LineReader
 from tests.agents.logs.running import event, run
 from tests.agents.logs.test_ordinary import vector
 

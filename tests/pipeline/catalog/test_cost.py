@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from inferlog.pipeline.audit.replay import LetterFilter, Replay
-from inferlog.pipeline.audit.status import Status
-from inferlog.pipeline.audit.verify import Audit
+from inferlog.pipeline.admin.replay import LetterFilter, Replay
+from inferlog.pipeline.admin.status import Status
+from inferlog.pipeline.admin.verify import Audit
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.store.store import open_store
 from inferlog.pipeline.training.selection import select

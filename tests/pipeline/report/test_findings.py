@@ -1,6 +1,6 @@
 import pytest
 
-from tests.pipeline.labels.labelled import label
+from tests.pipeline.evaluation.labelled import label
 from tests.pipeline.report.weeks import MONDAY, Weeks
 from tests.pipeline.tables.stores import DAY
 

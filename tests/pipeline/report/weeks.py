@@ -3,7 +3,7 @@
 import json
 import random
 
-from tests.pipeline.labels.labelled import Labelled
+from tests.pipeline.evaluation.labelled import Labelled
 from tests.pipeline.tables.stores import DAY, event
 
 MONDAY = 1_767_571_200_000  # 2026-01-05

@@ -8,11 +8,11 @@ from typer.testing import CliRunner
 
 from inferlog.agents.logs.events import EventShaper
 from inferlog.pipeline.cli.main import app
+from inferlog.pipeline.query.tables import Tables
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.sink.buffer import Buffer
 from inferlog.pipeline.sink.writer import Writer
 from inferlog.pipeline.store.store import open_store
-from inferlog.pipeline.tables.tables import Tables
 from inferlog.schemas.journal.commit_pb2 import Commit
 
 NOON = 1_769_860_800_000  # of 2026-01-31

@@ -1,0 +1,1 @@
+"""Commands for operators: verify, status, mend, replay and erase."""

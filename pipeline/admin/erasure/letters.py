@@ -1,0 +1,115 @@
+"""Dead letters. They are what no reader could make sense of, so they are searched more widely than logs."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from inferlog.pipeline.admin.erasure.place import Cleaned, Search, lines_in, packed
+from inferlog.pipeline.admin.erasure.target import opened, values_at
+from inferlog.pipeline.store.layout import file_origin
+from inferlog.pipeline.streams import DEAD_LETTERS
+from inferlog.schemas.calls.body import decode_value, encode
+from inferlog.schemas.calls.protocols.wire import REQUEST, RESPONSE, read_body
+from inferlog.schemas.calls.text import is_text
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.files.dead_letter import DeadLetter, from_content
+from inferlog.schemas.inflate import inflated
+from inferlog.schemas.journal.commit_pb2 import File
+from inferlog.schemas.messages.call import Captured
+from inferlog.schemas.messages.half import is_half
+
+_decode = msgspec.json.Decoder(DeadLetter).decode
+
+
+class DeadLetters:
+    folder = DEAD_LETTERS
+
+    def __init__(self, search: Search) -> None:
+        self._search, self._target = search, search.target
+        self._calls = {(model, call_id) for model, call_id, _ in search.calls}
+        self._ids = search.ids()
+        self._longer = [text.encode() for text in search.target.texts if len(text) > 3]
+
+    def takes(self, file: File) -> bool:
+        return file_origin(file.path) is not None
+
+    def count(self, file: File, data: bytes) -> int | None:
+        for line in lines_in(file, data):
+            if (key := _pair_key(letter := _decode(line))) and self._holds(letter):
+                self._search.pairs.add(key)
+        return sum(map(self._goes, lines_in(file, data))) or None
+
+    def clean(self, file: File, data: bytes) -> Cleaned:
+        return packed(file, itertools.filterfalse(self._goes, lines_in(file, data)))
+
+    def _goes(self, line: bytes) -> bool:
+        letter = _decode(line)
+        return _pair_key(letter) in self._search.pairs or self._holds(letter)
+
+    def _holds(self, letter: DeadLetter) -> bool:
+        headers = {name: from_content(content) or b"" for name, content in letter.headers}
+        target, parts = self._target, [from_content(letter.key) or b"", *headers.values()]
+        if any(target.is_value(part.decode(errors="replace")) for part in parts):
+            return True
+        if any(map(target.is_mentioned, [*parts, letter.detail.encode()])):
+            return True
+        facts = opened(headers.get("ce_call", b"").decode(errors="replace"))
+        facts = facts if type(facts) is dict else {}
+        data = from_content(letter.value) or b""
+        with suppress(DataError):
+            data = inflated(data, str(facts.get("content_encoding")), cut_off=True)
+        if self._is_in(facts):
+            return True
+        if (members := _members(data, headers)) is not None:
+            spellings = (data, encode(members))
+            return self._is_in(members) or any(map(target.is_mentioned, spellings))
+        # In protobuf the bytes around a text can be letters, and UTF-16 has zeros between them.
+        bare = b"" if is_text(data) else data.replace(b"\0", b"")
+        return target.is_mentioned(data, distinct_only=False) or (
+            bool(bare) and any(text in bare for text in self._longer)
+        )
+
+    def _is_in(self, members: dict[str, Any]) -> bool:
+        target = self._target
+        if type(call_id := members.get("id")) in (str, int):
+            by_id = target.field == "id" or "model" not in members  # as an example has none
+            if (by_id and str(call_id) in self._ids) or (
+                str(members.get("model")),
+                str(call_id),
+            ) in self._calls:
+                return True
+        found = (value for one in _objects(members) for value in values_at(one, target.path))
+        return bool(target.path) and any(map(target.is_value, found))
+
+
+def _members(data: bytes, headers: dict[str, bytes]) -> dict[str, Any] | None:
+    """A body in any wire format. None for one whose fields can't be told."""
+    side = RESPONSE if headers.get("ce_type", b"").endswith(b"response") else REQUEST
+    try:
+        body = read_body(Captured(data, headers.get("content-type", b"").decode("latin-1")), side)
+        members: dict[str, Any] = decode_value(encode(body.members))
+    except (DataError, msgspec.DecodeError, RecursionError):
+        return None
+    is_nameless = members.keys() == {side.nameless} and not (body.text or body.is_list)
+    return None if is_nameless else members
+
+
+def _pair_key(letter: DeadLetter) -> bytes | None:
+    """Both halves of a captured call have it."""
+    headers = [(name, from_content(content)) for name, content in letter.headers]
+    return dict(headers).get("ce_id") if is_half(headers) else None
+
+
+def _objects(node: Any) -> Iterator[Any]:
+    """At any depth."""
+    waiting = [node]
+    while waiting:
+        node = opened(waiting.pop())
+        if type(node) is dict:
+            yield node
+            waiting += node.values()
+        elif type(node) is list:
+            waiting += node

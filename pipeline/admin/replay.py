@@ -1,0 +1,169 @@
+"""Sends dead letters back to their topic, each at most once unless asked."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Collection, Iterator
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+import msgspec
+from aiokafka import TopicPartition
+
+from inferlog.pipeline.admin.ledger import Ledger
+from inferlog.pipeline.catalog.catalog import Catalog
+from inferlog.pipeline.errors import SetupError, Stop
+from inferlog.pipeline.kafka.connection import connected_consumer
+from inferlog.pipeline.kafka.offsets import offset_ranges
+from inferlog.pipeline.kafka.send import Message, produce
+from inferlog.pipeline.kafka.wire import Wire
+from inferlog.pipeline.observe.progress import progress
+from inferlog.pipeline.settings import Settings
+from inferlog.pipeline.store.compression import decompressed
+from inferlog.pipeline.store.layout import file_origin, topic_id_path
+from inferlog.pipeline.store.store import Store
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.files.dead_letter import REPLAY_HEADER, DeadLetter, from_content
+
+_FETCH_SECONDS = 60
+
+
+class Outcome(StrEnum):
+    SENT = "sent"
+    WOULD_SEND = "would be sent"
+    SENT_BEFORE = "skipped: sent before"
+    TOMBSTONE = "skipped: no value to send"
+    RETURNED = "skipped: rejected again after a replay; --again sends these"
+    UNSURE = "not sent: a replay that was cut off may have sent them; --again sends these"
+    GONE = "not sent: redacted, and no longer in Kafka"
+    TOO_LARGE = "not sent: too large for the topic"
+
+    @property
+    def failed(self) -> bool:
+        return self.startswith("not sent")
+
+
+@dataclass
+class LetterFilter:
+    reasons: Collection[str]
+    times: range
+    again: bool
+
+
+class Replay:
+    def __init__(self, settings: Settings, store: Store, selection: LetterFilter) -> None:
+        self._settings, self._store, self._selection = settings, store, selection
+        self.outcomes: Counter[tuple[str, str, Outcome]] = Counter()  # by topic and reason
+
+    async def run(self, dry_run: bool) -> None:
+        catalog = Catalog(self._store)
+        catalog.required_journals()
+        async with AsyncExitStack() as stack:
+            if not dry_run:
+                self._consumer = await stack.enter_async_context(connected_consumer(self._settings, []))
+            bar = stack.enter_context(progress("files"))
+            for path in bar.track(
+                catalog.dead_letter_files(self._selection.times), description="dead letters"
+            ):
+                ledger = Ledger(self._store, path)
+                chosen = {}
+                for letter in self._selected(path):
+                    outcome = self._hindrance(letter, ledger) or (Outcome.WOULD_SEND if dry_run else None)
+                    if outcome:
+                        self.outcomes[letter.topic, letter.reason, outcome] += 1
+                    else:
+                        chosen[letter.offset] = letter.reason
+                if chosen:
+                    await self._send(path, TopicPartition(letter.topic, letter.partition), chosen, ledger)
+
+    def _letters(self, path: str) -> Iterator[DeadLetter]:
+        url = self._store.url(path)
+        with self._store.open(path) as file, decompressed(file, url) as lines:
+            for number, line in enumerate(lines, 1):
+                try:
+                    yield msgspec.json.decode(line, type=DeadLetter)
+                except msgspec.DecodeError as error:
+                    raise DataError(f"{url}: line {number} is not a dead letter: {error}") from None
+
+    def _selected(self, path: str) -> Iterator[DeadLetter]:
+        """The first half of a call decides for the second."""
+        previous, selected = None, False
+        for letter in self._letters(path):
+            if previous is None or letter.other_half != previous:
+                selected = self._is_selected(letter)
+            previous = letter.offset
+            if selected:
+                yield letter
+
+    def _is_selected(self, letter: DeadLetter) -> bool:
+        reasons = self._selection.reasons
+        in_time = max(letter.timestamp_ms, 0) in self._selection.times
+        return in_time and (not reasons or letter.reason in reasons)
+
+    def _hindrance(self, letter: DeadLetter, ledger: Ledger) -> Outcome | None:
+        if letter.offset in ledger.sent:
+            return Outcome.SENT_BEFORE
+        # On a compacted topic it would delete the key.
+        if letter.value is None and not letter.redacted and letter.other_half is None:
+            return Outcome.TOMBSTONE
+        if self._selection.again:
+            return None
+        if letter.offset in ledger.unsure:
+            return Outcome.UNSURE
+        return Outcome.RETURNED if letter.replayed else None
+
+    async def _send(self, path: str, key: TopicPartition, reasons: dict[int, Any], ledger: Ledger) -> None:
+        topic = (await Wire(self._consumer).topics([key.topic]))[key.topic]
+        if topic.problem:
+            raise SetupError(f"the topic {key.topic} {topic.problem} at {self._settings.broker}")
+        stream = (file_origin(path) or ("",))[0]
+        same_topic = (self._store.read(topic_id_path(stream)) or b"").strip().decode() == topic.id
+        held = (await offset_ranges(self._consumer, [key.topic])).get(key, ()) if same_topic else ()
+        partition = key.partition if key.partition in topic.partitions else None
+        outcomes = dict.fromkeys(reasons, Outcome.SENT)
+
+        async def messages() -> AsyncIterator[Message]:
+            ledger.claim(list(reasons))  # only now that the producer is connected
+            for letter in self._letters(path):
+                if letter.offset not in reasons:
+                    continue
+                if not letter.redacted:
+                    record_key, value = from_content(letter.key), from_content(letter.value)
+                    headers = [(name, from_content(content)) for name, content in letter.headers]
+                elif letter.offset in held and (record := await self._fetch(key, letter)):
+                    record_key, value, headers = record.key, record.value, list(record.headers)
+                else:
+                    outcomes[letter.offset] = Outcome.GONE
+                    continue
+                if value is None and letter.other_half is None:
+                    outcomes[letter.offset] = Outcome.TOMBSTONE
+                    continue
+                headers.append((REPLAY_HEADER, f"{key.partition}/{letter.offset}".encode()))
+                # The old timestamp, because it is the time of an event that has no time_ms.
+                yield Message(
+                    str(letter.offset), value or b"", record_key, partition, letter.timestamp_ms, headers
+                )
+
+        _, too_large = await produce(self._settings, key.topic, messages())
+        outcomes |= dict.fromkeys(map(int, too_large), Outcome.TOO_LARGE)
+        ledger.finish([offset for offset, outcome in outcomes.items() if outcome is Outcome.SENT])
+        self.outcomes.update((key.topic, reasons[offset], outcome) for offset, outcome in outcomes.items())
+
+    async def _fetch(self, key: TopicPartition, letter: DeadLetter) -> Any:
+        """Its record, or None where compaction has removed it, or a truncation has put another there."""
+        consumer, offset = self._consumer, letter.offset
+        try:
+            async with asyncio.timeout(_FETCH_SECONDS):
+                if consumer.assignment() != {key}:
+                    consumer.assign([key])
+                    consumer.seek(key, offset)
+                elif not 0 <= offset - await consumer.position(key) < 1000:  # else it is fetched already
+                    consumer.seek(key, offset)
+                while await consumer.position(key) <= offset:
+                    for record in (await consumer.getmany(timeout_ms=500, max_records=1)).get(key, ()):
+                        if record.offset == offset:
+                            return record if record.timestamp == letter.timestamp_ms else None
+        except TimeoutError:
+            raise Stop(f"Kafka did not hand over offset {offset} of {key.topic}/{key.partition}") from None
+        return None

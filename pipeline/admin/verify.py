@@ -1,0 +1,185 @@
+"""Holds a store to its journals. Safe beside running workers."""
+
+import posixpath
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from inferlog.pipeline.admin.findings import Finding, commit_events, commit_problems, content_problem
+from inferlog.pipeline.admin.lag import Lag
+from inferlog.pipeline.catalog.catalog import Catalog
+from inferlog.pipeline.catalog.journal import Journal
+from inferlog.pipeline.store.layout import JOURNALS, file_origin
+from inferlog.pipeline.store.store import Store
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.journal.commit import ENDS
+from inferlog.schemas.journal.commit_pb2 import Commit, File
+
+_READ_AHEAD = 64
+
+
+@dataclass
+class Report:
+    ok: bool = True
+    journals: int = 0
+    commits: int = 0
+    records_read: int = 0
+    written: int = 0
+    sampled_out: int = 0
+    rejected: int = 0
+    paired: int = 0
+    unpaired: int = 0
+    repeated: int = 0
+    waiting: int = 0
+    files: int = 0
+    bytes: int = 0
+    problems: list[Finding] = field(default_factory=list)
+    events: list[Finding] = field(default_factory=list)
+    unpublished: list[str] = field(default_factory=list)
+    lag: list[Lag] | None = None
+    tables: int = 0
+    notes: list[str] = field(default_factory=list)  # no faults, but worth knowing
+
+
+class Audit:
+    def __init__(self, store: Store, times: range, deep: bool, advance: Callable[[int], None]) -> None:
+        self._store, self._times, self._deep, self._advance = store, times, deep, advance
+        self._report = Report()
+        self.last_commits: list[Commit] = []
+        self._catalog = Catalog(store)
+        self._whole = times.start <= 0
+        # Listed before the journals are read: a file that is published by now has its commit by then.
+        # With a start time, only the folders that the range's commits wrote to are listed, as they come up.
+        self._unclaimed = self._catalog.stored_files() if self._whole else {}
+        self._listed: set[str] = set()
+        self._claimed: set[str] = set()
+        # Per journal, the offsets whose commits lie before and after those that were read.
+        self._unread: dict[str, tuple[range, range]] = {}
+
+    def run(self) -> Report:
+        report, catalog = self._report, self._catalog
+        for journal in catalog.journals() if self._unclaimed else catalog.required_journals():
+            report.journals += 1
+            self._check_journal(journal)
+        if not self._whole:
+            self._allow_for_later_commits()
+        for path in sorted(filter(self._should_be_claimed, self._unclaimed.keys() - self._claimed)):
+            self._fault("stray_file", path, "no commit names this file")
+        if catalog.rewrites.pending:
+            report.notes.append("An erasure is not finished; if it is not running, run it again.")
+        report.ok = not report.problems
+        return report
+
+    def _allow_for_later_commits(self) -> None:
+        """A folder that was listed after a journal was read can hold the files of its next commits."""
+        for journal in self._catalog.journals():
+            earlier, later = self._unread.get(journal.folder, (range(0), range(0)))
+            with suppress(DataError):
+                if last := journal.last_commit(journal.length()):
+                    self._unread[journal.folder] = earlier, range(later.start, last.end_offset)
+
+    def _numbers(self, journal: Journal) -> Sequence[int]:
+        if not self._whole:
+            with suppress(DataError):  # the listing says which segments are missing
+                return journal.span()
+        numbers = journal.numbers()
+        for before, number in zip([-1, *numbers], numbers, strict=False):
+            # A listing can miss a segment that was written while it ran.
+            if number > before + 1 and self._store.size(journal.path(before + 1)) is None:
+                self._fault("missing_segment", journal.path(before + 1), f"missing, but {number} exists")
+        return numbers
+
+    def _check_journal(self, journal: Journal) -> None:
+        numbers = self._numbers(journal)
+        length = numbers[-1] + 1 if numbers else 0
+        first, stop, previous, last = 0, length, None, None
+        with suppress(DataError):  # reading the segments in order names the damaged one
+            last = journal.last_commit(length)
+            if last and last.committed_ms >= self._times.stop:
+                stop = journal.first_at(self._times.stop, length)
+            start = journal.first_at(self._times.start, length)
+            first, previous = start, journal.last_commit(start)
+        earlier = range(max(previous.end_offset, previous.reused_until) if previous else 0)
+        for path, commits in self._segments(journal, [n for n in numbers if first <= n < stop]):
+            for commit in commits:
+                self._report.problems += commit_problems(self._store.url(path), commit, previous)
+                self._report.events += commit_events(self._store.url(path), commit)
+                self._count(commit)
+                previous = commit
+        self._report.waiting += len(previous.waiting) if previous else 0
+        later = range(
+            min([previous.end_offset, *previous.waiting]) if previous else 0,
+            last.end_offset if last and stop < length else 0,
+        )
+        self._unread[journal.folder] = earlier, later
+        self.last_commits += [last] if last else []
+
+    def _segments(self, journal: Journal, numbers: list[int]) -> Iterator[tuple[str, list[Commit]]]:
+        def read(number: int) -> list[Commit]:
+            try:
+                return journal.commits(number)
+            except DataError as error:
+                self._fault("damaged_segment", journal.path(number), str(error))
+                return []
+
+        for start in range(0, len(numbers), _READ_AHEAD):
+            some = numbers[start : start + _READ_AHEAD]
+            segments = self._store.each(read, some)
+            files = [file for commits in segments for commit in commits for file in commit.files]
+            if not self._whole:
+                folders = {posixpath.dirname(file.path) for file in files} - self._listed
+                self._unclaimed |= self._catalog.stored_files(folders)
+                self._listed |= folders
+                self._claimed.update(file.path for file in files)
+            self._store.each(self._check_file, files)
+            self._advance(len(files))
+            yield from zip(map(journal.path, some), segments, strict=True)
+
+    def _count(self, commit: Commit) -> None:
+        report = self._report
+        report.commits += 1
+        report.records_read += commit.records_read
+        report.files += len(commit.files)
+        report.bytes += sum(file.bytes for file in commit.files)
+        for counts in commit.counts:
+            for name in (*ENDS, "paired", "unpaired"):
+                setattr(report, name, getattr(report, name) + getattr(counts, name))
+            report.rejected += sum(counts.rejected.values())
+
+    def _check_file(self, file: File) -> None:
+        store = self._store
+        size = self._unclaimed.pop(file.path, None)
+        if size is None:
+            # In this order, because a worker copies the file before it deletes the staged one.
+            staged, size = store.size(file.staged_path), store.size(file.path)
+            if size is None and staged == file.bytes:
+                self._report.unpublished.append(store.url(file.path))
+                return
+        if size is None:
+            self._fault("missing_file", file.path, "committed, but not in the store")
+        elif (problem := self._problem(file, size)) and not self._is_being_erased(file):
+            self._report.problems.append(problem)
+
+    def _problem(self, file: File, size: int | None) -> Finding | None:
+        if size != file.bytes:
+            url = self._store.url(file.path)
+            return Finding("wrong_size", url, f"expected {file.bytes} bytes, found {size}")
+        return content_problem(self._store, file) if self._deep else None
+
+    def _is_being_erased(self, file: File) -> bool:
+        """Whether it is sound by an erasure that is pending, or has come since it was listed."""
+
+        def sound(version: File) -> bool | None:
+            return None if self._problem(version, self._store.size(file.path)) else True
+
+        return bool(self._catalog.rewrites.either(file, sound))
+
+    def _should_be_claimed(self, path: str) -> bool:
+        origin = file_origin(path)
+        if origin is None:
+            return True
+        name, partition, offset = origin
+        return not any(offset in span for span in self._unread.get(f"{JOURNALS}/{name}/{partition}", ()))
+
+    def _fault(self, kind: str, path: str, detail: str) -> None:
+        self._report.problems.append(Finding(kind, self._store.url(path), detail))

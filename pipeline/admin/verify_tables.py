@@ -1,0 +1,104 @@
+"""Holds the tables to the journals, for `verify`."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator
+
+import duckdb
+
+from inferlog.pipeline.catalog.rewrites import REWRITES
+from inferlog.pipeline.query.tables import Tables
+from inferlog.pipeline.tables.delta import FIRST_DAY, Part, Table, checksum_of
+from inferlog.pipeline.tables.draft import day_of
+from inferlog.schemas.calls.times import DAY_MS, EPOCH, MAX_TIME_MS
+from inferlog.schemas.journal.commit_pb2 import File
+
+Problem = tuple[str, str, str]  # its kind, URL and detail
+
+
+def table_problems(tables: Tables, table: Table, times: range, deep: bool) -> list[Problem]:
+    """For the commits of a time range. A table that is only behind has none."""
+    problems = list(_problems(tables, table, times, deep))
+    if problems:  # an erasure deletes the files of older versions at once
+        tables.index.update()
+        tables.catalog.rewrites.refresh()
+        if (latest := tables.stored(table.model)) and latest.version != table.version:
+            return table_problems(tables, latest, times, deep)
+    return problems
+
+
+def _problems(tables: Tables, table: Table, times: range, deep: bool) -> Iterator[Problem]:
+    tables.index.update()  # the table may be newer
+    files = dict(_covered(tables, table, times))
+    first_ms = table.mark(FIRST_DAY) * DAY_MS
+    parts = table.parts
+    if times.start > 0:
+        spans = {(day_of(file.min_time_ms), day_of(file.max_time_ms)) for file in files.values()}
+        parts = [part for part in parts if any(first <= part.day <= last for first, last in spans)]
+    damaged = list(filter(None, table.store.each(lambda part: _part_problem(table, part, deep), parts)))
+    yield from damaged
+    if damaged:
+        return
+    try:
+        lines, doubled = _count_lines(tables, table, parts)
+    except duckdb.Error as error:
+        yield "wrong_table", table.url, str(error)
+        return
+    tables.catalog.rewrites.refresh()
+    changed = _changed_since(tables, table)
+    for path in sorted((files.keys() | lines.keys()) - changed):
+        file = tables.catalog.rewrites.versions(files[path])[0] if path in files else None
+        if file is None:
+            if times.start <= 0 and times.stop > MAX_TIME_MS:
+                yield "wrong_table", table.url, f"it has rows of {path}, which no commit that it covers names"
+        elif doubled[path]:
+            yield "wrong_table", table.url, f"it has {doubled[path]:,} rows of {path} twice"
+        elif file.min_time_ms >= first_ms and lines[path] != file.rows:
+            yield "wrong_table", table.url, f"it has {lines[path]:,} of the {file.rows:,} lines of {path}"
+
+
+def _covered(tables: Tables, table: Table, times: range) -> Iterator[tuple[str, File]]:
+    for folder, span in tables.index.spans(table.model).items():
+        journal, stop = tables.catalog.journal_in(folder), min(table.mark(folder), span.stop)
+        numbers = range(max(journal.first_at(times.start, stop), span.start), stop)
+        for _, committed_ms, files in tables.index.files(table.model, folder, numbers):
+            yield from ((file.path, file) for file in files if committed_ms in times)
+
+
+def _changed_since(tables: Tables, table: Table) -> set[str]:
+    """Files that the table is not expected to mirror: it is behind an erasure, or has outlived them."""
+    rewrites = tables.catalog.rewrites
+    unapplied = [*rewrites.done[table.mark(REWRITES) :], *filter(None, [rewrites.pending])]
+    lone = (path for rewrite in rewrites.done for path in rewrite.table_rows.get(table.model, ()))
+    return {*lone, *(file.path for rewrite in unapplied for file in rewrite.files)}
+
+
+def _part_problem(table: Table, part: Part, deep: bool) -> Problem | None:
+    path = f"{table.folder}/{part.path}"
+    url, size = table.store.url(path), table.store.size(path)
+    if size is None:
+        return "missing_file", url, "in the table, but not in the store"
+    if size != part.bytes:
+        return "wrong_size", url, f"expected {part.bytes} bytes, found {size}"
+    if deep:
+        digest = hashlib.sha256()
+        with table.store.open(path) as file:
+            while block := file.read(2**22):
+                digest.update(block)
+        if not digest.hexdigest().startswith(checksum_of(path) or "-"):
+            return "wrong_content", url, "not as a sync wrote it; delete the table and sync again"
+    return None
+
+
+def _count_lines(tables: Tables, table: Table, parts: list[Part]) -> tuple[Counter[str], Counter[str]]:
+    """By log file, its lines and the rows that are there twice. A day at a time, to bound the memory."""
+    lines: Counter[str] = Counter()
+    doubled: Counter[str] = Counter()
+    for day in {part.day for part in parts}:
+        start = (day - EPOCH.date()).days * DAY_MS
+        view = tables.view(table, range(start, start + DAY_MS), "checked").view
+        counts = f"SELECT file, count(DISTINCT line), count(*) - count(DISTINCT (line, row)) FROM {view}"
+        for path, distinct, twice in tables.db.execute(f"{counts} GROUP BY file").fetchall():
+            lines[str(path)] += distinct
+            doubled[str(path)] += twice
+    return lines, doubled

@@ -1,1 +1,0 @@
-"""What the journals say about a store: verify, status and replay."""

@@ -1,0 +1,184 @@
+"""Commands on a whole store: verify, replay and mend."""
+
+import functools
+import re
+from typing import TYPE_CHECKING, Annotated, get_args
+
+import msgspec
+import typer
+
+from inferlog.pipeline.cli.options import (
+    AsJson,
+    BrokerAddress,
+    Config,
+    LagBroker,
+    Since,
+    StoreUrl,
+    Until,
+    time_range,
+)
+from inferlog.pipeline.kafka import loop
+from inferlog.pipeline.observe.counts import counted
+from inferlog.pipeline.observe.progress import progress
+from inferlog.pipeline.settings import load_settings
+from inferlog.pipeline.store.layout import Source
+from inferlog.pipeline.store.settings import StorageSettings
+from inferlog.pipeline.store.store import Store, open_store
+from inferlog.pipeline.tables.extra import TABLES, has_extra
+from inferlog.schemas.errors import Reason
+
+if TYPE_CHECKING:
+    from inferlog.pipeline.admin.verify import Report
+
+_REASONS = ", ".join(get_args(Reason))
+
+
+def verify(
+    store: StoreUrl,
+    deep: Annotated[bool, typer.Option("--deep", help="Read every file: its SHA-256 and its rows.")] = False,
+    since: Since = None,
+    until: Until = None,
+    broker: LagBroker = None,
+    as_json: AsJson = False,
+    config: Config = None,
+) -> None:
+    """Check that nothing is lost, doubled, changed or stray. Times are those of commits."""
+    from inferlog.pipeline.admin.lag import partition_lags
+    from inferlog.pipeline.admin.verify import Audit
+
+    settings, times = load_settings(config, broker=broker), time_range(since, until)
+    with progress("files") as bar:
+        task = bar.add_task("verifying", total=None)
+        opened = open_store(store, settings.storage)
+        audit = Audit(opened, times, deep, lambda n: bar.advance(task, n))
+        report = audit.run()
+        _check_tables(opened, settings.storage, times, deep, report)
+    if broker:
+        report.lag = partition_lags(settings, audit.last_commits)
+    if as_json:
+        print(msgspec.json.encode(report).decode())
+    else:
+        for problem in report.events + report.problems:
+            path = problem.path if problem.path.isprintable() else ascii(problem.path)
+            print(f"{problem.kind}: {path}: {problem.detail}")
+        for url in report.unpublished:
+            print(f"committed, and published as soon as a worker runs: {url}")
+        for note in report.notes:
+            print(note)
+        for lag in report.lag or ():
+            print(f"{lag.topic}/{lag.partition} is {counted(lag.behind, 'offset')} behind")
+        if report.paired or report.unpaired or report.repeated or report.waiting:
+            print(
+                f"Halves of calls: {report.paired:,} paired, {report.unpaired:,} unpaired, "
+                f"{report.repeated:,} repeated, {report.waiting:,} waiting"
+            )
+        print(
+            f"{'OK' if report.ok else f'FAILED, {len(report.problems):,} found'}: "
+            f"{counted(report.commits, 'commit')} in {counted(report.journals, 'journal')}, "
+            f"{counted(report.files, 'file')}; {counted(report.records_read, 'record')} read, "
+            f"{report.written:,} written, "
+            f"{report.sampled_out:,} sampled out, {report.rejected:,} rejected"
+        )
+    if not report.ok:
+        raise typer.Exit(1)
+
+
+def _check_tables(store: Store, storage: StorageSettings, times: range, deep: bool, report: "Report") -> None:
+    from inferlog.pipeline.admin.findings import Finding
+
+    if not store.folders(TABLES):
+        return
+    if not has_extra() or any(problem.kind.endswith("_segment") for problem in report.problems):
+        report.notes.append("The tables were not checked, which needs inferlog[tables] and whole journals.")
+        return
+    from inferlog.pipeline.admin.verify_tables import table_problems
+    from inferlog.pipeline.query.tables import Tables
+
+    tables = Tables(store, storage)
+    for table in filter(None, map(tables.stored, tables.models())):
+        report.tables += 1
+        report.problems += [Finding(*problem) for problem in table_problems(tables, table, times, deep)]
+        if lag := tables.lag(table):
+            report.notes.append(f"The table of {table.model!r} {lag}.")
+    report.ok = not report.problems
+
+
+def replay(
+    store: StoreUrl,
+    reason: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help=f"Only this reason; can be repeated. {_REASONS}.")
+    ] = None,
+    since: Since = None,
+    until: Until = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count. Needs no broker.")] = False,
+    again: Annotated[
+        bool,
+        typer.Option(
+            "--again", help="Also those rejected again after a replay, or of a replay that was cut off."
+        ),
+    ] = False,
+    broker: BrokerAddress = None,
+    config: Config = None,
+) -> None:
+    """Send dead letters back to their topic, once. Times are those of the Kafka records."""
+    from inferlog.pipeline.admin.replay import LetterFilter, Replay
+
+    if set(reason or ()) - set(get_args(Reason)):
+        raise typer.BadParameter(f"expected one of {_REASONS}", param_hint="--reason")
+    settings = load_settings(config, broker=broker)
+    selection = LetterFilter(reason or (), time_range(since, until), again)
+    run = Replay(settings, open_store(store, settings.storage), selection)
+    try:
+        loop.run(run.run(dry_run))
+    finally:
+        for (topic, cause, outcome), count in sorted(run.outcomes.items()):
+            print(f"{topic}, {cause}: {count:,} {outcome}")
+    if not run.outcomes:
+        print("No dead letters match.")
+    if any(outcome.failed for _, _, outcome in run.outcomes):
+        raise typer.Exit(1)
+
+
+def mend(
+    store: StoreUrl,
+    offset: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="TOPIC/PARTITION=N", help="Go on at this offset, and not at the group's; can be repeated."
+        ),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it would do.")] = False,
+    broker: BrokerAddress = None,
+    config: Config = None,
+) -> None:
+    """Let workers go on after segments of a journal were deleted, and record the gap.
+
+    Stop them first, and give it their settings.
+    """
+    from inferlog.pipeline.admin.mend import Mender
+    from inferlog.pipeline.catalog.catalog import Catalog
+    from inferlog.pipeline.kafka.offsets import read_group_offset, read_log_end
+
+    settings, offsets = load_settings(config, broker=broker), {}
+    for text in offset or ():
+        if not (found := re.fullmatch(r"([^~]+)(?:~([0-9]{1,9}))?/([0-9]{1,9})=([0-9]{1,18})", text)):
+            raise typer.BadParameter("expected TOPIC/PARTITION=N", param_hint="--offset")
+        topic, generation, partition = found[1], found[2], int(found[3])
+        source = (
+            Source(topic, partition, int(generation)) if generation else settings.source(topic, partition)
+        )
+        offsets[source] = int(found[4])
+    catalog = Catalog(open_store(store, settings.storage))
+    kafka = functools.partial(read_group_offset, settings), functools.partial(read_log_end, settings)
+    with progress("gaps") as bar:
+        reading = bar.add_task("reading", total=None)
+        mender = Mender(catalog, settings, *kafka)
+        fillings = mender.plan(offsets)
+        bar.remove_task(reading)
+        for filling in bar.track(fillings, description="mending"):
+            if not dry_run:
+                mender.fill(filling)
+            print(filling)
+    if not fillings:
+        catalog.required_journals()
+    print("No segment is missing." if not fillings else "Nothing was changed." if dry_run else "Mended.")

@@ -1,0 +1,139 @@
+"""features.json, and the plain way from a request to its row. formats.py is the fast way, for a table."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+
+from inferlog.pipeline.query.values import flattened, number_of, single, text_of
+from inferlog.pipeline.store.input import open_input, without_secrets
+from inferlog.pipeline.store.settings import StorageSettings
+from inferlog.pipeline.training.sets.requests import request_rows
+from inferlog.schemas.calls.protocols.forms import REQUEST_HOLDERS
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.limits import MAX_VALUES
+from inferlog.schemas.tensor import Array
+
+FEATURES = "features.json"
+FloatType = Literal["float32", "float64"]
+_Width = Annotated[int, msgspec.Meta(ge=0, le=MAX_VALUES)]
+
+
+class Feature(msgspec.Struct, omit_defaults=True):
+    name: str
+    path: Annotated[list[str], msgspec.Meta(min_length=2)]  # from the top of a row, in the caller's keys
+    kind: Literal["number", "vector", "category"]
+    width: _Width
+    vocabulary: list[str | None] = []  # None where a value was erased
+
+    def __post_init__(self) -> None:
+        if self.width != {"number": 1, "category": len(self.vocabulary)}.get(self.kind, self.width):
+            raise ValueError(f"the width of {self.name} doesn't fit its kind")
+
+    def names(self) -> list[str]:
+        if self.kind == "category":
+            return [f"{self.name}={'(erased)' if one is None else one}" for one in self.vocabulary]
+        # XGBoost takes no brackets in a name.
+        return [self.name] if self.kind == "number" else [f"{self.name}.{at}" for at in range(self.width)]
+
+    def encode(self, value: Any) -> list[float]:
+        if self.kind == "category":
+            text = text_of(single(value))
+            return [float(text is not None and one == text) for one in self.vocabulary]
+        items = flattened(value)
+        numbers = map(number_of, items if len(items) == self.width else [None] * self.width)
+        return [math.nan if number is None else number for number in numbers]
+
+    def find(self, row: Mapping[str, Any]) -> Any:
+        root, *keys = self.path
+        value = row.get(root)
+        # The mly layout logs a row of {"instances": [...]} under that key.
+        if len(keys) > 1 and keys[0] in REQUEST_HOLDERS and keys[0] not in (value or ()):
+            del keys[0]
+        for key in keys:
+            value = value.get(key) if isinstance(value, Mapping) else None
+        return value
+
+
+class Features(msgspec.Struct, kw_only=True):
+    """How a training set's columns come from a request."""
+
+    format_version: Literal[1] = 1
+    value_type: FloatType
+    names: list[str] = []  # of the columns, in their order
+    features: list[Feature]
+    classes: list[str | None] | None = None  # a label is its place here; None where labels are numbers
+    label_width: _Width = 1
+    rows_from: str | None = None
+
+    def __post_init__(self) -> None:
+        self.names = [name for feature in self.features for name in feature.names()]
+
+    def apply(
+        self,
+        request: Any,
+        *,
+        batch_size: int | None = None,
+        outputs: Mapping[str, Any] | None = None,
+        tags: Mapping[str, Any] | None = None,
+    ) -> Array:
+        """Rows by `len(names)`, with the values that the request would have in a training set.
+
+        `outputs` and `tags` are for a set that has features from those, and hold for all rows.
+        """
+        beside = {"outputs": outputs, "tags": tags}
+        for feature in self.features:
+            if beside.get(root := feature.path[0], True) is None:
+                raise DataError(f"{feature.name} is a feature, so `{root}` must be given")
+        rows = [
+            beside | {"request": row} for row in request_rows(request, batch_size, self.rows_from, self._fits)
+        ]
+        matrix = np.array([list(self._encode(row)) for row in rows]).reshape(len(rows), len(self.names))
+        with np.errstate(over="ignore"):
+            return matrix.astype(self.value_type)
+
+    def _fits(self, body: Mapping[str, Any]) -> bool:
+        """Whether a list that could hold rows is one of our vectors, as it is in the mly layout."""
+        vectors = (one for one in self.features if one.kind == "vector" and one.path[1] in REQUEST_HOLDERS)
+        return any(len(flattened(one.find({"request": body}))) == one.width for one in vectors)
+
+    def _encode(self, row: Mapping[str, Any]) -> Iterator[float]:
+        values = [feature.find(row) for feature in self.features]
+        given = [(one, value) for one, value in zip(self.features, values, strict=True) if value is not None]
+        widths = [len(flattened(value)) == (one.width if one.kind == "vector" else 1) for one, value in given]
+        # A row of nothing but gaps would get a prediction like any other.
+        if given and not any(widths):
+            raise DataError(
+                f"{given[0][0].name} has the wrong number of values; for a batch, give batch_size"
+            )
+        known = {key for feature in self.features for key in feature.path[1:3]}
+        if not given and row["request"] and known.isdisjoint(row["request"]):
+            raise DataError(f"the request has none of the features, such as {self.features[0].name}")
+        for feature, value in zip(self.features, values, strict=True):
+            yield from feature.encode(value)
+
+
+def encode_features(features: Features) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(features)) + b"\n"
+
+
+def decode_features(data: bytes, name: str) -> Features:
+    try:
+        return msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=Features)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise DataError(f"{name} is not a features.json that this release reads: {error}") from None
+
+
+def read_features(url: str, storage: StorageSettings) -> Features:
+    with open_input(url, storage) as stream:
+        return decode_features(stream.read(), without_secrets(url))
+
+
+def load_features(
+    source: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
+) -> Features:
+    """Read a training set's features.json, from a path or an fsspec URL."""
+    return read_features(os.fspath(source), StorageSettings(options=dict(storage_options or {})))

@@ -1,0 +1,115 @@
+"""The Open Inference Protocol's binary extension: a JSON header, and then the tensors' bytes."""
+
+import re
+from typing import Any
+
+import msgspec
+import numpy as np
+import pybase64
+from msgspec import Raw
+
+from inferlog.schemas.calls.body import Body, decode_members, raw
+from inferlog.schemas.calls.tensors import Allowance, array_text
+from inferlog.schemas.calls.text import is_text, quoted
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.json_text import PastLimit, sound_json
+from inferlog.schemas.limits import MAX_ROWS
+from inferlog.schemas.tensor import Shape
+
+MARK = b'"binary_data_size"'
+DTYPES = {"BOOL": "u1", "BF16": "<u2", "FP16": "<f2", "FP32": "<f4", "FP64": "<f8"} | {
+    f"{sign}INT{8 * size}": f"<{kind}{size}"
+    for sign, kind in (("", "i"), ("U", "u"))
+    for size in (1, 2, 4, 8)
+}
+_TRAILING = re.compile(r"trailing characters \(byte (\d+)\)")
+
+
+class _Parameters(msgspec.Struct, gc=False):
+    binary_data_size: int | None = None
+
+
+class _Tensor(msgspec.Struct, gc=False, omit_defaults=True):
+    name: str
+    shape: Shape
+    datatype: str
+    parameters: _Parameters | None = None
+    data: Raw = Raw(b"null")
+
+
+def read_binary(data: bytes, key: str) -> Body | None:
+    """The same message with its tensors as JSON. None for a body of another kind."""
+    end = _header_end(data)
+    if not end:
+        return None
+    header, non_finite = sound_json(data[:end])
+    members = decode_members(header)
+    try:
+        tensors = msgspec.json.decode(members.get(key, b"[]"), type=list[_Tensor])
+    except msgspec.ValidationError:
+        return None
+    sizes = [(one, one.parameters.binary_data_size) for one in tensors if one.parameters]
+    binary = [(tensor, size) for tensor, size in sizes if size is not None]
+    if not binary:
+        return None
+    # Counted from the end, because white space may follow the header and may begin a tensor.
+    at, allowance = len(data) - sum(size for _, size in binary), Allowance()
+    if at < end or data[end:at].strip() or any(size < 0 for _, size in binary):
+        raise DataError("the bytes after the JSON header are not as many as its binary_data_size says")
+    for tensor, size in binary:
+        tensor.data = raw_values(tensor.datatype, tensor.shape, data[at : at + size], allowance)
+        tensor.parameters, at = None, at + size
+    return Body(members | {key: raw(tensors)}, non_finite=non_finite + allowance.non_finite)
+
+
+def _header_end(data: bytes) -> int:
+    """The header that gives this length is lost or wrong behind KServe's logger, so the parser is asked."""
+    try:
+        msgspec.json.decode(data, type=Raw)
+    except msgspec.DecodeError as error:
+        found = _TRAILING.search(str(error))
+        return data.rfind(b"}", 0, int(found[1]) - 1) + 1 if found else 0
+    except RecursionError:
+        return 0
+    return data.rfind(b"}") + 1
+
+
+def raw_values(datatype: str, shape: list[int], data: bytes, allowance: Allowance) -> Raw:
+    """A flat JSON list, from little-endian bytes."""
+    size = allowance.admit(shape)
+    if datatype == "BYTES":
+        return string_values(_strings(data, size), allowance)
+    if datatype not in DTYPES:
+        raise DataError("a binary tensor has an unknown datatype")
+    dtype = np.dtype(DTYPES[datatype])
+    if len(data) != size * dtype.itemsize:
+        raise DataError(f"a binary tensor's shape needs {size * dtype.itemsize} bytes, found {len(data)}")
+    array: Any = np.frombuffer(data, dtype)
+    if datatype == "BOOL":
+        array = array != 0
+    elif datatype == "BF16":
+        array = (array.astype(np.uint32) << 16).view(np.float32)
+    return Raw(array_text(allowance.counted(array)))
+
+
+def string_values(values: list[bytes], allowance: Allowance) -> Raw:
+    """Bytes that are no text are written as TF Serving and KServe V1 write them."""
+    allowance.strings += len(values)
+    if allowance.strings > MAX_ROWS:
+        raise PastLimit(f"the binary tensors are past the limit of {MAX_ROWS} strings")
+    return raw(
+        [quoted(one) if is_text(one) else {"b64": pybase64.b64encode_as_string(one)} for one in values]
+    )
+
+
+def _strings(data: bytes, count: int) -> list[bytes]:
+    if count > MAX_ROWS:
+        raise PastLimit(f"the binary tensors are past the limit of {MAX_ROWS} strings")
+    values, at = [], 0
+    for _ in range(count):
+        start = at + 4
+        at = start + int.from_bytes(data[at:start], "little")
+        values.append(data[start:at])
+    if at != len(data):
+        raise DataError("a binary tensor's strings don't fill its bytes")
+    return values

@@ -1,0 +1,143 @@
+"""The Open Inference Protocol in JSON, as KServe, Triton and MLServer speak it."""
+
+import itertools
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from inferlog.schemas.calls.body import (
+    LIST,
+    OBJECT,
+    Members,
+    Rows,
+    decode_members,
+    decode_value,
+    opener,
+    without,
+)
+from inferlog.schemas.calls.tensors import WORTH_CUTTING, Allowance, innermost_lists, nested
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.json_text import PastLimit
+from inferlog.schemas.tensor import Shape
+
+# These say what a tensor is, and hold none of its data.
+DESCRIPTION = ("name", "shape", "datatype")
+# Of the call, not of its rows. In a request, `outputs` names those that are wanted.
+_FRAMING = ("id", "model_name", "model_version", "outputs", "parameters")
+_CODEC_PARAMETERS = ("content_type", "binary_data_output", "binary_data_size", "headers")
+
+_WITHIN_LIMITS = 2**16  # bytes, which can't hold too many tensors or values
+_OF_ONE_VALUE = [1, 1], [1]
+
+
+class Tensor(msgspec.Struct, gc=False):
+    """One tensor as the Open Inference Protocol has it."""
+
+    name: str
+    shape: Shape
+    datatype: str
+    data: Raw
+
+
+class _Described(msgspec.Struct, gc=False):
+    name: str
+    shape: Raw
+    datatype: Raw
+
+
+_decode_described = msgspec.json.Decoder(list[_Described]).decode
+_decode_tensors = msgspec.json.Decoder(list[Tensor]).decode
+_decode_flat = msgspec.json.Decoder(list[str | int | float | bool | None]).decode
+
+
+def is_tensor_list(value: Raw) -> bool:
+    """Sound or not."""
+    try:
+        return opener(value) == LIST and bool(_decode_described(value))
+    except msgspec.ValidationError:
+        return False
+
+
+def tensor_name(members: Members) -> str | None:
+    """Lenient, since redaction must also find a tensor that its server refused."""
+    if "name" in members and "data" in members and ("datatype" in members or "shape" in members):
+        name = decode_value(members["name"])
+        return name if type(name) is str else None
+    return None
+
+
+def read_tensors(value: Raw, allowance: Allowance, squeeze: bool = False) -> dict[str, Any]:
+    """By name, in their shapes.
+
+    With `squeeze`, a tensor of shape [n, 1] is n bare values, and a longer innermost list may be text.
+    """
+    tensors, by_name = _decode_tensors(value), {}
+    for tensor in tensors:
+        size = allowance.admit(tensor.shape)
+        if squeeze and (lists := innermost_lists(tensor.data, tensor.shape)):
+            by_name[tensor.name] = nested(lists, tensor.shape[:-1])
+            continue
+        values = decode_value(tensor.data)
+        if type(values) is not list:
+            raise DataError("a tensor's data is not a list")
+        # The data is row-major, flat or nested; the shape is what counts.
+        while (kinds := set(map(type, values))) == {list}:
+            values = list(itertools.chain.from_iterable(values))
+        if list in kinds:
+            raise DataError("a tensor's data mixes lists and bare values")
+        if len(values) != size:
+            raise DataError(f"a tensor's shape needs {size} values, found {len(values)}")
+        by_name[tensor.name] = values if squeeze and tensor.shape[1:] == [1] else nested(values, tensor.shape)
+    if len(by_name) < len(tensors):
+        raise DataError("two tensors have one name")
+    return by_name
+
+
+def beside_tensors(members: Members, key: str) -> dict[str, Any]:
+    shared: dict[str, Any] = without(members, key, *_FRAMING)
+    given = members.get("parameters")
+    if given and opener(given) == OBJECT:
+        parameters = without(decode_members(given), *_CODEC_PARAMETERS)
+        shared |= {"parameters": parameters} if parameters else {}
+    return shared
+
+
+def usual_row(members: Members, key: str) -> list[Rows]:
+    """The fast path, for short, flat tensors of one row. Empty for any other member.
+
+    A property test holds it to `tensor_rows`.
+    """
+    if len(members[key]) > _WITHIN_LIMITS:
+        return []
+    row: dict[str, Any] = {}
+    try:
+        tensors = _decode_tensors(members[key])
+        for tensor in tensors:
+            values, shape = _decode_flat(tensor.data), tensor.shape
+            if len(values) == 1 and shape in _OF_ONE_VALUE:
+                row[tensor.name] = values
+            elif shape == [1, len(values)] and len(tensor.data) < WORTH_CUTTING:
+                row[tensor.name] = [values]
+            else:
+                return []
+    except msgspec.ValidationError:
+        return []
+    if not tensors or len(row) < len(tensors):
+        return []
+    return [Rows(1, beside_tensors(members, key), row, are_tensors=True)]
+
+
+def tensor_rows(members: Members, key: str) -> list[Rows]:
+    """The first dimension counts rows. The count is 0 where the tensors differ in it."""
+    try:
+        tensors = read_tensors(members[key], Allowance(), squeeze=True)
+    except PastLimit:
+        raise
+    except (DataError, msgspec.ValidationError):
+        return []
+    columns = {name: tensor for name, tensor in tensors.items() if type(tensor) is list}
+    shared = {name: tensor for name, tensor in tensors.items() if name not in columns}
+    shared |= beside_tensors(members, key)
+    counts = set(map(len, columns.values())) or {1}
+    return [Rows(counts.pop() if len(counts) == 1 else 0, shared, dict(columns), are_tensors=True)]

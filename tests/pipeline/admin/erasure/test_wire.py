@@ -1,0 +1,71 @@
+"""The calls of real servers, from the agent's lines to a table and out of it again."""
+
+import pytest
+
+from inferlog.agents.contract import Route, Run
+from inferlog.agents.logs.events import EventShaper
+from inferlog.pipeline.tables.rows import as_logged
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.messages.call import Call
+from tests.agents.logs.test_wire import CASES as ALL_CASES
+from tests.agents.logs.test_wire import halves, lines_of
+from tests.pipeline.admin.erasure.test_erase import erase, holders, verified
+from tests.pipeline.tables.stores import NOON, Logs
+
+CASES = [case for case in ALL_CASES if case["server"] != "bentoml"]  # which needs `rows_from`
+VALUE = "équipe"
+
+
+class Calls(EventShaper):
+    """Each record stands for the case of its offset."""
+
+    def process(self, records, sink):
+        for record in records:
+            case = CASES[record.offset]
+            request, response = halves(case)
+            call = Call(time_ms=NOON, request=request, response=response, model="m", id=f"c{record.offset}")
+            call.http_status, call.cut_off = case.get("status"), bool(case.get("truncated"))
+            try:
+                self.shape_call(call, record, sink).add_to(run := Run(record.offset))
+                sink.write(Route("logs", "m", NOON // 3_600_000), run)
+            except DataError:
+                sink.count("m", sampled_out=1)
+        return len(records)
+
+
+def filled(folder, layout):
+    logs = Logs(folder, models={"m": {"layout": layout}})
+    return logs.commit([b""] * len(CASES), agent=Calls(logs.settings.models))
+
+
+def rows_of(logs):
+    tables = logs.tables()
+    calls = tables.calls("m")
+    rows = tables.fetch("SELECT * EXCLUDE (line) FROM calls ORDER BY id, row", [])
+    return {(row["id"], row["row"]): as_logged(row, calls.schema) for row in rows}
+
+
+def without_nulls(value):
+    if type(value) is dict:
+        return {key: without_nulls(one) for key, one in value.items() if without_nulls(one) not in (None, {})}
+    return list(map(without_nulls, value)) if type(value) is list else value
+
+
+def test_the_table_has_all_that_the_lines_have(tmp_path):
+    rows = rows_of(filled(tmp_path, "envelope"))
+    for number, case in enumerate(CASES):
+        for line in lines_of(case):
+            for side in ("request", "outputs"):
+                found = rows[f"c{number}", line["row"]].get(side, {})
+                assert without_nulls(found) == without_nulls(line[side]), case["case"]
+
+
+@pytest.mark.parametrize("layout", ["envelope", "rows", "mly"])
+def test_a_value_goes_from_every_form(tmp_path, layout):
+    logs = filled(tmp_path, layout)
+    before = rows_of(logs)
+    assert holders(logs, VALUE)
+    erase(logs, "--where", f"request.plan={VALUE}")
+    after = rows_of(logs)
+    assert holders(logs, VALUE) == [] and verified(logs)["ok"]
+    assert after == {key: row for key, row in before.items() if VALUE not in str(row)}

@@ -1,0 +1,95 @@
+import gzip
+import json
+from datetime import datetime
+
+import pandas
+import pytest
+
+from inferlog.pipeline.evaluation.file import LabelFile, Spelling
+from inferlog.pipeline.store.settings import StorageSettings
+from inferlog.schemas.errors import DataError
+from tests.pipeline.tables.stores import NOON
+
+CLEAN = "id,label,time\n007,0.5,2026-01-31T12:00:00Z\nb,cat,\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def run(content, model="m", **spelling):
+        (path := tmp_path / "labels").write_bytes(content.encode() if isinstance(content, str) else content)
+        file = LabelFile(str(path), StorageSettings(), model, Spelling(**spelling))
+        return [(label.id, label.label, label.row, label.time_ms) for label in file]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        gzip.compress(CLEAN.encode(), mtime=0),
+        "\ufeffID;Label;TIME\r\n007;0,5;2026-01-31 12:00\r\n;;\r\n\r\nb; cat ;\r\nc;;\r\n",
+        'Labels, January\n\n\tid\tlabel\ttime\n\t="007"\t0.5\t2026/01/31 13:00:00+01:00\n\tb\tcat\n',
+        "sep=|\rid|label|time\r007|.5|1769860800\rid|label|time\rb|cat|NULL\r",
+        '{"ID":"007","label":0.5,"time_ms":1769860800000}\n{"id":"c","label":NaN}\n{"id":"b","label":"cat"}',
+        "model,id,label,time\nm,007,0.5,1769860800000\nother,x,1,\nm,b,cat,\n",
+    ],
+)
+def test_a_file_as_people_save_it_reads_as_a_clean_one(read, content):
+    assert read(content) == [("007", 0.5, None, NOON), ("b", "cat", None, None)]
+
+
+def test_empty_text_is_no_label(read):
+    assert read('{"id":"a","label":""}\n{"id":"b","label":0}\n') == [("b", 0, None, None)]
+
+
+def test_parquet_as_pandas_writes_it(read):
+    rows = {
+        "Id": [1.0, 2.0, 3.0],
+        "label": [1, None, 0],
+        "row": [2, 0, None],
+        "time": datetime(2026, 1, 31, 12),
+    }
+    assert read(pandas.DataFrame(rows).to_parquet()) == [("1", 1, 2, NOON), ("3", 0, None, NOON)]
+
+
+def test_sagemakers_ground_truth(read):
+    lines = [
+        {"groundTruthData": {"data": data, "encoding": "CSV"}, "eventMetadata": {"eventId": "a"}}
+        for data in ("1", "1,0", "cat\ndog\n")
+    ]
+    assert [row[1] for row in read("\n".join(map(json.dumps, lines)))] == [1, [1, 0], ["cat", "dog"]]
+
+
+def test_options_settle_what_is_ambiguous(read):
+    content = "id;label;time\na;1.234;31.01.2026 12:00\nb;1.234,5;\n"
+    found = read(content, decimal=",", time_format="%d.%m.%Y %H:%M")
+    assert found == [("a", 1234, None, NOON), ("b", 1234.5, None, None)]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (
+            "id,label,time\na,1,\nb,1,01/02/2026\n",
+            "line 3: the time '01/02/2026' is ambiguous.*--time-format",
+        ),
+        ("id;label\na;1,234\n", "line 2: the label 1,234 can be two numbers"),
+        ("id,label\n1.23457E+11,1\n", "rounded by a spreadsheet"),
+        ("id,label\na,0,5\n", "line 2: there are more cells than columns"),
+        ('id,label\na,"open\nb,1\n', "unexpected end of data"),
+        ("id,label\n,1\n", "line 2: the label has no id"),
+        ("id,label,row\na,1,first\n", "line 2: .*row"),
+        ("call,label\na,1\n", "no column is named 'id', only 'call', 'label'; give --id-column"),
+        ("id,label,Label\na,1,2\n", "2 columns are named label"),
+        ("id,label\n", "has no labels"),
+        ("id,label\na,caf\xe9\n".encode("cp1252"), "not UTF-8"),
+        (CLEAN.encode("utf-16"), "UTF-16"),
+        (b"PK\x03\x04....", "xlsx"),
+        (b"PAR1 and no more", "damaged Parquet"),
+        ('{"id":9007199254740993.0,"label":1}', "may have been rounded"),
+    ],
+)
+def test_what_can_not_be_read_is_named(read, content, message):
+    with pytest.raises(DataError, match=message):
+        read(content)
