@@ -20,7 +20,7 @@ from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.store.layout import STAGING, Source, file_origin, file_subject, source_named
 from inferlog.pipeline.streams import LOGS, STREAMS
 from inferlog.schemas.calls.times import MAX_TIME_MS
-from inferlog.schemas.journal.commit import encode_segment, format_version
+from inferlog.schemas.journal.commit import LATEST_VERSION, encode_segment
 from inferlog.schemas.journal.commit_pb2 import Commit, File
 
 # Of a stream's name and a partition.
@@ -174,7 +174,7 @@ class Mender:
             store.each(lambda number: self._create(filling.journal, number, empty), some)
 
     def _create(self, journal: Journal, number: int, commit: Commit) -> None:
-        signed = Commit(format_version=format_version(commit), attempt_id=uuid.uuid4().hex)
+        signed = Commit(format_version=LATEST_VERSION, attempt_id=uuid.uuid4().hex)
         signed.MergeFrom(commit)
         self._catalog.store.create(journal.path(number), encode_segment(signed))
 

@@ -12,7 +12,7 @@ from inferlog.pipeline.catalog.journal import Journal
 from inferlog.pipeline.errors import Stop
 from inferlog.pipeline.store.layout import JOURNALS, STAGING, Source
 from inferlog.pipeline.store.store import Exists, Store, StoreError
-from inferlog.schemas.journal.commit import encode_segment, format_version
+from inferlog.schemas.journal.commit import LATEST_VERSION, encode_segment
 from inferlog.schemas.journal.commit_pb2 import Commit, File
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class Writer:
         return last.end_offset if last else None
 
     def commit(self, commit: Commit, contents: Sequence[bytes]) -> None:
-        commit.format_version, commit.attempt_id = format_version(commit), uuid.uuid4().hex
+        commit.format_version, commit.attempt_id = LATEST_VERSION, uuid.uuid4().hex
         self._stage(commit, contents)
         if not self._retry(self._take_slot, commit):
             self._store.each(lambda file: self._retry(self._store.delete, file.staged_path), commit.files)

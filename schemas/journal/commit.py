@@ -1,4 +1,4 @@
-"""Commits as journal segments."""
+"""Encodes commits as journal segments, and decodes them."""
 
 from typing import Any
 
@@ -8,18 +8,15 @@ from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal import tfrecord
 from inferlog.schemas.journal.commit_pb2 import Commit, Counts
 
-LATEST_VERSION = 2
-# The numbers of Counts. A record that was not rejected is in just one of the first three.
+# Every new commit has this format version. A reader accepts it and all lower ones.
+LATEST_VERSION = 3
+# The integer fields of Counts. A record that was not rejected is counted in exactly one of ENDS.
 ENDS = ("written", "sampled_out", "repeated")
 COUNTED = (*ENDS, "paired", "unpaired", "non_finite")
 
 
-def format_version(commit: Commit) -> int:
-    """The lowest whose workers can go on from this commit. Those of an earlier one stop at it."""
-    return 2 if commit.reused_until or commit.journal_gap or commit.halves_read or commit.waited else 1
-
-
 def records_ended(counts: Counts) -> int:
+    """Return how many Kafka records were written, sampled out, skipped as repeats or rejected."""
     return sum(getattr(counts, name) for name in ENDS) + sum(counts.rejected.values())
 
 
@@ -41,7 +38,7 @@ def decode_segment(data: bytes, name: str) -> list[Commit]:
 
 
 def as_dict(message: Message) -> dict[str, Any]:
-    """For JSON, with integers as numbers: protobuf's own mapping quotes the 64-bit ones."""
+    """Return a message as JSON values. Unlike protobuf's own mapping, 64-bit integers stay numbers."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, str | int):

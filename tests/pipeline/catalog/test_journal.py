@@ -76,8 +76,8 @@ def test_any_bytes_give_commits_or_our_error(parts):
 
 
 def test_a_later_format_is_refused():
-    with pytest.raises(DataError, match="format version 3"):
-        decode_segment(encode_segment(Commit(format_version=3)), "name")
+    with pytest.raises(DataError, match="format version 4"):
+        decode_segment(encode_segment(Commit(format_version=4)), "name")
 
 
 class CountingStore(SimulatedStore):

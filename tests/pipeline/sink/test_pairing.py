@@ -73,12 +73,12 @@ def test_halves_pair_in_either_order_among_events(tmp_path):
     assert [path[-29:-9] for path in contents(tmp_path, "logs/captured")] == ["0" * 20]
 
 
-def test_only_commits_with_halves_have_version_2_and_none_holds_their_bytes(tmp_path):
+def test_commits_have_the_latest_version_and_the_offsets_of_halves_without_their_bytes(tmp_path):
     records = log_of(event(0), request(1, body=b'{"n":1,"s":"secret"}'), event(2), response(1), event(4))
     for end in range(1, 6):
         run(tmp_path, records[:end])
     found = [(commit.format_version, list(commit.waiting)) for commit in commits(tmp_path)]
-    assert found == [(1, []), (2, [1]), (2, [1]), (2, []), (1, [])] and calls(tmp_path) == paired(1)
+    assert found == [(3, []), (3, [1]), (3, [1]), (3, []), (3, [])] and calls(tmp_path) == paired(1)
     assert b"secret" not in b"".join(contents(tmp_path, "_journal").values())
 
 
