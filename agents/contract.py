@@ -1,7 +1,6 @@
 """The contract between an agent and its sink."""
 
 from collections.abc import Callable, Mapping, Sequence
-from time import monotonic
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
@@ -15,10 +14,8 @@ from inferlog.schemas.limits import MAX_NAME_BYTES
 # What bad input is known to raise. Their messages describe a record without quoting it.
 BAD_INPUT = (DataError, msgspec.MsgspecError)
 
-
-# Past either, an agent returns: the sink gets a turn to apply its limits, and the loop to send heartbeats.
+# An agent returns once it has produced this much, so that the sink can apply its limits on memory.
 SLICE_BYTES = 4 * 2**20
-SLICE_SECONDS = 0.1
 
 
 class Route(NamedTuple):
@@ -47,6 +44,9 @@ class Sink(Protocol):
 
     topic: str
     partition: int
+    # An agent also returns once `clock()` is past `deadline`, so that the event loop can send heartbeats.
+    clock: Callable[[], float]
+    deadline: float
 
     def write(self, route: Route, run: Run) -> None: ...
     def count(self, name: str, *, sampled_out: int = 0, non_finite: int = 0) -> None: ...
@@ -77,10 +77,6 @@ Process = Callable[[Sequence[KafkaRecord], HoldingSink], int]
 class Sinks(Protocol):
     async def fill(self, batch: Any, process: Process) -> None:
         """Have a batch processed into its partition's sink, slice by slice. Waits while memory is spent."""
-
-
-def slice_deadline() -> float:
-    return monotonic() + SLICE_SECONDS
 
 
 def check_name(name: str, what: str) -> None:

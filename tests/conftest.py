@@ -83,9 +83,3 @@ def seaweed(tmp_path_factory):
 def rig(broker, tmp_path):
     with Rig(broker.address, tmp_path) as ready:
         yield ready
-
-
-@pytest.fixture(autouse=True)
-def slices_end_by_size_alone(monkeypatch):
-    """So that what an agent does in one call doesn't depend on the machine's load."""
-    monkeypatch.setattr("inferlog.agents.contract.SLICE_SECONDS", 3600)

@@ -4,12 +4,11 @@ import itertools
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from time import monotonic
 
 import msgspec
 from msgspec import Raw
 
-from inferlog.agents.contract import SLICE_BYTES, KafkaRecord, Route, Run, Sink, explain, slice_deadline
+from inferlog.agents.contract import SLICE_BYTES, KafkaRecord, Route, Run, Sink, explain
 from inferlog.agents.logs.calls import call_event, call_exchange
 from inferlog.agents.logs.envelope import usual_call_line, usual_line
 from inferlog.agents.logs.exchange import event_context, event_exchange
@@ -73,9 +72,9 @@ class EventShaper:
         matched: dict[str, list[str]] = defaultdict(list)
         models, forms = self.models, self._forms
         done = output = 0
-        deadline = slice_deadline()
+        clock, deadline = sink.clock, sink.deadline
         for record in records:
-            if done and (output > SLICE_BYTES or monotonic() > deadline):
+            if done and (output > SLICE_BYTES or clock() > deadline):
                 break
             done += 1
             model, exchange = "", None

@@ -4,7 +4,6 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from operator import attrgetter
-from time import monotonic
 
 from inferlog.agents.contract import (
     SLICE_BYTES,
@@ -13,7 +12,6 @@ from inferlog.agents.contract import (
     Route,
     Run,
     explain,
-    slice_deadline,
 )
 from inferlog.agents.logs.events import EventShaper
 from inferlog.agents.waiting import Held
@@ -54,11 +52,10 @@ class _Calls:
         self._runs: dict[tuple[str, int], Run] = {}
         self._counts: dict[tuple[str, str], int] = defaultdict(int)
         self._read = self._output = 0
-        self._deadline = slice_deadline()
 
     @property
     def full(self) -> bool:
-        return self._output > SLICE_BYTES or monotonic() > self._deadline
+        return self._output > SLICE_BYTES or self._sink.clock() > self._sink.deadline
 
     def take(self, records: Sequence[KafkaRecord]) -> int:
         sink, done = self._sink, 0

@@ -1,7 +1,6 @@
 """The training agent: each example of a batch becomes a record or a dead letter."""
 
 from collections.abc import Mapping, Sequence
-from time import monotonic
 
 from inferlog.agents.contract import (
     SLICE_BYTES,
@@ -11,7 +10,6 @@ from inferlog.agents.contract import (
     Sink,
     check_name,
     explain,
-    slice_deadline,
 )
 from inferlog.agents.training.dataset import Dataset
 from inferlog.agents.training.settings import DatasetSettings
@@ -30,9 +28,9 @@ class ExampleEncoder:
         seen: dict[str, Dataset] = {}
         dataset = self._default
         done = output = 0
-        deadline = slice_deadline()
+        clock, deadline = sink.clock, sink.deadline
         for record in records:
-            if done and (output > SLICE_BYTES or monotonic() > deadline):
+            if done and (output > SLICE_BYTES or clock() > deadline):
                 break
             done += 1
             name = ""

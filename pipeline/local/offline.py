@@ -1,5 +1,6 @@
 """Runs an agent on the lines of a file, with no broker and no store."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import BinaryIO, Protocol
@@ -18,6 +19,8 @@ class StreamSink:
 
     def __init__(self, output: BinaryIO, on_reject: Callable[[str], None]) -> None:
         self._output, self._on_reject = output, on_reject
+        self.clock: Callable[[], float] = time.monotonic
+        self.deadline = math.inf
         self.rejected = 0
 
     def write(self, route: Route, run: Run) -> None:

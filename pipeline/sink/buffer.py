@@ -1,7 +1,8 @@
 """All that a partition has read since its last cut: the agents' Sink."""
 
+import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
 
@@ -30,6 +31,8 @@ class Buffer:
         self._source, self._logs = source, settings.logs
         self.commit, self.waiting = commit, Waiting(0) if waiting is None else waiting
         commit.topic, commit.partition = source.topic, source.partition
+        self.clock: Callable[[], float] = time.monotonic
+        self.deadline = math.inf
         self.opened_at = time.monotonic()
         self.oldest_ms: int | None = None
         self.files: dict[tuple[str, str], OpenFile] = {}

@@ -18,6 +18,7 @@ from inferlog.schemas.journal.commit_pb2 import Commit
 
 log = logging.getLogger(__name__)
 MAX_OPEN_FILES = 4096
+_SLICE_SECONDS = 0.1
 
 
 class Filler:
@@ -30,8 +31,9 @@ class Filler:
         metrics: Metrics,
         reject_limit: RejectLimit,
         hand_on: Callable[[Buffer], None],
+        clock: Callable[[], float],
     ) -> None:
-        """`hand_on` takes each cut."""
+        """`hand_on` is called with each cut. `clock` times the agent's slices, in seconds."""
         self.name, self.limits = stream.name, settings.of(stream.name)
         self._stream, self._source, self._settings = stream, source, settings
         self._budget, self._metrics, self._reject_limit, self._hand_on = (
@@ -43,7 +45,7 @@ class Filler:
         self.buffer: Buffer | None = None
         self.waiting_bytes = 0
         self.process: Process | None = None  # the agent's, from its first batch on
-        self._warned = False
+        self._clock, self._warned = clock, False
         self.begin(None)
 
     def begin(self, last: Commit | None) -> None:
@@ -141,6 +143,7 @@ class Filler:
         assert process
         buffer, place, limits = self._open(), self.place, self.limits
         before, started = buffer.memory, time.perf_counter()
+        buffer.clock, buffer.deadline = self._clock, self._clock() + _SLICE_SECONDS
         if done := process(records, buffer):
             place.offset = records[done - 1].offset + 1
             if buffer.oldest_ms is None:

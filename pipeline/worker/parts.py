@@ -1,5 +1,6 @@
 """Wires one stream: its Faust app, its agent, and the sink behind it."""
 
+import time
 from collections.abc import Callable
 from importlib import import_module
 
@@ -25,7 +26,14 @@ from inferlog.schemas.journal.commit_pb2 import Commit
 class Workshop:
     """Makes the parts, and hands each just what it uses of the things that a worker has once."""
 
-    def __init__(self, settings: Settings, store: Store, receiver: Receiver | None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        store: Store,
+        receiver: Receiver | None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.clock = clock
         self.settings, self.store, self.receiver = settings, store, receiver
         self.budget, self.metrics = Budget(settings.memory), Metrics()
         self._orphans = Orphans(Catalog(store))
@@ -49,5 +57,5 @@ class Workshop:
         stamp = Commit(agent=stream.name, topic_id=topic_id)
         committer = Committer(stamp, source, self.store, self._orphans, budget, metrics, notifier)
         limit = self._reject_limits[stream.name]
-        filler = Filler(stream, source, self.settings, budget, metrics, limit, committer.add)
+        filler = Filler(stream, source, self.settings, budget, metrics, limit, committer.add, self.clock)
         return Partition(source, filler, committer, budget, metrics, on_trial)

@@ -13,6 +13,7 @@ from tests.e2e.harness import parse_records
 
 class _Sink:
     topic, partition = "topic", 0
+    clock, deadline = float, 1  # a clock that stays at 0
 
     def __init__(self):
         self.output, self.rejects, self.non_finite = io.BytesIO(), [], 0

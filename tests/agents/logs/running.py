@@ -33,6 +33,7 @@ def packed(values, dtype):
 
 class Sink:
     topic, partition = "events", 3
+    clock, deadline = float, 1  # a clock that stays at 0
 
     def __init__(self):
         self.runs, self.rejects, self.counts, self.matches = [], [], Counter(), Counter()

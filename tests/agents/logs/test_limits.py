@@ -178,6 +178,7 @@ def test_rules_have_a_limit_of_steps():
     assert "steps" in run([event(request={"q": [0] * 100_000})], hmac_fields=["q"]).rejects[0][1]
 
 
-def test_the_agent_hands_the_loop_back_when_its_time_is_up(monkeypatch):
-    monkeypatch.setattr("inferlog.agents.contract.SLICE_SECONDS", -1)
-    assert EventShaper({}).process([PlainRecord(n, 0, event()) for n in range(5)], Sink()) == 1
+def test_the_agent_hands_the_loop_back_when_its_time_is_up():
+    sink = Sink()
+    sink.clock, sink.deadline = iter([1, 2, 3, 4]).__next__, 2.5
+    assert EventShaper({}).process([PlainRecord(n, 0, event()) for n in range(5)], sink) == 3

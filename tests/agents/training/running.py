@@ -9,6 +9,7 @@ from inferlog.agents.training.settings import DatasetSettings
 
 class Kept:
     topic, partition = "examples", 0
+    clock, deadline = float, 1  # a clock that stays at 0
 
     def __init__(self):
         self.runs, self.rejects = {}, []

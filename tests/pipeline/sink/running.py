@@ -38,7 +38,8 @@ class HookedStore(LocalStore):
 
 def new_lane(store, name="logs", **options):
     """One agent's parts."""
-    lane = Workshop(settings := Settings(**options), store, None)
+    # The clock stands still, so slices end by size alone, whatever the machine's load.
+    lane = Workshop(settings := Settings(**options), store, None, clock=lambda: 0)
     lane.stream = STREAMS[name]
     lane.agent = (
         Pairing(EventShaper(settings.models, b"")) if name == "logs" else ExampleEncoder(settings.datasets)
