@@ -4,8 +4,9 @@ The one reader for both transports, HTTP and Kafka, and both modes, binary and s
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from hashlib import blake2b
 from typing import Any
 from urllib.parse import unquote
@@ -16,12 +17,12 @@ from msgspec import Raw
 from inferlog.client import naming
 from inferlog.client.body import Body
 from inferlog.client.halves import Keyed, half
+from inferlog.schemas.calls.times import EPOCH, parse_moment
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.json_text import mended
 from inferlog.schemas.messages.wrapping import unwrapped
 
 STRUCTURED, BATCH = "application/cloudevents+json", "application/cloudevents-batch+json"
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MAX_ATTRIBUTE_BYTES = 2**16
 _MAX_BATCH = 1000
 _members = msgspec.json.Decoder(dict[str, Raw]).decode
@@ -139,14 +140,11 @@ def pairing_key(*parts: str) -> bytes:
 
 
 def time_us(text: str) -> int:
-    try:
-        moment = datetime.fromisoformat(text.upper())
-        since = (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1)
-    except ValueError:
-        since = -1
-    if since < 0:
-        raise DataError("its time is not like 2026-01-31T23:59:59Z")
-    return since
+    """Return an ISO 8601 time as microseconds since 1970, in which a call's duration is measured."""
+    with suppress(DataError):
+        if (moment := parse_moment(text)) >= EPOCH:
+            return (moment - EPOCH) // timedelta(microseconds=1)
+    raise DataError("its time is not like 2026-01-31T23:59:59Z")
 
 
 def _tags(text: str | None) -> dict[str, str]:

@@ -2,11 +2,12 @@
 
 import re
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import date, datetime
 from typing import Any, Literal
 
 import msgspec
 
+from inferlog.schemas.calls.times import parse_time
 from inferlog.schemas.errors import DataError
 
 Decimal = Literal[".", ","]
@@ -61,24 +62,18 @@ def _number(cell: str, mark: Decimal) -> int | float | None:
     return int(cell) if cell.lstrip("+-").isdecimal() else float(cell)
 
 
-def time_of(cell: str, pattern: str | None) -> datetime | int:
-    """In UTC unless it says otherwise. `pattern` is strptime's."""
-    try:
-        if pattern:
-            moment = datetime.strptime(cell, pattern)
-        elif re.fullmatch(r"[0-9]{13}|[0-9]{10}(\.[0-9]+)?", cell):
-            return int(cell) if cell.isdecimal() and len(cell) == 13 else round(float(cell) * 1000)
-        else:
-            moment = datetime.fromisoformat(cell.upper().replace("/", "-").removesuffix(" UTC"))
-    except (ValueError, re.error):
-        if pattern:
-            problem = "doesn't fit --time-format"
-        elif (found := _DAY_FIRST.fullmatch(cell)) and max(int(found[1]), int(found[2])) <= 12:
-            problem = "is ambiguous, as the day or the month may come first"
-        else:
-            problem = "is not ISO 8601"
-        advice = (
-            "write it as 2026-01-31 23:59, or say how it is written, as in --time-format '%d/%m/%Y %H:%M'"
-        )
-        raise DataError(f"the time {cell[:40]!r} {problem}; {advice}") from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC)
+def time_of(cell: object, pattern: str | None) -> int:
+    """Return a time in milliseconds since 1970. With `pattern`, text is read by strptime."""
+    if isinstance(cell, date) or type(cell) is int or type(cell) is float:
+        return parse_time(cell)
+    text = str(cell)
+    with suppress(ValueError, re.error):
+        return parse_time(datetime.strptime(text, pattern) if pattern else text)
+    if pattern:
+        problem = "doesn't fit --time-format"
+    elif (found := _DAY_FIRST.fullmatch(text)) and max(int(found[1]), int(found[2])) <= 12:
+        problem = "is ambiguous, as the day or the month may come first"
+    else:
+        problem = "is not ISO 8601, from 1970 on"
+    advice = "write it as 2026-01-31 23:59, or say how it is written, as in --time-format '%d/%m/%Y %H:%M'"
+    raise DataError(f"the time {text[:40]!r} {problem}; {advice}")

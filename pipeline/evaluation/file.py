@@ -8,7 +8,6 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from datetime import date
 from decimal import Decimal
 from typing import Any
 
@@ -116,12 +115,10 @@ class LabelFile:
             return None
         if values.get("id") in (None, ""):
             raise DataError("the label has no id")
-        time = values.pop("time", None)
-        if isinstance(time, date):
-            time = cells.time_of(time.isoformat(), None)
-        elif isinstance(time, str) or (isinstance(time, int | float) and 10**9 <= time < 10**10):
-            time = cells.time_of(str(time), self._spelling.time_format)
-        return checked(msgspec.convert(values | {"model": str(model), "time_ms": time}, Label, strict=False))
+        label = checked(msgspec.convert(values | {"model": str(model)}, Label, strict=False))
+        if values.get("time") is not None:
+            label.time_ms = cells.time_of(values["time"], self._spelling.time_format)
+        return label
 
     def _csv(self, stream: io.BufferedReader) -> Iterator[_Values]:
         text = io.TextIOWrapper(stream, "utf-8-sig", newline="")

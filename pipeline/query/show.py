@@ -9,8 +9,7 @@ import msgspec
 
 from inferlog.pipeline.query.tables import Tables
 from inferlog.pipeline.tables.rows import as_logged
-from inferlog.schemas.calls.times import EPOCH
-from inferlog.schemas.files.snapshot import iso_time
+from inferlog.schemas.calls.times import EPOCH, iso_time
 from inferlog.schemas.messages.label import StoredLabel
 
 _OF_A_ROW = ("row", "request", "outputs", "line")

@@ -13,7 +13,7 @@ from fsspec.implementations.local import LocalFileSystem
 from inferlog.pipeline.store.compression import decompressed
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import StoreError, absolute_url, locate
-from inferlog.schemas.files.snapshot import iso_time
+from inferlog.schemas.calls.times import iso_time
 
 Tap = Callable[[memoryview], None]
 

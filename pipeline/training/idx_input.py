@@ -14,10 +14,10 @@ from scipy.sparse import csr_array
 from inferlog.pipeline.store.input import describe, open_input, without_secrets
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.training.reader import Batch, check_batch_size
+from inferlog.schemas.calls.times import iso_time
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files import idx
 from inferlog.schemas.files.kinds import kind_of
-from inferlog.schemas.files.snapshot import iso_time
 from inferlog.schemas.tensor import Array
 
 Path = str | os.PathLike[str]

@@ -5,13 +5,13 @@ import posixpath
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import datetime
 
 from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.catalog.journal import Journal
 from inferlog.pipeline.store.layout import encode_name
 from inferlog.pipeline.store.store import Store
 from inferlog.pipeline.streams import TRAINING
+from inferlog.schemas.calls.times import parse_time
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.snapshot import PROVENANCE, Offsets, Provenance, decode_provenance
 from inferlog.schemas.journal.commit_pb2 import Commit, File
@@ -67,11 +67,11 @@ class _Earlier:
         for folder in store.folders(f"manifests/{encode_name(dataset)}") if time_ms else ():
             with suppress(DataError):  # of another kind
                 one = decode_provenance(store.read(f"{folder}/{PROVENANCE}") or b"", folder)
-                by_end.setdefault(_ms(one.until) or -1, []).append(one)
+                by_end.setdefault(parse_time(one.until or 0) or -1, []).append(one)
         while before := by_end.pop(self._since_ms, None):
             splits = [split for one in before for split in one.splits.values()]
             self._shards |= {shard.name for split in splits for shard in split.repacked_from or split.shards}
-            self._since_ms = max(_ms(one.since) for one in before)
+            self._since_ms = max(parse_time(one.since or 0) for one in before)
 
     def missed(self, journal: Journal, length: int) -> list[Commit]:
         return list(self._missed(journal, length))[::-1] if self._shards else []
@@ -83,7 +83,3 @@ class _Earlier:
                 if commit.committed_ms < self._since_ms or names & self._shards:
                     return
                 yield commit
-
-
-def _ms(time: str | None) -> int:
-    return round(datetime.fromisoformat(time).timestamp() * 1000) if time else 0

@@ -22,10 +22,10 @@ from inferlog.pipeline.training.repack import repack
 from inferlog.pipeline.training.selection import Selection, select
 from inferlog.pipeline.training.shards import Shard, shard_blocks
 from inferlog.pipeline.training.survey import Survey
-from inferlog.schemas.calls.times import MAX_TIME_MS
+from inferlog.schemas.calls.times import MAX_TIME_MS, iso_time, moment_of
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files import snapshot
-from inferlog.schemas.files.snapshot import PROVENANCE, Provenance, ShardEntry, Split, iso_time
+from inferlog.schemas.files.snapshot import PROVENANCE, Provenance, ShardEntry, Split
 
 
 @dataclass
@@ -164,4 +164,5 @@ def _shards(split: Split) -> list[Shard]:
 
 
 def time_text(ms: int) -> str | None:
-    return iso_time(datetime.fromtimestamp(ms / 1000, UTC)) if 0 < ms <= MAX_TIME_MS else None
+    """Return one end of a time range as ISO 8601 text, or None for an open end."""
+    return iso_time(moment_of(ms)) if 0 < ms <= MAX_TIME_MS else None

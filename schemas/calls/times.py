@@ -13,7 +13,9 @@ SECONDS = range(10**9, 10**10)
 
 _AGE = re.compile(r"([0-9]{1,9})([smhd])")
 _UNIT_MS = {"s": 1000, "m": 60_000, "h": HOUR_MS, "d": DAY_MS}
-_NUMBER = re.compile(r"[0-9]{10,20}(\.[0-9]+)?")  # a shorter one is a date, such as 20260131
+# Seconds, milliseconds or a finer unit. Text with other counts of digits is a date, such as 202601312359.
+_NUMBER = re.compile(r"([0-9]{10}|[0-9]{13}|[0-9]{16,20})(\.[0-9]+)?")
+_DIGITS = re.compile(r"[0-9]{1,20}")
 
 
 def parse_time(value: str | float | date, *, now_ms: int | None = None, needs_zone: bool = False) -> int:
@@ -25,7 +27,8 @@ def parse_time(value: str | float | date, *, now_ms: int | None = None, needs_zo
     if isinstance(value, str):
         if now_ms is not None and (age := _AGE.fullmatch(value)):
             return max(now_ms - int(age[1]) * _UNIT_MS[age[2]], 0)
-        if _NUMBER.fullmatch(value):
+        # Digits alone have no zone, so where one is needed they can only be a number.
+        if _NUMBER.fullmatch(value) or (needs_zone and _DIGITS.fullmatch(value)):
             value = float(value)
     if isinstance(value, str | date):
         time_ms = (parse_moment(value, needs_zone) - EPOCH) // timedelta(milliseconds=1)
@@ -55,3 +58,8 @@ def parse_moment(value: str | date, needs_zone: bool = False) -> datetime:
 def moment_of(time_ms: int) -> datetime:
     """Return the time as a datetime in UTC."""
     return EPOCH + timedelta(milliseconds=time_ms)
+
+
+def iso_time(moment: datetime) -> str:
+    """Return the moment as ISO 8601 text in UTC, such as 2026-01-31T23:59:59.000Z."""
+    return moment.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")

@@ -1,7 +1,6 @@
 """A snapshot's files: SageMaker's manifests, and the provenance beside them."""
 
 import codecs
-from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
@@ -66,10 +65,6 @@ class Provenance(Struct):
 
 class _Versioned(Struct):
     format_version: int
-
-
-def iso_time(moment: datetime) -> str:
-    return moment.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 def encode_provenance(provenance: Provenance) -> bytes:

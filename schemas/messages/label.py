@@ -1,13 +1,12 @@
 """The label: what a call's right answer turned out to be."""
 
 from codecs import BOM_UTF8
-from datetime import datetime
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
 
-from inferlog.schemas.calls.times import MAX_TIME_MS
+from inferlog.schemas.calls.times import MAX_TIME_MS, parse_time
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.json_text import check_text
 from inferlog.schemas.limits import MAX_ROWS
@@ -15,9 +14,8 @@ from inferlog.schemas.messages.event import Name
 from inferlog.schemas.messages.wrapping import check_not_nested, unwrapped
 
 MAX_LABEL_BYTES = 2**20
-# From 2017 to 2096. Read as milliseconds, such a correction would lose to the label that it corrects.
-_SECONDS = range(1_500_000_000, 4_000_000_000)
 _Ms = Annotated[int, Meta(ge=0, le=MAX_TIME_MS)] | Annotated[float, Meta(ge=0, le=MAX_TIME_MS)]
+_IsoTime = Annotated[str, Meta(extra_json_schema={"format": "date-time"})]
 
 
 class Label(msgspec.Struct, omit_defaults=True, gc=False):
@@ -27,7 +25,7 @@ class Label(msgspec.Struct, omit_defaults=True, gc=False):
     id: Annotated[str, Meta(min_length=1)] | int | float
     label: Any
     row: Annotated[int, Meta(ge=0, lt=MAX_ROWS)] | None = None
-    time_ms: _Ms | Annotated[datetime, Meta(tz=True)] | None = None
+    time_ms: _Ms | _IsoTime | None = None
 
 
 class StoredLabel(msgspec.Struct, omit_defaults=True, gc=False):
@@ -37,7 +35,7 @@ class StoredLabel(msgspec.Struct, omit_defaults=True, gc=False):
     id: str
     label: Any
     row: int | None = None
-    # Of two labels for one row, the greater in these three, in this order, is the later.
+    # These three, compared in this order, tell which of two labels for one row is the later.
     time_ms: int | None = None
     kafka_ms: int | None = None
     offset: int | None = None
@@ -52,6 +50,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 def decode_label(value: bytes) -> StoredLabel:
+    """Return the label in a Kafka record's value. Raises DataError or msgspec's DecodeError."""
     value = unwrapped(value)
     if len(value) > MAX_LABEL_BYTES:
         raise DataError(f"the label has {len(value)} bytes; the limit is {MAX_LABEL_BYTES}")
@@ -64,7 +63,7 @@ def decode_label(value: bytes) -> StoredLabel:
 
 
 def decode_labels(body: bytes) -> list[StoredLabel]:
-    """One label, a list of them, or one a line."""
+    """Return the labels in an HTTP body, which holds one label, a JSON list of them, or one per line."""
     check_text(body := body.removeprefix(BOM_UTF8))
     labels: list[StoredLabel] = []
     try:
@@ -79,19 +78,16 @@ def decode_labels(body: bytes) -> list[StoredLabel]:
 
 
 def checked(label: Label) -> StoredLabel:
-    """With the id as text and the time in whole milliseconds."""
+    """Return the label as it is stored, with its id as text and its time in whole milliseconds."""
     key, time = label.id, label.time_ms
     if isinstance(key, float):  # as pandas writes a column of integers that has a gap
         if not (key.is_integer() and abs(key) < 2**53):
             raise DataError("the id is a fraction, or a number that may have been rounded; send it as text")
         key = int(key)
-    if isinstance(time, datetime):
-        time = round(time.timestamp() * 1000)
-    time_ms = None if time is None else int(time)
-    if time_ms is not None and (time_ms < 0 or time_ms in _SECONDS):
-        raise DataError("the time is before March 1970: time_ms must be in milliseconds, not seconds")
+    time_ms = None if time is None else parse_time(time, needs_zone=True)
     return StoredLabel(label.model, str(key), label.label, label.row, time_ms)
 
 
 def encode_label(label: StoredLabel) -> bytes:
+    """Return the label as a line of JSON."""
     return _encode(label) + b"\n"

@@ -11,7 +11,7 @@ from inferlog.pipeline.admin.erasure.place import MAX_OTHER_FIELDS
 from inferlog.pipeline.catalog.rewrites import Rewrite
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.tables.delta import Table
-from inferlog.schemas.files.snapshot import iso_time
+from inferlog.schemas.calls.times import iso_time
 
 
 class ErasedFile(msgspec.Struct):

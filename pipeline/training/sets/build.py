@@ -30,6 +30,7 @@ from inferlog.pipeline.training.sets.learn import Wanted, learn, wanted_fields
 from inferlog.pipeline.training.sets.recipe import Recipe
 from inferlog.pipeline.training.sets.rows import Rows, choose
 from inferlog.pipeline.training.snapshot import Snapshot, time_text
+from inferlog.schemas.calls.times import iso_time
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files import snapshot as files
 from inferlog.schemas.files.snapshot import Provenance, ShardEntry, Split
@@ -86,7 +87,7 @@ def build(
             inferlog_version=version("inferlog"),
             dataset=model,
             snapshot=snapshot.name,
-            created=files.iso_time(datetime.now(UTC)),
+            created=iso_time(datetime.now(UTC)),
             since=time_text(choice.times.start),
             until=time_text(choice.times.stop),
             content_type=content_type,

@@ -4,6 +4,7 @@ import json
 import pytest
 
 from inferlog.agents.labels.labels import LabelChecker
+from inferlog.schemas.messages.label import decode_labels
 from tests.client.offline import parse, run_agent
 
 
@@ -25,6 +26,12 @@ def test_a_label_becomes_one_line_that_can_be_sent_again():
     assert parse(stored(gzip.compress(json.dumps(line).encode()))) == [line]
 
 
+@pytest.mark.parametrize("time", [1793491200, 1793491200.0, "1793491200", 1793491200000, "2026-11-01T00:00Z"])
+def test_a_time_in_seconds_means_the_same_from_kafka_and_over_http(time):
+    message = json.dumps({"model": "m", "id": "a", "label": 1, "time_ms": time}).encode()
+    assert parse(stored(message))[0]["time_ms"] == decode_labels(message)[0].time_ms == 1793491200000
+
+
 @pytest.mark.parametrize(
     "members",
     [
@@ -36,7 +43,7 @@ def test_a_label_becomes_one_line_that_can_be_sent_again():
         '"id":"a","label":NaN',
         '"id":"a","label":"\\ud83d"',
         '"id":"a","label":1,"row":-1',
-        '"id":"a","label":1,"time_ms":1769860800',
+        '"id":"a","label":1,"time_ms":1769860800000000',
         '"id":"a","label":1,"time_ms":"2026-01-31T12:00:00"',
         '"id":"a","label":' + "[" * 500 + "]" * 500,
         '"id":"a","label":"' + "x" * 2**20 + '"',

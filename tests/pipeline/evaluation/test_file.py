@@ -39,6 +39,13 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(read, content):
     assert read(content) == [("007", 0.5, None, NOON), ("b", "cat", None, None)]
 
 
+def test_a_time_in_seconds_means_the_same_in_every_format(read):
+    row = {"id": "a", "label": 1, "time_ms": 1793491200}
+    frame = pandas.DataFrame([row])
+    for content in (json.dumps(row), frame.to_csv(), frame.to_parquet()):
+        assert read(content) == [("a", 1, None, 1793491200000)]
+
+
 def test_empty_text_is_no_label(read):
     assert read('{"id":"a","label":""}\n{"id":"b","label":0}\n') == [("b", 0, None, None)]
 
