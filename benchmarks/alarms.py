@@ -21,10 +21,10 @@ from inferlog.pipeline.evaluation.join import Choice
 from inferlog.pipeline.evaluation.rule import Reading
 from inferlog.pipeline.query.tables import Calls, Tables
 from inferlog.pipeline.report.findings import Finding
-from inferlog.pipeline.report.periods import DAY
 from inferlog.pipeline.report.report import make_report
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.tables.columns import FIXED
+from inferlog.schemas.calls.times import DAY_MS
 
 MIN_FOUND, MAX_FALSE_ALARMS = 0.95, 1 / 20
 DAYS, FIRST_DAY = 14, 20_458  # a Monday
@@ -100,7 +100,7 @@ def simulate(random: np.random.Generator, plant: str = "", changed: range = rang
     own = {
         "id": ids,
         "row": np.zeros(n, int),
-        "time": ((FIRST_DAY + day + random.random(n)) * DAY).astype(np.int64) * 1000,
+        "time": ((FIRST_DAY + day + random.random(n)) * DAY_MS).astype(np.int64) * 1000,
         "model_version": np.where(planted("a new version in 10% of rows", 0.1), "2", "1"),
         "eval_duration_us": (random.lognormal(7, 0.4, n) * (1 + 0.6 * planted("latency times 1.6"))).astype(
             int
@@ -129,7 +129,7 @@ def is_found(plant: str, seed: int) -> bool:
     start = int(random.integers(7, DAYS))
     changed = range(start, min(start + random.choice([1, 3, DAYS]), DAYS))
     found = [f for f in findings_of(*simulate(random, plant, changed)) if (f.kind, f.column) == PLANTS[plant]]
-    return [one.first.start // DAY - FIRST_DAY for one in found] == [start]
+    return [one.first.start // DAY_MS - FIRST_DAY for one in found] == [start]
 
 
 def false_alarms(seed: int) -> list[str]:

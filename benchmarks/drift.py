@@ -21,11 +21,11 @@ from benchmarks.alarms import DAYS, FIRST_DAY, draw_features
 from benchmarks.peers import peer_python
 from benchmarks.querying import make_store
 from benchmarks.usage import Usage, measure
-from inferlog.pipeline.report.periods import DAY
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import open_store
 from inferlog.pipeline.tables.columns import FIXED
 from inferlog.pipeline.tables.delta import Part, Table, part_path
+from inferlog.schemas.calls.times import DAY_MS
 
 MIN_RATIO, MAX_MIB = 5, 2048
 _PATIENCE = 3600  # seconds; on a busy machine Evidently needs more than the usual limit
@@ -39,7 +39,7 @@ def rows_of(day: int, count: int) -> Any:
     own = {
         "id": pa.array(np.arange(count) * DAYS + day).cast(pa.string()),
         "row": np.zeros(count, int),
-        "time": ((FIRST_DAY + day + np.arange(count) / count) * DAY).astype(np.int64) * 1000,
+        "time": ((FIRST_DAY + day + np.arange(count) / count) * DAY_MS).astype(np.int64) * 1000,
         "model_version": pa.repeat("1", count),
         "eval_duration_us": random.lognormal(7, 0.4, count).astype(int),
         "weight": np.ones(count),

@@ -9,8 +9,14 @@ import msgspec
 import typer
 
 from inferlog.pipeline.catalog.catalog import Catalog
-from inferlog.pipeline.cli import label_options as given
-from inferlog.pipeline.cli.options import BrokerAddress, Config, InputFile, check_name
+from inferlog.pipeline.cli.label_options import LabelFileFlags
+from inferlog.pipeline.cli.options import (
+    BrokerAddress,
+    Config,
+    InputFile,
+    check_name,
+    with_flag_groups,
+)
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.local.offline import run_offline
 from inferlog.pipeline.observe.counts import counted
@@ -30,11 +36,13 @@ DatasetName = Annotated[
 ]
 
 
+@with_flag_groups
 def send(
     kind: Annotated[
         Literal["events", "examples", "labels"], typer.Argument(metavar="events|examples|labels")
     ],
     file: InputFile,
+    file_flags: LabelFileFlags,
     dataset: DatasetName = None,
     form: Annotated[
         Literal["jsonl", "data-capture"],
@@ -46,12 +54,6 @@ def send(
     ] = None,
     broker: BrokerAddress = None,
     config: Config = None,
-    id_column: given.IdColumn = None,
-    row_column: given.RowColumn = None,
-    label_column: given.LabelColumn = None,
-    time_column: given.TimeColumn = None,
-    time_format: given.TimeFormat = None,
-    decimal: given.DecimalMark = None,
 ) -> None:
     """Send a file to Kafka: JSONL line by line, a shard's records, or labels in CSV, JSONL or Parquet."""
     from inferlog.pipeline.capture.files import send_data_capture
@@ -60,8 +62,7 @@ def send(
     from inferlog.pipeline.training.example_input import read_examples
 
     settings = load_settings(config, broker=broker)
-    spelling = id_column, row_column, label_column, time_column, time_format, decimal
-    labels = given.label_file(file if kind == "labels" else None, settings, model, *spelling)
+    labels = file_flags.open(file if kind == "labels" else None, settings, model)
     if labels and form == "jsonl" and not dataset:
         sent = send_labels(settings, labels)
         return print(f"Sent {counted(sent, 'label')} to {settings.labels.topics[0]}.", *labels.notes())

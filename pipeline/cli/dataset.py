@@ -6,8 +6,15 @@ from typing import Annotated, Literal
 
 import typer
 
-from inferlog.pipeline.cli import label_options as given
-from inferlog.pipeline.cli.options import Config, Since, StoreUrl, Until, check_name, parse_time, time_range
+from inferlog.pipeline.cli.label_options import SelectionFlags
+from inferlog.pipeline.cli.options import (
+    Config,
+    StoreUrl,
+    check_name,
+    split_commas,
+    time_option,
+    with_flag_groups,
+)
 from inferlog.pipeline.cli.tables import NoSync, opened_tables
 from inferlog.pipeline.cli.training import parse_size
 from inferlog.pipeline.observe.progress import console, progress
@@ -16,9 +23,11 @@ from inferlog.pipeline.settings import load_settings
 _SHARD_BYTES = 150 * 10**6
 
 
+@with_flag_groups
 def dataset(
     store: StoreUrl,
     model: Annotated[str, typer.Argument(metavar="MODEL")],
+    selection_flags: SelectionFlags,
     name: Annotated[str, typer.Option(metavar="NAME", callback=check_name, help="The snapshot's name.")],
     features: Annotated[
         str | None,
@@ -37,7 +46,7 @@ def dataset(
     as_of: Annotated[
         int | None,
         typer.Option(
-            parser=parse_time, metavar="TIME", help="Ignore later labels and calls, to repeat a run."
+            parser=time_option, metavar="TIME", help="Ignore later labels and calls, to repeat a run."
         ),
     ] = None,
     form: Annotated[
@@ -50,10 +59,7 @@ def dataset(
         str | None,
         typer.Option(metavar="SQL", help="Only these rows: FIELD=VALUE, or SQL such as label > 3."),
     ] = None,
-    labels: given.LabelsFile = None,
     no_labels: Annotated[bool, typer.Option("--no-labels", help="Take all calls, and no labels.")] = False,
-    join_on: given.JoinOn = None,
-    label_field: given.LabelField = None,
     label_type: Annotated[
         Literal["number", "classes"] | None, typer.Option(help="Classes if any label is text, unless set.")
     ] = None,
@@ -63,24 +69,14 @@ def dataset(
     shard_size: Annotated[
         int | None, typer.Option(parser=parse_size, metavar="SIZE", help="About 150MB unless set.")
     ] = None,
-    since: Since = None,
-    until: Until = None,
     no_sync: NoSync = False,
     config: Config = None,
-    id_column: given.IdColumn = None,
-    row_column: given.RowColumn = None,
-    label_column: given.LabelColumn = None,
-    time_column: given.TimeColumn = None,
-    time_format: given.TimeFormat = None,
-    decimal: given.DecimalMark = None,
 ) -> None:
     """Make a training set from a model's calls and labels, and print the channels for a training job."""
     from inferlog.pipeline.training.sets.features import read_features
     from inferlog.pipeline.training.sets.recipe import Recipe, Splitting
 
-    settings, times = load_settings(config), time_range(since, until)
-    spelling = id_column, row_column, label_column, time_column, time_format, decimal
-    file = given.label_file(labels, settings, model, *spelling)
+    settings = load_settings(config)
     if shard_size and form == "chat":
         raise typer.BadParameter("a split of chats is one file", param_hint="--shard-size")
     recipe = Recipe(
@@ -88,7 +84,7 @@ def dataset(
         splitting=Splitting.parse(split),
         shard_bytes=shard_size or _SHARD_BYTES,
         where=where,
-        fields=tuple(given.listed(features)),
+        fields=tuple(split_commas(features)),
         features=read_features(features_from, settings.storage) if features_from else None,
         label_type=label_type,
         value_type=value_type,
@@ -98,12 +94,11 @@ def dataset(
     if as_of is not None and as_of > time.time() * 1000:
         console.print("Warning: --as-of is in the future, so the same command can give another set later.")
     with opened_tables(store, config) as tables, progress("rows") as bar:
-        from inferlog.pipeline.evaluation.join import Choice
         from inferlog.pipeline.training.sets.build import build
         from inferlog.pipeline.training.snapshot import Snapshot
 
         snapshot = Snapshot(tables.store, settings.storage, tables.models([model])[0], name, bar)
-        choice = Choice(times, file, join_on, label_field, as_of, settings.models)
+        choice = selection_flags.selection(model, settings, as_of)
         made = build(tables, snapshot, choice, recipe, console.print, not no_sync)
     snapshot.announce(made)
     if form == "chat":

@@ -10,8 +10,14 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from inferlog.pipeline.cli import label_options as given
-from inferlog.pipeline.cli.options import AsJson, Config, Since, StoreUrl, Until, time_range
+from inferlog.pipeline.cli.label_options import OutputFlags, SelectionFlags
+from inferlog.pipeline.cli.options import (
+    AsJson,
+    Config,
+    StoreUrl,
+    split_commas,
+    with_flag_groups,
+)
 from inferlog.pipeline.cli.tables import NoSync, opened_tables
 from inferlog.pipeline.observe.progress import console
 from inferlog.pipeline.settings import load_settings
@@ -20,46 +26,30 @@ if TYPE_CHECKING:
     from inferlog.pipeline.evaluation.rule import Rule
 
 
+@with_flag_groups
 def evaluate(
     store: StoreUrl,
     model: Annotated[str, typer.Argument(metavar="MODEL")],
-    output: given.Output = None,
+    selection_flags: SelectionFlags,
+    output_flags: OutputFlags,
     by: Annotated[
         str | None, typer.Option(metavar="COLUMNS", help="Such as model_version,date or request.plan.")
     ] = None,
-    task: given.Task = None,
-    positive: given.Positive = None,
-    threshold: given.Threshold = None,
-    classes: given.Classes = None,
-    labels: given.LabelsFile = None,
-    join_on: given.JoinOn = None,
-    label_field: given.LabelField = None,
-    since: Since = None,
-    until: Until = None,
     as_json: AsJson = False,
     no_sync: NoSync = False,
     config: Config = None,
-    id_column: given.IdColumn = None,
-    row_column: given.RowColumn = None,
-    label_column: given.LabelColumn = None,
-    time_column: given.TimeColumn = None,
-    time_format: given.TimeFormat = None,
-    decimal: given.DecimalMark = None,
 ) -> None:
     """Compare a model's predictions with its labels. Times are those of the calls."""
-    settings, times = load_settings(config), time_range(since, until)
-    spelling = id_column, row_column, label_column, time_column, time_format, decimal
-    file = given.label_file(labels, settings, model, *spelling)
+    settings = load_settings(config)
     with opened_tables(store, config) as tables:
-        from inferlog.pipeline.evaluation.join import AMBIGUOUS, Choice, join, workspace
+        from inferlog.pipeline.evaluation.join import AMBIGUOUS, join, workspace
         from inferlog.pipeline.evaluation.metrics import group_keys, measure
-        from inferlog.pipeline.evaluation.rule import Reading, find_rule
+        from inferlog.pipeline.evaluation.rule import find_rule
 
-        choice = Choice(times, file, join_on, label_field, models=settings.models)
-        reading = Reading(output, task, positive, threshold, tuple(given.listed(classes)))
+        choice, reading = selection_flags.selection(model, settings), output_flags.hints()
         with workspace(tables) as scratch:
             joined = join(tables, scratch, model, choice, console.print, not no_sync)
-            keys = group_keys(joined, given.listed(by))
+            keys = group_keys(joined, split_commas(by))
             rule = find_rule(tables, joined, reading)
             groups, unanswered = measure(tables, joined, rule, keys)
     if as_json:

@@ -5,24 +5,34 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 import typer
 
-from inferlog.pipeline.cli import label_options as given
-from inferlog.pipeline.cli.options import AsJson, Config, Since, StoreUrl, Until, parse_time, time_range
+from inferlog.pipeline.cli.label_options import OutputFlags, SelectionFlags
+from inferlog.pipeline.cli.options import (
+    AsJson,
+    Config,
+    StoreUrl,
+    split_commas,
+    time_option,
+    with_flag_groups,
+)
 from inferlog.pipeline.cli.tables import NoSync, opened_tables
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.observe.progress import console
 from inferlog.pipeline.report.kinds import KINDS
-from inferlog.pipeline.report.periods import DAY
 from inferlog.pipeline.report.words import shown
 from inferlog.pipeline.settings import load_settings
 from inferlog.pipeline.store.output import check_apart, open_output
+from inferlog.schemas.calls.times import DAY_MS
 
 if TYPE_CHECKING:
     from inferlog.pipeline.report.report import Report
 
 
+@with_flag_groups
 def report(
     store: StoreUrl,
     model: Annotated[str, typer.Argument(metavar="MODEL")],
+    selection_flags: SelectionFlags,
+    output_flags: OutputFlags,
     page: Annotated[
         str | None,
         typer.Option("-o", metavar="FILE", help="Write an HTML page with charts to this path or URL."),
@@ -44,51 +54,30 @@ def report(
         str | None,
         typer.Option(metavar="TIME", help="Fail only on findings that began since then, such as 1d."),
     ] = None,
-    since: Since = None,
-    until: Until = None,
-    output: given.Output = None,
-    task: given.Task = None,
-    positive: given.Positive = None,
-    threshold: given.Threshold = None,
-    classes: given.Classes = None,
-    labels: given.LabelsFile = None,
-    join_on: given.JoinOn = None,
-    label_field: given.LabelField = None,
     no_sync: NoSync = False,
     config: Config = None,
-    id_column: given.IdColumn = None,
-    row_column: given.RowColumn = None,
-    label_column: given.LabelColumn = None,
-    time_column: given.TimeColumn = None,
-    time_format: given.TimeFormat = None,
-    decimal: given.DecimalMark = None,
 ) -> None:
     """Say what changed in a model's calls, the most serious first."""
-    settings, times, failing = load_settings(config), time_range(since, until), _kinds(fail_on)
+    settings, failing = load_settings(config), _kinds(fail_on)
     if fail_since is not None and not failing:
         raise typer.BadParameter("--fail-since does nothing without --fail-on")
-    recent = 0 if fail_since is None else parse_time(fail_since)
+    recent = 0 if fail_since is None else time_option(fail_since)
     usual = None if baseline is None else _range(baseline)
-    if output and output.lower().endswith(".html"):
+    if (output_flags.output or "").lower().endswith(".html"):
         raise typer.BadParameter("--output names one of the model's outputs; the page's file follows -o")
-    check_apart([page], [labels], settings.storage)
+    check_apart([page], [selection_flags.labels], settings.storage)
     with opened_tables(store, config) as tables:
-        from inferlog.pipeline.evaluation.join import Choice
-        from inferlog.pipeline.evaluation.rule import Reading
         from inferlog.pipeline.report.page import render
         from inferlog.pipeline.report.report import make_report
 
-        spelling = id_column, row_column, label_column, time_column, time_format, decimal
-        file = given.label_file(labels, settings, model, *spelling)
-        choice = Choice(times, file, join_on, label_field, models=settings.models)
-        reading = Reading(output, task, positive, threshold, tuple(given.listed(classes)))
+        choice, reading = selection_flags.selection(model, settings), output_flags.hints()
         made = make_report(tables, model, choice, reading, usual, not no_sync)
     for kind, needs, is_there in (
         ("accuracy", "labels", made.accuracy),
         ("latency", "eval_duration_us", any(one.whole for one in made.latency)),
         ("version", "model_version", any(one.weights for one in made.versions)),
     ):
-        if kind in given.listed(fail_on and fail_on.lower()) and not is_there:
+        if kind in split_commas(fail_on and fail_on.lower()) and not is_there:
             made.notes.append(f"--fail-on {kind} does nothing without {needs}.")
     if page:
         with open_output("/dev/stdout" if page == "-" else page, settings.storage) as html:
@@ -107,7 +96,7 @@ def report(
 
 
 def _kinds(text: str | None) -> set[str]:
-    kinds = set(given.listed(text and text.lower()))
+    kinds = set(split_commas(text and text.lower()))
     if text is not None and not (kinds and kinds <= {*KINDS, "any", "all"}):
         raise typer.BadParameter(f"--fail-on takes any, or some of {', '.join(KINDS)}")
     return set(KINDS) if kinds & {"any", "all"} else kinds
@@ -116,11 +105,11 @@ def _kinds(text: str | None) -> set[str]:
 def _range(text: str) -> range:
     start, dots, stop = text.replace("/", "..").partition("..")
     try:
-        first = parse_time(start) if start else 0
-        times = range(first, parse_time(stop) if dots else first + DAY)
+        first = time_option(start) if start else 0
+        times = range(first, time_option(stop) if dots else first + DAY_MS)
     except typer.BadParameter:
         times = range(0)
-    if not times or not (dots or (first % DAY == 0 and start)):
+    if not times or not (dots or (first % DAY_MS == 0 and start)):
         raise typer.BadParameter(
             "--baseline takes a date, or FROM..UNTIL without the end, as in 2026-01-01..2026-01-15 or 30d..7d"
         )

@@ -1,8 +1,9 @@
 """`inferlog.connect`."""
 
 import os
+import time
 from collections.abc import Iterable
-from datetime import UTC, date, datetime
+from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.settings import load_settings
 from inferlog.pipeline.store.store import open_store
 from inferlog.pipeline.tables.extra import require_extra
+from inferlog.schemas.calls.times import parse_time
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -34,14 +36,11 @@ def connect(
 
     config = config or os.environ.get("INFERLOG_CONFIG")
     storage = load_settings(Path(config) if config else None).storage
-    times = range(_ms(since) if since else ALL_TIMES.start, _ms(until) if until else ALL_TIMES.stop)
+    now_ms = round(time.time() * 1000)
+    start = parse_time(since, now_ms=now_ms) if since else ALL_TIMES.start
+    times = range(start, parse_time(until, now_ms=now_ms) if until else ALL_TIMES.stop)
     if not times:
         raise SetupError("`since` must be before `until`")
     tables = Tables(open_store(store, storage), storage)
     tables.view_each(tables.models([models] if isinstance(models, str) else models), times, sync)
     return tables.db
-
-
-def _ms(time: date | str) -> int:
-    moment = time if isinstance(time, datetime) else datetime.fromisoformat(str(time))
-    return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000)

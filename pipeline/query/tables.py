@@ -5,7 +5,6 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 import duckdb
@@ -20,7 +19,7 @@ from inferlog.pipeline.tables.delta import Table
 from inferlog.pipeline.tables.draft import day_of
 from inferlog.pipeline.tables.index import Index
 from inferlog.pipeline.tables.sync import ReadOnly, Sync
-from inferlog.schemas.calls.times import EPOCH, MAX_TIME_MS
+from inferlog.schemas.calls.times import MAX_TIME_MS, moment_of
 from inferlog.schemas.files.log_line import Row
 
 ALL_TIMES = range(MAX_TIME_MS + 1)
@@ -107,7 +106,7 @@ class Tables:
         ]
         if not missing:
             return None
-        since = EPOCH + timedelta(milliseconds=min(missing)[0])
+        since = moment_of(min(missing)[0])
         return (
             f"is {counted(sum(rows for _, rows in missing), 'log line')} behind, "
             f"since {since:%Y-%m-%d %H:%M:%S} UTC"

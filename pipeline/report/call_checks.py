@@ -11,12 +11,12 @@ from inferlog.pipeline.report.column_checks import LEAST_OUTLIERS, Checks, far_l
 from inferlog.pipeline.report.features import Feature
 from inferlog.pipeline.report.findings import Finding
 from inferlog.pipeline.report.measures import Effect
-from inferlog.pipeline.report.periods import DAY
 from inferlog.pipeline.report.profiles import MIN_CALLS
 from inferlog.pipeline.report.scan import Scanned
 from inferlog.pipeline.report.summaries import Mix, Share, Sketch
 from inferlog.pipeline.report.traffic import Traffic
 from inferlog.pipeline.report.words import direction, duration, number, percent, shown
+from inferlog.schemas.calls.times import DAY_MS
 
 LEAST_ERRORS, LEAST_ACCURACY = 0.1, 0.1  # Cohen's h: 1% to 2.2%, and 90% to 87%
 LEAST_VOLUME, LEAST_LATENCY, LEAST_MISS = 1.8, 1.4, 1.25  # ratios
@@ -27,7 +27,7 @@ _USUAL_HOURS = 3
 
 def check_volume(checks: Checks, traffic: list[Traffic]) -> Iterator[Finding]:
     """`traffic` has each period's own. A part of a day is compared with the same part of other days."""
-    periods, by_day = checks.periods, checks.periods[0].length == DAY
+    periods, by_day = checks.periods, checks.periods[0].length == DAY_MS
 
     def counts(at: int, others: list[int]) -> tuple[Share, list[Share], bool]:
         own, found = periods[at], {}

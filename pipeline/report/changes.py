@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from inferlog.pipeline.report.measures import Effect
-from inferlog.pipeline.report.periods import DAY, Period
+from inferlog.pipeline.report.periods import Period
 from inferlog.pipeline.report.summaries import Summary
+from inferlog.schemas.calls.times import DAY_MS
 
 S = TypeVar("S", bound=Summary)
 # Of one period against some others, by their places. None where there is nothing to compare.
@@ -129,10 +130,10 @@ def _is_weekly(at: int, usual: list[int], effect: Effect, compare: Compare, peri
     if not peers or compare(at, peers) is None:
         # The first of its kind: the next week tells, if the days between went back to the usual.
         week = [
-            n for n in range(at + 1, min(at + 8, len(periods))) if periods[n].start <= own.start + 7 * DAY
+            n for n in range(at + 1, min(at + 8, len(periods))) if periods[n].start <= own.start + 7 * DAY_MS
         ]
         between = [compare(n, usual) for n in week if periods[n].is_weekend != own.is_weekend]
-        peers = [n for n in week if periods[n].start == own.start + 7 * DAY]
+        peers = [n for n in week if periods[n].start == own.start + 7 * DAY_MS]
         if not peers or any(one and one.size > effect.size / 2 for one in between):
             return False
     if (beside := compare(at, peers)) is None:
@@ -147,10 +148,10 @@ def _is_its_weekday(
 ) -> bool:
     """Whether that day of every week is like this, and the days between are not, as with a weekly job."""
     own = periods[at]
-    peers = [n for n, one in enumerate(periods) if n != at and (one.start - own.start) % (7 * DAY) == 0]
+    peers = [n for n, one in enumerate(periods) if n != at and (one.start - own.start) % (7 * DAY_MS) == 0]
     peers = sorted(peers, key=lambda n: abs(n - at))[:_WEEKS]
     gaps = [gap for n in peers if (gap := compare(at, [n]))]
-    if own.length != DAY or not gaps or any(gap.size >= effect.size / 2 for gap in gaps):
+    if own.length != DAY_MS or not gaps or any(gap.size >= effect.size / 2 for gap in gaps):
         return False
     between = range(min(at, peers[0]) + 1, max(at, peers[0]))
     return sum(not (gap := compare(n, usual)) or gap.size < effect.size / 2 for n in between) >= 3

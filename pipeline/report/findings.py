@@ -5,7 +5,8 @@ from typing import Any
 
 from inferlog.pipeline.report.changes import Change
 from inferlog.pipeline.report.kinds import KINDS
-from inferlog.pipeline.report.periods import Period, moment
+from inferlog.pipeline.report.periods import Period
+from inferlog.schemas.calls.times import moment_of
 
 
 @dataclass
@@ -45,11 +46,11 @@ class Finding:
     def as_json(self) -> dict[str, Any]:
         return {
             "kind": self.kind,
-            "date": moment(self.first.start).date(),
+            "date": moment_of(self.first.start).date(),
             "column": self.column,
             "sentence": self.sentence,
-            "since": moment(self.first.start),
-            "until": moment(self.last.start + self.last.length),
+            "since": moment_of(self.first.start),
+            "until": moment_of(self.last.start + self.last.length),
             "ongoing": not self.change.is_over,
             "measure": self.measure or None,
             "effect": round(self.change.effect.size, 4) if self.measure else None,

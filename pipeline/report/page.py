@@ -10,9 +10,9 @@ import jinja2
 
 from inferlog.pipeline.report.cards import Card, call_cards, column_cards
 from inferlog.pipeline.report.changes import pool
-from inferlog.pipeline.report.periods import moment
 from inferlog.pipeline.report.report import Report
 from inferlog.pipeline.report.words import duration, number, percent
+from inferlog.schemas.calls.times import moment_of
 
 MAX_BYTES = 3_000_000
 _MAX_FINDINGS = 500
@@ -30,7 +30,7 @@ def render(report: Report) -> bytes:
     calls, columns = list(call_cards(report)), column_cards(report)
     fixed = {
         "report": report,
-        "year": moment(report.periods[-1].start).year,
+        "year": moment_of(report.periods[-1].start).year,
         "tiles": list(_tiles(report)),
         "script": script,
         "digest": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

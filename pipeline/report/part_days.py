@@ -11,14 +11,14 @@ from inferlog.pipeline.report.call_checks import check_latency
 from inferlog.pipeline.report.column_checks import Checks, check_column
 from inferlog.pipeline.report.features import Feature
 from inferlog.pipeline.report.findings import Finding
-from inferlog.pipeline.report.periods import DAY
 from inferlog.pipeline.report.profiles import Profile, latency_of, profiles_of
 from inferlog.pipeline.report.scan import Scanned
 from inferlog.pipeline.report.summaries import Sketch
+from inferlog.schemas.calls.times import DAY_MS
 
 # These features, in this part of each day.
 Read = Callable[[list[Feature], range], list[Scanned]]
-_NEARLY_WHOLE = 0.98 * DAY
+_NEARLY_WHOLE = 0.98 * DAY_MS
 
 
 @dataclass
@@ -46,7 +46,9 @@ def check_rows(checks: Checks, latency: list[Sketch], profiles: list[Profile], r
     subjects = [_Subject(latency, checks), *(_Subject(one, checks) for one in profiles)]
     first_judged = sum(period.is_baseline for period in checks.periods)
     ends = {at: checks.periods[at] for at in (0, first_judged, len(checks.periods) - 1)}
-    edges = [at for at, period in ends.items() if period.length == DAY and len(period.times) < _NEARLY_WHOLE]
+    edges = [
+        at for at, period in ends.items() if period.length == DAY_MS and len(period.times) < _NEARLY_WHOLE
+    ]
     for edge in edges:
         if doubted := [one for one in subjects if one.resting_on(edge)]:
             other = frozenset(at for at in edges if at != edge and len(checks.periods) > 2)

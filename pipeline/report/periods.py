@@ -1,18 +1,13 @@
 """The days or hours of a report."""
 
 from dataclasses import dataclass
-from datetime import datetime, timedelta
 from itertools import pairwise
 
-from inferlog.schemas.calls.times import EPOCH
+from inferlog.schemas.calls.times import DAY_MS, moment_of
 
-MINUTE, HOUR, DAY = 60_000, 3_600_000, 86_400_000
+MINUTE_MS = 60_000
 MAX_DAYS = 366
 _MAX_GAP = 31  # empty periods in a row; one call with a wrong clock must not add decades of them
-
-
-def moment(ms: int) -> datetime:
-    return EPOCH + timedelta(milliseconds=ms)
 
 
 @dataclass(frozen=True)
@@ -33,11 +28,11 @@ class Period:
 
     @property
     def is_weekend(self) -> bool:
-        return self.length == DAY and moment(self.start).weekday() >= 5
+        return self.length == DAY_MS and moment_of(self.start).weekday() >= 5
 
     def __str__(self) -> str:
-        start = moment(self.start)
-        return f"{start.day} {start:%b}" + ("" if self.length == DAY else f" {start:%H:%M}")
+        start = moment_of(self.start)
+        return f"{start.day} {start:%b}" + ("" if self.length == DAY_MS else f" {start:%H:%M}")
 
 
 def cut(busy: list[int], times: range, length: int, is_baseline: bool = False) -> list[Period]:
@@ -52,5 +47,5 @@ def cut(busy: list[int], times: range, length: int, is_baseline: bool = False) -
 
 def span(periods: list[Period]) -> str:
     first, last = min(periods, key=lambda one: one.start), max(periods, key=lambda one: one.start)
-    end = f"{moment(last.start):%H:%M}" if first.start // DAY == last.start // DAY else str(last)
+    end = f"{moment_of(last.start):%H:%M}" if first.start // DAY_MS == last.start // DAY_MS else str(last)
     return str(first) if first.start == last.start else f"{first} to {end}"

@@ -18,12 +18,13 @@ from inferlog.pipeline.report.column_checks import Checks, check_type
 from inferlog.pipeline.report.features import Feature, features_of, is_personal, type_of
 from inferlog.pipeline.report.findings import Finding
 from inferlog.pipeline.report.part_days import check_rows
-from inferlog.pipeline.report.periods import DAY, Period, span
+from inferlog.pipeline.report.periods import Period, span
 from inferlog.pipeline.report.profiles import MIN_CALLS, Profile, latency_of, profiles_of
 from inferlog.pipeline.report.scan import Scanned, scan
 from inferlog.pipeline.report.summaries import Mix, Share, Sketch
 from inferlog.pipeline.report.traffic import Traffic, lay_out
 from inferlog.pipeline.report.words import percent, shown
+from inferlog.schemas.calls.times import DAY_MS
 from inferlog.schemas.errors import DataError
 
 # The chance of any false alarm in a report, which is shared out among its comparisons.
@@ -56,7 +57,7 @@ class Report:
 
     @property
     def unit(self) -> str:
-        return "day" if self.periods[0].length == DAY else "hour"
+        return "day" if self.periods[0].length == DAY_MS else "hour"
 
     def span(self, places: list[int]) -> str:
         return span([self.periods[at] for at in places])
@@ -83,7 +84,7 @@ def make_report(
         own_traffic = [traffic[0 if period.is_baseline else -1] for period in periods]
         features = features_of(tables, sides[0].schema, [side.view for side in sides])
         read = partial(_scan_sides, tables, sides, periods)
-        scanned = read(features, range(DAY))
+        scanned = read(features, range(DAY_MS))
         report = Report(
             model,
             periods,
@@ -113,7 +114,9 @@ def _scan_sides(
     tables: Tables, sides: list[Calls], periods: list[Period], features: list[Feature], part: range
 ) -> list[Scanned]:
     """Of the calls in this part of each day."""
-    where = "" if len(part) == DAY else f" WHERE epoch_ms(time) % {DAY} BETWEEN {part[0]} AND {part[-1]}"
+    where = (
+        "" if len(part) == DAY_MS else f" WHERE epoch_ms(time) % {DAY_MS} BETWEEN {part[0]} AND {part[-1]}"
+    )
     scanned: list[Scanned] = []
     for side, is_baseline in zip(reversed(sides), (False, True), strict=False):
         own = [period for period in periods if period.is_baseline == is_baseline]

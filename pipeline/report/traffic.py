@@ -9,10 +9,11 @@ import numpy as np
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.evaluation.placing import FAILED
 from inferlog.pipeline.query.tables import ALL_TIMES, Tables
-from inferlog.pipeline.report.periods import DAY, HOUR, MAX_DAYS, MINUTE, Period, cut
+from inferlog.pipeline.report.periods import MAX_DAYS, MINUTE_MS, Period, cut
 from inferlog.pipeline.report.summaries import Share
+from inferlog.schemas.calls.times import DAY_MS, HOUR_MS
 
-_MAX_PAUSE = 3 * HOUR
+_MAX_PAUSE = 3 * HOUR_MS
 
 
 @dataclass
@@ -23,8 +24,8 @@ class Traffic:
     @classmethod
     def read(cls, tables: Tables, view: str) -> Self:
         found = tables.db.execute(f"""
-            SELECT epoch_ms(time) // {MINUTE} * {MINUTE} AS minute, sum(w) AS calls, sum(w * w) AS squares,
-                   sum(w * failed::INTEGER) AS failed, count(*) AS rows
+            SELECT epoch_ms(time) // {MINUTE_MS} * {MINUTE_MS} AS minute, sum(w) AS calls,
+                   sum(w * w) AS squares, sum(w * failed::INTEGER) AS failed, count(*) AS rows
             FROM (SELECT time, CASE WHEN row = 0 THEN weight ELSE 0 END AS w, {FAILED} AS failed FROM {view})
             GROUP BY 1 ORDER BY 1
         """).fetchnumpy()
@@ -53,14 +54,14 @@ def lay_out(now: Traffic, times: range, baseline: Traffic | None) -> tuple[list[
     until = times.stop if times.stop < ALL_TIMES.stop and times.stop <= time.time() * 1000 else None
     sides = [side for side in (baseline, now) if side and len(side.minutes)]
     by_hour = len(now.minutes) and _is_one_day(np.concatenate([side.minutes for side in sides]), until)
-    length, periods, notes = HOUR if by_hour else DAY, [], []
+    length, periods, notes = HOUR_MS if by_hour else DAY_MS, [], []
     for side in sides:
         busy = np.unique(side.minutes // length)[-MAX_DAYS:] * length
         first = int(side.minutes[np.searchsorted(side.minutes, busy[0])])
         if first > side.minutes[0]:
             notes.append(f"Only the last {MAX_DAYS} days with calls are read; --until chooses earlier ones.")
-        stop = int(side.minutes[-1]) + MINUTE
-        stop = max(stop, until // MINUTE * MINUTE) if until and side is now else stop
+        stop = int(side.minutes[-1]) + MINUTE_MS
+        stop = max(stop, until // MINUTE_MS * MINUTE_MS) if until and side is now else stop
         periods += cut(busy.tolist(), range(first, stop), length, side is baseline)
     if not len(now.minutes):
         silent = range(times.start, until or round(time.time() * 1000))
@@ -73,5 +74,5 @@ def lay_out(now: Traffic, times: range, baseline: Traffic | None) -> tuple[list[
 def _is_one_day(minutes: np.ndarray, until: int | None) -> bool:
     """One date, or a run of up to 24 hours across midnight, whose two dates would share no time of day."""
     marks = np.sort(np.append(minutes, until - 1) if until else minutes)
-    is_run = marks[-1] - marks[0] <= DAY and np.diff(marks).max(initial=0) <= _MAX_PAUSE
-    return bool(marks[0] // DAY == marks[-1] // DAY or is_run)
+    is_run = marks[-1] - marks[0] <= DAY_MS and np.diff(marks).max(initial=0) <= _MAX_PAUSE
+    return bool(marks[0] // DAY_MS == marks[-1] // DAY_MS or is_run)

@@ -1,6 +1,7 @@
 import io
 import json
 import shutil
+import time
 from datetime import date
 
 import pandas
@@ -137,3 +138,15 @@ def test_no_model_is_taken_for_the_result_or_for_another(tmp_path):
     logs = Logs(tmp_path).commit([event({}, model=name, id=name) for name in ("_result", "é", "É")])
     result = logs.run("query", 'SELECT id FROM _result UNION ALL SELECT id FROM "É"', "--format", "csv")
     assert sorted(result.stdout.split()) == ["_result", "id", "É"]
+
+
+def test_connect_takes_the_ages_and_times_that_the_command_takes(tmp_path):
+    now = round(time.time() * 1000)
+    logs = Logs(tmp_path).commit([event({}, id=f"{days}d", time_ms=now - days * DAY) for days in (1, 5, 9)])
+    for since, until, ids in (("7d", "48h", ["5d"]), (str(now // 1000 - 7 * 86_400), "0s", ["1d", "5d"])):
+        sql = "SELECT id FROM m ORDER BY id"
+        assert inferlog.connect(tmp_path, since=since, until=until).sql(sql).df()["id"].tolist() == ids
+        printed = logs.run("query", sql, "--since", since, "--until", until, "--format", "csv").stdout
+        assert printed.split()[1:] == ids
+    with pytest.raises(DataError, match="not ISO 8601"):
+        inferlog.connect(tmp_path, since="last week")
