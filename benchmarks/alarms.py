@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import typer
 
-from inferlog.pipeline.evaluation.file import LabelFile, Spelling
+from inferlog.pipeline.evaluation.file import FileOptions, LabelFile
 from inferlog.pipeline.evaluation.join import Choice
 from inferlog.pipeline.evaluation.rule import Reading
 from inferlog.pipeline.query.tables import Calls, Tables
@@ -119,7 +119,7 @@ def simulate(random: np.random.Generator, plant: str = "", changed: range = rang
 def findings_of(rows: Any, labels: Any) -> list[Finding]:
     with tempfile.TemporaryDirectory(prefix="inferlog-") as scratch:
         pq.write_table(labels, path := Path(scratch, "labels.parquet"))
-        choice = Choice(file=LabelFile(str(path), StorageSettings(), "m", Spelling()))
+        choice = Choice(file=LabelFile(str(path), StorageSettings(), "m", FileOptions()))
         return make_report(_InMemory(rows), "m", choice, Reading(), None, False).findings
 
 

@@ -16,7 +16,7 @@ from inferlog.pipeline.cli.tables import Models
 from inferlog.pipeline.errors import SetupError, Stop
 from inferlog.pipeline.observe.progress import console, progress
 from inferlog.pipeline.settings import Settings, load_settings
-from inferlog.pipeline.store.input import open_input
+from inferlog.pipeline.store.input import open_input, without_secrets
 from inferlog.pipeline.store.store import open_store
 from inferlog.pipeline.tables.extra import require_extra
 
@@ -31,7 +31,8 @@ def erase(
         typer.Option(metavar="FIELD=VALUE", help="Such as request.user_id=u17. Repeat it for more values."),
     ] = None,
     ids: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Ids of calls or examples, one per line.")
+        str | None,
+        typer.Option(metavar="FILE", help="Ids of calls or examples: a list, or CSV."),
     ] = None,
     model: Models = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count.")] = False,
@@ -104,7 +105,7 @@ def _wanted(where: list[str], ids: str | None, settings: Settings) -> tuple[str,
         raise typer.BadParameter("give either --where or --ids")
     if ids:
         with open_input(ids, settings.storage) as file:
-            return "id", read_ids(file.read(), ids)
+            return "id", read_ids(file, without_secrets(ids), console.print)
     pairs = [text.partition("=") for text in where]
     if not all(sign for _, sign, _ in pairs):
         raise typer.BadParameter("expected FIELD=VALUE", param_hint="--where")

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from inferlog.pipeline.evaluation.rule import Reading
 
 
-def _of_file(metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text, rich_help_panel="A file of labels")
+def _of_file(metavar: str | None, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, rich_help_panel="A file of labels")
 
 
 @dataclass
@@ -33,14 +33,17 @@ class LabelFileFlags:
         str | None, _of_file("FORMAT", "For times that are not ISO 8601, such as %d/%m/%Y.")
     ] = None
     decimal: Annotated[Literal[".", ","] | None, _of_file("MARK", "For numbers such as 1,234: . or ,")] = None
+    no_header: Annotated[
+        bool, _of_file(None, "The CSV has no header: id and label, or columns named 1, 2, 3…", "--no-header")
+    ] = False
 
     def open(self, url: str | None, settings: Settings, model: str | None) -> "LabelFile | None":
         """Return a reader for the file at `url`, or None if there is no URL."""
-        from inferlog.pipeline.evaluation.file import LabelFile, Spelling
+        from inferlog.pipeline.evaluation.file import FileOptions, LabelFile
 
         if url is None and any(astuple(self)):
             raise typer.BadParameter("the options for columns, times and numbers need a file of labels")
-        return None if url is None else LabelFile(url, settings.storage, model, Spelling(*astuple(self)))
+        return None if url is None else LabelFile(url, settings.storage, model, FileOptions(*astuple(self)))
 
 
 @dataclass

@@ -1,9 +1,7 @@
-"""A user's file of labels: CSV, JSONL, Parquet, or SageMaker's ground truth."""
+"""Reads a user's file of labels: CSV, JSONL, Parquet, or SageMaker's ground truth."""
 
 import csv
 import io
-import itertools
-import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -20,58 +18,55 @@ from inferlog.pipeline.store.lines import lines_of
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.tables.extra import require_extra
 from inferlog.schemas.errors import DataError
+from inferlog.schemas.files.csv_reader import CsvReader, column_key, split_rows
 from inferlog.schemas.files.kinds import Kind, kind_of
 from inferlog.schemas.json_text import check_text, null_non_finite
 from inferlog.schemas.messages.label import Label, StoredLabel, checked
 
-_SEPARATORS = ",;\t|"
-_TITLE_LINES = 20
-_PROBLEMS = (DataError, msgspec.MsgspecError, csv.Error)
-# By the name of the message's field. A key is absent where the file has no such column.
+# A row's values by the name of the message's field. A key is absent where the row has no such value.
 _Values = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Spelling:
-    """How a file names its columns and writes its cells. A column that is named here must be there."""
+class FileOptions:
+    """The user's names for a file's columns, which must then exist, and how its cells are written."""
 
     id: str | None = None
     row: str | None = None
     label: str | None = None
     time: str | None = None
     time_format: str | None = None
-    decimal: cells.Decimal | None = None
+    decimal: cells.DecimalMark | None = None
+    no_header: bool = False
 
-    def places(self, header: Iterable[str]) -> dict[str, int]:
-        """Where each field's column is, whatever its case and spacing."""
-        names = [_folded(name) for name in header]
-        places = {}
+    def columns(self, header: Iterable[str], advice: str = "") -> dict[str, int]:
+        """Return the position of each field's column. If one is missing, the error ends with `advice`."""
+        names = [column_key(name) for name in header]
+        columns = {}
         for field in ("id", "label", "row", "time", "model"):
-            given = getattr(self, field, None)
-            wanted = [_folded(given)] if given else [field, "time_ms"] if field == "time" else [field]
+            chosen = getattr(self, field, None)
+            wanted = [column_key(chosen)] if chosen else [field, "time_ms"] if field == "time" else [field]
             found = [at for at, name in enumerate(names) if name in wanted]
             if len(found) > 1:
                 raise DataError(f"{len(found)} columns are named {' or '.join(wanted)}; rename one")
             if found:
-                places[field] = found[0]
-            elif given or field in ("id", "label"):
+                columns[field] = found[0]
+            elif chosen or field in ("id", "label"):
                 shown = ", ".join(repr(name[:40]) for name in names[:20])
-                raise DataError(f"no column is named {given or field!r}, only {shown}; give --{field}-column")
-        return places
-
-
-def _folded(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+                raise DataError(
+                    f"no column is named {chosen or field!r}, only {shown}; give --{field}-column{advice}"
+                )
+        return columns
 
 
 class LabelFile:
-    """Iterating raises DataError at the first line that can't be read, and names that line."""
+    """The labels in a file. Iterating raises DataError at the first line that can't be read, and names it."""
 
-    def __init__(self, url: str, storage: StorageSettings, model: str | None, spelling: Spelling) -> None:
+    def __init__(self, url: str, storage: StorageSettings, model: str | None, options: FileOptions) -> None:
         self.url, self.name = url, without_secrets(url)
-        self._storage, self._model, self._spelling = storage, model, spelling
-        self._place, self._separator = "", ","
-        self._empty = self._others = 0
+        self._storage, self._model, self._options = storage, model, options
+        self._location, self._empty, self._others = "", 0, 0
+        self._csv_notes: list[str] = []
 
     def __iter__(self) -> Iterator[StoredLabel]:
         count = 0
@@ -82,17 +77,15 @@ class LabelFile:
                     if label := self._label(values):
                         count += 1
                         yield label
-            except _PROBLEMS as error:
-                raise DataError(f"{self.name}{self._place}: {error}") from None
-            except UnicodeDecodeError:
-                raise DataError(f'{self.name} is not UTF-8; save it as "CSV UTF-8"') from None
+            except (DataError, msgspec.MsgspecError, csv.Error) as error:
+                raise DataError(f"{self.name}{self._location}: {error}") from None
         if not count:
             raise DataError(" ".join([f"{self.name} has no labels.", *self.notes()]))
 
     def notes(self) -> list[str]:
-        """What was passed over."""
+        """Return sentences on what was skipped or read in a special way, once the file has been read."""
         counts = (self._empty, "with an empty label"), (self._others, "of other models")
-        return [f"Passed over {counted(count, 'row')} {which}." for count, which in counts if count]
+        return self._csv_notes + [f"Passed over {counted(n, 'row')} {which}." for n, which in counts if n]
 
     def _reader(self, kind: Kind) -> Callable[[io.BufferedReader], Iterator[_Values]]:
         if kind in (Kind.CSV, Kind.TEXT):
@@ -117,47 +110,35 @@ class LabelFile:
             raise DataError("the label has no id")
         label = checked(msgspec.convert(values | {"model": str(model)}, Label, strict=False))
         if values.get("time") is not None:
-            label.time_ms = cells.time_of(values["time"], self._spelling.time_format)
+            label.time_ms = cells.time_of(values["time"], self._options.time_format)
         return label
 
     def _csv(self, stream: io.BufferedReader) -> Iterator[_Values]:
-        text = io.TextIOWrapper(stream, "utf-8-sig", newline="")
-        head = list(itertools.islice(text, _TITLE_LINES))
-        start, header, places = self._header(head)
-        lines = itertools.chain(head[start:], text)
-        reader = csv.reader(lines, delimiter=self._separator, skipinitialspace=True, strict=True)
-        for row in reader:
-            self._place = f", line {start + reader.line_num}"
-            row = [cell.strip().removeprefix("\ufeff") for cell in row]
-            if not any(row) or row == header:  # files that were joined repeat their header
-                continue
-            if any(row[len(header) :]):
-                raise DataError(
-                    f"there are more cells than columns; quote a cell that has {self._separator!r}"
-                )
-            found = {field: row[at] for field, at in places.items() if at < len(row)}
-            values: _Values = {field: cell for field, cell in found.items() if not cells.is_missing(cell)}
-            if "label" in values:
-                values["label"] = cells.label_of(values["label"], self._spelling.decimal, self._separator)
-                values["id"] = cells.id_of(found.get("id", ""))
-            yield values
-
-    def _header(self, head: list[str]) -> tuple[int, list[str], dict[str, int]]:
-        """The first line that has the columns, under any separator. Titles may come before it."""
-        problems = []
-        for (number, line), separator in itertools.product(enumerate(head, 1), _SEPARATORS):
-            cut = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            names = [name.strip() for name in cut]
-            try:
-                self._separator = separator
-                return number, names, self._spelling.places(names)
-            except DataError as error:
-                problems.append((sum(map(bool, names)), error))
-        raise max(problems, key=lambda problem: problem[0])[1]
+        options = self._options
+        table = CsvReader(stream, [options.id or "id", options.label or "label"], not options.no_header)
+        columns = _csv_columns(table, options)
+        ids = cells.IdColumn(table.sample, columns["id"])
+        try:
+            for row in table:
+                self._location = table.location()
+                values: _Values = {
+                    name: row[at] for name, at in columns.items() if not cells.is_missing(row[at])
+                }
+                if "label" in values:
+                    values["label"] = cells.label_of(values["label"], options.decimal, table.separator)
+                    values["id"] = ids.read(row[columns["id"]])
+                yield values
+        finally:
+            self._location = table.location()
+        self._csv_notes = list(table.notes())
+        if ids.converted:
+            self._csv_notes.append(
+                f'Read {counted(ids.converted, "id")} of the form 42.0 as 42; write ="42.0" to keep the text.'
+            )
 
     def _jsonl(self, stream: io.BufferedReader) -> Iterator[_Values]:
         for number, line in lines_of(stream, self.name):
-            self._place = f", line {number}"
+            self._location = f", line {number}"
             check_text(line)
             text, non_finite = null_non_finite(line)
             members = msgspec.json.decode(text, type=dict[str, Any])
@@ -165,11 +146,11 @@ class LabelFile:
                 yield _ground_truth(msgspec.convert(members, _GroundTruth, strict=False))
                 continue
             # A line may leave out a row or a time, though other lines have them.
-            optional = [name for name in (self._spelling.row, self._spelling.time) if name]
-            absent = {name for name in optional if _folded(name) not in map(_folded, members)}
+            optional = [name for name in (self._options.row, self._options.time) if name]
+            absent = {name for name in optional if column_key(name) not in map(column_key, members)}
             members |= dict.fromkeys(absent)
             row = list(members.values())
-            values = {field: row[at] for field, at in self._spelling.places(members).items()}
+            values = {field: row[at] for field, at in self._options.columns(members).items()}
             if non_finite and values["label"] is None:
                 del values["label"]
             yield values
@@ -178,15 +159,15 @@ class LabelFile:
         require_extra()
         import pyarrow.parquet
 
-        with tempfile.TemporaryFile() as copy:  # its index is at its end
+        with tempfile.TemporaryFile() as copy:  # Parquet's index is at the end, so it must be seekable
             shutil.copyfileobj(stream, copy)
             try:
                 file = pyarrow.parquet.ParquetFile(copy)
                 names = file.schema_arrow.names
-                columns = {field: names[at] for field, at in self._spelling.places(names).items()}
+                columns = {field: names[at] for field, at in self._options.columns(names).items()}
                 batches = file.iter_batches(2**14, columns=list(set(columns.values())))
                 for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                    self._place = f", row {number}"
+                    self._location = f", row {number}"
                     values = {field: row[name] for field, name in columns.items()}
                     if isinstance(values["label"], Decimal):
                         values["label"] = float(values["label"])
@@ -198,6 +179,18 @@ class LabelFile:
                     }
             except pyarrow.ArrowException as error:
                 raise DataError(f"damaged Parquet: {error}") from None
+
+
+def _csv_columns(table: CsvReader, options: FileOptions) -> dict[str, int]:
+    if table.header:
+        return options.columns(table.names)
+    if not options.no_header:  # this raises, and shows the row that is most like a header
+        widest = max(table.sample, key=lambda row: sum(map(bool, row)), default=[])
+        options.columns(widest, ", or --no-header if the file has no header")
+        raise DataError("the header is not in the first 20 lines")
+    if len(table.names) == 2 and not (options.id or options.label):
+        return options.columns(["id", "label"])
+    return options.columns(table.names, " with its number")
 
 
 class _Data(msgspec.Struct):
@@ -215,7 +208,7 @@ class _GroundTruth(msgspec.Struct, rename="camel"):
 
 
 def _ground_truth(line: _GroundTruth) -> _Values:
-    """Several values, by commas or lines, are those of a batch's rows."""
+    """Return a line's id and label. Several values, split by commas or lines, label the rows of a batch."""
     values: _Values = {"id": line.event_metadata.event_id}
     data, encoding = str(line.ground_truth_data.data), line.ground_truth_data.encoding.upper()
     if encoding == "JSON":
@@ -224,8 +217,7 @@ def _ground_truth(line: _GroundTruth) -> _Values:
         raise DataError("the ground truth's encoding is neither CSV nor JSON")
     rows = [
         [None if cells.is_missing(cell.strip()) else cells.label_of(cell.strip(), ".", ",") for cell in row]
-        for row in csv.reader(io.StringIO(data, newline=""))
-        if row
+        for row in split_rows(io.StringIO(data, newline=""), ",", strict=False)
     ]
     labels = [row[0] if len(row) == 1 else row for row in rows]
     return values if labels in ([], [None]) else values | {"label": labels[0] if len(labels) == 1 else labels}

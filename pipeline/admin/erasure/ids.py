@@ -1,35 +1,43 @@
-"""The file that `erase --ids` takes."""
+"""Reads the file that `erase --ids` takes. The ids are personal data, so no message quotes one."""
 
-import csv
 import io
-import re
+from collections.abc import Callable
 
 from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.evaluation.cells import IdColumn
+from inferlog.pipeline.observe.counts import counted
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.files.csv_reader import CsvReader, column_key
 
 
-def read_ids(data: bytes, name: str) -> list[str]:
-    """One column, as a spreadsheet or `query --format csv` saves it. No message quotes a value."""
+def read_ids(stream: io.BufferedReader, name: str, note: Callable[[str], None]) -> list[str]:
+    """Return the ids in a CSV file's column `id`, or in its only column. `note` is told what was skipped."""
+    table, ids, empty = None, [], 0
     try:
-        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-        rows = [[cell.strip() for cell in row] for row in csv.reader(io.StringIO(text, newline=""))]
-    except (UnicodeDecodeError, csv.Error):
-        raise SetupError(f"{name} is not text in UTF-8, with one id per line") from None
-    if "\0" in text:
-        raise SetupError(f"{name} is not text in UTF-8, with one id per line")
-    # Empty cells to the right leave their separators behind.
-    values = [value for row in rows if row and (value := row[0].rstrip("; \t\x1a"))]
-    if any(any(row[1:]) for row in rows) or any(re.search("[;\t]", value) for value in values):
-        raise SetupError(
-            f"{name} has several columns; keep only the ids. "
-            "Quote one that has a comma, and give one with a semicolon or a tab as --where id=VALUE."
+        table = CsvReader(stream, ["id"])
+        names = list(map(column_key, table.names))
+        if names.count("id") != 1 and len(names) > 1:
+            raise DataError(
+                "there are several columns, so a header must name one of them id; "
+                f"or quote each id that has {table.separator!r}"
+            )
+        at = names.index("id") if table.header else 0
+        column = IdColumn(table.sample, at)
+        for row in table:
+            before = column.converted
+            ids += [column.read(row[at])] if row[at] else []
+            empty += not row[at]
+            if column.converted > before:  # a call whose id really is 42.0 must not survive
+                ids.append(row[at])
+    except DataError as error:
+        raise SetupError(f"{name}{table.location() if table else ''}: {error}") from None
+    for sentence in table.notes():
+        note(sentence)
+    if empty:
+        note(f"Passed over {counted(empty, 'row')} with no id.")
+    if column.converted:
+        note(
+            f"Searching for {counted(column.converted, 'id')} of the form N.0 both as that text and as N. "
+            'To erase only the text, write it as ="N.0".'
         )
-    header = next((at for at, value in enumerate(values[:10]) if value.lower() == "id"), None)
-    if header:
-        raise SetupError(f"{name} has lines above its header `id`; remove them, or the header")
-    if any(re.fullmatch(r"[0-9]+[.,]0|[0-9][.,][0-9]+[Ee]\+[0-9]+", value) for value in values):
-        raise SetupError(
-            f"{name} has ids that were saved as fractions, like 12.0 or 1.2E+17; save the column as text. "
-            "Give one that really is so as --where id=VALUE."
-        )
-    # `query` guards text that a spreadsheet would run.
-    return [re.sub("^'(?=[=@+-])", "", value) for value in values[header is not None :]]
+    return ids

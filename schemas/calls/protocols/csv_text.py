@@ -1,13 +1,16 @@
-"""CSV, as MLflow and SageMaker's containers take it and answer in it."""
+"""Reads CSV bodies, as MLflow and SageMaker's containers take and return them."""
 
 import csv
 import io
+import itertools
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec import Raw
 
 from inferlog.schemas.calls.body import Body, raw
+from inferlog.schemas.files.csv_reader import HEAD_LINES, find_header, find_separator, split_rows
 from inferlog.schemas.json_text import PastLimit
 from inferlog.schemas.limits import MAX_CELLS
 
@@ -17,32 +20,31 @@ _NUMBER = re.compile(r" *-?(?:0|[1-9][0-9]*+)(?:\.[0-9]++)?(?:[eE][+-]?[0-9]++)?
 _LOOSE_NUMBER = re.compile(r" *[+-]?(?:\.[0-9]++|(?:0|[1-9][0-9]*+)\.[0-9]*+)(?:[eE][+-]?[0-9]{1,2})? *")
 _WORDS = {"True": True, "False": False, "true": True, "false": False, "TRUE": True, "FALSE": False, "": None}
 _WORDS |= dict.fromkeys(("NaN", "nan", "inf", "-inf"))
-_SEPARATORS = (b",", b";", b"\t")
-_GLANCE = 2**16
-_TITLE = re.compile(rb"(?:[^,;\t\r\n]*+[,;\t]*+\r?\n){1,8}+")
+_HEAD_BYTES = 2**16
+_ONE_CELL = re.compile(r"[^,;\t|]*+[,;|\s]*+")
 
 
 def read_csv(text: bytes, key: str, content_type: str) -> Body | None:
-    """With a header, `columns` and `data`; without, a list under `key`. None for other text.
+    """Return CSV as `columns` and `data`, or without a header as a list under `key`. None for other text.
 
-    Unless the content type says CSV, prose with commas must not pass for a table.
+    Unless the content type says CSV, the text must look like a table, so that prose with commas stays text.
     """
     text = text.lstrip(b"\r\n")
-    if "csv" in content_type and "header=absent" not in content_type:
-        text = _without_title(text)
-    separator = _separator(text)
-    if "csv" not in content_type and not _starts_as_table(text, separator):
+    head = list(_lines(text[:_HEAD_BYTES]))
+    if not head:
         return None
-    first = text[:_GLANCE].partition(b"\n")[0]
-    if separator not in first and b"|" in first and _starts_as_table(text, b"|"):
-        separator = b"|"
-    if text.count(separator) + text.count(b"\n") + text.count(b"\r") > MAX_CELLS:
+    may_have_title = "csv" in content_type and "header=absent" not in content_type
+    skipped = _title_lines(head[:HEAD_LINES]) if may_have_title else 0
+    head, is_cut = head[skipped:], len(text) > _HEAD_BYTES
+    separator = find_separator(head[:1])
+    if "csv" not in content_type and not _starts_as_table(head, separator or ",", is_cut):
+        return None
+    separator = separator or ("|" if "|" in head[0] and _starts_as_table(head, "|", is_cut) else ",")
+    if text.count(separator.encode()) + text.count(b"\n") + text.count(b"\r") > MAX_CELLS:
         raise PastLimit(f"the CSV is past the limit of {MAX_CELLS} cells")
     try:
-        rows = _rows(text, separator)
+        rows = list(split_rows(itertools.islice(_lines(text), skipped, None), separator))
     except csv.Error:
-        return None
-    if not rows:
         return None
     width = len(rows[0])
     is_stated = "header=" in content_type  # as RFC 4180 allows
@@ -52,31 +54,37 @@ def read_csv(text: bytes, key: str, content_type: str) -> Body | None:
         data = [list(map(_typed, row)) for row in rows[1:]]
         return Body({"columns": raw([name.strip() for name in rows[0]]), "data": raw(data)})
     values = [_typed(row[0]) if len(row) == 1 else list(map(_typed, row)) for row in rows]
-    # Its first row could still be a header, which rules have to reckon with.
+    # The first row could still be a header, so redaction needs the text to look for field names in.
     return Body({key: raw(values)}, is_list=True, prose=text)
 
 
-def _separator(text: bytes) -> bytes:
-    return max(_SEPARATORS, key=text[:_GLANCE].partition(b"\n")[0].count)
+def _lines(text: bytes) -> Iterator[str]:
+    return io.TextIOWrapper(io.BytesIO(text), "utf-8", "replace", newline="")
 
 
-def _without_title(text: bytes) -> bytes:
-    """Lines with nothing past their first cell, above a header of several names."""
-    if not (title := _TITLE.match(text[:_GLANCE])):
-        return text
-    rest = text[title.end() :]
-    rows = _rows(rest[:_GLANCE], _separator(rest), strict=False)
-    return rest if len(rows) > 1 and len(rows[0]) > 1 and all(rows[0][1:]) and _is_header(rows[0]) else text
+def _title_lines(head: list[str]) -> int:
+    """Return the number of lines above the header, or 0 if they could be data.
+
+    A log line has no room for a note on what was dropped. So a title must be text in the first column
+    alone, and either have an empty row below it, or be one line above a table that has numbers.
+    """
+    if not _ONE_CELL.fullmatch(head[0]) or not re.search("[,;\t|]", "".join(head[1:])):  # as in most bodies
+        return 0
+    header = find_header(head, lambda row: any(row[1:]))
+    if not (header and header.below and all(header.names[1:]) and _is_header(header.names)):
+        return 0
+    title = list(header.above.values())
+    if any(_is_number(row[0]) for row in title):
+        return 0
+    has_numbers = any(_is_number(cell) for row in header.below for cell in row)
+    fits = any(len(row) == len(header.names) and header.could_hold(row, [0]) for row in title)
+    is_title = header.line - 1 not in header.above or (len(title) == 1 and has_numbers and not fits)
+    return header.line - 1 if is_title else 0
 
 
-def _rows(text: bytes, separator: bytes, strict: bool = True) -> list[list[str]]:
-    lines = io.TextIOWrapper(io.BytesIO(text), "utf-8", "replace", newline="")
-    return [row for row in csv.reader(lines, delimiter=separator.decode(), strict=strict) if row]
-
-
-def _starts_as_table(text: bytes, separator: bytes) -> bool:
-    rows = _rows(text[:_GLANCE], separator, strict=False)
-    if len(text) > _GLANCE:  # the last row is cut
+def _starts_as_table(head: list[str], separator: str, is_cut: bool) -> bool:
+    rows = list(itertools.islice(split_rows(head, separator, strict=False), 21))
+    if is_cut:  # the last row may be incomplete
         rows = rows[:-1] or [row[:-1] for row in rows]
     rows = rows[:20]
     if not rows or len(set(map(len, rows))) > 1:
@@ -86,13 +94,16 @@ def _starts_as_table(text: bytes, separator: bytes) -> bool:
         return width * len(rows) > 1 and any(map(any, rows))
     if width < 2 or len(rows) < 2 or not _is_header(rows[0]) or max(map(len, rows[0])) > 100:
         return False
-    is_spaced = any(name.startswith(" ") for name in rows[0])
+    is_spaced = any(name.startswith(" ") for name in rows[0])  # as after a comma in a sentence
     return not is_spaced or any(_NUMBER.fullmatch(cell) for row in rows for cell in row)
 
 
+def _is_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell) or _LOOSE_NUMBER.fullmatch(cell))
+
+
 def _is_header(row: list[str]) -> bool:
-    has_number = any(_NUMBER.fullmatch(cell) or _LOOSE_NUMBER.fullmatch(cell) for cell in row)
-    return not has_number and (len(row) == 1 or any(row[1:]))
+    return not any(map(_is_number, row)) and (len(row) == 1 or any(row[1:]))
 
 
 def _typed(cell: str) -> Any:

@@ -5,7 +5,7 @@ from datetime import datetime
 import pandas
 import pytest
 
-from inferlog.pipeline.evaluation.file import LabelFile, Spelling
+from inferlog.pipeline.evaluation.file import FileOptions, LabelFile
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.schemas.errors import DataError
 from tests.pipeline.tables.stores import NOON
@@ -15,10 +15,12 @@ CLEAN = "id,label,time\n007,0.5,2026-01-31T12:00:00Z\nb,cat,\n"
 
 @pytest.fixture
 def read(tmp_path):
-    def run(content, model="m", **spelling):
+    def run(content, model="m", **options):
         (path := tmp_path / "labels").write_bytes(content.encode() if isinstance(content, str) else content)
-        file = LabelFile(str(path), StorageSettings(), model, Spelling(**spelling))
-        return [(label.id, label.label, label.row, label.time_ms) for label in file]
+        file = LabelFile(str(path), StorageSettings(), model, FileOptions(**options))
+        labels = [(label.id, label.label, label.row, label.time_ms) for label in file]
+        run.notes = " ".join(file.notes())
+        return labels
 
     return run
 
@@ -44,6 +46,42 @@ def test_a_time_in_seconds_means_the_same_in_every_format(read):
     frame = pandas.DataFrame([row])
     for content in (json.dumps(row), frame.to_csv(), frame.to_parquet()):
         assert read(content) == [("a", 1, None, 1793491200000)]
+
+
+@pytest.mark.parametrize(
+    "title", ["Labels, January\n", "Export 2026-01-31\n\n", "Labels,\nBy,me\n,\n", '"Labels\n']
+)
+def test_a_title_is_skipped_with_a_note(read, title):
+    assert read(title + "id,label\na1,cat\n") == [("a1", "cat", None, None)]
+    assert "for a title" in read.notes
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+def test_the_hint_for_a_file_without_a_header_leads_to_all_its_rows(read, separator):
+    content = "\ufeffa1,cat\r\n\r\na2,dog\r\n".replace(",", separator)
+    with pytest.raises(DataError, match="--no-header"):
+        read(content)
+    assert read(content, no_header=True) == [("a1", "cat", None, None), ("a2", "dog", None, None)]
+    assert read.notes == ""
+    read(content, id="a1", label="cat")
+    assert "line 1 was taken for the header" in read.notes
+
+
+def test_more_columns_without_a_header_are_named_by_number(read):
+    content = "0,5;a1;2026-01-31 12:00\n1;a2\n"
+    with pytest.raises(DataError, match="--id-column with its number"):
+        read(content, no_header=True)
+    found = read(content, no_header=True, id="2", label="1", time="3")
+    assert found == [("a1", 0.5, None, NOON), ("a2", 1, None, None)]
+
+
+def test_an_id_that_was_saved_as_a_fraction_is_the_whole_number(read):
+    def ids(*cells):
+        return [row[0] for row in read("id;label\n" + "".join(f"{cell};1\n" for cell in cells))]
+
+    assert ids("42.0", "7,0", "-3.00", "042.0", '="5.0"', "'-x") == ["42", "7", "-3", "042.0", "5.0", "-x"]
+    assert "Read 3 ids of the form 42.0 as 42" in read.notes
+    assert ids("1.0", "1.1") == ["1.0", "1.1"] and read.notes == ""
 
 
 def test_empty_text_is_no_label(read):
@@ -83,6 +121,10 @@ def test_options_settle_what_is_ambiguous(read):
         ),
         ("id;label\na;1,234\n", "line 2: the label 1,234 can be two numbers"),
         ("id,label\n1.23457E+11,1\n", "rounded by a spreadsheet"),
+        ("id,label\n9007199254740993.0,1\n", "rounded by a spreadsheet"),
+        ("a1,cat\na2,dog\na3,cat\nid,label\na4,dog\n", "line 1: this looks like data.*header is in line 4"),
+        ("Labels\nann,cat\nid,label\nbob,dog\n", "line 2: this looks like data"),
+        ("x\n" * 20 + "id,label\na,1\n", "not in the first 20 lines"),
         ("id,label\na,0,5\n", "line 2: there are more cells than columns"),
         ('id,label\na,"open\nb,1\n', "unexpected end of data"),
         ("id,label\n,1\n", "line 2: the label has no id"),

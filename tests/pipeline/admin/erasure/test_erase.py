@@ -301,14 +301,8 @@ def test_ids_as_a_query_writes_them(tmp_path):
     receipt = erase(logs, "--ids", str(path))
     assert (receipt["rows"], receipt["values_without_calls"]) == ({"logs": len(ids)}, 1)
     assert logs.sql("SELECT id FROM m") == [("7",)]
-    for text, cause in (
-        ("id;user\n7;a\n", "several columns"),
-        ("Export\nid\n7\n", "above its header"),
-        ("7.0\n", "saved as fractions"),
-    ):
-        path.write_text(text)
-        with pytest.raises(SetupError, match=cause):
-            erase(logs, "--ids", str(path))
+    path.write_text("Export\nuser;id\na;7.0\n")
+    assert erase(logs, "--ids", str(path))["rows"] == {"logs": 1}
 
 
 def test_the_store_of_the_last_release(tmp_path):

@@ -1,0 +1,161 @@
+"""The one reader of CSV: its encoding, separator, title, header and empty rows.
+
+`CsvReader` reads a user's file. The functions below it also serve the bodies of calls, which have no
+column names to look for.
+"""
+
+import csv
+import io
+import itertools
+import re
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from inferlog.schemas.errors import DataError
+
+Row = list[str]
+# The header must be among the first half of these lines. The rest show what the data looks like.
+HEAD_LINES = 40
+_QUOTED = re.compile(r'"[^"]*"')
+_NOT_UTF8 = 'the file is not UTF-8; save it as "CSV UTF-8"'
+
+
+class Header(NamedTuple):
+    """The row that names the columns, and the rows around it."""
+
+    names: Row
+    separator: str
+    line: int  # counted from 1
+    above: dict[int, Row]  # by line number, without the empty ones
+    below: list[Row]  # the first few
+
+    def could_hold(self, row: Row, columns: Sequence[int]) -> bool:
+        """Return whether a row could be data: it fills these columns, the first like a row below does."""
+        if not all(at < len(row) and row[at] for at in columns):
+            return False
+        shapes = {_shape(other[columns[0]]) for other in self.below if columns[0] < len(other)}
+        return not shapes or _shape(row[columns[0]]) in shapes
+
+    def data_above(self, columns: Sequence[int]) -> list[int]:
+        """Return the numbers of the lines above the header that could be data."""
+        return [number for number, row in self.above.items() if self.could_hold(row, columns)]
+
+
+class CsvReader:
+    """The rows of a file, as lists of stripped cells that are all as long as `names`.
+
+    The header is the first line that has the `required` names, with the name of the key first. If there
+    is none, or `has_header` is false, `header` is None and the columns are named 1, 2, 3 and so on.
+    Errors are DataError, and quote no cell.
+    """
+
+    def __init__(self, stream: io.BufferedReader, required: Sequence[str], has_header: bool = True) -> None:
+        encoding = "utf-16" if stream.peek().startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8"
+        # Files that were joined have a BOM in the middle, and DOS ends a file with Ctrl-Z.
+        self._lines = (line.strip("\ufeff\x1a") for line in io.TextIOWrapper(stream, encoding, newline=""))
+        try:
+            self._head = list(itertools.islice(self._lines, HEAD_LINES))
+        except UnicodeError:
+            raise DataError(_NOT_UTF8) from None
+        if any("\0" in line for line in self._head):
+            raise DataError(_NOT_UTF8)
+        keys = [column_key(name) for name in required]
+        header = find_header(self._head, lambda row: set(keys) <= set(map(column_key, row)))
+        self.header, self._line = header if has_header else None, 0
+        if self.header:
+            self.names, self.separator, _, _, self.sample = self.header
+            self._required = [list(map(column_key, self.names)).index(key) for key in keys]
+        else:
+            # A lone column is not split at bars, which ids such as auth0|42 have.
+            self.separator = find_separator(self._head) or ("|" if len(required) > 1 else ",")
+            self.sample = [row for row in _sample(self._head, self.separator) if any(row)]
+            width = max((at for row in self.sample for at, cell in enumerate(row, 1) if cell), default=0)
+            self.names = [str(number) for number in range(1, width + 1)]
+
+    def __iter__(self) -> Iterator[Row]:
+        header, width = self.header, len(self.names)
+        start = header.line if header else 0
+        if header and (data := header.data_above(self._required)):
+            self._line = data[0]
+            raise DataError(f"this looks like data, but the header is in line {start}; put the header first")
+        lines = itertools.chain(self._head[start:], self._lines)
+        reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True)
+        try:
+            for row in reader:
+                self._line, row = start + reader.line_num, [cell.strip() for cell in row]
+                if any(row[width:]):
+                    raise DataError(f"there are more cells than columns; quote one with {self.separator!r}")
+                if any(row) and not (header and row == header.names):  # joined files repeat their header
+                    yield row[:width] + [""] * (width - len(row))
+        except csv.Error as error:
+            self._line = start + reader.line_num
+            raise DataError(str(error)) from None
+        except UnicodeError:
+            self._line = 0  # text is decoded ahead of the rows, so the line is not known
+            raise DataError(_NOT_UTF8) from None
+
+    def location(self) -> str:
+        """Return where the last row or error is, as ", line 7", to put after the file's name."""
+        return f", line {self._line}" if self._line else ""
+
+    def notes(self) -> Iterator[str]:
+        """Yield a sentence for a title that was skipped, and one for a header that may really be data."""
+        if not (header := self.header):
+            return
+        if header.above:
+            yield f"Took what is above the header, in line {header.line}, for a title."
+        key, data = self.names[self._required[0]], [row for row in self.sample if row != self.names]
+        recurs = any(row[at : at + 1] == [self.names[at]] for row in data for at in self._required)
+        if recurs or (_shape(key)[0] and header.could_hold(self.names, self._required)):
+            yield f"Warning: line {header.line} was taken for the header, though it looks like data."
+
+
+def column_key(name: str) -> str:
+    """Return the form in which column names are compared, so that "Order ID" is order_id."""
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def find_separator(lines: Iterable[str]) -> str | None:
+    """Return the comma, semicolon or tab that the most lines have outside quotes, or None if none has one."""
+    bare = [_QUOTED.sub("", line) for line in lines]
+    text = "".join(bare)
+    marks = [mark for mark in ",;\t" if mark in text]
+    if len(marks) > 1:  # a tie goes to the more frequent one, and then to the earlier one
+        marks.sort(key=lambda mark: (-sum(mark in one for one in bare), -text.count(mark), text.index(mark)))
+    return marks[0] if marks else None
+
+
+def find_header(head: Sequence[str], is_header: Callable[[Row], bool]) -> Header | None:
+    """Return the first of a text's first lines that passes `is_header` under some separator, or None."""
+    separators = dict.fromkeys((find_separator(head) or ",") + ",;\t|")  # the likeliest first
+    for number, line in enumerate(head[: HEAD_LINES // 2], 1):
+        for separator in separators:
+            if is_header(names := _cells(line, separator)):
+                above = {at: _cells(one, separator) for at, one in enumerate(head[: number - 1], 1)}
+                below = [row for row in _sample(head[number:], separator) if any(row)]
+                return Header(names, separator, number, {at: r for at, r in above.items() if any(r)}, below)
+    return None
+
+
+def split_rows(lines: Iterable[str], separator: str, strict: bool = True) -> Iterator[Row]:
+    """Yield the cells of each line that is not blank, as they are. Raises csv.Error for a broken quote."""
+    return filter(None, csv.reader(lines, delimiter=separator, strict=strict))
+
+
+def _sample(lines: Sequence[str], separator: str) -> list[Row]:
+    try:
+        return [
+            [c.strip() for c in row] for row in csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        ]
+    except csv.Error:  # a cell is too long, which reading the rows reports with its line
+        return []
+
+
+def _cells(line: str, separator: str) -> Row:
+    return next(iter(_sample([line], separator)), [])
+
+
+def _shape(cell: str) -> tuple[bool, bool]:
+    """Return whether a cell has a digit, and a space. That tells most titles from most ids."""
+    return any(map(str.isdigit, cell)), " " in cell
