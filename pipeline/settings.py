@@ -25,8 +25,8 @@ from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.kafka_settings import KafkaSettings
 from inferlog.pipeline.store.layout import DEFAULT_LOG_FOLDER, Source, check_log_folder
 from inferlog.pipeline.store.settings import StorageSettings
-from inferlog.pipeline.streams import LABELS, LOGS, STREAMS, TRAINING, AgentChoice
-from inferlog.pipeline.variables import check_variables, with_names_as_spelled
+from inferlog.pipeline.streams import LABELS, LOGS, STREAMS, TRAINING, AgentName
+from inferlog.pipeline.variables import PREFIX, read_variables
 
 
 def _topic_name(name: str) -> str:
@@ -97,7 +97,7 @@ class Settings(Section):
     broker: Annotated[str, AfterValidator(_addresses)] = "127.0.0.1:9092"
     store: str | None = Field(None, min_length=1)
     group: Topic = "inferlog"
-    agent: AgentChoice = "both"
+    agent: list[AgentName] | None = Field(None, min_length=1)  # all of them unless set
     memory: ByteSize = Field(ByteSize(256 * 2**20), ge=16 * 2**20)
     shutdown_timeout: float = Field(25, gt=0)
     max_reject_pct: float | None = Field(None, ge=0, lt=100)
@@ -118,6 +118,17 @@ class Settings(Section):
     models: dict[str, ModelSettings] = {}
     datasets: dict[str, DatasetSettings] = {}
 
+    @field_validator("agent", mode="before")
+    @classmethod
+    def _as_list(cls, agents: Any) -> Any:
+        agents = [agents] if isinstance(agents, str) else agents
+        if isinstance(agents, list) and "both" in agents:
+            raise ValueError(
+                '"both" is no agent. Leave the setting out to run all agents, or name several: '
+                'agent = ["logs", "training"], or --agent logs --agent training'
+            )
+        return agents
+
     @field_validator("datasets", mode="before")
     @classmethod
     def _over_defaults(cls, tables: Any) -> Any:
@@ -127,14 +138,13 @@ class Settings(Section):
 
     @model_validator(mode="after")
     def _topics_apart(self) -> Self:
-        # Settings from before there were labels may use that topic's name for something else.
-        taken = {*self.logs.topics, *self.training.topics, self.notices.topic}
-        if LABELS.topic in taken and "topics" not in self.labels.model_fields_set:
-            self.labels = self.labels.model_copy(update={"topics": [f"{LABELS.topic}-2"]})
         topics = [*(topic for name in STREAMS for topic in self.of(name).topics), self.notices.topic]
         topics += [topic for intake in self.intake.values() for topic in intake.topics]
-        if len(set(topics)) < len(topics):
-            raise ValueError(f"a topic can be named only once among {', '.join(STREAMS)}, intake and notices")
+        if twice := next((topic for topic in topics if topics.count(topic) > 1), None):
+            raise ValueError(
+                f"the topic {twice} can be named only once among {', '.join(STREAMS)}, intake and notices. "
+                "Defaults count too: set `topics` for the stream that has it as its default."
+            )
         return self
 
     def of(self, stream: str) -> AgentSettings:
@@ -143,8 +153,8 @@ class Settings(Section):
 
     @property
     def agents(self) -> dict[str, AgentSettings]:
-        """Of the streams that a worker runs."""
-        return {name: self.of(name) for name in STREAMS if self.agent in ("both", name)}
+        """The settings of each agent that a worker runs, by its name."""
+        return {name: self.of(name) for name in STREAMS if name in (self.agent or STREAMS)}
 
     def group_of(self, stream: str) -> str:
         return f"{self.group}-{stream}"
@@ -153,7 +163,7 @@ class Settings(Section):
         return Source(topic, partition, self.generations.get(topic, 1))
 
     def read_hmac_key(self, if_given: bool = False) -> bytes:
-        """Empty unless a model needs it or, with `if_given`, it is set."""
+        """Return the HMAC key, or b"" if no model needs it. With `if_given`, return any key that is set."""
         wanted = if_given and (self.hmac_key or self.hmac_key_file)
         if not (wanted or any(model.hmac_fields for model in self.models.values())):
             return b""
@@ -166,16 +176,16 @@ class Settings(Section):
 
 
 class _Environment(BaseSettings, Settings):
-    model_config = SettingsConfigDict(
-        env_prefix="INFERLOG_", env_nested_delimiter="__", env_ignore_empty=True
-    )
+    model_config = SettingsConfigDict(env_prefix=PREFIX, env_nested_delimiter="__", case_sensitive=True)
 
 
 def load_settings(config: Path | None = None, **flags: Any) -> Settings:
+    """Return the settings from the flags, the variables and the file. A wrong one raises SetupError."""
     try:
         values = tomllib.loads(_read_text(config)) if config else {}
-        check_variables(Settings.model_fields)
-        values = _merge(values, with_names_as_spelled(EnvSettingsSource(_Environment)(), values))
+        environment = EnvSettingsSource(_Environment)
+        environment.env_vars = read_variables(Settings.model_fields, values)
+        values = _merge(values, environment())
         return Settings.model_validate(
             values | {key: flag for key, flag in flags.items() if flag is not None}
         )

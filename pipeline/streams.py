@@ -10,11 +10,11 @@ from inferlog.schemas.errors import Reason
 class Stream:
     name: str  # of its agent's folder, its settings, its folder in the store, and the end of its group's id
     messages: str  # what its records are called
-    topic: str  # unless set
+    topic: str  # the default
     subject: str  # what its files are grouped by
     suffix: str
     reasons: tuple[Reason, ...]  # for which its agent rejects a record, the usual one first
-    is_optional: bool = False  # a worker that can't read it runs the other streams
+    is_optional: bool = False  # unless `agent` names it, a worker that can't read it runs without it
 
     @property
     def agent_module(self) -> str:
@@ -31,7 +31,6 @@ LOGS = Stream("logs", "events", "inference-events", "model", ".jsonl", _EVENT_RE
 TRAINING = Stream("training", "examples", "training-examples", "dataset", ".pbr", ("bad_example",))
 LABELS = Stream("labels", "labels", "inference-labels", "model", ".jsonl", ("bad_label",), is_optional=True)
 STREAMS = {stream.name: stream for stream in (LOGS, TRAINING, LABELS)}
-# What `agent` can be set to. "both" means every stream.
-AgentChoice = Literal["both", "logs", "training", "labels"]
+AgentName = Literal["logs", "training", "labels"]
 # The kind and the folder of the files that hold what any stream rejected.
 DEAD_LETTERS = "dead-letters"

@@ -12,7 +12,6 @@ from inferlog.pipeline.cli.options import BrokerAddress, Config
 from inferlog.pipeline.observe.logs import start_logging
 from inferlog.pipeline.observe.progress import console
 from inferlog.pipeline.settings import load_settings
-from inferlog.pipeline.streams import AgentChoice
 
 log = logging.getLogger(__name__)
 
@@ -52,13 +51,16 @@ def worker(
     drain: Annotated[
         bool, typer.Option("--drain", help="Stop once all that is on the topics is committed.")
     ] = False,
-    agent: Annotated[AgentChoice | None, typer.Option(help="All unless set.")] = None,
+    agent: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="logs, training or labels; can be repeated. All unless set."),
+    ] = None,
     http_port: Annotated[int | None, typer.Option(help="Serve /metrics, /healthz and /readyz here.")] = None,
     log_format: Annotated[Literal["plain", "json"] | None, typer.Option(help="Plain unless set.")] = None,
 ) -> None:
     """Store events as logs, examples as shards and labels as lines, exactly once."""
     settings = load_settings(
-        config, broker=broker, store=store, agent=agent, http_port=http_port, log_format=log_format
+        config, broker=broker, store=store, agent=agent or None, http_port=http_port, log_format=log_format
     )
     import uvloop
 

@@ -107,7 +107,7 @@ class Worker:
         for topic in settings.generations.keys() - read:
             log.warning("[generations] names %s, which no agent reads", topic)
         for name, own in settings.agents.items():
-            can_do_without = STREAMS[name].is_optional and settings.agent != name
+            can_do_without = STREAMS[name].is_optional and settings.agent is None
             if can_do_without and (cause := await why_unreadable(settings, name)):
                 level = logging.WARNING if own.model_fields_set else logging.INFO
                 log.log(level, "running without the %s agent until the next start: %s", name, cause)

@@ -106,15 +106,19 @@ def test_a_notice_on_a_topic_describes_its_commit(rig):
     logs, training = notices[f"{rig.events}/1"], notices[f"{rig.examples}/0"]
     assert (logs["start_offset"], logs["end_offset"]) == (0, 3)
     assert (logs["min_time_ms"], logs["max_time_ms"]) == (1000, 9_000_000)
+    zeros = dict.fromkeys(["sampled_out", "non_finite", "paired", "unpaired", "repeated"], 0)
     assert training["counts"] == [
-        {"name": "digits", "written": 1, "sampled_out": 0, "rejected": {"bad_example": 1}, "non_finite": 0}
+        {"name": "digits", "written": 1, "rejected": {"bad_example": 1}, "redacted": {}} | zeros
     ]
+    assert (logs["waiting"], logs["truncated_from"], logs["journal_gap"]) == (0, 0, False)
     assert {file["path"]: file["sha256"] for file in logs["files"] + training["files"]} == {
         path: hashlib.sha256(rig.read(path)).hexdigest() for path in rig.paths() if path[0] != "_"
     }
     # Consumers depend on these names, which come from the journal's message.
     documented = (Path(__file__).parents[2] / "docs" / "monitoring.md").read_text()
-    assert [name for name in (*logs, *logs["files"][0]) if f"`{name}`" not in documented] == []
+    assert [
+        name for name in (*logs, *logs["files"][0], *logs["counts"][0]) if f"`{name}`" not in documented
+    ] == []
 
 
 def tell(store, url, published, recovered):

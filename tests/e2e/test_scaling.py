@@ -1,4 +1,4 @@
-"""Workers that share partitions, come and go, and run one agent or both."""
+"""Workers that share partitions, come and go, and run one agent or several."""
 
 import itertools
 import threading
@@ -47,11 +47,13 @@ def test_changing_the_choice_of_agents_and_reading_several_topics(rig):
     second = rig.events + ".eu"
     rig.create_topic(second)
     rig.settings["logs"]["topics"].append(second)
-    for step, (agent, lines, records) in enumerate([("logs", 20, 0), ("training", 20, 20), ("both", 60, 30)]):
+    for step, (agent, lines, records) in enumerate(
+        [("logs", 20, 0), ("training", 20, 20), ("logs training", 60, 30)]
+    ):
         rig.send(rig.events, map(event, range(20 * step, 20 * step + 10)))
         rig.send(second, map(event, range(20 * step + 10, 20 * step + 20)))
         rig.send(rig.examples, map(example, range(10 * step, 10 * step + 10)))
-        rig.drain("--agent", agent)
+        rig.drain(*(f"--agent={name}" for name in agent.split()))
         assert rig.numbers() == list(range(lines))
         assert sorted(int(record.uid[1:]) for record in rig.records()) == list(range(records))
     rig.admin(lambda admin: admin.delete_topics([second]))

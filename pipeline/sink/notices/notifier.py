@@ -23,11 +23,8 @@ from inferlog.schemas.journal.commit_pb2 import Commit
 
 log = logging.getLogger(__name__)
 _FINISH_SECONDS = 3
-_OUR_OWN = ("epochs", "truncations", "reused_until", "lost_segments", "waiting_since_ms")
-_ONLY_IF_SET = (
-    *("truncated_from", "journal_gap", "redacted"),
-    *("halves_read", "waited", "waiting", "lost_halves", "paired", "unpaired", "repeated"),
-)
+# Fields of a commit that only workers need.
+_INTERNAL = ("epochs", "truncations", "reused_until", "lost_segments", "waiting_since_ms")
 
 
 class Receiver(Protocol):
@@ -36,13 +33,11 @@ class Receiver(Protocol):
 
 
 def notice(store: Store, commit: Commit) -> bytes:
+    """Return the JSON notice of a commit. docs/monitoring.md lists its fields."""
     fields = as_dict(commit)
-    for name in _OUR_OWN:
+    for name in _INTERNAL:
         del fields[name]
     fields["waiting"] = len(commit.waiting)
-    for part in (fields, *fields["counts"]):
-        for name in [name for name in _ONLY_IF_SET if not part.get(name, True)]:
-            del part[name]
     for file in fields["files"]:
         file["url"] = store.url(file["path"])
         del file["staged_path"], file["line_notes"]
