@@ -14,9 +14,9 @@ from .call import Call, outcome_fields
 from .connection import producer_options
 from .errors import TooLarge, Unloggable
 from .json_text import dumps
-from .labels import label_record
+from .labels import is_whole_float, label_record
 from .messages import features_field, label_field, outputs_field, request_field
-from .outbox import OVERHEAD_BYTES, Outbox, Stats
+from .outbox import OVERHEAD_BYTES, Stats
 from .sampling import Sample, Sampler, rate_fields
 from .sender import Sender
 from .senders import Senders
@@ -164,7 +164,7 @@ class Client:
         self, model: str, id: Id, label: Any, *, row: int | None = None, time_ms: int | None = None
     ) -> None:
         """Queue the right answer to a call, or to a row of it. The latest counts, and None withdraws it."""
-        sender = self._senders.keyed(self._labels_topic)
+        sender = self._senders.get(self._labels_topic)
         try:
             record = label_record(model, id, label, row, time_ms, self._max_bytes)
             if self._admits(sender, record.value):
@@ -236,7 +236,7 @@ class Client:
 
     def _end(
         self,
-        sender: Sender[Outbox],
+        sender: Sender,
         event: Event,
         outputs: Any,
         failed: bool,
@@ -252,21 +252,21 @@ class Client:
             event["batch_size"] = rows
         self._put(sender, event)
 
-    def _put(self, sender: Sender[Outbox], fields: dict[str, Any]) -> None:
+    def _put(self, sender: Sender, fields: dict[str, Any]) -> None:
         if self._admits(sender, message := dumps(fields, self._max_bytes)):
             sender.outbox.put(message)
 
-    def _admits(self, sender: Sender[Any], message: bytes) -> bool:
+    def _admits(self, sender: Sender, message: bytes) -> bool:
         if len(message) > self._max_bytes:
             raise TooLarge(f"a message has {len(message)} bytes, and the limit is {self._max_bytes}")
         if self._senders.closed:
             sender.outbox.drop("closed", "")
             # The thread that would warn has ended.
-            sender.notices.report_drops()
+            sender.log.report_drops()
             return False
         return True
 
-    def _drop(self, sender: Sender[Any], error: Exception) -> None:
+    def _drop(self, sender: Sender, error: Exception) -> None:
         if isinstance(error, Unloggable):
             sender.outbox.drop(error.reason, str(error))
         else:
@@ -274,12 +274,12 @@ class Client:
             sender.outbox.drop("invalid", f"{type(error).__name__} while reading the values")
 
 
-def _id(given: Any, sender: Sender[Outbox]) -> Id:
+def _id(given: Any, sender: Sender) -> Id:
     if type(given) is str or type(given) is int:
         return given
     if given is not None:
         try:
-            if isinstance(given, int | np.integer):
+            if isinstance(given, int | np.integer) or is_whole_float(given):
                 return int(given)
             return str.__str__(given) if isinstance(given, str) else str(given)
         except Exception:

@@ -17,7 +17,7 @@ from aiokafka.protocol.metadata import MetadataRequest
 from aiokafka.record.util import calc_crc32c
 
 from .errors import Refused, describe
-from .halves import Keyed
+from .outbox import Record
 from .tokens import Login, MskLogin, OidcLogin, RefusedToken, Tokens
 
 _CODECS = {"gzip": codec.has_gzip, "lz4": codec.has_lz4, "snappy": codec.has_snappy, "zstd": codec.has_zstd}
@@ -58,7 +58,7 @@ def producer_options(
     sasl_mechanism: str,
     oauth: Login | None,
 ) -> dict[str, Any]:
-    """Raises ValueError now for what would otherwise fail in the background for ever."""
+    """Return aiokafka's options. Raise ValueError for what would fail in the background for ever."""
     if not isinstance(broker, str) or not all(map(_is_address, broker.split(","))):
         raise ValueError("broker is host:port, or several of them joined by commas")
     if compression is not None and compression not in _CODECS:
@@ -133,7 +133,7 @@ class _QuickGzipBatch(BatchBuilder):  # type: ignore[misc]
 
 
 class Connection:
-    """`note` is told of the failures that aiokafka retries, and so never raises."""
+    """A producer for one topic. `note` gets each failure, since aiokafka retries most in silence."""
 
     def __init__(self, options: dict[str, Any], topic: str, note: Callable[[str], None]) -> None:
         self._options, self._topic, self._note = options, topic, note
@@ -145,7 +145,7 @@ class Connection:
             retry_backoff_ms=250,
             max_batch_size=_ANY_SIZE,
         )
-        gzip = options["compression_type"] == "gzip"
+        gzip = options.get("compression_type") == "gzip"
         self._new_batch = _QuickGzipBatch if gzip else self._producer.create_batch
         self._client = self._producer.client
         # Each partition's last error code. aiokafka calls those that it doesn't know UnknownError.
@@ -179,7 +179,7 @@ class Connection:
                 await asyncio.wait_for(close(), _CLOSE_SECONDS)
 
     def partitions(self) -> tuple[set[int], int]:
-        """Those that have a leader, and how many there are in all."""
+        """Return the partitions that have a leader, and the number of all partitions."""
         cluster = self._client.cluster
         led: set[int] = cluster.available_partitions_for_topic(self._topic) or set()
         count = len(cluster.partitions_for_topic(self._topic) or ())
@@ -187,14 +187,15 @@ class Connection:
             self._client.force_metadata_update()
         return led, count
 
-    async def send(self, messages: Iterable[bytes | Keyed], partition: int) -> None:
+    async def send(self, messages: Iterable[bytes | Record], partition: int) -> None:
         """Returns once Kafka has the messages. Until then aiokafka retries, and Kafka ignores repeats."""
         builder = self._new_batch()
         for message in messages:
             if isinstance(message, bytes):
                 builder.append(key=None, value=message, timestamp=None)
             else:
-                builder.append(key=message.key, value=message.value, timestamp=None, headers=message.headers)
+                key, value, headers = message.key, message.value, list(message.headers)
+                builder.append(key=key, value=value, timestamp=message.timestamp_ms, headers=headers)
         builder.close()
         self._codes.pop(partition, None)
         try:
@@ -229,7 +230,7 @@ class Connection:
 
 
 async def dial(host: str, port: int, login: dict[str, Any]) -> Any:
-    """The cluster's metadata, over a connection of its own, whose failure is raised with its cause."""
+    """Return the cluster's metadata from a new connection. Unlike a producer, it raises the real cause."""
     connection = await create_conn(host, port, request_timeout_ms=_TIMEOUT_MS, **login)
     try:
         cluster = await connection.send(MetadataRequest([]))
@@ -245,7 +246,7 @@ async def dial(host: str, port: int, login: dict[str, Any]) -> Any:
 async def connected(
     options: dict[str, Any], topic: str, note: Callable[[str], None]
 ) -> AsyncIterator[Connection]:
-    """The loop must end with the block: only that stops the retries of a producer whose broker is away."""
+    """Open a connection. End the event loop after the block: nothing else stops aiokafka's retries."""
     connection = Connection(options, topic, note)
     try:
         await connection.open()

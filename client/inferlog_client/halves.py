@@ -25,7 +25,7 @@ class Keyed(NamedTuple):
 def half(
     is_response: bool, key: bytes, facts: dict[str, Any], content_type: bytes | None, body: bytes
 ) -> Keyed:
-    """`facts` are fields of the reader's Half: model, id and time_us, and any others."""
+    """Return the record of a request or a response. `facts` are fields of the worker's Half."""
     # The copy lets go of orjson's work buffer, which is many times the size of the text.
     headers = [
         *(_RESPONSE if is_response else _REQUEST),
@@ -38,7 +38,7 @@ def half(
 
 
 def without_body(record: Keyed) -> Keyed | None:
-    """The same half with its body's size and hash in the body's place. None if there is nothing to spare."""
+    """Return the half with a size and a hash instead of its body, or None if it has no body to drop."""
     named = dict(record.headers)
     if not record.value or "ce_call" not in named:
         return None
@@ -48,5 +48,5 @@ def without_body(record: Keyed) -> Keyed | None:
 
 
 def partition_of(key: bytes, partitions: int) -> int:
-    """The same in every door. It is librdkafka's default; Java's murmur2 is slow in Python."""
+    """Return a key's partition. CRC-32 is librdkafka's default; Java's murmur2 is slow in Python."""
     return crc32(key) % partitions

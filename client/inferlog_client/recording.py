@@ -76,7 +76,7 @@ class Recording:
     def __init__(self, recorder: Recorder, path: str, headers: Headers) -> None:
         self._started_ns, self._time_us = perf_counter_ns(), time_ns() // 1000
         self._recorder, self._path, self._headers = recorder, path, headers
-        self._sender = recorder.senders.keyed(recorder.topic)
+        self._sender = recorder.senders.get(recorder.topic)
         # Callers reuse ids, so the halves pair on a key of ours.
         self._key = b"%032x" % self._sender.random.getrandbits(128)
         self._request, self._response = Body(recorder.max_body_bytes), Body(recorder.max_body_bytes)

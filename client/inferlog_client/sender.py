@@ -7,14 +7,14 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from aiokafka.errors import MessageSizeTooLargeError, RecordListTooLargeError
 
 from .connection import Connection, Loop, connected
 from .errors import Refused, describe
-from .notices import Notices, quiet_aiokafka
-from .outbox import Outbox, Parcel
+from .outbox import Batch, Outbox
+from .sender_log import SenderLog, quiet_aiokafka
 
 # The thread polls, so that callers make no system call: each would hand the GIL to another thread.
 _TICK_SECONDS = 0.05
@@ -26,13 +26,22 @@ _WARN_AFTER_SECONDS = 5.0
 _RECONNECT_AFTER_SECONDS = 120.0
 _REMEMBER_REFUSAL_SECONDS = 60.0
 _TOO_LARGE = (MessageSizeTooLargeError, RecordListTooLargeError)
-Box = TypeVar("Box", bound=Outbox)
 
 
-class Sender(Generic[Box]):
-    def __init__(self, topic: str, options: dict[str, Any], outbox: Box) -> None:
-        self.outbox = outbox
-        self.notices = Notices(topic, self.outbox)
+class Sender:
+    """Sends what is put into its outbox, and connects again after any failure.
+
+    A new connection sends unconfirmed batches again, which can double them. With `give_up_seconds` it
+    never does: it ends at the first failure, or when Kafka has been silent for so long, and sets `failure`.
+    """
+
+    def __init__(
+        self, topic: str, options: dict[str, Any], outbox: Outbox, give_up_seconds: float | None = None
+    ) -> None:
+        self.outbox, self._give_up_seconds = outbox, give_up_seconds
+        self.has_connected = False
+        self.failure: str | None = None
+        self.log = SenderLog(topic, self.outbox)
         # Seeded here, so that neither a fork nor random.seed() can repeat an id.
         self.random = random.Random()
         self._topic, self._options = topic, options
@@ -51,6 +60,7 @@ class Sender(Generic[Box]):
             self._wake()
 
     def flush(self, accepted: int, deadline: float) -> bool:
+        """Wait until the first `accepted` messages are sent or dropped. Return False at the deadline."""
         while self.outbox.settled < accepted:
             if time.monotonic() >= deadline or not self._thread.is_alive():
                 return False
@@ -61,10 +71,11 @@ class Sender(Generic[Box]):
         self._stopping = True
 
     def finish(self, deadline: float) -> None:
+        """After `stop`, wait for the thread until the deadline, and count what is left as unsent."""
         if self._thread.is_alive():
             self._thread.join(max(0, deadline - time.monotonic()))
         self.outbox.abandon()
-        self.notices.report_drops(final=True)
+        self.log.report_drops(final=True)
 
     def _run(self) -> None:
         quiet_aiokafka()
@@ -75,13 +86,16 @@ class Sender(Generic[Box]):
                 with asyncio.Runner(loop_factory=Loop) as runner:
                     runner.run(self._one_connection())
             except Exception as error:
+                if self._give_up_seconds:
+                    self.failure = self.log.cause or describe(error)
+                    return
                 if not isinstance(error, Refused):
-                    self.notices.report_trouble(describe(error))
+                    self.log.report_trouble(describe(error))
                 backoff = backoff * 2 if self.outbox.stats().sent == sent else 0
                 backoff = min(backoff + _TICK_SECONDS, _MAX_BACKOFF_SECONDS)
                 resume = time.monotonic() + backoff * self.random.uniform(0.5, 1)
                 while not self._stopping and time.monotonic() < resume:
-                    self.notices.report_drops()
+                    self.log.report_drops()
                     time.sleep(_TICK_SECONDS)
 
     async def _one_connection(self) -> None:
@@ -89,28 +103,32 @@ class Sender(Generic[Box]):
         settled, since = self.outbox.settled, time.monotonic()
         while not (self._stopping or pump.done()):
             await asyncio.wait([pump], timeout=_TICK_SECONDS)
-            self.notices.report_drops()
-            if self.outbox.settled != settled or settled == self.outbox.accepted:
+            self.log.report_drops()
+            is_idle = self.has_connected and settled == self.outbox.accepted
+            if self.outbox.settled != settled or is_idle:
                 settled, since = self.outbox.settled, time.monotonic()
+            elif self._give_up_seconds and time.monotonic() - since > self._give_up_seconds:
+                raise TimeoutError("Kafka does not answer")
             elif time.monotonic() - since > _RECONNECT_AFTER_SECONDS:
                 break
             elif time.monotonic() - since > _WARN_AFTER_SECONDS:
-                self.notices.report_trouble("Kafka does not answer")
+                self.log.report_trouble("Kafka does not answer")
         pump.cancel()
         await asyncio.wait([pump], timeout=1)
         if pump.done() and not pump.cancelled():
             pump.result()
 
     async def _pump(self) -> None:
-        """Ends at the first refused parcel, which leaves a gap in the producer's sequence numbers."""
+        """Send batches until one fails. That leaves a gap in sequence numbers, so the producer is spent."""
         loop, hurried = asyncio.get_running_loop(), asyncio.Event()
         self._wake = lambda: hurried.is_set() or loop.call_soon_threadsafe(hurried.set)
 
-        def go_on(_: object) -> None:
+        def wake(_: object) -> None:
             hurried.set()
 
-        async with connected(self._options, self._topic, self.notices.note) as connection:
-            # One parcel per partition, so that a slow or dead partition holds up no more than that.
+        async with connected(self._options, self._topic, self.log.note) as connection:
+            self.has_connected = True
+            # One batch per partition, so that a slow or dead partition holds up no more than that.
             in_flight: dict[int, asyncio.Task[None]] = {}
             while not any(task.done() and task.exception() for task in in_flight.values()):
                 hurried.clear()
@@ -118,51 +136,51 @@ class Sender(Generic[Box]):
                 led, count = connection.partitions()
                 idle = list(led - in_flight.keys())
                 self.random.shuffle(idle)
-                for partition, parcel in self.outbox.parcels(idle, len(in_flight), count, self._batch_bytes):
-                    in_flight[partition] = asyncio.create_task(self._send(connection, parcel, partition))
+                for partition, batch in self.outbox.take(idle, count, self._batch_bytes):
+                    in_flight[partition] = asyncio.create_task(self._send(connection, batch, partition))
                 if self.outbox.has_waiting():
                     for task in in_flight.values():
-                        task.remove_done_callback(go_on)  # so that a stuck one doesn't collect them
-                        task.add_done_callback(go_on)
+                        task.remove_done_callback(wake)  # so that a stuck one doesn't collect them
+                        task.add_done_callback(wake)
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_TICK_SECONDS):
                         await hurried.wait()
             # The others finish on this producer: a new one couldn't repeat them without duplicates.
             for error in await asyncio.gather(*in_flight.values(), return_exceptions=True):
                 if error and not isinstance(error, _TOO_LARGE):
-                    self.notices.note(describe(error))
+                    self.log.note(describe(error))
                     raise error
 
-    async def _send(self, connection: Connection, parcel: Parcel[Any], partition: int) -> None:
-        if self._is_known_too_large(parcel):
-            self.outbox.too_large(parcel)
+    async def _send(self, connection: Connection, batch: Batch, partition: int) -> None:
+        if self._is_known_too_large(batch):
+            self.outbox.too_large(batch)
             return
         try:
-            await connection.send(self.outbox.records(parcel), partition)
+            await connection.send(batch.messages, partition)
         except _TOO_LARGE:
-            self._learn_size_limit(parcel)
+            self._learn_size_limit(batch)
             raise
         except Refused as refusal:
             self.outbox.details["refused"] = str(refusal)
-            self.outbox.settle(parcel, dropped_as="refused")
+            self.outbox.settle(batch, dropped_as="refused")
             raise
         except BaseException:
-            self.outbox.give_back(parcel)
+            self.outbox.give_back(batch)
             raise
-        self.outbox.settle(parcel)
-        self.notices.note_success()
+        self.outbox.settle(batch)
+        self.log.note_success()
 
-    def _learn_size_limit(self, parcel: Parcel[Any]) -> None:
-        size = sum(map(len, parcel.messages))
+    def _learn_size_limit(self, batch: Batch) -> None:
+        size = sum(map(len, batch.messages))
         self._batch_bytes = min(self._batch_bytes, size // 2)
-        if len(parcel.messages) > 1:
-            self.outbox.give_back(parcel)
+        if len(batch.messages) > 1:
+            self.outbox.give_back(batch)
             return
         # Each refusal costs a new producer, so a run of such messages would starve the others.
         self._refused_bytes, self._refused_until = size, time.monotonic() + _REMEMBER_REFUSAL_SECONDS
         self.outbox.details["too_large"] = f"Kafka refused {size} bytes; see the topic's max.message.bytes"
-        self.outbox.too_large(parcel)
+        self.outbox.too_large(batch)
 
-    def _is_known_too_large(self, parcel: Parcel[Any]) -> bool:
-        """A message of the refused size is larger than a parcel may be, so it comes alone."""
-        return len(parcel.messages[0]) >= self._refused_bytes and time.monotonic() < self._refused_until
+    def _is_known_too_large(self, batch: Batch) -> bool:
+        """A message of the refused size is larger than a batch may be, so it comes alone."""
+        return len(batch.messages[0]) >= self._refused_bytes and time.monotonic() < self._refused_until

@@ -6,12 +6,11 @@ import os
 import time
 from typing import Any
 
-from .keyed_outbox import KeyedOutbox
 from .outbox import REASONS, Outbox, Stats
 from .sender import Sender
 
 _STOP_SECONDS = 1.0
-_Key = tuple[int, int, str, type[Outbox]]
+_Key = tuple[int, int, str]  # the process id, the count of forks and the topic
 # The process id alone could come round again. The count alone misses a fork made in C, as uWSGI's is.
 _forks = 0
 
@@ -26,32 +25,28 @@ if hasattr(os, "register_at_fork"):
 
 
 class Senders:
-    """One for each topic and kind of outbox, so that trouble with one topic never holds up the other.
+    """Holds a sender for each topic, so that trouble with one topic never holds up another.
 
-    A child never touches its parent's, whose locks may be held and whose messages the parent will send.
-    It does keep them, since collecting them would close connections that the parent is using.
+    A forked child never touches its parent's senders, whose locks may be held and whose messages the parent
+    will send. It does keep them, since collecting them would close connections that the parent is using.
     """
 
     def __init__(self, options: dict[str, Any], max_queue_bytes: int, exit_timeout: float) -> None:
         self._options, self.max_queue_bytes, self.exit_timeout = options, max_queue_bytes, exit_timeout
-        self._senders: dict[_Key, Sender[Any]] = {}
+        self._senders: dict[_Key, Sender] = {}
         self._closed_in: tuple[int, int] | None = None
 
-    def get(self, topic: str) -> Sender[Outbox]:
-        key = (os.getpid(), _forks, topic, Outbox)
-        return self._senders.get(key) or self._start(key)
-
-    def keyed(self, topic: str) -> Sender[KeyedOutbox]:
-        key = (os.getpid(), _forks, topic, KeyedOutbox)
+    def get(self, topic: str) -> Sender:
+        """Return this process's sender for the topic, and start it if it is new."""
+        key = (os.getpid(), _forks, topic)
         return self._senders.get(key) or self._start(key)
 
     @property
     def closed(self) -> bool:
         return self._closed_in is not None and self._closed_in == (os.getpid(), _forks)
 
-    def _start(self, key: _Key) -> Sender[Any]:
-        topic, kind = key[2:]
-        new = Sender(topic, self._options, kind(self.max_queue_bytes))
+    def _start(self, key: _Key) -> Sender:
+        new = Sender(key[2], self._options, Outbox(self.max_queue_bytes))
         # setdefault picks one winner among threads, with no lock that a fork could find held.
         sender = self._senders.setdefault(key, new)
         if sender is new and not self.closed:
@@ -61,10 +56,10 @@ class Senders:
             try:
                 sender.start()
             except RuntimeError as error:
-                sender.notices.report_trouble(f"the sending thread did not start, and will not: {error}")
+                sender.log.report_trouble(f"the sending thread did not start, and will not: {error}")
         return sender
 
-    def _ours(self) -> list[Sender[Any]]:
+    def _ours(self) -> list[Sender]:
         process = (os.getpid(), _forks)
         return [sender for key, sender in self._senders.copy().items() if key[:2] == process]
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from enum import StrEnum
@@ -16,7 +16,7 @@ from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.errors import SetupError, Stop
 from inferlog.pipeline.kafka.connection import connected_consumer
 from inferlog.pipeline.kafka.offsets import offset_ranges
-from inferlog.pipeline.kafka.send import Message, produce
+from inferlog.pipeline.kafka.send import Message, Upload
 from inferlog.pipeline.kafka.wire import Wire
 from inferlog.pipeline.observe.progress import progress
 from inferlog.pipeline.settings import Settings
@@ -52,6 +52,8 @@ class LetterFilter:
 
 
 class Replay:
+    """One run of `inferlog replay`. Afterwards, `outcomes` counts what became of the letters."""
+
     def __init__(self, settings: Settings, store: Store, selection: LetterFilter) -> None:
         self._settings, self._store, self._selection = settings, store, selection
         self.outcomes: Counter[tuple[str, str, Outcome]] = Counter()  # by topic and reason
@@ -69,7 +71,9 @@ class Replay:
                 ledger = Ledger(self._store, path)
                 chosen = {}
                 for letter in self._selected(path):
-                    outcome = self._hindrance(letter, ledger) or (Outcome.WOULD_SEND if dry_run else None)
+                    outcome = self._reason_to_skip(letter, ledger) or (
+                        Outcome.WOULD_SEND if dry_run else None
+                    )
                     if outcome:
                         self.outcomes[letter.topic, letter.reason, outcome] += 1
                     else:
@@ -87,7 +91,7 @@ class Replay:
                     raise DataError(f"{url}: line {number} is not a dead letter: {error}") from None
 
     def _selected(self, path: str) -> Iterator[DeadLetter]:
-        """The first half of a call decides for the second."""
+        """Yield the letters that pass the filter. The second half of a call goes where the first goes."""
         previous, selected = None, False
         for letter in self._letters(path):
             if previous is None or letter.other_half != previous:
@@ -101,7 +105,7 @@ class Replay:
         in_time = max(letter.timestamp_ms, 0) in self._selection.times
         return in_time and (not reasons or letter.reason in reasons)
 
-    def _hindrance(self, letter: DeadLetter, ledger: Ledger) -> Outcome | None:
+    def _reason_to_skip(self, letter: DeadLetter, ledger: Ledger) -> Outcome | None:
         if letter.offset in ledger.sent:
             return Outcome.SENT_BEFORE
         # On a compacted topic it would delete the key.
@@ -120,10 +124,8 @@ class Replay:
         stream = (file_origin(path) or ("",))[0]
         same_topic = (self._store.read(topic_id_path(stream)) or b"").strip().decode() == topic.id
         held = (await offset_ranges(self._consumer, [key.topic])).get(key, ()) if same_topic else ()
-        partition = key.partition if key.partition in topic.partitions else None
         outcomes = dict.fromkeys(reasons, Outcome.SENT)
-
-        async def messages() -> AsyncIterator[Message]:
+        with Upload(self._settings, key.topic) as upload:
             ledger.claim(list(reasons))  # only now that the producer is connected
             for letter in self._letters(path):
                 if letter.offset not in reasons:
@@ -141,17 +143,14 @@ class Replay:
                     continue
                 headers.append((REPLAY_HEADER, f"{key.partition}/{letter.offset}".encode()))
                 # The old timestamp, because it is the time of an event that has no time_ms.
-                yield Message(
-                    str(letter.offset), value or b"", record_key, partition, letter.timestamp_ms, headers
-                )
-
-        _, too_large = await produce(self._settings, key.topic, messages())
-        outcomes |= dict.fromkeys(map(int, too_large), Outcome.TOO_LARGE)
+                name, time_ms = str(letter.offset), letter.timestamp_ms
+                upload.put(Message(name, value or b"", record_key, key.partition, time_ms, headers))
+        outcomes |= dict.fromkeys(map(int, upload.too_large), Outcome.TOO_LARGE)
         ledger.finish([offset for offset, outcome in outcomes.items() if outcome is Outcome.SENT])
         self.outcomes.update((key.topic, reasons[offset], outcome) for offset, outcome in outcomes.items())
 
     async def _fetch(self, key: TopicPartition, letter: DeadLetter) -> Any:
-        """Its record, or None where compaction has removed it, or a truncation has put another there."""
+        """Return a letter's record from Kafka, or None if compaction or a truncation has removed it."""
         consumer, offset = self._consumer, letter.offset
         try:
             async with asyncio.timeout(_FETCH_SECONDS):

@@ -6,7 +6,6 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -15,12 +14,13 @@ from prometheus_client.core import Metric
 from inferlog.agents.intake import cloudevents
 from inferlog.client.body import Body
 from inferlog.client.halves import Keyed
+from inferlog.client.labels import label_key
 from inferlog.pipeline.capture.door import Door, binding, by_label
+from inferlog.pipeline.kafka.send import ANSWER_SECONDS
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.messages.label import decode_labels, encode_label
 
 log = logging.getLogger(__name__)
-_KAFKA_SECONDS = 10.0
 _READ_SECONDS = 60
 _WARN_SECONDS = 60
 
@@ -35,8 +35,6 @@ class Collector:
         self._answers: Counter[int] = Counter()
         self._warned_at: dict[int, float] = {}
         self._bodies_left_out = 0
-        # A sender that was told 503 may try again while its first copy is still queued.
-        self._queued: dict[object, asyncio.Future[str | None]] = {}
 
     async def run(self, host: str, port: int) -> None:
         runner = web.AppRunner(
@@ -58,34 +56,15 @@ class Collector:
         app.router.add_post("/{path:.*}", self._events)
         return app
 
-    async def deliver(self, topic: str, records: list[Keyed]) -> web.Response:
-        """Returns once Kafka has them all, and raises the answer to give otherwise."""
-        answers = [self._queue(topic, record) for record in records]
-        self._door.senders.keyed(topic).hurry()
-        if answers:
-            await asyncio.wait(answers, timeout=_KAFKA_SECONDS)
-        for answer in answers:
-            if reason := answer.result() if answer.done() else "no answer":
-                if reason == "too_large":
-                    raise web.HTTPRequestEntityTooLarge(0, 0, text=f"too large for the topic {topic}\n")
-                text = f"Kafka has not taken it ({reason}); try again\n"
-                raise web.HTTPServiceUnavailable(text=text, headers={"Retry-After": "1"})
+    async def _deliver(self, topic: str, records: list[Keyed]) -> web.Response:
+        """Return 200 once Kafka has all the records, and otherwise raise 413 or 503."""
+        reason = await self._door.senders.deliver(topic, records)
+        if reason == "too_large":
+            raise web.HTTPRequestEntityTooLarge(0, 0, text=f"too large for the topic {topic}\n")
+        if reason:
+            text = f"Kafka has not taken it ({reason}); try again\n"
+            raise web.HTTPServiceUnavailable(text=text, headers={"Retry-After": "1"})
         return web.Response()
-
-    def _queue(self, topic: str, record: Keyed) -> asyncio.Future[str | None]:
-        name = (topic, record.key, record.value, *record.headers)
-        if name in self._queued:
-            return self._queued[name]
-        loop = asyncio.get_running_loop()
-        answer = self._queued[name] = loop.create_future()
-        settle = partial(self._settle, name)
-        outbox = self._door.senders.keyed(topic).outbox
-        if not outbox.put_keyed(record, on_settled=partial(loop.call_soon_threadsafe, settle)):
-            settle("queue_full")
-        return answer
-
-    def _settle(self, name: object, dropped_as: str | None) -> None:
-        self._queued.pop(name).set_result(dropped_as)
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -98,7 +77,7 @@ class Collector:
                 )
             self._check_size(request.content_length or 0)
             try:
-                async with asyncio.timeout(_READ_SECONDS + _KAFKA_SECONDS):
+                async with asyncio.timeout(_READ_SECONDS + ANSWER_SECONDS):
                     response = await handler(request)
             except DataError as error:
                 raise web.HTTPBadRequest(text=f"{error}\n") from None
@@ -138,14 +117,14 @@ class Collector:
             async for chunk in request.content.iter_any():
                 data.add(chunk)
                 self._check_size(data.size)
-        return await self.deliver(self._door.topic, [self._record(event) for event in events])
+        return await self._deliver(self._door.topic, [self._record(event) for event in events])
 
     async def _labels(self, request: web.Request) -> web.Response:
         if any(name.lower().startswith("ce-") for name in request.headers):  # a logger's URL can be any
             return await self._events(request)
         labels = decode_labels(await request.read())
-        records = [Keyed(label.id.encode(), encode_label(label)[:-1], []) for label in labels]
-        return await self.deliver(self._door.labels_topic, records)
+        records = [Keyed(label_key(label.id), encode_label(label)[:-1], []) for label in labels]
+        return await self._deliver(self._door.labels_topic, records)
 
     def _record(self, event: cloudevents.CloudEvent) -> Keyed:
         if event.side:

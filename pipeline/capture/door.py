@@ -10,9 +10,8 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from inferlog.client.senders import Senders
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.kafka.connection import client_options
+from inferlog.pipeline.kafka.send import Producer
 from inferlog.pipeline.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -21,10 +20,7 @@ _FLUSH_SECONDS = 5.0
 
 class Door:
     def __init__(self, settings: Settings, compression: str, max_queue_bytes: int) -> None:
-        options = client_options(settings) | {
-            "compression_type": None if compression == "none" else compression
-        }
-        self.senders = Senders(options, max_queue_bytes, exit_timeout=0)
+        self.senders = Producer(settings, None if compression == "none" else compression, max_queue_bytes)
         self.topic, self.labels_topic = settings.logs.topics[0], settings.labels.topics[0]
         self._settings = settings
         self._flush_seconds = min(_FLUSH_SECONDS, settings.shutdown_timeout / 2)
@@ -45,7 +41,7 @@ class Door:
                 with binding(self._settings.http_host, port, "--http-port"):
                     await web.TCPSite(runner, self._settings.http_host, port).start()
             # Connects now, so that a wrong address or login is warned of before the first call.
-            self.senders.keyed(self.topic)
+            self.senders.get(self.topic)
             yield
         finally:
             await asyncio.to_thread(self.senders.close, self._flush_seconds)
@@ -62,7 +58,7 @@ class Door:
         yield from self._own_metrics()
 
     def bodies_left_out(self, by_size: int) -> Metric:
-        refused = self.senders.keyed(self.topic).outbox.bodies_refused
+        refused = self.senders.get(self.topic).outbox.bodies_refused
         return counter("bodies_left_out", "Bodies logged as size and hash.", by_size + refused)
 
     def _monitoring(self) -> web.Application:

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 
+from inferlog.client.labels import label_key
 from inferlog.pipeline.evaluation.file import LabelFile
 from inferlog.pipeline.kafka.send import Message, send_all
 from inferlog.pipeline.settings import Settings
@@ -18,6 +19,6 @@ def send_labels(settings: Settings, file: LabelFile) -> int:
         def messages() -> Iterator[Message]:
             for number, line in enumerate(checked, 1):
                 # One key, and so one partition, keeps a correction behind the label that it corrects.
-                yield Message(f"label {number}", line[:-1], decode_label(line).id.encode())
+                yield Message(f"label {number}", line[:-1], label_key(decode_label(line).id))
 
         return send_all(settings, settings.labels.topics[0], messages())

@@ -11,17 +11,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-from aiokafka import TopicPartition
+from aiokafka import AIOKafkaProducer, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import CoordinatorNotAvailableError, MessageSizeTooLargeError
 
 from inferlog.agents.intake.rekeying import unreadable
 from inferlog.client.halves import Keyed, partition_of, without_body
 from inferlog.pipeline.errors import Stop
-from inferlog.pipeline.kafka.connection import client_options, connected_producer
+from inferlog.pipeline.kafka.connection import client_options, connected
 from inferlog.pipeline.kafka.reader import Bookmark
 from inferlog.pipeline.settings import Settings
 from inferlog.schemas.journal.commit_pb2 import Epoch
+from inferlog.schemas.limits import MAX_MESSAGE_BYTES
 
 # An open transaction holds up the logs agent, so that of a frozen worker must not last long.
 TRANSACTION_SECONDS = 20
@@ -90,11 +91,16 @@ class Writer:
 @asynccontextmanager
 async def opened(settings: Settings, group: str, key: TopicPartition, room: Room) -> AsyncIterator[Writer]:
     topic = settings.logs.topics[0]
-    options = {
-        "transactional_id": f"{group}/{key.topic}/{key.partition}",
-        "transaction_timeout_ms": TRANSACTION_SECONDS * 1000,
-    }
-    async with connected_producer(settings, [topic], **options) as producer:
+    # Only this producer is not the client's, which has no transactions.
+    producer = AIOKafkaProducer(
+        **client_options(settings),
+        transactional_id=f"{group}/{key.topic}/{key.partition}",
+        transaction_timeout_ms=TRANSACTION_SECONDS * 1000,
+        linger_ms=20,
+        max_batch_size=256 * 2**10,
+        max_request_size=MAX_MESSAGE_BYTES + 2**20,
+    )
+    async with connected(producer, settings, [topic]):
         yield Writer(producer, topic, group, key, room)
 
 

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, errors
+from aiokafka import AIOKafkaConsumer, errors
 from aiokafka.conn import collect_hosts
 from aiokafka.helpers import create_ssl_context
 
@@ -16,7 +16,6 @@ from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.kafka.oauth import tokens_for
 from inferlog.pipeline.kafka.wire import Wire
 from inferlog.pipeline.settings import Settings
-from inferlog.schemas.limits import MAX_MESSAGE_BYTES
 
 _CONNECT_SECONDS = 15
 _DIAL_SECONDS = 5
@@ -24,6 +23,7 @@ _CLOSE_SECONDS = 3
 
 
 def client_options(settings: Settings) -> dict[str, Any]:
+    """Return the address and the login as options for any aiokafka client."""
     kafka = settings.kafka
     options: dict[str, Any] = {"bootstrap_servers": settings.broker, "client_id": "inferlog"}
     tls = kafka.tls or kafka.ca_file or kafka.cert_file or (kafka.oauth and kafka.oauth.msk_region)
@@ -55,8 +55,8 @@ def client_options(settings: Settings) -> dict[str, Any]:
     return options
 
 
-def in_our_words(error: BaseException, settings: Settings) -> BaseException:
-    """A group's refusal can come at the start, or from a part that is already running."""
+def explain_group_refusal(error: BaseException, settings: Settings) -> BaseException:
+    """Return a SetupError if Kafka refused the consumer group, and any other error unchanged."""
     if not isinstance(error, errors.GroupAuthorizationFailedError):
         return error
     return SetupError(
@@ -65,7 +65,10 @@ def in_our_words(error: BaseException, settings: Settings) -> BaseException:
 
 
 async def _find_cause(settings: Settings) -> tuple[Exception | None, bool]:
-    """Dial again: aiokafka raises only "Unable to bootstrap". True if an advertised address is at fault."""
+    """Return why connecting fails, and whether the bootstrap address answered.
+
+    It connects again to find out, since aiokafka raises only "Unable to bootstrap".
+    """
     options = client_options(settings)
     addresses = [address[:2] for address in collect_hosts(options.pop("bootstrap_servers"))]
 
@@ -109,7 +112,8 @@ def _explain(error: Exception, bootstrapped: bool) -> str:
 
 
 @asynccontextmanager
-async def _connected(client: Any, settings: Settings, topics: Iterable[str]) -> AsyncIterator[Any]:
+async def connected(client: Any, settings: Settings, topics: Iterable[str]) -> AsyncIterator[Any]:
+    """Run an aiokafka client for the block. Raise SetupError if the broker or a topic can't be used."""
     try:
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
@@ -124,25 +128,21 @@ async def _connected(client: Any, settings: Settings, topics: Iterable[str]) -> 
                 raise SetupError(f"the topic {name} {topic.problem} at {settings.broker}")
         yield client
     except errors.GroupAuthorizationFailedError as error:
-        raise in_our_words(error, settings) from None
+        raise explain_group_refusal(error, settings) from None
     finally:
         with suppress(TimeoutError, errors.KafkaError):
             await asyncio.wait_for(client.stop(), _CLOSE_SECONDS)
 
 
 def connected_consumer(settings: Settings, topics: Iterable[str], **options: Any) -> Any:
+    """Return a context manager for a consumer that reads only committed transactions."""
     consumer = AIOKafkaConsumer(
         **client_options(settings), isolation_level="read_committed", enable_auto_commit=False, **options
     )
-    return _connected(consumer, settings, topics)
+    return connected(consumer, settings, topics)
 
 
-def connected_producer(settings: Settings, topics: Iterable[str], **options: Any) -> Any:
-    producer = AIOKafkaProducer(
-        **client_options(settings),
-        **{"enable_idempotence": True} | options,
-        linger_ms=20,
-        max_batch_size=256 * 2**10,
-        max_request_size=MAX_MESSAGE_BYTES + 2**20,
-    )
-    return _connected(producer, settings, topics)
+async def check_topic(settings: Settings, topic: str) -> None:
+    """Raise SetupError with the cause unless the broker can be reached and shows the topic to this user."""
+    async with connected_consumer(settings, [topic]):
+        pass

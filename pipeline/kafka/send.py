@@ -1,126 +1,135 @@
-"""Puts records on a topic, and returns only when Kafka has them all."""
+"""Sends records to Kafka through the client's sender, for commands and for servers."""
 
 import asyncio
-import threading
-from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import AsyncExitStack
-from typing import Any, NamedTuple
+import math
+import time
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import NamedTuple, Self
 
-from aiokafka.errors import KafkaError, MessageSizeTooLargeError
-
+from inferlog.client.halves import Keyed
+from inferlog.client.outbox import Outbox, Record
+from inferlog.client.sender import Sender
+from inferlog.client.senders import Senders
 from inferlog.pipeline.errors import Stop
 from inferlog.pipeline.kafka import loop
-from inferlog.pipeline.kafka.connection import connected_producer
+from inferlog.pipeline.kafka.connection import check_topic, client_options
 from inferlog.pipeline.settings import Settings
+from inferlog.schemas.limits import MAX_MESSAGE_BYTES
 
-_ANSWER_SECONDS = 60
-_MAX_PENDING = 20_000
-_SURELY_FITS = 256 * 2**10  # the size of the producer's batches; Kafka's default limit is 1 MiB
-_POLL_SECONDS = 0.01
-_OUTBOX_BYTES = 4 * 2**20
+_GIVE_UP_SECONDS = 60
+_POLL_SECONDS = 0.005
+_READ_AHEAD_BYTES = 4 * 2**20
+ANSWER_SECONDS = 10.0
 
 
 class Message(NamedTuple):
-    label: str  # how an error names it
-    value: bytes | None
+    name: str  # how an error refers to it, such as "line 7"
+    value: bytes
     key: bytes | None = None
     partition: int | None = None
     timestamp_ms: int | None = None
     headers: Sequence[tuple[str, bytes | None]] = ()
 
 
-async def produce(settings: Settings, topic: str, messages: AsyncIterable[Message]) -> tuple[int, list[str]]:
-    """How many were sent, and the labels of those that were too large for the topic."""
-    pending: deque[asyncio.Future[Any]] = deque()
-    sent, too_large = 0, []
+class Upload:
+    """Sends a command's messages, each at most once. Every method blocks, and raises Stop after a failure.
 
-    async def settle(keep: int) -> None:
-        nonlocal sent
-        while len(pending) > keep or (pending and pending[0].done()):
-            answer = pending.popleft()
-            answer.result() if answer.done() else await asyncio.wait_for(answer, _ANSWER_SECONDS)
-            sent += 1
+    Entering the `with` block connects, and leaving it waits until Kafka has confirmed every message.
+    """
 
-    try:
-        async with AsyncExitStack() as stack:
-            producer = await stack.enter_async_context(connected_producer(settings, [topic]))
-            async for label, value, key, partition, timestamp_ms, headers in messages:
-                # A refusal breaks the producer's sequence, so one that may be refused travels alone.
-                alone = len(value or b"") > _SURELY_FITS
-                await settle(0 if alone else _MAX_PENDING)
-                try:
-                    pending.append(
-                        await producer.send(topic, value, key, partition, timestamp_ms, list(headers))
-                    )
-                    if alone:
-                        await settle(0)
-                except MessageSizeTooLargeError:
-                    too_large.append(label)
-                    await settle(0)
-                    await stack.aclose()
-                    producer = await stack.enter_async_context(connected_producer(settings, [topic]))
-            await settle(0)
-    except (KafkaError, TimeoutError) as error:
-        raise Stop(f"sending to {topic} failed after at least {sent} records: {error!r}") from None
-    return sent, too_large
-
-
-class _Outbox:
-    """From the reading thread to the sending one. Each counter has one writer, so no lock is needed."""
-
-    def __init__(self) -> None:
-        self._messages: deque[Message] = deque()
-        self._put = self._taken = 0
-        self.closed = False
-        self.wanted = threading.Event()
+    def __init__(self, settings: Settings, topic: str) -> None:
+        self._topic, self._outbox = topic, Outbox(math.inf)
+        self._sender = Sender(topic, client_options(settings), self._outbox, _GIVE_UP_SECONDS)
+        self.too_large: list[str] = []  # the names of those that the topic refused for their size
 
     @property
-    def full(self) -> bool:
-        return self._put - self._taken > _OUTBOX_BYTES
+    def sent(self) -> int:
+        return self._outbox.stats().sent
+
+    def __enter__(self) -> Self:
+        self._sender.start()
+        while not self._sender.has_connected:
+            self._wait()
+        return self
 
     def put(self, message: Message) -> None:
-        self._put += len(message.value or b"") + 200
-        self._messages.append(message)
+        name, value, key, partition, timestamp_ms, headers = message
+        if len(value) > MAX_MESSAGE_BYTES + 2**20:  # a broker would hang up rather than refuse it
+            return self.too_large.append(name)
+        while self._outbox.queued_bytes > _READ_AHEAD_BYTES or self._sender.failure:
+            self._wait()
+        on_settled = partial(self._settled, name)
+        self._outbox.admit(Record(key, value, headers, on_settled, partition, timestamp_ms), math.inf)
 
-    async def __aiter__(self) -> AsyncIterator[Message]:
-        self.wanted.set()
-        while not self.closed or self._messages:
-            if self._messages:
-                message = self._messages.popleft()
-                self._taken += len(message.value or b"") + 200
-                yield message
-            else:
-                await asyncio.sleep(_POLL_SECONDS)
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            # Where the input breaks off with an error, all that came before it is still sent.
+            if kind is None or (issubclass(kind, Exception) and not self._sender.failure):
+                while self._outbox.settled < self._outbox.accepted:
+                    self._wait()
+                if self._outbox.stats().dropped["refused"]:
+                    raise self._failed(self._outbox.details["refused"])
+        finally:
+            self._sender.stop()
+            self._sender.finish(time.monotonic() + 1)
+
+    def _settled(self, name: str, dropped_as: str | None) -> None:
+        if dropped_as == "too_large":
+            self.too_large.append(name)
+
+    def _wait(self) -> None:
+        if self._sender.failure:
+            raise self._failed(self._sender.failure)
+        self._sender.hurry()
+        time.sleep(_POLL_SECONDS)
+
+    def _failed(self, cause: str) -> Stop:
+        return Stop(f"sending to {self._topic} failed after at least {self.sent} records: {cause}")
 
 
 def send_all(settings: Settings, topic: str, messages: Iterable[Message]) -> int:
-    """Blocks. A message that is too large doesn't keep the others from being sent.
-
-    The producer has a thread of its own, so that what a slow pipe has given leaves while the next read waits.
-    """
-    outbox = _Outbox()
-    with ThreadPoolExecutor(1) as thread:
-        sending = thread.submit(loop.run, produce(settings, topic, outbox))
-        sending.add_done_callback(lambda _: outbox.wanted.set())
-        try:
-            outbox.wanted.wait()
-            remaining = iter(messages)
-            while not sending.done():
-                if outbox.full:
-                    wait([sending], _POLL_SECONDS)
-                elif message := next(remaining, None):
-                    outbox.put(message)
-                else:
-                    break
-        finally:
-            outbox.closed = True
-        sent, too_large = sending.result()
-    if too_large:
-        more = f" and {len(too_large) - 10} more" if len(too_large) > 10 else ""
+    """Send the messages and return their number. If some are too large, send the others and raise Stop."""
+    loop.run(check_topic(settings, topic))
+    with Upload(settings, topic) as upload:
+        for message in messages:
+            upload.put(message)
+    if names := upload.too_large:
+        more = f" and {len(names) - 10} more" if len(names) > 10 else ""
         raise Stop(
-            f"sent {sent} records, but not {', '.join(too_large[:10])}{more}: "
+            f"sent {upload.sent} records, but not {', '.join(names[:10])}{more}: "
             f"too large for {topic} (see its max.message.bytes)"
         )
-    return sent
+    return upload.sent
+
+
+class Producer(Senders):
+    """The senders of a long-running process. They outlast any outage, and a coroutine can await them."""
+
+    def __init__(self, settings: Settings, compression: str | None, max_queue_bytes: int) -> None:
+        super().__init__(client_options(settings) | {"compression_type": compression}, max_queue_bytes, 0)
+        # A caller that gave up waiting may try again while its first copy is still queued.
+        self._queued: dict[object, asyncio.Future[str | None]] = {}
+
+    async def deliver(self, topic: str, records: list[Keyed]) -> str | None:
+        """Return None once Kafka has all the records, or else a reason such as "too_large" or "no answer"."""
+        answers = [self._queue(topic, record) for record in records]
+        self.get(topic).hurry()
+        if answers:
+            await asyncio.wait(answers, timeout=ANSWER_SECONDS)
+        return next(filter(None, (one.result() if one.done() else "no answer" for one in answers)), None)
+
+    def _queue(self, topic: str, record: Keyed) -> asyncio.Future[str | None]:
+        identity = (topic, record.key, record.value, *record.headers)
+        if identity in self._queued:
+            return self._queued[identity]
+        running = asyncio.get_running_loop()
+        answer = self._queued[identity] = running.create_future()
+
+        def settle(dropped_as: str | None) -> None:
+            self._queued.pop(identity).set_result(dropped_as)
+
+        outbox = self.get(topic).outbox
+        if not outbox.put_keyed(record, on_settled=lambda why: running.call_soon_threadsafe(settle, why)):
+            settle("queue_full")
+        return answer

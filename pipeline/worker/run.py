@@ -11,7 +11,7 @@ from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.catalog.generations import TopicGone, claim_topic
 from inferlog.pipeline.errors import SetupError, Stop
 from inferlog.pipeline.kafka.access import why_unreadable
-from inferlog.pipeline.kafka.connection import in_our_words
+from inferlog.pipeline.kafka.connection import explain_group_refusal
 from inferlog.pipeline.kafka.loop import report_stray_error
 from inferlog.pipeline.observe.progress import progress
 from inferlog.pipeline.settings import Settings
@@ -95,7 +95,7 @@ class Worker:
             finally:
                 await asyncio.gather(*(app.stop() for app in self._all_apps))
         if self._failure:
-            raise in_our_words(self._failure, settings)
+            raise explain_group_refusal(self._failure, settings)
         if any(sinks.left_some for sinks in self._apps.values()):
             seconds = settings.shutdown_timeout
             raise Stop(f"the store took no commit within {seconds:g} s; the records are still in Kafka")

@@ -6,13 +6,13 @@ from tests.e2e.harness import wait_until
 
 def queued(senders, topic="inference-events"):
     """Does the sending thread's job, which it can't begin without a connection."""
-    outbox, halves = senders.keyed(topic).outbox, []
-    for _, parcel in outbox.parcels([0], 0, 1, 2**40):
-        for record in outbox.records(parcel):
+    outbox, halves = senders.get(topic).outbox, []
+    for _, batch in outbox.take([0], 1, 2**40):
+        for record in batch.messages:
             assert is_half(record.headers)
             halves.append(decode_half(record.headers, record.value))
             assert halves[-1].key == record.key
-        outbox.settle(parcel)
+        outbox.settle(batch)
     return halves
 
 

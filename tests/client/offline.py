@@ -60,11 +60,12 @@ class OfflineClient(Client):
     def take(self, topic="inference-events"):
         """Does the sending thread's job, which it can't begin without a connection."""
         outbox = self._senders.get(topic).outbox
-        if not outbox.has_waiting():
-            return []
-        batch = outbox.take(2**40)
-        outbox.settle(batch)
-        return batch.messages
+        messages = []
+        while outbox.has_waiting():
+            for _, batch in outbox.take([0], 1, 2**40):
+                outbox.settle(batch)
+                messages += batch.messages
+        return messages
 
     def lines(self, **settings):
         return parse(shape(self.take(), **settings))

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from inferlog_client import Client
-from inferlog_client.notices import Notices
 from inferlog_client.outbox import Outbox
+from inferlog_client.sender_log import SenderLog
 from tests.client.offline import drops
 from tests.e2e.harness import wait_until
 
@@ -64,7 +64,7 @@ def test_no_argument_makes_a_call_raise(client):
 def test_the_queue_is_bounded_in_real_memory(new_client):
     client = new_client(max_queue_bytes=200_000)
     client.log_inference("m", {}, {})
-    wait_until(lambda: client._senders.get("inference-events").notices.cause)
+    wait_until(lambda: client._senders.get("inference-events").log.cause)
     tracemalloc.start()
     for number in range(3000):
         client.log_inference("m", {"n": number}, {})
@@ -131,8 +131,8 @@ def test_calls_return_while_the_broker_accepts_and_never_answers():
 
 
 def test_an_outage_is_one_warning_with_its_cause_and_none_from_aiokafka(client, caplog, nowhere, monkeypatch):
-    tries, report = [], Notices.report_trouble
-    monkeypatch.setattr(Notices, "report_trouble", lambda *given: tries.append(report(*given)))
+    tries, report = [], SenderLog.report_trouble
+    monkeypatch.setattr(SenderLog, "report_trouble", lambda *given: tries.append(report(*given)))
     caplog.set_level(logging.DEBUG, "aiokafka")
     client.log_inference("m", {}, {})
     wait_until(lambda: len(tries) >= 3)
@@ -144,13 +144,13 @@ def test_an_outage_is_one_warning_with_its_cause_and_none_from_aiokafka(client, 
 
 def test_drops_are_warned_of_once_a_minute_for_each_reason_and_none_is_left_out(caplog):
     now, outbox = 0, Outbox(100)
-    notices = Notices("t", outbox, lambda: now)
+    log = SenderLog("t", outbox, lambda: now)
     for now in range(130):
         outbox.put(bytes(100))
         if now == 30:
             outbox.drop("invalid", "why")
-        notices.report_drops()
-    notices.report_drops(final=True)
+        log.report_drops()
+    log.report_drops(final=True)
     assert [int(text.split()[1]) for text in warnings(caplog, "queue_full")] == [1, 60, 60, 9]
     assert warnings(caplog, "invalid") == ["dropped 1 message(s) for t as invalid: why"]
 

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from inferlog.agents.labels.labels import LabelChecker
 from tests.client.offline import drops, parse, run_agent
@@ -9,13 +10,18 @@ def test_labels_are_keyed_and_nan_withdraws_none(client):
     client.log_label("m", 7, None, row=np.int64(1), time_ms=6)
     client.log_label("m", 7, float("nan"))
     client.log_label("m", None, 1)
-    outbox = client._senders.keyed("inference-labels").outbox
-    ((_, parcel),) = outbox.parcels([0], 0, 1, 2**20)
-    records = outbox.records(parcel)
-    outbox.settle(parcel)
+    records = client.take("inference-labels")
     assert drops(client) == {"invalid": 2} and {record.key for record in records} == {b"7"}
     lines = parse(run_agent(LabelChecker({}), [record.value for record in records]))
     assert [(one["id"], one["label"], one.get("row")) for one in lines] == [
         ("7", [1, 0], None),
         ("7", None, 1),
     ]
+
+
+@pytest.mark.parametrize("id", [42, "42", 42.0, np.float32(42), np.float64(42), np.uint8(42)], ids=repr)
+def test_a_call_and_its_label_get_the_same_id_whatever_its_type(client, id):
+    assert str(client.log_inference("m", {}, {}, id=id)) == "42"
+    client.log_label("m", id, 1)
+    [record] = client.take("inference-labels")
+    assert record.key == b"42" and parse(run_agent(LabelChecker({}), [record.value]))[0]["id"] == "42"

@@ -1,22 +1,25 @@
 """Where notices go: a Kafka topic or an HTTP URL."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import aiohttp
-from aiokafka import AIOKafkaProducer
 
-from inferlog.pipeline.kafka.connection import connected_producer
+from inferlog.client.halves import Keyed
+from inferlog.pipeline.kafka.connection import check_topic
+from inferlog.pipeline.kafka.send import Producer
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.sink.notices.notifier import Receiver
 
 
 class _Topic:
-    def __init__(self, producer: AIOKafkaProducer, topic: str) -> None:
+    def __init__(self, producer: Producer, topic: str) -> None:
         self._producer, self._topic = producer, topic
 
     async def send(self, key: str, notice_id: str, body: bytes) -> None:
-        await self._producer.send_and_wait(self._topic, body, key.encode())
+        if reason := await self._producer.deliver(self._topic, [Keyed(key.encode(), body, [])]):
+            raise ConnectionError(reason)
 
 
 class _Webhook:
@@ -38,13 +41,16 @@ class _Webhook:
 
 @asynccontextmanager
 async def open_receiver(settings: Settings) -> AsyncIterator[Receiver | None]:
+    """Open the receiver that `[notices]` names, or give None if it names none."""
     notices = settings.notices
     if notices.topic:
-        # An idempotent producer waits for ever in silence, and some errors end it for good.
+        await check_topic(settings, notices.topic)
         # Uncompressed, a notice of thousands of files would pass a topic's usual limit of 1 MiB.
-        options = {"enable_idempotence": False, "acks": "all", "compression_type": "gzip"}
-        async with connected_producer(settings, [notices.topic], **options) as producer:
+        producer = Producer(settings, "gzip", max_queue_bytes=32 * 2**20)
+        try:
             yield _Topic(producer, notices.topic)
+        finally:
+            await asyncio.to_thread(producer.close, 0)
     elif notices.url:
         async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(10)) as session:
             yield _Webhook(session, notices.url.get_secret_value())

@@ -43,7 +43,7 @@ def site(rig, on_loop):
 
 def test_no_2xx_until_kafka_has_it_and_a_retry_is_not_a_second_copy(site, rig, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("inferlog.pipeline.capture.collector._KAFKA_SECONDS", 0.05)
+        patch.setattr("inferlog.pipeline.kafka.send.ANSWER_SECONDS", 0.05)
         assert [site.post(KSERVE, b"{}").status_code for _ in range(2)] == [503, 503]
     site.gate.listen()
     assert site.post(KSERVE | {"Ce-Id": "c2"}, b"{}").status_code == 200

@@ -18,7 +18,9 @@ _EXPLANATIONS = {
 _this_thread = threading.local()
 
 
-class Notices:
+class SenderLog:
+    """Logs each kind of warning about one topic at most once a minute."""
+
     def __init__(self, topic: str, outbox: Outbox, clock: Callable[[], float] = time.monotonic) -> None:
         self._topic, self._outbox, self._clock = topic, outbox, clock
         self._warned_at: dict[str, float] = {}
@@ -28,6 +30,7 @@ class Notices:
         self._has_warned = False
 
     def note(self, cause: str) -> None:
+        """Remember what went wrong, for the next warning."""
         self.cause = cause
 
     def note_success(self) -> None:
@@ -61,7 +64,7 @@ class Notices:
 
 
 def quiet_aiokafka() -> None:
-    """In this thread only. It logs an error for every retry, and whole requests at debug level."""
+    """Silence aiokafka in this thread. It logs an error for every retry, and payloads at debug level."""
     _this_thread.is_ours = True
     # There is no local means: a producer takes no logger, and writes to those of aiokafka's modules.
     for name in ("", ".conn", ".cluster", ".producer.producer", ".producer.sender"):
