@@ -59,7 +59,7 @@ class CsvReader:
         except UnicodeError:
             raise DataError(_NOT_UTF8) from None
         if any("\0" in line for line in self._head):
-            raise DataError(_NOT_UTF8)
+            raise DataError(f"there is a NUL byte, so {_NOT_UTF8}")
         keys = [column_key(name) for name in required]
         header = find_header(self._head, lambda row: set(keys) <= set(map(column_key, row)))
         self.header, self._line = header if has_header else None, 0
