@@ -1,22 +1,79 @@
-"""Compressed bodies, which are never inflated past the limit of a message."""
+"""Decompresses files, as streams, and messages, which are never inflated past their limit."""
 
 import io
+import lzma
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO, cast
 
 import brotli
 import zstandard
-from isal import isal_zlib
+from isal import igzip, isal_zlib
 
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.json_text import PastLimit
 from inferlog.schemas.limits import MAX_MESSAGE_BYTES, MAX_ROWS
 
-_GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
+_GZIP, _ZSTD, _XZ = b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ\0"
+_DAMAGE: Any = (EOFError, igzip.BadGzipFile, isal_zlib.error, zstandard.ZstdError, lzma.LZMAError)
 _ROOM = MAX_MESSAGE_BYTES + 1
 _PIECE = 2**14
 
 
+class PieceStream(io.RawIOBase):
+    """A readable stream of the bytes that an iterator yields."""
+
+    def __init__(self, pieces: Iterator[Any]) -> None:
+        self._pieces, self._ready = pieces, io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, into: Any) -> int:
+        while not (count := self._ready.readinto(into)):
+            if (piece := next(self._pieces, None)) is None:
+                break
+            self._ready = io.BytesIO(piece)
+        return count
+
+
+def _zstd_pieces(source: BinaryIO) -> Iterator[bytes]:
+    """Decompress frame by frame, because zstandard's own reader ends quietly where a file is cut."""
+    frame = zstandard.ZstdDecompressor().decompressobj()
+    while data := frame.unused_data or source.read(8192):
+        if frame.eof:
+            frame = zstandard.ZstdDecompressor().decompressobj()
+        yield frame.decompress(data)
+    if not frame.eof:
+        raise EOFError("the file ends inside a zstd frame")
+
+
+_FILE_CODECS: dict[bytes, tuple[str, Callable[[Any], Any]]] = {
+    _GZIP: ("gzip", lambda source: igzip.GzipFile(fileobj=source)),
+    _ZSTD: ("zstd", lambda source: PieceStream(_zstd_pieces(source))),
+    _XZ: ("xz", lzma.LZMAFile),
+}
+
+
+@contextmanager
+def decompressed(stream: BinaryIO, name: str) -> Iterator[io.BufferedReader]:
+    """Yield a file's content, be it plain, gzip, zstd or xz. Damage raises a DataError that has `name`."""
+    content, codec = io.BufferedReader(cast(Any, stream), 2**20), None
+    if magic := next(filter(content.peek(6)[:6].startswith, _FILE_CODECS), None):
+        codec, reader = _FILE_CODECS[magic]
+        content = io.BufferedReader(reader(content))
+    try:
+        yield content
+    except _DAMAGE as error:
+        raise DataError(f"{name}: damaged {codec}: {error}") from None
+
+
 def inflated(data: bytes, encoding: str | None = None, cut_off: bool = False) -> bytes:
-    """gzip and zstd are told by their first bytes. `encoding` counts for those that have no such mark."""
+    """Return a message or a body decompressed, or as it is. Raises DataError for damage, and PastLimit.
+
+    gzip and zstd are told by their first bytes; deflate and brotli have none, and need HTTP's `encoding`.
+    With `cut_off`, the data may end early.
+    """
     encoding = (encoding or "").strip().lower()
     try:
         if data.startswith(_GZIP):
@@ -28,7 +85,7 @@ def inflated(data: bytes, encoding: str | None = None, cut_off: bool = False) ->
             data = _deflated(data, 15 if has_header else -15, cut_off)
         elif encoding == "br":
             data = _brotli(data, cut_off)
-    except (isal_zlib.error, zstandard.ZstdError) as error:  # type: ignore[misc]
+    except _DAMAGE as error:
         raise DataError(f"the compressed data is damaged: {error}") from None
     if len(data) > MAX_MESSAGE_BYTES:
         raise PastLimit(f"once inflated, it is past the limit of {MAX_MESSAGE_BYTES} bytes")
@@ -36,7 +93,7 @@ def inflated(data: bytes, encoding: str | None = None, cut_off: bool = False) ->
 
 
 def _deflated(data: bytes, wbits: int, cut_off: bool) -> bytes:
-    """Fed in pieces, so that what follows each member of a gzip stream isn't copied whole."""
+    """Inflate in pieces, so that the rest of the data isn't copied at the end of each gzip member."""
     source, output = io.BytesIO(data), io.BytesIO()
     stream, rest, members = isal_zlib.decompressobj(wbits), b"", 1
     while output.tell() < _ROOM and (piece := rest or source.read(_PIECE)):

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO, cast
 
-from inferlog.pipeline.store.compression import decompressed
 from inferlog.pipeline.store.store import Store
 from inferlog.pipeline.streams import DEAD_LETTERS, TRAINING
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.recordio import read_frames
+from inferlog.schemas.inflate import decompressed
 from inferlog.schemas.journal.commit import records_ended
 from inferlog.schemas.journal.commit_pb2 import Commit, File
 

@@ -20,11 +20,11 @@ from inferlog.pipeline.kafka.send import Message, Upload
 from inferlog.pipeline.kafka.wire import Wire
 from inferlog.pipeline.observe.progress import progress
 from inferlog.pipeline.settings import Settings
-from inferlog.pipeline.store.compression import decompressed
 from inferlog.pipeline.store.layout import file_origin, topic_id_path
 from inferlog.pipeline.store.store import Store
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.dead_letter import REPLAY_HEADER, DeadLetter, from_content
+from inferlog.schemas.inflate import decompressed
 
 _FETCH_SECONDS = 60
 

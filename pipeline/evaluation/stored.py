@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import msgspec
 
 from inferlog.pipeline.catalog.catalog import Catalog
-from inferlog.pipeline.store.compression import decompressed
 from inferlog.pipeline.streams import LABELS
 from inferlog.pipeline.tables.sync import few_at_a_time
+from inferlog.schemas.inflate import decompressed
 from inferlog.schemas.journal.commit_pb2 import File
 from inferlog.schemas.messages.label import StoredLabel, decode_stored
 

@@ -10,25 +10,12 @@ import lz4.frame
 import zstandard
 from isal import igzip
 
+from inferlog.schemas.inflate import PieceStream
+
 _XERIAL = b"\x82SNAPPY\0"
 # Snappy's blocks are inflated at once up to this size. Its compressors look back 64 KiB at most.
 _BLOCK_BYTES = 8 * 2**20
 _WINDOW = 2**20
-
-
-class _Pieces(io.RawIOBase):
-    def __init__(self, pieces: Iterator[Any]) -> None:
-        self._pieces, self._ready = pieces, io.BytesIO()
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, into: Any) -> int:
-        while not (count := self._ready.readinto(into)):
-            if (piece := next(self._pieces, None)) is None:
-                break
-            self._ready = io.BytesIO(piece)
-        return count
 
 
 def _snappy_pieces(data: bytes) -> Iterator[Any]:
@@ -73,7 +60,7 @@ def _large_snappy_block(block: bytes) -> Iterator[bytes]:
 _CODECS: dict[int, Callable[[bytes], Any]] = {
     0: io.BytesIO,
     1: lambda data: igzip.GzipFile(fileobj=io.BytesIO(data)),
-    2: lambda data: io.BufferedReader(_Pieces(_snappy_pieces(data))),
+    2: lambda data: io.BufferedReader(PieceStream(_snappy_pieces(data))),
     3: lambda data: lz4.frame.open(io.BytesIO(data)),
     4: lambda data: zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True),
 }

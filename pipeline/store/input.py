@@ -10,10 +10,10 @@ from typing import Any, BinaryIO, cast
 
 from fsspec.implementations.local import LocalFileSystem
 
-from inferlog.pipeline.store.compression import decompressed
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import StoreError, absolute_url, locate
 from inferlog.schemas.calls.times import iso_time
+from inferlog.schemas.inflate import decompressed
 
 Tap = Callable[[memoryview], None]
 

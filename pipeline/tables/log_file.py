@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from inferlog.pipeline.store.compression import decompressed
 from inferlog.pipeline.store.layout import file_origin
 from inferlog.pipeline.tables.columns import FIXED, Columns
 from inferlog.pipeline.tables.fast_rows import Unusual, fast_rows
@@ -17,6 +16,7 @@ from inferlog.pipeline.tables.rows import MAX_CELLS, typed_rows
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.line_notes import read_notes
 from inferlog.schemas.files.log_line import LineReader, Row, decode_line
+from inferlog.schemas.inflate import decompressed
 from inferlog.schemas.journal.commit_pb2 import File
 
 _BLOCK_BYTES, _PIECE_BYTES = 8 * 2**20, 2**18

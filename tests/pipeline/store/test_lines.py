@@ -33,6 +33,7 @@ def read(path, content=None):
         (b"\n" + A + b"\n \t\r\n" + B + b"\n\n", (2, 4)),
         (gzip.compress(A + b"\n", mtime=0) + gzip.compress(B, mtime=0), (1, 2)),
         (zstandard.compress(BOM + A + b"\n" + B), (1, 2)),
+        (zstandard.compress(A + b"\n") + zstandard.compress(B), (1, 2)),
         (lzma.compress(A + b"\n" + B), (1, 2)),
         (b"", ()),
     ],
@@ -51,6 +52,7 @@ def test_files_as_people_save_them(tmp_path, content, numbers):
         (BOM + b'{\r\n  "a": 1\r\n}', "one JSON object a line"),
         (gzip.compress(A, mtime=0)[:-4], "damaged gzip"),
         (lzma.compress(A)[:-4], "damaged xz"),
+        (zstandard.compress(A) + zstandard.compress(B)[:-4], "damaged zstd"),
     ],
 )
 def test_a_file_that_is_not_jsonl_is_refused_with_the_cause(tmp_path, content, cause):
