@@ -22,7 +22,7 @@ from inferlog.pipeline.local.offline import run_offline
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.observe.progress import console
 from inferlog.pipeline.settings import load_settings
-from inferlog.pipeline.store.lines import read_lines
+from inferlog.pipeline.store.input import read_lines
 from inferlog.pipeline.store.output import check_apart, open_output
 from inferlog.pipeline.store.store import open_store
 from inferlog.pipeline.streams import STREAMS

@@ -13,8 +13,7 @@ import msgspec
 
 from inferlog.pipeline.evaluation import cells
 from inferlog.pipeline.observe.counts import counted
-from inferlog.pipeline.store.input import open_input, without_secrets
-from inferlog.pipeline.store.lines import lines_of
+from inferlog.pipeline.store.input import lines_of, open_input, without_secrets
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.tables.extra import require_extra
 from inferlog.schemas.errors import DataError

@@ -30,6 +30,12 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+def is_listening(port: int) -> bool:
+    """Return whether something accepts connections on this port of loopback."""
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 def _java() -> str:
     java = shutil.which("java")
     if java is None:
@@ -149,9 +155,8 @@ class Broker:
     def wait_for_port(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
         while self._process and self._process.poll() is None and time.monotonic() < deadline:
-            with socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", self._port)) == 0:
-                    return
+            if is_listening(self._port):
+                return
             time.sleep(0.1)
         raise SetupError(f"Kafka did not start (is another broker using {self._data}?); see {self.log}")
 

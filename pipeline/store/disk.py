@@ -9,16 +9,27 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from os.path import dirname
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 R = TypeVar("R")
 _PROCESS, _numbers = uuid.uuid4().hex[:12], itertools.count()
 
 
-def write(path: str, data: bytes, scratch_beside: str | None = None) -> None:
-    with _scratch(scratch_beside or path) as scratch:
-        _write_new(scratch, data)
+@contextmanager
+def replacing(path: str, scratch_beside: str) -> Iterator[BinaryIO]:
+    """Yield a scratch file, named after `scratch_beside`, that becomes `path` unless the block raises."""
+    with _scratch(scratch_beside) as scratch:
+        with _in_folder(scratch, lambda: open(scratch, "xb")) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
         _in_folder(path, lambda: os.replace(scratch, path))
+
+
+def write(path: str, data: bytes, scratch_beside: str | None = None) -> None:
+    """Write a file, or replace the one that is there."""
+    with replacing(path, scratch_beside or path) as file:
+        file.write(data)
     sync(dirname(path))
 
 

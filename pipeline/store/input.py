@@ -1,5 +1,6 @@
 """A file to read, on any file system, whose failures name it and leave out its URL's secrets."""
 
+import codecs
 import io
 import re
 import sys
@@ -10,10 +11,14 @@ from typing import Any, BinaryIO, cast
 
 from fsspec.implementations.local import LocalFileSystem
 
+from inferlog.pipeline.observe.progress import progress
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import StoreError, absolute_url, locate
 from inferlog.schemas.calls.times import iso_time
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.files.kinds import Kind, kind_of
 from inferlog.schemas.inflate import decompressed
+from inferlog.schemas.limits import MAX_MESSAGE_BYTES
 
 Tap = Callable[[memoryview], None]
 
@@ -32,6 +37,30 @@ def open_input(url: str, storage: StorageSettings, tap: Tap | None = None) -> It
         decompressed(cast(BinaryIO, stream), name) as content,
     ):
         yield content
+
+
+def read_lines(url: str, storage: StorageSettings) -> Iterator[tuple[int, bytes]]:
+    with open_input(url, storage) as stream:
+        yield from lines_of(stream, without_secrets(url))
+
+
+def lines_of(stream: io.BufferedReader, name: str) -> Iterator[tuple[int, bytes]]:
+    """Each line that is not blank, with its number. One that is too long is cut just past the limit."""
+    # Line by line another kind of file would be all rejects, and none would say why.
+    if (kind := kind_of(stream.peek())) not in (Kind.JSONL, Kind.EMPTY):
+        raise DataError(f"{name}: expected JSONL, but the file is {kind}")
+    with progress("lines") as bar:
+        task = bar.add_task(name, total=None)
+        for number, line in enumerate(iter(lambda: stream.readline(MAX_MESSAGE_BYTES + 8), b""), 1):
+            rest = line
+            while rest and not rest.endswith(b"\n"):
+                rest = stream.readline(2**20)
+            if number % 1000 == 0:
+                bar.update(task, completed=number)
+            # A BOM can start any line of files that were joined.
+            line = line.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n")
+            if line and not line.isspace():
+                yield number, line
 
 
 def _open(url: str, storage: StorageSettings, name: str) -> Any:

@@ -1,17 +1,15 @@
 """An output file that appears whole or not at all."""
 
 import os
-import stat
 import tempfile
-import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import BinaryIO
 
 from fsspec.implementations.local import LocalFileSystem
 
 from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.store import disk
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import StoreError, absolute_url, locate
 
@@ -28,22 +26,14 @@ def open_output(url: str | os.PathLike[str], storage: StorageSettings) -> Iterat
                 fs.put_file(upload.name, path)
             except Exception as error:  # each backend has exceptions of its own
                 raise StoreError(f"can't write {url}: {error}") from error
-        return
-    if os.path.exists(path) and not stat.S_ISREG(os.stat(path).st_mode):  # never replace /dev/null or a pipe
+    elif os.path.exists(path) and not os.path.isfile(path):  # never replace /dev/null or a pipe
         with open(path, "wb") as special:
             yield special
-        return
-    target = Path(path).resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = target.with_name(f".inferlog-{uuid.uuid4().hex}.tmp")
-    try:
-        with scratch.open("xb") as file:
+    else:
+        path = os.path.realpath(path)
+        # The dot keeps readers of a folder of shards from taking the scratch file for one.
+        with disk.replacing(path, f"{os.path.dirname(path)}/.inferlog") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        scratch.replace(target)
-    finally:
-        scratch.unlink(missing_ok=True)
 
 
 def check_apart(

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import msgspec
 
 from inferlog.agents.training.settings import DatasetSettings
-from inferlog.pipeline.store.input import open_input, without_secrets
-from inferlog.pipeline.store.lines import lines_of
+from inferlog.pipeline.store.input import lines_of, open_input, without_secrets
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.training.shard_examples import shard_examples
 from inferlog.schemas.files import recordio

@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import socket
 import subprocess
 import sys
 import textwrap
@@ -14,6 +13,7 @@ from pathlib import Path
 from rich.console import Console
 
 from inferlog.pipeline.errors import Stop
+from inferlog.pipeline.local.broker import is_listening
 
 WIDTH = 110
 DRAIN = "worker --store store --drain"
@@ -70,7 +70,7 @@ class Shell:
     def serving(self, arguments: str, port: int) -> Iterator[None]:
         prompt(f"inferlog {arguments} &")
         with self._started(arguments) as process:
-            while not _is_open(port):
+            while not is_listening(port):
                 if process.poll() is not None:
                     raise Stop(f"that command ended early:\n{process.communicate()[1]}".rstrip())
                 time.sleep(0.05)
@@ -102,8 +102,3 @@ def _finish(process: subprocess.Popen[str]) -> tuple[str, str]:
     if process.returncode:
         raise Stop(f"that command failed, so the demo stops:\n{output}{log}".rstrip())
     return output, log
-
-
-def _is_open(port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
