@@ -8,22 +8,27 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from types import SimpleNamespace
+from typing import Annotated, Any, cast
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import typer
 
 from inferlog.pipeline.evaluation.file import FileOptions, LabelFile
-from inferlog.pipeline.evaluation.join import Choice
-from inferlog.pipeline.evaluation.rule import Reading
-from inferlog.pipeline.query.tables import Calls, Tables
+from inferlog.pipeline.evaluation.rule import OutputHints
+from inferlog.pipeline.query.labels import LabelSource
+from inferlog.pipeline.query.selection import Selection
+from inferlog.pipeline.query.sql import ALL_TIMES
+from inferlog.pipeline.query.tables import Tables
+from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.report.findings import Finding
 from inferlog.pipeline.report.report import make_report
 from inferlog.pipeline.store.settings import StorageSettings
+from inferlog.pipeline.store.store import open_store
 from inferlog.pipeline.tables.columns import FIXED
+from inferlog.pipeline.tables.delta import Table
 from inferlog.schemas.calls.times import DAY_MS
 
 MIN_FOUND, MAX_FALSE_ALARMS = 0.95, 1 / 20
@@ -57,17 +62,17 @@ PLANTS = {
 }
 
 
-class _InMemory(Tables):
-    def __init__(self, rows: Any) -> None:
-        self.db, self._rows = duckdb.connect(), rows
-        self.db.from_arrow(rows).create("rows")
+class _InMemory(Workspace):
+    """Reads the rows of one Arrow table, in place of a store's."""
 
-    def table(self, model: str, sync: bool = True) -> Any:
-        return None
+    def __init__(self, rows: Any, folder: str) -> None:
+        table = SimpleNamespace(schema=rows.schema, version=0)
+        store = open_store(folder, StorageSettings())
+        super().__init__(cast(Tables, SimpleNamespace(store=store, table=lambda model, sync: table)))
+        self.db.from_arrow(rows).create("simulated")
 
-    def view(self, table: Any, times: range, name: str) -> Calls:
-        self.db.execute(f"CREATE OR REPLACE VIEW {name} AS FROM rows")
-        return Calls("m", name, 0, self._rows.schema)
+    def read(self, table: Table, times: range = ALL_TIMES) -> str:
+        return "simulated"
 
 
 def draw_features(random: np.random.Generator, rows: int) -> dict[str, np.ndarray]:
@@ -119,8 +124,9 @@ def simulate(random: np.random.Generator, plant: str = "", changed: range = rang
 def findings_of(rows: Any, labels: Any) -> list[Finding]:
     with tempfile.TemporaryDirectory(prefix="inferlog-") as scratch:
         pq.write_table(labels, path := Path(scratch, "labels.parquet"))
-        choice = Choice(file=LabelFile(str(path), StorageSettings(), "m", FileOptions()))
-        return make_report(_InMemory(rows), "m", choice, Reading(), None, False).findings
+        source = LabelSource(LabelFile(str(path), StorageSettings(), "m", FileOptions()))
+        with _InMemory(rows, scratch) as workspace:
+            return make_report(workspace, Selection("m", labels=source), OutputHints(), None).findings
 
 
 def is_found(plant: str, seed: int) -> bool:

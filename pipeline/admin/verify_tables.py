@@ -1,4 +1,4 @@
-"""Holds the tables to the journals, for `verify`."""
+"""Checks, for `verify`, that each table has exactly the log lines that the journals name."""
 
 import hashlib
 from collections import Counter
@@ -8,6 +8,7 @@ import duckdb
 
 from inferlog.pipeline.catalog.rewrites import REWRITES
 from inferlog.pipeline.query.tables import Tables
+from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.tables.delta import FIRST_DAY, Part, Table, checksum_of
 from inferlog.pipeline.tables.draft import day_of
 from inferlog.schemas.calls.times import DAY_MS, EPOCH, MAX_TIME_MS
@@ -17,7 +18,7 @@ Problem = tuple[str, str, str]  # its kind, URL and detail
 
 
 def table_problems(tables: Tables, table: Table, times: range, deep: bool) -> list[Problem]:
-    """For the commits of a time range. A table that is only behind has none."""
+    """Return the table's problems with the commits of a time range. Being behind the logs is not one."""
     problems = list(_problems(tables, table, times, deep))
     if problems:  # an erasure deletes the files of older versions at once
         tables.index.update()
@@ -29,7 +30,7 @@ def table_problems(tables: Tables, table: Table, times: range, deep: bool) -> li
 
 def _problems(tables: Tables, table: Table, times: range, deep: bool) -> Iterator[Problem]:
     tables.index.update()  # the table may be newer
-    files = dict(_covered(tables, table, times))
+    files = _covered_files(tables, table, times)
     first_ms = table.mark(FIRST_DAY) * DAY_MS
     parts = table.parts
     if times.start > 0:
@@ -39,11 +40,12 @@ def _problems(tables: Tables, table: Table, times: range, deep: bool) -> Iterato
     yield from damaged
     if damaged:
         return
-    try:
-        lines, doubled = _count_lines(tables, table, parts)
-    except duckdb.Error as error:
-        yield "wrong_table", table.url, str(error)
-        return
+    with Workspace(tables) as workspace:
+        try:
+            lines, doubled = _count_lines(workspace, table, parts)
+        except duckdb.Error as error:
+            yield "wrong_table", table.url, str(error)
+            return
     tables.catalog.rewrites.refresh()
     changed = _changed_since(tables, table)
     for path in sorted((files.keys() | lines.keys()) - changed):
@@ -57,16 +59,17 @@ def _problems(tables: Tables, table: Table, times: range, deep: bool) -> Iterato
             yield "wrong_table", table.url, f"it has {lines[path]:,} of the {file.rows:,} lines of {path}"
 
 
-def _covered(tables: Tables, table: Table, times: range) -> Iterator[tuple[str, File]]:
+def _covered_files(tables: Tables, table: Table, times: range) -> dict[str, File]:
+    """Return the log files, by path, that were committed in the time range and that the table has read."""
+    segments = {}
     for folder, span in tables.index.spans(table.model).items():
         journal, stop = tables.catalog.journal_in(folder), min(table.mark(folder), span.stop)
-        numbers = range(max(journal.first_at(times.start, stop), span.start), stop)
-        for _, committed_ms, files in tables.index.files(table.model, folder, numbers):
-            yield from ((file.path, file) for file in files if committed_ms in times)
+        segments[folder] = range(max(journal.first_at(times.start, stop), span.start), stop)
+    return {file.path: file for ms, file in tables.log_files(table.model, segments) if ms in times}
 
 
 def _changed_since(tables: Tables, table: Table) -> set[str]:
-    """Files that the table is not expected to mirror: it is behind an erasure, or has outlived them."""
+    """Return the log files that an erasure has changed in the logs alone or in the table alone."""
     rewrites = tables.catalog.rewrites
     unapplied = [*rewrites.done[table.mark(REWRITES) :], *filter(None, [rewrites.pending])]
     lone = (path for rewrite in rewrites.done for path in rewrite.table_rows.get(table.model, ()))
@@ -90,15 +93,15 @@ def _part_problem(table: Table, part: Part, deep: bool) -> Problem | None:
     return None
 
 
-def _count_lines(tables: Tables, table: Table, parts: list[Part]) -> tuple[Counter[str], Counter[str]]:
-    """By log file, its lines and the rows that are there twice. A day at a time, to bound the memory."""
+def _count_lines(workspace: Workspace, table: Table, parts: list[Part]) -> tuple[Counter[str], Counter[str]]:
+    """Count each log file's lines in the table, and its doubled rows. A day at a time bounds the memory."""
     lines: Counter[str] = Counter()
     doubled: Counter[str] = Counter()
     for day in {part.day for part in parts}:
         start = (day - EPOCH.date()).days * DAY_MS
-        view = tables.view(table, range(start, start + DAY_MS), "checked").view
+        view = workspace.read(table, range(start, start + DAY_MS))
         counts = f"SELECT file, count(DISTINCT line), count(*) - count(DISTINCT (line, row)) FROM {view}"
-        for path, distinct, twice in tables.db.execute(f"{counts} GROUP BY file").fetchall():
-            lines[str(path)] += distinct
-            doubled[str(path)] += twice
+        for path, distinct, twice in workspace.rows(f"{counts} GROUP BY file"):
+            lines[path] += distinct
+            doubled[path] += twice
     return lines, doubled

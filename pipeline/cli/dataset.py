@@ -2,10 +2,12 @@
 
 import json
 import time
+from dataclasses import replace
 from typing import Annotated, Literal
 
 import typer
 
+from inferlog.agents.logs.settings import settings_of
 from inferlog.pipeline.cli.label_options import SelectionFlags
 from inferlog.pipeline.cli.options import (
     Config,
@@ -15,7 +17,7 @@ from inferlog.pipeline.cli.options import (
     time_option,
     with_flag_groups,
 )
-from inferlog.pipeline.cli.tables import NoSync, opened_tables
+from inferlog.pipeline.cli.tables import NoSync, opened_workspace
 from inferlog.pipeline.cli.training import parse_size
 from inferlog.pipeline.observe.progress import console, progress
 from inferlog.pipeline.settings import load_settings
@@ -73,17 +75,20 @@ def dataset(
     config: Config = None,
 ) -> None:
     """Make a training set from a model's calls and labels, and print the channels for a training job."""
+    settings = load_settings(config)
+    selection = replace(selection_flags.selection(model, settings), where=where, as_of=as_of)
+    from inferlog.pipeline.training.sets.build import build
     from inferlog.pipeline.training.sets.features import read_features
     from inferlog.pipeline.training.sets.recipe import Recipe, Splitting
+    from inferlog.pipeline.training.snapshot import Snapshot
 
-    settings = load_settings(config)
     if shard_size and form == "chat":
         raise typer.BadParameter("a split of chats is one file", param_hint="--shard-size")
     recipe = Recipe(
         form=form,
         splitting=Splitting.parse(split),
         shard_bytes=shard_size or _SHARD_BYTES,
-        where=where,
+        rows_from=settings_of(settings.models, model).rows_from,
         fields=tuple(split_commas(features)),
         features=read_features(features_from, settings.storage) if features_from else None,
         label_type=label_type,
@@ -93,13 +98,10 @@ def dataset(
     )
     if as_of is not None and as_of > time.time() * 1000:
         console.print("Warning: --as-of is in the future, so the same command can give another set later.")
-    with opened_tables(store, config) as tables, progress("rows") as bar:
-        from inferlog.pipeline.training.sets.build import build
-        from inferlog.pipeline.training.snapshot import Snapshot
-
-        snapshot = Snapshot(tables.store, settings.storage, tables.models([model])[0], name, bar)
-        choice = selection_flags.selection(model, settings, as_of)
-        made = build(tables, snapshot, choice, recipe, console.print, not no_sync)
+    with opened_workspace(store, config, no_sync) as workspace, progress("rows") as bar:
+        workspace.tables.models([model])
+        snapshot = Snapshot(workspace.tables.store, settings.storage, model, name, bar)
+        made = build(workspace, selection, recipe, snapshot)
     snapshot.announce(made)
     if form == "chat":
         print(*(one.prefix + one.shards[0].name for one in made.splits.values()), sep="\n")

@@ -18,8 +18,7 @@ from inferlog.pipeline.cli.options import (
     split_commas,
     with_flag_groups,
 )
-from inferlog.pipeline.cli.tables import NoSync, opened_tables
-from inferlog.pipeline.observe.progress import console
+from inferlog.pipeline.cli.tables import NoSync, opened_workspace
 from inferlog.pipeline.settings import load_settings
 
 if TYPE_CHECKING:
@@ -40,30 +39,29 @@ def evaluate(
     config: Config = None,
 ) -> None:
     """Compare a model's predictions with its labels. Times are those of the calls."""
-    settings = load_settings(config)
-    with opened_tables(store, config) as tables:
-        from inferlog.pipeline.evaluation.join import AMBIGUOUS, join, workspace
-        from inferlog.pipeline.evaluation.metrics import group_keys, measure
-        from inferlog.pipeline.evaluation.rule import find_rule
+    selection = selection_flags.selection(model, load_settings(config))
+    from inferlog.pipeline.evaluation.metrics import group_keys, measure
+    from inferlog.pipeline.evaluation.rule import find_rule
+    from inferlog.pipeline.query.join import AMBIGUOUS
 
-        choice, reading = selection_flags.selection(model, settings), output_flags.hints()
-        with workspace(tables) as scratch:
-            joined = join(tables, scratch, model, choice, console.print, not no_sync)
-            keys = group_keys(joined, split_commas(by))
-            rule = find_rule(tables, joined, reading)
-            groups, unanswered = measure(tables, joined, rule, keys)
+    with opened_workspace(store, config, no_sync) as workspace:
+        rows = selection.run(workspace)
+        keys = group_keys(rows.schema, split_commas(by))
+        rule = find_rule(rows, output_flags.hints())
+        groups, unanswered = measure(rows, rule, keys)
+    assert rows.join
     if as_json:
         read_as = {"task": rule.task, "positive": rule.positive, "threshold": rule.threshold}
-        counts = asdict(joined.counts) | {"no_prediction": unanswered}
+        counts = asdict(rows.join.counts) | {"no_prediction": unanswered}
         result = {"model": model, "output": str(rule.output), **read_as, **counts, "groups": groups}
         print(msgspec.json.encode(result).decode())
         return
     print(_how_read(rule), end="\n\n")
     Console(width=10_000).print(_table(groups, list(keys)))
-    print("", *joined.counts.sentences(), sep="\n")
+    print("", *rows.join.counts.sentences(), sep="\n")
     if unanswered:
         print(f"{unanswered:,} of the matched rows have no usable {rule.output}, and are in no figure.")
-    if joined.counts.ambiguous:
+    if rows.join.counts.ambiguous:
         print(AMBIGUOUS)
 
 

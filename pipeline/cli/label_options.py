@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from inferlog.agents.logs.settings import settings_of
 from inferlog.pipeline.cli.options import Since, Until, split_commas, time_range
 from inferlog.pipeline.settings import Settings
+from inferlog.pipeline.tables.extra import require_extra
 
 if TYPE_CHECKING:
     from inferlog.pipeline.evaluation.file import LabelFile
-    from inferlog.pipeline.evaluation.join import Choice
-    from inferlog.pipeline.evaluation.rule import Reading
+    from inferlog.pipeline.evaluation.rule import OutputHints
+    from inferlog.pipeline.query.selection import Selection
 
 
 def _of_file(metavar: str | None, text: str, *names: str) -> Any:
@@ -67,13 +69,17 @@ class SelectionFlags:
         str | None, typer.Option(metavar="NAME", help="The member to take, of labels that are objects.")
     ] = None
 
-    def selection(self, model: str, settings: Settings, as_of: int | None = None) -> "Choice":
+    def selection(self, model: str, settings: Settings) -> "Selection":
         """Return the model's calls and labels that these flags select."""
-        from inferlog.pipeline.evaluation.join import Choice
+        require_extra()
+        from inferlog.pipeline.query.labels import LabelSource
+        from inferlog.pipeline.query.selection import Selection
 
         file = self.file_flags.open(self.labels, settings, model)
-        times = time_range(self.since, self.until)
-        return Choice(times, file, self.join_on, self.label_field, as_of, settings.models)
+        labels = LabelSource(
+            file, self.join_on, self.label_field, settings_of(settings.models, model).sample_salt
+        )
+        return Selection(model, time_range(self.since, self.until), labels=labels)
 
 
 @dataclass
@@ -97,9 +103,9 @@ class OutputFlags:
         str | None, typer.Option(metavar="A,B,C", help="In the order of a list of scores; 0,1,2… unless set.")
     ] = None
 
-    def hints(self) -> "Reading":
+    def hints(self) -> "OutputHints":
         """Return the flags as `find_rule` takes them."""
-        from inferlog.pipeline.evaluation.rule import Reading
+        from inferlog.pipeline.evaluation.rule import OutputHints
 
         classes = tuple(split_commas(self.classes))
-        return Reading(self.output, self.task, self.positive, self.threshold, classes)
+        return OutputHints(self.output, self.task, self.positive, self.threshold, classes)

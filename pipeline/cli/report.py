@@ -14,7 +14,7 @@ from inferlog.pipeline.cli.options import (
     time_option,
     with_flag_groups,
 )
-from inferlog.pipeline.cli.tables import NoSync, opened_tables
+from inferlog.pipeline.cli.tables import NoSync, opened_workspace
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.observe.progress import console
 from inferlog.pipeline.report.kinds import KINDS
@@ -66,12 +66,12 @@ def report(
     if (output_flags.output or "").lower().endswith(".html"):
         raise typer.BadParameter("--output names one of the model's outputs; the page's file follows -o")
     check_apart([page], [selection_flags.labels], settings.storage)
-    with opened_tables(store, config) as tables:
-        from inferlog.pipeline.report.page import render
-        from inferlog.pipeline.report.report import make_report
+    selection = selection_flags.selection(model, settings)
+    from inferlog.pipeline.report.page import render
+    from inferlog.pipeline.report.report import make_report
 
-        choice, reading = selection_flags.selection(model, settings), output_flags.hints()
-        made = make_report(tables, model, choice, reading, usual, not no_sync)
+    with opened_workspace(store, config, no_sync) as workspace:
+        made = make_report(workspace, selection, output_flags.hints(), usual)
     for kind, needs, is_there in (
         ("accuracy", "labels", made.accuracy),
         ("latency", "eval_duration_us", any(one.whole for one in made.latency)),

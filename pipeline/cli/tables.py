@@ -17,10 +17,10 @@ from inferlog.pipeline.observe.progress import console, progress
 from inferlog.pipeline.settings import load_settings
 from inferlog.pipeline.store.store import open_store
 from inferlog.pipeline.tables.extra import require_extra
-from inferlog.schemas.errors import DataError
 
 if TYPE_CHECKING:
     from inferlog.pipeline.query.tables import Tables
+    from inferlog.pipeline.query.workspace import Workspace
 
 table = typer.Typer(help="Typed Delta tables, made from the logs.", no_args_is_help=True)
 Models = Annotated[
@@ -31,7 +31,7 @@ NoSync = Annotated[bool, typer.Option("--no-sync", help="Read the tables as they
 
 @contextmanager
 def opened_tables(store: str, config: Path | None) -> Iterator["Tables"]:
-    """With a progress bar for syncs until the block ends. The connection stays open after that."""
+    """Yield a store's tables, with a progress bar for their syncs until the block ends."""
     require_extra()
     from inferlog.pipeline.query.tables import Tables
 
@@ -39,6 +39,16 @@ def opened_tables(store: str, config: Path | None) -> Iterator["Tables"]:
     with progress("rows") as bar:
         task = bar.add_task("syncing", total=None)
         yield Tables(open_store(store, storage), storage, console.print, lambda n: bar.advance(task, n))
+
+
+@contextmanager
+def opened_workspace(store: str, config: Path | None, no_sync: bool) -> Iterator["Workspace"]:
+    """Yield a workspace on a store's tables, and close it when the block ends."""
+    with opened_tables(store, config) as tables:
+        from inferlog.pipeline.query.workspace import Workspace
+
+        with Workspace(tables, sync=not no_sync) as workspace:
+            yield workspace
 
 
 @table.command()
@@ -76,7 +86,7 @@ def sync(
 def _sync_once(
     store: str, config: Path | None, wanted: list[str], keep_days: int | None, follow: bool
 ) -> int:
-    """One model's trouble doesn't hold up the others. Returns the exit status."""
+    """Sync each model's table and return the exit status. An error in one doesn't hold up the others."""
     status, lines = 0, []
     with opened_tables(store, config) as tables:
         tables.sync.keep_days = keep_days
@@ -128,12 +138,16 @@ def query(
         raise typer.BadParameter("Parquet is not for a terminal; give -o FILE")
     times = time_range(since, until)
     with opened_tables(store, config) as tables:
-        from inferlog.pipeline.query.sql import models_in, run_query
+        from inferlog.pipeline.query.selection import create_model_views
+        from inferlog.pipeline.query.statement import models_in, run_query
+        from inferlog.pipeline.query.workspace import Workspace
 
-        tables.view_each(
-            tables.models(model) if model else models_in(sql, tables.models()), times, not no_sync
+        workspace = Workspace(tables, sync=not no_sync, limit_memory=False)
+        create_model_views(
+            workspace, tables.models(model) if model else models_in(sql, tables.models()), times
         )
-    run_query(tables, sql, chosen, output)
+    with workspace:  # after the progress bar, which would run into the result
+        run_query(workspace, sql, chosen, output)
 
 
 def show(
@@ -148,12 +162,8 @@ def show(
 ) -> None:
     """Print one call: its rows, its labels, and the log file that holds them."""
     times = time_range(since, until)
-    with opened_tables(store, config) as tables:
-        from inferlog.pipeline.evaluation.stored import labels_of
-        from inferlog.pipeline.query import show
+    with opened_workspace(store, config, no_sync) as workspace:
+        from inferlog.pipeline.query.show import as_lines, find_call, to_json
 
-        shown = show.find_call(tables, call_id, tables.models(model or ()), times, not no_sync)
-        shown.labels = labels_of(tables.catalog, {row["model"] for row in shown.rows}, call_id)
-    if not shown.rows:
-        raise DataError("no call has this id; it may have been sampled out, or not be committed yet")
-    print(show.as_json(shown) if as_json else "\n".join(show.described(shown)))
+        found = find_call(workspace, call_id, workspace.tables.models(model or ()), times)
+    print(to_json(found) if as_json else "\n".join(as_lines(found)))

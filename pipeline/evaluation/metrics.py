@@ -1,4 +1,4 @@
-"""Metrics by group, weighted for sampling. One that a group doesn't define is None."""
+"""Computes metrics by group, weighted for sampling. A metric that is undefined for a group is None."""
 
 import sys
 from collections.abc import Iterator
@@ -7,10 +7,10 @@ from typing import Any
 import pyarrow as pa
 
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.evaluation.join import Joined, one_row
 from inferlog.pipeline.evaluation.rule import Rule
 from inferlog.pipeline.query.fields import Field, find_scalar, narrowed
-from inferlog.pipeline.query.tables import Tables, literal
+from inferlog.pipeline.query.selection import SelectedRows
+from inferlog.pipeline.query.sql import literal, literals
 from inferlog.pipeline.tables.columns import GROWING
 
 METRICS = ("accuracy", "precision", "recall", "f1", "roc_auc", "log_loss", "mae", "rmse")
@@ -20,39 +20,35 @@ _EPSILON = sys.float_info.epsilon  # a certain and wrong answer has a finite los
 Group = dict[str, Any]
 
 
-def group_keys(joined: Joined, by: list[str]) -> dict[str, Field]:
-    """Under the names as given, unless a figure has that name."""
-    keys = {}
-    for name in by:
-        field = find_scalar(joined.calls.schema, _ALIASES.get(name, name))
-        keys[str(field) if name in ("rows", *METRICS) else name] = field
-    return keys
+def group_keys(schema: Any, by: list[str]) -> dict[str, Field]:
+    """Return the fields of --by under the user's names, or by full path where a metric has that name."""
+    fields = {name: find_scalar(schema, _ALIASES.get(name, name)) for name in by}
+    return {str(field) if name in ("rows", *METRICS) else name: field for name, field in fields.items()}
 
 
-def measure(tables: Tables, joined: Joined, rule: Rule, keys: dict[str, Field]) -> tuple[list[Group], int]:
-    """The groups in the order of their keys, and the number of labelled rows that have no prediction."""
-    fields = narrowed(tables.db, joined.calls.view, list(keys.values()))
+def measure(rows: SelectedRows, rule: Rule, keys: dict[str, Field]) -> tuple[list[Group], int]:
+    """Return each group's keys and metrics in order, and the number of labelled rows with no prediction."""
+    workspace = rows.workspace
+    fields = narrowed(workspace, rows.view, list(keys.values()))
     members = ", ".join(f"k{at}: {_key(field)}" for at, field in enumerate(fields)) or "k: 0"
-    tables.db.execute(f"""
-        CREATE OR REPLACE TEMP TABLE judged AS
+    query = f"""
         SELECT {{{members}}} AS part, weight, {rule.truth} AS truth, {rule.predicted} AS predicted,
                {rule.scores or "NULL"} AS scores
-        FROM {joined.view} WHERE label IS NOT NULL;
-        CREATE OR REPLACE TEMP VIEW answered AS FROM judged WHERE predicted IS NOT NULL
-    """)
-    parts, unanswered = one_row(
-        tables, "SELECT count(DISTINCT part), count(*) - count(predicted) FROM judged"
+        FROM {rows.view} WHERE label IS NOT NULL
+    """
+    judged = workspace.create_table("judged", query)
+    parts, unanswered = workspace.row(
+        f"SELECT count(DISTINCT part), count(*) - count(predicted) FROM {judged}"
     )
     if parts > MAX_GROUPS:
         raise SetupError(f"--by makes {parts:,} groups; the limit is {MAX_GROUPS:,}")
     groups: dict[tuple[Any, ...], Group] = {}
-    for sql in ("SELECT part, count(*) AS rows FROM answered GROUP BY part ORDER BY part", *_queries(rule)):
-        result = tables.db.execute(sql)
-        names = [column[0] for column in result.description[1:]]
-        for part, *figures in result.fetchall():
-            group = groups.setdefault(tuple(part.values()), dict(zip(keys, part.values(), strict=False)))
-            group.update(zip(names, figures, strict=True))
-    tables.db.execute("DROP TABLE judged")
+    answered = f"WITH answered AS NOT MATERIALIZED (FROM {judged} WHERE predicted IS NOT NULL)"
+    for query in _queries(rule):
+        for figures in workspace.records(f"{answered} FROM ({query}) ORDER BY part"):
+            part = tuple(figures.pop("part").values())
+            groups.setdefault(part, dict(zip(keys, part, strict=False))).update(figures)
+    workspace.db.execute(f"DROP TABLE {judged}")
     return list(groups.values()), unanswered
 
 
@@ -67,6 +63,8 @@ def _mean(value: str) -> str:
 
 
 def _queries(rule: Rule) -> Iterator[str]:
+    """Yield a query on `answered` for each metric that suits the rule. `part` has a row's group keys."""
+    yield "SELECT part, count(*) AS rows FROM answered GROUP BY part"
     if rule.task != "numbers" or rule.are_whole:
         yield f"SELECT part, {_mean('truth = predicted')} AS accuracy FROM answered GROUP BY part"
     if rule.task != "numbers":
@@ -82,17 +80,17 @@ def _queries(rule: Rule) -> Iterator[str]:
 
 
 def _precision_and_recall(positive: str | None) -> str:
-    """Of the positive class, or else the mean over the group's classes, where 0 of 0 counts as 0."""
-    ratios = {"precision": "hit / nullif(said, 0)", "recall": "hit / nullif(was, 0)"}
-    ratios["f1"] = "2 * hit / (said + was)"
+    """Return the query for the positive class, or for the mean over a group's classes, where 0/0 is 0."""
+    ratios = {"precision": "hit / nullif(claimed, 0)", "recall": "hit / nullif(actual, 0)"}
+    ratios["f1"] = "2 * hit / (claimed + actual)"
     mean = "avg(coalesce(%s, 0))" if positive is None else "any_value(CASE WHEN is_positive THEN %s END)"
     return f"""
         WITH cells AS (SELECT part, truth, predicted, fsum(weight) AS weight FROM answered GROUP BY ALL),
         classes AS (
             SELECT part, class = {literal(positive or "")} AS is_positive, fsum(hit) AS hit,
-                   fsum(said) AS said, fsum(was) AS was
-            FROM (SELECT part, truth AS class, weight * (truth = predicted)::INTEGER AS hit, 0 AS said,
-                         weight AS was FROM cells
+                   fsum(claimed) AS claimed, fsum(actual) AS actual
+            FROM (SELECT part, truth AS class, weight * (truth = predicted)::INTEGER AS hit, 0 AS claimed,
+                         weight AS actual FROM cells
                   UNION ALL SELECT part, predicted, 0, weight, 0 FROM cells)
             GROUP BY part, class)
         SELECT part, {", ".join(f'{mean % ratio} AS "{name}"' for name, ratio in ratios.items())}
@@ -101,12 +99,12 @@ def _precision_and_recall(positive: str | None) -> str:
 
 
 def _roc_auc(classes: tuple[str, ...]) -> str:
-    """The chance that a class's row outscores another's, ties counting half; then the classes' mean."""
+    """Return the query for the chance that a class's row outscores another row, averaged over classes."""
     return f"""
         WITH levels AS (
             SELECT part, class, score, sum(weight * (truth = class)::INTEGER) AS own,
                    sum(weight * (truth <> class)::INTEGER) AS other
-            FROM (SELECT part, weight, truth, unnest(scores) AS score, unnest({_listed(classes)}) AS class
+            FROM (SELECT part, weight, truth, unnest(scores) AS score, unnest({literals(classes)}) AS class
                   FROM answered)
             GROUP BY ALL),
         ranked AS (
@@ -120,10 +118,6 @@ def _roc_auc(classes: tuple[str, ...]) -> str:
 
 
 def _log_loss(classes: tuple[str, ...]) -> str:
-    given = f"coalesce(scores[list_position({_listed(classes)}, truth)], 1 - scores[1])"
-    loss = f"-ln(least(greatest({given}, {_EPSILON}), 1 - {_EPSILON}))"
+    of_truth = f"coalesce(scores[list_position({literals(classes)}, truth)], 1 - scores[1])"
+    loss = f"-ln(least(greatest({of_truth}, {_EPSILON}), 1 - {_EPSILON}))"
     return f"SELECT part, {_mean(loss)} AS log_loss FROM answered GROUP BY part"
-
-
-def _listed(classes: tuple[str, ...]) -> str:
-    return f"[{', '.join(map(literal, classes))}]"

@@ -1,4 +1,4 @@
-"""What kind of answer an output is, and so when it is right."""
+"""Tells from the values whether an output is a class, a score or a number, and so when it is right."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -6,23 +6,23 @@ from typing import Literal
 import pyarrow as pa
 
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.evaluation.join import Joined, one_row
-from inferlog.pipeline.query.fields import Field, fields_of, find_field
-from inferlog.pipeline.query.tables import Tables, literal
+from inferlog.pipeline.observe.counts import listed
+from inferlog.pipeline.query.fields import Field, find_field, members_of
+from inferlog.pipeline.query.selection import SelectedRows
+from inferlog.pipeline.query.sql import LABEL_CLASS, LABEL_NUMBER, literal, literals
 from inferlog.pipeline.query.values import class_of, near_twins
+from inferlog.pipeline.query.workspace import Workspace
 from inferlog.schemas.errors import DataError
 
 Task = Literal["classes", "scores", "numbers"]
-LABEL_CLASS = "class_of(scalar_of(label))"
-LABEL_NUMBER = "number_of(scalar_of(label))"
 _MAX_CLASSES = 10_000
-# Whole numbers are classes if there are few, or if they often meet exactly.
+# Whole numbers are classes if the labels have few values, or if predictions often equal them exactly.
 _FEW, _OFTEN = 20, 0.3
 
 
 @dataclass(frozen=True)
-class Reading:
-    """What a user can say about an output. All else follows from the values."""
+class OutputHints:
+    """What the user says about an output. Whatever is not set is inferred from its values and the labels."""
 
     output: str | None = None
     task: Task | None = None
@@ -33,12 +33,12 @@ class Reading:
 
 @dataclass(frozen=True)
 class Rule:
-    """Its SQL is for the rows of a join that have a label. `predicted` is null where there is no answer."""
+    """How an output is compared with a label, as SQL expressions for the rows that have a label."""
 
     output: Field
     task: Task
     truth: str  # a class as text, or for the task "numbers" a number
-    predicted: str  # likewise
+    predicted: str  # likewise, and null where the model gave no usable answer
     positive: str | None = None  # of two classes
     threshold: float | None = None
     scores: str | None = None  # a list, with a score for each of `classes`
@@ -54,7 +54,7 @@ class Rule:
 
 @dataclass
 class _Values:
-    """What a column holds, as classes."""
+    """The distinct values of the labels, or of the predictions, as classes."""
 
     some: list[str]  # the commonest first
     texts: list[str]  # those that are no numbers
@@ -66,91 +66,95 @@ class _Values:
         return ", ".join(repr(one[:40]) for one in self.some[:5]) + (", …" if len(self.some) > 5 else "")
 
 
-def find_rule(tables: Tables, joined: Joined, reading: Reading) -> Rule:
-    output = _output(joined, reading.output)
-    scores = _score_lists(tables, joined, output, reading)
+def find_rule(rows: SelectedRows, hints: OutputHints) -> Rule:
+    """Return the rule for an output of these labelled rows. Raise an error if the labels don't suit it."""
+    workspace, output = rows.workspace, _output(rows, hints.output)
+    scores = _score_lists(rows, output, hints)
     predicted = "NULL::VARCHAR" if scores else output.as_class
-    tables.db.execute(f"""
-        CREATE OR REPLACE TEMP TABLE pairs AS
-        SELECT {LABEL_CLASS} AS truth, {predicted} AS predicted FROM {joined.view} WHERE label IS NOT NULL
-    """)
+    query = (
+        f"SELECT {LABEL_CLASS} AS truth, {predicted} AS predicted FROM {rows.view} WHERE label IS NOT NULL"
+    )
+    pairs = workspace.create_table("pairs", query)
     try:
-        labels = _values(tables, "truth")
-        if any(text[:1] in ("[", "{") for text in labels.texts):
-            raise DataError(
-                "some labels are lists or objects. --label-field takes one member of an object; "
-                "a list is dealt out to a batch's rows only if the call gave its batch_size"
-            )
-        rule = _for_score_lists(tables, joined, output, *scores, labels) if scores else None
-        rule = rule or _for_one_value(tables, output, labels, reading)
+        labels, answers = _values(workspace, pairs, "truth"), _values(workspace, pairs, "predicted")
+        (hit_rate,) = workspace.row(f"SELECT avg((truth = predicted)::INTEGER) FROM {pairs}")
     finally:
-        tables.db.execute("DROP TABLE pairs")
+        workspace.db.execute(f"DROP TABLE {pairs}")
+    if any(text[:1] in ("[", "{") for text in labels.texts):
+        raise DataError(
+            "some labels are lists or objects. --label-field takes one member of an object; "
+            "a list is dealt out to a batch's rows only if the call gave its batch_size"
+        )
+    if scores:
+        rule = _for_score_lists(rows, output, *scores, labels)
+    else:
+        rule = _for_one_value(output, labels, answers, hit_rate, hints)
     unused = {
-        "--task": reading.task not in (None, rule.task),
-        "--positive": reading.positive is not None and rule.positive is None,
-        "--threshold": reading.threshold is not None and rule.threshold is None,
-        "--classes": bool(reading.classes) and not scores,
+        "--task": hints.task not in (None, rule.task),
+        "--positive": hints.positive is not None and rule.positive is None,
+        "--threshold": hints.threshold is not None and rule.threshold is None,
+        "--classes": bool(hints.classes) and not scores,
     }
     if scores and len(rule.classes) == 2:
-        rule, unused["--positive"], unused["--threshold"] = _as_binary(rule, reading), False, False
-    for flag in (flag for flag, is_unused in unused.items() if is_unused):
-        raise SetupError(f"{flag} does nothing for {output}, which is read as {rule.task}")
+        rule, unused["--positive"], unused["--threshold"] = _as_binary(rule, hints), False, False
+    for flag, is_unused in unused.items():
+        if is_unused:
+            raise SetupError(f"{flag} does nothing for {output}, which is read as {rule.task}")
     return rule
 
 
-def _output(joined: Joined, name: str | None) -> Field:
-    schema = joined.calls.schema
+def _output(rows: SelectedRows, name: str | None) -> Field:
     if name:
-        return find_field(schema, name, ("outputs",))
-    found = [field for field in fields_of(schema) if field.names[:-1] == ("outputs",)]
-    if len(found) != 1:
-        raise SetupError(f"give --output; the calls have {', '.join(map(str, found[:30])) or 'no outputs'}")
+        return find_field(rows.schema, name, ("outputs",))
+    if len(found := members_of(rows.schema, ("outputs",))) != 1:
+        raise SetupError(f"give --output; the calls have {listed(map(str, found), 30) or 'no outputs'}")
     return found[0]
 
 
-def _values(tables: Tables, column: str) -> _Values:
-    counted = f"SELECT {column} FROM pairs WHERE {column} IS NOT NULL %s GROUP BY 1 ORDER BY count(*) DESC, 1"
+def _values(workspace: Workspace, pairs: str, column: str) -> _Values:
+    commonest = f"GROUP BY 1 ORDER BY count(*) DESC, 1 LIMIT {_MAX_CLASSES + 1}"
     some, texts = (
-        [value for (value,) in tables.db.execute(f"{counted % only} LIMIT {_MAX_CLASSES + 1}").fetchall()]
-        for only in ("", f"AND number_of({column}) IS NULL")
+        [value for (value,) in workspace.rows(f"SELECT {column} FROM {pairs} WHERE {condition} {commonest}")]
+        for condition in (f"{column} NOTNULL", f"{column} NOTNULL AND number_of({column}) IS NULL")
     )
-    numbers = f"SELECT number_of({column}) AS x FROM pairs"
-    whole, low, high = one_row(tables, f"SELECT bool_and(x = trunc(x)), min(x), max(x) FROM ({numbers})")
+    numbers = f"SELECT number_of({column}) AS x FROM {pairs}"
+    whole, low, high = workspace.row(f"SELECT bool_and(x = trunc(x)), min(x), max(x) FROM ({numbers})")
     return _Values(some, texts, whole is not False, low or 0, high or 0)
 
 
-def _for_one_value(tables: Tables, output: Field, labels: _Values, reading: Reading) -> Rule:
-    answers = _values(tables, "predicted")
+def _for_one_value(
+    output: Field, labels: _Values, answers: _Values, hit_rate: float, hints: OutputHints
+) -> Rule:
     if not answers.some:
         raise DataError(f"{output} is null in every row that has a label")
-    sides = f"the labels are {labels}, and {output} is {answers}"
-    task = reading.task or ("scores" if reading.threshold is not None else _guess(tables, labels, answers))
+    both = f"the labels are {labels}, and {output} is {answers}"
+    task = hints.task or ("scores" if hints.threshold is not None else _guess_task(labels, answers, hit_rate))
     whole = labels.are_whole and answers.are_whole and not labels.texts and not answers.texts
     if task == "numbers":
         if labels.texts:
-            raise DataError(f"the label {labels.texts[0][:40]!r} is no number: {sides}")
+            raise DataError(f"the label {labels.texts[0][:40]!r} is no number: {both}")
         in_unit = 0 <= answers.low <= answers.high <= 1
-        if not reading.task and in_unit and labels.are_whole and labels.high > 1:
-            raise DataError(f"{sides}. If that is a confidence, name another --output; else --task numbers")
+        if not hints.task and in_unit and labels.are_whole and labels.high > 1:
+            raise DataError(f"{both}. If that is a confidence, name another --output; else --task numbers")
         return Rule(output, task, LABEL_NUMBER, output.number, are_whole=whole)
     if task == "scores":
-        return _for_score(output, labels, answers, reading, sides)
+        return _for_score(output, labels, answers, hints, both)
     classes = {*labels.some, *answers.some}
     # A model that always says 0 where the few labels all say 1 is wrong, and not misread.
     if set(labels.some).isdisjoint(answers.some) and classes != {"0", "1"}:
         advice = ". If these are amounts, give --task numbers" if whole else ""
-        raise DataError(f"the labels share no class with the predictions: {sides}{advice}")
-    if not reading.task:
-        _check_spelling(labels, answers, sides)
-    positive = _positive(classes, reading) if len(classes) <= 2 or reading.positive is not None else None
+        raise DataError(f"the labels share no class with the predictions: {both}{advice}")
+    if not hints.task:
+        _check_spelling(labels, answers, both)
+    positive = _positive(classes, hints) if len(classes) <= 2 or hints.positive is not None else None
     return Rule(output, task, LABEL_CLASS, output.as_class, positive, are_whole=whole and len(classes) > 2)
 
 
-def _check_spelling(labels: _Values, answers: _Values, sides: str) -> None:
-    """A label that no prediction can equal would count against the model."""
+def _check_spelling(labels: _Values, answers: _Values, both: str) -> None:
+    """Refuse labels that look mistyped, since no prediction can equal them and the model would be blamed."""
     anyway = "Correct such labels, or give --task classes to count them as classes of their own"
     if labels.texts and not answers.texts:
-        raise DataError(f"the label {labels.texts[0][:40]!r} is no number: {sides}. {anyway}")
+        raise DataError(f"the label {labels.texts[0][:40]!r} is no number: {both}. {anyway}")
     if twins := near_twins(set(labels.texts) - set(answers.texts), answers.texts):
         raise DataError(
             f"the label {twins[0][:40]!r} differs from the prediction {twins[1][:40]!r} "
@@ -158,7 +162,7 @@ def _check_spelling(labels: _Values, answers: _Values, sides: str) -> None:
         )
 
 
-def _guess(tables: Tables, labels: _Values, answers: _Values) -> Task:
+def _guess_task(labels: _Values, answers: _Values, hit_rate: float) -> Task:
     if not answers.are_whole or (answers.texts and not labels.are_whole):
         are_classes = labels.are_whole and (len(labels.some) - len(labels.texts) <= 2)
         return "scores" if are_classes else "numbers"
@@ -168,31 +172,30 @@ def _guess(tables: Tables, labels: _Values, answers: _Values) -> Task:
         return "numbers"
     if len(labels.some) <= 2 and len(answers.some) > _FEW:
         return "scores"
-    (hits,) = one_row(tables, "SELECT avg((truth = predicted)::INTEGER) FROM pairs")
-    return "classes" if len(labels.some) <= _FEW or hits >= _OFTEN else "numbers"
+    return "classes" if len(labels.some) <= _FEW or hit_rate >= _OFTEN else "numbers"
 
 
-def _positive(classes: set[str], reading: Reading) -> str | None:
-    if reading.positive is None:
+def _positive(classes: set[str], hints: OutputHints) -> str | None:
+    if hints.positive is None:
         return "1" if classes <= {"0", "1"} or classes <= {"-1", "1"} else None
-    if (positive := class_of(reading.positive)) not in classes:
+    if (positive := class_of(hints.positive)) not in classes:
         known = ", ".join(repr(one[:40]) for one in sorted(classes)[:10])
-        raise SetupError(f"--positive {reading.positive} is none of the classes {known}")
+        raise SetupError(f"--positive {hints.positive} is none of the classes {known}")
     return positive
 
 
-def _for_score(output: Field, labels: _Values, answers: _Values, reading: Reading, sides: str) -> Rule:
-    """One score, which is that of the positive class."""
-    positive = _positive(set(labels.some), reading)
+def _for_score(output: Field, labels: _Values, answers: _Values, hints: OutputHints, both: str) -> Rule:
+    """Return the rule for an output that is one score, that of the positive class."""
+    positive = _positive(set(labels.some), hints)
     if positive is None:
         raise DataError(
-            f"the labels share no class with the predictions: {sides}. "
+            f"the labels share no class with the predictions: {both}. "
             "If that is the score of one class, name the class with --positive"
         )
     are_probabilities = 0 <= answers.low <= answers.high <= 1
-    if reading.threshold is None and not are_probabilities:
-        raise DataError(f"{sides}, which is no probability. Give --threshold, or --task numbers")
-    threshold = 0.5 if reading.threshold is None else reading.threshold
+    if hints.threshold is None and not are_probabilities:
+        raise DataError(f"{both}, which is no probability. Give --threshold, or --task numbers")
+    threshold = 0.5 if hints.threshold is None else hints.threshold
     return _thresholded(output, output.number, positive, threshold, are_probabilities)
 
 
@@ -203,13 +206,11 @@ def _thresholded(output: Field, score: str, positive: str, threshold: float, pro
     return Rule(output, "scores", truth, predicted, positive, threshold, f"[{score}]", (positive,), probable)
 
 
-def _score_lists(
-    tables: Tables, joined: Joined, output: Field, reading: Reading
-) -> tuple[str, tuple[str, ...]] | None:
-    """SQL for a score per class, and the classes, if the output is a list or an object of scores."""
+def _score_lists(rows: SelectedRows, output: Field, hints: OutputHints) -> tuple[str, tuple[str, ...]] | None:
+    """Return SQL for a score per class, and the classes, if the output is a list or an object of scores."""
     if pa.types.is_struct(output.type):
-        members = [field for field in fields_of(output.type, output) if field.names[:-1] == output.names]
-        if reading.classes or len(members) < 2 or not all(field.holds_numbers for field in members):
+        members = members_of(rows.schema, output.names)
+        if hints.classes or len(members) < 2 or not all(field.holds_numbers for field in members):
             raise SetupError(f"{output} is an object; name a member, such as {members[0]}")
         names = tuple(class_of(field.keys[-1]) or "" for field in members)
         return f"[{', '.join(field.number for field in members)}]", names
@@ -218,47 +219,48 @@ def _score_lists(
     if not output.depth:
         return None
     length = f"len({output.items})"
-    low, high = one_row(tables, f"SELECT min({length}), max({length}) FROM {joined.view} WHERE label NOTNULL")
+    low, high = rows.workspace.row(
+        f"SELECT min({length}), max({length}) FROM {rows.view} WHERE label NOTNULL"
+    )
     if (high or 0) <= 1:
         return None
     if low != high or not output.holds_numbers:
         raise DataError(f"{output} is neither one value nor a list of scores of one length")
-    names = tuple(class_of(name) or "" for name in reading.classes) or tuple(map(str, range(high)))
+    names = tuple(class_of(name) or "" for name in hints.classes) or tuple(map(str, range(high)))
     if len(set(names)) != len(names) or len(names) != high:
         raise SetupError(f"{output} has {high} scores, so --classes needs {high} different names")
     return f"{output.items}::DOUBLE[]", names
 
 
 def _for_score_lists(
-    tables: Tables, joined: Joined, output: Field, scores: str, classes: tuple[str, ...], labels: _Values
+    rows: SelectedRows, output: Field, scores: str, classes: tuple[str, ...], labels: _Values
 ) -> Rule:
-    if strangers := [label for label in labels.some if label not in classes]:
-        shown = ", ".join(map(repr, classes[:10])) + (", …" if len(classes) > 10 else "")
-        which = f"the label {strangers[0][:40]!r} is none of the classes"
+    if unknown := [label for label in labels.some if label not in classes]:
+        which = f"the label {unknown[0][:40]!r} is none of the classes"
         raise DataError(
-            f"{'the labels share no class with the predictions' if strangers == labels.some else which}: "
-            f"the labels are {labels}, and {output} has scores for {shown}"
+            f"{'the labels share no class with the predictions' if unknown == labels.some else which}: "
+            f"the labels are {labels}, and {output} has scores for {listed(map(repr, classes), 10)}"
             + (". --classes names them in the order of the scores" if output.depth else "")
         )
     whole = f"CASE WHEN list_count({scores}) = {len(classes)} THEN {scores} END"
     probable = (
         f"list_min({whole}) >= 0 AND abs(list_sum({whole}) - 1) < {0.005 * len(classes) ** 0.5 + 0.005}"
     )
-    (are_probabilities,) = one_row(
-        tables, f"SELECT bool_and({probable}) FROM {joined.view} WHERE label NOTNULL"
+    (are_probabilities,) = rows.workspace.row(
+        f"SELECT bool_and({probable}) FROM {rows.view} WHERE label NOTNULL"
     )
     if are_probabilities is None:
         raise DataError(f"{output} lacks a score in every row that has a label")
-    predicted = f"[{', '.join(map(literal, classes))}][list_position({whole}, list_max({whole}))]"
+    predicted = f"({literals(classes)})[list_position({whole}, list_max({whole}))]"
     return Rule(output, "scores", LABEL_CLASS, predicted, None, None, whole, classes, are_probabilities)
 
 
-def _as_binary(rule: Rule, reading: Reading) -> Rule:
-    """Of two scores that add up to 1, one says it all."""
-    positive = _positive(set(rule.classes), reading) or rule.classes[1]
+def _as_binary(rule: Rule, hints: OutputHints) -> Rule:
+    """Return a rule for two scores as a rule for one: the positive class's, or its lead over the other."""
+    positive = _positive(set(rule.classes), hints) or rule.classes[1]
     own, other = (f"({rule.scores})[{1 + (rule.classes.index(positive) ^ flip)}]" for flip in (0, 1))
-    if reading.threshold is not None:
+    if hints.threshold is not None:
         score = own if rule.are_probabilities else f"({own} - {other})"
-        return _thresholded(rule.output, score, positive, reading.threshold, rule.are_probabilities)
+        return _thresholded(rule.output, score, positive, hints.threshold, rule.are_probabilities)
     score = own if rule.are_probabilities else f"{own} - {other}"
     return replace(rule, positive=positive, scores=f"[{score}]", classes=(positive,))

@@ -1,4 +1,4 @@
-"""`inferlog.connect`."""
+"""`inferlog.connect`, which opens a store's tables for SQL from Python."""
 
 import os
 import time
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.query.sql import ALL_TIMES
 from inferlog.pipeline.settings import load_settings
 from inferlog.pipeline.store.store import open_store
 from inferlog.pipeline.tables.extra import require_extra
@@ -26,13 +27,16 @@ def connect(
     sync: bool = True,
     config: str | os.PathLike[str] | None = None,
 ) -> "DuckDBPyConnection":
-    """A DuckDB connection on which each model's table is a view under the model's name.
+    """Return a DuckDB connection on which each model's table is a view under the model's name.
 
     The views show the tables as they are now. `since` and `until` are call times, in UTC unless they say
-    otherwise. The store's settings come from the file `config` and from INFERLOG_* variables.
+    otherwise, or ages such as "7d". The store's settings come from the file `config` and from INFERLOG_*
+    variables.
     """
     require_extra()
-    from inferlog.pipeline.query.tables import ALL_TIMES, Tables
+    from inferlog.pipeline.query.selection import create_model_views
+    from inferlog.pipeline.query.tables import Tables
+    from inferlog.pipeline.query.workspace import Workspace
 
     config = config or os.environ.get("INFERLOG_CONFIG")
     storage = load_settings(Path(config) if config else None).storage
@@ -42,5 +46,6 @@ def connect(
     if not times:
         raise SetupError("`since` must be before `until`")
     tables = Tables(open_store(store, storage), storage)
-    tables.view_each(tables.models([models] if isinstance(models, str) else models), times, sync)
-    return tables.db
+    workspace = Workspace(tables, sync, limit_memory=False)
+    create_model_views(workspace, tables.models([models] if isinstance(models, str) else models), times)
+    return workspace.db

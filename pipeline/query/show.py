@@ -2,58 +2,65 @@
 
 import re
 from collections.abc import Iterator
-from datetime import timedelta
 from typing import Any
 
 import msgspec
 
-from inferlog.pipeline.query.tables import Tables
+from inferlog.pipeline.query.labels import labels_of
+from inferlog.pipeline.query.selection import select_each
+from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.tables.rows import as_logged
-from inferlog.schemas.calls.times import EPOCH, iso_time
+from inferlog.schemas.calls.times import iso_time, moment_of
+from inferlog.schemas.errors import DataError
 from inferlog.schemas.messages.label import StoredLabel
 
 _OF_A_ROW = ("row", "request", "outputs", "line")
 
 
-class Shown(msgspec.Struct):
+class FoundCall(msgspec.Struct):
+    """What `show` prints. Callers can reuse an id, so the rows may be those of several calls."""
+
     id: str
     rows: list[dict[str, Any]]  # as they were logged, each with its file and line
     files: list[str]  # URLs
-    labels: list[StoredLabel] = []  # oldest first
+    labels: list[StoredLabel]  # oldest first
 
 
-def find_call(tables: Tables, call_id: str, models: list[str], times: range, sync: bool) -> Shown:
-    """Callers can reuse an id, so the rows may be those of several calls."""
-    rows = []
-    for table in tables.each_table(models, sync):
-        calls = tables.view(table, times, "calls")
-        for row in tables.fetch(f"FROM {calls.view} WHERE id = ? ORDER BY time, file, line, row", [call_id]):
-            rows.append(
-                as_logged(row, calls.schema) | {"time": iso_time(row["time"]), "date": str(row["date"])}
-            )
-    return Shown(
-        call_id, rows, [tables.store.url(path) for path in dict.fromkeys(row["file"] for row in rows)]
-    )
+def find_call(workspace: Workspace, call_id: str, models: list[str], times: range) -> FoundCall:
+    """Return the rows and labels that have this id in any of the models, or raise DataError."""
+    rows = [
+        as_logged(row, selected.schema) | {"time": iso_time(row["time"]), "date": str(row["date"])}
+        for selected in select_each(workspace, models, times)
+        for row in workspace.records(
+            f"FROM {selected.view} WHERE id = ? ORDER BY time, file, line, row", call_id
+        )
+    ]
+    if not rows:
+        raise DataError("no call has this id; it may have been sampled out, or not be committed yet")
+    catalog = workspace.tables.catalog
+    files = [catalog.store.url(path) for path in dict.fromkeys(row["file"] for row in rows)]
+    return FoundCall(call_id, rows, files, labels_of(catalog, {row["model"] for row in rows}, call_id))
 
 
-def described(shown: Shown) -> Iterator[str]:
-    """For people. Values are JSON, which also keeps a caller's control characters off the terminal."""
+def as_lines(found: FoundCall) -> Iterator[str]:
+    """Yield the call as lines for people. Values are JSON, to keep control characters off the terminal."""
     last = None
-    for row in shown.rows:
+    for row in found.rows:
         call = {key: value for key, value in row.items() if key not in (*_OF_A_ROW, "date")}
         if call != last or not row["row"]:
             yield from [""] if last else []
-            yield from (f"{key:<17}{as_json(value)}" for key, value in call.items())
+            yield from (f"{key:<17}{to_json(value)}" for key, value in call.items())
         last = call
         yield f"row {row['row']}, in line {row['line'] + 1} of the file"
-        yield from (f"  {key:<15}{as_json(row.get(key, {}))}" for key in ("request", "outputs"))
-    yield from [""] if shown.labels else []
-    for label in shown.labels:
+        yield from (f"  {key:<15}{to_json(row.get(key, {}))}" for key in ("request", "outputs"))
+    yield from [""] if found.labels else []
+    for label in found.labels:
         whose = "label" if label.row is None else f"label of row {label.row}"
-        time = iso_time(EPOCH + timedelta(milliseconds=label.time_ms or 0))
-        yield f"{whose:<16} {as_json(label.label)} at {time}"
+        time = iso_time(moment_of(label.time_ms or 0))
+        yield f"{whose:<16} {to_json(label.label)} at {time}"
 
 
-def as_json(value: Any) -> str:
+def to_json(value: Any) -> str:
+    """Return the value as JSON in which every control character is escaped."""
     text = msgspec.json.encode(value).decode()
     return re.sub("[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", text)

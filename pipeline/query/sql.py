@@ -1,75 +1,75 @@
-"""Runs a user's SQL, and prints the result."""
+"""The pieces of SQL that every query shares: quoting, what a failed call is, and how a value is read."""
 
-import re
-import shutil
-import sys
-import tempfile
-import uuid
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable
 
-import duckdb
+from inferlog.pipeline.query.values import NUMBER
+from inferlog.schemas.calls.times import MAX_TIME_MS
 
-from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.query.tables import Tables, literal, quoted
+ALL_TIMES = range(MAX_TIME_MS + 1)
+FAILED = "(error IS NOT NULL OR coalesce(http_status >= 400, false))"
+# Calls that agree in this hash and in their id are repeats of one another, as a retry is.
+REQUEST_HASH = "hash(request, batch_size, rescued -> 'request')"
+LABEL_CLASS = "class_of(scalar_of(label))"
+LABEL_NUMBER = "number_of(scalar_of(label))"
 
-_COPY_FORMATS = {"jsonl": "json", "csv": "csv", "parquet": "parquet, COMPRESSION zstd"}
-_SHOWN_ROWS = 100
-_FORMULA = r"(?s)^\s*([=@]|[+-].*[^0-9 .,()/eE+-])"  # but not a number or a phone number
+# The rules of values.py in SQL, for text `t`, a number `x` or JSON `j`. A property test compares the two.
+# `t >= ':'` is a quick way out, since digits and the minus sign sort before the colon.
+# DuckDB copies a macro's argument for each use and plans every copy, so a list of one acts as a variable.
+MACROS = rf"""
+CREATE MACRO finite(x) AS CASE WHEN isfinite(x) THEN x END;
+CREATE MACRO number_of(t) AS CASE
+    WHEN length(t) = 1 OR regexp_full_match(t, '{NUMBER}') THEN finite(try_cast(t AS DOUBLE))
+    WHEN lower(t) = 'true' THEN 1 WHEN lower(t) = 'false' THEN 0 END;
+CREATE MACRO number_text(x) AS CASE
+    WHEN x = trunc(x) AND abs(x) < 1e18 THEN x::BIGINT::VARCHAR ELSE x::VARCHAR END;
+CREATE MACRO class_of(t) AS CASE
+    WHEN t >= ':' THEN CASE lower(t) WHEN 'true' THEN '1' WHEN 'false' THEN '0' ELSE t END
+    WHEN length(t) = 1 OR regexp_full_match(t, '-?[1-9][0-9]*') THEN t
+    ELSE coalesce(number_text(number_of(t)), t) END;
+CREATE MACRO scalar_of(j) AS CASE
+    WHEN j IS NULL THEN NULL
+    WHEN starts_with(j, '[') THEN CASE
+        WHEN json_array_length(j) <> 1 THEN j::VARCHAR
+        WHEN json_array_length(j, '/0') = 1 THEN j ->> '/0/0' ELSE j ->> '/0' END
+    WHEN starts_with(j, '"') THEN j ->> '$'
+    ELSE nullif(j::VARCHAR, 'null') END;
+CREATE MACRO bare_text(j) AS CASE
+    WHEN starts_with(j, '"') OR j IN ('true', 'false', 'null') THEN j ->> '$'
+    WHEN NOT starts_with(j, '{{') THEN class_of(j::VARCHAR) END;
+CREATE MACRO text_of(j) AS CASE WHEN j IS NOT NULL THEN
+    [bare_text(b) FOR b IN [try_cast(trim(j::VARCHAR, '[]') AS JSON)::VARCHAR]][1] END;
+CREATE MACRO number_in(j) AS CASE
+    WHEN j IS NOT NULL THEN [number_of(s) FOR s IN [text_of(j)]][1] END;
+CREATE MACRO class_in(j) AS CASE
+    WHEN j IS NOT NULL THEN [class_of(s) FOR s IN [text_of(j)]][1] END;
+CREATE MACRO numbers_of(j) AS CASE WHEN starts_with(j, '[') THEN [
+    number_in(item)
+    FOR item IN json_extract(try_cast('[' || translate(j::VARCHAR, '[]', '') || ']' AS JSON), '$[*]')] END;
+"""
 
 
-def models_in(sql: str, models: list[str]) -> list[str]:
-    """Those that the statement may mean, so that the others need no sync. All, if it names none."""
-
-    def is_named(model: str) -> bool:
-        spellings = {model, model.replace('"', '""'), model.replace("'", "''")}
-        return any(re.search(rf"(?<!\w){re.escape(one)}(?!\w)", sql, re.IGNORECASE) for one in spellings)
-
-    return list(filter(is_named, models)) or models
+def quoted(name: str) -> str:
+    """Return the name as an SQL identifier."""
+    return '"' + name.replace('"', '""') + '"'
 
 
-def _without_last_semicolon(sql: str) -> str:
-    """DuckDB can't show the result of a statement that has a comment after it."""
-    text = sql.encode()
-    last = max((start for start, kind in duckdb.tokenize(sql) if kind.name != "comment"), default=0)
-    return text[:last].decode() if text.startswith(b";", last) else sql
+def literal(text: str) -> str:
+    """Return the text as an SQL value, for the statements that take no parameters."""
+    sql = "'" + text.replace("'", "''") + "'"
+    return "(" + sql.replace("\0", "' || chr(0) || '") + ")" if "\0" in text else sql
 
 
-def _without_formulas(result: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula, and callers choose that text."""
-    cells = [
-        f"CASE WHEN regexp_matches(#{at}, {literal(_FORMULA)}) THEN '''' || #{at} ELSE #{at} END"
-        if str(kind) == "VARCHAR"
-        else f"#{at}"
-        for at, kind in enumerate(result.types, 1)
-    ]
-    return result.project(
-        ", ".join(f"{cell} AS {quoted(name)}" for cell, name in zip(cells, result.columns, strict=True))
-    )
+def literals(texts: Iterable[str | None]) -> str:
+    """Return the texts as an SQL list."""
+    return f"[{', '.join('NULL' if text is None else literal(text) for text in texts)}]::VARCHAR[]"
 
 
-def run_query(tables: Tables, sql: str, form: str, output: Path | None) -> None:
-    try:
-        result = tables.db.sql(_without_last_semicolon(sql))
-        if result is None:
-            if output or not sql.strip():
-                raise SetupError("the SQL gives no result")
-            return
-        if form == "table":
-            width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 100_000
-            result.show(max_rows=_SHOWN_ROWS, max_width=width)
-            return
-        if form == "csv":
-            result = _without_formulas(result)
-        # Through a file, so that a query that fails halfway leaves no part of a result.
-        with tempfile.TemporaryDirectory(dir=output.parent if output else None) as folder:
-            path = Path(folder, "result")
-            view = f"result_{uuid.uuid4().hex}"  # no model has this name
-            result.query(view, f"COPY {view} TO {literal(str(path))} (FORMAT {_COPY_FORMATS[form]})")
-            if output:
-                path.replace(output)
-            else:
-                with path.open("rb") as file:
-                    shutil.copyfileobj(file, sys.stdout.buffer)
-    except duckdb.Error as error:
-        raise SetupError(str(error)) from None
+def during(times: range) -> str:
+    """Return the condition that a call's time lies in a range of milliseconds."""
+    start, stop = (f"make_timestamptz({ms * 1000})" for ms in (times.start, times.stop))
+    return "true" if times == ALL_TIMES else f"(time >= {start} AND time < {stop})"
+
+
+def salted_hash(salt: str, text: str) -> str:
+    """Return SQL for the number below 2**32 that sampling would draw for the expression `text`."""
+    return f"('0x' || md5({literal(salt + ':')} || {text})[:8])::UINTEGER"

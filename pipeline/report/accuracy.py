@@ -3,10 +3,9 @@
 from dataclasses import dataclass, replace
 
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.evaluation.join import Joined
-from inferlog.pipeline.evaluation.rule import Reading, Rule, find_rule
-from inferlog.pipeline.query.fields import fields_of
-from inferlog.pipeline.query.tables import Tables
+from inferlog.pipeline.evaluation.rule import OutputHints, Rule, find_rule
+from inferlog.pipeline.query.fields import members_of
+from inferlog.pipeline.query.selection import SelectedRows
 from inferlog.pipeline.report.periods import Period
 from inferlog.pipeline.report.summaries import Mean, Share
 from inferlog.schemas.errors import DataError
@@ -29,16 +28,16 @@ class Accuracy:
         )
 
 
-def accuracy_of(tables: Tables, joined: Joined, reading: Reading, periods: list[Period]) -> Accuracy:
+def accuracy_of(rows: SelectedRows, hints: OutputHints, periods: list[Period]) -> Accuracy:
     """Where no output is named, that of the one which agrees best with the labels."""
-    outputs = [str(one) for one in fields_of(joined.calls.schema) if one.names[:-1] == ("outputs",)]
-    if reading.output or not 1 < len(outputs) <= _MAX_OUTPUTS:
-        return _measured(tables, joined, find_rule(tables, joined, reading), periods)
+    outputs = [str(one) for one in members_of(rows.schema, ("outputs",))]
+    if hints.output or not 1 < len(outputs) <= _MAX_OUTPUTS:
+        return _measured(rows, find_rule(rows, hints), periods)
     found, causes = [], []
     for output in outputs:
         try:
-            rule = find_rule(tables, joined, replace(reading, output=output))
-            found.append(_measured(tables, joined, rule, periods))
+            rule = find_rule(rows, replace(hints, output=output))
+            found.append(_measured(rows, rule, periods))
         except (DataError, SetupError) as error:
             causes.append(error)
     if not found:
@@ -46,18 +45,18 @@ def accuracy_of(tables: Tables, joined: Joined, reading: Reading, periods: list[
     return max(found, key=lambda one: one.merit)
 
 
-def _measured(tables: Tables, joined: Joined, rule: Rule, periods: list[Period]) -> Accuracy:
+def _measured(rows: SelectedRows, rule: Rule, periods: list[Period]) -> Accuracy:
     value = rule.correct or f"abs({rule.truth} - {rule.predicted})"
     within = (f"WHEN ms >= {p.times.start} AND ms < {p.times.stop} THEN {at}" for at, p in enumerate(periods))
-    found = tables.db.execute(f"""
+    found = rows.workspace.rows(f"""
         WITH judged AS MATERIALIZED (  -- or each use of x would plan and run the rule again
-            SELECT epoch_ms(time) AS ms, weight, ({value})::DOUBLE AS x FROM {joined.view}
+            SELECT epoch_ms(time) AS ms, weight, ({value})::DOUBLE AS x FROM {rows.view}
             WHERE label IS NOT NULL
         )
         SELECT CASE {" ".join(within)} END, sum(weight), sum(weight * weight),
                sum(weight * x), sum(weight * x * x)
         FROM judged WHERE x IS NOT NULL GROUP BY 1
-    """).fetchall()
+    """)
     sums = {at: Mean(*figures) for at, *figures in found}
     means = [sums.get(at, Mean(0, 0, 0, 0)) for at in range(len(periods))]
     if rule.correct:

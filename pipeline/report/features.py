@@ -2,15 +2,14 @@
 
 import re
 from dataclasses import dataclass, replace
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import orjson
 import pyarrow as pa
 
 from inferlog.agents.logs.scrub import Kind, Scrubber
-from inferlog.pipeline.evaluation.join import one_row
 from inferlog.pipeline.query.fields import Field, fields_of
-from inferlog.pipeline.query.tables import Tables
+from inferlog.pipeline.query.selection import SelectedRows
 from inferlog.pipeline.tables.columns import GROWING
 
 MAX_VALUE_LENGTH = 40  # longer text is never a category
@@ -47,13 +46,15 @@ def is_personal(*texts: str) -> bool:
     return _PERSONAL.scrubbed(orjson.dumps(texts), (), []) is not None
 
 
-def features_of(tables: Tables, schema: Any, views: list[str]) -> list[Feature]:
-    fields = [f for f in fields_of(schema) if f.names[0] in GROWING and not pa.types.is_struct(f.type)]
+def features_of(parts: list[SelectedRows]) -> list[Feature]:
+    fields = [
+        f for f in fields_of(parts[0].schema) if f.names[0] in GROWING and not pa.types.is_struct(f.type)
+    ]
     fields = [field for field in fields if not is_personal(*field.keys)]
     lists = [field for field in fields if field.depth]
     longest = ", ".join(f"coalesce(max(len({field.items})), 0)" for field in lists)
-    rows = " UNION ALL ".join(f"FROM {view}" for view in views)
-    sizes = one_row(tables, f"SELECT {longest} FROM ({rows})") if lists else ()
+    rows = " UNION ALL ".join(f"FROM {part.view}" for part in parts)
+    sizes = parts[0].workspace.row(f"SELECT {longest} FROM ({rows})") if lists else ()
     size_of = {field.names: size for field, size in zip(lists, sizes, strict=True)}
     features: list[Feature] = []
     for field in fields:

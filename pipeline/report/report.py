@@ -3,26 +3,26 @@
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
+from typing import Any
 
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.evaluation.join import Choice, NoLabels, join, workspace
-from inferlog.pipeline.evaluation.rule import Reading
-from inferlog.pipeline.evaluation.stored import label_files
-from inferlog.pipeline.observe.counts import counted
+from inferlog.pipeline.evaluation.rule import OutputHints
+from inferlog.pipeline.observe.counts import counted, listed
 from inferlog.pipeline.query.fields import fields_of
-from inferlog.pipeline.query.tables import Calls, Tables
+from inferlog.pipeline.query.labels import NoLabels, has_stored_labels
+from inferlog.pipeline.query.selection import Selection
+from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.report import call_checks
 from inferlog.pipeline.report.accuracy import Accuracy, accuracy_of
 from inferlog.pipeline.report.column_checks import Checks, check_type
-from inferlog.pipeline.report.features import Feature, features_of, is_personal, type_of
+from inferlog.pipeline.report.features import features_of, is_personal, type_of
 from inferlog.pipeline.report.findings import Finding
 from inferlog.pipeline.report.part_days import check_rows
 from inferlog.pipeline.report.periods import Period, span
 from inferlog.pipeline.report.profiles import MIN_CALLS, Profile, latency_of, profiles_of
 from inferlog.pipeline.report.scan import Scanned, scan
 from inferlog.pipeline.report.summaries import Mix, Share, Sketch
-from inferlog.pipeline.report.traffic import Traffic, lay_out
+from inferlog.pipeline.report.traffic import Traffic, choose_periods
 from inferlog.pipeline.report.words import percent, shown
 from inferlog.schemas.calls.times import DAY_MS
 from inferlog.schemas.errors import DataError
@@ -71,61 +71,50 @@ class Report:
 
 
 def make_report(
-    tables: Tables, model: str, choice: Choice, reading: Reading, baseline: range | None, sync: bool
+    workspace: Workspace, selection: Selection, hints: OutputHints, baseline: range | None
 ) -> Report:
-    table, times = tables.table(model, sync), _apart(choice.times, baseline)
-    with workspace(tables) as scratch:
-        sides = [tables.view(table, baseline, "baseline")] if baseline else []
-        sides.append(tables.view(table, times, "judged"))
-        traffic = [Traffic.read(tables, side.view) for side in sides]
-        if not len(traffic[0].minutes):
-            raise DataError(f"{model!r} has no calls in {'the baseline' if baseline else 'this time range'}")
-        periods, notes = lay_out(traffic[-1], times, traffic[0] if baseline else None)
-        own_traffic = [traffic[0 if period.is_baseline else -1] for period in periods]
-        features = features_of(tables, sides[0].schema, [side.view for side in sides])
-        read = partial(_scan_sides, tables, sides, periods)
-        scanned = read(features, range(DAY_MS))
-        report = Report(
-            model,
-            periods,
-            traffic[-1].rows(range(periods[-1].start + periods[-1].length)),
-            [one.failures(period.times) for one, period in zip(own_traffic, periods, strict=True)],
-            latency_of(scanned),
-            [Mix.pooled(one.versions.values) for one in scanned],
-            profiles_of(features, scanned),
-            notes=notes,
+    """Return what changed in the selected rows, compared with `baseline` or else with earlier periods."""
+    times = _after_baseline(selection.times, baseline)
+    # The baseline's rows, if there is a baseline, and then the rows that are judged.
+    ranges = [baseline, times] if baseline else [times]
+    parts = [replace(selection, times=one, labels=None).run(workspace) for one in ranges]
+    traffic = [Traffic.read(rows) for rows in parts]
+    if not len(traffic[0].minutes):
+        raise DataError(
+            f"{selection.model!r} has no calls in {'the baseline' if baseline else 'this time range'}"
         )
-        _add_accuracy(report, tables, scratch, choice, reading)
-        hidden = _leave_out_rare_columns(report)
-        checks = Checks(periods, FALSE_ALARMS / (len(report.judged) * (2 * len(report.profiles) + 5)))
-        report.findings += check_rows(checks, report.latency, report.profiles, read)
+    periods, notes = choose_periods(traffic[-1], times, traffic[0] if baseline else None)
+    own_traffic = [traffic[0 if period.is_baseline else -1] for period in periods]
+    features = features_of(parts)
+    read = partial(scan, parts, periods)
+    scanned = read(features, range(DAY_MS))
+    report = Report(
+        selection.model,
+        periods,
+        traffic[-1].rows(range(periods[-1].start + periods[-1].length)),
+        [one.failures(period.times) for one, period in zip(own_traffic, periods, strict=True)],
+        latency_of(scanned),
+        [Mix.pooled(one.versions.values) for one in scanned],
+        profiles_of(features, scanned),
+        notes=notes,
+    )
+    _add_accuracy(report, workspace, selection, hints)
+    hidden = _leave_out_rare_columns(report)
+    checks = Checks(periods, FALSE_ALARMS / (len(report.judged) * (2 * len(report.profiles) + 5)))
+    report.findings += check_rows(checks, report.latency, report.profiles, read)
     report.findings += call_checks.check_volume(checks, own_traffic)
     report.findings += call_checks.check_errors(checks, report.calls, features, scanned)
     report.findings += call_checks.check_versions(checks, report.versions)
     if report.accuracy:
         report.findings += call_checks.check_accuracy(checks, report.accuracy)
-    _check_types(report, checks, sides[0], scanned, hidden)
+    _check_types(report, checks, parts[0].schema, scanned, hidden)
     report.findings.sort(key=lambda one: (-one.seriousness, one.first.start, one.column or ""))
     _note_blind_spots(report)
     return report
 
 
-def _scan_sides(
-    tables: Tables, sides: list[Calls], periods: list[Period], features: list[Feature], part: range
-) -> list[Scanned]:
-    """Of the calls in this part of each day."""
-    where = (
-        "" if len(part) == DAY_MS else f" WHERE epoch_ms(time) % {DAY_MS} BETWEEN {part[0]} AND {part[-1]}"
-    )
-    scanned: list[Scanned] = []
-    for side, is_baseline in zip(reversed(sides), (False, True), strict=False):
-        own = [period for period in periods if period.is_baseline == is_baseline]
-        scanned[:0] = scan(tables, side.view + where, side.schema, features, own)
-    return scanned
-
-
-def _apart(times: range, baseline: range | None) -> range:
-    """Calls are never compared with themselves."""
+def _after_baseline(times: range, baseline: range | None) -> range:
+    """Return the times to judge, without any overlap with the baseline: no call is compared with itself."""
     if not baseline or times.stop <= baseline.start:
         return times
     if not (after := range(max(times.start, baseline.stop), times.stop)):
@@ -133,17 +122,20 @@ def _apart(times: range, baseline: range | None) -> range:
     return after
 
 
-def _add_accuracy(report: Report, tables: Tables, scratch: Path, choice: Choice, reading: Reading) -> None:
-    """Labels that don't fit are only noted, unless an option shows that they were wanted."""
-    is_wanted = bool(choice.file or choice.join_on or choice.label_field) or reading != Reading()
-    if not is_wanted and not any(file.name == report.model for _, file in label_files(tables.catalog)):
+def _add_accuracy(report: Report, workspace: Workspace, selection: Selection, hints: OutputHints) -> None:
+    """Add accuracy if there are labels. Labels that don't fit are an error only if they were asked for."""
+    if not selection.labels:
+        return
+    is_wanted = selection.labels.is_explicit or hints != OutputHints()
+    if not is_wanted and not has_stored_labels(workspace.tables.catalog, report.model):
         return
     times = range(min(p.times.start for p in report.periods), max(p.times.stop for p in report.periods))
     note = report.notes.append
     try:
-        joined = join(tables, scratch, report.model, replace(choice, times=times), note, sync=False)
-        report.accuracy = accuracy_of(tables, joined, reading, report.periods)
-        counts = joined.counts
+        rows = replace(selection, times=times).run(workspace, note)
+        report.accuracy = accuracy_of(rows, hints, report.periods)
+        assert rows.join
+        counts = rows.join.counts
         gaps = {"Rows without a label": counts.unlabelled, "Labels that fit no call": counts.unknown_ids}
         said = f"{report.accuracy.column} is compared with the labels of {counted(counts.matched, 'row')}."
         note(" ".join([said, *(f"{name}: {count:,}." for name, count in gaps.items() if count)]))
@@ -166,10 +158,10 @@ def _leave_out_rare_columns(report: Report) -> set[tuple[str, ...]]:
 
 
 def _check_types(
-    report: Report, checks: Checks, calls: Calls, scanned: list[Scanned], hidden: set[tuple[str, ...]]
+    report: Report, checks: Checks, schema: Any, scanned: list[Scanned], hidden: set[tuple[str, ...]]
 ) -> None:
     rows = [one.rows for one in scanned]
-    columns = list(fields_of(calls.schema))
+    columns = list(fields_of(schema))
     if personal := {one.keys for one in columns if is_personal(*one.keys)}:
         report.notes.append(f"Left out: {counted(len(personal), 'column')} named by someone's data.")
     for column in (one for one in columns if one.keys not in personal):
@@ -188,8 +180,9 @@ def _note_blind_spots(report: Report) -> None:
     if (failed := Share.pooled(report.calls).value) > 0.5:
         report.notes.append(f"{percent(failed)} of calls failed. Columns are checked only in the others.")
     if names := [shown(one.feature.name) for one in report.profiles if one.sort in ("id", "clock")]:
-        listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
-        report.notes.append(f"Taken for ids or times, and checked only for nulls and type: {listed}.")
+        report.notes.append(
+            f"Taken for ids or times, and checked only for nulls and type: {listed(names, 5)}."
+        )
     sizes = sorted(one.n for one in report.calls if one.whole)
     if len(report.periods) < 2:
         report.notes.append(f"All calls fall in one {report.unit}, so there is nothing to compare them with.")

@@ -10,12 +10,13 @@ import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from inferlog.pipeline.evaluation.placing import FAILED
 from inferlog.pipeline.query.fields import fields_of
-from inferlog.pipeline.query.tables import Tables
+from inferlog.pipeline.query.selection import SelectedRows
+from inferlog.pipeline.query.sql import FAILED
 from inferlog.pipeline.report.features import MAX_VALUE_LENGTH, Feature
 from inferlog.pipeline.report.periods import Period
 from inferlog.pipeline.report.summaries import Floats, Mix, Share, Sketch
+from inferlog.schemas.calls.times import DAY_MS
 
 Keys = tuple[str, ...]
 _BLOCK_CELLS, _MAX_BLOCK_ROWS = 4_000_000, 65_536
@@ -91,10 +92,14 @@ class _Rows:
 
 
 def scan(
-    tables: Tables, view: str, schema: Any, features: list[Feature], periods: list[Period]
+    parts: list[SelectedRows], periods: list[Period], features: list[Feature], hours: range
 ) -> list[Scanned]:
+    """Return a summary for each period, of the calls in the same `hours` (in milliseconds) of every day.
+
+    `parts` has the baseline's rows, if there is a baseline, and then the rows that are judged.
+    """
     scanned = [Scanned([Seen() for _ in features]) for _ in periods]
-    known = {one.keys: pa.types.is_struct(one.type) for one in fields_of(schema)}
+    is_struct = {one.keys: pa.types.is_struct(one.type) for one in fields_of(parts[0].schema)}
     columns = [f"epoch_ms(time) AS ms, weight, row, {FAILED} AS failed, rescued, model_version"]
     columns.append("CASE WHEN failed THEN http_status::VARCHAR END AS status")
     columns.append("CASE WHEN row = 0 THEN eval_duration_us::DOUBLE END AS latency")
@@ -104,13 +109,19 @@ def scan(
             columns.append(f"CASE WHEN n{at} <= {MAX_VALUE_LENGTH} THEN {one.sql} END AS f{at}")
         else:
             columns.append(f"{one.sql} AS f{at}")
-    rows = tables.db.sql(f"SELECT {', '.join(columns)} FROM {view}")
-    starts = [period.start for period in periods]
-    for block in rows.to_arrow_reader(min(_BLOCK_CELLS // len(columns), _MAX_BLOCK_ROWS)):
-        places = np.searchsorted(starts, _array(block["ms"]), "right") - 1
-        present = np.flatnonzero(np.bincount(places + 1)) - 1
-        for at in present[present >= 0]:
-            _add(scanned[at], block if len(present) == 1 else block.filter(places == at), features, known)
+    where = (
+        "" if len(hours) == DAY_MS else f"WHERE epoch_ms(time) % {DAY_MS} BETWEEN {hours[0]} AND {hours[-1]}"
+    )
+    size = min(_BLOCK_CELLS // len(columns), _MAX_BLOCK_ROWS)
+    for rows, is_baseline in zip(reversed(parts), (False, True), strict=False):
+        own = [at for at, period in enumerate(periods) if period.is_baseline == is_baseline]
+        starts = [periods[at].start for at in own]
+        for block in rows.workspace.batches(f"SELECT {', '.join(columns)} FROM {rows.view} {where}", size):
+            indexes = np.searchsorted(starts, _array(block["ms"]), "right") - 1
+            present = np.flatnonzero(np.bincount(indexes + 1)) - 1
+            for at in present[present >= 0]:
+                in_period = block if len(present) == 1 else block.filter(indexes == at)
+                _add(scanned[own[at]], in_period, features, is_struct)
     return scanned
 
 
@@ -118,7 +129,7 @@ def _array(column: Any) -> np.ndarray:
     return np.asarray(column.to_numpy(zero_copy_only=False))
 
 
-def _add(period: Scanned, block: Any, features: list[Feature], known: dict[Keys, bool]) -> None:
+def _add(period: Scanned, block: Any, features: list[Feature], is_struct: dict[Keys, bool]) -> None:
     rows, ok = _Rows(_array(block["weight"]), _array(block["row"])), ~_array(block["failed"])
     _add_values(period.versions, block["model_version"], rows, np.ones(len(ok), bool))
     period.rows = Share.pooled([period.rows, Share(rows.whole, rows.squares * rows.repeats(ok | True), 0)])
@@ -126,7 +137,7 @@ def _add(period: Scanned, block: Any, features: list[Feature], known: dict[Keys,
     texts = block["rescued"]
     places = np.flatnonzero(_array(texts.is_valid())).tolist()
     for at, text in zip(places, texts.drop_null().to_pylist(), strict=True):
-        for keys, kind in _misfits(orjson.loads(text), (), known):
+        for keys, kind in _misfits(orjson.loads(text), (), is_struct):
             period.misfits[keys][kind] += rows.weights[at]
             rescued[keys].append(at)
     if not ok.all():
@@ -191,17 +202,17 @@ def _add_values(seen: Seen, column: Any, rows: _Rows, there: np.ndarray) -> None
     seen.calls.update(dict(zip(values, np.bincount(once)[top].tolist(), strict=True)))
 
 
-def _misfits(members: dict[str, Any], above: Keys, known: dict[Keys, bool]) -> Iterator[tuple[Keys, str]]:
+def _misfits(members: dict[str, Any], above: Keys, is_struct: dict[Keys, bool]) -> Iterator[tuple[Keys, str]]:
     """Each with its type. Keys that have no column may be anyone's text, so they count for their parent."""
     has_strays = False
     for key, value in members.items():
         keys = (*above, key)
-        if value is None or (keys not in known and value in ([], {})):
+        if value is None or (keys not in is_struct and value in ([], {})):
             continue
-        if keys not in known:
+        if keys not in is_struct:
             has_strays = True
-        elif known[keys] and type(value) is dict:
-            yield from _misfits(value, keys, known)
+        elif is_struct[keys] and type(value) is dict:
+            yield from _misfits(value, keys, is_struct)
         else:
             yield keys, _TYPES[type(value)]
     if has_strays and above:

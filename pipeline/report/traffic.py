@@ -7,8 +7,8 @@ from typing import Self
 import numpy as np
 
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.evaluation.placing import FAILED
-from inferlog.pipeline.query.tables import ALL_TIMES, Tables
+from inferlog.pipeline.query.selection import SelectedRows
+from inferlog.pipeline.query.sql import ALL_TIMES, FAILED
 from inferlog.pipeline.report.periods import MAX_DAYS, MINUTE_MS, Period, cut
 from inferlog.pipeline.report.summaries import Share
 from inferlog.schemas.calls.times import DAY_MS, HOUR_MS
@@ -22,11 +22,12 @@ class Traffic:
     sums: np.ndarray  # up to each minute: the calls' weights, their squares, failed calls' weights, and rows
 
     @classmethod
-    def read(cls, tables: Tables, view: str) -> Self:
-        found = tables.db.execute(f"""
+    def read(cls, rows: SelectedRows) -> Self:
+        found = rows.workspace.db.execute(f"""
             SELECT epoch_ms(time) // {MINUTE_MS} * {MINUTE_MS} AS minute, sum(w) AS calls,
                    sum(w * w) AS squares, sum(w * failed::INTEGER) AS failed, count(*) AS rows
-            FROM (SELECT time, CASE WHEN row = 0 THEN weight ELSE 0 END AS w, {FAILED} AS failed FROM {view})
+            FROM (SELECT time, CASE WHEN row = 0 THEN weight ELSE 0 END AS w, {FAILED} AS failed
+                  FROM {rows.view})
             GROUP BY 1 ORDER BY 1
         """).fetchnumpy()
         minutes, *columns = (np.asarray(column) for column in found.values())
@@ -45,7 +46,7 @@ class Traffic:
         return round(self._between(times)[3])
 
 
-def lay_out(now: Traffic, times: range, baseline: Traffic | None) -> tuple[list[Period], list[str]]:
+def choose_periods(now: Traffic, times: range, baseline: Traffic | None) -> tuple[list[Period], list[str]]:
     """The baseline's periods, then those that are judged; and notes on what was left out.
 
     The report ends with the last call, since a day that has just begun is no drop in volume. Only an

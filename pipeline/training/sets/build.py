@@ -1,34 +1,26 @@
-"""Makes a training set: join, choose, split, learn, check, write."""
+"""Makes a training set: selects its rows, splits them, learns their features, checks and writes them."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
-from inferlog.agents.logs.settings import settings_of
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.evaluation.join import (
-    AMBIGUOUS,
-    Choice,
-    Joined,
-    chosen_calls,
-    join,
-    one_row,
-    workspace,
-)
-from inferlog.pipeline.evaluation.stored import label_files
 from inferlog.pipeline.query.fields import narrowed
-from inferlog.pipeline.query.tables import Tables
+from inferlog.pipeline.query.join import AMBIGUOUS
+from inferlog.pipeline.query.labels import has_stored_labels
+from inferlog.pipeline.query.selection import Selection
+from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.tables.columns import GROWING
 from inferlog.pipeline.training.sets import chat, checks
 from inferlog.pipeline.training.sets.features import FEATURES, Features, encode_features
 from inferlog.pipeline.training.sets.folder import claimed, new_file
 from inferlog.pipeline.training.sets.formats import Parquet, RecordIo
-from inferlog.pipeline.training.sets.learn import Wanted, learn, wanted_fields
+from inferlog.pipeline.training.sets.learn import Candidate, candidates_of, learn
 from inferlog.pipeline.training.sets.recipe import Recipe
-from inferlog.pipeline.training.sets.rows import Rows, choose
+from inferlog.pipeline.training.sets.rows import SetRows
 from inferlog.pipeline.training.snapshot import Snapshot, time_text
 from inferlog.schemas.calls.times import iso_time
 from inferlog.schemas.errors import DataError
@@ -40,6 +32,8 @@ _MAX_SHARDS = 100_000
 
 
 class SetProvenance(Provenance):
+    """What a set's provenance.json has beside the fields of every snapshot."""
+
     table_version: int
     labels: dict[str, Any] | None  # where they came from, and the join's counts
     match_rate: float | None
@@ -50,46 +44,42 @@ class SetProvenance(Provenance):
     weighted: bool
 
 
-def build(
-    tables: Tables,
-    snapshot: Snapshot,
-    choice: Choice,
-    recipe: Recipe,
-    note: Callable[[str], None],
-    sync: bool,
-) -> SetProvenance:
-    model, joined, in_range = snapshot.dataset, None, "true"
-    with claimed(snapshot), workspace(tables) as scratch:
-        if _needs_labels(tables, model, choice, recipe, note):
-            joined = join(tables, scratch, model, choice, note, sync)
-            calls = joined.calls
-            for sentence in (*joined.counts.sentences(), *[AMBIGUOUS] * bool(joined.counts.ambiguous)):
-                note(sentence)
-        else:
-            calls, in_range = chosen_calls(tables, model, choice, sync)
-        rows = Rows(tables, calls, note)
-        wanted = [] if recipe.form == "chat" else wanted_fields(calls, recipe)
-        roots = {one.field.names[0] for one in wanted} or {"request", "outputs"}
-        roots &= set(calls.schema.names)
-        choose(rows, joined, in_range, recipe, [root for root in GROWING if root in roots])
-        rows.counts(recipe.splitting.sides)
-        (is_weighted,) = one_row(tables, "SELECT bool_or(weight <> 1) FROM chosen")
+def build(workspace: Workspace, selection: Selection, recipe: Recipe, snapshot: Snapshot) -> SetProvenance:
+    """Write the selected rows of successful calls to the snapshot's folder, and return its provenance."""
+    with claimed(snapshot):
+        source = selection.labels if _needs_labels(workspace, selection, recipe) else None
+        selected = replace(selection, labels=source, skip_failed=True).run(workspace)
+        labels, match_rate = None, None
+        if (join := selected.join) and selected.label_origin:
+            labels = asdict(selected.label_origin) | {"join_on": str(join.key)} | asdict(join.counts)
+            match_rate = join.counts.matched / (join.counts.matched + join.counts.unlabelled)
+            for sentence in (*join.counts.sentences(), *[AMBIGUOUS] * bool(join.counts.ambiguous)):
+                workspace.tables.warn(sentence)
+        candidates = [] if recipe.form == "chat" else candidates_of(selected.schema, recipe)
+        used = {one.field.names[0] for one in candidates} or {"request", "outputs"}
+        roots = [root for root in GROWING if root in used and root in selected.schema.names]
+        rows = SetRows(selected, recipe, roots)
+        if not rows.count:
+            raise DataError(
+                "no row fits --where" if selection.where else "no call succeeded in this time range"
+            )
+        rows.assign_splits()
+        rows.split_sizes()  # an empty split is refused before anything is learnt
+        (is_weighted,) = workspace.row(f"SELECT bool_or(weight <> 1) FROM {rows.table}")
         writer = _Writer(snapshot, rows, recipe)
         if recipe.form == "chat":
             features, content_type = None, chat.CONTENT_TYPE
-            writer.chats([root for root in GROWING if root in roots])
+            writer.write_chats(roots)
         else:
-            rows_from = settings_of(choice.models, model).rows_from
-            features, content_type = writer.features(wanted, joined is not None, is_weighted, rows_from)
-        counts = joined.counts if joined else None
+            features, content_type = writer.write_features(candidates, join is not None, is_weighted)
         provenance = SetProvenance(
             format_version=files.FORMAT_VERSION,
             inferlog_version=version("inferlog"),
-            dataset=model,
+            dataset=selection.model,
             snapshot=snapshot.name,
             created=iso_time(datetime.now(UTC)),
-            since=time_text(choice.times.start),
-            until=time_text(choice.times.stop),
+            since=time_text(selection.times.start),
+            until=time_text(selection.times.stop),
             content_type=content_type,
             feature_dim=len(features.names) if features else 0,
             value_type=features.value_type if features else "",
@@ -97,12 +87,12 @@ def build(
             splits=writer.splits,
             offsets=[],
             idx_sources=[],
-            table_version=calls.version,
-            labels=_account(joined) if joined else None,
-            match_rate=counts.matched / (counts.matched + counts.unlabelled) if counts else None,
-            as_of=time_text(choice.as_of or 0),
+            table_version=selected.table_version,
+            labels=labels,
+            match_rate=match_rate,
+            as_of=time_text(selection.as_of or 0),
             split=recipe.splitting.text,
-            where=recipe.where,
+            where=selection.where,
             left_out=rows.left_out,
             weighted=is_weighted,
         )
@@ -112,15 +102,10 @@ def build(
     return provenance
 
 
-def _account(joined: Joined) -> dict[str, Any]:
-    return asdict(joined.origin) | {"join_on": str(joined.key)} | asdict(joined.counts)
-
-
-def _needs_labels(
-    tables: Tables, model: str, choice: Choice, recipe: Recipe, note: Callable[[str], None]
-) -> bool:
-    is_selected_by = re.search(r"(?i)(?<![\w.'])label\b", recipe.where or "") is not None
-    are_named = bool(choice.file or choice.join_on or choice.label_field)
+def _needs_labels(workspace: Workspace, selection: Selection, recipe: Recipe) -> bool:
+    """Return whether the calls must be joined to labels. Raise SetupError if the options disagree on that."""
+    is_selected_by = re.search(r"(?i)(?<![\w.'])label\b", selection.where or "") is not None
+    are_named = bool(selection.labels and selection.labels.is_explicit)
     if recipe.no_labels or (recipe.features and not recipe.features.label_width):
         if are_named or is_selected_by:
             raise SetupError("a set without labels can't take or select by labels")
@@ -131,26 +116,31 @@ def _needs_labels(
         return is_selected_by
     if recipe.form == "recordio" or are_named or is_selected_by or recipe.label_type:
         return True
-    if not (has_some := any(file.name == model for _, file in label_files(tables.catalog))):
-        note(f"There are no labels of {model!r}, so the set has all calls and no label.")
+    if not (has_some := has_stored_labels(workspace.tables.catalog, selection.model)):
+        workspace.tables.warn(
+            f"There are no labels of {selection.model!r}, so the set has all calls and no label."
+        )
     return has_some
 
 
 class _Writer:
-    def __init__(self, snapshot: Snapshot, rows: Rows, recipe: Recipe) -> None:
+    """Writes each split's files, and lists them in `splits`."""
+
+    def __init__(self, snapshot: Snapshot, rows: SetRows, recipe: Recipe) -> None:
         self._snapshot, self._rows, self._recipe = snapshot, rows, recipe
         self._task = snapshot.bar.add_task("writing", total=None)
         self.splits: dict[str, Split] = {}
 
-    def features(
-        self, wanted: list[Wanted], has_labels: bool, is_weighted: bool, rows_from: str | None
+    def write_features(
+        self, candidates: list[Candidate], has_labels: bool, is_weighted: bool
     ) -> tuple[Features, str]:
+        """Write features.json and the shards. Return the features, and the shards' content type."""
         rows, recipe = self._rows, self._recipe
-        fields = narrowed(rows.tables.db, "chosen", [one.field for one in wanted])
-        wanted = [replace(one, field=field) for one, field in zip(wanted, fields, strict=True)]
-        features, texts = recipe.features, list[Wanted]()
+        fields = narrowed(rows.workspace, rows.table, [one.field for one in candidates])
+        candidates = [replace(one, field=field) for one, field in zip(candidates, fields, strict=True)]
+        features, texts = recipe.features, list[Candidate]()
         if features is None:
-            features, fields, texts = learn(rows, wanted, recipe, has_labels, rows_from)
+            features, fields, texts = learn(rows, candidates, recipe, has_labels)
         self._snapshot.store.write(self._snapshot.path(FEATURES), encode_features(features))
         features.label_width *= has_labels
         value_type = features.value_type if recipe.form == "recordio" else "float64"
@@ -158,22 +148,21 @@ class _Writer:
         checks.check_features(rows, features, fields, value_type)
         is_parquet = recipe.form == "parquet"
         form = Parquet(features, fields, texts) if is_parquet else RecordIo(features, fields, is_weighted)
-        for number, count in enumerate(rows.counts(sides := recipe.splitting.sides)):
-            shards = list(self._shards(form, number, count))
-            self._add(sides[number], f"{sides[number]}/", shards).labels = labels.get(number)
+        for number, (name, count) in enumerate(rows.split_sizes().items()):
+            shards = list(self._shards(form, number, f"{name}/", count))
+            self._add(name, f"{name}/", shards).labels = labels.get(number)
         return features, form.content_type
 
-    def _shards(self, form: RecordIo | Parquet, side: int, count: int) -> Iterator[ShardEntry]:
-        """They differ by at most one record."""
+    def _shards(self, form: RecordIo | Parquet, split: int, folder: str, count: int) -> Iterator[ShardEntry]:
+        """Write a split's `count` rows as shards whose sizes differ by at most one record."""
         parts = min(-(-count * form.row_bytes // self._recipe.shard_bytes), count)
         if parts > _MAX_SHARDS:
             raise SetupError(f"--shard-size gives over {_MAX_SHARDS} shards; try one such as 150MB")
-        size = _BATCH_BYTES // form.row_bytes + 1
-        ordered = (
-            f"SELECT {', '.join(form.columns)} FROM sided WHERE side = {side} ORDER BY {self._rows.order}"
+        rows = self._rows
+        query = (
+            f"SELECT {', '.join(form.columns)} FROM {rows.view} WHERE split = {split} ORDER BY {rows.order}"
         )
-        result: Any = self._rows.tables.db.sql(ordered)
-        batches = iter(result.to_arrow_reader(size))
+        batches = rows.workspace.batches(query, _BATCH_BYTES // form.row_bytes + 1)
         held: Any = ()
 
         def take(wanted: int) -> Iterator[Any]:
@@ -188,29 +177,29 @@ class _Writer:
         for part in range(parts):
             records = count * (part + 1) // parts - count * part // parts
             entry = ShardEntry(f"part-{part:05d}{form.suffix}", records, 0, "")
-            with new_file(self._snapshot, f"{self._recipe.splitting.sides[side]}/", entry) as file:
+            with new_file(self._snapshot, folder, entry) as file:
                 form.write(file, take(records))
             yield entry
         assert next(batches, None) is None
 
-    def chats(self, roots: list[str]) -> None:
-        """One file for a split, as OpenAI takes it."""
+    def write_chats(self, roots: list[str]) -> None:
+        """Write one file of chats for each split, as OpenAI takes it."""
         rows, columns = self._rows, ", ".join(["id", "row", "weight", "rescued", *roots])
-        for number, side in enumerate(self._recipe.splitting.sides):
-            entry, twin = (ShardEntry(side + suffix, 0, 0, "") for suffix in (chat.SUFFIX, chat.IDS_SUFFIX))
-            found = rows.tables.fetch(
-                f"SELECT {columns} FROM sided WHERE side = ? ORDER BY {rows.order}", [number]
+        for number, name in enumerate(self._recipe.splitting.names):
+            entry, ids_entry = (
+                ShardEntry(name + suffix, 0, 0, "") for suffix in (chat.SUFFIX, chat.IDS_SUFFIX)
             )
-            with new_file(self._snapshot, "", entry) as file, new_file(self._snapshot, "", twin) as ids:
-                counts = chat.write_chats(found, rows.calls.schema, file, ids)
+            query = f"SELECT {columns} FROM {rows.view} WHERE split = {number} ORDER BY {rows.order}"
+            with new_file(self._snapshot, "", entry) as file, new_file(self._snapshot, "", ids_entry) as ids:
+                counts = chat.write_chats(rows.workspace.records(query), rows.schema, file, ids)
             entry.records = counts.pop("written", 0)
             for cause, count in sorted(counts.items()):
                 rows.leave_out(cause, count)
             if not entry.records:
-                raise DataError(f"the {side} split has no chat: a request with `messages`, and an answer")
-            self._add(side, "", [entry])
+                raise DataError(f"the {name} split has no chat: a request with `messages`, and an answer")
+            self._add(name, "", [entry])
 
-    def _add(self, side: str, folder: str, shards: list[ShardEntry]) -> Split:
+    def _add(self, name: str, folder: str, shards: list[ShardEntry]) -> Split:
         prefix = self._snapshot.store.url(self._snapshot.path(folder))
         records = sum(shard.records for shard in shards)
-        return self.splits.setdefault(side, Split(f"{side}.manifest", prefix, records, None, shards, []))
+        return self.splits.setdefault(name, Split(f"{name}.manifest", prefix, records, None, shards, []))

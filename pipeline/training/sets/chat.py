@@ -7,26 +7,29 @@ from typing import Any, BinaryIO
 import msgspec
 
 from inferlog.pipeline.tables.rows import as_logged
+from inferlog.schemas.files.log_line import Row
 
-# A line may hold nothing but the chat, so each file has a twin with the call and weight of each line.
+# A line may hold nothing but the chat, so a second file has the call's id and weight for each line.
 SUFFIX, IDS_SUFFIX, CONTENT_TYPE = ".jsonl", ".ids", "application/jsonl"
 _OF_MESSAGE = ("role", "content", "name", "tool_calls", "tool_call_id", "function_call")
 _PART_TYPES = {"input_text": "text", "output_text": "text"}
 _encode = msgspec.json.Encoder(decimal_format="number").encode
-Row = dict[str, Any]
 
 
 class Unusable(Exception):
-    """Its text is the cause, as provenance has it."""
+    """A call gives no chat line. The message is the cause, as it is named in the provenance."""
 
 
 def write_chats(rows: Iterable[Row], schema: Any, file: BinaryIO, ids: BinaryIO) -> Counter[str]:
-    """Returns the number of lines under "written", and of the other rows by cause."""
+    """Write a line for each usable row. Return their number under "written", and the others' by cause."""
     counts: Counter[str] = Counter()
     for row in rows:
         logged = as_logged(row, schema)
         try:
-            file.write(_encode(_settled(_chat(logged.get("request", {}), logged.get("outputs", {})))) + b"\n")
+            file.write(
+                _encode(_with_whole_numbers(_chat(logged.get("request", {}), logged.get("outputs", {}))))
+                + b"\n"
+            )
         except Unusable as cause:
             counts[str(cause)] += 1
             continue
@@ -52,7 +55,7 @@ def _chat(request: Row, outputs: Row) -> Row:
 
 
 def _answer(outputs: Row) -> Row:
-    """The envelope has the answer at the top. The mly layout keeps the response's choices."""
+    """Return the answer, which the envelope layout has at the top and the mly layout in `choices`."""
     choice = outputs.get("choices")
     choice = choice[0] if isinstance(choice, list) and choice else choice
     if isinstance(choice, dict) and isinstance(choice.get("message"), dict):
@@ -61,18 +64,18 @@ def _answer(outputs: Row) -> Row:
 
 
 def _of_responses_api(request: Row) -> Any:
-    # What was said before lies with the server, so the chat here is not whole.
+    # The earlier messages of such a call are stored by the provider, so the logged chat is incomplete.
     if "previous_response_id" in request or "conversation" in request:
         return None
-    said = request.get("input")
-    said = [{"role": "user", "content": said}] if isinstance(said, str) else said
-    if isinstance(said, list) and request.get("instructions"):
-        return [{"role": "system", "content": request["instructions"]}, *said]
-    return said
+    messages = request.get("input")
+    messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+    if isinstance(messages, list) and request.get("instructions"):
+        return [{"role": "system", "content": request["instructions"]}, *messages]
+    return messages
 
 
-def _message(given: Row) -> Row:
-    message = {key: given[key] for key in _OF_MESSAGE if given.get(key) not in (None, [])}
+def _message(logged: Row) -> Row:
+    message = {key: logged[key] for key in _OF_MESSAGE if logged.get(key) not in (None, [])}
     if isinstance(parts := message.get("content"), list):
         message["content"] = [
             {"type": "text", "text": part.get("text")}
@@ -94,10 +97,10 @@ def _without(members: Any, key: str) -> Any:
     return {k: v for k, v in members.items() if k != key} if isinstance(members, dict) else members
 
 
-def _settled(value: Any) -> Any:
-    """A later call can widen a column, and that must not change these bytes."""
+def _with_whole_numbers(value: Any) -> Any:
+    """Turn 1.0 into 1, so that the lines stay the same when a later call widens a column to doubles."""
     if isinstance(value, dict):
-        return {key: _settled(member) for key, member in value.items()}
+        return {key: _with_whole_numbers(member) for key, member in value.items()}
     if isinstance(value, list):
-        return list(map(_settled, value))
+        return list(map(_with_whole_numbers, value))
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value

@@ -1,4 +1,4 @@
-"""features.json, and the plain way from a request to its row. formats.py is the fast way, for a table."""
+"""Reads and writes features.json, and encodes a request by it. formats.py does that for a whole table."""
 
 import math
 import os
@@ -23,6 +23,8 @@ _Width = Annotated[int, msgspec.Meta(ge=0, le=MAX_VALUES)]
 
 
 class Feature(msgspec.Struct, omit_defaults=True):
+    """One field of a call, which becomes `width` columns of a training set."""
+
     name: str
     path: Annotated[list[str], msgspec.Meta(min_length=2)]  # from the top of a row, in the caller's keys
     kind: Literal["number", "vector", "category"]
@@ -34,12 +36,14 @@ class Feature(msgspec.Struct, omit_defaults=True):
             raise ValueError(f"the width of {self.name} doesn't fit its kind")
 
     def names(self) -> list[str]:
+        """Return the names of its columns, such as plan=gold or embedding.0."""
         if self.kind == "category":
             return [f"{self.name}={'(erased)' if one is None else one}" for one in self.vocabulary]
         # XGBoost takes no brackets in a name.
         return [self.name] if self.kind == "number" else [f"{self.name}.{at}" for at in range(self.width)]
 
     def encode(self, value: Any) -> list[float]:
+        """Return the columns for one value: one-hot for a category, and NaN for what is no number."""
         if self.kind == "category":
             text = text_of(single(value))
             return [float(text is not None and one == text) for one in self.vocabulary]
@@ -48,6 +52,7 @@ class Feature(msgspec.Struct, omit_defaults=True):
         return [math.nan if number is None else number for number in numbers]
 
     def find(self, row: Mapping[str, Any]) -> Any:
+        """Return the feature's value in a row that has `request`, `outputs` and `tags`, or None."""
         root, *keys = self.path
         value = row.get(root)
         # The mly layout logs a row of {"instances": [...]} under that key.
@@ -65,7 +70,7 @@ class Features(msgspec.Struct, kw_only=True):
     value_type: FloatType
     names: list[str] = []  # of the columns, in their order
     features: list[Feature]
-    classes: list[str | None] | None = None  # a label is its place here; None where labels are numbers
+    classes: list[str | None] | None = None  # a label becomes its index here; None where labels are numbers
     label_width: _Width = 1
     rows_from: str | None = None
 
@@ -80,7 +85,7 @@ class Features(msgspec.Struct, kw_only=True):
         outputs: Mapping[str, Any] | None = None,
         tags: Mapping[str, Any] | None = None,
     ) -> Array:
-        """Rows by `len(names)`, with the values that the request would have in a training set.
+        """Return the request's rows as a training set would have them, as a matrix with `len(names)` columns.
 
         `outputs` and `tags` are for a set that has features from those, and hold for all rows.
         """
@@ -89,28 +94,33 @@ class Features(msgspec.Struct, kw_only=True):
             if beside.get(root := feature.path[0], True) is None:
                 raise DataError(f"{feature.name} is a feature, so `{root}` must be given")
         rows = [
-            beside | {"request": row} for row in request_rows(request, batch_size, self.rows_from, self._fits)
+            beside | {"request": row}
+            for row in request_rows(request, batch_size, self.rows_from, self._is_one_row)
         ]
         matrix = np.array([list(self._encode(row)) for row in rows]).reshape(len(rows), len(self.names))
         with np.errstate(over="ignore"):
             return matrix.astype(self.value_type)
 
-    def _fits(self, body: Mapping[str, Any]) -> bool:
-        """Whether a list that could hold rows is one of our vectors, as it is in the mly layout."""
+    def _is_one_row(self, body: Mapping[str, Any]) -> bool:
+        """Return whether a list that looks like a batch is really one row's vector feature."""
         vectors = (one for one in self.features if one.kind == "vector" and one.path[1] in REQUEST_HOLDERS)
         return any(len(flattened(one.find({"request": body}))) == one.width for one in vectors)
 
     def _encode(self, row: Mapping[str, Any]) -> Iterator[float]:
         values = [feature.find(row) for feature in self.features]
-        given = [(one, value) for one, value in zip(self.features, values, strict=True) if value is not None]
-        widths = [len(flattened(value)) == (one.width if one.kind == "vector" else 1) for one, value in given]
-        # A row of nothing but gaps would get a prediction like any other.
-        if given and not any(widths):
+        present = [
+            (one, value) for one, value in zip(self.features, values, strict=True) if value is not None
+        ]
+        widths = [
+            len(flattened(value)) == (one.width if one.kind == "vector" else 1) for one, value in present
+        ]
+        # A row of nothing but NaN would silently get a prediction, so it is refused.
+        if present and not any(widths):
             raise DataError(
-                f"{given[0][0].name} has the wrong number of values; for a batch, give batch_size"
+                f"{present[0][0].name} has the wrong number of values; for a batch, give batch_size"
             )
         known = {key for feature in self.features for key in feature.path[1:3]}
-        if not given and row["request"] and known.isdisjoint(row["request"]):
+        if not present and row["request"] and known.isdisjoint(row["request"]):
             raise DataError(f"the request has none of the features, such as {self.features[0].name}")
         for feature, value in zip(self.features, values, strict=True):
             yield from feature.encode(value)

@@ -19,12 +19,13 @@ _CLAIM = "_writing"
 
 @contextmanager
 def claimed(snapshot: Snapshot) -> Iterator[None]:
+    """Reserve the snapshot's folder. Empty it again if the block fails, or if an erasure ran meanwhile."""
     store, folder = snapshot.store, snapshot.path("").rstrip("/")
     claim, token = snapshot.path(_CLAIM), uuid.uuid4().bytes
     with suppress(StoreError):
         store.create(claim, token)
     if (holder := store.read(claim)) is None:
-        store.create(claim, token)  # for its error
+        store.create(claim, token)  # raises the error that was suppressed
     elif holder != token:
         raise SetupError(
             f"another run writes {store.url(folder)}, or was killed; delete it, or choose a new --name"
@@ -50,7 +51,7 @@ def claimed(snapshot: Snapshot) -> Iterator[None]:
 
 @contextmanager
 def new_file(snapshot: Snapshot, folder: str, entry: ShardEntry) -> Iterator[BinaryIO]:
-    """Fills in the entry's size and checksum."""
+    """Yield a new file of the snapshot to write to, and then fill in the entry's size and checksum."""
     with open_output(snapshot.store.url(snapshot.path(folder + entry.name)), snapshot.storage) as file:
         yield file
         file.flush()

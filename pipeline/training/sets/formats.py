@@ -1,4 +1,4 @@
-"""From a split's rows to its files, in recordIO-protobuf or Parquet."""
+"""Encodes a split's rows as recordIO-protobuf or Parquet. Each format says which `columns` it needs."""
 
 from collections.abc import Iterator
 from typing import Any, BinaryIO
@@ -10,10 +10,9 @@ import pyarrow.compute
 import pyarrow.parquet
 
 from inferlog.pipeline.query.fields import Field
-from inferlog.pipeline.query.tables import quoted
-from inferlog.pipeline.training.sets.checks import label_sql
+from inferlog.pipeline.query.sql import literals, quoted
 from inferlog.pipeline.training.sets.features import Feature, Features
-from inferlog.pipeline.training.sets.learn import Wanted
+from inferlog.pipeline.training.sets.learn import Candidate
 from inferlog.schemas.files.record_block import Form, Ragged, encode_alike, encode_block
 from inferlog.schemas.files.snapshot import CONTENT_TYPE
 from inferlog.schemas.tensor import Array
@@ -21,21 +20,33 @@ from inferlog.schemas.tensor import Array
 _RECORD_BYTES = 80  # about what a record takes beside its features
 
 
-def _value(feature: Feature, field: Field) -> str:
+def label_sql(features: Features) -> str:
+    """Return SQL for a row's encoded label, which is null where the label has no encoding."""
+    if features.classes is not None:
+        return f"list_position({literals(features.classes)}, truth) - 1"
+    if features.label_width == 1:
+        return "number_of(truth)"
+    numbers = "[finite(x) FOR x IN try_cast(truth AS DOUBLE[])]"
+    whole = f"len({numbers}) = {features.label_width} AND list_count({numbers}) = {features.label_width}"
+    return f"CASE WHEN starts_with(truth, '[') THEN CASE WHEN {whole} THEN {numbers} END END"
+
+
+def value_sql(feature: Feature, field: Field) -> str:
+    """Return SQL for a feature's value: a number, a list of the right length, a category's text, or null."""
     if feature.kind == "vector":
         return f"CASE WHEN len({field.numbers}) = {feature.width} THEN {field.numbers} END"
     return field.number if feature.kind == "number" else field.text
 
 
 class RecordIo:
-    """A property test holds its rows to those of `Features.apply`."""
+    """Dense records. A property test checks that they equal what `Features.apply` gives a server."""
 
     suffix, content_type = ".pbr", CONTENT_TYPE
 
     def __init__(self, features: Features, fields: list[Field], is_weighted: bool) -> None:
         self._features, self._is_weighted = features, is_weighted
         label = label_sql(features) if features.label_width else "NULL"
-        self.columns = ["id || '#' || row", "weight", label, *map(_value, features.features, fields)]
+        self.columns = ["id || '#' || row", "weight", label, *map(value_sql, features.features, fields)]
         self.row_bytes = _RECORD_BYTES + len(features.names) * np.dtype(features.value_type).itemsize
         self._vocabularies = [pa.array(one.vocabulary, pa.string()) for one in features.features]
 
@@ -46,9 +57,11 @@ class RecordIo:
             matrix, at = np.zeros((len(batch), len(features.names)), features.value_type), 0
             for feature, column, known in zip(features.features, values, self._vocabularies, strict=True):
                 if feature.kind == "category":
-                    places = pyarrow.compute.index_in(column, known, skip_nulls=True).fill_null(-1).to_numpy()
-                    (found,) = np.nonzero(places >= 0)
-                    matrix[found, at + places[found]] = 1
+                    indexes = (
+                        pyarrow.compute.index_in(column, known, skip_nulls=True).fill_null(-1).to_numpy()
+                    )
+                    (found,) = np.nonzero(indexes >= 0)
+                    matrix[found, at + indexes[found]] = 1
                 else:
                     matrix[:, at : at + feature.width] = _numbers(column, feature.width)
                 at += feature.width
@@ -56,7 +69,7 @@ class RecordIo:
             file.write(self._records(matrix, targets, uids, weights))
 
     def _records(self, matrix: Array, targets: Array | None, uids: Any, weights: Any) -> bytes:
-        """Records whose ids have one length and that share a weight differ only in their values."""
+        """Return the encoded records. If they share a weight and a length of id, one template serves all."""
         kind = self._features.value_type
         form = Form(
             kind, matrix.shape[1], False, None if targets is None else kind, self._features.label_width
@@ -80,7 +93,7 @@ class RecordIo:
 
 
 def _numbers(column: Any, width: int) -> Array:
-    """Rows by width, with NaN for null."""
+    """Return an Arrow column as a matrix with `width` columns, with NaN for null."""
     if not pa.types.is_list(column.type):
         return np.asarray(column.to_numpy(zero_copy_only=False)).reshape(-1, 1)
     numbers = np.full((len(column), width), np.nan)
@@ -90,15 +103,17 @@ def _numbers(column: Any, width: int) -> Array:
 
 
 class Parquet:
-    """Values are not encoded, since those who read Parquet have their own ways with text."""
+    """A column for each feature. Categories stay text, since readers of Parquet encode them themselves."""
 
     suffix, content_type = ".parquet", "application/x-parquet"
 
-    def __init__(self, features: Features, fields: list[Field], texts: list[Wanted]) -> None:
+    def __init__(self, features: Features, fields: list[Field], texts: list[Candidate]) -> None:
         named = {"id": "id", "row": "row", "time": "time", "weight": "weight"}
         if features.label_width:
             named["label"] = label_sql(features) if features.classes is None else "truth"
-        named |= {one.name: _value(one, field) for one, field in zip(features.features, fields, strict=True)}
+        named |= {
+            one.name: value_sql(one, field) for one, field in zip(features.features, fields, strict=True)
+        }
         named |= {one.name: one.field.text for one in texts}
         self.columns = [f"{sql} AS {quoted(name)}" for name, sql in named.items()]
         widths = (one.width if one.kind == "vector" else 1 for one in features.features)

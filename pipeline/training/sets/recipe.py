@@ -1,4 +1,4 @@
-"""What a user asks of a training set."""
+"""The options of a training set, other than which rows it takes."""
 
 import math
 import re
@@ -9,11 +9,13 @@ from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.training.sets.features import Features, FloatType
 
 Format = Literal["recordio", "parquet", "chat"]
-SIDES = ("train", "validation", "test")
+_SPLITS = ("train", "validation", "test")
 
 
 @dataclass(frozen=True)
 class Splitting:
+    """The option --split, such as key:user_id:80/20."""
+
     text: str
     key: str | None  # None to split by time
     shares: tuple[float, ...]  # in percent
@@ -28,18 +30,20 @@ class Splitting:
         return cls(text, found[1], shares)
 
     @property
-    def sides(self) -> tuple[str, ...]:
-        return SIDES[: len(self.shares)]
+    def names(self) -> tuple[str, ...]:
+        return _SPLITS[: len(self.shares)]
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """How the selected rows become a training set. Options that contradict each other are refused."""
+
     form: Format
     splitting: Splitting
     shard_bytes: int
-    where: str | None = None
+    rows_from: str | None = None  # the model's setting, which a server needs to find a batch's rows
     fields: tuple[str, ...] = ()  # all of the request, if empty
-    features: Features | None = None  # of an earlier run, in place of all that would be learnt
+    features: Features | None = None  # an earlier run's, to use in place of learning them
     label_type: Literal["number", "classes"] | None = None
     value_type: FloatType | None = None
     no_labels: bool = False

@@ -1,21 +1,11 @@
-"""Which rows a training set takes, and on which side of its split each lies: the view `sided`."""
+"""Copies the selected rows for a training set, and gives each its split: train, validation or test."""
 
 import itertools
-import re
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field
 
-import duckdb
-
-from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.evaluation.join import Joined, one_row
-from inferlog.pipeline.evaluation.placing import ASKED, FAILED
-from inferlog.pipeline.evaluation.rule import LABEL_CLASS, LABEL_NUMBER
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.query.fields import Field, find_scalar
-from inferlog.pipeline.query.tables import Calls, Tables, literal
-from inferlog.pipeline.query.values import class_of
+from inferlog.pipeline.query.selection import SelectedRows
+from inferlog.pipeline.query.sql import REQUEST_HASH, literal, salted_hash
 from inferlog.pipeline.training.sets.recipe import Recipe
 from inferlog.schemas.errors import DataError
 
@@ -29,148 +19,130 @@ _CAUSES = {
 }
 
 
-@dataclass
-class Rows:
-    """`sided` has a row's `side` by number, and its label as a class in `truth`."""
+class SetRows:
+    """The rows of a training set, copied to `table` so that the join runs only once.
 
-    tables: Tables
-    calls: Calls
-    note: Callable[[str], None]
-    order: str = "time, id, row"
-    keys: list[Field] = field(default_factory=list)  # by which rows were joined or split
-    left_out: dict[str, int] = field(default_factory=dict)
+    The table has the structs named in `roots`, and each row's label as a class in `truth`. `view` adds
+    `split`, the number of the row's split, where 0 is train.
+    """
+
+    def __init__(self, selected: SelectedRows, recipe: Recipe, roots: list[str]) -> None:
+        self.workspace, self.schema, self._recipe = selected.workspace, selected.schema, recipe
+        self.note = selected.workspace.tables.warn
+        self.left_out: dict[str, int] = {}  # by cause
+        self.keys: list[Field] = []  # by which the rows are joined or split
+        self.order = "time, id, row"
+        join, splitting = selected.join, recipe.splitting
+        columns = [
+            "id",
+            "row",
+            "time",
+            "weight",
+            "batch_size",
+            "rescued",
+            "class_of(label_text) AS truth",
+            *roots,
+        ]
+        self._is_joined_by_field = bool(join and not join.is_by_id)
+        if join and self._is_joined_by_field:
+            self.keys.append(join.key)
+            columns.append(f"{join.key.text} AS label_id")
+        if may_repeat := not (join and join.has_unique_ids):
+            self.order += ", file, line"
+            request_hash = REQUEST_HASH if "request" in self.schema.names else "hash(file, line)"
+            columns += ["file", "line", f"{request_hash} AS request_hash"]
+        if splitting.key:
+            self.keys.append(key := find_scalar(self.schema, splitting.key))
+            # A key keeps its split in every later run. The salt makes the hash independent of sampling's.
+            key_hash = salted_hash("split", f"coalesce({key.text}, id)")
+            columns += [f"{key_hash} AS key_hash", f"{key.text} IS NULL AS keyless"]
+        # In a query of its own, or DuckDB would parse a label again for each use of its text.
+        source = (
+            f"SELECT *, {'scalar_of(label)' if join else 'NULL::VARCHAR'} AS label_text FROM {selected.view}"
+        )
+        needs_label = join and recipe.form != "chat"
+        source += " WHERE label NOTNULL" if needs_label else ""
+        self.table = self.workspace.create_table("set", f"SELECT {', '.join(columns)} FROM ({source})")
+        if needs_label:  # [null] is no label either
+            self.workspace.db.execute(f"DELETE FROM {self.table} WHERE truth IS NULL")
+        if may_repeat:
+            self._delete_repeats()
+        (self.count,) = self.workspace.row(f"SELECT count(*) FROM {self.table}")
+
+    def assign_splits(self) -> None:
+        """Create `view` and `train`, leaving out rows that would put one call or label in two splits."""
+        splitting = self._recipe.splitting
+        cuts = list(itertools.accumulate(splitting.shares[:-1]))
+        is_past = self._cuts_by_key(cuts) if splitting.key else list(map(self._cut_by_time, cuts))
+        split = " + ".join(["0", *(f"({condition})::INTEGER" for condition in is_past)])
+        self.view = self.workspace.create_view("splits", f"SELECT *, {split} AS split FROM {self.table}")
+        self.train = f"{self.view} WHERE split = 0"
+        if splitting.key and not self._recipe.split_batches:
+            self._keep_together("batch_spans_splits", ("id", "time"), "batch_size > 1", split)
+        if self._is_joined_by_field:
+            self._keep_together("label_spans_splits", ("label_id",), "truth IS NOT NULL", split)
 
     def delete(self, cause: str, condition: str) -> None:
-        (count,) = one_row(self.tables, f"DELETE FROM chosen {condition}")
-        self.leave_out(cause, count)
+        """Delete the rows that fit the end of a DELETE statement, and report them under `cause`."""
+        self.leave_out(cause, *self.workspace.row(f"DELETE FROM {self.table} {condition}"))
 
     def leave_out(self, cause: str, count: int) -> None:
+        """Tell the user and the provenance that so many rows are not in the set."""
         if count:
             self.left_out[cause] = self.left_out.get(cause, 0) + count
             self.note(f"Left out: {counted(count, 'row')} {_CAUSES[cause]}.")
 
-    def counts(self, sides: tuple[str, ...]) -> list[int]:
-        found = dict(self.tables.db.execute("SELECT side, count(*) FROM sided GROUP BY 1").fetchall())
-        for side in (side for number, side in enumerate(sides) if number not in found):
-            raise DataError(
-                f"the {side} split would be empty, of {sum(found.values()):,} rows; "
-                "choose another --split, such as time:100 for none"
-            )
-        return [found[number] for number in range(len(sides))]
+    def split_sizes(self) -> dict[str, int]:
+        """Return the number of rows in each split, or raise DataError if one is empty."""
+        found = dict(self.workspace.rows(f"SELECT split, count(*) FROM {self.view} GROUP BY 1"))
+        for number, name in enumerate(self._recipe.splitting.names):
+            if number not in found:
+                raise DataError(
+                    f"the {name} split would be empty, of {sum(found.values()):,} rows; "
+                    "choose another --split, such as time:100 for none"
+                )
+        return {name: found[number] for number, name in enumerate(self._recipe.splitting.names)}
 
-
-def choose(rows: Rows, joined: Joined | None, in_range: str, recipe: Recipe, roots: list[str]) -> None:
-    """Copies the rows with just these structs to the table `chosen`, so that the join is done once."""
-    tables, schema, splitting = rows.tables, rows.calls.schema, recipe.splitting
-    source = f"(SELECT *, NULL::JSON AS label FROM known WHERE {in_range})"
-    source, wanted = joined.view if joined else source, [f"NOT {FAILED}"]
-    needs_label = joined is not None and recipe.form != "chat"
-    # Each step has a query of its own, or DuckDB would parse a label again for each use of it.
-    texts = f"SELECT *, scalar_of(label) AS label_text FROM {source} WHERE label NOTNULL OR {not needs_label}"
-    columns = ["id", "row", "time", "weight", "batch_size", "rescued", "truth", *roots]
-    by_field = joined is not None and joined.key.names != ("id",)
-    if joined and by_field:
-        rows.keys.append(joined.key)
-        columns.append(f"{joined.key.text} AS labelled_as")
-    if may_repeat := not (joined and joined.has_unique_ids):
-        rows.order += ", file, line"
-        columns += ["file", "line", f"{ASKED if 'request' in schema.names else 'hash(file, line)'} AS asked"]
-    if splitting.key:
-        rows.keys.append(key := find_scalar(schema, splitting.key))
-        # A key keeps its side in every later run. The salt keeps the draw apart from that of sampling.
-        draw = f"('0x' || md5('split:' || coalesce({key.text}, id))[:8])::UINTEGER"
-        columns += [f"{draw} AS draw", f"{key.text} IS NULL AS keyless"]
-    label = _typed_label(tables, source) if recipe.where and joined else "NULL"
-    wanted += [_condition(recipe.where, rows.calls)] if recipe.where else []
-    try:
-        tables.db.execute(f"""
-            CREATE OR REPLACE TEMP TABLE chosen AS SELECT {", ".join(columns)}
-            FROM (SELECT * REPLACE ({label} AS label), class_of(label_text) AS truth FROM ({texts}))
-            WHERE {" AND ".join(wanted)}
-        """)
-    except (duckdb.ProgrammingError, duckdb.DataError) as error:
-        if not recipe.where:
-            raise
-        raise SetupError(f"--where: {str(error).partition('LINE ')[0].strip()}") from None
-    if needs_label:  # as [null] is none
-        tables.db.execute("DELETE FROM chosen WHERE truth IS NULL")
-    if may_repeat:
-        _drop_repeats(rows)
-    (count,) = one_row(tables, "SELECT count(*) FROM chosen")
-    if not count:
-        raise DataError("no row fits --where" if recipe.where else "no call succeeded in this time range")
-    side = _by_key(rows, splitting.shares) if splitting.key else _by_time(tables, splitting.shares, count)
-    tables.db.execute(f"CREATE OR REPLACE TEMP VIEW sided AS SELECT *, {side} AS side FROM chosen")
-    if splitting.key and not recipe.split_batches:
-        _keep_apart(rows, "batch_spans_splits", ("id", "time"), "batch_size > 1", side)
-    if by_field:
-        _keep_apart(rows, "label_spans_splits", ("labelled_as",), "truth IS NOT NULL", side)
-
-
-def _drop_repeats(rows: Rows) -> None:
-    """Among the chosen rows, so that a shadow version's calls stay if they alone were asked for."""
-    rows.delete(
-        "repeated",
-        """WHERE rowid IN (
-            SELECT rowid FROM chosen
-            WHERE id IN (SELECT id FROM chosen GROUP BY id, row HAVING count(*) > 1)
-            QUALIFY row_number() OVER (PARTITION BY id, row, asked ORDER BY time, file, line) > 1)""",
-    )
-
-
-def _typed_label(tables: Tables, source: str) -> str:
-    """So that both label > 3 and label = 'good' can be asked."""
-    (has_text,) = one_row(tables, f"SELECT bool_or({LABEL_NUMBER} IS NULL) FROM {source} WHERE label NOTNULL")
-    return LABEL_CLASS if has_text else LABEL_NUMBER
-
-
-def _condition(where: str, calls: Calls) -> str:
-    """SQL, or FIELD=VALUE as `erase` takes it."""
-    if found := re.fullmatch(r"""([\w.]+)=(?!(?:request|outputs|tags)\.)([^\s'"()]+)""", where):
-        if found[1] == "label":
-            return f"truth = {literal(class_of(found[2]) or '')}"
-        with suppress(SetupError):
-            field = find_scalar(calls.schema, found[1])
-            if field.holds_numbers:
-                return f"{field.as_class} = {literal(class_of(found[2]) or '')}"
-            return f"{field.text} = {literal(found[2])}"
-    return f"({where}\n)"
-
-
-def _by_time(tables: Tables, shares: tuple[float, ...], count: int) -> str:
-    """Each cut lies before a call. Calls of one millisecond go by their ids."""
-    passed = ["0"]
-    for share in itertools.accumulate(shares[:-1]):
-        rank = min(round(count * share / 100), count - 1)
-        (us,) = one_row(tables, f"SELECT list_sort(list(epoch_us(time)))[{rank + 1}] FROM chosen")
-        moment = f"make_timestamptz({us})"
-        (earlier,) = one_row(tables, f"SELECT count(*) FROM chosen WHERE time < {moment}")
-        (first,) = one_row(
-            tables,
-            f"SELECT hex(id) FROM chosen WHERE time = {moment} ORDER BY id LIMIT 1 OFFSET {rank - earlier}",
+    def _delete_repeats(self) -> None:
+        """Only selected rows count, so a shadow version's calls stay if they alone were selected."""
+        self.delete(
+            "repeated",
+            f"""WHERE rowid IN (
+                SELECT rowid FROM {self.table}
+                WHERE id IN (SELECT id FROM {self.table} GROUP BY id, row HAVING count(*) > 1)
+                QUALIFY row_number() OVER (PARTITION BY id, row, request_hash ORDER BY {self.order}) > 1)""",
         )
-        passed.append(f"(time > {moment} OR (time = {moment} AND id >= decode(unhex('{first}'))))::INTEGER")
-    return " + ".join(passed)
 
+    def _cut_by_time(self, percent: float) -> str:
+        """Return the condition that a row is past the first `percent` of rows, by time and then by id."""
+        row, rank = self.workspace.row, min(round(self.count * percent / 100), self.count - 1)
+        (us,) = row(f"SELECT list_sort(list(epoch_us(time)))[{rank + 1}] FROM {self.table}")
+        moment = f"make_timestamptz({us})"
+        (earlier,) = row(f"SELECT count(*) FROM {self.table} WHERE time < {moment}")
+        (first,) = row(
+            f"SELECT id FROM {self.table} WHERE time = {moment} ORDER BY id LIMIT 1 OFFSET {rank - earlier}"
+        )
+        return f"time > {moment} OR (time = {moment} AND id >= {literal(first)})"
 
-def _by_key(rows: Rows, shares: tuple[float, ...]) -> str:
-    keyless, count = one_row(rows.tables, "SELECT count_if(keyless), count(*) FROM chosen")
-    if keyless == count:
-        raise DataError(f"{rows.keys[-1]} is null in every row, so it can't split them")
-    if keyless:
-        rows.note(f"{counted(keyless, 'row has', 'rows have')} no {rows.keys[-1]}; the call's id decides.")
-    cuts = (round(share / 100 * 2**32) for share in itertools.accumulate(shares[:-1]))
-    return " + ".join(["0", *(f"(draw >= {cut})::INTEGER" for cut in cuts)])
+    def _cuts_by_key(self, percents: list[float]) -> list[str]:
+        """Return, for each percentage, the condition that the hash of a row's key is past it."""
+        (keyless,) = self.workspace.row(f"SELECT count_if(keyless) FROM {self.table}")
+        if keyless == self.count:
+            raise DataError(f"{self.keys[-1]} is null in every row, so it can't split them")
+        if keyless:
+            self.note(
+                f"{counted(keyless, 'row has', 'rows have')} no {self.keys[-1]}; the call's id decides."
+            )
+        return [f"key_hash >= {round(percent / 100 * 2**32)}" for percent in percents]
 
-
-def _keep_apart(rows: Rows, cause: str, unit: tuple[str, ...], among: str, side: str) -> None:
-    """Rows that belong together stay only on the side of their first."""
-    named = ", ".join(f"{column} AS its_{column}" for column in unit)
-    same = " AND ".join(f"{column} = its_{column}" for column in unit)
-    rows.delete(
-        cause,
-        f"""USING (
-            SELECT {named}, arg_min(side, (epoch_ms(time), row, side)) AS first
-            FROM sided WHERE {among} GROUP BY ALL HAVING min(side) <> max(side)
-        ) WHERE {same} AND {side} <> first""",
-    )
+    def _keep_together(self, cause: str, columns: tuple[str, ...], among: str, split: str) -> None:
+        """Of rows that agree in `columns`, keep only those that are in the same split as the first."""
+        renamed = ", ".join(f"{column} AS its_{column}" for column in columns)
+        same = " AND ".join(f"{column} = its_{column}" for column in columns)
+        self.delete(
+            cause,
+            f"""USING (
+                SELECT {renamed}, arg_min(split, (epoch_ms(time), row, split)) AS first
+                FROM {self.view} WHERE {among} GROUP BY ALL HAVING min(split) <> max(split)
+            ) WHERE {same} AND {split} <> first""",
+        )

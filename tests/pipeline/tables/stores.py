@@ -8,7 +8,9 @@ from typer.testing import CliRunner
 
 from inferlog.agents.logs.events import EventShaper
 from inferlog.pipeline.cli.main import app
+from inferlog.pipeline.query.selection import Selection
 from inferlog.pipeline.query.tables import Tables
+from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.sink.buffer import Buffer
 from inferlog.pipeline.sink.writer import Writer
@@ -51,10 +53,11 @@ class Logs:
     def tables(self, store=None):
         return Tables(store or self.store, self.settings.storage, self.warnings.append)
 
-    def sql(self, text, model="m", **options):
-        tables = self.tables()
-        tables.calls(model, view="m", **options)
-        return tables.db.sql(text).fetchall()
+    def sql(self, text, model="m", sync=True):
+        """Run SQL in which `m` is the model's table."""
+        with Workspace(self.tables(), sync) as workspace:
+            workspace.db.execute(f"CREATE VIEW m AS FROM {Selection(model).run(workspace).view}")
+            return workspace.rows(text)
 
     def run(self, command, *arguments, **options):
         return CliRunner().invoke(

@@ -4,6 +4,8 @@ import pytest
 
 from inferlog.agents.contract import Route, Run
 from inferlog.agents.logs.events import EventShaper
+from inferlog.pipeline.query.selection import Selection
+from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.tables.rows import as_logged
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.messages.call import Call
@@ -39,9 +41,8 @@ def filled(folder, layout):
 
 
 def rows_of(logs):
-    tables = logs.tables()
-    calls = tables.calls("m")
-    rows = tables.fetch("SELECT * EXCLUDE (line) FROM calls ORDER BY id, row", [])
+    calls = Selection("m").run(workspace := Workspace(logs.tables()))
+    rows = workspace.records(f"SELECT * EXCLUDE (line) FROM {calls.view} ORDER BY id, row")
     return {(row["id"], row["row"]): as_logged(row, calls.schema) for row in rows}
 
 

@@ -53,7 +53,7 @@ def test_xgboost_learns_the_truth_from_a_biased_sample_and_serves_it(tmp_path):
         "store",
         True,
     )
-    assert provenance["table_version"] == logs.tables().calls("m").version
+    assert provenance["table_version"] == logs.tables().table("m").version
     assert [channel["ChannelName"] for channel in json.loads(made.result.stdout)] == ["train", "validation"]
 
 

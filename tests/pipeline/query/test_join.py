@@ -7,22 +7,24 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inferlog.pipeline.evaluation.join import Choice, NoLabels, join, workspace
-from inferlog.pipeline.query.fields import MACROS
+from inferlog.pipeline.query.labels import LabelSource, NoLabels
+from inferlog.pipeline.query.selection import Selection
+from inferlog.pipeline.query.sql import ALL_TIMES, MACROS
 from inferlog.pipeline.query.values import class_of, number_of
+from inferlog.pipeline.query.workspace import Workspace
 from tests.pipeline.evaluation.labelled import Labelled, call, label
 from tests.pipeline.tables.stores import DAY, NOON
 
 LAYOUTS = ["mly", "rows", "envelope"]
 
 
-def joined(logs, **choice):
+def joined(logs, times=ALL_TIMES, as_of=None, **source):
     """Each labelled row's label, the counts that are not 0, and the notes."""
-    tables, notes = logs.tables(), []
-    with workspace(tables) as scratch:
-        found = join(tables, scratch, "m", Choice(**choice), notes.append)
-        rows = tables.db.sql(f"SELECT id, row, label FROM {found.view} WHERE label NOTNULL").fetchall()
-    counts = {name: count for name, count in vars(found.counts).items() if count != 0}
+    selection, notes = Selection("m", times, labels=LabelSource(**source), as_of=as_of), []
+    with Workspace(logs.tables()) as workspace:
+        found = selection.run(workspace, notes.append)
+        rows = workspace.rows(f"SELECT id, row, label FROM {found.view} WHERE label NOTNULL")
+    counts = {name: count for name, count in vars(found.join.counts).items() if count != 0}
     return {(id, row): json.loads(text) for id, row, text in rows}, counts, notes
 
 
@@ -104,7 +106,7 @@ def test_a_field_that_a_batch_shares_takes_rows_and_lists_as_its_id_does(tmp_pat
 def test_sampled_out_calls_are_told_from_unknown_ids_where_that_can_be_known(tmp_path):
     logs = Labelled(tmp_path, models={"m": {"sample_pct": 25, "sample_salt": "s"}})
     logs.commit([call(n) for n in range(200)]).label([label(n, 1) for n in range(200)])
-    _, counts, _ = joined(logs, models=logs.settings.models)
+    _, counts, _ = joined(logs, sample_salt="s")
     assert counts["sampled_out"] == 200 - counts["matched"] > 100 and "unknown_ids" not in counts
     _, unsalted, _ = joined(logs)
     assert unsalted["sampled_out"] is None and unsalted["unknown_ids"] == counts["sampled_out"]
@@ -145,7 +147,7 @@ def test_labels_under_a_misspelt_model_are_named(tmp_path):
 def test_a_member_of_labels_that_are_objects(tmp_path):
     logs = Labelled(tmp_path).commit([call("a"), batch("b", 2)])
     logs.label([label("a", {"paid": 1}), label("a", {"other": 2}), label("b", [{"paid": 0}, {"paid": 1}])])
-    assert joined(logs, label_field="paid")[0] == {("a", 0): 1, ("b", 0): 0, ("b", 1): 1}
+    assert joined(logs, member="paid")[0] == {("a", 0): 1, ("b", 0): 0, ("b", 1): 1}
 
 
 def test_show_has_the_labels(tmp_path):

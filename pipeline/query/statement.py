@@ -1,0 +1,77 @@
+"""Runs a user's SQL, and prints the result."""
+
+import re
+import shutil
+import sys
+import tempfile
+import uuid
+from pathlib import Path
+from typing import Any
+
+import duckdb
+
+from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.query.sql import literal, quoted
+from inferlog.pipeline.query.workspace import Workspace
+
+_COPY_FORMATS = {"jsonl": "json", "csv": "csv", "parquet": "parquet, COMPRESSION zstd"}
+_SHOWN_ROWS = 100
+_FORMULA = r"(?s)^\s*([=@]|[+-].*[^0-9 .,()/eE+-])"  # but not a number or a phone number
+
+
+def models_in(sql: str, models: list[str]) -> list[str]:
+    """Return the models whose names are in the SQL, so that no other is synced. If none is, return all."""
+
+    def is_named(model: str) -> bool:
+        forms = {model, model.replace('"', '""'), model.replace("'", "''")}
+        return any(re.search(rf"(?<!\w){re.escape(one)}(?!\w)", sql, re.IGNORECASE) for one in forms)
+
+    return list(filter(is_named, models)) or models
+
+
+def _without_last_semicolon(sql: str) -> str:
+    """DuckDB can't show the result of a statement that has a comment after it."""
+    text = sql.encode()
+    last = max((start for start, kind in duckdb.tokenize(sql) if kind.name != "comment"), default=0)
+    return text[:last].decode() if text.startswith(b";", last) else sql
+
+
+def _without_formulas(result: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula, and callers choose that text."""
+    cells = [
+        f"CASE WHEN regexp_matches(#{at}, {literal(_FORMULA)}) THEN '''' || #{at} ELSE #{at} END"
+        if str(kind) == "VARCHAR"
+        else f"#{at}"
+        for at, kind in enumerate(result.types, 1)
+    ]
+    return result.project(
+        ", ".join(f"{cell} AS {quoted(name)}" for cell, name in zip(cells, result.columns, strict=True))
+    )
+
+
+def run_query(workspace: Workspace, sql: str, form: str, output: Path | None) -> None:
+    """Run the SQL, and write its result in the format `form` to `output`, or else to standard output."""
+    try:
+        result = workspace.db.sql(_without_last_semicolon(sql))
+        if result is None:
+            if output or not sql.strip():
+                raise SetupError("the SQL gives no result")
+            return
+        if form == "table":
+            width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 100_000
+            result.show(max_rows=_SHOWN_ROWS, max_width=width)
+            return
+        if form == "csv":
+            result = _without_formulas(result)
+        # Through a file, so that a query that fails halfway leaves no part of a result.
+        with tempfile.TemporaryDirectory(dir=output.parent if output else None) as folder:
+            path = Path(folder, "result")
+            view = f"result_{uuid.uuid4().hex}"  # no model has this name
+            result.query(view, f"COPY {view} TO {literal(str(path))} (FORMAT {_COPY_FORMATS[form]})")
+            if output:
+                path.replace(output)
+            else:
+                with path.open("rb") as file:
+                    shutil.copyfileobj(file, sys.stdout.buffer)
+    except duckdb.Error as error:
+        raise SetupError(str(error)) from None

@@ -1,0 +1,111 @@
+"""The place where a command runs its SQL."""
+
+import functools
+import glob
+import itertools
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import duckdb
+import pyarrow as pa
+
+from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.query.sql import ALL_TIMES, MACROS, during, literal, quoted
+from inferlog.pipeline.query.tables import Tables
+from inferlog.pipeline.store.store import LocalStore
+from inferlog.pipeline.tables.delta import Table
+from inferlog.pipeline.tables.draft import day_of
+from inferlog.schemas.calls.times import MAX_TIME_MS
+from inferlog.schemas.files.log_line import Row
+
+_MEMORY = "1GiB"  # DuckDB moves to disk what doesn't fit, and takes about half as much again beside it
+_MAX_THREADS = 4
+
+
+class Workspace:
+    """A DuckDB connection to a store's tables, with a scratch folder that lasts as long as the connection.
+
+    Tables and views get numbered names in the schema `work`, and macros lie in the schema `macros`. So any
+    number of selections can share a workspace, and the schema `main` is free for views named after models.
+    """
+
+    def __init__(self, tables: Tables, sync: bool = True, limit_memory: bool = True) -> None:
+        self.tables, self._numbers = tables, itertools.count(1)
+        # A model's table is synced and opened once, so that all selections see the same version of it.
+        self.table_of = functools.cache(functools.partial(tables.table, sync=sync))
+        self.db = duckdb.connect(config={"autoinstall_known_extensions": False})
+        self.scratch = Path(tempfile.mkdtemp(prefix="inferlog-"))
+        self._remove_scratch = weakref.finalize(self.db, shutil.rmtree, self.scratch, ignore_errors=True)
+        self.db.execute(f"""
+            SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false;
+            SET temp_directory = {literal(str(self.scratch))};
+            CREATE SCHEMA work; CREATE SCHEMA macros; USE macros; {MACROS} SET search_path = 'main,macros'
+        """)
+        if limit_memory:
+            (threads,) = self.row(f"SELECT least(current_setting('threads'), {_MAX_THREADS})")
+            self.db.execute(f"SET memory_limit = '{_MEMORY}'; SET threads = {threads}")
+        if not isinstance(tables.store, LocalStore):
+            self.db.register_filesystem(tables.store.fs)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.db.close()
+        self._remove_scratch()
+        if isinstance(error, duckdb.OutOfMemoryException | duckdb.IOException):
+            raise SetupError(f"{str(error).splitlines()[0]}; --since takes fewer calls") from None
+
+    def new_name(self, purpose: str) -> str:
+        """Return a name that nothing in this workspace has yet, such as `labels_3`."""
+        return f"{purpose}_{next(self._numbers)}"
+
+    def create_view(self, purpose: str, query: str) -> str:
+        """Create a view of the query, and return its name."""
+        self.db.execute(f"CREATE VIEW {(name := 'work.' + self.new_name(purpose))} AS {query}")
+        return name
+
+    def create_table(self, purpose: str, query: str, *parameters: Any) -> str:
+        """Create a table of the query's result, and return its name."""
+        self.db.execute(f"CREATE TABLE {(name := 'work.' + self.new_name(purpose))} AS {query}", parameters)
+        return name
+
+    def read(self, table: Table, times: range = ALL_TIMES) -> str:
+        """Create a view of a Delta table's rows whose call time lies in the range, and return its name."""
+        first, last = (day_of(min(max(ms, 0), MAX_TIME_MS)) for ms in (times.start, times.stop - 1))
+        paths = (f"{table.folder}/{part.path}" for part in table.parts if first <= part.day <= last)
+        files = [literal(glob.escape(table.store.url(path).removeprefix("file://"))) for path in paths]
+        empty = self.db.from_arrow(pa.schema(table.schema).empty_table())
+        types = dict(zip(empty.columns, map(str, empty.types), strict=True))
+        if not files:
+            nulls = ", ".join(f"NULL::{kind} AS {quoted(name)}" for name, kind in types.items())
+            return self.create_view("rows", f"SELECT {nulls} LIMIT 0")
+        # With the table's schema, older files read as null in newer columns, and none is opened in vain.
+        schema = ", ".join(
+            f"{literal(name)}: {{name: {literal(name)}, type: {literal(kind)}, default_value: NULL}}"
+            for name, kind in types.items()
+        )
+        rows = f"read_parquet([{', '.join(files)}], hive_partitioning = false, schema = MAP {{{schema}}})"
+        return self.create_view("rows", f"FROM {rows} WHERE {during(times)}")
+
+    def rows(self, query: str) -> list[tuple[Any, ...]]:
+        """Run the query, and return all of its result."""
+        return self.db.execute(query).fetchall()
+
+    def row(self, query: str) -> tuple[Any, ...]:
+        """Run the query, and return its first row, or an empty tuple."""
+        return next(iter(self.rows(query)), ())
+
+    def batches(self, query: str, size: int, *parameters: Any) -> Iterator[Any]:
+        """Run the query, and yield its result as Arrow batches of up to `size` rows."""
+        result: Any = self.db.sql(query, params=list(parameters))
+        yield from result.to_arrow_reader(size)
+
+    def records(self, query: str, *parameters: Any) -> Iterator[Row]:
+        """Run the query, and yield each row as a dictionary without holding the whole result."""
+        for batch in self.batches(query, 4096, *parameters):
+            yield from batch.to_pylist()

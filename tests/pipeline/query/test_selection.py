@@ -1,0 +1,123 @@
+import gc
+import json
+from pathlib import Path
+
+import pytest
+
+import inferlog
+from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.evaluation.metrics import measure
+from inferlog.pipeline.evaluation.rule import OutputHints, find_rule
+from inferlog.pipeline.query.labels import LabelSource
+from inferlog.pipeline.query.selection import Selection, create_model_views
+from inferlog.pipeline.query.sql import ALL_TIMES
+from inferlog.pipeline.query.workspace import Workspace
+from inferlog.pipeline.report.report import make_report
+from tests.pipeline.evaluation.labelled import Labelled, call, label
+from tests.pipeline.tables.stores import DAY, NOON
+
+
+def filled(folder, models=("m",)):
+    """Each model has calls 0 to 5 on six days, and always says 1. The nth has n labels of 0, and then 1s."""
+    logs = Labelled(folder, models={"*": {"layout": "envelope"}})
+    for wrong, model in enumerate(models):
+        logs.commit(
+            [call(n, 1, {"plan": "ab"[n % 2]}, time_ms=NOON + n * DAY, model=model) for n in range(6)]
+        )
+        logs.label([label(n, int(n >= wrong), model=model) for n in range(6)])
+    return logs
+
+
+def ids(rows):
+    return "".join(id for (id,) in rows.workspace.rows(f"SELECT id FROM {rows.view} ORDER BY id"))
+
+
+def accuracy(rows):
+    return measure(rows, find_rule(rows, OutputHints()), {})[0][0]["accuracy"]
+
+
+def test_selections_live_side_by_side(tmp_path):
+    labels = LabelSource()
+    selections = {
+        Selection("m", range(NOON + DAY, NOON + 3 * DAY), labels=labels): ("12", 1),
+        Selection("other", where="plan=a", labels=labels): ("024", 2 / 3),
+        Selection("other", where="label=0", labels=labels): ("0", 0),
+        Selection("other", where="label > 0 AND request.plan = 'a' -- why not", labels=labels): ("24", 1),
+        Selection("other", labels=labels, as_of=NOON + 2 * DAY): ("01", 1 / 2),
+    }
+    with Workspace(filled(tmp_path, ["m", "other"]).tables()) as workspace:
+        selected = [selection.run(workspace) for selection in selections]
+        assert [(ids(rows), accuracy(rows)) for rows in selected] == list(selections.values())
+
+
+def test_selections_of_one_model_see_one_version_of_its_table(tmp_path):
+    logs = filled(tmp_path)
+    with Workspace(logs.tables()) as workspace:
+        first = Selection("m").run(workspace)
+        logs.commit([call(9)]).run("table sync")
+        assert ids(first) == ids(Selection("m").run(workspace)) == "012345"
+
+
+def test_no_model_clashes_with_a_name_of_the_workspace(tmp_path):
+    names = ["labelled", "calls", "known", "rows_1", "work", "macros", "main", "class_of"]
+    with Workspace(filled(tmp_path, names).tables()) as workspace:
+        create_model_views(workspace, names, ALL_TIMES)
+        for wrong, name in enumerate(names[:6]):
+            assert accuracy(Selection(name, labels=LabelSource()).run(workspace)) == (6 - wrong) / 6
+        for name in names:
+            found = workspace.rows(
+                f"SELECT DISTINCT {name}.model, {name}.request.plan FROM {name} ORDER BY 2"
+            )
+            assert found == [(name, "a"), (name, "b")]
+        assert workspace.rows("SHOW TABLES") == [(name,) for name in sorted(names)]
+
+
+def test_a_users_own_macro_comes_before_ours(tmp_path):
+    db = inferlog.connect(filled(tmp_path).url)
+    assert db.execute("CREATE MACRO finite(x) AS 7; SELECT finite(1)").fetchall() == [(7,)]
+
+
+def test_a_report_takes_a_condition(tmp_path):
+    with Workspace(filled(tmp_path).tables()) as workspace:
+        report = make_report(
+            workspace, Selection("m", where="plan=b", labels=LabelSource()), OutputHints(), None
+        )
+    assert report.rows == sum(share.whole for share in report.accuracy.hits) == 3
+
+
+@pytest.mark.parametrize("where", ["nope > 1", "request.plan::INTEGER > 1", "label >"])
+def test_a_bad_condition_gets_a_message(tmp_path, where):
+    with Workspace(filled(tmp_path).tables()) as workspace, pytest.raises(SetupError, match=r"^--where: "):
+        Selection("m", where=where, labels=LabelSource()).run(workspace)
+
+
+def test_the_scratch_folder_goes_with_the_connection(tmp_path):
+    with Workspace(filled(tmp_path).tables()) as workspace:
+        Selection("m", labels=LabelSource()).run(workspace)
+        assert any(workspace.scratch.iterdir())
+    db = inferlog.connect(tmp_path)
+    scratch = Path(db.execute("SELECT current_setting('temp_directory')").fetchone()[0])
+    assert scratch.is_dir() and not workspace.scratch.exists()
+    del db
+    gc.collect()
+    assert not scratch.exists()
+
+
+@pytest.mark.parametrize("failure", [{"http_status": 500}, {"error": "boom"}])
+def test_failed_calls_are_a_finding_and_stay_out_of_metrics_and_sets(tmp_path, failure):
+    """On the third day every third call fails, with an answer that would be wrong."""
+    failed = {n for n in range(200, 300) if n % 3 == 0}
+    logs = Labelled(tmp_path, models={"m": {"layout": "envelope"}})
+    events = [
+        call(n, int(n not in failed), time_ms=NOON + n // 100 * DAY, http_status=200) for n in range(300)
+    ]
+    logs.commit([event | failure if n in failed else event for n, event in enumerate(events)])
+    logs.label([label(n, 1) for n in range(300)])
+    [finding] = json.loads(logs.run("report", "m", "--json").stdout)["findings"]
+    assert finding["kind"] == "errors" and "33% of calls failed, up from 0%" in finding["sentence"]
+    result = logs.evaluate()
+    assert (result["failed"], result["groups"][0]["rows"], result["groups"][0]["accuracy"]) == (33, 267, 1)
+    for name, flags in (("with", []), ("without", ["--no-labels"])):
+        logs.run("dataset", "m", "--name", name, "--split", "time:100", *flags)
+        (batch,) = inferlog.read_batches(tmp_path / "manifests/m" / name / "train.manifest", 1000)
+        assert set(batch.ids) == {f"{n}#0" for n in range(300) if n not in failed}
