@@ -13,6 +13,7 @@ import duckdb
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.query.sql import literal, quoted
 from inferlog.pipeline.query.workspace import Workspace
+from inferlog.schemas.json_text import has_non_finite, null_non_finite
 
 _COPY_FORMATS = {"jsonl": "json", "csv": "csv", "parquet": "parquet, COMPRESSION zstd"}
 _SHOWN_ROWS = 100
@@ -49,6 +50,14 @@ def _without_formulas(result: Any) -> Any:
     )
 
 
+def _with_nulls_for_non_finite(path: Path) -> Path:
+    """Return a copy of a JSONL file with null for DuckDB's NaN and Infinity, which are not JSON."""
+    with path.open("rb") as source, path.with_name("finite").open("wb") as copy:
+        while block := source.read(2**20) + source.readline():
+            copy.write(null_non_finite(block)[0] if has_non_finite(block) else block)
+    return Path(copy.name)
+
+
 def run_query(workspace: Workspace, sql: str, form: str, output: Path | None) -> None:
     """Run the SQL, and write its result in the format `form` to `output`, or else to standard output."""
     try:
@@ -66,8 +75,10 @@ def run_query(workspace: Workspace, sql: str, form: str, output: Path | None) ->
         # Through a file, so that a query that fails halfway leaves no part of a result.
         with tempfile.TemporaryDirectory(dir=output.parent if output else None) as folder:
             path = Path(folder, "result")
-            view = f"result_{uuid.uuid4().hex}"  # no model has this name
+            view = f"result_{uuid.uuid4().hex}"  # DuckDB puts it beside the models' views
             result.query(view, f"COPY {view} TO {literal(str(path))} (FORMAT {_COPY_FORMATS[form]})")
+            if form == "jsonl":
+                path = _with_nulls_for_non_finite(path)
             if output:
                 path.replace(output)
             else:

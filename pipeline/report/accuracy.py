@@ -7,7 +7,7 @@ from inferlog.pipeline.evaluation.rule import OutputHints, Rule, find_rule
 from inferlog.pipeline.query.fields import members_of
 from inferlog.pipeline.query.selection import SelectedRows
 from inferlog.pipeline.report.periods import Period
-from inferlog.pipeline.report.summaries import Mean, Share
+from inferlog.pipeline.report.summaries import LARGEST, Mean, Share
 from inferlog.schemas.errors import DataError
 
 _MAX_OUTPUTS = 8
@@ -55,7 +55,7 @@ def _measured(rows: SelectedRows, rule: Rule, periods: list[Period]) -> Accuracy
         )
         SELECT CASE {" ".join(within)} END, sum(weight), sum(weight * weight),
                sum(weight * x), sum(weight * x * x)
-        FROM judged WHERE x IS NOT NULL GROUP BY 1
+        FROM (SELECT ms, weight, least(x, {LARGEST}) AS x FROM judged WHERE x IS NOT NULL) GROUP BY 1
     """)
     sums = {at: Mean(*figures) for at, *figures in found}
     means = [sums.get(at, Mean(0, 0, 0, 0)) for at in range(len(periods))]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from inferlog.pipeline.report.profiles import MIN_CALLS
-from inferlog.pipeline.report.summaries import Mix, Share, Sketch
+from inferlog.pipeline.report.summaries import LARGEST, Mix, Share, Sketch
 from inferlog.pipeline.report.words import number, rounded, shown
 
 # `type` is bars, lines, band or stack, with a value for each period; or histogram or shares, with their `x`.
@@ -78,10 +78,8 @@ def numbers_beside(sides: dict[str, Sketch]) -> Chart | None:
         return mix_beside(mixes)
     ends = [one.quantiles([tail := max(0.01, 5 / one.n), 1 - tail]) for one in sides.values()]
     low, high = float(np.min(ends)), float(np.max(ends))
-    if not np.isfinite(high - low):
-        return None
     is_whole = bool((distinct == np.trunc(distinct)).all())
-    width = _round_step((high - low) / _BINS or abs(low) or 1, is_whole)
+    width = _round_step(max((high - low) / _BINS or abs(low) or 1, 1 / LARGEST), is_whole)
     edges = np.arange(np.floor(low / width), np.floor(high / width) + 2) * width
     inner = edges[1:-1] - width * 1e-9  # a bin has its lower edge
     series = [

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -17,19 +16,13 @@ from inferlog.pipeline.report.features import MAX_VALUE_LENGTH, Feature
 from inferlog.pipeline.report.periods import Period
 from inferlog.pipeline.report.summaries import Floats, Mix, Share, Sketch
 from inferlog.schemas.calls.times import DAY_MS
+from inferlog.schemas.files.log_line import decode_line
 
 Keys = tuple[str, ...]
 _BLOCK_CELLS, _MAX_BLOCK_ROWS = 4_000_000, 65_536
 _MAX_VALUES = 200  # the commonest of a block are kept, which has all with a share of 0.5%
 _MAX_PIECES = 64
-_TYPES = {
-    bool: "a boolean",
-    int: "a number",
-    float: "a number",
-    str: "text",
-    list: "a list",
-    dict: "an object",
-}
+_TYPES = {bool: "a boolean", str: "text", list: "a list", dict: "an object"}
 
 
 @dataclass
@@ -137,7 +130,7 @@ def _add(period: Scanned, block: Any, features: list[Feature], is_struct: dict[K
     texts = block["rescued"]
     places = np.flatnonzero(_array(texts.is_valid())).tolist()
     for at, text in zip(places, texts.drop_null().to_pylist(), strict=True):
-        for keys, kind in _misfits(orjson.loads(text), (), is_struct):
+        for keys, kind in _misfits(decode_line(text.encode()), (), is_struct):
             period.misfits[keys][kind] += rows.weights[at]
             rescued[keys].append(at)
     if not ok.all():
@@ -214,6 +207,6 @@ def _misfits(members: dict[str, Any], above: Keys, is_struct: dict[Keys, bool]) 
         elif is_struct[keys] and type(value) is dict:
             yield from _misfits(value, keys, is_struct)
         else:
-            yield keys, _TYPES[type(value)]
+            yield keys, _TYPES.get(type(value), "a number")
     if has_strays and above:
         yield above, "an object"

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 POINTS = 250  # of a sketch, whose ranks are then right to 0.2%
+# A larger number counts as this one, so that sums, squares and chart axes stay finite.
+LARGEST = 1e100
 
 
 @dataclass(slots=True)
@@ -97,10 +99,10 @@ class Sketch(Summary):
     def of(cls, values: Floats, weights: Floats, squares: float) -> Self:
         whole = float(weights.sum())
         if len(values) > POINTS and weights.min() == weights.max():  # a plain sort is many times faster
-            kept = np.sort(values)[(_RANKS * len(values)).astype(np.int64)]
+            kept = np.sort(values)[(_RANKS * len(values)).astype(np.int64)].clip(-LARGEST, LARGEST)
             return cls(whole, squares, kept, np.broadcast_to(whole / POINTS, POINTS))
         order = np.argsort(values)
-        return cls(whole, squares, values[order], weights[order]).thinned()
+        return cls(whole, squares, values[order].clip(-LARGEST, LARGEST), weights[order]).thinned()
 
     def thinned(self) -> Self:
         if len(self.values) <= POINTS:

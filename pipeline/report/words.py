@@ -2,6 +2,8 @@
 
 import math
 
+from inferlog.pipeline.report.summaries import LARGEST
+
 
 def percent(share: float) -> str:
     """Never 0% or 100% for what is nearly so."""
@@ -19,6 +21,8 @@ def rounded(value: float, spread: float = 0) -> float:
 
 
 def number(value: float, spread: float = 0) -> str:
+    if abs(value) >= LARGEST:
+        return f"beyond {math.copysign(LARGEST, value):g}"
     value = rounded(value, spread)
     return f"{value:,.10g}" if abs(value) < 1e10 else f"{value:.3g}"
 

@@ -19,7 +19,10 @@ def check_labels(rows: SetRows, features: Features, value_type: str) -> dict[int
     rows.delete("label_unfit", f"WHERE ({label_sql(features)}) IS NULL")
     value = f"unnest({label_sql(features)})" if features.label_width > 1 else label_sql(features)
     values, found = f"(SELECT split, ({value})::DOUBLE AS x FROM {rows.view})", {}
-    figures = f"min(x), max(x), favg(x), bool_and(x % 1 = 0), {_size_figures('x', value_type)}"
+    # Scaling by a power of two changes no digit, and keeps the sum of the largest doubles finite.
+    figures = (
+        f"min(x), max(x), favg(x / 2 ** 64) * 2 ** 64, bool_and(x % 1 = 0), {_size_figures('x', value_type)}"
+    )
     by_split = rows.workspace.rows(f"SELECT split, {figures} FROM {values} GROUP BY 1 ORDER BY 1")
     for split, low, high, mean, are_whole, *large in by_split:
         counts = None
