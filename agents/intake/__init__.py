@@ -1,1 +1,1 @@
-"""What other systems record of a call, turned into our halves."""
+"""Turns other systems' records of a call into halves: one message for the request, one for the response."""

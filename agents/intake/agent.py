@@ -1,4 +1,4 @@
-"""The intake agent: a server's own topics in, halves on the events topic out."""
+"""The intake agent, which reads a model server's own topics and writes halves to the events topic."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,7 +14,7 @@ Rekey = Callable[[KafkaRecord, str], Rekeyed]
 
 class Outlet(Protocol):
     async def forward(self, batch: Any, rekey: Rekey) -> None:
-        """Write what stands for each record of a batch, and the batch's end, in one transaction."""
+        """Write each record of a batch as `rekey` converts it, and the next offset, in one transaction."""
 
 
 def add_agent(app: faust.App, name: str, topics: Sequence[str], format: Format, outlet: Outlet) -> None:

@@ -40,6 +40,7 @@ class CloudEvent:
 
     @property
     def side(self) -> str | None:
+        """Return "request" or "response", by the end of the event's type, or None for any other."""
         last = self.attributes["type"].rpartition(".")[2]
         return last if last in ("request", "response") else None
 
@@ -49,7 +50,10 @@ def media_type(content_type: str) -> str:
 
 
 def binary(headers: Mapping[str, str], data: Body) -> CloudEvent:
-    """Header names are in lower case. Only HTTP's, with a dash, have their values percent-encoded."""
+    """Return the event in a message of the binary mode, whose header names must be in lower case.
+
+    HTTP's headers (ce-id) have percent-encoded values, and Kafka's (ce_id) don't.
+    """
     attributes = {
         name[3:]: unquote(value) if name[2] == "-" else value
         for name, value in headers.items()
@@ -63,7 +67,7 @@ def binary(headers: Mapping[str, str], data: Body) -> CloudEvent:
 
 
 def structured(text: bytes, is_batch: bool, max_body_bytes: int) -> list[CloudEvent]:
-    """The text may be compressed, and spelled as loosely as an event may."""
+    """Return the events in a message of the structured mode. It may be compressed, or have a bare NaN."""
     text, _ = mended(unwrapped(text))
     try:
         events = msgspec.json.decode(text, type=list[Raw]) if is_batch else [Raw(text)]
@@ -77,7 +81,7 @@ def structured(text: bytes, is_batch: bool, max_body_bytes: int) -> list[CloudEv
 
 
 def _from_members(members: dict[str, Raw], max_body_bytes: int) -> CloudEvent:
-    # Kept as text, so that the data's numbers keep their spelling.
+    # Kept as text, so that the data's numbers keep their formatting.
     data, encoded = bytes(members.pop("data", b"null")), members.pop("data_base64", None)
     values = {
         name: msgspec.json.decode(raw) for name, raw in members.items() if len(raw) < _MAX_ATTRIBUTE_BYTES
@@ -96,7 +100,7 @@ def _from_members(members: dict[str, Raw], max_body_bytes: int) -> CloudEvent:
 
 
 def as_half(event: CloudEvent, now_us: int, model: str | None = None) -> Keyed:
-    """For an event that has a side. `now_us` stands in for a time that it doesn't tell."""
+    """Return a request or response event as a half. `now_us` is its time if it has none of its own."""
     get = event.attributes.get
     # Seldon gives each event an id of its own, and both the same requestid.
     call_id = get("requestid") or event.attributes["id"]
@@ -125,7 +129,7 @@ def as_half(event: CloudEvent, now_us: int, model: str | None = None) -> Keyed:
 
 
 def as_event(event: CloudEvent) -> Keyed:
-    """For an event that has no side. Its data may be a whole inference event."""
+    """Return the inference event in the data of a CloudEvent that is no request and no response."""
     if event.data.size > event.data.limit or not event.data.names(want_model=True)[1]:
         raise DataError(
             "its type ends in neither .request nor .response, and its data is not an inference event "
@@ -135,7 +139,10 @@ def as_event(event: CloudEvent) -> Keyed:
 
 
 def pairing_key(*parts: str) -> bytes:
-    """A transformer and its predictor log one call under one id, and two services may be given the same."""
+    """Return the Kafka key by which a request and its response are paired: a hash of the parts.
+
+    The call's id is not enough. A transformer and its predictor log under one id, and so may two services.
+    """
     return blake2b(ascii(parts).encode(), digest_size=16).hexdigest().encode()
 
 
@@ -148,16 +155,16 @@ def time_us(text: str) -> int:
 
 
 def _tags(text: str | None) -> dict[str, str]:
-    """KServe has applied an allow-list of its own, which may let credentials through."""
+    """Return KServe's metadata as tags, without the credentials that its own allow-list may let through."""
     try:
-        given = msgspec.json.decode(text or "{}", type=dict[str, str | list[str]])
+        decoded = msgspec.json.decode(text or "{}", type=dict[str, str | list[str]])
     except (msgspec.DecodeError, RecursionError):
         return {}
     tags = {
         name.lower()[:100]: naming.tag(value if isinstance(value, str) else ", ".join(value))[
             : naming.MAX_TAG_BYTES // 4
         ]
-        for name, value in given.items()
+        for name, value in decoded.items()
         if not naming.is_secret(name) and name.lower() != "inference-header-content-length"
     }
     return dict(list(tags.items())[: naming.MAX_TAGS])

@@ -36,7 +36,7 @@ class _Line(msgspec.Struct, rename="camel"):
 
 
 def halves(line: bytes, model: str, max_body_bytes: int) -> list[Keyed]:
-    """Always two: where one side was not captured it is empty, so that the other doesn't wait for it."""
+    """Return a line's request and response. One that was not captured is empty, so that the other pairs."""
     try:
         call = msgspec.json.decode(line, type=_Line)
     except msgspec.DecodeError as error:

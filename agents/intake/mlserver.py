@@ -10,15 +10,19 @@ from inferlog.client.halves import Keyed, half
 
 
 def as_half(
-    key: bytes | None, headers: Mapping[str, str], body: Body, time_us: int, place: str, service: str
+    key: bytes | None, headers: Mapping[str, str], body: Body, time_us: int, position: str, service: str
 ) -> Keyed:
-    """`place` is the id of a request that has none. MLServer makes one up, so no response will match."""
+    """Return one of MLServer's records as a half. `service` is the model of a record that names none.
+
+    A request with no id gets its `position` in Kafka as one. No response will match, since MLServer makes up
+    another.
+    """
     is_response = "mlserver-model" not in headers and headers.get("ce-type", "").endswith(".response")
     model = naming.first_model(headers.get("ce-modelid" if is_response else "mlserver-model")) or service
     # MLServer answers under the record's key, and only without one under the body's id.
-    given = key.decode(errors="replace") if key else body.names(want_model=False)[0]
-    call = pairing_key("mlserver", model, str(given or place))
-    id = naming.first_id(given, place, call.decode())
+    call_id = key.decode(errors="replace") if key else body.names(want_model=False)[0]
+    call = pairing_key("mlserver", model, str(call_id or position))
+    id = naming.first_id(call_id, position, call.decode())
     facts: dict[str, Any] = {"model": model, "id": id, "time_us": time_us}
     if version := naming.first_model(headers.get("mlserver-version")):
         facts["model_version"] = version

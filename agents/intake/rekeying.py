@@ -1,4 +1,4 @@
-"""A record of a server's own topic, as the records that stand for it on the events topic."""
+"""Converts a record of a model server's own topic into one for the events topic."""
 
 from typing import Literal, NamedTuple
 
@@ -20,25 +20,25 @@ class Rekeyed(NamedTuple):
     problem: str | None = None  # why it is on its way to the dead letters
 
 
-def rekeyed(name: str, format: Format, record: KafkaRecord, place: str) -> Rekeyed:
-    """`place` is the record's topic, partition and offset."""
+def rekeyed(name: str, format: Format, record: KafkaRecord, position: str) -> Rekeyed:
+    """Return the record as a half or an event. `position` names its topic, partition and offset."""
     try:
-        return Rekeyed(_read(name, format, record, place))
+        return Rekeyed(_read(name, format, record, position))
     except Exception as error:
-        return unreadable(place, explain(error, "bad_event")[1], record.value)
+        return unreadable(position, explain(error, "bad_event")[1], record.value)
 
 
-def unreadable(place: str, why: str, value: bytes | None = None) -> Rekeyed:
-    """The logs agent has the dead letters and the rules for redacting them, so it gets what is no call."""
+def unreadable(position: str, why: str, value: bytes | None = None) -> Rekeyed:
+    """Return a record that the logs agent will reject, since it owns dead letters and their redaction."""
     if not value or len(value) > MAX_BODY_BYTES:
-        value = msgspec.json.encode({"unread": place, "why": why})
-    origin = (INTAKE_HEADER, f"{place}: {why}".encode(errors="replace"))
-    return Rekeyed(Keyed(cloudevents.pairing_key(place), value, [origin]), why)
+        value = msgspec.json.encode({"unread": position, "why": why})
+    origin = (INTAKE_HEADER, f"{position}: {why}".encode(errors="replace"))
+    return Rekeyed(Keyed(cloudevents.pairing_key(position), value, [origin]), why)
 
 
-def _read(name: str, format: Format, record: KafkaRecord, place: str) -> Keyed:
+def _read(name: str, format: Format, record: KafkaRecord, position: str) -> Keyed:
     value, time_us = record.value or b"", min(max(record.timestamp, 0), MAX_TIME_MS) * 1000
-    # A door's own half, as from a topic that mirrors another cluster's.
+    # A half that a capture source wrote, as from a topic that mirrors another cluster's.
     if is_half(record.headers):
         kept = [(header, text) for header, text in record.headers if text is not None]
         return Keyed(decode_half(record.headers, value).key, value, kept)
@@ -46,7 +46,7 @@ def _read(name: str, format: Format, record: KafkaRecord, place: str) -> Keyed:
     body = Body(MAX_BODY_BYTES)
     body.add(value)
     if format == "mlserver":
-        return mlserver.as_half(record.key, headers, body, time_us, place, name)
+        return mlserver.as_half(record.key, headers, body, time_us, position, name)
     # Some producers of the structured mode set no content type.
     if "ce_type" in headers or "ce-type" in headers:
         event = cloudevents.binary(headers, body)

@@ -199,17 +199,17 @@ def export(
     config: Config = None,
 ) -> None:
     """Write shards as an IDX pair, in the types and shapes that they were imported with unless set."""
-    from inferlog.pipeline.training.idx_output import Wanted, export_idx
+    from inferlog.pipeline.training.idx_output import Output, export_idx
     from inferlog.pipeline.training.shards import find_shards, shard_blocks
 
     if output == labels or "-" in (output, labels):
         raise typer.BadParameter("--output and --labels must be two different files")
     storage = load_settings(config).storage
-    features = Wanted(output, idx_type, None if shape is None else _row_shape(shape))
+    features = Output(output, idx_type, None if shape is None else _row_shape(shape))
     shards = [shard for source in sources for shard in find_shards(source, storage)]
     check_apart([output, labels], [*sources, *(shard.url for shard in shards)], storage)
     blocks = shard_blocks(shards, storage)
     with progress("examples") as bar:
         advance = functools.partial(bar.advance, bar.add_task("Exporting", total=None))
-        count = export_idx(blocks, features, Wanted(labels, label_type) if labels else None, storage, advance)
+        count = export_idx(blocks, features, Output(labels, label_type) if labels else None, storage, advance)
     console.print(f"Wrote {counted(count, 'example')} to {output}.")

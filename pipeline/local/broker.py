@@ -48,7 +48,7 @@ def _java() -> str:
 
 
 class Broker:
-    """Starts with each stream's topic, and keeps its data across restarts."""
+    """A Kafka process. It starts with each stream's topic, and keeps its data across restarts."""
 
     def __init__(
         self,

@@ -40,7 +40,7 @@ class StreamSink:
 def run_offline(
     agent: Agent, lines: Iterable[tuple[int, bytes]], output: BinaryIO, on_reject: Callable[[str], None]
 ) -> int:
-    """Returns the number of rejects. Line by line, so that the output keeps the input's order.
+    """Write an agent's output for the lines, in their order, and return the number of rejects.
 
     A line's number stands for its offset.
     """

@@ -1,4 +1,4 @@
-"""Local files that appear whole, and are on the disk when a call returns. Only `stage` promises less.
+"""Writes local files so that they appear whole and survive a power cut. Only `stage` promises less.
 
 A commit can have thousands of files, and each system call waits for the GIL again, so they are kept few.
 """
@@ -34,12 +34,12 @@ def write(path: str, data: bytes, scratch_beside: str | None = None) -> None:
 
 
 def stage(path: str, data: bytes) -> None:
-    """For a name that nobody reads yet. It is on the disk only after `sync` of its folder."""
+    """Write a file that nobody reads yet. It survives a power cut only after `sync` of its folder."""
     _write_new(path, data, os.O_TRUNC)  # over what a failed try has left
 
 
 def create(path: str, data: bytes) -> None:
-    """Fails if the file exists."""
+    """Write a new file, or raise FileExistsError."""
     with _scratch(path) as scratch:
         _write_new(scratch, data)
         os.link(scratch, path)
@@ -48,7 +48,7 @@ def create(path: str, data: bytes) -> None:
 
 
 def link(source: str, path: str) -> None:
-    """Fails if the file exists."""
+    """Give `source` a second name, or raise FileExistsError."""
     try:
         os.link(source, path)
     except (FileExistsError, FileNotFoundError):
@@ -89,7 +89,7 @@ def _write_new(path: str, data: bytes, if_there: int = os.O_EXCL) -> None:
 
 
 def _in_folder(path: str, make: Callable[[], R]) -> R:
-    """Make a file or a folder, and first its own folder if that is missing."""
+    """Call `make`, which creates `path`. If the parent folder is missing, create that and try again."""
     try:
         return make()
     except FileNotFoundError:
@@ -101,6 +101,7 @@ def _in_folder(path: str, make: Callable[[], R]) -> R:
 
 
 def sync(folder: str) -> None:
+    """Flush a folder's list of names to the disk."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

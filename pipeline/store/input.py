@@ -1,4 +1,4 @@
-"""A file to read, on any file system, whose failures name it and leave out its URL's secrets."""
+"""Reads a user's file from any file system. Errors name the file, without the secrets in its URL."""
 
 import codecs
 import io
@@ -24,28 +24,29 @@ Tap = Callable[[memoryview], None]
 
 
 def without_secrets(text: str) -> str:
-    """The URLs in it, without passwords and signed queries."""
+    """Return the text with passwords and query strings, which may be signatures, taken out of its URLs."""
     return re.sub(r"(https?://[^?\s]*)\?\S*", r"\1", re.sub(r"(?<=://)[^/@:]*:[^/]*@", "", text))
 
 
 @contextmanager
 def open_input(url: str, storage: StorageSettings, tap: Tap | None = None) -> Iterator[io.BufferedReader]:
-    """A path, a URL or `-` for standard input, decompressed. `tap` sees the bytes as they are fetched."""
+    """Yield the decompressed content of a path, a URL or `-`. `tap` sees the bytes as they are fetched."""
     name = without_secrets(url)
     with (
-        _Fetching(_open(url, storage, name), name, tap) as stream,
+        _InputStream(_open(url, storage, name), name, tap) as stream,
         decompressed(cast(BinaryIO, stream), name) as content,
     ):
         yield content
 
 
 def read_lines(url: str, storage: StorageSettings) -> Iterator[tuple[int, bytes]]:
+    """Yield the numbered lines of the JSONL file at `url`, as `lines_of` does."""
     with open_input(url, storage) as stream:
         yield from lines_of(stream, without_secrets(url))
 
 
 def lines_of(stream: io.BufferedReader, name: str) -> Iterator[tuple[int, bytes]]:
-    """Each line that is not blank, with its number. One that is too long is cut just past the limit."""
+    """Yield each line that is not blank, with its number. One that is too long is cut past the limit."""
     # Line by line another kind of file would be all rejects, and none would say why.
     if (kind := kind_of(stream.peek())) not in (Kind.JSONL, Kind.EMPTY):
         raise DataError(f"{name}: expected JSONL, but the file is {kind}")
@@ -83,7 +84,7 @@ def _open(url: str, storage: StorageSettings, name: str) -> Any:
 
 
 def describe(url: str, storage: StorageSettings) -> tuple[str, str | None]:
-    """The absolute URL, and the time of the last change where the file system has one."""
+    """Return the file's absolute URL, and the time of its last change if the file system knows it."""
     if url == "-":
         return url, None
     fs, path = locate(url, storage)
@@ -96,7 +97,7 @@ def describe(url: str, storage: StorageSettings) -> tuple[str, str | None]:
     return without_secrets(url if "::" in url else absolute_url(url, fs, path)), modified
 
 
-class _Fetching(io.RawIOBase):
+class _InputStream(io.RawIOBase):
     def __init__(self, file: Any, name: str, tap: Tap | None) -> None:
         self._file, self._name, self._tap, self._position = file, name, tap, 0
         self._is_pipe = isinstance(file, io.FileIO) and not file.seekable()

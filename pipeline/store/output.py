@@ -1,4 +1,4 @@
-"""An output file that appears whole or not at all."""
+"""Writes a command's output file so that it appears whole or not at all."""
 
 import os
 import tempfile
@@ -16,7 +16,7 @@ from inferlog.pipeline.store.store import StoreError, absolute_url, locate
 
 @contextmanager
 def open_output(url: str | os.PathLike[str], storage: StorageSettings) -> Iterator[BinaryIO]:
-    """A seekable file. fsspec's own would publish what was written before an exception."""
+    """Yield a seekable file that is published if the block succeeds. fsspec would publish a part."""
     fs, path = locate(url, storage)
     if not isinstance(fs, LocalFileSystem):
         with tempfile.NamedTemporaryFile() as upload:
@@ -39,15 +39,15 @@ def open_output(url: str | os.PathLike[str], storage: StorageSettings) -> Iterat
 def check_apart(
     outputs: Iterable[str | None], inputs: Iterable[str | None], storage: StorageSettings
 ) -> None:
-    """A slip on the command line must not replace what was to be read."""
+    """Raise SetupError if an output is also an input or another output, which it would overwrite."""
 
-    def place(url: str) -> str:
+    def resolved(url: str) -> str:
         fs, path = locate(url, storage)
         return os.path.realpath(path) if isinstance(fs, LocalFileSystem) else absolute_url(url, fs, path)
 
-    taken = {place(url) for url in inputs if url and url != "-"}
+    taken = {resolved(url) for url in inputs if url and url != "-"}
     for url in outputs:
         if url and url != "-":
-            if place(url) in taken:
+            if resolved(url) in taken:
                 raise SetupError(f"{url} is also an input or another output; choose another name")
-            taken.add(place(url))
+            taken.add(resolved(url))

@@ -1,4 +1,4 @@
-"""How s3fs is set up, and the requests that are made past it. Each is one request, so none is multipart."""
+"""Sets up s3fs, and makes the S3 requests that must bypass it. Each is one request, never multipart."""
 
 import io
 import logging
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def options(url: str, settings: StorageSettings) -> dict[str, Any]:
-    """Ours with `storage.options` over them, table by table: one more header must not turn encryption off."""
+    """Return s3fs's options. `storage.options` is merged key by key, so that encryption stays on."""
     if re.match(r"\w+://[^/@]*:[^@]*@", url):  # every message would repeat them
         raise SetupError("an s3:// URL can't hold keys; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
     merged: dict[str, Any] = {"endpoint_url": settings.endpoint_url} | settings.options
@@ -44,19 +44,19 @@ def options(url: str, settings: StorageSettings) -> dict[str, Any]:
 
 class _Body(io.BytesIO):
     def getbuffer(self) -> memoryview:
-        """aiohttp measures a body so, and BytesIO would copy it. Retries would fill the memory."""
+        """Return the bytes uncopied. aiohttp calls this to measure a body, at every retry."""
         return memoryview(self.getvalue())
 
 
 def put(fs: Any, path: str, data: bytes, **condition: str) -> None:
-    """On botocore's client: s3fs would retry without rewinding the body, and store an empty object."""
+    """Upload with botocore, because s3fs retries without rewinding the body and stores an empty object."""
     from botocore.exceptions import ClientError
     from s3fs.errors import translate_boto_error
 
     async def request() -> None:
         await fs.set_session()
-        method = (await fs.get_s3(_place(fs, path)["Bucket"])).put_object
-        await method(**fs._get_s3_method_kwargs(method, **_place(fs, path), Body=_Body(data), **condition))
+        method = (await fs.get_s3(_address(fs, path)["Bucket"])).put_object
+        await method(**fs._get_s3_method_kwargs(method, **_address(fs, path), Body=_Body(data), **condition))
 
     try:
         sync(fs.loop, request)
@@ -65,13 +65,13 @@ def put(fs: Any, path: str, data: bytes, **condition: str) -> None:
 
 
 def size(fs: Any, path: str) -> int:
-    """s3fs would go on to list, in case the name is a folder's."""
-    return int(fs.call_s3("head_object", **_place(fs, path))["ContentLength"])
+    """Return an object's size with one HEAD request. For a missing one s3fs would also list a folder."""
+    return int(fs.call_s3("head_object", **_address(fs, path))["ContentLength"])
 
 
 def copy(fs: Any, source: str, path: str) -> None:
-    """Amazon S3 and SeaweedFS honour the condition, MinIO ignores it, and some servers refuse it."""
-    request = _place(fs, path) | {"CopySource": _place(fs, source)}
+    """Copy unless `path` exists. Amazon S3 and SeaweedFS honour that, MinIO ignores it, some refuse it."""
+    request = _address(fs, path) | {"CopySource": _address(fs, source)}
     try:
         fs.call_s3("copy_object", **request, IfNoneMatch="*")
     except OSError as error:
@@ -83,6 +83,6 @@ def copy(fs: Any, source: str, path: str) -> None:
         fs.call_s3("copy_object", **request)
 
 
-def _place(fs: Any, path: str) -> dict[str, Any]:
+def _address(fs: Any, path: str) -> dict[str, Any]:
     bucket, key, _ = fs.split_path(path)
     return {"Bucket": bucket, "Key": key}

@@ -19,7 +19,7 @@ from inferlog.pipeline.store.settings import StorageSettings
 
 T = TypeVar("T")
 R = TypeVar("R")
-_SIDE_BY_SIDE = 16
+_THREADS = 16
 
 
 class StoreError(OSError):
@@ -27,7 +27,7 @@ class StoreError(OSError):
 
 
 class Exists(StoreError):
-    """The destination is there and was left alone. It may be the work of this very call's first attempt."""
+    """A copy's destination exists and was left alone. An earlier attempt of this call may have made it."""
 
 
 class Store:
@@ -57,16 +57,16 @@ class Store:
             self._write(full, data)
 
     def replace(self, path: str, data: bytes, staged: str) -> None:
-        """Write over a published file. What a kill leaves lies beside `staged`, where no reader lists."""
+        """Overwrite a published file. A scratch file goes beside `staged`, where readers don't look."""
         self.write(path, data)
 
     def stage(self, path: str, data: bytes) -> None:
-        """A write that may be seen in part, and may not outlast a power cut until its folder is settled."""
+        """Write a file that may be seen in part, and may be lost in a power cut until `settle`."""
         with self._call("write", path) as full:
             self._stage(full, data)
 
     def settle(self, folder: str) -> None:
-        """Make what was staged in the folder last. In an object store it does already."""
+        """Make the files staged in a folder survive a power cut. In an object store they do already."""
 
     def create(self, path: str, data: bytes) -> None:
         """Write only if absent. Stores report a conflict in different ways, so read back after any error."""
@@ -84,7 +84,7 @@ class Store:
             self.fs.rm_file(full)
 
     def files(self, folder: str) -> dict[str, int]:
-        """The path and size of every object below a folder."""
+        """Return the size of every object below a folder, by its path."""
         with self._call("list", folder) as full:
             found = self.fs.find(full, detail=True)
         start = len(self._root) + 1
@@ -104,7 +104,7 @@ class Store:
         return []
 
     def each(self, call: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        """Make the calls side by side. None is still running when this returns or raises.
+        """Return `call(item)` for each item, made in parallel. None is running when this returns or raises.
 
         The threads are this call's own, so calls that retry without end hold up no other caller.
         """
@@ -124,9 +124,9 @@ class Store:
                     except BaseException as error:
                         errors[number] = error
 
-        threads = ThreadPoolExecutor(_SIDE_BY_SIDE, "store")
+        threads = ThreadPoolExecutor(_THREADS, "store")
         try:
-            wait([threads.submit(work) for _ in items[:_SIDE_BY_SIDE]])
+            wait([threads.submit(work) for _ in items[:_THREADS]])
         finally:
             left.clear()  # after Ctrl-C, start no more
             threads.shutdown(wait=False)
@@ -135,6 +135,7 @@ class Store:
         return [results[number] for number in range(len(items))]
 
     def honours_create(self) -> bool:
+        """Return whether the store refuses to create an object that exists, by trying it."""
         path = f"{STAGING}/probe-{uuid.uuid4().hex}"
         self.write(path, b"first")
         try:
@@ -162,7 +163,7 @@ class Store:
         self.fs.pipe_file(full, data, mode="create")
 
     def _copy(self, source: str, full: str) -> None:
-        """The look comes first, as some servers ignore a copy's condition."""
+        """Check for the destination first, because some servers ignore a copy's condition."""
         with suppress(FileNotFoundError):
             self._size(full)
             raise FileExistsError(full)
@@ -199,13 +200,13 @@ class S3Store(Store):
 
 class GoogleStore(Store):
     def _copy_if_absent(self, source: str, full: str) -> None:
-        places = (*self.fs.split_path(source)[:2], *self.fs.split_path(full)[:2])
+        names = (*self.fs.split_path(source)[:2], *self.fs.split_path(full)[:2])
         answer = {"done": False}
         while not answer["done"]:
             answer = self.fs.call(
                 "POST",
                 "b/{}/o/{}/rewriteTo/b/{}/o/{}",
-                *places,
+                *names,
                 ifGenerationMatch="0",
                 rewriteToken=answer.get("rewriteToken"),
                 headers={"Content-Type": "application/json"},
@@ -214,7 +215,7 @@ class GoogleStore(Store):
 
 
 class LocalStore(Store):
-    """fsspec's local writes are neither atomic nor durable."""
+    """A store on a local disk. It bypasses fsspec, whose local writes are neither atomic nor durable."""
 
     def replace(self, path: str, data: bytes, staged: str) -> None:
         with self._call("write", path) as full:
@@ -238,7 +239,7 @@ class LocalStore(Store):
 
 
 def locate(url: str | os.PathLike[str], settings: StorageSettings) -> tuple[Any, str]:
-    """A URL's file system and its path there."""
+    """Return a URL's fsspec file system, and its path there."""
     url = os.fspath(url)
     protocol = fsspec.core.split_protocol(url)[0]
     options = s3.options(url, settings) if protocol in ("s3", "s3a") else settings.options
@@ -251,7 +252,7 @@ def locate(url: str | os.PathLike[str], settings: StorageSettings) -> tuple[Any,
 
 
 def absolute_url(url: str | os.PathLike[str], fs: Any, path: str) -> str:
-    """One that leads to the same place again. An Azure URL can name the account, which its path does not."""
+    """Return a URL that works from any folder. An Azure URL that names the account is kept as it is."""
     if "abfs" in fs.protocol and re.match(r"\w+://[^/]+\.(dfs|blob)\.", os.fspath(url)):
         return os.fspath(url).rstrip("/")
     return str(fs.unstrip_protocol(path.rstrip("/")))

@@ -13,7 +13,7 @@ _XGBOOST_CHANNELS = ("train", "validation")
 
 
 def input_data_config(manifests: Mapping[str, str], content_type: str = CONTENT_TYPE) -> list[dict[str, Any]]:
-    """`manifests` has each split's URL."""
+    """Return a channel for each split. `manifests` has the URL of each split's manifest."""
     return [
         {
             "ChannelName": _channel_name(split),
@@ -31,6 +31,7 @@ def input_data_config(manifests: Mapping[str, str], content_type: str = CONTENT_
 
 
 def obstacles(manifests: Mapping[str, str]) -> Iterator[str]:
+    """Yield a sentence for each thing about the channels that a training job could refuse."""
     for split in manifests:
         if (name := _channel_name(split)) != split:
             yield f"the split {split!r} is the channel {name}, as SageMaker takes no channel of its name"
@@ -48,7 +49,7 @@ def obstacles(manifests: Mapping[str, str]) -> Iterator[str]:
 
 
 def _channel_name(split: str) -> str:
-    """It also names a folder in the job. The hash keeps apart the splits that differ only in what is cut."""
+    """Return a name that SageMaker takes for a channel and a folder. A changed name ends in a hash."""
     name = re.sub(r"[^A-Za-z0-9._-]|^\.(?=\.?$)", "_", split)
     if name == split and len(name) <= _MAX_NAME:
         return name

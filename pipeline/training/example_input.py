@@ -1,4 +1,4 @@
-"""The examples of a file that `send` or `encode` is given."""
+"""Reads the examples in a file for `send` and `encode`."""
 
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -15,7 +15,7 @@ from inferlog.schemas.files.kinds import Kind, kind_of
 def read_examples(
     url: str, storage: StorageSettings, dataset: str | None, datasets: Mapping[str, DatasetSettings]
 ) -> Iterator[tuple[str, bytes]]:
-    """Of JSONL or a shard, each with the words by which an error names it."""
+    """Yield each example of a JSONL file or a shard as JSON, after a name for errors, such as "line 3"."""
     name = without_secrets(url)
     with open_input(url, storage) as stream:
         if kind_of(stream.peek()) is not Kind.SHARD:
@@ -31,7 +31,7 @@ def read_examples(
 
 
 def in_dataset(lines: Iterable[tuple[int, bytes]], dataset: str | None) -> Iterator[tuple[int, bytes]]:
-    """Lines that name no dataset get this one. It goes first, so a line's own, being the last, wins."""
+    """Yield the lines with `dataset` as their first member. A line's own comes later, and so wins."""
     member = b'{"dataset":' + msgspec.json.encode(dataset)
     for number, line in lines:
         if dataset is not None and (text := line.lstrip()).startswith(b"{"):

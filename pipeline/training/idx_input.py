@@ -24,7 +24,7 @@ Path = str | os.PathLike[str]
 
 
 class IdxFile(NamedTuple):
-    """A private copy, so that a URL is fetched once and can't change between the check and the use."""
+    """A checked IDX file. It is read from a private copy, so that it can't change after the check."""
 
     copy: str
     header: idx.Header
@@ -75,7 +75,7 @@ def open_pair(
     storage: StorageSettings,
     advance: Callable[[int], None] = lambda _: None,
 ) -> Iterator[Pair]:
-    """`advance` is told the number of bytes fetched."""
+    """Fetch and check both files, and yield them. `advance` is told the number of bytes fetched."""
     with ExitStack() as stack:
 
         def checked(url: Path) -> IdxFile:

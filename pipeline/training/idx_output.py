@@ -61,8 +61,8 @@ def _open(url: str, header: idx.Header, storage: StorageSettings) -> Iterator[Bi
         yield file
 
 
-class Wanted(NamedTuple):
-    """A file to export. What is left open comes from the first record's provenance, or else its form."""
+class Output(NamedTuple):
+    """An IDX file to write. A type or shape of None is taken from the first record's source, or its form."""
 
     url: str
     type: idx.IdxType | None = None
@@ -73,13 +73,18 @@ class _Export:
     """The values wait in a temporary file, because the header before them holds their count."""
 
     def __init__(
-        self, wanted: Wanted, source: idx.SourceFile | None, value_type: ValueType, width: int, body: BinaryIO
+        self,
+        file: Output,
+        source: idx.SourceFile | None,
+        value_type: ValueType,
+        width: int,
+        body: BinaryIO,
     ) -> None:
-        self.url, self.body, self._values = wanted.url, body, 0
-        self.type = wanted.type or (source.type if source else idx.TYPE_OF_DTYPE[value_type])
+        self.url, self.body, self._values = file.url, body, 0
+        self.type = file.type or (source.type if source else idx.TYPE_OF_DTYPE[value_type])
         self.row_shape: tuple[int, ...] = (width,) if width != 1 else ()
-        if wanted.row_shape is not None:
-            self.row_shape = wanted.row_shape
+        if file.row_shape is not None:
+            self.row_shape = file.row_shape
         elif source and math.prod(source.shape[1:]) == width:
             self.row_shape = source.shape[1:]
         if math.prod(self.row_shape) != width:
@@ -93,12 +98,12 @@ class _Export:
 
 def export_idx(
     blocks: Iterable[Block],
-    features: Wanted,
-    labels: Wanted | None,
+    features: Output,
+    labels: Output | None,
     storage: StorageSettings,
     advance: Callable[[int], None],
 ) -> int:
-    """Returns the number of examples."""
+    """Write the records' features, and their labels if wanted, as IDX files. Return the number of rows."""
     blocks = iter(blocks)
     first = next(blocks, None)
     if first is None:
@@ -106,15 +111,13 @@ def export_idx(
     form, origin, count = first.form, idx.decode_import(first.metadata()[0]), 0
     with ExitStack() as stack:
 
-        def start(
-            wanted: Wanted, source: idx.SourceFile | None, value_type: ValueType, width: int
-        ) -> _Export:
-            return _Export(wanted, source, value_type, width, stack.enter_context(tempfile.TemporaryFile()))
+        def start(file: Output, source: idx.SourceFile | None, value_type: ValueType, width: int) -> _Export:
+            return _Export(file, source, value_type, width, stack.enter_context(tempfile.TemporaryFile()))
 
         exports = [start(features, origin.features if origin else None, form.value_type, form.width)]
         if labels:
             if not form.label_type:
-                raise first.place.error(0, "the records have no labels to export")
+                raise first.location.error(0, "the records have no labels to export")
             exports.append(
                 start(labels, origin.labels if origin else None, form.label_type, form.label_width)
             )

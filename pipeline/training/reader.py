@@ -56,8 +56,9 @@ def check_batch_size(batch_size: int) -> None:
 
 
 def as_batch(block: Block) -> Batch:
+    """Return a block of records as arrays."""
     form, (values, offsets) = block.form, block.values
-    shape = len(block.place), form.width
+    shape = len(block.location), form.width
     if form.sparse:
         index = np.int32 if form.width < 2**31 else np.int64  # scikit-learn takes only the former
         features = sparse.csr_array((values, block.keys.astype(index), offsets.astype(index)), shape)

@@ -17,7 +17,7 @@ _MAX_PARTS = 100_000
 def repack(
     shards: Sequence[Shard], prefix: str, size: int, storage: StorageSettings, advance: Callable[[int], None]
 ) -> Iterator[ShardEntry]:
-    """As few parts as keep their mean within `size`. They differ by at most two records' bytes."""
+    """Write as few parts as keep their mean within `size`, even to two records, and yield each."""
     total = sum(shard.size or 0 for shard in shards)
     parts = -(-total // size)
     if parts > _MAX_PARTS:

@@ -1,4 +1,4 @@
-"""Which of a dataset's shards a snapshot takes, according to the journals."""
+"""Finds in the journals which of a dataset's shards a snapshot takes."""
 
 import itertools
 import posixpath
@@ -18,17 +18,17 @@ from inferlog.schemas.journal.commit_pb2 import Commit, File
 
 
 @dataclass
-class Selection:
+class SelectedShards:
     splits: dict[str, list[File]] = field(default_factory=dict)
     offsets: list[Offsets] = field(default_factory=list)
     unpublished: list[File] = field(default_factory=list)
-    datasets: set[str] = field(default_factory=set)  # all that the range has
+    datasets: set[str] = field(default_factory=set)  # all that have shards in the time range
 
 
-def select(store: Store, dataset: str, times: range, advance: Callable[[int], None]) -> Selection:
-    """The shards committed in a time range. `advance` is told the number of commits read."""
-    found, catalog = Selection(), Catalog(store)
-    earlier = _Earlier(store, dataset, times.start)
+def select(store: Store, dataset: str, times: range, advance: Callable[[int], None]) -> SelectedShards:
+    """Return the dataset's shards that were committed in a time range. `advance` counts the commits read."""
+    found, catalog = SelectedShards(), Catalog(store)
+    earlier = _EarlierSnapshots(store, dataset, times.start)
     for journal in catalog.required_journals():
         length = journal.length()
         last = journal.last_commit(length)
@@ -54,10 +54,11 @@ def select(store: Store, dataset: str, times: range, advance: Callable[[int], No
     return found
 
 
-class _Earlier:
-    """The snapshots that lead up to a time, each ending where the next begins.
+class _EarlierSnapshots:
+    """The chain of snapshots that ends at a time, each ending where the next begins.
 
-    A commit can come to light after its own time: its worker was slow, or had not published it yet.
+    A commit can appear after the snapshot that covers its time was taken, if its worker was slow to write or
+    publish it. The next snapshot must then include it.
     """
 
     def __init__(self, store: Store, dataset: str, time_ms: int) -> None:
@@ -74,6 +75,7 @@ class _Earlier:
             self._since_ms = max(parse_time(one.since or 0) for one in before)
 
     def missed(self, journal: Journal, length: int) -> list[Commit]:
+        """Return the journal's commits from before the time that no snapshot of the chain has."""
         return list(self._missed(journal, length))[::-1] if self._shards else []
 
     def _missed(self, journal: Journal, length: int) -> Iterator[Commit]:

@@ -18,15 +18,15 @@ from inferlog.schemas.tensor import pack
 
 
 def shard_examples(name: str, blocks: Iterable[recordio.Frames]) -> Iterator[dict[str, Any]]:
-    """A record has no dataset and no split, so they come from the shard's path."""
+    """Yield each record as an example. Records name no dataset or split, so the shard's path does."""
     path = PurePosixPath(name)
-    place = {"dataset": "shard" if name == "-" else path.stem[:50]}
+    destination = {"dataset": "shard" if name == "-" else path.stem[:50]}
     if path.parts[-4:-3] == (TRAINING.name,):
-        place = {"dataset": unquote(path.parts[-3])[:200], "split": unquote(path.parts[-2])[:200]}
+        destination = {"dataset": unquote(path.parts[-3])[:200], "split": unquote(path.parts[-2])[:200]}
     for data, base, bounds in blocks:
         for start in bounds[:-1]:
             try:
-                yield place | _example(decode_row(recordio.payload(data, start)))
+                yield destination | _example(decode_row(recordio.payload(data, start)))
             except DataError as error:
                 raise DataError(f"{name}: byte {base + start}: {error}") from None
 
@@ -55,7 +55,7 @@ def _example(row: Row) -> dict[str, Any]:
 
 
 def _values(tensor: RawTensor, is_label: bool = False) -> Any:
-    """Numbers where they read back to the same bits, and else the packed form, as for a NaN."""
+    """Return the values as JSON numbers if those read back to the same bits, and else as a packed tensor."""
     values = decode_values(tensor.values, tensor.value_type)
     if np.isfinite(values).all():
         numbers = orjson.loads(orjson.dumps(values, option=orjson.OPT_SERIALIZE_NUMPY))

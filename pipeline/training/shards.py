@@ -18,7 +18,7 @@ from inferlog.schemas.files.snapshot import PROVENANCE, decode_manifest, decode_
 
 
 class Shard(NamedTuple):
-    """With a size and a hash, damage shows that leaves every frame whole, such as a cut between two."""
+    """A shard to read. Its size and hash, if known, reveal damage that leaves every record whole."""
 
     url: str
     size: int | None = None
@@ -84,7 +84,7 @@ def shard_frames(shard: Shard, storage: StorageSettings) -> Iterator[Frames]:
 def shard_blocks(
     shards: Iterable[Shard], storage: StorageSettings, form: Form | None = None
 ) -> Iterator[Block]:
-    """All rows must have this form, or that of the first."""
+    """Yield the shards' records in blocks. All rows must have `form`, or else the first row's form."""
     for shard in shards:
         for frames in shard_frames(shard, storage):
             block = decode_block(frames, without_secrets(shard.url), form)

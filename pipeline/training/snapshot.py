@@ -19,7 +19,7 @@ from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import Store, StoreError
 from inferlog.pipeline.training.channels import input_data_config, obstacles
 from inferlog.pipeline.training.repack import repack
-from inferlog.pipeline.training.selection import Selection, select
+from inferlog.pipeline.training.selection import SelectedShards, select
 from inferlog.pipeline.training.shards import Shard, shard_blocks
 from inferlog.pipeline.training.survey import Survey
 from inferlog.schemas.calls.times import MAX_TIME_MS, iso_time, moment_of
@@ -40,7 +40,7 @@ class Snapshot:
         return f"manifests/{encode_name(self.dataset)}/{encode_name(self.name)}/{name}"
 
     def freeze(self, times: range, shard_size: int | None, allow_empty_rows: bool) -> Provenance:
-        """Nothing is written until every record has been checked."""
+        """Check every record that was committed in `times`, then write the snapshot and return it."""
         if self.store.size(self.path(PROVENANCE)) is not None:
             raise self.taken()
         provenance = self._check(self._select(times), times, Survey(allow_empty_rows))
@@ -68,7 +68,7 @@ class Snapshot:
             )
 
     def channels(self, provenance: Provenance) -> list[dict[str, Any]]:
-        """A training job's InputDataConfig. What a job would refuse in it is warned of."""
+        """Return a training job's InputDataConfig, and warn of what SageMaker would refuse in it."""
         manifests = {
             name: self.store.url(self.path(split.manifest)) for name, split in provenance.splits.items()
         }
@@ -76,7 +76,7 @@ class Snapshot:
             console.print(f"Warning: {obstacle}.")
         return input_data_config(manifests, provenance.content_type)
 
-    def _select(self, times: range) -> Selection:
+    def _select(self, times: range) -> SelectedShards:
         task = self.bar.add_task("Reading commits", total=None)
         found = select(self.store, self.dataset, times, functools.partial(self.bar.advance, task))
         for file in found.unpublished:
@@ -90,7 +90,7 @@ class Snapshot:
             )
         return found
 
-    def _check(self, found: Selection, times: range, survey: Survey) -> Provenance:
+    def _check(self, found: SelectedShards, times: range, survey: Survey) -> Provenance:
         total = sum(file.rows for files in found.splits.values() for file in files)
         task, splits = self.bar.add_task("Checking records", total=total), {}
         for name, files in sorted(found.splits.items()):
@@ -101,7 +101,7 @@ class Snapshot:
             try:
                 for block in shard_blocks(_shards(split), self.storage, survey.form):
                     survey.add(name, block)
-                    self.bar.advance(task, len(block.place))
+                    self.bar.advance(task, len(block.location))
             except FileNotFoundError as error:
                 raise DataError(
                     f"{error}, though the journal has it; --since leaves out old shards"
@@ -139,7 +139,7 @@ class Snapshot:
             split.prefix, split.shards, split.repacked_from = prefix, parts, split.shards
 
     def _claim(self, provenance: bytes) -> bool:
-        """Whoever creates the provenance has the name, and alone goes on to write manifests."""
+        """Create the provenance file, and return whether this run did. Only that run writes manifests."""
         try:
             self.store.create(self.path(PROVENANCE), provenance)
         except StoreError:

@@ -1,4 +1,4 @@
-"""Holds a training set to what AWS's readers need, and sums it up on the way."""
+"""Checks that AWS's readers can take a training set, and sums up its labels and sources."""
 
 import math
 from collections import Counter
@@ -16,7 +16,7 @@ _MAX_CLASSES = 1000
 
 
 class Survey:
-    """Of all splits. That the rows have one form is checked as they are decoded."""
+    """The checks and totals over all splits. `decode_block` has checked that the rows have one form."""
 
     def __init__(self, allow_empty_rows: bool) -> None:
         self._allow_empty_rows = allow_empty_rows
@@ -26,13 +26,13 @@ class Survey:
         self.warnings: dict[str, str] = {}  # by kind, the first of each
 
     def add(self, split: str, block: Block) -> None:
-        self.form, place, values = block.form, block.place, block.values
+        self.form, location, values = block.form, block.location, block.values
         if not block.form.width:
-            raise place.error(0, "the row has no features")
-        place.refuse(np.nonzero(~np.isfinite(block.labels))[0], "the label is not finite")
-        place.refuse(values.rows_with(np.isinf(values.flat)), "a feature is infinite")
+            raise location.error(0, "the row has no features")
+        location.refuse(np.nonzero(~np.isfinite(block.labels))[0], "the label is not finite")
+        location.refuse(values.rows_with(np.isinf(values.flat)), "a feature is infinite")
         if not self._allow_empty_rows:
-            place.refuse(
+            location.refuse(
                 np.diff(values.offsets) == 0,
                 "an all-zero sparse row, on which XGBoost's container crashes; set xgboost_empty_rows "
                 "for the dataset, or pass --allow-empty-rows for another algorithm",
@@ -40,11 +40,12 @@ class Survey:
         if "order" not in self.warnings and len(rows := _unordered_rows(block)):
             advice = "on which MXNet, and so several of SageMaker's algorithms, compute wrongly"
             cause = f"a row's indices are out of order, {advice}; sort them in the producer"
-            self.warnings["order"] = str(place.error(rows[0], cause))
+            self.warnings["order"] = str(location.error(rows[0], cause))
         if "matrix" not in self.warnings and block.has_matrices():
             self.warnings["matrix"] = (
-                f"{place.name} has rows that are matrices. feature_dim counts their cells, but AWS's reader "
-                f"keeps the shape, and XGBoost fails on it; send them flat, as shape [{block.form.width}]"
+                f"{location.name} has rows that are matrices. feature_dim counts their cells, but AWS's "
+                "reader keeps the shape, and XGBoost fails on it; "
+                f"send them flat, as shape [{block.form.width}]"
             )
         if block.form.label_width:
             self._labels.setdefault(split, LabelTally()).add(block.labels)

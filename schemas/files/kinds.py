@@ -1,4 +1,4 @@
-"""What kind of file some first bytes belong to, so that a command can say what it was given."""
+"""Tells a file's kind from its first bytes, so that an error can say what the file is instead."""
 
 import codecs
 import re
@@ -70,6 +70,6 @@ _HEAD_BYTES = 2**13
 
 
 def kind_of(head: bytes) -> Kind:
-    """`head` is the start of the content, decompressed."""
+    """Return the kind of file whose decompressed content starts with `head`."""
     head = head[:_HEAD_BYTES].removeprefix(codecs.BOM_UTF8)
     return next((kind for kind, start in _STARTS if re.match(start, head, re.DOTALL)), Kind.TEXT)

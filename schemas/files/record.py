@@ -54,7 +54,7 @@ class Layout(NamedTuple):
 
 
 def encode_row(row: Row) -> bytes:
-    """One framed record."""
+    """Return the row as one record in its recordIO frame."""
     features, label = row.features, row.label
     texts = b"" if row.uid is None else text_field(UID, row.uid)
     if row.metadata is not None:
@@ -81,7 +81,7 @@ def layout(
     label: int,
     texts: int,
 ) -> Layout:
-    """For rows whose parts have these sizes in bytes. With it, a row is encoded by one join."""
+    """Return the fixed bytes for rows whose parts have these sizes, so that one join encodes such a row."""
     head, before_keys, before_label = _entry_layout(FEATURES, value_type, values, keys, shape)
     if label_type:
         before_label += _entry_layout(LABEL, label_type, label, 0, b"")[0]
@@ -116,7 +116,7 @@ def text_field(tag: bytes, text: str | None) -> bytes:
 
 
 def encode_values(values: Sequence[float] | Array, value_type: ValueType) -> bytes:
-    """Floats round to the nearest, and overflow to infinity. int32 takes only what it holds exactly."""
+    """Return the values as a packed field. Floats round or overflow; int32 takes only exact values."""
     if value_type == "float32" and isinstance(values, list):
         try:
             return _float32s(len(values))(*values)
@@ -137,7 +137,7 @@ def _float32s(count: int) -> Callable[..., bytes]:
 
 
 def convert(array: Array, value_type: ValueType) -> Array:
-    """The array in a record's value type, little-endian."""
+    """Return the array in a record's value type, little-endian."""
     if array.dtype == DTYPES[value_type]:
         return array
     with np.errstate(all="ignore"):
@@ -176,14 +176,14 @@ def decode_row(payload: bytes) -> Row:
         raise DataError("the payload is not a Record message") from None
     label = view.label
     return Row(
-        _wire(view.features, "features"),
-        _wire(label, "label") if label else None,
+        _only_tensor(view.features, "features"),
+        _only_tensor(label, "label") if label else None,
         _utf8(view.uid) if view.HasField("uid") else None,
         _utf8(view.metadata) if view.HasField("metadata") else None,
     )
 
 
-def _wire(entries: Any, what: str) -> RawTensor:
+def _only_tensor(entries: Any, what: str) -> RawTensor:
     if len(entries) == 1 and (entry := entries[0]).key == "values":
         value = entry.value
         if value_type := value.WhichOneof("value"):

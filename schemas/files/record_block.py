@@ -50,8 +50,8 @@ class Ragged(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where a block's records lie."""
+class Location:
+    """Where a block's records are in their shard, so that an error can name the byte."""
 
     name: str
     frames: Frames
@@ -70,7 +70,7 @@ class Place:
 
 @dataclass(frozen=True)
 class Block:
-    place: Place
+    location: Location
     form: Form
     values: Ragged
     keys: Array  # one per value if sparse, and else none
@@ -78,8 +78,8 @@ class Block:
     _scan: Scan
 
     def has_matrices(self) -> bool:
-        """Whether a row's shape has several dimensions."""
-        return bool(_varint_counts(self.place, self._scan.data, self._scan.features.shape).max() > 1)
+        """Return whether any row's shape has several dimensions."""
+        return bool(_varint_counts(self.location, self._scan.data, self._scan.features.shape).max() > 1)
 
     def uids(self) -> list[str | None]:
         return self._texts(self._scan.uid)
@@ -88,43 +88,45 @@ class Block:
         return self._texts(self._scan.metadata)
 
     def _texts(self, spans: Spans) -> list[str | None]:
-        texts: list[str | None] = [None] * len(self.place)
+        texts: list[str | None] = [None] * len(self.location)
         if spans.present.any():
             pieces = spans.pieces(self._scan.data)
             for row in np.flatnonzero(spans.present).tolist():
                 try:
                     texts[row] = pieces[row].decode()
                 except UnicodeDecodeError:
-                    raise self.place.error(row, "the record's uid or metadata is not UTF-8") from None
+                    raise self.location.error(row, "the record's uid or metadata is not UTF-8") from None
         return texts
 
 
 def decode_block(frames: Frames, name: str, form: Form | None = None) -> Block:
-    """Every row must have this form, or that of the first row."""
-    place, found = Place(name, frames), scan(frames, name)
+    """Return the records as arrays. Raises DataError unless all rows have `form`, or the first row's."""
+    location, found = Location(name, frames), scan(frames, name)
     data, features, label = found.data, found.features, found.label
-    place.refuse(label.keys.stop > label.keys.start, "the label is sparse")
-    counts = _counts(place, data, features.values, features.tag)
-    label_counts = _counts(place, data, label.values, label.tag)
-    key_counts = _varint_counts(place, data, features.keys)
+    location.refuse(label.keys.stop > label.keys.start, "the label is sparse")
+    counts = _counts(location, data, features.values, features.tag)
+    label_counts = _counts(location, data, label.values, label.tag)
+    key_counts = _varint_counts(location, data, features.keys)
     shaped = features.shape.stop > features.shape.start
-    place.refuse((key_counts > 0) & ~shaped, "a sparse row has no shape")
+    location.refuse((key_counts > 0) & ~shaped, "a sparse row has no shape")
     sparse = shaped & ((key_counts > 0) | (counts == 0))
-    widths = np.where(shaped, _widths(place, data, features.shape), counts) if shaped.any() else counts
-    place.refuse(sparse & (key_counts != counts), "a sparse row has not one key for each value")
-    place.refuse(~sparse & (widths != counts), "a dense row has not the number of values that its shape says")
+    widths = np.where(shaped, _widths(location, data, features.shape), counts) if shaped.any() else counts
+    location.refuse(sparse & (key_counts != counts), "a sparse row has not one key for each value")
+    location.refuse(
+        ~sparse & (widths != counts), "a dense row has not the number of values that its shape says"
+    )
 
     forms = np.stack([features.tag, widths, sparse, label.tag * (label_counts > 0), label_counts], axis=1)
     form = form or _form(forms[0])
     for row in (0, int((forms != forms[0]).any(axis=1).argmax())):
         if _form(forms[row]) != form:
-            raise place.error(row, f"the row is {_form(forms[row])}; those before it are {form}")
+            raise location.error(row, f"the row is {_form(forms[row])}; those before it are {form}")
 
-    values = Ragged(_values(place, data, features.values, form.value_type), np.append(0, counts.cumsum()))
-    keys = _varints(place, data, features.keys)
-    place.refuse(values.rows_with(keys >= form.width), f"a key is not below the width, {form.width}")
-    labels = _values(place, data, label.values, form.label_type or "float32")
-    return Block(place, form, values, keys, labels.reshape(len(place), form.label_width), found)
+    values = Ragged(_values(location, data, features.values, form.value_type), np.append(0, counts.cumsum()))
+    keys = _varints(location, data, features.keys)
+    location.refuse(values.rows_with(keys >= form.width), f"a key is not below the width, {form.width}")
+    labels = _values(location, data, label.values, form.label_type or "float32")
+    return Block(location, form, values, keys, labels.reshape(len(location), form.label_width), found)
 
 
 def _form(numbers: Array) -> Form:
@@ -132,29 +134,29 @@ def _form(numbers: Array) -> Form:
     return Form(_TYPES[tag], width, bool(sparse), _TYPES.get(label_tag), label_width)
 
 
-def _counts(place: Place, data: bytes, spans: Spans, tags: Array) -> Array:
+def _counts(location: Location, data: bytes, spans: Spans, tags: Array) -> Array:
     counts, rest = np.divmod(
         spans.stop - spans.start, np.where(tags == record.VALUE_TAGS["float64"][0], 8, 4)
     )
     integers = tags == record.VALUE_TAGS["int32"][0]
-    place.refuse((rest > 0) & ~integers, "the bytes of a tensor are no whole number of values")
+    location.refuse((rest > 0) & ~integers, "the bytes of a tensor are no whole number of values")
     if integers.any():
         only = spans._replace(stop=np.where(integers, spans.stop, spans.start))
-        return np.where(integers, _varint_counts(place, data, only), counts)
+        return np.where(integers, _varint_counts(location, data, only), counts)
     return counts
 
 
-def _varint_counts(place: Place, data: bytes, spans: Spans) -> Array:
+def _varint_counts(location: Location, data: bytes, spans: Spans) -> Array:
     sizes = spans.stop - spans.start
     counts = np.zeros_like(sizes)
     if len(rows := np.flatnonzero(sizes)):
         last, ends = spans.joined(data) < 0x80, sizes.cumsum()[rows]
-        place.refuse(rows[~last[ends - 1]], "a packed integer is damaged")
+        location.refuse(rows[~last[ends - 1]], "a packed integer is damaged")
         counts[rows] = np.add.reduceat(last, ends - sizes[rows], dtype=np.int32)
     return counts
 
 
-def _widths(place: Place, data: bytes, shapes: Spans) -> Array:
+def _widths(location: Location, data: bytes, shapes: Spans) -> Array:
     pieces, widths = shapes.pieces(data), {}
     for shape in dict.fromkeys(pieces):
         try:
@@ -162,11 +164,11 @@ def _widths(place: Place, data: bytes, shapes: Spans) -> Array:
             if widths[shape] > MAX_WIDTH:
                 raise DataError(f"the row is wider than an array's limit of {MAX_WIDTH}")
         except DataError as error:
-            raise place.error(pieces.index(shape), error) from None
+            raise location.error(pieces.index(shape), error) from None
     return np.array([widths[shape] for shape in pieces], np.int64)
 
 
-def _varints(place: Place, data: bytes, spans: Spans) -> Array:
+def _varints(location: Location, data: bytes, spans: Spans) -> Array:
     try:
         return decode_varints(spans.joined(data).tobytes())
     except DataError:
@@ -174,13 +176,13 @@ def _varints(place: Place, data: bytes, spans: Spans) -> Array:
             try:
                 decode_varints(piece)
             except DataError as error:
-                raise place.error(row, error) from None
+                raise location.error(row, error) from None
         raise
 
 
-def _values(place: Place, data: bytes, spans: Spans, value_type: ValueType) -> Array:
+def _values(location: Location, data: bytes, spans: Spans, value_type: ValueType) -> Array:
     if value_type == "int32":
-        return _varints(place, data, spans).astype(np.int32)
+        return _varints(location, data, spans).astype(np.int32)
     return spans.joined(data).view(record.DTYPES[value_type])
 
 
@@ -192,7 +194,7 @@ def encode_block(
     uids: Sequence[str | None] | None = None,
     metadata: str | list[str] | None = None,
 ) -> bytes:
-    """The framed records of many rows. Values are converted for all at once; a row only picks its slices."""
+    """Return the framed records of many rows. Values are converted at once, and each row takes a slice."""
     nothing: Iterable[Any] = itertools.repeat(b"")
     value_pieces = _value_pieces(values, form.value_type)
     key_pieces = nothing if keys is None else _pieces(*varint_rows(keys, values.offsets))
@@ -216,7 +218,7 @@ def encode_block(
 
 
 def encode_alike(form: Form, values: Array, labels: Array | None, uids: Array, metadata: str | None) -> Array:
-    """As `encode_block`, for dense floats and ids of one length, as bytes by row. Gives a record per row."""
+    """Encode as `encode_block` does, for dense floats and ids of one length. Return a row of bytes each."""
     note = record.text_field(record.METADATA, metadata)
     count, before_uid = len(values), record.UID + varint(uids.shape[1])
 

@@ -87,7 +87,7 @@ def encode_manifest(split: Split) -> bytes:
 
 
 def decode_manifest(data: bytes, name: str) -> tuple[str, list[str]]:
-    """The prefix, and the names below it."""
+    """Return a manifest's URL prefix, and the names of the shards below it."""
     try:
         entries = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=list[dict[str, str] | str])
         match entries:

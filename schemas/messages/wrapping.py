@@ -1,4 +1,4 @@
-"""What serialisers put around a message's JSON. It is taken off, or named with the producer's fix."""
+"""Removes what serialisers put around a message's JSON, or tells the producer how to leave it out."""
 
 import codecs
 import re
@@ -14,6 +14,7 @@ _DATA_CAPTURE = re.compile(rb'\s*+\{\s*+"captureData"\s*+:')
 
 
 def unwrapped(value: bytes) -> bytes:
+    """Return the value without compression, a BOM or Schema Registry's frame."""
     if _UTF_16.match(value):
         raise DataError("the value is UTF-16: have the producer encode it as UTF-8")
     if value[:1] == b"\0" and len(value) > 5:
@@ -27,7 +28,7 @@ def unwrapped(value: bytes) -> bytes:
 
 
 def check_not_nested(text: bytes) -> None:
-    """For JSON that has been found to be no message."""
+    """Raise a DataError with advice if JSON that failed to decode has the message wrapped inside it."""
     if text[:64].lstrip().startswith(b'"'):
         raise DataError(
             "the value is one JSON string, as when a message is serialised twice: "

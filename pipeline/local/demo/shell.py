@@ -39,6 +39,7 @@ def quote(output: str) -> None:
 
 
 def expect(holds: bool, claim: str) -> None:
+    """Stop the demo unless the claim holds."""
     if not holds:
         raise Stop(f"the demo stops, because this is not so: {claim}")
 
@@ -53,7 +54,7 @@ class Shell:
         prompt(" ".join(["export", *(f"{name}={text}" for name, text in variables.items())]))
 
     def run(self, arguments: str) -> str:
-        """Shows the command's results. Its log is shown only if it fails."""
+        """Run a command, and show and return its output. Its log is shown only if it fails."""
         prompt(f"inferlog {arguments}")
         quote(output := self.read(arguments))
         return output
@@ -62,7 +63,7 @@ class Shell:
         return self.read_both(arguments)[0]
 
     def read_both(self, arguments: str) -> tuple[str, str]:
-        """Standard output and standard error."""
+        """Run a command without showing it, and return its standard output and standard error."""
         with self._started(arguments) as process:
             return _finish(process)
 
