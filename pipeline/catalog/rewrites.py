@@ -12,7 +12,7 @@ from typing import TypeVar
 import msgspec
 
 from inferlog.pipeline.errors import Stop
-from inferlog.pipeline.store.store import Store, StoreError
+from inferlog.pipeline.store.store import Store
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal.commit_pb2 import File
 
@@ -127,14 +127,9 @@ class Rewrites:
         return f"{REWRITES}/staged/{number}-{rewrite.attempt_id}-{uuid.uuid4().hex}"
 
     def commit(self, rewrite: Rewrite, number: int) -> None:
-        try:
-            self._store.create(f"{REWRITES}/{number}.json", msgspec.json.encode(rewrite))
-        except StoreError:
-            if self._store.size(f"{REWRITES}/{number}.json") is None:
-                raise
-            if self._read(number).attempt_id != rewrite.attempt_id:
-                self._store.each(self._store.delete, [file.staged_path for file in rewrite.files])
-                raise Stop("another erasure came first, so nothing was erased; run this one again") from None
+        if not self._store.claim(f"{REWRITES}/{number}.json", msgspec.json.encode(rewrite)):
+            self._store.each(self._store.delete, [file.staged_path for file in rewrite.files])
+            raise Stop("another erasure came first, so nothing was erased; run this one again")
         self.finish()
 
     def finish(self) -> None:

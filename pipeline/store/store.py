@@ -73,6 +73,16 @@ class Store:
         with self._call("create", path) as full:
             self._create(full, data)
 
+    def claim(self, path: str, data: bytes) -> bool:
+        """Create an object unless it exists, and return whether it holds `data`, which must be unique."""
+        try:
+            self.create(path, data)
+        except StoreError:  # even a conflict may be with our own request, whose reply was lost
+            if (stored := self.read(path)) is None:
+                raise
+            return stored == data
+        return True
+
     def copy(self, source: str, path: str) -> None:
         """Publish only if absent. Raises Exists where the destination is there, even if the source is not."""
         with self._call("publish", path) as full, suppress(FileExistsError):

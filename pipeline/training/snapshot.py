@@ -52,7 +52,8 @@ class Snapshot:
         except BaseException:
             self.discard(repacked)
             raise
-        if not self._claim(snapshot.encode_provenance(provenance)):
+        # Whoever creates the provenance has the name, and alone goes on to write manifests.
+        if not self.store.claim(self.path(PROVENANCE), snapshot.encode_provenance(provenance)):
             self.discard(repacked)
             raise self.taken()
         for split in provenance.splits.values():
@@ -137,17 +138,6 @@ class Snapshot:
                 repack(_shards(split), prefix, size, self.storage, functools.partial(self.bar.advance, task))
             )
             split.prefix, split.shards, split.repacked_from = prefix, parts, split.shards
-
-    def _claim(self, provenance: bytes) -> bool:
-        """Create the provenance file, and return whether this run did. Only that run writes manifests."""
-        try:
-            self.store.create(self.path(PROVENANCE), provenance)
-        except StoreError:
-            stored = self.store.read(self.path(PROVENANCE))
-            if stored is None:
-                raise
-            return stored == provenance
-        return True
 
     def discard(self, folder: str) -> None:
         with suppress(StoreError):  # the error that led here says more

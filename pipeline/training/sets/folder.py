@@ -4,13 +4,13 @@ import hashlib
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import BinaryIO
 
 from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.errors import SetupError, Stop
 from inferlog.pipeline.store.output import open_output
-from inferlog.pipeline.store.store import LocalStore, StoreError
+from inferlog.pipeline.store.store import LocalStore
 from inferlog.pipeline.training.snapshot import Snapshot
 from inferlog.schemas.files.snapshot import ShardEntry
 
@@ -22,11 +22,7 @@ def claimed(snapshot: Snapshot) -> Iterator[None]:
     """Reserve the snapshot's folder. Empty it again if the block fails, or if an erasure ran meanwhile."""
     store, folder = snapshot.store, snapshot.path("").rstrip("/")
     claim, token = snapshot.path(_CLAIM), uuid.uuid4().bytes
-    with suppress(StoreError):
-        store.create(claim, token)
-    if (holder := store.read(claim)) is None:
-        store.create(claim, token)  # raises the error that was suppressed
-    elif holder != token:
+    if not store.claim(claim, token):
         raise SetupError(
             f"another run writes {store.url(folder)}, or was killed; delete it, or choose a new --name"
         )
