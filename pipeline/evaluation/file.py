@@ -129,7 +129,7 @@ class LabelFile:
                 yield values
         finally:
             self._location = table.location()
-        self._csv_notes = list(table.notes())
+        self._csv_notes = list(table.notes("; if it is, give --no-header"))
         if ids.converted:
             self._csv_notes.append(
                 f'Read {counted(ids.converted, "id")} of the form 42.0 as 42; write ="42.0" to keep the text.'

@@ -99,8 +99,8 @@ class CsvReader:
         """Return where the last row or error is, as ", line 7", to put after the file's name."""
         return f", line {self._line}" if self._line else ""
 
-    def notes(self) -> Iterator[str]:
-        """Yield a sentence for a title that was skipped, and one for a header that may really be data."""
+    def notes(self, advice: str = "") -> Iterator[str]:
+        """Yield a sentence for a title that was skipped, and one with `advice` if the header may be data."""
         if not (header := self.header):
             return
         if header.above:
@@ -108,7 +108,7 @@ class CsvReader:
         key, data = self.names[self._required[0]], [row for row in self.sample if row != self.names]
         recurs = any(row[at : at + 1] == [self.names[at]] for row in data for at in self._required)
         if recurs or (_shape(key)[0] and header.could_hold(self.names, self._required)):
-            yield f"Warning: line {header.line} was taken for the header, though it looks like data."
+            yield f"Warning: line {header.line} was taken for the header, though it looks like data{advice}."
 
 
 def column_key(name: str) -> str:
