@@ -15,8 +15,9 @@ from inferlog.agents.intake import cloudevents
 from inferlog.client.body import Body
 from inferlog.client.halves import Keyed
 from inferlog.client.labels import label_key
-from inferlog.pipeline.capture.door import Door, binding, by_label
+from inferlog.pipeline.capture.source import CaptureSource, by_label
 from inferlog.pipeline.kafka.send import ANSWER_SECONDS
+from inferlog.pipeline.observe.server import binding
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.messages.label import decode_labels, encode_label
 
@@ -27,10 +28,16 @@ _WARN_SECONDS = 60
 
 class Collector:
     def __init__(
-        self, door: Door, *, model: str | None, token: bytes, max_body_bytes: int, max_request_bytes: int
+        self,
+        source: CaptureSource,
+        *,
+        model: str | None,
+        token: bytes,
+        max_body_bytes: int,
+        max_request_bytes: int,
     ) -> None:
-        self._door, self._model, self._token = door, model, token
-        self._max_body_bytes = min(max_body_bytes, door.senders.max_queue_bytes // 4)
+        self._source, self._model, self._token = source, model, token
+        self._max_body_bytes = min(max_body_bytes, source.producer.max_queue_bytes // 4)
         self._max_request_bytes = max_request_bytes
         self._answers: Counter[int] = Counter()
         self._warned_at: dict[int, float] = {}
@@ -38,15 +45,18 @@ class Collector:
 
     async def run(self, host: str, port: int) -> None:
         runner = web.AppRunner(
-            self.app(), access_log=None, auto_decompress=False, shutdown_timeout=self._door.drain_seconds / 2
+            self.app(),
+            access_log=None,
+            auto_decompress=False,
+            shutdown_timeout=self._source.drain_seconds / 2,
         )
         await runner.setup()
-        async with self._door.opened(self._metrics):
+        async with self._source.opened(self._metrics):
             try:
                 with binding(host, port, "--port"):
                     await web.TCPSite(runner, host, port, backlog=2048).start()
-                log.info("collecting CloudEvents on %s:%d, for %s", host, port, self._door.topic)
-                await self._door.stopping.wait()
+                log.info("collecting CloudEvents on %s:%d, for %s", host, port, self._source.topic)
+                await self._source.stopping.wait()
             finally:
                 await runner.cleanup()
 
@@ -58,7 +68,7 @@ class Collector:
 
     async def _deliver(self, topic: str, records: list[Keyed]) -> web.Response:
         """Return 200 once Kafka has all the records, and otherwise raise 413 or 503."""
-        reason = await self._door.senders.deliver(topic, records)
+        reason = await self._source.producer.deliver(topic, records)
         if reason == "too_large":
             raise web.HTTPRequestEntityTooLarge(0, 0, text=f"too large for the topic {topic}\n")
         if reason:
@@ -70,8 +80,8 @@ class Collector:
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-            given = token.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
-            if self._token and not hmac.compare_digest(given, self._token):
+            sent_token = token.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
+            if self._token and not hmac.compare_digest(sent_token, self._token):
                 raise web.HTTPUnauthorized(
                     text="wrong bearer token\n", headers={"WWW-Authenticate": "Bearer"}
                 )
@@ -91,7 +101,7 @@ class Collector:
         return response
 
     def _warn(self, refusal: web.HTTPException) -> None:
-        """KServe's logger doesn't try again, and its own log is seldom read."""
+        """Log a refusal once a minute, since KServe's logger doesn't retry and its log is seldom read."""
         if time.monotonic() >= self._warned_at.get(refusal.status, -_WARN_SECONDS) + _WARN_SECONDS:
             self._warned_at[refusal.status] = time.monotonic()
             log.warning("answered %d: %s", refusal.status, (refusal.text or "").strip())
@@ -117,14 +127,14 @@ class Collector:
             async for chunk in request.content.iter_any():
                 data.add(chunk)
                 self._check_size(data.size)
-        return await self._deliver(self._door.topic, [self._record(event) for event in events])
+        return await self._deliver(self._source.topic, [self._record(event) for event in events])
 
     async def _labels(self, request: web.Request) -> web.Response:
         if any(name.lower().startswith("ce-") for name in request.headers):  # a logger's URL can be any
             return await self._events(request)
         labels = decode_labels(await request.read())
         records = [Keyed(label_key(label.id), encode_label(label)[:-1], []) for label in labels]
-        return await self._deliver(self._door.labels_topic, records)
+        return await self._deliver(self._source.labels_topic, records)
 
     def _record(self, event: cloudevents.CloudEvent) -> Keyed:
         if event.side:
@@ -133,5 +143,5 @@ class Collector:
         return cloudevents.as_event(event)
 
     def _metrics(self) -> Iterator[Metric]:
-        yield by_label("responses", "Responses given to callers.", "status", self._answers.items())
-        yield self._door.bodies_left_out(self._bodies_left_out)
+        yield by_label("responses", "Responses sent_token to callers.", "status", self._answers.items())
+        yield self._source.bodies_left_out(self._bodies_left_out)

@@ -83,17 +83,17 @@ def proxy(
 
     from inferlog.client.recording import Recorder
     from inferlog.client.sampling import Sample, Sampler
-    from inferlog.pipeline.capture.door import Door
     from inferlog.pipeline.capture.proxy import run_proxy
+    from inferlog.pipeline.capture.source import CaptureSource
     from inferlog.pipeline.capture.upstream import Upstream
 
     settings = load_settings(config, broker=broker, http_port=http_port)
-    server, door = Upstream(upstream), Door(settings, compression, max_queue)
+    server, source = Upstream(upstream), CaptureSource(settings, compression, max_queue)
     try:
         sampler = None if sample_pct == 100 else Sampler(Sample(sample_pct))
         recorder = Recorder(
-            door.senders,
-            door.topic,
+            source.producer,
+            source.topic,
             max_body,
             lambda _: sampler,
             model=model,
@@ -104,7 +104,7 @@ def proxy(
     except ValueError as error:
         raise SetupError(str(error)) from None
     start_logging(settings.log_format)
-    uvloop.run(run_proxy(door, server, recorder, host, port))
+    uvloop.run(run_proxy(source, server, recorder, host, port))
 
 
 def collect(
@@ -130,15 +130,15 @@ def collect(
     import uvloop
 
     from inferlog.pipeline.capture.collector import Collector
-    from inferlog.pipeline.capture.door import Door
+    from inferlog.pipeline.capture.source import CaptureSource
 
     settings = load_settings(config, broker=broker, http_port=http_port)
     token = token_file.read_bytes().removeprefix(b"\xef\xbb\xbf").strip() if token_file else b""
     if token_file and not token:
         raise SetupError(f"{token_file} is empty; it must hold the token")
-    door = Door(settings, compression, max_queue)
+    source = CaptureSource(settings, compression, max_queue)
     collector = Collector(
-        door, model=model, token=token, max_body_bytes=max_body, max_request_bytes=max_request
+        source, model=model, token=token, max_body_bytes=max_body, max_request_bytes=max_request
     )
     start_logging(settings.log_format)
     uvloop.run(collector.run(host, port))

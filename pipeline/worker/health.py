@@ -1,16 +1,21 @@
-"""Why a worker is not well, and how far behind it is."""
+"""A worker's answers to /healthz and /readyz, and the gauges that are read at each scrape."""
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
 
 from inferlog.pipeline.kafka.transport import Consumer
 from inferlog.pipeline.observe.metrics import Metrics
+from inferlog.pipeline.observe.server import monitoring
+from inferlog.pipeline.settings import Settings
+from inferlog.pipeline.sink.budget import Budget
 from inferlog.pipeline.sink.sinks import PartitionSinks
 
 STUCK_SECONDS = 120
 
 
-class Reading(ABC):
+class AgentHealth(ABC):
     """The health of any agent, as far as its reading from Kafka goes."""
 
     def __init__(self, kafka: Consumer, metrics: Metrics) -> None:
@@ -20,7 +25,7 @@ class Reading(ABC):
     def measure_lag(self) -> None: ...
 
     def stuck(self) -> list[str]:
-        """Waiting for the store or for a broker is no reason to restart: nothing would be gained."""
+        """Return the reasons to restart the worker. An absent store or broker is none: it would not help."""
         name, feed, now = self._kafka.name, self._kafka.feed, time.monotonic()
         idle = now - max(feed.moved_at, self._metrics.processed_at.get(name, 0))
         if name not in self._metrics.stalled and idle > STUCK_SECONDS:
@@ -32,6 +37,7 @@ class Reading(ABC):
         ]
 
     def unready(self) -> list[str]:
+        """Return the reasons for which the agent is not making progress now."""
         kafka, reasons = self._kafka, self.stuck()
         if not kafka.watch.broker_reachable:
             reasons.append(f"{kafka.name}: Kafka is out of reach")
@@ -43,8 +49,8 @@ class Reading(ABC):
         return reasons
 
 
-class Health(Reading):
-    """Of an agent that writes to the store."""
+class SinkHealth(AgentHealth):
+    """The health of an agent that writes to the store."""
 
     def __init__(self, kafka: Consumer, sinks: PartitionSinks, metrics: Metrics) -> None:
         super().__init__(kafka, metrics)
@@ -70,3 +76,35 @@ class Health(Reading):
                 metrics.oldest.labels(*key).set(
                     0 if oldest_ms is None else max(time.time() - oldest_ms / 1000, 0)
                 )
+
+
+def serve_health(
+    settings: Settings, agents: Sequence[AgentHealth], metrics: Metrics, budget: Budget
+) -> AbstractAsyncContextManager[None]:
+    """Return a context manager that serves the worker's metrics and probes."""
+
+    def stuck() -> list[str]:
+        return [reason for agent in agents for reason in agent.stuck()]
+
+    def unready() -> list[str]:
+        return [reason for agent in agents for reason in agent.unready()]
+
+    def measure() -> None:
+        metrics.count_waits()
+        metrics.ready.set(not unready())
+        metrics.budget_bytes.set(budget.total)
+        for state in ("open", "in_flight", "waiting"):
+            metrics.buffer_bytes.labels(state).set(getattr(budget, state))
+        for gauge in (
+            metrics.unread,
+            metrics.waiting,
+            metrics.uncommitted,
+            metrics.oldest,
+            metrics.stalled_seconds,
+        ):
+            gauge.clear()  # a partition that another worker owns now must not be counted twice
+        for agent in agents:
+            agent.measure_lag()
+
+    host, port = settings.http_host, settings.http_port
+    return monitoring(host, port, metrics.registry, unready=unready, stuck=stuck, before_scrape=measure)

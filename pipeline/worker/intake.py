@@ -19,13 +19,13 @@ from inferlog.pipeline.kafka.transport import Consumer
 from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.worker.app import App
-from inferlog.pipeline.worker.health import Reading
+from inferlog.pipeline.worker.health import AgentHealth
 
 # Also how far one topic can get ahead of another.
 _FETCH_BYTES = 2**20
 
 
-class Intake(Reading):
+class Intake(AgentHealth):
     def __init__(
         self, name: str, settings: Settings, metrics: Metrics, on_crash: Callable[[BaseException], None]
     ) -> None:

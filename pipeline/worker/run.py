@@ -22,10 +22,9 @@ from inferlog.pipeline.store.store import Store, StoreError, open_store
 from inferlog.pipeline.streams import LOGS, STREAMS
 from inferlog.pipeline.worker.app import App
 from inferlog.pipeline.worker.drain import drain
-from inferlog.pipeline.worker.health import Health, Reading
+from inferlog.pipeline.worker.health import SinkHealth, serve_health
 from inferlog.pipeline.worker.intake import Intake
 from inferlog.pipeline.worker.parts import Workshop
-from inferlog.pipeline.worker.web import serving
 
 log = logging.getLogger(__name__)
 
@@ -122,12 +121,11 @@ class Worker:
         for name in settings.intake if LOGS.name in settings.agents else ():
             self._intakes.append(intake := Intake(name, settings, metrics, self._fail))
             await intake.app.start()
-        if settings.http_port:
-            agents: list[Reading] = [*self._intakes]
-            agents += [Health(app.kafka, sinks, metrics) for app, sinks in self._apps.items()]
-            await stack.enter_async_context(
-                serving(settings.http_host, settings.http_port, agents, metrics, workshop.budget)
-            )
+        agents = [
+            *self._intakes,
+            *(SinkHealth(app.kafka, sinks, metrics) for app, sinks in self._apps.items()),
+        ]
+        await stack.enter_async_context(serve_health(settings, agents, metrics, workshop.budget))
 
     async def _drain(self, catalog: Catalog) -> None:
         with progress("offsets") as bar:

@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from inferlog.pipeline.kafka.feed import Stall
 from inferlog.pipeline.observe.metrics import MAX_NAMES, OTHER, Metrics
-from inferlog.pipeline.worker.health import STUCK_SECONDS, Health
+from inferlog.pipeline.worker.health import STUCK_SECONDS, SinkHealth
 from inferlog.schemas.journal.commit_pb2 import Commit, File
 from tests.e2e.harness import event, example, wait_until
 
@@ -138,7 +138,7 @@ def agent():
         watch=SimpleNamespace(broker_reachable=True),
         feed=SimpleNamespace(moved_at=long_ago, stalls=dict),
     )
-    return Health(kafka, SimpleNamespace(partitions={}), metrics), kafka, metrics
+    return SinkHealth(kafka, SimpleNamespace(partitions={}), metrics), kafka, metrics
 
 
 def test_an_agent_that_does_not_move_is_dead_unless_it_waits_for_the_store(agent):

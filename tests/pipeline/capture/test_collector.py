@@ -10,7 +10,7 @@ import pytest
 from aiohttp import web
 
 from inferlog.pipeline.capture.collector import Collector
-from inferlog.pipeline.capture.door import Door
+from inferlog.pipeline.capture.source import CaptureSource
 from inferlog.pipeline.settings import Settings
 from tests.client.proxy import Proxy as KafkaGate
 from tests.e2e.doors import halves_on, records_on
@@ -27,8 +27,8 @@ STRUCTURED = {"Content-Type": "application/cloudevents+json; charset=utf-8"}
 @pytest.fixture
 def site(rig, on_loop):
     with KafkaGate(rig.address) as gate:
-        door = Door(Settings(broker=gate.address, logs={"topics": [rig.events]}), "gzip", 2**20)
-        collector = Collector(door, model=None, token=b"t0ken", max_body_bytes=1000, max_request_bytes=5000)
+        source = CaptureSource(Settings(broker=gate.address, logs={"topics": [rig.events]}), "gzip", 2**20)
+        collector = Collector(source, model=None, token=b"t0ken", max_body_bytes=1000, max_request_bytes=5000)
         runner = web.AppRunner(collector.app(), auto_decompress=False)
         on_loop(runner.setup())
         on_loop(web.TCPSite(runner, "127.0.0.1", 0).start())
@@ -38,7 +38,7 @@ def site(rig, on_loop):
                 post=lambda headers, body: http.post("/", headers=headers, content=body), gate=gate
             )
         on_loop(runner.cleanup())
-        door.senders.close(0)
+        source.producer.close(0)
 
 
 def test_no_2xx_until_kafka_has_it_and_a_retry_is_not_a_second_copy(site, rig, monkeypatch):
