@@ -1,35 +1,95 @@
-"""Wires one `[intake.NAME]`: its Faust app, its agent, and what a worker asks of it."""
+"""Runs one `[intake.NAME]`: its Faust app, its agent, and the input partitions that this worker owns."""
 
 import asyncio
+import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Coroutine, Mapping
 from contextlib import suppress
+from typing import Any
 
 from aiokafka import TopicPartition
 from aiokafka.errors import KafkaError
 
-from inferlog.agents.intake.agent import add_agent
+from inferlog.agents.intake.agent import Rekey, add_agent
 from inferlog.pipeline.catalog.generations import TopicReplaced
 from inferlog.pipeline.errors import Stop
-from inferlog.pipeline.intake.turn import Turn
-from inferlog.pipeline.intake.turns import Turns
-from inferlog.pipeline.intake.writer import Room, committed
 from inferlog.pipeline.kafka.offsets import read_offset_ranges
+from inferlog.pipeline.kafka.reader import Bookmark, Delivery, GroupOffset
 from inferlog.pipeline.kafka.transport import Consumer
 from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.worker.app import App
 from inferlog.pipeline.worker.health import AgentHealth
+from inferlog.pipeline.worker.transactions import SizeLimits, Transactions, committed_bookmark
 
-# Also how far one topic can get ahead of another.
+log = logging.getLogger(__name__)
+# In a backlog, a partition may get this far ahead of the slowest one, plus one fetch.
+_LEAD_MS = 2000
 _FETCH_BYTES = 2**20
 
 
+class InputPartitions:
+    """The partitions that a worker owns for one intake. The transport reads them, and the agent forwards."""
+
+    def __init__(
+        self,
+        name: str,
+        new_transactions: Callable[[TopicPartition], Transactions],
+        spawn: Callable[[Coroutine[Any, Any, None]], "asyncio.Future[None]"],
+    ) -> None:
+        self._name, self._new_transactions, self._spawn = name, new_transactions, spawn
+        self.owned: dict[TopicPartition, Transactions] = {}
+        self.written: dict[TopicPartition, int] = {}  # ends on the events topic
+        self._tasks: list[asyncio.Future[None]] = []
+        self._busy = asyncio.Lock()
+
+    def assign(self, keys: Collection[TopicPartition], group_offset: GroupOffset) -> None:
+        log.info("%s: assigned %d partitions", self._name, len(keys))
+        self.owned = {key: self._new_transactions(key) for key in keys}
+        self._tasks = [self._spawn(transactions.run()) for transactions in self.owned.values()]
+
+    async def release(self, seconds: float) -> None:
+        self.owned, tasks, self._tasks = {}, self._tasks, []
+        try:
+            # A transaction that is left open holds up the logs agent until the next owner comes.
+            async with asyncio.timeout(seconds), self._busy:
+                pass
+        except TimeoutError:
+            log.warning("%s: Kafka was too slow; the next owner reads the last records again", self._name)
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def bookmarks(self) -> Mapping[TopicPartition, Bookmark]:
+        return {key: one.bookmark for key, one in self.owned.items() if one.bookmark}
+
+    def committed(self) -> Mapping[TopicPartition, int]:
+        """Return no offsets: the group's offsets are the progress here, so only a transaction may move them."""
+        return {}
+
+    async def forward(self, batch: Delivery, rekey: Rekey) -> None:
+        transactions = self.owned.get(batch.key)
+        if transactions and transactions.bookmark is batch.bookmark:
+            async with self._busy:
+                for key, end in (await transactions.take(batch.fetched, rekey)).items():
+                    self.written[key] = max(end, self.written.get(key, 0))
+            self._keep_in_step()
+
+    def _keep_in_step(self) -> None:
+        """Pause the partitions that are ahead. In a backlog, small responses would outrun their requests."""
+        times = {one: one.behind_at_ms for one in self.owned.values() if one.behind_at_ms is not None}
+        slowest = min(times.values(), default=0)
+        for transactions in self.owned.values():
+            transactions.hold(times.get(transactions, slowest) > slowest + _LEAD_MS)
+
+
 class Intake(AgentHealth):
+    """The app of one intake, and its health."""
+
     def __init__(
         self, name: str, settings: Settings, metrics: Metrics, on_crash: Callable[[BaseException], None]
     ) -> None:
-        own, agent, room = settings.intake[name], f"intake-{name}", Room()
+        own, agent, limits = settings.intake[name], f"intake-{name}", SizeLimits()
         self._settings, self._group = settings, settings.group_of(agent)
 
         def crashed(error: BaseException) -> None:
@@ -38,49 +98,49 @@ class Intake(AgentHealth):
                 error = Stop(f"a topic of intake.{name} was deleted and made again. Start the worker again.")
             on_crash(error)
 
-        def new_turn(key: TopicPartition) -> Turn:
-            return Turn(name, self._group, key, settings, room, metrics)
+        def new_transactions(key: TopicPartition) -> Transactions:
+            return Transactions(name, self._group, key, settings, limits, metrics)
 
         self.app = App(self._group, crashed)
         super().__init__(self.app.kafka, metrics)
-        self._turns = Turns(agent, new_turn, self._kafka.add_future)
-        self._kafka.set_up(agent, settings, own.topics, self._turns, _FETCH_BYTES)
-        add_agent(self.app, name, own.topics, own.format, self._turns)
+        self._partitions = InputPartitions(agent, new_transactions, self._kafka.add_future)
+        self._kafka.set_up(agent, settings, own.topics, self._partitions, _FETCH_BYTES)
+        add_agent(self.app, name, own.topics, own.format, self._partitions)
         metrics.start_intake(name, own.topics)
 
     async def drain_into(self, logs: Consumer) -> None:
-        """Waits until what its topics held at the start is forwarded, and adds that to the drain."""
+        """Wait until what its topics held at the start is forwarded, and add that to the logs' drain."""
         for key, offsets in self._kafka.ranges_at_start.items():
-            while offsets and await self._done(key) < offsets.stop:
+            while offsets and await self._committed_offset(key) < offsets.stop:
                 await asyncio.sleep(0.05)
         ranges = await asyncio.to_thread(read_offset_ranges, self._settings, self._settings.logs.topics[:1])
         for key, now in ranges.items():
             # Kafka shows a transaction's records a moment after it has confirmed the commit.
             known = logs.ranges_at_start.get(key, now)
-            end = max(known.stop, now.stop, self._turns.written.get(key, 0))
+            end = max(known.stop, now.stop, self._partitions.written.get(key, 0))
             logs.ranges_at_start[key] = range(known.start, end)
 
-    async def _done(self, key: TopicPartition) -> int:
-        if turn := self._turns.owned.get(key):
-            return turn.done.offset or 0
+    async def _committed_offset(self, key: TopicPartition) -> int:
+        if transactions := self._partitions.owned.get(key):
+            return transactions.committed.offset or 0
         if self._kafka.membership.joined:
             await asyncio.sleep(0.2)
             with suppress(KafkaError, OSError):
-                return (await committed(self._settings, self._group, key)).offset or 0
+                return (await committed_bookmark(self._settings, self._group, key)).offset or 0
         return 0
 
     def unready(self) -> list[str]:
         return super().unready() + [
-            f"{key.topic}/{key.partition} can't be forwarded: {turn.trouble}"
-            for key, turn in self._turns.owned.items()
-            if turn.trouble
+            f"{key.topic}/{key.partition} can't be forwarded: {transactions.trouble}"
+            for key, transactions in self._partitions.owned.items()
+            if transactions.trouble
         ]
 
     def measure_lag(self) -> None:
         metrics, feed, now = self._metrics, self._kafka.feed, time.monotonic()
         stalls = feed.stalls()
-        for key, turn in self._turns.owned.items():
+        for key, transactions in self._partitions.owned.items():
             metrics.stalled_seconds.labels(*key).set(now - stalls[key].since if key in stalls else 0)
-            if turn.done.offset is not None:
+            if transactions.committed.offset is not None:
                 for gauge in (metrics.unread, metrics.uncommitted):
-                    gauge.labels(*key).set(max(feed.ends.get(key, 0) - turn.done.offset, 0))
+                    gauge.labels(*key).set(max(feed.ends.get(key, 0) - transactions.committed.offset, 0))

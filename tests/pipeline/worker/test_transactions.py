@@ -1,4 +1,4 @@
-"""Turns at one partition, with real Kafka and batches that the test hands over."""
+"""An intake's transactions, with real Kafka and batches that the test hands over."""
 
 import asyncio
 from functools import partial
@@ -8,13 +8,12 @@ from aiokafka import TopicPartition
 
 from inferlog.agents.intake.rekeying import rekeyed
 from inferlog.agents.record import PlainRecord
-from inferlog.pipeline.intake.turn import Turn
-from inferlog.pipeline.intake.turns import Turns
-from inferlog.pipeline.intake.writer import Room, committed
 from inferlog.pipeline.kafka import loop
 from inferlog.pipeline.kafka.reader import Delivery
 from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.settings import Settings
+from inferlog.pipeline.worker.intake import InputPartitions
+from inferlog.pipeline.worker.transactions import SizeLimits, Transactions, committed_bookmark
 from inferlog.schemas.journal.commit_pb2 import Epoch
 from tests.e2e.doors import halves_on
 
@@ -24,21 +23,23 @@ EPOCHS = [Epoch(number=3, start_offset=0, batch_ms=5)]
 
 async def owner(rig, *partitions):
     settings, keys = Settings(**rig.settings), [TopicPartition(rig.examples, number) for number in partitions]
-    turns = Turns(
-        "i", lambda key: Turn("i", settings.group, key, settings, Room(), Metrics()), asyncio.create_task
+    partitions = InputPartitions(
+        "i",
+        lambda key: Transactions("i", settings.group, key, settings, SizeLimits(), Metrics()),
+        asyncio.create_task,
     )
-    turns.assign(keys, None)
-    await reading(turns, len(keys))
-    return turns
+    partitions.assign(keys, None)
+    await reading(partitions, len(keys))
+    return partitions
 
 
-async def reading(turns, count):
+async def reading(partitions, count):
     async with asyncio.timeout(60):
-        while len(turns.bookmarks()) != count:
+        while len(partitions.bookmarks()) != count:
             await asyncio.sleep(0.02)
 
 
-async def give(turns, key, offsets, time_ms=1, caught_up=False, rekey=REKEY):
+async def give(partitions, key, offsets, time_ms=1, caught_up=False, rekey=REKEY):
     records = [PlainRecord(offset, time_ms, b"{}", b"%d" % offset) for offset in offsets]
     fetched = SimpleNamespace(
         end=offsets.stop,
@@ -47,7 +48,7 @@ async def give(turns, key, offsets, time_ms=1, caught_up=False, rekey=REKEY):
         caught_up_ms=time_ms if caught_up else 0,
         slices=lambda: [(records, 0)],
     )
-    await turns.forward(Delivery(key, turns.bookmarks()[key], fetched), rekey)
+    await partitions.forward(Delivery(key, partitions.bookmarks()[key], fetched), rekey)
 
 
 def test_an_owner_that_was_replaced_commits_nothing_and_starts_over_from_the_new_offset(rig):
@@ -63,7 +64,7 @@ def test_an_owner_that_was_replaced_commits_nothing_and_starts_over_from_the_new
         await reading(old, 1)
         assert old.bookmarks()[key].offset == 5
         await asyncio.gather(old.release(5), new.release(5))
-        assert (await committed(Settings(**rig.settings), rig.settings["group"], key)).offset == 5
+        assert (await committed_bookmark(Settings(**rig.settings), rig.settings["group"], key)).offset == 5
 
     loop.run(scene())
     assert sorted(half.id for half in halves_on(rig)) == list("01234")
@@ -73,12 +74,12 @@ def test_in_a_backlog_a_partition_waits_for_one_that_is_behind_it(rig):
     ahead, behind = (TopicPartition(rig.examples, number) for number in (0, 1))
 
     async def scene():
-        turns = await owner(rig, 0, 1)
-        await give(turns, behind, range(1), time_ms=1000)
-        await give(turns, ahead, range(1), time_ms=60_000)
-        assert list(turns.bookmarks()) == [behind]
-        await give(turns, behind, range(1, 2), time_ms=2000, caught_up=True)
-        assert turns.bookmarks()[ahead].offset == 1
-        await turns.release(5)
+        partitions = await owner(rig, 0, 1)
+        await give(partitions, behind, range(1), time_ms=1000)
+        await give(partitions, ahead, range(1), time_ms=60_000)
+        assert list(partitions.bookmarks()) == [behind]
+        await give(partitions, behind, range(1, 2), time_ms=2000, caught_up=True)
+        assert partitions.bookmarks()[ahead].offset == 1
+        await partitions.release(5)
 
     loop.run(scene())

@@ -1,1 +1,0 @@
-"""Carries the intake agent's records from topic to topic, exactly once."""
