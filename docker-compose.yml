@@ -32,10 +32,10 @@ x-traffic: &traffic
     prepare: {condition: service_completed_successfully}
   restart: unless-stopped
 
-x-door: &door
+x-capture: &capture
   <<: *inferlog
   profiles: [capture]
-  # A door needs Kafka, and no key to the store.
+  # A capture source needs Kafka, and no key to the store.
   environment:
     INFERLOG_BROKER: kafka:29092
     INFERLOG_HTTP_HOST: 0.0.0.0
@@ -167,7 +167,7 @@ services:
     command: ["python /deploy/compose/traffic.py examples 100 | inferlog send examples -"]
 
   proxy:
-    <<: *door
+    <<: *capture
     command: [proxy, --upstream, "http://127.0.0.1:8500", --host, 0.0.0.0, --port, "8000"]
     ports: ["127.0.0.1:8000:8000"]
 
@@ -182,7 +182,7 @@ services:
     restart: unless-stopped
 
   collector:
-    <<: *door
+    <<: *capture
     command: [collect, --host, 0.0.0.0, --port, "8001"]
     ports: ["127.0.0.1:8001:8001"]
 

@@ -1,4 +1,4 @@
-"""Seeded calls as a door captures them: a request's body and a response's, each in a record of its own."""
+"""Seeded calls as the proxy captures them: a request's body and a response's, each in a record of its own."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple

@@ -274,14 +274,14 @@ class Client:
             sender.outbox.drop("invalid", f"{type(error).__name__} while reading the values")
 
 
-def _id(given: Any, sender: Sender) -> Id:
-    if type(given) is str or type(given) is int:
-        return given
-    if given is not None:
+def _id(id: Any, sender: Sender) -> Id:
+    if type(id) is str or type(id) is int:
+        return id
+    if id is not None:
         try:
-            if isinstance(given, int | np.integer) or is_whole_float(given):
-                return int(given)
-            return str.__str__(given) if isinstance(given, str) else str(given)
+            if isinstance(id, int | np.integer) or is_whole_float(id):
+                return int(id)
+            return str.__str__(id) if isinstance(id, str) else str(id)
         except Exception:
             pass
     return sender.random.getrandbits(128).to_bytes(16).hex()

@@ -74,21 +74,30 @@ def producer_options(
             raise ValueError("oauth is an OidcLogin, an MskLogin, or a function that returns a token")
         if username is not None or sasl_mechanism not in ("PLAIN", "OAUTHBEARER"):
             raise ValueError("oauth goes with no username, password or other sasl_mechanism")
-        sasl_mechanism, tls = "OAUTHBEARER", tls or isinstance(oauth, MskLogin)
+        tls = tls or isinstance(oauth, MskLogin)
     elif sasl_mechanism not in _MECHANISMS:
         raise ValueError(f"sasl_mechanism is one of {', '.join(_MECHANISMS)}; for OAUTHBEARER, give oauth")
     if not isinstance(tls, ssl.SSLContext | bool):
         raise ValueError("tls is True, False or an ssl.SSLContext")
+    context = ssl.create_default_context() if tls is True else tls or None
+    tokens = None if oauth is None else Tokens(oauth)
+    login = login_options(context, sasl_mechanism, username, password, tokens)
+    addresses = [address.strip() for address in broker.split(",")]
+    return {"bootstrap_servers": addresses, "compression_type": compression, **login}
+
+
+def login_options(
+    tls: ssl.SSLContext | None, mechanism: str, user: str | None, password: str | None, tokens: Tokens | None
+) -> dict[str, Any]:
+    """Return aiokafka's options for TLS and SASL."""
+    sasl = "" if password is None and tokens is None else "SASL_"
     return {
-        "bootstrap_servers": [address.strip() for address in broker.split(",")],
-        "compression_type": compression,
-        "security_protocol": ("" if username is None and oauth is None else "SASL_")
-        + ("SSL" if tls else "PLAINTEXT"),
-        "ssl_context": ssl.create_default_context() if tls is True else tls or None,
-        "sasl_mechanism": sasl_mechanism,
-        "sasl_plain_username": username,
+        "security_protocol": sasl + ("SSL" if tls else "PLAINTEXT"),
+        "ssl_context": tls,
+        "sasl_mechanism": "OAUTHBEARER" if tokens else mechanism,
+        "sasl_plain_username": user,
         "sasl_plain_password": password,
-        "sasl_oauth_token_provider": None if oauth is None else Tokens(oauth),
+        "sasl_oauth_token_provider": tokens,
     }
 
 

@@ -15,9 +15,9 @@ from inferlog.pipeline.admin.ledger import Ledger
 from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.errors import SetupError, Stop
 from inferlog.pipeline.kafka.connection import connected_consumer
+from inferlog.pipeline.kafka.internals import ClientInternals
 from inferlog.pipeline.kafka.offsets import offset_ranges
 from inferlog.pipeline.kafka.send import Message, Upload
-from inferlog.pipeline.kafka.wire import Wire
 from inferlog.pipeline.observe.progress import progress
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.store.layout import file_origin, topic_id_path
@@ -118,7 +118,7 @@ class Replay:
         return Outcome.RETURNED if letter.replayed else None
 
     async def _send(self, path: str, key: TopicPartition, reasons: dict[int, Any], ledger: Ledger) -> None:
-        topic = (await Wire(self._consumer).topics([key.topic]))[key.topic]
+        topic = (await ClientInternals(self._consumer).topics([key.topic]))[key.topic]
         if topic.problem:
             raise SetupError(f"the topic {key.topic} {topic.problem} at {self._settings.broker}")
         stream = (file_origin(path) or ("",))[0]

@@ -26,13 +26,13 @@ class _CurrentJournal(Journal):
     def read(self, number: int) -> list[Commit] | None:
         commits = super().read(number)
         for commit in commits or ():
-            self._check_place(commit)
+            self._check_folder(commit)
         for file in (file for commit in commits or () for file in commit.files):
             if (current := self._rewrites.versions(file)[0]) is not file:
                 file.CopyFrom(current)
         return commits
 
-    def _check_place(self, commit: Commit) -> None:
+    def _check_folder(self, commit: Commit) -> None:
         """Every reader would count a copy of a journal as more records."""
         own = Source(commit.topic, commit.partition)
         is_own = re.fullmatch(f"{JOURNALS}/{re.escape(own.name)}(~[0-9]+)?/{own.partition}", self.folder)

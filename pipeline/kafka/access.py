@@ -6,7 +6,7 @@ from aiokafka import TopicPartition
 from aiokafka.errors import GroupAuthorizationFailedError, TopicAuthorizationFailedError
 
 from inferlog.pipeline.kafka.connection import connected_consumer
-from inferlog.pipeline.kafka.wire import Wire
+from inferlog.pipeline.kafka.internals import ClientInternals
 from inferlog.pipeline.settings import Settings
 
 # A partition that doesn't answer by then has another trouble, which the agent waits out.
@@ -16,7 +16,7 @@ _PATIENCE_SECONDS = 10
 async def why_unreadable(settings: Settings, stream: str) -> str | None:
     group, topics = settings.group_of(stream), settings.of(stream).topics
     async with connected_consumer(settings, [], group_id=group, fetch_max_wait_ms=1) as consumer:
-        states = await Wire(consumer).topics(topics)
+        states = await ClientInternals(consumer).topics(topics)
         for name, state in states.items():
             if state.problem:
                 return f"the topic {name} {state.problem}"

@@ -8,6 +8,7 @@ from typing import Any
 from aiokafka import TopicPartition, errors
 from aiokafka.protocol.offset import OffsetRequest
 
+from inferlog.pipeline.kafka.internals import ClientInternals
 from inferlog.pipeline.kafka.protocol import (
     READ_COMMITTED,
     Answer,
@@ -18,7 +19,6 @@ from inferlog.pipeline.kafka.protocol import (
     answers,
     topic_states,
 )
-from inferlog.pipeline.kafka.wire import Wire
 
 UNREACHABLE = (errors.KafkaError, OSError)
 EARLIEST, LATEST = -2, -1
@@ -53,12 +53,12 @@ class Link:
 
 
 class Cluster:
-    def __init__(self, wire: Wire, topics: list[str]) -> None:
-        self._wire, self._names = wire, topics
-        self._addresses = wire.addresses()
-        self._ever = dict(self._addresses)  # those that have left may be all there is, one day
+    def __init__(self, client: ClientInternals, topics: list[str]) -> None:
+        self._client, self._names = client, topics
+        self._addresses = client.addresses()
+        self._all_addresses = dict(self._addresses)  # those that have left may be all there is, one day
         self._links: dict[int, asyncio.Task[Link]] = {}
-        self._informant: int | None = None
+        self._last_answered: int | None = None
         self.topics: dict[str, TopicState] = {}
 
     def leader(self, key: TopicPartition) -> int | None:
@@ -73,7 +73,7 @@ class Cluster:
         return await asyncio.shield(task)
 
     async def _connect(self, node: int) -> Link:
-        return Link(await self._wire.connect(*self._ever[node], _REQUEST_SECONDS))
+        return Link(await self._client.connect(*self._all_addresses[node], _REQUEST_SECONDS))
 
     async def ask(self, link: Link) -> tuple[dict[str, TopicState], dict[int, tuple[str, int]]]:
         """One broker's view of the topics, and of the brokers."""
@@ -82,8 +82,8 @@ class Cluster:
 
     async def refresh(self) -> None:
         """From the broker that answered last, or else from any that answers soon."""
-        nodes = random.sample(list(self._ever), len(self._ever))
-        nodes.sort(key=lambda node: (node != self._informant, node not in self._addresses))
+        nodes = random.sample(list(self._all_addresses), len(self._all_addresses))
+        nodes.sort(key=lambda node: (node != self._last_answered, node not in self._addresses))
         for node in nodes:
             try:
                 async with asyncio.timeout(_METADATA_SECONDS):
@@ -93,15 +93,15 @@ class Cluster:
             except UNREACHABLE:
                 if node != nodes[-1]:
                     continue
-                self._ever |= self._wire.addresses()
+                self._all_addresses |= self._client.addresses()
                 raise
             if addresses != self._addresses:
                 gone = self._addresses.keys() - addresses.keys()
-                self._wire.follow(addresses, gone)
+                self._client.follow(addresses, gone)
                 for other in gone:
                     self._drop(other)
-            self._ever |= addresses
-            self.topics, self._addresses, self._informant = topics, addresses, node
+            self._all_addresses |= addresses
+            self.topics, self._addresses, self._last_answered = topics, addresses, node
             return
 
     async def confirm_leader(self, link: Link, key: TopicPartition, epoch: int) -> None:

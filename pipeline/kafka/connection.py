@@ -10,49 +10,66 @@ from aiokafka import AIOKafkaConsumer, errors
 from aiokafka.conn import collect_hosts
 from aiokafka.helpers import create_ssl_context
 
-from inferlog.client.connection import dial
-from inferlog.client.tokens import NoToken, RefusedToken
+from inferlog.client.connection import dial, login_options
+from inferlog.client.tokens import Login, MskLogin, NoToken, OidcLogin, RefusedToken, Tokens
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.kafka.oauth import tokens_for
-from inferlog.pipeline.kafka.wire import Wire
+from inferlog.pipeline.kafka.internals import ClientInternals
+from inferlog.pipeline.kafka_settings import OAuthSettings
 from inferlog.pipeline.settings import Settings
 
 _CONNECT_SECONDS = 15
 _DIAL_SECONDS = 5
 _CLOSE_SECONDS = 3
+# All of a process's connections share a token: identity providers limit, and some bill, each one.
+_known: list[tuple[OAuthSettings, Tokens]] = []
 
 
 def client_options(settings: Settings) -> dict[str, Any]:
     """Return the address and the login as options for any aiokafka client."""
-    kafka = settings.kafka
-    options: dict[str, Any] = {"bootstrap_servers": settings.broker, "client_id": "inferlog"}
-    tls = kafka.tls or kafka.ca_file or kafka.cert_file or (kafka.oauth and kafka.oauth.msk_region)
-    if tls:
-        password = kafka.key_password.get_secret_value() if kafka.key_password else ""
+    kafka, tls = settings.kafka, None
+    if kafka.tls or kafka.ca_file or kafka.cert_file or (kafka.oauth and kafka.oauth.msk_region):
+        key_password = kafka.key_password.get_secret_value() if kafka.key_password else ""
         try:
-            options["ssl_context"] = create_ssl_context(
-                cafile=kafka.ca_file, certfile=kafka.cert_file, keyfile=kafka.key_file, password=password
+            tls = create_ssl_context(
+                cafile=kafka.ca_file, certfile=kafka.cert_file, keyfile=kafka.key_file, password=key_password
             )
         except OSError as error:
             raise SetupError(
                 f"can't load kafka.ca_file, cert_file or key_file ({error}). "
                 "Each must be readable PEM, and an encrypted key needs kafka.key_password."
             ) from None
-        options["security_protocol"] = "SSL"
-    if kafka.oauth:
-        options |= {
-            "security_protocol": "SASL_SSL" if tls else "SASL_PLAINTEXT",
-            "sasl_mechanism": "OAUTHBEARER",
-            "sasl_oauth_token_provider": tokens_for(kafka.oauth),
-        }
-    elif kafka.password:
-        options |= {
-            "security_protocol": "SASL_SSL" if tls else "SASL_PLAINTEXT",
-            "sasl_mechanism": kafka.sasl_mechanism,
-            "sasl_plain_username": kafka.username,
-            "sasl_plain_password": kafka.password.get_secret_value(),
-        }
-    return options
+    password = kafka.password.get_secret_value() if kafka.password else None
+    tokens = tokens_for(kafka.oauth) if kafka.oauth else None
+    login = login_options(tls, kafka.sasl_mechanism or "PLAIN", kafka.username, password, tokens)
+    return {"bootstrap_servers": settings.broker, "client_id": "inferlog", **login}
+
+
+def tokens_for(oauth: OAuthSettings) -> Tokens:
+    for settings, tokens in _known:
+        if settings == oauth:
+            return tokens
+    try:
+        tokens = Tokens(_login(oauth))
+    except (ValueError, OSError) as error:
+        raise SetupError(f"wrong setting: kafka.oauth: {error}") from None
+    _known.append((oauth, tokens))
+    return tokens
+
+
+def _login(oauth: OAuthSettings) -> Login:
+    if path := oauth.token_file:
+        return lambda: path.read_text("utf-8-sig").strip()
+    if oauth.msk_region:
+        return MskLogin(oauth.msk_region)
+    return OidcLogin(
+        oauth.token_url or "",
+        oauth.client_id or "",
+        oauth.client_secret.get_secret_value() if oauth.client_secret else "",
+        scope=oauth.scope,
+        audience=oauth.audience,
+        extensions=oauth.extensions,
+        tls=ssl.create_default_context(cafile=oauth.ca_file) if oauth.ca_file else None,
+    )
 
 
 def explain_group_refusal(error: BaseException, settings: Settings) -> BaseException:
@@ -118,7 +135,7 @@ async def connected(client: Any, settings: Settings, topics: Iterable[str]) -> A
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
                 await client.start()
-                found = await Wire(client).topics(list(topics))
+                found = await ClientInternals(client).topics(list(topics))
         except (errors.KafkaError, OSError) as error:
             cause, bootstrapped = await _find_cause(settings)
             problem = _explain(cause or error, bootstrapped and cause is not None)

@@ -180,8 +180,8 @@ class Feed:
             earliest = await link.offset(key, EARLIEST)
             return Fetched(earliest, earliest)
         if cursor.checked_on is not link:
-            if parted := await self._truncation(link, key, cursor):
-                return parted
+            if diverged := await self._truncation(link, key, cursor):
+                return diverged
             cursor.checked_on = link
         return None
 
@@ -198,14 +198,14 @@ class Feed:
         key = ask.key
         if answer is None or answer.error not in (0, OUT_OF_RANGE):
             raise errors.for_code(answer.error if answer else -1)()
-        if not answer.error and not answer.parted:
+        if not answer.error and not answer.diverged:
             self.ends[key] = answer.stable_end
             return committed_batches(key, answer.data, answer.aborted, ask.offset)
         if (earliest := await link.offset(key, EARLIEST)) > ask.offset:
             return Fetched(ask.offset, earliest, jump="expired")
-        if parted := await self._truncation(link, key, cursor):
-            return parted
-        if answer.parted and earliest == ask.offset:  # the epochs that would tell have expired
+        if diverged := await self._truncation(link, key, cursor):
+            return diverged
+        if answer.diverged and earliest == ask.offset:  # the epochs that would tell have expired
             cursor.epochs = []
         elif not cursor.epochs and (end := await link.offset(key, LATEST)) < ask.offset:
             self._same_topics((await self._cluster.ask(link))[0])

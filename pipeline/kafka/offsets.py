@@ -4,14 +4,14 @@ from aiokafka import AIOKafkaConsumer, TopicPartition
 
 from inferlog.pipeline.kafka import loop
 from inferlog.pipeline.kafka.connection import connected_consumer
-from inferlog.pipeline.kafka.wire import Wire
+from inferlog.pipeline.kafka.internals import ClientInternals
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.store.layout import Source
 
 
 async def offset_ranges(consumer: AIOKafkaConsumer, topics: list[str]) -> dict[TopicPartition, range]:
     """Each range ends before the first open transaction."""
-    states = await Wire(consumer).topics(topics)
+    states = await ClientInternals(consumer).topics(topics)
     keys = [TopicPartition(name, number) for name, state in states.items() for number in state.partitions]
     if not keys:
         return {}

@@ -132,7 +132,7 @@ class Answer(NamedTuple):
     aborted: list[Any]
     data: bytes
     # Where the broker's log lacks the last record read: its latest epoch up to ours, and where that ends.
-    parted: tuple[int, int] | None
+    diverged: tuple[int, int] | None
 
 
 class FetchRequest(api.Request[fetch.FetchRequest_v4 | _FetchRequestV12]):  # type: ignore[misc]
@@ -162,8 +162,8 @@ def answers(response: Any) -> Iterator[tuple[TopicPartition, Answer]]:
     for name, partitions, *_ in response.topics:
         for number, error, end, stable_end, *rest in partitions:
             aborted, data, tags = (rest[1], *rest[3:]) if response.API_VERSION == 12 else (*rest, {})
-            parted = struct.unpack_from(">iq", tags[0]) if 0 in tags else None
+            diverged = struct.unpack_from(">iq", tags[0]) if 0 in tags else None
             yield (
                 TopicPartition(name, number),
-                Answer(error, end, stable_end, aborted or [], data or b"", parted),
+                Answer(error, end, stable_end, aborted or [], data or b"", diverged),
             )

@@ -18,11 +18,11 @@ from faust.types import TP, Message
 from inferlog.pipeline.kafka.cluster import LATEST, UNREACHABLE, Cluster
 from inferlog.pipeline.kafka.connection import connected_consumer
 from inferlog.pipeline.kafka.feed import Feed
+from inferlog.pipeline.kafka.internals import ClientInternals
 from inferlog.pipeline.kafka.membership import Membership, group_options
 from inferlog.pipeline.kafka.offsets import offset_ranges
 from inferlog.pipeline.kafka.reader import Reader
 from inferlog.pipeline.kafka.watch import Watch
-from inferlog.pipeline.kafka.wire import Wire
 from inferlog.pipeline.settings import Settings
 
 _WATCH_SECONDS = 1
@@ -54,8 +54,8 @@ class Consumer(Part):
         # An app's id is its group, so each agent scales and rebalances alone.
         options = group_options(settings, self.app.conf.id)
         client = await self.add_async_context(connected_consumer(settings, topics, **options))
-        self._cluster = Cluster(wire := Wire(client), topics)
-        self._cluster.topics = await wire.topics(topics)
+        self._cluster = Cluster(internals := ClientInternals(client), topics)
+        self._cluster.topics = await internals.topics(topics)
         self.topic_ids = {topic: state.id for topic, state in self._cluster.topics.items()}
         self.ranges_at_start = await offset_ranges(client, topics)
         self.membership = Membership(client, self._reader, self._route)

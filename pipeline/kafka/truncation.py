@@ -24,8 +24,8 @@ async def shared_end(link: Link, key: TopicPartition, end: int, epochs: Sequence
             break
         if epoch.start_offset < end and await _began_alike(link, key, epoch):
             answer = await _ask(link, Ask(key, end, epoch.number))
-            if answer.parted:
-                number, its_end = answer.parted
+            if answer.diverged:
+                number, its_end = answer.diverged
                 end = min(end, its_end)
                 if number == epoch.number:
                     break

@@ -14,7 +14,7 @@ from inferlog.pipeline.catalog.orphans import Orphans
 from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.sink.budget import Budget
 from inferlog.pipeline.sink.buffer import Buffer
-from inferlog.pipeline.sink.notices.notifier import Notifier
+from inferlog.pipeline.sink.notices import Notifier
 from inferlog.pipeline.sink.writer import Writer
 from inferlog.pipeline.store.layout import Source
 from inferlog.pipeline.store.store import Store, StoreError
@@ -28,7 +28,7 @@ _HANGING_SECONDS = 30
 class Committer:
     def __init__(
         self,
-        stamp: Commit,
+        template: Commit,
         source: Source,
         store: Store,
         orphans: Orphans,
@@ -36,8 +36,8 @@ class Committer:
         metrics: Metrics,
         notifier: Notifier | None,
     ) -> None:
-        """`stamp` has the fields that all its commits share."""
-        self._stamp, self._source, self._orphans = stamp, source, orphans
+        """`template` has the fields that all its commits share."""
+        self._template, self._source, self._orphans = template, source, orphans
         self._budget, self._metrics, self._notifier = budget, metrics, notifier
         self._writer = Writer(store, source, self._retry)
         self.cuts: deque[Buffer] = deque()
@@ -79,7 +79,7 @@ class Committer:
         """Raises Fenced, or after `give_up` the store's error."""
         if self._recovered_at is not None and self.last is None:
             await self.check_for_lost_commits()
-        with self._metrics.commit_seconds.labels(self._stamp.agent).time():
+        with self._metrics.commit_seconds.labels(self._template.agent).time():
             commit = self.last = await self._in_thread(self._commit, self.cuts[0])
         self._recovered_at = None
         self._budget.release(self.cuts.popleft().memory)
@@ -121,7 +121,7 @@ class Committer:
 
     def _commit(self, cut: Buffer) -> Commit:
         commit, contents = cut.close()
-        commit.MergeFrom(self._stamp)
+        commit.MergeFrom(self._template)
         if self._recovered_at is not None:
             self._retry(self._orphans.refuse_among, self._source, self._writer.slot, commit.files)
         self._writer.commit(commit, contents)
@@ -141,7 +141,7 @@ class Committer:
             return step(*args)
 
         def note(state: tenacity.RetryCallState) -> None:
-            self._metrics.store_errors.labels(self._stamp.agent).inc()
+            self._metrics.store_errors.labels(self._template.agent).inc()
             first = not self._failing
             self._failing.setdefault(token, time.monotonic())
             if first and state.outcome:

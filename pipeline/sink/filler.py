@@ -10,8 +10,8 @@ from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.sink.budget import Budget
 from inferlog.pipeline.sink.buffer import Buffer
-from inferlog.pipeline.sink.place import Place
-from inferlog.pipeline.sink.reject_limit import RejectLimit
+from inferlog.pipeline.sink.position import Position
+from inferlog.pipeline.sink.tally import RejectLimit
 from inferlog.pipeline.store.layout import Source
 from inferlog.pipeline.streams import Stream
 from inferlog.schemas.journal.commit_pb2 import Commit
@@ -30,17 +30,17 @@ class Filler:
         budget: Budget,
         metrics: Metrics,
         reject_limit: RejectLimit,
-        hand_on: Callable[[Buffer], None],
+        on_cut: Callable[[Buffer], None],
         clock: Callable[[], float],
     ) -> None:
-        """`hand_on` is called with each cut. `clock` times the agent's slices, in seconds."""
+        """`on_cut` is called with each cut. `clock` times the agent's slices, in seconds."""
         self.name, self.limits = stream.name, settings.of(stream.name)
         self._stream, self._source, self._settings = stream, source, settings
-        self._budget, self._metrics, self._reject_limit, self._hand_on = (
+        self._budget, self._metrics, self._reject_limit, self._on_cut = (
             budget,
             metrics,
             reject_limit,
-            hand_on,
+            on_cut,
         )
         self.buffer: Buffer | None = None
         self.waiting_bytes = 0
@@ -49,7 +49,7 @@ class Filler:
         self.begin(None)
 
     def begin(self, last: Commit | None) -> None:
-        self.place = Place(last, self._settings.logs.pair_timeout)
+        self.position = Position(last, self._settings.logs.pair_timeout)
 
     @property
     def open_bytes(self) -> int:
@@ -74,7 +74,7 @@ class Filler:
 
     def skip_to(self, end: int, expired: bool) -> None:
         """Over transaction markers, or a gap."""
-        start = self.place.offset
+        start = self.position.offset
         if start is None or end <= start:
             return
         if expired:
@@ -84,26 +84,26 @@ class Filler:
             )
             self._metrics.expired.labels(self._source.topic).inc(end - start)
         self._open().advance(end, 0)
-        self.place.offset = end
+        self.position.offset = end
 
     def go_back(self, offset: int) -> None:
         """What was read and has left Kafka is kept: those calls were made."""
-        end = self.place.offset or 0
+        end = self.position.offset or 0
         log.warning("%s: Kafka's log was cut back from %d to %d; going on there", self._source, end, offset)
         self._metrics.truncations.labels(self._source.topic).inc()
         self.cut()
-        self.place.go_back(offset)
+        self.position.go_back(offset)
         self._open()
         self.lose_halves(offset, end)
 
     def restore(self, records: Sequence[KafkaRecord]) -> None:
-        self.place.restore(records)
-        self._count_waiting(self.place.waiting.memory)
+        self.position.restore(records)
+        self._count_waiting(self.position.waiting.memory)
         self._budget.relieve()
 
     def lose_halves(self, start: int, end: int) -> None:
         """Those of this range that were to be fetched again, and did not come."""
-        if lost := self.place.give_up(start, end):
+        if lost := self.position.give_up(start, end):
             log.error(
                 "%s: Kafka no longer has %d halves that waited, from offset %d on",
                 self._source,
@@ -117,43 +117,45 @@ class Filler:
                 buffer.expire(offset, offset + 1)
 
     def crowd_out(self, size: int) -> None:
-        if not self.place.waiting.has_ending:
-            self.place.waiting.crowd_out(size)
+        if not self.position.waiting.has_ending:
+            self.position.waiting.crowd_out(size)
         self._run(self.process, [])
 
     def cut(self) -> None:
         buffer, self.buffer = self.buffer, None
         if buffer:
-            self.place.sign(buffer.commit)
+            self.position.complete(buffer.commit)
             self._budget.open -= buffer.memory
-            self._hand_on(buffer)
+            self._on_cut(buffer)
 
     def close(self) -> None:
         """The halves that wait are left to the next owner."""
         self.cut()
-        self.place.waiting.clear()
+        self.position.waiting.clear()
         self._count_waiting(0)
 
     def _open(self) -> Buffer:
         if self.buffer is None:
-            self.buffer = Buffer(self._source, self.place.next_commit(), self._settings, self.place.waiting)
+            self.buffer = Buffer(
+                self._source, self.position.next_commit(), self._settings, self.position.waiting
+            )
         return self.buffer
 
     def _run(self, process: Process | None, records: Sequence[KafkaRecord]) -> int:
         assert process
-        buffer, place, limits = self._open(), self.place, self.limits
+        buffer, position, limits = self._open(), self.position, self.limits
         before, started = buffer.memory, time.perf_counter()
         buffer.clock, buffer.deadline = self._clock, self._clock() + _SLICE_SECONDS
         if done := process(records, buffer):
-            place.offset = records[done - 1].offset + 1
+            position.offset = records[done - 1].offset + 1
             if buffer.oldest_ms is None:
                 buffer.oldest_ms = records[0].timestamp
-        tally = buffer.advance(place.offset or 0, done)
+        tally = buffer.advance(position.offset or 0, done)
         self._budget.open += buffer.memory - before
-        self._count_waiting(place.waiting.memory)
+        self._count_waiting(position.waiting.memory)
         self._metrics.processed(self.name, tally.outcomes, tally.matches, time.perf_counter() - started)
         self._reject_limit.note(self._source.topic, done, tally)
-        if place.waiting.crowded_out and not self._warned:
+        if position.waiting.crowded_out and not self._warned:
             self._warned = True
             log.warning(
                 "%s: too many halves wait, so the oldest end unpaired before their time", self._source

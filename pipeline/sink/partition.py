@@ -51,8 +51,8 @@ class Partition:
         self.committed: int | None = None
 
     @property
-    def position(self) -> int | None:
-        return self.filler.place.offset
+    def offset(self) -> int | None:
+        return self.filler.position.offset
 
     @property
     def oldest_ms(self) -> int | None:
@@ -62,16 +62,16 @@ class Partition:
 
     async def take(self, fetched: Fetched, process: Process) -> None:
         """Have the agent process a batch in slices."""
-        place, bookmark = self.filler.place, self.bookmark
+        position, bookmark = self.filler.position, self.bookmark
         self.filler.process = process
-        if place.offset is None:
-            place.offset = place.began_at = fetched.start
+        if position.offset is None:
+            position.offset = position.began_at = fetched.start
         if fetched.jump == "truncated":
-            place.waiting.end_from(fetched.end)  # no next owner could fetch these again
+            position.waiting.end_from(fetched.end)  # no next owner could fetch these again
             if await self._end_halves(bookmark):
                 self.filler.go_back(fetched.end)
-                self.bookmark, self.read_to = place.bookmark(), -1
-        elif place.first_missing is not None:
+                self.bookmark, self.read_to = position.bookmark(), -1
+        elif position.first_missing is not None:
             await self._restore(fetched, bookmark)
         elif await self._fill(fetched, bookmark):
             self.read_to = fetched.end
@@ -79,7 +79,7 @@ class Partition:
 
     async def _fill(self, fetched: Fetched, bookmark: Bookmark | None) -> bool:
         filler = self.filler
-        filler.place.epochs = fetched.epochs
+        filler.position.epochs = fetched.epochs
         for piece in fetched.slices():
             if not await self._wait_for_room(bookmark):
                 return False
@@ -95,11 +95,11 @@ class Partition:
         if self.bookmark is not bookmark:
             return False
         filler.skip_to(fetched.end, fetched.jump == "expired")
-        filler.place.waiting.advance(fetched.caught_up_ms)
+        filler.position.waiting.advance(fetched.caught_up_ms)
         return await self._end_halves(bookmark)
 
     async def _end_halves(self, bookmark: Bookmark | None) -> bool:
-        while self.filler.place.waiting.has_ending:
+        while self.filler.position.waiting.has_ending:
             if not await self._wait_for_room(bookmark):
                 return False
             self.filler.fill([], 1)
@@ -113,8 +113,8 @@ class Partition:
             if not isinstance(piece, Unread):
                 self.filler.restore(piece[0])
         self.filler.lose_halves(0, fetched.end)
-        if self.bookmark is bookmark and self.filler.place.first_missing != fetched.end:
-            self.bookmark = self.filler.place.bookmark()
+        if self.bookmark is bookmark and self.filler.position.first_missing != fetched.end:
+            self.bookmark = self.filler.position.bookmark()
 
     async def _wait_for_room(self, bookmark: Bookmark | None) -> bool:
         """False once the rest of a batch for this bookmark is no longer wanted."""
@@ -185,15 +185,15 @@ class Partition:
 
     def _resume(self) -> None:
         self._pause.close()
-        self.bookmark, self.paused_at = None if self.closing else self.filler.place.bookmark(), None
+        self.bookmark, self.paused_at = None if self.closing else self.filler.position.bookmark(), None
 
     async def _compare(self, group_offset: Awaitable[int | None]) -> None:
         """The group's offset follows the journal's. Where it is ahead, segments may have been deleted."""
         last = self.committer.last
-        while self.position is None and not self.closing:
+        while self.offset is None and not self.closing:
             self._wake.clear()
             await self._wake.wait()
-        start = self.filler.place.began_at
+        start = self.filler.position.began_at
         if start is not None and (ahead := await group_offset or 0) > start:
             await self.committer.check_for_lost_commits()
             if last is None:

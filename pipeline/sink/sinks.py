@@ -28,14 +28,14 @@ class PartitionSinks:
         self.partitions: dict[TopicPartition, Partition] = {}
         self.left_some = False  # at the last release
         self._final: dict[TopicPartition, int] = {}
-        self._turns: list[asyncio.Future[Any]] = []
+        self._tasks: list[asyncio.Future[Any]] = []
         self._owning = False
 
     def assign(self, keys: Collection[TopicPartition], group_offset: GroupOffset) -> None:
         self._metrics.rebalances.labels(self._name).inc()
         log.info("%s: assigned %d partitions", self._name, len(keys))
         self._owning, self._final = True, {}
-        self._turns = [self._spawn(self._own(key, group_offset)) for key in keys]
+        self._tasks = [self._spawn(self._own(key, group_offset)) for key in keys]
 
     async def _own(self, key: TopicPartition, group_offset: GroupOffset) -> None:
         on_trial, offset = False, asyncio.ensure_future(group_offset(key))
@@ -65,8 +65,8 @@ class PartitionSinks:
         partitions = list(self.partitions.values())
         for partition in partitions:
             partition.close()
-        if self._turns:
-            await asyncio.wait(self._turns, timeout=seconds)
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=seconds)
         if slow := [str(one.source) for one in partitions if one.committer.cuts]:
             log.warning(
                 "the store was too slow for %s; the next owner reads those records again", ", ".join(slow)
@@ -80,6 +80,6 @@ class PartitionSinks:
         self._owning = False
         for partition in self.partitions.values():
             partition.close()
-        for turn in self._turns:
-            turn.cancel()
-        self._turns, self.partitions = [], {}
+        for task in self._tasks:
+            task.cancel()
+        self._tasks, self.partitions = [], {}

@@ -2,8 +2,11 @@
 
 from collections import defaultdict
 
+from inferlog.pipeline.errors import Stop
 from inferlog.schemas.journal.commit import COUNTED
 from inferlog.schemas.journal.commit_pb2 import Counts
+
+WINDOW = 1000  # records over which the share of rejects is measured
 
 
 class Tally:
@@ -36,3 +39,24 @@ class Tally:
         for (name, rule), number in self.matches.items():
             counts[name].redacted[rule] = number
         return list(counts.values())
+
+
+class RejectLimit:
+    def __init__(self, max_pct: float | None) -> None:
+        self._max_pct = max_pct
+        self._read = self._rejected = 0
+
+    def note(self, topic: str, read: int, tally: Tally) -> None:
+        if self._max_pct is None:
+            return
+        self._read += read
+        self._rejected += tally.rejected
+        if self._read >= WINDOW:
+            if 100 * self._rejected > self._max_pct * self._read:
+                raise Stop(
+                    f"{self._rejected} of the last {self._read} records, the latest from {topic}, "
+                    f"were rejected, which is over max_reject_pct = {self._max_pct:g}. "
+                    "What is not committed stays in Kafka. "
+                    "Mend the producer, then start without the limit to get past these records."
+                )
+            self._read = self._rejected = 0

@@ -34,8 +34,8 @@ async def drain(
                     asked_at = time.monotonic()
                     if not offsets or await asyncio.to_thread(_committed, journal_of(key)) >= offsets.stop:
                         del waiting[key]
-            elif partition.position is None or partition.position < offsets.stop:
-                unread += offsets.stop - max(partition.position or 0, offsets.start)
+            elif partition.offset is None or partition.offset < offsets.stop:
+                unread += offsets.stop - max(partition.offset or 0, offsets.start)
             elif partition.read_to >= offsets.stop and partition.committed is not None:
                 if partition.is_committed_through(offsets.stop):
                     del waiting[key]

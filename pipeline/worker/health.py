@@ -68,10 +68,10 @@ class SinkHealth(AgentHealth):
         for key, partition in self._sinks.partitions.items():
             since = stalls[key].since if key in stalls else partition.paused_at or now
             metrics.stalled_seconds.labels(*key).set(now - since)
-            metrics.waiting.labels(*key).set(partition.filler.place.halves)
-            if partition.position is not None and partition.committed is not None:
-                end, oldest_ms = max(feed.ends.get(key, 0), partition.position), partition.oldest_ms
-                metrics.unread.labels(*key).set(end - partition.position)
+            metrics.waiting.labels(*key).set(partition.filler.position.halves)
+            if partition.offset is not None and partition.committed is not None:
+                end, oldest_ms = max(feed.ends.get(key, 0), partition.offset), partition.oldest_ms
+                metrics.unread.labels(*key).set(end - partition.offset)
                 metrics.uncommitted.labels(*key).set(max(end - partition.committed, 0))
                 metrics.oldest.labels(*key).set(
                     0 if oldest_ms is None else max(time.time() - oldest_ms / 1000, 0)

@@ -64,7 +64,7 @@ class InputPartitions:
         return {key: one.bookmark for key, one in self.owned.items() if one.bookmark}
 
     def committed(self) -> Mapping[TopicPartition, int]:
-        """Return no offsets: the group's offsets are the progress here, so only a transaction may move them."""
+        """Return no offsets: the group's offsets record progress, so only a transaction may move them."""
         return {}
 
     async def forward(self, batch: Delivery, rekey: Rekey) -> None:

@@ -15,7 +15,7 @@ from inferlog.pipeline.kafka.connection import explain_group_refusal
 from inferlog.pipeline.kafka.loop import report_stray_error
 from inferlog.pipeline.observe.progress import progress
 from inferlog.pipeline.settings import Settings
-from inferlog.pipeline.sink.notices.receivers import open_receiver
+from inferlog.pipeline.sink.notices import open_receiver
 from inferlog.pipeline.sink.sinks import PartitionSinks
 from inferlog.pipeline.store.layout import MAX_FILE_NAME, STAGING, Source
 from inferlog.pipeline.store.store import Store, StoreError, open_store
@@ -24,7 +24,7 @@ from inferlog.pipeline.worker.app import App
 from inferlog.pipeline.worker.drain import drain
 from inferlog.pipeline.worker.health import SinkHealth, serve_health
 from inferlog.pipeline.worker.intake import Intake
-from inferlog.pipeline.worker.parts import Workshop
+from inferlog.pipeline.worker.streams import StreamFactory
 
 log = logging.getLogger(__name__)
 
@@ -77,9 +77,9 @@ class Worker:
         loop.set_default_executor(ThreadPoolExecutor(4096, "commit"))
         store = checked_store(settings)
         async with AsyncExitStack() as stack:
-            workshop = Workshop(settings, store, await stack.enter_async_context(open_receiver(settings)))
+            factory = StreamFactory(settings, store, await stack.enter_async_context(open_receiver(settings)))
             try:
-                await self._start(workshop, stack)
+                await self._start(factory, stack)
                 log.info("reading %s into %s", settings.broker, store.url())
                 for number in (signal.SIGTERM, signal.SIGINT):
                     loop.add_signal_handler(number, self._ending.set)
@@ -100,8 +100,8 @@ class Worker:
             raise Stop(f"the store took no commit within {seconds:g} s; the records are still in Kafka")
         log.info("stopped; all that was read is committed")
 
-    async def _start(self, workshop: Workshop, stack: AsyncExitStack) -> None:
-        settings, metrics = self._settings, workshop.metrics
+    async def _start(self, factory: StreamFactory, stack: AsyncExitStack) -> None:
+        settings, metrics = self._settings, factory.metrics
         read = {topic for name in STREAMS for topic in settings.of(name).topics}
         for topic in settings.generations.keys() - read:
             log.warning("[generations] names %s, which no agent reads", topic)
@@ -111,12 +111,12 @@ class Worker:
                 level = logging.WARNING if own.model_fields_set else logging.INFO
                 log.log(level, "running without the %s agent until the next start: %s", name, cause)
                 continue
-            app, sinks = workshop.app(STREAMS[name], self._fail)
+            app, sinks = factory.app(STREAMS[name], self._fail)
             self._apps[app] = sinks
             await app.start()
             for topic, topic_id in app.kafka.topic_ids.items():
-                _check_file_names(workshop.store, settings.source(topic, len(app.kafka.ranges_at_start)))
-                await asyncio.to_thread(claim_topic, workshop.store, settings.source(topic, 0), topic_id)
+                _check_file_names(factory.store, settings.source(topic, len(app.kafka.ranges_at_start)))
+                await asyncio.to_thread(claim_topic, factory.store, settings.source(topic, 0), topic_id)
             metrics.start(name, own.topics)
         for name in settings.intake if LOGS.name in settings.agents else ():
             self._intakes.append(intake := Intake(name, settings, metrics, self._fail))
@@ -125,7 +125,7 @@ class Worker:
             *self._intakes,
             *(SinkHealth(app.kafka, sinks, metrics) for app, sinks in self._apps.items()),
         ]
-        await stack.enter_async_context(serve_health(settings, agents, metrics, workshop.budget))
+        await stack.enter_async_context(serve_health(settings, agents, metrics, factory.budget))
 
     async def _drain(self, catalog: Catalog) -> None:
         with progress("offsets") as bar:

@@ -1,4 +1,4 @@
-"""Reads the halves that a door has queued, with the worker's reader, while Kafka is away."""
+"""Reads the halves that a capture source has queued, with the worker's reader, while Kafka is away."""
 
 from inferlog.schemas.messages.half import decode_half, is_half
 from tests.e2e.harness import wait_until

@@ -4,14 +4,14 @@ import json
 
 import httpx
 
-from tests.e2e.doors import captured, door, value_of
+from tests.e2e.capture import capture_source, captured, value_of
 from tests.e2e.harness import wait_until
 
 
 def test_the_events_of_kserves_logger_become_lines(rig, tmp_path):
     cases = captured("kserve-logger")
     (token := tmp_path / "token").write_text("t0ken\n")
-    with door(rig, "collect", "--token-file", token) as collector, httpx.Client() as web:
+    with capture_source(rig, "collect", "--token-file", token) as collector, httpx.Client() as web:
         assert web.post(collector.url).status_code == 401
         for case in cases:
             for message in case["messages"]:

@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 
-from tests.e2e.doors import halves_on
+from tests.e2e.capture import halves_on
 from tests.e2e.harness import wait_until
 
 REQUEST = [("mlserver-model", b"m")]

@@ -5,7 +5,7 @@ import json
 import httpx
 
 from inferlog_client import Client
-from tests.e2e.doors import door
+from tests.e2e.capture import capture_source
 from tests.e2e.harness import event, parse_records
 
 
@@ -18,7 +18,7 @@ def test_labels_come_in_three_ways_and_are_stored_once(rig):
     assert "Sent 4 labels" in rig.cli("send", "labels", file, "--model", "ctr").stdout
     with Client(rig.address, labels_topic=rig.labels) as client:
         client.log_label("ctr", "e0", False)
-    with door(rig, "collect") as collector:
+    with capture_source(rig, "collect") as collector:
         labels = [{"model": "ctr", "id": "e3", "label": 1}, {"model": "ctr", "id": "e4"}]
         refused = httpx.post(f"{collector.url}/labels", json=labels)
         assert refused.status_code == 400 and "label 2" in refused.text

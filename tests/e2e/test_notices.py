@@ -14,8 +14,7 @@ from aiokafka import AIOKafkaConsumer
 from inferlog.pipeline.local.broker import free_port
 from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.settings import Settings
-from inferlog.pipeline.sink.notices.notifier import Notifier
-from inferlog.pipeline.sink.notices.receivers import open_receiver
+from inferlog.pipeline.sink.notices import Notifier, open_receiver
 from inferlog.pipeline.store.layout import Source
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import open_store

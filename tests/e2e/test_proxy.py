@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.client.proxy import Proxy as KafkaGate
-from tests.e2e.doors import door, halves_on, is_open
+from tests.e2e.capture import capture_source, halves_on, is_open
 from tests.e2e.harness import wait_until
 
 
@@ -50,7 +50,7 @@ def test_calls_pass_while_kafka_is_away_and_a_signal_lets_the_last_one_finish(ri
     large = random.Random(1).randbytes(30_000)
     with KafkaGate(rig.address) as gate, httpx.Client() as web, ThreadPoolExecutor(1) as pool:
         flags = ["--upstream", echo.url, "--model", "m", "--broker", gate.address, "--max-queue", "160kB"]
-        with door(rig, "proxy", *flags) as proxy:
+        with capture_source(rig, "proxy", *flags) as proxy:
             assert web.post(proxy.url, content=large).content == large
             assert all(web.post(proxy.url, json={"id": n}).json() == {"id": n} for n in range(100))
             dropped = proxy.metric("capture_dropped_total")
@@ -76,7 +76,7 @@ def test_calls_pass_while_kafka_is_away_and_a_signal_lets_the_last_one_finish(ri
 
 def test_a_sample_keeps_whole_calls_uploads_pass_and_only_loopback_is_bound(rig, echo):
     flags = ["--upstream", echo.url, "--sample-pct", 50, "--route", "/predict"]
-    with door(rig, "proxy", *flags) as proxy, httpx.Client(base_url=proxy.url) as web:
+    with capture_source(rig, "proxy", *flags) as proxy, httpx.Client(base_url=proxy.url) as web:
         bound = [one.laddr for one in psutil.Process(proxy.process.pid).net_connections() if not one.raddr]
         assert sorted(bound) == sorted(("127.0.0.1", port) for port in (proxy.port, proxy.own_port))
         assert all(web.post("/predict", json={"id": n}).is_success for n in range(40))

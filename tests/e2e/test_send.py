@@ -11,7 +11,7 @@ from inferlog.pipeline.kafka.send import Message, Upload, send_all
 from inferlog.pipeline.settings import Settings
 from inferlog_client import Client
 from tests.client.proxy import Proxy
-from tests.e2e.doors import door, records_on
+from tests.e2e.capture import capture_source, records_on
 from tests.e2e.harness import request, wait_until
 
 
@@ -25,7 +25,7 @@ def test_a_label_and_its_corrections_share_a_partition_whoever_sends_them(rig):
     with Client(rig.address, labels_topic=rig.labels) as client:
         for label in labels:
             client.log_label(**label)
-    with door(rig, "collect") as collector:
+    with capture_source(rig, "collect") as collector:
         assert httpx.post(f"{collector.url}/labels", json=labels, timeout=30).status_code == 200
     found = [(json.loads(record.value)["label"], record.partition) for record in records_on(rig, rig.labels)]
     assert len(found) >= 80 and sorted(number for number, _ in set(found)) == list(numbers)

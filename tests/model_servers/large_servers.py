@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.peers import cached, conda_program
 from inferlog.pipeline.local.broker import free_port
-from tests.e2e.doors import door, records_on
+from tests.e2e.capture import capture_source, records_on
 from tests.model_servers.running import PROGRAMS, lines_of, python_of, run, server
 
 pytestmark = pytest.mark.timeout(1200)
@@ -33,7 +33,7 @@ def test_mlflow(rig, tmp_path, port):
     people = [{"age": 30, "plan": "gold"}, {"age": 45, "plan": "free"}]
     with (
         server([*command, "-h", "127.0.0.1", "-p", port], tmp_path, f"{url}/ping"),
-        door(rig, "proxy", "--upstream", url, "--model", "churn") as proxy,
+        capture_source(rig, "proxy", "--upstream", url, "--model", "churn") as proxy,
     ):
         split = {"columns": ["age", "plan"], "data": [list(person.values()) for person in people]}
         post(proxy, "/invocations", "split", json={"dataframe_split": split})
@@ -52,7 +52,7 @@ def test_kserve(rig, tmp_path, port):
     command, url = [python_of("kserve"), PROGRAMS / "kserve_server.py"], f"http://127.0.0.1:{port}"
     with (
         server([*command, "--http_port", port], tmp_path, f"{url}/v1/models/sum"),
-        door(rig, "proxy", "--upstream", url) as proxy,
+        capture_source(rig, "proxy", "--upstream", url) as proxy,
     ):
         post(proxy, "/v1/models/sum:predict", "v1", json={"instances": [[1, 2], [3, 4]]})
         tensor = {"name": "x", "shape": [2, 2], "datatype": "INT64", "data": [1, 2, 3, 4]}
@@ -90,7 +90,7 @@ def test_llama_cpp_with_openais_client(rig, tmp_path, port):
     ]
     command += ["--alias", "smol", "--host", "127.0.0.1", "--port", port, "-c", 2048, "-t", 1]
     command += ["--offline", "--no-webui", "--embeddings", "--pooling", "mean"]
-    with server(command, tmp_path, f"{url}/health"), door(rig, "proxy", "--upstream", url) as proxy:
+    with server(command, tmp_path, f"{url}/health"), capture_source(rig, "proxy", "--upstream", url) as proxy:
         returned = json.loads(run([python, PROGRAMS / "openai_calls.py", proxy.url], tmp_path))
         assert proxy.stop() == 0
     lines = lines_of(rig)

@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from inferlog.pipeline.local.broker import free_port
-from tests.e2e.doors import door, records_on
+from tests.e2e.capture import capture_source, records_on
 from tests.e2e.harness import wait_until
 from tests.model_servers.running import PROGRAMS, lines_of, python_of, server
 
@@ -37,7 +37,7 @@ def test_calls_over_http_and_over_kafka_become_lines(rig, tmp_path):
 
     with (
         server(command, tmp_path, f"{url}/v2/models/sum/ready"),
-        door(rig, "proxy", "--upstream", url) as proxy,
+        capture_source(rig, "proxy", "--upstream", url) as proxy,
     ):
         direct, proxied = (httpx.post(base + path, json=tensor(200, id="http")) for base in (url, proxy.url))
         assert proxied.content == direct.content and proxied.headers["content-encoding"] == "gzip"

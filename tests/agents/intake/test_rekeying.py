@@ -7,7 +7,7 @@ from inferlog.agents.intake.rekeying import rekeyed
 from inferlog.agents.record import PlainRecord
 from inferlog.schemas.messages.half import decode_half, is_half
 from tests.agents.logs.running import rejection, run
-from tests.e2e.doors import captured, value_of
+from tests.e2e.capture import captured, value_of
 
 CALL = {"id": "c1", "type": "org.kubeflow.serving.inference.request", "inferenceservicename": "churn"}
 

@@ -13,7 +13,7 @@ from inferlog.pipeline.capture.collector import Collector
 from inferlog.pipeline.capture.source import CaptureSource
 from inferlog.pipeline.settings import Settings
 from tests.client.proxy import Proxy as KafkaGate
-from tests.e2e.doors import halves_on, records_on
+from tests.e2e.capture import halves_on, records_on
 
 KSERVE = {
     "Ce-Id": "c1",

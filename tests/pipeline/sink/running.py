@@ -16,7 +16,7 @@ from inferlog.pipeline.kafka.fetched import Fetched
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.store.store import LocalStore
 from inferlog.pipeline.streams import STREAMS
-from inferlog.pipeline.worker.parts import Workshop
+from inferlog.pipeline.worker.streams import StreamFactory
 from tests.e2e.harness import parse_lines
 
 
@@ -39,7 +39,7 @@ class HookedStore(LocalStore):
 def new_lane(store, name="logs", **options):
     """One agent's parts."""
     # The clock stands still, so slices end by size alone, whatever the machine's load.
-    lane = Workshop(settings := Settings(**options), store, None, clock=lambda: 0)
+    lane = StreamFactory(settings := Settings(**options), store, None, clock=lambda: 0)
     lane.stream = STREAMS[name]
     lane.agent = (
         Pairing(EventShaper(settings.models, b"")) if name == "logs" else ExampleEncoder(settings.datasets)
@@ -78,7 +78,7 @@ async def give_records(partition, records, caught_up_ms=0, size=100):
     end = records[-1].offset + 1 if records else 0
     while not partition.closing and partition.read_to < end:
         bookmark = partition.bookmark
-        start = (partition.position or 0) if bookmark.again_from is None else bookmark.again_from
+        start = (partition.offset or 0) if bookmark.again_from is None else bookmark.again_from
         wanted = [record for record in records if record.offset >= start]
         slices = [wanted[at : at + size] for at in range(0, len(wanted), size)]
         fetched = Fetched(start, max(start, end), caught_up_ms=caught_up_ms)

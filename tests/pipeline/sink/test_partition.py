@@ -158,7 +158,7 @@ def test_a_stalled_store_pauses_all_partitions_within_one_budget(tmp_path):
             giving = asyncio.gather(give(one, values), give(two, values))
             await until(lambda: lane.metrics.stalled)
             await asyncio.sleep(0.1)
-            held, read = lane.budget.open + lane.budget.in_flight, one.position + two.position
+            held, read = lane.budget.open + lane.budget.in_flight, one.offset + two.position
             working.set()
             await giving
         assert held < 16 * 2**20 and read < 1500
@@ -202,7 +202,7 @@ def test_a_partition_that_the_store_refuses_gives_its_memory_to_the_others(tmp_p
         async with assigned(lane, 0, on_trial=True) as again:
             giving = asyncio.create_task(give(again, values))
             await until(lambda: again.paused_at)
-            assert again.position <= 100
+            assert again.offset <= 100
             store.refuses = False
             await giving
 

@@ -15,7 +15,7 @@ from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.worker.intake import InputPartitions
 from inferlog.pipeline.worker.transactions import SizeLimits, Transactions, committed_bookmark
 from inferlog.schemas.journal.commit_pb2 import Epoch
-from tests.e2e.doors import halves_on
+from tests.e2e.capture import halves_on
 
 REKEY = partial(rekeyed, "m", "mlserver")
 EPOCHS = [Epoch(number=3, start_offset=0, batch_ms=5)]

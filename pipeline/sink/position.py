@@ -13,7 +13,7 @@ from inferlog.schemas.journal.commit_pb2 import Commit, Epoch
 from inferlog.schemas.messages.half import decode_half, is_half
 
 
-class Place:
+class Position:
     def __init__(self, last: Commit | None, pair_timeout: float) -> None:
         # None, with no journal, until Kafka has said where the partition begins.
         self.offset = self.began_at = last.end_offset if last else None
@@ -67,7 +67,7 @@ class Place:
         commit.waited = self._waited
         return commit
 
-    def sign(self, commit: Commit) -> None:
+    def complete(self, commit: Commit) -> None:
         """Add what is known only at the cut."""
         commit.epochs.extend(before(self.epochs, commit.end_offset))
         halves = sorted(

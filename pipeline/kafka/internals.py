@@ -13,7 +13,7 @@ _LOGIN = ("client_id", "ssl_context", "security_protocol", "sasl_mechanism", "sa
 _LOGIN_MORE = ("sasl_plain_username", "sasl_plain_password")
 
 
-class Wire:
+class ClientInternals:
     def __init__(self, owner: Any) -> None:
         self._client = owner.client if isinstance(owner, AIOKafkaProducer) else owner._client
 

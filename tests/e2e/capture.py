@@ -1,4 +1,4 @@
-"""Starts a door as a user would, and reads back the halves that it has put on the topic."""
+"""Starts a capture source as a user would, and reads back the halves that it has put on the topic."""
 
 import asyncio
 import base64
@@ -20,11 +20,11 @@ def is_open(port):
 
 
 @contextmanager
-def door(rig, *arguments):
+def capture_source(rig, *arguments):
     """A process like a worker's, with its log and metrics, and the `url` that it serves."""
     port = free_port()
     command = [*COMMAND, *map(str, arguments), "--port", str(port), "--config", rig.config()]
-    running = Worker(command, rig.folder / f"door-{port}.log")
+    running = Worker(command, rig.folder / f"source-{port}.log")
     running.url, running.own_port = f"http://127.0.0.1:{port}", port
     try:
         wait_until(lambda: running.process.poll() is not None or is_open(port))

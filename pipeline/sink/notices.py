@@ -7,14 +7,20 @@ memory for a dead receiver, and whoever owns the partition next goes on from the
 import asyncio
 import logging
 from codecs import BOM_UTF8
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Protocol
 
+import aiohttp
 import msgspec
 import tenacity
 
+from inferlog.client.halves import Keyed
 from inferlog.pipeline.catalog.catalog import Catalog
+from inferlog.pipeline.kafka.connection import check_topic
+from inferlog.pipeline.kafka.send import Producer
 from inferlog.pipeline.observe.metrics import Metrics
+from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.store.layout import Source
 from inferlog.pipeline.store.store import Store
 from inferlog.schemas.errors import DataError
@@ -30,6 +36,51 @@ _INTERNAL = ("epochs", "truncations", "reused_until", "lost_segments", "waiting_
 class Receiver(Protocol):
     async def send(self, key: str, notice_id: str, body: bytes) -> None:
         """Return only once the notice is accepted."""
+
+
+class _Topic:
+    def __init__(self, producer: Producer, topic: str) -> None:
+        self._producer, self._topic = producer, topic
+
+    async def send(self, key: str, notice_id: str, body: bytes) -> None:
+        if reason := await self._producer.deliver(self._topic, [Keyed(key.encode(), body, [])]):
+            raise ConnectionError(reason)
+
+
+class _Webhook:
+    def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
+        self._session, self._url = session, url
+
+    async def send(self, key: str, notice_id: str, body: bytes) -> None:
+        headers = {"Content-Type": "application/json", "Idempotency-Key": notice_id}
+        try:
+            async with self._session.post(
+                self._url, data=body, headers=headers, allow_redirects=False
+            ) as reply:
+                status = reply.status
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise ConnectionError(type(error).__name__) from None  # its message holds the URL
+        if not 200 <= status < 300:
+            raise ConnectionError(f"HTTP {status}")
+
+
+@asynccontextmanager
+async def open_receiver(settings: Settings) -> AsyncIterator[Receiver | None]:
+    """Open the receiver that `[notices]` names, or give None if it names none."""
+    notices = settings.notices
+    if notices.topic:
+        await check_topic(settings, notices.topic)
+        # Uncompressed, a notice of thousands of files would pass a topic's usual limit of 1 MiB.
+        producer = Producer(settings, "gzip", max_queue_bytes=32 * 2**20)
+        try:
+            yield _Topic(producer, notices.topic)
+        finally:
+            await asyncio.to_thread(producer.close, 0)
+    elif notices.url:
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(10)) as session:
+            yield _Webhook(session, notices.url.get_secret_value())
+    else:
+        yield None
 
 
 def notice(store: Store, commit: Commit) -> bytes:
@@ -56,7 +107,7 @@ class Notifier:
         self._store, self._source, self._receiver, self._metrics = store, source, receiver, metrics
         self._journal = Catalog(store).journal(source)
         self._cursor = source.folder("_notices")
-        self._told = self._published = 0
+        self._delivered = self._published = 0
         self._failing = False
         self._task: asyncio.Task[None] | None = None
 
@@ -69,7 +120,7 @@ class Notifier:
             raise DataError(
                 f"{self._store.url(self._cursor)} must hold the number of the next segment to tell"
             )
-        self._told = min(int(cursor), published)  # it is further on where segments were lost
+        self._delivered = min(int(cursor), published)  # it is further on where segments were lost
 
     def follow(self, published: int) -> None:
         self._published = published
@@ -81,7 +132,7 @@ class Notifier:
         if self._task and not self._failing:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._task, _FINISH_SECONDS)
-        if (left := self._published - self._told) > 0:
+        if (left := self._published - self._delivered) > 0:
             log.warning("%s: %d notices are left for the partition's next owner", self._source, left)
 
     def cancel(self) -> None:
@@ -89,19 +140,19 @@ class Notifier:
             self._task.cancel()
 
     async def _catch_up(self) -> None:
-        while self._told < self._published:
+        while self._delivered < self._published:
             await tenacity.AsyncRetrying(
                 retry=tenacity.retry_if_exception_type(Exception),
                 wait=tenacity.wait_random_exponential(0.2, max=30),
                 before_sleep=self._note_failure,
-            )(self._tell_next)
+            )(self._deliver_next)
 
-    async def _tell_next(self) -> None:
-        for commit in await asyncio.to_thread(self._journal.commits, self._told):
+    async def _deliver_next(self) -> None:
+        for commit in await asyncio.to_thread(self._journal.commits, self._delivered):
             await self._receiver.send(str(self._source), commit.attempt_id, notice(self._store, commit))
             self._metrics.notices.inc()
-        await asyncio.to_thread(self._store.write, self._cursor, b"%d" % (self._told + 1))
-        self._told += 1
+        await asyncio.to_thread(self._store.write, self._cursor, b"%d" % (self._delivered + 1))
+        self._delivered += 1
         self._failing = False
 
     def _note_failure(self, state: tenacity.RetryCallState) -> None:

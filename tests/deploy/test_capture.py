@@ -14,7 +14,7 @@ import yaml
 
 from inferlog.pipeline.local.broker import free_port
 from tests.deploy.test_stack import DEPLOY, ENTRYPOINT, Stack
-from tests.e2e.doors import halves_on, is_open
+from tests.e2e.capture import halves_on, is_open
 from tests.e2e.harness import wait_until
 
 pytestmark = pytest.mark.tools
@@ -87,14 +87,14 @@ def from_compose(service):
 
 
 @pytest.mark.parametrize("kind", ["compose", pytest.param("kubernetes", marks=pytest.mark.slow)])
-def test_calls_reach_kafka_through_both_doors(kind, services, objects, rig, tmp_path):
-    doors = [from_compose(services["proxy"]), from_compose(services["collector"])]
+def test_calls_reach_kafka_through_both_sources(kind, services, objects, rig, tmp_path):
+    sources = [from_compose(services["proxy"]), from_compose(services["collector"])]
     if kind == "kubernetes":
-        doors = [
+        sources = [
             from_kubernetes(pod(objects, "churn")["spec"]["initContainers"][0]),
             from_kubernetes(pod(objects, "inferlog-collector")["spec"]["containers"][0]),
         ]
-    parts = [*doors, from_compose(services["model"])]
+    parts = [*sources, from_compose(services["model"])]
     ports = [free_port() for _ in parts]
     places = {str(part[2]): str(port) for part, port in zip(parts, ports, strict=True)}
     places |= {"kafka:29092": rig.address, "0.0.0.0": "127.0.0.1", "/deploy/": f"{DEPLOY}/"}

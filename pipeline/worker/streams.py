@@ -13,17 +13,17 @@ from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.sink.budget import Budget
 from inferlog.pipeline.sink.committer import Committer
 from inferlog.pipeline.sink.filler import Filler
-from inferlog.pipeline.sink.notices.notifier import Notifier, Receiver
+from inferlog.pipeline.sink.notices import Notifier, Receiver
 from inferlog.pipeline.sink.partition import Partition
-from inferlog.pipeline.sink.reject_limit import RejectLimit
 from inferlog.pipeline.sink.sinks import PartitionSinks
+from inferlog.pipeline.sink.tally import RejectLimit
 from inferlog.pipeline.store.store import Store
 from inferlog.pipeline.streams import STREAMS, Stream
 from inferlog.pipeline.worker.app import App
 from inferlog.schemas.journal.commit_pb2 import Commit
 
 
-class Workshop:
+class StreamFactory:
     """Makes the parts, and hands each just what it uses of the things that a worker has once."""
 
     def __init__(
@@ -54,8 +54,8 @@ class Workshop:
     def partition(self, stream: Stream, key: TopicPartition, topic_id: str, on_trial: bool) -> Partition:
         source, budget, metrics = self.settings.source(*key), self.budget, self.metrics
         notifier = Notifier(self.store, source, self.receiver, metrics) if self.receiver else None
-        stamp = Commit(agent=stream.name, topic_id=topic_id)
-        committer = Committer(stamp, source, self.store, self._orphans, budget, metrics, notifier)
+        template = Commit(agent=stream.name, topic_id=topic_id)
+        committer = Committer(template, source, self.store, self._orphans, budget, metrics, notifier)
         limit = self._reject_limits[stream.name]
         filler = Filler(stream, source, self.settings, budget, metrics, limit, committer.add, self.clock)
         return Partition(source, filler, committer, budget, metrics, on_trial)

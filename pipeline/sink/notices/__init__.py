@@ -1,1 +1,0 @@
-"""Tells consumers of each published commit."""
