@@ -7,7 +7,7 @@ from tests.chaos import load
 from tests.chaos.run import passed, run_chaos
 
 
-@pytest.mark.slow
+@pytest.mark.tools
 @pytest.mark.timeout(900)
 def test_each_kind_of_fault_under_load(tmp_path):
     result, fencings = run_chaos(tmp_path, records=100_000, faults=7)

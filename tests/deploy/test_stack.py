@@ -109,7 +109,7 @@ def start_prometheus(stack, folder, worker_ports, worker):
     return values
 
 
-@pytest.mark.slow
+@pytest.mark.tools
 def test_two_workers_take_the_traffic_and_every_dashboard_query_has_data(services, broker, tmp_path, capfd):
     ports, store = [free_port(), free_port()], services["worker"]["environment"]["INFERLOG_STORE"]
     with (

@@ -60,7 +60,6 @@ def test_a_drain_moves_each_record_once_even_to_a_topic_with_a_small_limit(rig, 
     rig.cli("verify", rig.store)
 
 
-@pytest.mark.slow
 def test_kills_and_freezes_under_load_double_and_lose_nothing(rig, topics):
     sent, enough = 0, threading.Event()
 

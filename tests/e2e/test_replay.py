@@ -2,12 +2,9 @@
 
 import json
 
-import pytest
-
 from tests.e2e.harness import event, example
 
 
-@pytest.mark.slow
 def test_replay_after_mending_a_setting(rig):
     rig.settings["datasets"] = {"digits": {"width": 3}}
     rig.send(rig.examples, map(example, range(5)), partition=1, key=b"k")

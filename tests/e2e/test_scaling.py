@@ -4,12 +4,9 @@ import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
 from tests.e2e.harness import event, example, wait_until
 
 
-@pytest.mark.slow
 def test_a_rolling_restart_under_load_makes_progress_and_loses_nothing(rig):
     rig.settings["logs"]["max_age"] = 3600  # so only rebalances and SIGTERM commit
     rig.settings["agent"] = "logs"
@@ -42,7 +39,6 @@ def test_a_rolling_restart_under_load_makes_progress_and_loses_nothing(rig):
     assert rig.numbers() == list(range(sent.result()))
 
 
-@pytest.mark.slow
 def test_changing_the_choice_of_agents_and_reading_several_topics(rig):
     second = rig.events + ".eu"
     rig.create_topic(second)

@@ -21,8 +21,7 @@ def numbers(rig, *options):
     return list(map(int, done.stdout.split()[1:])), done.stderr
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("where", ["disk", "minio"])
+@pytest.mark.parametrize("where", ["disk", pytest.param("minio", marks=pytest.mark.slow)])
 def test_an_erasure_beside_a_worker_and_two_syncs_that_are_killed(rig, where, request):
     if where == "minio":
         rig.use_s3(request.getfixturevalue("minio"))
