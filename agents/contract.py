@@ -19,7 +19,7 @@ SLICE_BYTES = 4 * 2**20
 
 
 class Route(NamedTuple):
-    """Which of a partition's open files takes a record."""
+    """Identifies the open file of a partition that takes a record."""
 
     kind: str  # the stream's name
     name: str
@@ -28,7 +28,7 @@ class Route(NamedTuple):
 
 
 class Run(msgspec.Struct, gc=False):
-    """The output of a batch for one file: per Kafka record, its bytes and its event time."""
+    """What one batch adds to one file: the bytes and the event time of each Kafka record."""
 
     first_offset: int  # the lowest
     parts: list[bytes] = []
@@ -40,7 +40,7 @@ class Run(msgspec.Struct, gc=False):
 
 
 class Sink(Protocol):
-    """Takes every record of a batch exactly once. No call blocks."""
+    """Receives an agent's output. Each record is written, counted or rejected once. No call blocks."""
 
     topic: str
     partition: int
@@ -51,26 +51,26 @@ class Sink(Protocol):
     def write(self, route: Route, run: Run) -> None: ...
     def count(self, name: str, *, sampled_out: int = 0, non_finite: int = 0) -> None: ...
     def redacted(self, name: str, matches: Mapping[str, int]) -> None:
-        """How often each of a model's rules matched. A rule that was tried in vain has 0."""
+        """Count how often each of a model's rules matched. A rule that was tried in vain has 0."""
 
     def reject(self, record: KafkaRecord, name: str, reason: Reason, detail: str, redact: bool) -> None:
-        """With `redact`, the dead letter says where the record was and why, and holds none of it."""
+        """Write a dead letter. With `redact` it holds only where the record was and why it failed."""
 
 
 class HoldingSink(Sink, Protocol):
-    """Also keeps records that can't end yet. Given no records, an agent ends those whose wait is over."""
+    """A sink that also holds waiting halves. An agent called with no records ends those that are overdue."""
 
     waiting: Waiting
 
     def count_halves(self, read: int, outcomes: Mapping[tuple[str, str], int]) -> None:
-        """`outcomes` is by model, and by "paired", "unpaired", "repeated" or "sampled_out"."""
+        """Count halves by model and outcome: "paired", "unpaired", "repeated" or "sampled_out"."""
 
     def reject_together(
         self, records: Sequence[KafkaRecord], name: str, reason: Reason, detail: str, redact: bool
     ) -> None: ...
 
 
-# Hands records to the sink, and returns how many: fewer than all when that took much memory or time.
+# Hands a slice of the records to the sink and returns its length. It ends at SLICE_BYTES or the deadline.
 Process = Callable[[Sequence[KafkaRecord], HoldingSink], int]
 
 
@@ -85,6 +85,6 @@ def check_name(name: str, what: str) -> None:
 
 
 def explain(error: Exception, usual: Reason) -> tuple[Reason, str]:
-    """A dead letter's reason and detail. An unforeseen error's own message could quote the record."""
+    """Return a dead letter's reason and detail. An unforeseen error is only named: it may quote data."""
     reason = error.reason if isinstance(error, Rejected) else usual
     return reason, str(error)[:300] if isinstance(error, BAD_INPUT) else f"unexpected {type(error).__name__}"

@@ -20,7 +20,7 @@ class KafkaRecord(Protocol):
 
 @dataclass(slots=True)
 class PlainRecord:
-    """For records that don't come from aiokafka's decoder."""
+    """A KafkaRecord that doesn't come from aiokafka's decoder."""
 
     offset: int
     timestamp: int

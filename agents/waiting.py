@@ -18,6 +18,8 @@ _Identity = tuple[int, bytes, str | None]
 
 
 class Held(msgspec.Struct, gc=False):
+    """A half that waits, with its Kafka record."""
+
     record: KafkaRecord
     half: Half
     since_ms: int = 0
@@ -29,7 +31,7 @@ class Held(msgspec.Struct, gc=False):
 
 
 class Waiting:
-    """Its clock is the partition's own, so that a backlog times nothing out."""
+    """Waits are timed by the partition's record timestamps, so reading a backlog times nothing out."""
 
     def __init__(self, timeout_ms: int) -> None:
         self._timeout_ms, self._clock_ms = timeout_ms, 0
@@ -47,7 +49,7 @@ class Waiting:
         return itertools.chain(self._ending, self._by_offset.values())
 
     def pair(self, new: Held) -> Held | None:
-        """Its other half; or itself, if it repeats one that waits; or None, and then it waits."""
+        """Return the matching half, or `new` itself if it repeats a waiting one, or None if it now waits."""
         own, timestamp = self._by_key.get(new.half.key), new.record.timestamp
         while own:
             first = next(iter(own.values()))
@@ -72,6 +74,7 @@ class Waiting:
         return None
 
     def hold(self, held: Held) -> None:
+        """Let a half wait without looking for its match."""
         record = held.record
         size = _OBJECT_BYTES + len(held.half.body) + len(record.key or b"")
         for name, value in record.headers:
@@ -89,13 +92,13 @@ class Waiting:
             self.crowd_out(1)
 
     def advance(self, time_ms: int) -> None:
-        """To a record's time, or to a moment at which the partition had no more."""
+        """Move the clock to a record's time, or to when the partition was caught up, and end old waits."""
         self._clock_ms = max(self._clock_ms, _past(time_ms))
         latest = self._clock_ms - self._timeout_ms
         self._end_all(itertools.takewhile(lambda held: held.since_ms <= latest, self._by_offset.values()))
 
     def crowd_out(self, size: int) -> None:
-        """End the oldest, to free so many bytes."""
+        """End the oldest waits early, until `size` bytes will be freed."""
         while size > 0 and self._by_offset:
             held = next(iter(self._by_offset.values()))
             self._end(held)
@@ -107,7 +110,7 @@ class Waiting:
 
     @property
     def has_ending(self) -> bool:
-        """Some wait no longer, and the agent is to write them unpaired."""
+        """Whether some waits are over, so that the agent must write those halves unpaired."""
         return bool(self._ending)
 
     def next_ending(self) -> Held:
@@ -140,5 +143,5 @@ class Waiting:
 
 
 def _past(time_ms: int) -> int:
-    """A time to come, from a producer's wrong clock, must not end all that waits."""
+    """Return the time, or 0 if it is in the future: a producer's wrong clock must not end all waits."""
     return time_ms if time_ms * 1_000_000 <= time.time_ns() else 0

@@ -1,4 +1,4 @@
-"""What a door keeps of a request's or a response's body."""
+"""What a capture source keeps of a request's or a response's body."""
 
 from hashlib import sha256
 from typing import Any
@@ -28,11 +28,12 @@ class Body:
         self.tail = (self.tail + chunk[-edge:])[-edge:]
 
     def names(self, want_model: bool) -> tuple[Any, Any]:
+        """Return the call's id and model as the body gives them, or None for each."""
         data = bytes(self.data)
         return naming.in_edges(data, self.tail) if self._hash else naming.in_body(data, want_model)
 
     def take(self, facts: dict[str, Any], keep: bool = True) -> bytes:
-        """The half's value. For a body that is left out, `facts` get its size and hash."""
+        """Return the half's value and forget it. For a body left out, add its size and hash to `facts`."""
         data, self.data = self.data, bytearray()
         if keep and not self._hash:
             return bytes(data)

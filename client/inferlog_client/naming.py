@@ -61,7 +61,7 @@ def first_id(*candidates: Any) -> str | int | None:
 
 @lru_cache(256)
 def in_path(path: str) -> tuple[str | None, str | None]:
-    """The model and its version."""
+    """Return the model and the version that a URL's path names, or None for each."""
     if not (found := _PATH.search(path)):
         return None, None
     model, version = (unquote(part or "") for part in (found[1] or found[3], found[2] or found[4]))
@@ -69,7 +69,7 @@ def in_path(path: str) -> tuple[str | None, str | None]:
 
 
 def in_body(body: bytes, want_model: bool) -> tuple[Any, Any]:
-    """The id and the model among a JSON object's own members. Most bodies are spared the parsing."""
+    """Return the id and the model among a JSON object's top-level members. Most bodies need no parsing."""
     if body.startswith(b"\x1f\x8b"):
         with suppress(zlib.error):
             body = zlib.decompressobj(31).decompress(body, _MAX_INFLATED_BYTES)
@@ -82,7 +82,7 @@ def in_body(body: bytes, want_model: bool) -> tuple[Any, Any]:
 
 
 def in_edges(head: bytes, tail: bytes) -> tuple[Any, Any]:
-    """The same, as far as the two ends of a body that was not kept can tell."""
+    """Return the id and the model, as far as the two ends of an oversized body show them."""
     members = _leading(head)
     if last := _TRAILING.search(tail):
         members = _members(b"{" + last[0]) | members
@@ -115,7 +115,7 @@ def is_secret(header: str) -> bool:
 
 
 def allow_list(headers: Iterable[str]) -> list[bytes]:
-    """Raises ValueError for a header that may hold a credential."""
+    """Return the headers' names in lower case. Raise ValueError for one that may hold a credential."""
     names = [] if isinstance(headers, str) else [name.strip().lower() for name in headers]
     if isinstance(headers, str) or len(names) > MAX_TAGS:
         raise ValueError(f"the headers to log are a list of up to {MAX_TAGS} names")
@@ -132,7 +132,7 @@ def tags_of(headers: Mapping[bytes, bytes], allowed: Iterable[bytes]) -> dict[st
 
 
 def tag(value: str) -> str:
-    """Of a URL, only the scheme, the host and the path."""
+    """Return a header's value as a tag. Of a URL, only the scheme, the host and the path are kept."""
     return "".join(found.groups("")) if (found := _URL.match(value)) else value
 
 

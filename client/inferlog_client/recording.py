@@ -34,7 +34,7 @@ _UNQUOTED = bytes(range(0x21, 0x7F))
 
 
 class Recorder:
-    """A call's model is `model`, else the path's, else the body's, else `service`."""
+    """Starts recordings. A call's model is `model`, else the path's, else the body's, else `service`."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class Recorder:
         self._is_call = lru_cache(256)(re.compile("|".join(map(translate, routes)) or _NOT_CALLS).match)
 
     def begin(self, method: str, path: str, headers: Headers) -> "Recording | None":
-        """None for what is not a call of a model. `path` has no query, where credentials may be."""
+        """Return a new recording, or None if this is no model call. `path` must be without its query."""
         if ";" in path:
             path = _SESSION.sub("", path)
         if method in ("POST", "PUT") and self._is_call(path := path[:_MAX_ROUTE]):
@@ -122,7 +122,7 @@ class Recording:
             self._response.add(chunk)
 
     def response_ended(self, error: str | None = None) -> None:
-        """`error` says why it ended early, and quotes nothing."""
+        """End the response. `error` says why it ended early, and must not quote a body."""
         if self.response_over:
             return
         self.response_over = True

@@ -182,5 +182,5 @@ class Sender:
         self.outbox.too_large(batch)
 
     def _is_known_too_large(self, batch: Batch) -> bool:
-        """A message of the refused size is larger than a batch may be, so it comes alone."""
+        """Return whether Kafka lately refused a message of this size. Such a one is alone in its batch."""
         return len(batch.messages[0]) >= self._refused_bytes and time.monotonic() < self._refused_until

@@ -119,7 +119,7 @@ Login = OidcLogin | MskLogin | Callable[[], str]
 
 
 class Tokens(AbstractTokenProvider):  # type: ignore[misc]
-    """Asked at each new connection. It holds no lock, which a fork could copy: at worst two threads fetch."""
+    """Gives each new connection a token. It has no lock for a fork to copy: at worst two threads fetch."""
 
     def __init__(self, login: Login, clock: Callable[[], float] = time.time) -> None:
         self._login, self._clock = login, clock
@@ -137,7 +137,7 @@ class Tokens(AbstractTokenProvider):  # type: ignore[misc]
         return self._login.extensions if isinstance(self._login, OidcLogin) else {}
 
     def _renew(self) -> None:
-        """If it fails, the last token serves until it expires."""
+        """Fetch a new token. If that fails, the last one serves until it expires."""
         login, start = self._login, self._clock()
         try:
             token, lifetime = (login(), 0) if callable(login) else login._fetch()

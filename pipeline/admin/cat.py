@@ -1,4 +1,4 @@
-"""Any of our files as JSONL, told by its content."""
+"""Prints any of our files as JSONL. A file's kind is told by its content."""
 
 import shutil
 from collections.abc import Callable, Iterable
@@ -22,7 +22,7 @@ _encode: Callable[[Any], bytes] = msgspec.json.Encoder().encode
 
 
 def print_path(url: str, storage: StorageSettings, output: BinaryIO) -> None:
-    """A file, a manifest's shards, or the files below a folder. Of a whole store, the data files."""
+    """Print a file, a manifest's shards, the files below a folder, or a whole store's data files."""
     if url.endswith(".manifest"):
         for shard in find_shards(url, storage):
             _print_shard(shard.url, shard_frames(shard, storage), output)

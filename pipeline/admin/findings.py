@@ -25,7 +25,7 @@ class Finding:
 
 
 def commit_events(url: str, commit: Commit) -> Iterator[Finding]:
-    """What an operator should know of, though the store is as it should be."""
+    """Yield the truncations and mended gaps of a commit, which are worth knowing but no faults."""
     where, start, end = f"{commit.topic}/{commit.partition}", commit.start_offset, commit.end_offset
     if commit.truncated_from:
         detail = f"Kafka's log of {where} was cut back from offset {commit.truncated_from} to {start}"
@@ -38,6 +38,8 @@ def commit_events(url: str, commit: Commit) -> Iterator[Finding]:
 
 
 def commit_problems(url: str, commit: Commit, previous: Commit | None) -> Iterator[Finding]:
+    """Yield the gaps, overlaps, expired offsets and wrong counts of a commit that follows `previous`."""
+
     def offsets(start: int, end: int) -> str:
         return f"offsets {start} to {end - 1} of {commit.topic}/{commit.partition}"
 
@@ -91,7 +93,7 @@ class _Hashed(io.RawIOBase):
 
 
 def measure(store: Store, file: File) -> tuple[str, int]:
-    """Reads the file once, for both its SHA-256 and its rows."""
+    """Read a file once, and return its SHA-256 and its number of rows."""
     url = store.url(file.path)
     with store.open(file.path) as source:
         hashed = _Hashed(source)

@@ -18,7 +18,7 @@ class Lag:
 
 
 def partition_lags(settings: Settings, last_commits: Iterable[Commit]) -> list[Lag]:
-    """Blocks. Of every partition of the topics in the journals or the settings, given each journal's end."""
+    """Return the lag of each partition in the journals or the settings, from each journal's last commit."""
     commits = sorted(last_commits, key=lambda commit: commit.committed_ms)
     # Of a recreated topic only the latest generation is still in Kafka.
     topic_ids = {commit.topic: commit.topic_id for commit in commits}

@@ -23,7 +23,7 @@ from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.journal.commit import LATEST_VERSION, encode_segment
 from inferlog.schemas.journal.commit_pb2 import Commit, File
 
-# Of a stream's name and a partition.
+# Returns the group's offset, for a stream's name and a partition.
 GroupOffset = Callable[[str, Source], int | None]
 # Where Kafka's log of a partition ends, if it has that partition.
 LogEnd = Callable[[Source], int | None]
@@ -31,6 +31,8 @@ LogEnd = Callable[[Source], int | None]
 
 @dataclass
 class Filling:
+    """A run of missing segments, and the commit that will stand for them."""
+
     journal: Journal
     numbers: range
     commit: Commit  # for the last of the numbers
@@ -68,7 +70,7 @@ class Mender:
         self._sizes = catalog.stored_files()
 
     def plan(self, offsets: Mapping[Source, int]) -> list[Filling]:
-        """`offsets` says where to go on, for partitions where the group doesn't know."""
+        """Return what to fill. `offsets` says where to go on, for partitions where the group doesn't know."""
         paths: dict[Source, list[str]] = defaultdict(list)
         for path in self._sizes:
             if origin := file_origin(path):
@@ -106,7 +108,7 @@ class Mender:
             assert before is not None
             previous = commits.get(before, previous)
             own = sorted((path for path in orphans if is_after(path, previous)), key=position)
-            gap = _going_on(previous, source, agent, own)
+            gap = _gap_after(previous, source, agent, own)
             if number is None:
                 if offset is not None:
                     self._check_offset(source, offset, previous, bool(own))
@@ -125,7 +127,7 @@ class Mender:
                 yield Filling(journal, range(before + 1, number), gap, at_end=False)
 
     def _check_offset(self, source: Source, offset: int, last: Commit | None, has_orphans: bool) -> None:
-        """A commit can't be taken back, so what Kafka shows to be a slip is refused."""
+        """Refuse an offset that Kafka's log shows to be a mistake, since a commit can't be taken back."""
         end = self._log_end(source)
         if end is None:
             return
@@ -138,7 +140,7 @@ class Mender:
             )
 
     def _end_at(self, gap: Commit, source: Source, paths: list[str], offset: int | None) -> bool:
-        """Whether the journal needs a commit at its end."""
+        """Set where the gap at a journal's end stops, and return whether a commit is needed there."""
         if paths:
             truncations, last_start = position(paths[-1])
             offset = self._group_offset(gap.agent, source) if offset is None else offset
@@ -162,7 +164,7 @@ class Mender:
         return True
 
     def fill(self, filling: Filling) -> None:
-        """From the last number down, so that a run that is cut off can be repeated."""
+        """Write the missing segments from the last one down, so that an interrupted run can be repeated."""
         store, commit = self._catalog.store, filling.commit
         commit.lost_segments = len(filling.numbers) * commit.journal_gap
         empty = Commit(topic=commit.topic, partition=commit.partition, agent=commit.agent, journal_gap=True)
@@ -190,7 +192,7 @@ class Mender:
 
 
 def _refuse_guesses(fillings: list[Filling]) -> None:
-    """The group's offset is trusted only where the files bear it out."""
+    """Raise Stop where the group's offset doesn't match the number of rows in the files."""
     if doubts := [one for one in fillings if one.by_group and one.rows != one.offsets]:
         found = "".join(
             f"  --offset {one.commit.topic}/{one.commit.partition}={one.commit.end_offset}  "
@@ -205,7 +207,7 @@ def _refuse_guesses(fillings: list[Filling]) -> None:
         )
 
 
-def _going_on(previous: Commit | None, source: Source, agent: str, paths: list[str]) -> Commit:
+def _gap_after(previous: Commit | None, source: Source, agent: str, paths: list[str]) -> Commit:
     gap = Commit(topic=source.topic, partition=source.partition, agent=agent, journal_gap=True)
     if previous:
         gap.start_offset, gap.committed_ms, gap.topic_id = (

@@ -20,7 +20,7 @@ _JOURNALS_AT_ONCE = 8
 
 @dataclass
 class Totals:
-    """Of one model or dataset. The name is empty for records too broken to have one."""
+    """The counts of one model or dataset. The name is empty for records too broken to have one."""
 
     agent: str
     name: str
@@ -64,11 +64,11 @@ class Status:
 
     @property
     def waiting(self) -> int:
-        """Halves, at each partition's latest commit."""
+        """The number of halves that waited at each partition's latest commit, summed."""
         return sum(len(commit.waiting) for commit in self.last_commits.values())
 
     def volume(self, totals: Totals) -> list[int]:
-        """Records read in each of the latest steps, oldest first."""
+        """Return the number of records read in each of the latest 24 steps of time, oldest first."""
         last = self._step(self.end_ms)
         return [totals.read_by_step[step] for step in range(last - STEPS + 1, last + 1)]
 

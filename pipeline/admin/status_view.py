@@ -143,7 +143,7 @@ def _name(totals: Totals) -> Text:
 
 
 def _shown(text: str) -> str:
-    """Without the characters that a terminal would obey."""
+    """Return the text with control characters escaped, so that a terminal doesn't obey them."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 

@@ -1,4 +1,4 @@
-"""Holds a store to its journals. Safe beside running workers."""
+"""Checks a store against its journals. It is safe beside running workers."""
 
 import posixpath
 from collections.abc import Callable, Iterator, Sequence
@@ -167,7 +167,7 @@ class Audit:
         return content_problem(self._store, file) if self._deep else None
 
     def _is_being_erased(self, file: File) -> bool:
-        """Whether it is sound by an erasure that is pending, or has come since it was listed."""
+        """Return whether the file matches an erasure that is pending, or that came after the listing."""
 
         def sound(version: File) -> bool | None:
             return None if self._problem(version, self._store.size(file.path)) else True

@@ -1,6 +1,6 @@
 """One direction of an HTTP/1 connection, read into heads, pieces of body and ends, and written back.
 
-An HTTP server and client would each put their own spelling on what passes: default headers, a normalised
+An HTTP server and client would each change what passes: default headers, a normalised
 path, no trailers. So the proxy uses only the parser, which is llhttp, and writes out what it read.
 """
 
@@ -45,7 +45,7 @@ class End:
 
 @dataclass(slots=True)
 class Broken:
-    """Not HTTP/1. Nothing follows."""
+    """The data is not HTTP/1. No event follows this one."""
 
 
 Event = Head | bytes | End | Broken
@@ -76,7 +76,7 @@ class Reader:
         self._parser = (httptools.HttpRequestParser if self._requests else httptools.HttpResponseParser)(self)
 
     def close(self) -> None:
-        """The parser refers to us, and would wait for the cycle collector."""
+        """Drop the parser, which refers back to this reader and would wait for the cycle collector."""
         self._parser = None
 
     def feed(self, data: bytes) -> list[Event]:
@@ -105,7 +105,7 @@ class Reader:
         self.close()
 
     def _expect_body(self) -> None:
-        """The parser skips the body of a request that offers an upgrade, as Java's client does in each."""
+        """Parse the body of a request that offers an upgrade, as Java's all do. The parser would skip it."""
         self._events.pop()
         head, known = self._events[-1], len(self._events)
         assert isinstance(head, Head)

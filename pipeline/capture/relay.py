@@ -1,7 +1,7 @@
 """One caller's connection, joined to one of its own to the upstream server.
 
 The two live and die together, so the server's keep-alive rules hold for the caller, and a caller that hangs
-up cancels its call. One call passes at a time; a pipelined one waits its turn.
+up cancels its call. One call passes at a time; a pipelined one waits.
 """
 
 import asyncio
@@ -163,7 +163,7 @@ class Relay(asyncio.Protocol):
         self._caller.close()
 
     def _answer(self, status: int, why: str) -> None:
-        """A response of our own, which is the connection's last."""
+        """Send a response of the proxy's own, which is the connection's last."""
         body = f"inferlog proxy: {why}\n".encode()
         fields = [(b"content-type", b"text/plain"), (b"content-length", b"%d" % len(body))]
         head = Head(b"1.1", b"", status, HTTPStatus(status).phrase.encode(), fields, {}, keep_alive=False)
@@ -210,7 +210,7 @@ class Relay(asyncio.Protocol):
             self._advance()
 
     def _pass_head(self, exchange: _Exchange, response: Head) -> bool:
-        """False if what else was read is no part of a response."""
+        """Forward a response's head. Return False if the rest of what was read is no part of it."""
         if response.status == 101:
             self._caller.write(response.written() + self._responses.rest)
             if exchange.recording:

@@ -38,7 +38,7 @@ class Upstream:
             await asyncio.get_running_loop().create_connection(protocol, self.host, self.port, ssl=self._tls)
 
     def direct(self, request: Head) -> str:
-        """Points the request here, whatever host it names. Returns its path."""
+        """Address the request to this server, whatever host it names, and return its path."""
         target = request.text if request.text.startswith(b"/") else _ORIGIN.sub(b"/", request.text, count=1)
         request.text = self._prefix + target if target.startswith(b"/") else target
         # A server that is reached by name may share its address with others.

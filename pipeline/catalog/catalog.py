@@ -33,7 +33,7 @@ class _CurrentJournal(Journal):
         return commits
 
     def _check_folder(self, commit: Commit) -> None:
-        """Every reader would count a copy of a journal as more records."""
+        """Refuse a copy of a journal, which every reader would count as more records."""
         own = Source(commit.topic, commit.partition)
         is_own = re.fullmatch(f"{JOURNALS}/{re.escape(own.name)}(~[0-9]+)?/{own.partition}", self.folder)
         if commit.topic and self.folder.startswith(f"{JOURNALS}/") and not is_own:
@@ -44,7 +44,7 @@ class _CurrentJournal(Journal):
 
 
 class Catalog:
-    """Every method blocks."""
+    """Finds a store's journals and committed files. Every method blocks."""
 
     def __init__(self, store: Store) -> None:
         self.store, self.rewrites = store, Rewrites(store)
@@ -67,12 +67,12 @@ class Catalog:
         raise SetupError(f"{self.store.url()} has no journal: no worker has committed anything there")
 
     def is_unpublished(self, commit: Commit) -> bool:
-        """Only a journal's last commit can be. A staged file goes after its copy comes, hence this order."""
+        """Return whether one of its files is still only staged. That is deleted last, hence this order."""
         size = self.store.size
         return any(size(file.path) is None and size(file.staged_path) is not None for file in commit.files)
 
     def content(self, file: File) -> tuple[File, bytes] | None:
-        """A committed file's bytes, and the version of it that they are. None if it has expired."""
+        """Return a committed file's current description and its bytes, or None if it has expired."""
         read = self.store.read
         # A staged file goes after its copy comes, hence this order.
         for path in filter(None, (file.path, file.staged_path, file.path)):
@@ -88,13 +88,13 @@ class Catalog:
         raise DataError(f"{self.store.url(file.path)} is not what was committed; `verify --deep` says more")
 
     def stored_files(self, folders: Iterable[str] = DATA_FOLDERS) -> dict[str, int]:
-        """The path and size of what lies in the data folders, whether a commit names it or not."""
+        """Return the size of each file in these folders by its path, whether a commit names it or not."""
         return {
             path: size for found in self.store.each(self.store.files, folders) for path, size in found.items()
         }
 
     def dead_letter_files(self, times: range) -> list[str]:
-        """Those of the days that the range touches, by the time of the Kafka records."""
+        """Return the dead-letter files of the days that the range of Kafka timestamps touches."""
         first, last = (
             datetime.fromtimestamp(min(max(ms, 0), MAX_TIME_MS) // 1000, UTC).strftime("dt=%Y-%m-%d")
             for ms in (times.start, times.stop)

@@ -38,7 +38,7 @@ def claim_topic(store: Store, source: Source, topic_id: str) -> None:
 
 
 def _claim(store: Store, source: Source) -> str | None:
-    """The claim is a journal's oldest object, so a lifecycle rule takes it first. The commits have it too."""
+    """Return a generation's topic id: from its file, or from a commit if a lifecycle rule took that."""
     if (known := _written_claim(store, source)) is not None:
         return known
     for folder in store.folders(f"{JOURNALS}/{source.name}"):
@@ -56,7 +56,7 @@ def _written_claim(store: Store, source: Source) -> str | None:
 
 
 def _refuse_a_second_reading(store: Store, source: Source, topic_id: str) -> None:
-    """Of the generations with this topic id, the one in use is the latest with a journal, else the first."""
+    """Refuse a new generation for a topic that was not recreated, which would store it all twice."""
     same: dict[int, bool] = {}
     for folder in store.folders(JOURNALS):
         other = source_named(folder.rpartition("/")[2], 0)

@@ -23,6 +23,7 @@ class Journal:
         return f"{self.folder}/journal_{number}".lstrip("/")
 
     def read(self, number: int) -> list[Commit] | None:
+        """Return a segment's commits, or None if it doesn't exist."""
         data = self._store.read(self.path(number))
         try:
             return None if data is None else decode_segment(data, self._store.url(self.path(number)))
@@ -30,14 +31,14 @@ class Journal:
             raise Damaged(f"{error}. Restore it, or delete it and run `inferlog mend STORE`.") from None
 
     def commits(self, number: int) -> list[Commit]:
-        """Of a segment that must exist."""
+        """Return a segment's commits, and raise DataError if it doesn't exist."""
         commits = self.read(number)
         if commits is None:
             raise self._missing(number)
         return commits
 
     def length(self) -> int:
-        """The next free number, in O(log n) requests."""
+        """Return the next free segment number, in O(log n) requests."""
         low, high = -1, 0
         while self._exists(high):
             low, high = high, 2 * high + 1
@@ -55,7 +56,7 @@ class Journal:
         return length
 
     def span(self) -> range:
-        """The numbers of the segments that there are."""
+        """Return the segment numbers, without a full listing of a long journal."""
         return range(self.length())
 
     def last_commit(self, length: int) -> Commit | None:
@@ -65,7 +66,7 @@ class Journal:
         return None
 
     def numbers(self) -> list[int]:
-        """The segments that a listing shows."""
+        """Return the segment numbers that a listing shows."""
         names = (path[len(self.folder) :].lstrip("/") for path in self._store.files(self.folder))
         return sorted(
             int(found[1]) for name in names if (found := re.fullmatch(r"journal_(0|[1-9][0-9]*)", name))
@@ -80,7 +81,7 @@ class Journal:
             yield self._store.url(self.path(number)), data
 
     def first_at(self, time_ms: int, length: int) -> int:
-        """The first segment committed at or after a time, by bisection."""
+        """Return the first segment committed at or after a time."""
 
         def time_of(number: int) -> int:
             last = self.last_commit(number + 1)
@@ -89,7 +90,7 @@ class Journal:
         return bisect.bisect_left(range(length), time_ms, key=time_of) if time_ms else 0
 
     def between(self, since_ms: int, until_ms: int, length: int) -> Iterator[Commit]:
-        """The commits of a time range. Older segments are not read."""
+        """Yield the commits of a time range, without reading older segments."""
         for start in range(self.first_at(since_ms, length), length, _READ_AHEAD):
             numbers = range(start, min(start + _READ_AHEAD, length))
             for commit in itertools.chain.from_iterable(self._store.each(self.commits, numbers)):

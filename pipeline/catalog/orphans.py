@@ -11,12 +11,12 @@ from inferlog.schemas.journal.commit_pb2 import Commit, File
 
 
 def position(path: str) -> tuple[int, int]:
-    """Orders the files of one partition as they were written."""
+    """Return a key that sorts one partition's files in the order that they were written."""
     return file_truncations(path), (file_origin(path) or ("", 0, 0))[2]
 
 
 def is_after(path: str, last: Commit | None) -> bool:
-    """Whether a partition's file must be from a later commit than this."""
+    """Return whether a partition's file must come from a later commit than `last`."""
     if last is None:
         return True
     truncations, offset = position(path)
@@ -28,7 +28,7 @@ def is_after(path: str, last: Commit | None) -> bool:
 
 
 class Orphans:
-    """Every method blocks."""
+    """Stops a worker that would store records again. Every method blocks."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog, self._lock = catalog, threading.Lock()
@@ -36,7 +36,7 @@ class Orphans:
         self._listed_at = float("-inf")
 
     def refuse_among(self, source: Source, slot: int, files: Iterable[File]) -> None:
-        """A commit that is made a second time begins with the same offset, and so with the same name."""
+        """Raise Stop if one of these files exists: a repeated commit has the same offset, and so name."""
         store, paths = self._catalog.store, [file.path for file in files]
         sizes = store.each(store.size, paths)
         self._refuse(
@@ -44,7 +44,7 @@ class Orphans:
         )
 
     def refuse_any(self, source: Source, slot: int, last: Commit | None, recovered_at: float) -> None:
-        """Lists the whole store, once for all the partitions that were recovered by then."""
+        """Raise Stop if any file is from after `last`. One listing serves many partitions."""
         with self._lock:
             if self._listed_at < recovered_at:
                 started = time.monotonic()

@@ -32,7 +32,7 @@ class Content(msgspec.Struct):
         return cls(file.bytes, file.sha256, file.rows, file.line_notes)
 
     def given_to(self, file: File) -> File:
-        """`records` stays, since it counts what was taken from Kafka."""
+        """Return a copy of the file with this content. `records` stays: it counts what Kafka gave."""
         copy = File()
         copy.CopyFrom(file)
         copy.bytes, copy.sha256, copy.rows = self.bytes, self.sha256, self.rows
@@ -68,7 +68,7 @@ class Rewrite(msgspec.Struct, kw_only=True):
 
 
 class Rewrites:
-    """Read at first use, and again on `refresh`. Every method blocks."""
+    """A store's erasures, read at first use and again on `refresh`. Every method blocks."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -96,12 +96,12 @@ class Rewrites:
 
     @property
     def pending(self) -> Rewrite | None:
-        """Only the last can be."""
+        """The erasure that is committed but not finished, if any. Only the last one can be."""
         with self._lock:
             return self._all[-1] if len(self.done) < len(self._all) else None
 
     def versions(self, file: File) -> list[File]:
-        """What the file may be now: its newest content, and the one before while the rewrite is pending."""
+        """Return what the file may hold now: its newest content and, during a rewrite, the one before."""
         with self._lock:
             if self._done is None:
                 self.refresh()
@@ -112,7 +112,7 @@ class Rewrites:
         return [content.given_to(file) for content in contents]
 
     def either(self, file: File, attempt: Callable[[File], R | None]) -> R | None:
-        """The first result for a version of the file. An erasure may have come since the last look."""
+        """Return the first result of `attempt` on a version of the file, also looking for new erasures."""
         tried = self.versions(file)
         for version in tried:
             if (result := attempt(version)) is not None:

@@ -1,4 +1,4 @@
-"""Whether a worker can read a stream that it can do without."""
+"""Checks whether a worker can read an optional stream, such as the labels."""
 
 import time
 
@@ -14,6 +14,7 @@ _PATIENCE_SECONDS = 10
 
 
 async def why_unreadable(settings: Settings, stream: str) -> str | None:
+    """Return why this user can't read the stream's topics, or None if it can."""
     group, topics = settings.group_of(stream), settings.of(stream).topics
     async with connected_consumer(settings, [], group_id=group, fetch_max_wait_ms=1) as consumer:
         states = await ClientInternals(consumer).topics(topics)

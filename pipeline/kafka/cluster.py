@@ -1,4 +1,4 @@
-"""Which broker leads what, and one connection to each, so that none can hold up another."""
+"""Tracks which broker leads each partition, with a connection to each so that none holds up another."""
 
 import asyncio
 import random
@@ -56,7 +56,7 @@ class Cluster:
     def __init__(self, client: ClientInternals, topics: list[str]) -> None:
         self._client, self._names = client, topics
         self._addresses = client.addresses()
-        self._all_addresses = dict(self._addresses)  # those that have left may be all there is, one day
+        self._all_addresses = dict(self._addresses)  # brokers that left may return as the only ones
         self._links: dict[int, asyncio.Task[Link]] = {}
         self._last_answered: int | None = None
         self.topics: dict[str, TopicState] = {}
@@ -76,12 +76,12 @@ class Cluster:
         return Link(await self._client.connect(*self._all_addresses[node], _REQUEST_SECONDS))
 
     async def ask(self, link: Link) -> tuple[dict[str, TopicState], dict[int, tuple[str, int]]]:
-        """One broker's view of the topics, and of the brokers."""
+        """Return one broker's view of the topics, and the brokers' addresses."""
         response = await link.send(MetadataRequest(self._names))
         return topic_states(response), {node: (host, port) for node, host, port, *_ in response.brokers}
 
     async def refresh(self) -> None:
-        """From the broker that answered last, or else from any that answers soon."""
+        """Update the metadata from the broker that answered last, or else from any that answers soon."""
         nodes = random.sample(list(self._all_addresses), len(self._all_addresses))
         nodes.sort(key=lambda node: (node != self._last_answered, node not in self._addresses))
         for node in nodes:
@@ -105,9 +105,9 @@ class Cluster:
             return
 
     async def confirm_leader(self, link: Link, key: TopicPartition, epoch: int) -> None:
-        """Raises unless the broker leads, since one that was cut off can still think so, with an old log.
+        """Raise unless the broker leads the partition. One that was cut off may think so, with an old log.
 
-        In an epoch before one that was read it leads only after a restore, and then every broker must agree.
+        A leader's epoch can be below one that we read only after a restore, and then every broker must agree.
         """
 
         async def view(asking: Awaitable[Link]) -> tuple[int | None, int]:

@@ -45,6 +45,7 @@ def client_options(settings: Settings) -> dict[str, Any]:
 
 
 def tokens_for(oauth: OAuthSettings) -> Tokens:
+    """Return the process's one source of tokens for these `[kafka.oauth]` settings."""
     for settings, tokens in _known:
         if settings == oauth:
             return tokens

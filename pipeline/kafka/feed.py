@@ -87,7 +87,7 @@ class Feed:
                 request.cancel()
 
     def _moved(self) -> None:
-        """Time spent waiting for the agent is no stall of Kafka's."""
+        """Note progress. Time spent waiting for the agent doesn't count as a stall of Kafka's."""
         now = time.monotonic()
         if (waited := now - self.moved_at) > _IDLE_SECONDS:
             for cursor in self._cursors.values():
@@ -95,7 +95,7 @@ class Feed:
         self.moved_at = now
 
     def stalls(self) -> dict[TopicPartition, Stall]:
-        """The partitions for which Kafka has long given no good answer."""
+        """Return the partitions for which Kafka has given no good answer for STALL_SECONDS."""
         return {
             key: Stall(cursor.good_at, cursor.refusal or "its leader doesn't answer", bool(cursor.refusal))
             for key, cursor in self._cursors.items()
@@ -103,7 +103,7 @@ class Feed:
         }
 
     def flowing(self) -> set[TopicPartition]:
-        """The partitions that have had an answer just now."""
+        """Return the partitions that had an answer in the last two seconds."""
         now = time.monotonic()
         return {key for key, cursor in self._cursors.items() if now - cursor.delivered_at < 2 * _IDLE_SECONDS}
 
@@ -126,7 +126,7 @@ class Feed:
         return leaders
 
     def _continues(self, delivery: Delivery) -> bool:
-        """While a partition changes its leader, two brokers can answer for the same offset."""
+        """Advance the cursor if the delivery continues it. After an election two brokers may answer."""
         cursor, fetched, now = self._cursors.get(delivery.key), delivery.fetched, time.monotonic()
         if cursor is None or cursor.bookmark is not delivery.bookmark:
             return False
@@ -151,7 +151,7 @@ class Feed:
         try:
             link = await self._cluster.link(node)
             for key, cursor in cursors.items():
-                with _noting(cursor, link):
+                with _isolating_refusals(cursor, link):
                     if first := await self._begin(link, key, cursor):
                         found[key] = first
                     elif cursor.offset is not None:
@@ -161,7 +161,7 @@ class Feed:
                 asked_ms = time.time_ns() // 1_000_000
                 answers = await link.fetch(list(asks.values()), size, 0 if found else _WAIT_MS, _MIN_BYTES)
                 for key, ask in asks.items():
-                    with _noting(cursors[key], link):
+                    with _isolating_refusals(cursors[key], link):
                         found[key] = await self._read(link, ask, cursors[key], answers.get(key))
                         if not found[key].jump and found[key].end >= answers[key].end:
                             found[key].caught_up_ms = asked_ms
@@ -175,7 +175,7 @@ class Feed:
         return [Delivery(key, cursors[key].bookmark, fetched) for key, fetched in found.items()]
 
     async def _begin(self, link: Link, key: TopicPartition, cursor: _Cursor) -> Fetched | None:
-        """What has to be said before a first fetch on this connection."""
+        """Before a connection's first fetch, return the log's start or a truncation, if either is news."""
         if cursor.offset is None:
             earliest = await link.offset(key, EARLIEST)
             return Fetched(earliest, earliest)
@@ -224,8 +224,8 @@ class LogTooShort(Stop):
 
 
 @contextmanager
-def _noting(cursor: _Cursor, link: Link) -> Iterator[None]:
-    """A refusal concerns one partition, which is left out for a moment. The broker's others go on."""
+def _isolating_refusals(cursor: _Cursor, link: Link) -> Iterator[None]:
+    """Note a refusal and leave that partition out for a moment, while the broker's others go on."""
     try:
         yield
     except (errors.KafkaError, Damaged) as error:

@@ -21,7 +21,7 @@ _ABORT_MARKER = b"\0\0"
 
 
 class Damaged(Stop):
-    """Another try, or another broker, may send it whole."""
+    """A batch failed its checksum. Another try, or another broker, may send it whole."""
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Fetched:
     caught_up_ms: int = 0  # a moment at which the partition had no more
 
     def slices(self) -> Iterator[Piece]:
-        """Small batches are joined, and large ones come in pieces."""
+        """Yield the records in pieces of about 512 KiB, joining small batches and splitting large ones."""
         records: list[KafkaRecord] = []
         size = 0
         self.batches.reverse()
@@ -55,7 +55,7 @@ class Fetched:
 
 
 def checked_batches(key: TopicPartition, data: bytes, start: int) -> Iterator[tuple[Head | None, bytes, int]]:
-    """Each whole batch, with the offset after it. A fetch can end in a cut one."""
+    """Yield each batch's head, bytes and next offset. A fetch can end in a partial one, which is skipped."""
     at = 0
     while at + _FRONT.size <= len(data):
         offset, length, version = _FRONT.unpack_from(data, at)
@@ -64,19 +64,23 @@ def checked_batches(key: TopicPartition, data: bytes, start: int) -> Iterator[tu
             return
         head = Head._make(HEAD.unpack_from(batch)) if version == 2 and len(batch) >= HEAD.size else None
         # aiokafka's own CRC-32C is ten times as slow.
-        if not (google_crc32c.value(batch[_BEFORE_CRC_COUNTS:]) == head.crc if head else _holds(batch)):
+        if not (
+            google_crc32c.value(batch[_BEFORE_CRC_COUNTS:]) == head.crc
+            if head
+            else _old_checksum_holds(batch)
+        ):
             raise Damaged(f"Kafka sent damaged data for {key.topic}/{key.partition} at offset {start}")
         start = max(start, offset + (head.last_delta if head else 0) + 1)
         yield head, batch, start
 
 
-def _holds(batch: bytes) -> bool:
-    """The checksum of a batch in a format before Kafka 0.11."""
+def _old_checksum_holds(batch: bytes) -> bool:
+    """Return whether the checksum holds for a batch in a format from before Kafka 0.11."""
     return len(batch) >= 26 and batch[16] < 2 and zlib.crc32(batch[16:]).to_bytes(4) == batch[12:16]
 
 
 def epoch_of(head: Head) -> Epoch:
-    """Compaction can change a batch's latest time, so only that of an untouched batch tells anything."""
+    """Return a batch's leader epoch. Its time is left out if compaction may have changed it."""
     untouched = head.records == head.last_delta + 1 and not head.flags & _CLEANED
     return Epoch(number=head.epoch, start_offset=head.offset, batch_ms=head.max_ms if untouched else 0)
 
@@ -84,7 +88,7 @@ def epoch_of(head: Head) -> Epoch:
 def committed_batches(
     key: TopicPartition, data: bytes, aborted: Sequence[Sequence[int]], start: int
 ) -> Fetched:
-    """Without markers and aborted transactions. `aborted` has their producers and first offsets."""
+    """Return the batches without markers and `aborted` transactions, each a (producer, first offset)."""
     waiting = sorted(aborted, key=lambda transaction: -transaction[1])
     aborting: set[int] = set()
     epochs: list[Epoch] = []

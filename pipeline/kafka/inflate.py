@@ -33,7 +33,7 @@ def _snappy_pieces(data: bytes) -> Iterator[Any]:
 
 
 def _large_snappy_block(block: bytes) -> Iterator[bytes]:
-    """No library inflates one block in pieces."""
+    """Decompress a block in pieces. Libraries do it only at once, which can take 20 times its size."""
     at, output = next(n for n, byte in enumerate(block, 1) if byte < 0x80), bytearray()
     while at < len(block):
         kind, size = block[at] & 3, (block[at] >> 2) + 1
@@ -67,5 +67,5 @@ _CODECS: dict[int, Callable[[bytes], Any]] = {
 
 
 def inflated(codec: int, data: bytes) -> BinaryIO:
-    """Each library has errors of its own for damaged data."""
+    """Return a stream of the decompressed data. Reading damaged data raises each library's own error."""
     return cast(BinaryIO, _CODECS[codec](data))

@@ -1,4 +1,4 @@
-"""All that touches the inside of aiokafka's client."""
+"""All of the transport's use of the private parts of aiokafka's client."""
 
 from collections.abc import Collection
 from typing import Any
@@ -24,7 +24,7 @@ class ClientInternals:
         return {broker.nodeId: (broker.host, broker.port) for broker in self._client.cluster.brokers()}
 
     async def connect(self, host: str, port: int, seconds: int) -> Any:
-        """Of the caller's own. The client connects under one lock, which a frozen broker can hold."""
+        """Return a new connection. The client connects under one lock, which a frozen broker can hold."""
         login = {name: getattr(self._client, f"_{name}") for name in (*_LOGIN, *_LOGIN_MORE)}
         return await create_conn(host, port, request_timeout_ms=seconds * 1000, **login)
 

@@ -1,4 +1,4 @@
-"""An agent's place in its consumer group: which partitions it owns, and the offsets that monitors see."""
+"""An agent's membership of its consumer group: the partitions it owns, and the offsets that monitors see."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -78,7 +78,7 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
         return None
 
     async def _report_offsets(self) -> None:
-        """The journal is the truth. These serve lag monitors and autoscalers, so a failure can wait."""
+        """Commit the group's offsets. Only lag monitors and autoscalers need them, so a failure can wait."""
         offsets = {
             key: offset
             for key, offset in self._reader.committed().items()

@@ -10,7 +10,7 @@ from inferlog.pipeline.store.layout import Source
 
 
 async def offset_ranges(consumer: AIOKafkaConsumer, topics: list[str]) -> dict[TopicPartition, range]:
-    """Each range ends before the first open transaction."""
+    """Return each partition's offsets, up to its first open transaction."""
     states = await ClientInternals(consumer).topics(topics)
     keys = [TopicPartition(name, number) for name, state in states.items() for number in state.partitions]
     if not keys:
@@ -20,7 +20,7 @@ async def offset_ranges(consumer: AIOKafkaConsumer, topics: list[str]) -> dict[T
 
 
 def read_offset_ranges(settings: Settings, topics: list[str]) -> dict[TopicPartition, range]:
-    """Blocks. A topic that doesn't exist is left out."""
+    """Connect and return `offset_ranges`, which blocks. A topic that doesn't exist is left out."""
 
     async def read() -> dict[TopicPartition, range]:
         async with connected_consumer(settings, []) as consumer:
@@ -30,7 +30,7 @@ def read_offset_ranges(settings: Settings, topics: list[str]) -> dict[TopicParti
 
 
 def read_log_end(settings: Settings, source: Source) -> int | None:
-    """Blocks. None for a partition that Kafka doesn't have, or for an earlier generation's."""
+    """Return a partition's end offset, or None if Kafka lacks it or it is of an earlier generation."""
     if source != settings.source(source.topic, source.partition):
         return None
     offsets = read_offset_ranges(settings, [source.topic]).get(TopicPartition(source.topic, source.partition))
@@ -38,7 +38,7 @@ def read_log_end(settings: Settings, source: Source) -> int | None:
 
 
 def read_group_offset(settings: Settings, stream: str, source: Source) -> int | None:
-    """Blocks. Where the workers last said that a partition's journal ends."""
+    """Return the group's offset of a partition, which is where workers last said its journal ends."""
 
     async def read() -> int | None:
         async with connected_consumer(settings, [], group_id=settings.group_of(stream)) as consumer:

@@ -136,7 +136,7 @@ class Answer(NamedTuple):
 
 
 class FetchRequest(api.Request[fetch.FetchRequest_v4 | _FetchRequestV12]):  # type: ignore[misc]
-    """Of committed records. The broker fills the answer in the order of the asks."""
+    """Fetches committed records. The broker fills the answer in the order of the asks."""
 
     API_KEY = 1
 

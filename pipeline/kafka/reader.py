@@ -1,4 +1,4 @@
-"""What the transport needs to know of whatever takes its batches. It changes nothing there."""
+"""The contract between the transport and what takes its batches: a sink or an intake."""
 
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ GroupOffset = Callable[[TopicPartition], Awaitable[int | None]]
 
 @dataclass(frozen=True, eq=False)
 class Bookmark:
-    """Where to begin. The transport reads ahead from here until it is shown another, or none."""
+    """Where a partition is to be read from. The transport reads ahead until the bookmark changes."""
 
     offset: int | None  # None for the earliest
     epochs: Sequence[Epoch] = ()
@@ -32,13 +32,13 @@ class Delivery:
 
 class Reader(Protocol):
     def assign(self, keys: Collection[TopicPartition], group_offset: GroupOffset) -> None:
-        """Begin a turn for each partition."""
+        """Start to own these partitions."""
 
     async def release(self, seconds: float) -> None:
-        """End all turns, with so much time to commit."""
+        """Give up all partitions, taking up to `seconds` to commit."""
 
     def bookmarks(self) -> Mapping[TopicPartition, Bookmark]:
-        """Of the partitions that can take records now."""
+        """Return the bookmarks of the partitions that can take records now."""
 
     def committed(self) -> Mapping[TopicPartition, int]:
-        """The offsets to show to the group, also after a release."""
+        """Return the offsets to commit for the group, also after a release."""

@@ -49,12 +49,12 @@ class Unread(NamedTuple):
     why: str
 
 
-# Records and their size. An empty piece gives the caller a turn while much is being skipped.
+# Records and their size. An empty piece lets the event loop run while a huge record is skipped.
 Piece = tuple[list[KafkaRecord], int] | Unread
 
 
 def read_batch(head: Head | None, batch: bytes, start: int) -> Iterator[Piece]:
-    """The records from an offset on. The formats before Kafka 0.11 have no head."""
+    """Yield a batch's records from offset `start` on. Formats from before Kafka 0.11 have no head."""
     if head is None:
         old = [record for record in MemoryRecords(batch).next_batch() if record.offset >= start]
         yield old, sum(len(record.value or b"") + _RECORD_BYTES for record in old)
@@ -83,6 +83,7 @@ def _whole(head: Head, batch: bytes) -> tuple[list[Any], int]:
 
 
 def plain_pieces(head: Head, batch: bytes, start: int) -> Iterator[Piece]:
+    """Yield the same as `read_batch`, decoding record by record in bounded memory."""
     records: list[KafkaRecord] = []
     size, last = 0, head.offset - 1
     try:

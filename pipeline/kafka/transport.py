@@ -45,7 +45,7 @@ class Consumer(Part):
     def set_up(
         self, name: str, settings: Settings, topics: list[str], reader: Reader, fetch_bytes: int
     ) -> None:
-        """Before the app starts."""
+        """Say what to read and who takes it. Call this before the app starts."""
         self.name, self._settings, self._topics = name, settings, topics
         self._reader, self._fetch_bytes = reader, fetch_bytes
 
@@ -90,11 +90,11 @@ class Consumer(Part):
             self._cluster.close()
 
     async def on_task_error(self, error: BaseException) -> None:
-        """Faust would restart the agent, on a buffer that is half way through a batch."""
+        """Crash the app. Faust would restart the agent on a buffer that is half way through a batch."""
         await self.crash(error)
 
     def assignment(self) -> set[TP]:
-        """None that Faust would have to wind up."""
+        """Return no partitions, so that Faust has nothing to wind up at a rebalance."""
         return set()
 
     def on_buffer_full(self, _: TP) -> None:

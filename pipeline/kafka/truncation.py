@@ -1,4 +1,4 @@
-"""Finds where a broker's log parts from the one that was read, after an unclean election or a restore."""
+"""Finds where a broker's log diverges from the one that was read, after an unclean election or a restore."""
 
 from collections.abc import Sequence
 
@@ -14,11 +14,12 @@ KEPT_EPOCHS = 16
 
 
 def before(epochs: Sequence[Epoch], offset: int) -> list[Epoch]:
+    """Return the latest of the leader epochs that began before `offset`."""
     return [epoch for epoch in epochs if epoch.start_offset < offset][-KEPT_EPOCHS:]
 
 
 async def shared_end(link: Link, key: TopicPartition, end: int, epochs: Sequence[Epoch]) -> int:
-    """Up to where the broker's log is the one that was read up to `end`, in these epochs."""
+    """Return the offset up to which the broker's log equals the one read up to `end` in these epochs."""
     for epoch in reversed(epochs):
         if end <= await link.offset(key, EARLIEST):
             break
@@ -36,7 +37,7 @@ async def shared_end(link: Link, key: TopicPartition, end: int, epochs: Sequence
 
 
 async def _began_alike(link: Link, key: TopicPartition, epoch: Epoch) -> bool:
-    """A restored disk counts its epochs again, so a number proves nothing. True unless shown otherwise."""
+    """Return False if the epoch's first batch differs. A restored disk reuses the numbers of epochs."""
     answer = await _ask(link, Ask(key, epoch.start_offset))
     for head, _, _ in checked_batches(key, answer.data, epoch.start_offset):
         if head is None or head.offset > epoch.start_offset:  # compaction took it

@@ -21,14 +21,14 @@ class Watch:
         self._failures = self._misses = 0
 
     def same_topics(self, states: Mapping[str, TopicState]) -> bool:
-        """False while that can't be told."""
+        """Raise if a topic was replaced. Return False while one is missing or closed to this user."""
         for name, state in states.items():
             if state.id and self._topic_ids[name] not in ("", state.id):
                 raise TopicReplaced(self._source(name, 0), "it was deleted and made again")
         return not any(state.problem for state in states.values())
 
     async def look(self) -> None:
-        """Once a second."""
+        """Refresh the metadata and check it. This is called once a second."""
         try:
             await self._cluster.refresh()
         except UNREACHABLE as error:

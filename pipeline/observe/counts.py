@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 
 def counted(count: int, one: str, many: str = "") -> str:
-    """`many` is for a plural that takes more than an s, as "rows have" for "row has"."""
+    """Return text such as "1 row" or "1,200 rows". `many` is for a plural that is not `one` plus an s."""
     return f"{count:,} {one if count == 1 else many or one + 's'}"
 
 

@@ -7,7 +7,7 @@ from pythonjsonlogger.json import JsonFormatter
 
 
 def quiet_libraries() -> None:
-    """Their errors reach the user as ours, once. Their own lines repeat, and some hold payloads."""
+    """Silence libraries' logs, which repeat and may hold payloads. We report their errors ourselves."""
     # They take no logger of ours, so this can only be said for the whole process.
     for name in ("aiokafka", "faust", "mode", "aiohttp", "jgo"):
         logger = logging.getLogger(name)

@@ -81,7 +81,7 @@ class Metrics:
         self.oldest = gauge("oldest_uncommitted_seconds", "Age of the oldest buffered record.", *placed)
 
     def start(self, agent: str, topics: list[str]) -> None:
-        """Prometheus sees no increase in a series that first appears above zero."""
+        """Create an agent's series at zero: Prometheus sees no increase in one that starts above it."""
         for counter in (self.store_errors, self.fencings, self.rebalances, self._waited):
             counter.labels(agent)
         self.commit_seconds.labels(agent)
@@ -98,6 +98,7 @@ class Metrics:
             self.truncations.labels(topic)
 
     def processed(self, agent: str, outcomes: _ByName, matches: _ByName, seconds: float) -> None:
+        """Count one slice of records, which took `seconds`."""
         self.processed_at[agent] = time.monotonic()
         self._shaping.labels(agent).observe(seconds)
         # With many models a slice has as many names as records, and most of them share a label.
@@ -129,14 +130,14 @@ class Metrics:
                 del self.stalled[agent]
 
     def count_waits(self) -> None:
-        """Also before a scrape, so that an outage shows while it lasts."""
+        """Add the time of waits that are going on. A scrape calls this, so an outage shows while it lasts."""
         now = time.monotonic()
         for agent, since in self.stalled.items():
             self._waited.labels(agent).inc(now - since)
             self.stalled[agent] = now
 
     def _find_series(self, agent: str, label: str, outcome: str) -> list[Counter]:
-        """Those that count an outcome."""
+        """Return the series that count an outcome."""
         if outcome not in self._outcomes:
             return [self._rejected.labels(agent, label, outcome), self._read.labels(agent, label)]
         own = self._outcomes[outcome].labels(agent, label)

@@ -7,7 +7,7 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 
 
 def progress(unit: str) -> Progress:
-    """A bar on a terminal, and nothing in a pipe or a log."""
+    """Return a progress bar that shows on a terminal, and prints nothing to a pipe or a log."""
     return Progress(
         SpinnerColumn(),
         TextColumn("{task.description}", markup=False),

@@ -1,4 +1,4 @@
-"""All that a partition has read since its last cut: the agents' Sink."""
+"""The agents' Sink: it holds all that a partition has read since its last cut."""
 
 import math
 import time
@@ -26,7 +26,7 @@ class Buffer:
     def __init__(
         self, source: Source, commit: Commit, settings: Settings, waiting: Waiting | None = None
     ) -> None:
-        """The commit is filled in as records come."""
+        """`commit` is filled in as records come, and is returned by `close`."""
         self.topic, self.partition = source.topic, source.partition
         self._source, self._logs = source, settings.logs
         self.commit, self.waiting = commit, Waiting(0) if waiting is None else waiting
@@ -120,7 +120,7 @@ class Buffer:
             self.largest = file.size
 
     def close(self) -> tuple[Commit, list[bytes]]:
-        """Finish and hash the files. Slow enough to belong off the event loop."""
+        """Return the commit and its files' contents. Hashing is slow, so call this off the event loop."""
         closed = [self._close(folder, file) for (folder, _), file in self.files.items()]
         commit = self.commit
         commit.counts.extend(self.tally.counts())
@@ -128,6 +128,6 @@ class Buffer:
         return commit, [content for _, content in closed]
 
     def _close(self, folder: str, file: OpenFile) -> tuple[File, bytes]:
-        """A record ends in one file only, so the lowest offset that ends in a file makes its name unique."""
+        """Name a file by its lowest offset, which is unique because each record goes to one file only."""
         truncations = self.commit.truncations if file.lowest_offset < self.commit.reused_until else 0
         return file.close(f"{folder}/{self._source.file_stem(file.lowest_offset, truncations)}")

@@ -50,7 +50,7 @@ class Committer:
 
     @property
     def failing_seconds(self) -> float:
-        """For how long a call has been tried again."""
+        """How long the oldest failing store call has been retried."""
         now = time.monotonic()
         return now - min(list(self._failing.values()), default=now)
 
@@ -76,7 +76,7 @@ class Committer:
         self.changed.set()
 
     async def commit_next(self) -> Commit:
-        """Raises Fenced, or after `give_up` the store's error."""
+        """Commit the oldest cut and return its commit. Raise Fenced, or StoreError after `give_up`."""
         if self._recovered_at is not None and self.last is None:
             await self.check_for_lost_commits()
         with self._metrics.commit_seconds.labels(self._template.agent).time():
@@ -128,7 +128,7 @@ class Committer:
         return commit
 
     def _retry(self, step: Callable[..., R], /, *args: Any) -> R:
-        """tenacity costs as much as a small file does, so it takes over only from a try that failed."""
+        """Call a step until it works. tenacity is slow, so it takes over only after a failure."""
         try:
             return step(*args)
         except StoreError as error:

@@ -56,7 +56,7 @@ class Filler:
         return self.buffer.memory if self.buffer else 0
 
     def fill(self, records: Sequence[KafkaRecord], average: int) -> int:
-        """Takes as many as may come before a limit has to be looked at again, and returns their number."""
+        """Process records until a limit needs checking, and return how many. `average` is their size."""
         buffer, limits = self._open(), self.limits
         room = max(limits.max_bytes - buffer.largest, limits.max_bytes // 16) // average + 1
         room = min(room, MAX_OPEN_FILES - len(buffer.files))
@@ -73,7 +73,7 @@ class Filler:
         self._run(reject, [unread.record])
 
     def skip_to(self, end: int, expired: bool) -> None:
-        """Over transaction markers, or a gap."""
+        """Move on over offsets with no records: transaction markers, compacted or `expired` ones."""
         start = self.position.offset
         if start is None or end <= start:
             return
@@ -87,7 +87,7 @@ class Filler:
         self.position.offset = end
 
     def go_back(self, offset: int) -> None:
-        """What was read and has left Kafka is kept: those calls were made."""
+        """Resume at `offset` after a truncation. Records that Kafka lost are kept: those calls were made."""
         end = self.position.offset or 0
         log.warning("%s: Kafka's log was cut back from %d to %d; going on there", self._source, end, offset)
         self._metrics.truncations.labels(self._source.topic).inc()
@@ -102,7 +102,7 @@ class Filler:
         self._budget.relieve()
 
     def lose_halves(self, start: int, end: int) -> None:
-        """Those of this range that were to be fetched again, and did not come."""
+        """Record as lost the waiting halves in this range that could not be fetched again."""
         if lost := self.position.give_up(start, end):
             log.error(
                 "%s: Kafka no longer has %d halves that waited, from offset %d on",
@@ -122,6 +122,7 @@ class Filler:
         self._run(self.process, [])
 
     def cut(self) -> None:
+        """Close the buffer, if there is one, and pass it on to be committed."""
         buffer, self.buffer = self.buffer, None
         if buffer:
             self.position.complete(buffer.commit)
@@ -129,7 +130,7 @@ class Filler:
             self._on_cut(buffer)
 
     def close(self) -> None:
-        """The halves that wait are left to the next owner."""
+        """Cut the buffer and forget the waiting halves. The next owner fetches them again."""
         self.cut()
         self.position.waiting.clear()
         self._count_waiting(0)

@@ -1,7 +1,7 @@
-"""Tells consumers of each published commit, at least once.
+"""Sends a notice of each published commit, at least once, to a Kafka topic or an HTTP URL.
 
-The journal is the queue, and a cursor in the store says how far it has been told. So nothing waits in
-memory for a dead receiver, and whoever owns the partition next goes on from the cursor.
+The journal is the queue, and a cursor in the store says how far notices were delivered. So nothing waits
+in memory for a dead receiver, and the partition's next owner goes on from the cursor.
 """
 
 import asyncio
@@ -112,7 +112,7 @@ class Notifier:
         self._task: asyncio.Task[None] | None = None
 
     def recover(self, published: int) -> None:
-        """Blocks. Commits from before notices were first turned on are not told."""
+        """Read the cursor, which blocks. If there is none, only commits from now on get notices."""
         if self._store.read(self._cursor) is None:
             self._store.create(self._cursor, b"%d" % published)
         cursor = (self._store.read(self._cursor) or b"0").removeprefix(BOM_UTF8).strip()
@@ -123,12 +123,13 @@ class Notifier:
         self._delivered = min(int(cursor), published)  # it is further on where segments were lost
 
     def follow(self, published: int) -> None:
+        """Deliver, in the background, the notices of all segments below `published`."""
         self._published = published
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._catch_up())
 
     async def finish(self) -> None:
-        """A dead receiver must not hold up a rebalance. The next owner tells what is left."""
+        """Wait briefly for pending notices. A dead receiver must not hold up a rebalance."""
         if self._task and not self._failing:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._task, _FINISH_SECONDS)

@@ -1,6 +1,7 @@
-"""One turn at one partition: when it takes records, and when its cuts are committed.
+"""Decides when an owned partition takes records, and when its cuts are committed.
 
-An instance lives from an assignment until it is revoked, fenced or shed, so no state outlives these.
+An instance lives until the partition is revoked, fenced or shed, so no state outlives these. It is shed,
+which means that it drops what it holds, when the store keeps refusing it and others need the memory.
 """
 
 import asyncio
@@ -38,7 +39,7 @@ class Partition:
         metrics: Metrics,
         on_trial: bool,
     ) -> None:
-        """On trial, after it was shed, it holds little until the store has taken a commit."""
+        """`on_trial` is for a partition that was shed: it reads little until the store takes a commit."""
         self.source, self.filler, self.committer = source, filler, committer
         self._budget, self._metrics, self._on_trial = budget, metrics, on_trial
         self._wake = committer.changed
@@ -117,16 +118,16 @@ class Partition:
             self.bookmark = self.filler.position.bookmark()
 
     async def _wait_for_room(self, bookmark: Bookmark | None) -> bool:
-        """False once the rest of a batch for this bookmark is no longer wanted."""
+        """Wait for free memory. Return False if batches fetched for `bookmark` are no longer wanted."""
         budget, cuts = self._budget, self.committer.cuts
         if self._on_trial and (cuts or self.filler.open_bytes > _TRIAL_BYTES) and self.bookmark is bookmark:
             self.filler.cut()
-            self._take_a_pause()
-        await asyncio.sleep(0)  # heartbeats and the next fetch need a turn
+            self._pause_fetching()
+        await asyncio.sleep(0)  # heartbeats and the next fetch must get to run
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while self.bookmark is bookmark and ((behind := len(cuts) > _MAX_WAITING_CUTS) or budget.spent):
             if cuts and (behind or self.committer.store_failing) and time.monotonic() > deadline:
-                self._take_a_pause()
+                self._pause_fetching()
                 break
             if not behind and not self.committer.store_failing:
                 budget.shed()
@@ -135,8 +136,8 @@ class Partition:
                 await asyncio.wait_for(budget.changed.wait(), _PATIENCE_SECONDS / 4)
         return self.bookmark is bookmark
 
-    def _take_a_pause(self) -> None:
-        """Until its cuts are committed."""
+    def _pause_fetching(self) -> None:
+        """Stop fetching until the cuts are committed."""
         self.bookmark, self.paused_at = None, time.monotonic()
         self._pause.enter_context(self._metrics.waiting_for_store(self.filler.name))
 
@@ -145,7 +146,7 @@ class Partition:
         return not any(b and (b.commit.start_offset < offset or b.commit.truncated_from) for b in buffers)
 
     def shed(self, after_seconds: float) -> None:
-        """If the store has refused it for so long, end the turn, so that others can have its memory."""
+        """Drop all that is held and close, if the store has refused this partition for so long."""
         if self.committer.failing_seconds > after_seconds and self.committer.cuts and not self._on_trial:
             self.was_shed = True
             self.close()
@@ -164,7 +165,7 @@ class Partition:
             await self.committer.recover()
             self.filler.begin(self.committer.last)
             self._resume()
-            await self._compare(group_offset)
+            await self._check_group_offset(group_offset)
             while await self._next_cut():
                 self.committed = (await self.committer.commit_next()).end_offset
                 self._on_trial = False
@@ -187,8 +188,8 @@ class Partition:
         self._pause.close()
         self.bookmark, self.paused_at = None if self.closing else self.filler.position.bookmark(), None
 
-    async def _compare(self, group_offset: Awaitable[int | None]) -> None:
-        """The group's offset follows the journal's. Where it is ahead, segments may have been deleted."""
+    async def _check_group_offset(self, group_offset: Awaitable[int | None]) -> None:
+        """Look for deleted segments if the group's offset is ahead of the journal's, which it follows."""
         last = self.committer.last
         while self.offset is None and not self.closing:
             self._wake.clear()

@@ -27,6 +27,7 @@ class Position:
 
     @property
     def halves(self) -> int:
+        """The number of halves that wait, fetched again or not."""
         return len(self.waiting) + len(self._missing)
 
     @property
@@ -37,6 +38,7 @@ class Position:
         return Bookmark(self.offset, before(self.epochs, self.offset or 0), self.first_missing)
 
     def restore(self, records: Iterable[KafkaRecord]) -> None:
+        """Let the halves among these records wait again, as they did at the last commit."""
         missing = self._missing
         for record in records:
             if record.offset in missing and is_half(record.headers):
@@ -45,7 +47,7 @@ class Position:
                     self.waiting.hold(Held(record, half, missing.pop(record.offset)))
 
     def give_up(self, start: int, end: int) -> list[int]:
-        """The missing halves in a range that Kafka no longer has them in."""
+        """Stop expecting the halves in this range that were not fetched again, and return their offsets."""
         lost = [offset for offset in self._missing if start <= offset < end]
         for offset in lost:
             del self._missing[offset]
@@ -58,7 +60,7 @@ class Position:
         self.offset, self.epochs = offset, before(self.epochs, offset)
 
     def next_commit(self) -> Commit:
-        """What is known of a commit when its buffer opens."""
+        """Return a commit with the fields that are known when its buffer opens."""
         commit = Commit(start_offset=self.offset, end_offset=self.offset, truncations=self._truncations)
         lowest = commit.start_offset if self._lowest_waited is None else self._lowest_waited
         if lowest < self._reused_until:
@@ -68,7 +70,7 @@ class Position:
         return commit
 
     def complete(self, commit: Commit) -> None:
-        """Add what is known only at the cut."""
+        """Add the fields that are known only at the cut: the epochs and the waiting halves."""
         commit.epochs.extend(before(self.epochs, commit.end_offset))
         halves = sorted(
             [*((held.record.offset, held.since_ms) for held in self.waiting), *self._missing.items()]

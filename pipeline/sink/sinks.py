@@ -76,7 +76,7 @@ class PartitionSinks:
         self.abandon()
 
     def abandon(self) -> None:
-        """Commit nothing more, not even at a revoke."""
+        """Drop all that is not committed, and commit nothing more."""
         self._owning = False
         for partition in self.partitions.values():
             partition.close()

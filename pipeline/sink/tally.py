@@ -1,4 +1,4 @@
-"""What became of some records, by model or dataset."""
+"""Counts what became of records, by model or dataset, and enforces `max_reject_pct`."""
 
 from collections import defaultdict
 
@@ -28,6 +28,7 @@ class Tally:
                 own[key] += number
 
     def counts(self) -> list[Counts]:
+        """Return the counts as the journal keeps them, sorted by name."""
         counts = {
             name: Counts(name=name) for name in sorted({name for name, _ in (*self.outcomes, *self.matches)})
         }
@@ -42,6 +43,8 @@ class Tally:
 
 
 class RejectLimit:
+    """Stops the worker when so much is rejected that a producer must be broken."""
+
     def __init__(self, max_pct: float | None) -> None:
         self._max_pct = max_pct
         self._read = self._rejected = 0

@@ -52,6 +52,7 @@ class Writer:
         return last.end_offset if last else None
 
     def commit(self, commit: Commit, contents: Sequence[bytes]) -> None:
+        """Stage the files, create the next segment and publish them. Raise Fenced if it is taken."""
         commit.format_version, commit.attempt_id = LATEST_VERSION, uuid.uuid4().hex
         self._stage(commit, contents)
         if not self._retry(self._take_slot, commit):
@@ -72,6 +73,7 @@ class Writer:
             self._retry(self._store.settle, self._staging)
 
     def _take_slot(self, commit: Commit) -> bool:
+        """Create the next segment, and return whether it holds our commit and not another writer's."""
         commit.committed_ms = self._last_ms = max(self._last_ms, int(time.time() * 1000))
         try:
             self._store.create(self.journal.path(self.slot), encode_segment(commit))

@@ -19,7 +19,7 @@ async def drain(
     journal_of: Callable[[TopicPartition], Journal],
     advance: Callable[[int], None],
 ) -> None:
-    """`advance` is told how many of the offsets are read."""
+    """Return once the offsets of the start are committed. `advance` is called with the number read."""
     waiting = dict(kafka.ranges_at_start)
     total, asked_at = sum(map(len, waiting.values())), time.monotonic()
     while waiting:

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 
 def checked_store(settings: Settings) -> Store:
+    """Open the store, and raise SetupError unless it can create an object only if absent."""
     if settings.store is None:
         raise SetupError("no store is set: give --store, INFERLOG_STORE, or `store` in the settings file")
     store = open_store(settings.store, settings.storage)
@@ -45,7 +46,7 @@ def checked_store(settings: Settings) -> Store:
 
 
 def _check_file_names(store: Store, source: Source) -> None:
-    """A commit whose files the store can't name would never be published."""
+    """Refuse a topic whose file names are too long for the store: its commits could never be published."""
     name = source.file_stem(0, truncations=1) + ".jsonl.zst"
     if len(name) > MAX_FILE_NAME:
         try:

@@ -1,4 +1,4 @@
-"""Wires one stream: its Faust app, its agent, and the sink behind it."""
+"""Builds the parts of one stream: its Faust app, its agent, and the sink behind it."""
 
 import time
 from collections.abc import Callable
@@ -24,7 +24,7 @@ from inferlog.schemas.journal.commit_pb2 import Commit
 
 
 class StreamFactory:
-    """Makes the parts, and hands each just what it uses of the things that a worker has once."""
+    """Holds what a worker's streams share, such as the memory budget, and builds their parts."""
 
     def __init__(
         self,
@@ -40,6 +40,7 @@ class StreamFactory:
         self._reject_limits = {name: RejectLimit(settings.max_reject_pct) for name in STREAMS}
 
     def app(self, stream: Stream, on_crash: Callable[[BaseException], None]) -> tuple[App, PartitionSinks]:
+        """Return a stream's Faust app, not yet started, and the sinks that its agent fills."""
         settings, topics = self.settings, self.settings.of(stream.name).topics
         app = App(settings.group_of(stream.name), on_crash)
 
