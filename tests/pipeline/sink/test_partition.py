@@ -158,7 +158,7 @@ def test_a_stalled_store_pauses_all_partitions_within_one_budget(tmp_path):
             giving = asyncio.gather(give(one, values), give(two, values))
             await until(lambda: lane.metrics.stalled)
             await asyncio.sleep(0.1)
-            held, read = lane.budget.open + lane.budget.in_flight, one.offset + two.position
+            held, read = lane.budget.open + lane.budget.in_flight, one.offset + two.offset
             working.set()
             await giving
         assert held < 16 * 2**20 and read < 1500
