@@ -14,6 +14,7 @@ from inferlog.client.senders import Senders
 from inferlog.pipeline.errors import Stop
 from inferlog.pipeline.kafka import loop
 from inferlog.pipeline.kafka.connection import check_topic, client_options
+from inferlog.pipeline.observe.counts import listed
 from inferlog.pipeline.settings import Settings
 from inferlog.schemas.limits import MAX_MESSAGE_BYTES
 
@@ -95,9 +96,8 @@ def send_all(settings: Settings, topic: str, messages: Iterable[Message]) -> int
         for message in messages:
             upload.put(message)
     if names := upload.too_large:
-        more = f" and {len(names) - 10} more" if len(names) > 10 else ""
         raise Stop(
-            f"sent {upload.sent} records, but not {', '.join(names[:10])}{more}: "
+            f"sent {upload.sent} records, but not {listed(names, 10)}: "
             f"too large for {topic} (see its max.message.bytes)"
         )
     return upload.sent
