@@ -17,8 +17,8 @@ from inferlog.pipeline.cli.options import (
 from inferlog.pipeline.cli.tables import NoSync, opened_workspace
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.observe.progress import console
-from inferlog.pipeline.report.kinds import KINDS
-from inferlog.pipeline.report.words import shown
+from inferlog.pipeline.report.findings import KINDS
+from inferlog.pipeline.report.formatting import printable
 from inferlog.pipeline.settings import load_settings
 from inferlog.pipeline.store.output import check_apart, open_output
 from inferlog.schemas.calls.times import DAY_MS
@@ -62,7 +62,7 @@ def report(
     if fail_since is not None and not failing:
         raise typer.BadParameter("--fail-since does nothing without --fail-on")
     recent = 0 if fail_since is None else time_option(fail_since)
-    usual = None if baseline is None else _range(baseline)
+    usual = None if baseline is None else _baseline_times(baseline)
     if (output_flags.output or "").lower().endswith(".html"):
         raise typer.BadParameter("--output names one of the model's outputs; the page's file follows -o")
     check_apart([page], [selection_flags.labels], settings.storage)
@@ -102,7 +102,8 @@ def _kinds(text: str | None) -> set[str]:
     return set(KINDS) if kinds & {"any", "all"} else kinds
 
 
-def _range(text: str) -> range:
+def _baseline_times(text: str) -> range:
+    """Return the milliseconds that --baseline names."""
     start, dots, stop = text.replace("/", "..").partition("..")
     try:
         first = time_option(start) if start else 0
@@ -129,7 +130,7 @@ def _print_json(made: "Report") -> None:
 
 
 def _print_text(made: "Report") -> None:
-    print(f"{shown(made.model)}, {made.span(made.judged)}: {counted(made.rows, 'row')}. {made.method}\n")
+    print(f"{printable(made.model)}, {made.span(made.judged)}: {counted(made.rows, 'row')}. {made.method}\n")
     print("\n".join(f"{one.kind:<9} {one.sentence}" for one in made.findings) or "No change was found.")
     if made.notes:
         print("", *made.notes, sep="\n")

@@ -1,4 +1,4 @@
-"""How right a model was in each period, by the join and the rule of `evaluate`."""
+"""Measures how right a model was in each period, in the way that `evaluate` does."""
 
 from dataclasses import dataclass, replace
 
@@ -15,7 +15,7 @@ _MAX_OUTPUTS = 8
 
 @dataclass
 class Accuracy:
-    """One of the lists has an item for each period: hits for classes, and misses for numbers."""
+    """For each period, the share of `hits` if the output is a class, or else the mean of its `misses`."""
 
     column: str
     hits: list[Share]
@@ -23,13 +23,14 @@ class Accuracy:
 
     @property
     def merit(self) -> tuple[bool, float]:
+        """A key that sorts outputs by how well they agree with the labels, with classes above numbers."""
         return (
             (True, Share.pooled(self.hits).value) if self.hits else (False, -Mean.pooled(self.misses).value)
         )
 
 
 def accuracy_of(rows: SelectedRows, hints: OutputHints, periods: list[Period]) -> Accuracy:
-    """Where no output is named, that of the one which agrees best with the labels."""
+    """Return the accuracy of the output that is named, or else of the one that best fits the labels."""
     outputs = [str(one) for one in members_of(rows.schema, ("outputs",))]
     if hints.output or not 1 < len(outputs) <= _MAX_OUTPUTS:
         return _measured(rows, find_rule(rows, hints), periods)

@@ -4,29 +4,30 @@ import math
 import statistics
 from collections.abc import Iterator
 
+from inferlog.pipeline.observe.counts import listed
 from inferlog.pipeline.report import measures
 from inferlog.pipeline.report.accuracy import Accuracy
 from inferlog.pipeline.report.changes import DOWN, UP, USUAL_PERIODS, Change, comparing, find_changes, pool
 from inferlog.pipeline.report.column_checks import LEAST_OUTLIERS, Checks, far_limits, moved
 from inferlog.pipeline.report.features import Feature
 from inferlog.pipeline.report.findings import Finding
+from inferlog.pipeline.report.formatting import direction, duration, number, percent, printable
 from inferlog.pipeline.report.measures import Effect
 from inferlog.pipeline.report.profiles import MIN_CALLS
-from inferlog.pipeline.report.scan import Scanned
+from inferlog.pipeline.report.scan import PeriodSummary
 from inferlog.pipeline.report.summaries import Mix, Share, Sketch
 from inferlog.pipeline.report.traffic import Traffic
-from inferlog.pipeline.report.words import direction, duration, number, percent, shown
 from inferlog.schemas.calls.times import DAY_MS
 
 LEAST_ERRORS, LEAST_ACCURACY = 0.1, 0.1  # Cohen's h: 1% to 2.2%, and 90% to 87%
 LEAST_VOLUME, LEAST_LATENCY, LEAST_MISS = 1.8, 1.4, 1.25  # ratios
-# Night and day, or a weekend with no other to go by, differ this much with nothing wrong.
+# Night and day, or a weekday and the only weekend, can differ by this ratio with nothing wrong.
 _LEAST_VOLUME_UNLIKE = 6
 _USUAL_HOURS = 3
 
 
 def check_volume(checks: Checks, traffic: list[Traffic]) -> Iterator[Finding]:
-    """`traffic` has each period's own. A part of a day is compared with the same part of other days."""
+    """Yield changes in the number of calls. A part of a day is compared with that part of other days."""
     periods, by_day = checks.periods, checks.periods[0].length == DAY_MS
 
     def counts(at: int, others: list[int]) -> tuple[Share, list[Share], bool]:
@@ -60,8 +61,9 @@ def check_volume(checks: Checks, traffic: list[Traffic]) -> Iterator[Finding]:
 
 
 def check_errors(
-    checks: Checks, failures: list[Share], features: list[Feature], scanned: list[Scanned]
+    checks: Checks, failures: list[Share], features: list[Feature], scanned: list[PeriodSummary]
 ) -> Iterator[Finding]:
+    """Yield rises in the share of calls that failed."""
     for change, now, before in checks.of_share(failures, LEAST_ERRORS, better=DOWN):
         if now > before:
             text = f"{percent(now)} of calls failed, up from {percent(before)}"
@@ -69,11 +71,11 @@ def check_errors(
             yield checks.finding("errors", None, text, change, "cohens_h", math.sqrt(now - before))
 
 
-def _cause(features: list[Feature], period: Scanned) -> str:
-    """What most failed calls have in common. An error's own text may quote a request, so it isn't told."""
+def _cause(features: list[Feature], period: PeriodSummary) -> str:
+    """Return what most failed calls have in common. Error texts may quote a request, so they are not used."""
     statuses = Mix.pooled(period.statuses.values)
     most = statuses.whole / 2
-    told = [f"had status {status}" for status, weight in statuses.weights.items() if weight > most]
+    shared = [f"had status {status}" for status, weight in statuses.weights.items() if weight > most]
     usual = [
         (one, seen)
         for one, seen in zip(features, period.features, strict=True)
@@ -81,13 +83,15 @@ def _cause(features: list[Feature], period: Scanned) -> str:
     ]
     lacked = [one for one, seen in usual if seen.null_in_failed > most and one.keys not in period.misfits]
     if 0 < len(lacked) <= min(3, len(usual) / 2):  # else the requests weren't logged, or couldn't be read
-        told.append("lacked " + ", ".join(one.column.removeprefix("request.") for one in lacked))
-    return f"; most of them {' and '.join(told)}" if told else ""
+        shared.append("lacked " + ", ".join(one.column.removeprefix("request.") for one in lacked))
+    return f"; most of them {' and '.join(shared)}" if shared else ""
 
 
 def check_latency(checks: Checks, series: list[Sketch]) -> Iterator[Finding]:
+    """Yield rises in the median latency, or in the share of very slow calls."""
+
     def of_medians(now: Sketch, before: Sketch) -> Effect:
-        is_clear = measures.of_numbers(now, before, 0, checks.alpha).counts
+        is_clear = measures.of_numbers(now, before, 0, checks.alpha).is_change
         gap = measures.log_ratio(now.quantile(0.5) + 1, before.quantile(0.5) + 1)
         return Effect(abs(gap), math.log(LEAST_LATENCY) if is_clear else math.inf, UP if gap > 0 else DOWN)
 
@@ -96,16 +100,16 @@ def check_latency(checks: Checks, series: list[Sketch]) -> Iterator[Finding]:
         return limit, now.outside(-math.inf, limit), before.outside(-math.inf, limit)
 
     def measure(now: Sketch, before: Sketch) -> Effect:
-        if (medians := of_medians(now, before)).counts or before.n < 200:
+        if (medians := of_medians(now, before)).is_change or before.n < 200:
             return medians
         tail = measures.of_shares(*slow(now, before)[1:], LEAST_OUTLIERS, checks.alpha)
-        return tail if tail.counts else medians
+        return tail if tail.is_change else medians
 
     for change in checks.changes(comparing(series, measure), weekly=True, better=DOWN):
         now, before = series[change.during[0]], pool(series, change.usual)
         new, old = now.quantile(0.5), before.quantile(0.5)
         limit, late, was_late = slow(now, before)
-        if (by_medians := of_medians(now, before).counts) and new > old:
+        if (by_medians := of_medians(now, before).is_change) and new > old:
             text = f"the median call took {duration(new)}, up from {duration(old)}"
             yield checks.finding(
                 "latency", "eval_duration_us", text, change, "log_ratio", 0.7 * (1 - old / new)
@@ -116,12 +120,13 @@ def check_latency(checks: Checks, series: list[Sketch]) -> Iterator[Finding]:
 
 
 def check_versions(checks: Checks, series: list[Mix]) -> Iterator[Finding]:
+    """Yield a finding for each period in which a model version first appears."""
     known: set[str] = set()
     for at, (period, mix) in enumerate(zip(checks.periods, series, strict=True)):
         new = sorted(mix.weights.keys() - known, key=lambda one: (-mix.weights[one], one))
         known.update(new)
         if new and at and not period.is_baseline:
-            names = ", ".join(map(shown, new[:3])) + (f" and {len(new) - 3} more" if len(new) > 3 else "")
+            names = listed(map(printable, new), 3)
             share = sum(mix.share(one).value for one in new)
             text = f"version{'s' * (len(new) > 1)} {names} first seen, {percent(share)} of rows"
             yield checks.finding(
@@ -130,6 +135,7 @@ def check_versions(checks: Checks, series: list[Mix]) -> Iterator[Finding]:
 
 
 def check_accuracy(checks: Checks, accuracy: Accuracy) -> Iterator[Finding]:
+    """Yield falls in accuracy, or rises in the mean absolute error."""
     for change, now, before in checks.of_share(accuracy.hits, LEAST_ACCURACY, better=UP):
         if now < before:
             text = f"accuracy was {percent(now)}, down from {percent(before)}"

@@ -7,15 +7,15 @@ from inferlog.pipeline.report import charts
 from inferlog.pipeline.report.changes import USUAL_PERIODS, pool
 from inferlog.pipeline.report.charts import Chart
 from inferlog.pipeline.report.findings import Finding
+from inferlog.pipeline.report.formatting import number, percent, printable, rounded
 from inferlog.pipeline.report.profiles import MIN_CALLS, Profile
 from inferlog.pipeline.report.report import Report
 from inferlog.pipeline.report.summaries import Mix, Share, Sketch
-from inferlog.pipeline.report.words import number, percent, rounded, shown
 
 _TOKENS = ("outputs.prompt_tokens", "outputs.completion_tokens")
 _MAX_PREDICTIONS = 3
 _ENOUGH_ROWS = 200  # for the latest distribution to be worth a look
-_SORTS = {
+_ROLES = {
     "id": "An identifier. Only its nulls are checked.",
     "clock": "Follows the clock or the calendar. Only its nulls are checked.",
     "few": "Too few calls to show its values.",
@@ -25,6 +25,8 @@ _SORTS = {
 
 @dataclass
 class Card:
+    """A titled box of charts, with the findings that link to it."""
+
     title: str
     detail: str
     charts: list[Chart]
@@ -32,6 +34,8 @@ class Card:
 
 
 def call_cards(report: Report) -> Iterator[Card]:
+    """Yield the cards for volume, errors, latency, versions, accuracy, tokens and predictions."""
+
     def card(title: str, detail: str, chart: Chart, kind: str, *columns: str) -> Card:
         own = [one for one in report.findings if one.kind == kind and (not columns or one.column in columns)]
         return Card(title, detail, [chart], own)
@@ -72,7 +76,7 @@ def call_cards(report: Report) -> Iterator[Card]:
 
 
 def column_cards(report: Report) -> list[Card]:
-    """Those with findings come first, in the findings' order, and those without a chart last."""
+    """Return a card for each feature: first those with findings, and last those without a chart."""
     by_column: dict[str | None, list[Finding]] = {}
     for finding in report.findings:
         if finding.kind != "accuracy":
@@ -90,13 +94,17 @@ def column_cards(report: Report) -> list[Card]:
 
 
 def _of_column(report: Report, profile: Profile, findings: list[Finding]) -> Card:
-    sides = {report.span(places): places for places in _sides(report, profile, findings) if places}
+    compared = {
+        report.span(indexes): indexes for indexes in _periods_to_compare(report, profile, findings) if indexes
+    }
     drawn: list[Chart | None] = []
     if profile.numbers and not profile.is_constant:
-        sketches: dict[str, Sketch] = {name: pool(profile.numbers, places) for name, places in sides.items()}
+        sketches: dict[str, Sketch] = {
+            name: pool(profile.numbers, indexes) for name, indexes in compared.items()
+        }
         drawn.append(charts.numbers_beside(sketches))
     elif profile.mixes and not profile.is_constant:
-        mixes: dict[str, Mix] = {name: pool(profile.mixes, places) for name, places in sides.items()}
+        mixes: dict[str, Mix] = {name: pool(profile.mixes, indexes) for name, indexes in compared.items()}
         mixes = {name: mix for name, mix in mixes.items() if mix.whole}
         drawn.append(charts.mix_beside(mixes) if mixes else None)
     if findings and findings[0].kind in ("nulls", "type"):
@@ -106,7 +114,7 @@ def _of_column(report: Report, profile: Profile, findings: list[Finding]) -> Car
     elif findings:
         drawn.append((trend := _trend(profile)) and trend | {"legend": True})
     nulls = Share.pooled(profile.nulls)
-    facts = [_constant(profile) if profile.is_constant else _SORTS.get(profile.sort, "")]
+    facts = [_constant(profile) if profile.is_constant else _ROLES.get(profile.role, "")]
     facts.append(f"Null in {percent(nulls.value)} of rows." if nulls.part and profile.feature.keys else "")
     title = profile.feature.column + (f" ({profile.feature.aspect})" if profile.feature.aspect else "")
     return Card(title, " ".join(facts).strip(), [chart for chart in drawn if chart], findings)
@@ -115,11 +123,13 @@ def _of_column(report: Report, profile: Profile, findings: list[Finding]) -> Car
 def _constant(profile: Profile) -> str:
     if profile.numbers:
         return f"Always {number(Sketch.pooled(profile.numbers).values[0], 0.01)}."
-    return f'Always "{shown(next(iter(profile.mixes[0].weights)))}".'
+    return f'Always "{printable(next(iter(profile.mixes[0].weights)))}".'
 
 
-def _sides(report: Report, profile: Profile, findings: list[Finding]) -> tuple[list[int], list[int]]:
-    """What is usual, and what it is shown against: a change, or else the latest periods."""
+def _periods_to_compare(
+    report: Report, profile: Profile, findings: list[Finding]
+) -> tuple[list[int], list[int]]:
+    """Return the usual periods, and those to draw beside them: a change's, or else the latest."""
     for finding in findings:
         if finding.kind in ("shift", "category"):
             return finding.change.usual, finding.change.during

@@ -1,4 +1,4 @@
-"""From a summary for each period to the stretches in which it was not as usual."""
+"""Finds the runs of periods in which a measure was not as usual."""
 
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from inferlog.pipeline.report.summaries import Summary
 from inferlog.schemas.calls.times import DAY_MS
 
 S = TypeVar("S", bound=Summary)
-# Of one period against some others, by their places. None where there is nothing to compare.
+# Compares one period with some others, all given by index. It returns None if either has no rows.
 Compare = Callable[[int, list[int]], Effect | None]
 USUAL_PERIODS = 28
 _WEEKS = 4
@@ -21,17 +21,22 @@ UP, DOWN = 1, -1
 
 @dataclass
 class Change:
-    during: list[int]
-    usual: list[int]  # what it is compared with
+    """A run of periods that differ from the usual ones."""
+
+    during: list[int]  # indexes of periods
+    usual: list[int]  # the periods that it is compared with
     effect: Effect  # in its first period
     is_over: bool = False
 
 
-def pool(series: Sequence[S], places: Sequence[int]) -> S:
-    return type(series[0]).pooled([series[at] for at in places])
+def pool(series: Sequence[S], indexes: Sequence[int]) -> S:
+    """Return one summary of the periods with these indexes."""
+    return type(series[0]).pooled([series[at] for at in indexes])
 
 
 def comparing(series: Sequence[S], measure: Callable[[S, S], Effect]) -> Compare:
+    """Return a function that measures one period of the series against other periods, pooled."""
+
     def compare(at: int, others: list[int]) -> Effect | None:
         if not series[at].whole or not (before := pool(series, others)).whole:
             return None
@@ -48,14 +53,15 @@ def find_changes(
     skipped: Container[int] = (),
     better: int = 0,
 ) -> list[Change]:
-    """Changed periods don't become usual ones, so a lasting change is one change, and so is its end.
+    """Return the changes of each period from the baseline, or else from the last `memory` unchanged ones.
 
-    Where UP or DOWN is `better`, the loss of a lasting gain is a change too.
+    A changed period never becomes a usual one, so a lasting change is reported once. With `weekly`, what
+    recurs every week is no change. Where UP or DOWN is `better`, losing a lasting gain is a change too.
     """
     usual = [at for at, period in enumerate(periods) if period.is_baseline]
     is_fixed = bool(usual)
     changes: list[Change] = []
-    side = 0  # of the usual, on which the current change lies
+    side = 0  # UP or DOWN: where the current change lies from the usual level
     for at in range(len(usual), len(periods)):
         if at in skipped:
             continue
@@ -78,7 +84,7 @@ def find_changes(
                     current.during.append(at)
                 continue
             current.is_over = True
-        if effect and effect.counts and not (weekly and _is_weekly(at, usual, effect, compare, periods)):
+        if effect and effect.is_change and not (weekly and _is_weekly(at, usual, effect, compare, periods)):
             if not (weekly and _is_its_weekday(at, usual, effect, compare, periods)):
                 changes.append(Change([at], usual, effect))
                 side = effect.sign
@@ -90,16 +96,17 @@ def find_changes(
 def _loss(
     at: int, gain: Change, better: int, compare: Compare, periods: list[Period] | None
 ) -> Effect | None:
+    """Return the effect if the period has fallen back from a gain that had lasted, and else None."""
     level = gain.during[1:][-USUAL_PERIODS:]
     step = compare(at, level) if len(gain.during) >= _GAINED else None
-    if not step or not step.counts or step.sign != -better:
+    if not step or not step.is_change or step.sign != -better:
         return None
     return None if periods and _is_weekly(at, level, step, compare, periods) else step
 
 
 def _goes_on(at: int, change: Change, side: int, effect: Effect, compare: Compare) -> bool:
-    """Near the floor, a change would come and go by chance. So it lasts while it is the nearer of the two."""
-    if effect.counts:
+    """Return whether a change lasts. Below the floor, it does while it is nearer than the usual level."""
+    if effect.is_change:
         return effect.sign * side >= 0
     own = compare(at, change.during[-USUAL_PERIODS:])
     return own is not None and own.size < effect.size
@@ -108,21 +115,21 @@ def _goes_on(at: int, change: Change, side: int, effect: Effect, compare: Compar
 def _further_step(
     at: int, change: Change, effect: Effect, compare: Compare, periods: list[Period] | None
 ) -> Effect | None:
-    """A change that began late in its first period, or that creeps on, grows without being a new one."""
-    if len(change.during) < 2 or not effect.counts:
+    """Return the effect of a second, sudden change on top of this one. Slow growth is not a new change."""
+    if len(change.during) < 2 or not effect.is_change:
         return None
     level = change.during[1:][-_SETTLED:]
     step = compare(at, level)
-    if not step or not step.counts or (periods and _is_weekly(at, level, step, compare, periods)):
+    if not step or not step.is_change or (periods and _is_weekly(at, level, step, compare, periods)):
         return None
     so_far = compare(level[-1], change.usual)
-    is_sudden = (last := compare(at, level[-1:])) and last.counts
+    is_sudden = (last := compare(at, level[-1:])) and last.is_change
     is_large = len(change.during) >= _SETTLED or (so_far and step.size > so_far.size)
     return step if is_sudden and is_large else None
 
 
 def _is_weekly(at: int, usual: list[int], effect: Effect, compare: Compare, periods: list[Period]) -> bool:
-    """Whether a weekend day is just like other weekend days, or a weekday like other weekdays."""
+    """Return whether a weekend day is just like other weekend days, or a weekday like other weekdays."""
     own = periods[at]
     peers = [n for n in usual if periods[n].is_weekend == own.is_weekend]
     if len(peers) == len(usual):
@@ -139,14 +146,14 @@ def _is_weekly(at: int, usual: list[int], effect: Effect, compare: Compare, peri
     if (beside := compare(at, peers)) is None:
         return False
     # A few peers may be too few to show a change, so the day must also be nearer to them than to all.
-    nearer = 0.5 if beside.counts else 1 if 2 * len(peers) > len(usual) else 0.75
+    nearer = 0.5 if beside.is_change else 1 if 2 * len(peers) > len(usual) else 0.75
     return beside.size < nearer * effect.size
 
 
 def _is_its_weekday(
     at: int, usual: list[int], effect: Effect, compare: Compare, periods: list[Period]
 ) -> bool:
-    """Whether that day of every week is like this, and the days between are not, as with a weekly job."""
+    """Return whether this day is alike in every week and the days between are not, as with a weekly job."""
     own = periods[at]
     peers = [n for n, one in enumerate(periods) if n != at and (one.start - own.start) % (7 * DAY_MS) == 0]
     peers = sorted(peers, key=lambda n: abs(n - at))[:_WEEKS]

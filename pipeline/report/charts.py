@@ -1,4 +1,4 @@
-"""A report's figures as the charts that page.js draws."""
+"""Turns summaries into the data of the charts that page.js draws."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from inferlog.pipeline.report.formatting import number, printable, rounded
 from inferlog.pipeline.report.profiles import MIN_CALLS
 from inferlog.pipeline.report.summaries import LARGEST, Mix, Share, Sketch
-from inferlog.pipeline.report.words import number, rounded, shown
 
 # `type` is bars, lines, band or stack, with a value for each period; or histogram or shares, with their `x`.
 Chart = dict[str, Any]
@@ -17,15 +17,17 @@ _OTHERS = "(others)"
 
 
 def over_time(type: str, series: dict[str, Sequence[float | None]], unit: str = "") -> Chart:
+    """Return a chart whose series have a value for each period."""
     return {"type": type, "unit": unit, "series": list(series.items())}
 
 
 def shares(name: str, series: list[Share]) -> Chart:
+    """Return a line chart of a share, in percent."""
     return over_time("lines", {name: [_percent(one.value) if one.whole else None for one in series]}, "%")
 
 
 def quartiles(series: list[Sketch]) -> Chart:
-    """A period with few rows is left blank, since its quartiles would be single calls' values."""
+    """Return a chart of the quartiles. A period with few rows is blank, as it would show single calls."""
     rows = [one.quantiles([0.25, 0.5, 0.75]).tolist() if one.n >= MIN_CALLS else None for one in series]
     return over_time(
         "band",
@@ -37,19 +39,22 @@ def quartiles(series: list[Sketch]) -> Chart:
 
 
 def quantile(series: list[Sketch], rank: float, unit: float = 1) -> list[float | None]:
+    """Return one quantile for each period, divided by `unit`."""
     return [_short(rounded(one.quantile(rank) / unit)) if one.whole else None for one in series]
 
 
 def stack(series: list[Mix], others: str = _OTHERS) -> Chart:
+    """Return a stacked chart of the commonest values' shares in each period."""
     values = _commonest([one for one in series if one.whole], _MAX_LAYERS)
     mixes = [one.only(values) for one in series]
-    layers = {shown(value): [one.share(value) for one in mixes] for value in values}
+    layers = {printable(value): [one.share(value) for one in mixes] for value in values}
     if any(one.others.value > 1e-9 for one in mixes):
         layers[others] = [one.others for one in mixes]
     return over_time("stack", {name: [_percent(one.value) for one in y] for name, y in layers.items()}, "%")
 
 
 def mix_beside(sides: dict[str, Mix]) -> Chart:
+    """Return a bar chart that shows the named mixes side by side."""
     values = _commonest(list(sides.values()), _MAX_BARS)
     mixes = {name: mix.only(values) for name, mix in sides.items()}
     rest = any(mix.others.value > 1e-9 for mix in mixes.values())
@@ -57,11 +62,16 @@ def mix_beside(sides: dict[str, Mix]) -> Chart:
         (name, [_percent(one.value) for one in [*map(mix.share, values), *[mix.others] * rest]])
         for name, mix in mixes.items()
     ]
-    return {"type": "shares", "unit": "%", "x": [*map(shown, values), *[_OTHERS] * rest], "series": series}
+    return {
+        "type": "shares",
+        "unit": "%",
+        "x": [*map(printable, values), *[_OTHERS] * rest],
+        "series": series,
+    }
 
 
 def numbers_beside(sides: dict[str, Sketch]) -> Chart | None:
-    """The outer bins take the tails, so that no extreme, which is one call's value, can be read off."""
+    """Return a histogram of the named sketches. The outer bins take the tails, to hide single calls."""
     if not (sides := {name: one for name, one in sides.items() if one.n >= MIN_CALLS}):
         return None
     both = Sketch.pooled(list(sides.values()))
@@ -97,7 +107,7 @@ def _round_step(least: float, is_whole: bool) -> float:
 
 
 def _commonest(mixes: list[Mix], count: int) -> list[str]:
-    """By the largest share anywhere, so that a value which has just appeared is among them."""
+    """Return the values with the largest share in any period, so that a new value is among them."""
     peaks = {value: max(one.share(value).value for one in mixes) for value in Mix.pooled(mixes).weights}
     chosen = sorted((value for value in peaks if peaks[value]), key=lambda value: -peaks[value])[:count]
     if all(value.isdigit() for value in chosen):

@@ -10,20 +10,22 @@ import numpy as np
 from inferlog.pipeline.report import measures
 from inferlog.pipeline.report.changes import DOWN, Change, Compare, comparing, find_changes, pool
 from inferlog.pipeline.report.findings import Finding
+from inferlog.pipeline.report.formatting import direction, number, percent, printable
 from inferlog.pipeline.report.measures import Effect
 from inferlog.pipeline.report.periods import Period
 from inferlog.pipeline.report.profiles import MIN_CALLS, Profile
 from inferlog.pipeline.report.summaries import Mix, Share, Sketch
-from inferlog.pipeline.report.words import direction, number, percent, shown
 
-# The least that matters. Those of shares are in Cohen's h, where 0.2 is 0% to 1%.
+# The smallest effects that matter. Those for shares are in Cohen's h, where 0% to 1% is 0.2.
 LEAST_DISTANCE, LEAST_NULLS, LEAST_VALUE, LEAST_OUTLIERS, LEAST_MISFITS = 0.1, 0.2, 0.2, 0.3, 0.06
 
 
 @dataclass
 class Checks:
+    """What all checks of one report share."""
+
     periods: list[Period]
-    alpha: float
+    alpha: float  # the chance of a false alarm that each comparison may have
     skipped: frozenset[int] = frozenset()  # periods that are neither judged nor usual
 
     def changes(self, compare: Compare, weekly: bool = False, better: int = 0) -> list[Change]:
@@ -32,7 +34,7 @@ class Checks:
     def of_share(
         self, series: list[Share], least: float, weekly: bool = False, better: int = 0
     ) -> Iterator[tuple[Change, float, float]]:
-        """Each change, with the share in its first period and the usual one."""
+        """Yield each change of a share, with its value in the change's first period and its usual value."""
         if len({one.value for one in series if one.whole}) > 1:
             compare = comparing(series, lambda now, then: measures.of_shares(now, then, least, self.alpha))
             for change in self.changes(compare, weekly, better):
@@ -45,10 +47,12 @@ class Checks:
 
 
 def moved(now: float, before: float, of: str = "rows") -> str:
+    """Return words such as "12% of rows, up from 3%"."""
     return f"{percent(now)} of {of}, {direction(now, before)} from {percent(before)}"
 
 
 def check_column(checks: Checks, profile: Profile) -> Iterator[Finding]:
+    """Yield changes in a column's nulls, its distribution and its set of values."""
     column = profile.feature.column
     if profile.feature.keys:
         for change, now, before in checks.of_share(profile.nulls, LEAST_NULLS, weekly=True, better=DOWN):
@@ -58,15 +62,15 @@ def check_column(checks: Checks, profile: Profile) -> Iterator[Finding]:
         yield from _shifts_of_numbers(checks, profile)
     if profile.mixes:
         values = list(_new_and_gone(checks, profile))
-        told = {at for finding in values for at in finding.change.during}
+        reported = {at for finding in values for at in finding.change.during}
         yield from values
-        yield from (one for one in _shifts_of_mix(checks, profile) if one.change.during[0] not in told)
+        yield from (one for one in _shifts_of_mix(checks, profile) if one.change.during[0] not in reported)
 
 
 def check_type(
     checks: Checks, column: str, own_type: str, misfits: list[Counter[str]], series: list[Share]
 ) -> Iterator[Finding]:
-    """Of the values that the table had to rescue: `misfits` has their types, and `series` their share."""
+    """Yield findings on values that don't fit a column, given their types (`misfits`) and their share."""
 
     def subject(at: int) -> str:
         name, (found, _) = column.removeprefix("request."), misfits[at].most_common(1)[0]
@@ -90,7 +94,7 @@ def check_type(
 
 
 def far_limits(usual: Sketch) -> tuple[float, float]:
-    """As far again from the 1st and 99th percentiles as these are from the median."""
+    """Return the limits for outliers: twice as far from the median as the 1st and 99th percentiles."""
     low, median, high = map(float, usual.quantiles([0.01, 0.5, 0.99]))
     return 2 * low - median, 2 * high - median
 
@@ -101,18 +105,18 @@ def _shifts_of_numbers(checks: Checks, profile: Profile) -> Iterator[Finding]:
         return now.outside(*limits), before.outside(*limits)
 
     def measure(now: Sketch, before: Sketch) -> Effect:
-        """A few wild values, such as -999 for "unknown", hardly move the whole."""
+        """Also look at outliers, since a few wild values such as -999 hardly move the distribution."""
         whole = measures.of_numbers(now, before, LEAST_DISTANCE, checks.alpha)
         # The limits are taken from the usual rows, so with few of those, new rows pass them by chance.
-        if whole.counts or before.n < 200:
+        if whole.is_change or before.n < 200:
             return whole
         far = measures.of_shares(*outliers(now, before), LEAST_OUTLIERS, checks.alpha)
-        return Effect(whole.size, whole.size) if far.counts and whole.size else whole
+        return Effect(whole.size, whole.size) if far.is_change and whole.size else whole
 
     name, series = profile.feature.name, profile.numbers
     for change in checks.changes(comparing(series, measure), weekly=True):
         now, before = series[change.during[0]], pool(series, change.usual)
-        if measures.of_numbers(now, before, LEAST_DISTANCE, checks.alpha).counts:
+        if measures.of_numbers(now, before, LEAST_DISTANCE, checks.alpha).is_change:
             text = f"{name} {_how_moved(now, before)}"
         else:
             text = f"{name} was far out of its usual range in about "
@@ -122,7 +126,7 @@ def _shifts_of_numbers(checks: Checks, profile: Profile) -> Iterator[Finding]:
 
 
 def _how_moved(now: Sketch, before: Sketch) -> str:
-    """By one value or the median where that tells the story, and else by where the two differ most."""
+    """Describe a shift by one value, the median or the spread, or else by where the two differ most."""
     (low, new, high), (was_low, old, was_high) = (one.quantiles([0.25, 0.5, 0.75]) for one in (now, before))
     distance, gap = measures.ks_distance(now, before), abs(new - old)
     values = np.unique(now.values)
@@ -150,7 +154,9 @@ def _shifts_of_mix(checks: Checks, profile: Profile) -> Iterator[Finding]:
 
     for change in checks.changes(comparing(profile.mixes, measure), weekly=True):
         now, before = profile.mixes[change.during[0]], pool(profile.mixes, change.usual)
-        shares = {f'"{shown(one)}"': (now.share(one).value, before.share(one).value) for one in now.weights}
+        shares = {
+            f'"{printable(one)}"': (now.share(one).value, before.share(one).value) for one in now.weights
+        }
         shares["a rare value"] = now.others.value, before.others.value
         # Of two values that trade places, the one that grew is named.
         value = max(shares, key=lambda one: abs(gap := shares[one][0] - shares[one][1]) + 1e-6 * (gap > 0))
@@ -159,7 +165,7 @@ def _shifts_of_mix(checks: Checks, profile: Profile) -> Iterator[Finding]:
 
 
 def _new_and_gone(checks: Checks, profile: Profile) -> Iterator[Finding]:
-    """One finding for the values that came or went in one period."""
+    """Yield one finding for each period in which values of a category appeared or disappeared."""
     values = profile.mixes[0].weights
     each = replace(checks, alpha=checks.alpha / len(values))
     found: dict[int, list[tuple[bool, float, str, Change]]] = {}
@@ -169,10 +175,10 @@ def _new_and_gone(checks: Checks, profile: Profile) -> Iterator[Finding]:
             continue
         for change, now, before in each.of_share(series, LEAST_VALUE, weekly=True):
             if before < now / 50:
-                text = f'had a new value, "{shown(value)}", in {percent(now)} of rows'
-                text = text if not before else f'was "{shown(value)}" in {moved(now, before)}'
+                text = f'had a new value, "{printable(value)}", in {percent(now)} of rows'
+                text = text if not before else f'was "{printable(value)}" in {moved(now, before)}'
             elif not now:
-                text = f'was never "{shown(value)}", which it had been in {percent(before)} of rows'
+                text = f'was never "{printable(value)}", which it had been in {percent(before)} of rows'
             else:
                 continue
             found.setdefault(change.during[0], []).append((now > 0, abs(now - before), text, change))

@@ -1,4 +1,4 @@
-"""What is measured of each column of a table."""
+"""Decides what is measured of each column: its value, its length, its items or only whether it is null."""
 
 import re
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from inferlog.pipeline.query.selection import SelectedRows
 from inferlog.pipeline.tables.columns import GROWING
 
 MAX_VALUE_LENGTH = 40  # longer text is never a category
-_MAX_ITEMS = 64  # a list of numbers up to this length is a feature for each place
+_MAX_ITEMS = 64  # a list of numbers up to this length has a feature for each item
 _MAX_FEATURES = 2000
 _IDENTIFIES = re.compile(
     r"(^|_)(id|ids|uid|uuid|guid|e_?mail|phone|mobile_number|address|ip"
@@ -27,26 +27,29 @@ _PERSONAL = Scrubber(get_args(Kind), [])
 
 @dataclass(frozen=True)
 class Feature:
+    """One thing that is measured in every row. A column of lists has several."""
+
     column: str  # such as request.age or request.input[3]
     form: Literal["number", "text", "id"]  # of an id, only whether it is there is read
     sql: str
-    keys: tuple[str, ...] = ()  # where `rescued` has its misfits; none if another feature tells of its nulls
-    aspect: str = ""  # what is measured, if not the value
+    keys: tuple[str, ...] = ()  # its path in `rescued`; empty if another feature reports the column's nulls
+    aspect: str = ""  # what is measured, if not the value: size, length, norm or mean
     is_prose: bool = False
 
     @property
     def name(self) -> str:
-        """In a sentence, where the request's members need no prefix."""
+        """What a sentence calls it, such as `age` or `the size of messages`."""
         name = self.column.removeprefix("request.")
         return f"the {self.aspect} of {name}" if self.aspect else name
 
 
 def is_personal(*texts: str) -> bool:
-    """Whether a scrubbing rule would match one of them."""
+    """Return whether a scrubbing rule would match one of the texts."""
     return _PERSONAL.scrubbed(orjson.dumps(texts), (), []) is not None
 
 
 def features_of(parts: list[SelectedRows]) -> list[Feature]:
+    """Return the features of all columns of the request, the outputs and the tags."""
     fields = [
         f for f in fields_of(parts[0].schema) if f.names[0] in GROWING and not pa.types.is_struct(f.type)
     ]
@@ -63,12 +66,12 @@ def features_of(parts: list[SelectedRows]) -> list[Feature]:
 
 
 def _of_field(field: Field, size: int, has_room: bool) -> list[Feature]:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", field.names[-1]).lower()
+    snake_name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", field.names[-1]).lower()
     value = f"({field.items})[1]" if field.depth else field.sql
     own = Feature(str(field), "number", f"{value}::DOUBLE", field.keys)
     if size > 1 or pa.types.is_struct(field.item):
         own = replace(own, sql=f"len({field.items})::DOUBLE", aspect="size")
-        if not field.holds_numbers or _IDENTIFIES.search(words):
+        if not field.holds_numbers or _IDENTIFIES.search(snake_name):
             return [own]
         items = f"({field.items})::DOUBLE[]"
         if size <= _MAX_ITEMS and has_room:
@@ -78,16 +81,17 @@ def _of_field(field: Field, size: int, has_room: bool) -> list[Feature]:
         return [own, norm, Feature(str(field), "number", f"list_avg({items})", aspect="mean")]
     if field.item == pa.bool_():
         return [replace(own, form="text", sql=f"{value}::VARCHAR")]
-    if _IDENTIFIES.search(words):
+    if _IDENTIFIES.search(snake_name):
         return [replace(own, form="id", sql=f"CASE WHEN {value} IS NOT NULL THEN true END")]
     if field.holds_numbers:
         return [own]
-    if _IS_PROSE.search(words):
+    if _IS_PROSE.search(snake_name):
         return [replace(own, sql=f"length({value})::DOUBLE", aspect="length", is_prose=True)]
     return [replace(own, form="text", sql=value)]
 
 
 def type_of(field: Field) -> str:
+    """Return the field's type as a sentence names it, such as "a number"."""
     if field.depth or pa.types.is_struct(field.type):
         return "a list" if field.depth else "an object"
     return "a boolean" if field.item == pa.bool_() else "a number" if field.holds_numbers else "text"

@@ -1,7 +1,8 @@
-"""How far apart two summaries are, and how far they must be for that to count.
+"""Measures how far apart two summaries are, and how far they must be for that to be a change.
 
-A floor is the larger of two sizes: the least that matters, and the most that chance gives samples this small.
-`alpha` is how often chance may pass it.
+Each `of_` function compares a period (`now`) with its usual ones (`before`) and returns an Effect. The
+effect's floor is the larger of `least`, the smallest size that matters, and the size that chance alone
+would pass with the probability `alpha` in samples this small.
 """
 
 import math
@@ -15,17 +16,15 @@ from inferlog.pipeline.report.summaries import Floats, Mean, Mix, Share, Sketch,
 
 
 class Effect(NamedTuple):
+    """The size of a difference, and the floor that it must reach to be a change."""
+
     size: float
     floor: float
     sign: int = 0  # 1 for up and -1 for down, where a change has such a direction
 
     @property
-    def counts(self) -> bool:
+    def is_change(self) -> bool:
         return self.size >= self.floor
-
-    @property
-    def strength(self) -> float:
-        return self.size / self.floor
 
 
 def _gaps(one: Sketch, other: Sketch) -> Floats:
@@ -34,23 +33,23 @@ def _gaps(one: Sketch, other: Sketch) -> Floats:
 
 
 def ks_distance(one: Sketch, other: Sketch) -> float:
-    """Kolmogorov-Smirnov: the largest gap between the two cumulative distributions."""
+    """Return the Kolmogorov-Smirnov distance: the largest gap between the cumulative distributions."""
     return float(np.abs(_gaps(one, other)).max())
 
 
 def total_variation(one: Mix, other: Mix) -> float:
-    """The share of rows that would have to change their value. Both have the same values."""
+    """Return the share of rows that would have to change their value. Both mixes name the same values."""
     gaps = [abs(one.share(value).value - other.share(value).value) for value in one.weights]
     return (sum(gaps) + abs(one.others.value - other.others.value)) / 2
 
 
 def cohens_h(one: Share, other: Share) -> float:
-    """A gap between shares, on a scale where 0% to 1% is as far as 50% to 60%."""
+    """Return the gap between two shares, on a scale where 0% to 1% is as far as 50% to 60%."""
     return 2 * abs(math.asin(math.sqrt(one.value)) - math.asin(math.sqrt(other.value)))
 
 
 def g_statistic(one: Share, other: Share) -> float:
-    """Twice the log-likelihood ratio of two shares to one. Unlike a z-test, it holds for shares near 0."""
+    """Return the G statistic for two shares being equal. Unlike a z-test, it holds for shares near 0."""
     both = (one.value * one.n + other.value * other.n) / (one.n + other.n)
     cells = [
         (side.n, seen, expected)
@@ -73,17 +72,18 @@ def critical_z(alpha: float) -> float:
 
 
 def chance_gap(one: Summary, other: Summary, alpha: float) -> float:
-    """The KS distance that two samples of one distribution pass with the probability alpha."""
+    """Return the KS distance that two samples of one distribution pass with the probability alpha."""
     return math.sqrt(math.log(2 / alpha) / 2 * (1 / one.n + 1 / other.n))
 
 
 def _floored(gap: float, least: float, z: float, alpha: float) -> Effect:
-    """For a gap, up or down, that is `z` standard errors."""
+    """Return the effect of a gap, up or down, that is `z` standard errors wide."""
     floor = max(least, abs(gap) * critical_z(alpha) / z) if z > 0 else math.inf
     return Effect(abs(gap), floor, int(np.sign(gap)))
 
 
 def of_shares(now: Share, before: Share, least: float, alpha: float) -> Effect:
+    """Compare two shares by Cohen's h."""
     size = cohens_h(now, before)
     by_count = critical_z(alpha) * math.sqrt(1 / now.n + 1 / before.n)
     if size < least / 2:
@@ -93,7 +93,7 @@ def of_shares(now: Share, before: Share, least: float, alpha: float) -> Effect:
 
 
 def of_numbers(now: Sketch, before: Sketch, least: float, alpha: float) -> Effect:
-    """A distribution that spreads or narrows has gaps on both sides, and no direction."""
+    """Compare two distributions by KS distance. One that only spreads or narrows has no direction."""
     gaps = _gaps(now, before)
     up, down = float(-gaps.min()), float(gaps.max())
     sign = (up > 4 * down) - (down > 4 * up)
@@ -101,7 +101,7 @@ def of_numbers(now: Sketch, before: Sketch, least: float, alpha: float) -> Effec
 
 
 def of_mixes(now: Mix, before: Mix, least: float, alpha: float) -> Effect:
-    """Chance adds to the distance with each value. One value's share can be clear where the sum is not."""
+    """Compare two mixes by total variation. The floor grows with the values, unless one clearly moved."""
     size, both = total_variation(now, before), Mix.pooled([now, before])
     shares = [both.share(value).value for value in both.weights] + [both.others.value]
     usual = sum(math.sqrt(p * (1 - p) * (1 / now.n + 1 / before.n) / math.tau) for p in shares)
@@ -120,13 +120,14 @@ def log_ratio(now: float, before: float) -> float:
 
 
 def of_means(now: Mean, before: Mean, least_ratio: float, alpha: float) -> Effect:
+    """Compare two means by their ratio, with Welch's t for the floor."""
     # With few rows the variance is itself uncertain, which the smaller side's size allows for.
     z = abs(welch_t(now, before)) / (1 + critical_z(alpha) ** 2 / (2 * min(now.n, before.n)))
     return _floored(log_ratio(now.value, before.value), math.log(least_ratio), z, alpha)
 
 
 def of_counts(now: float, usual: float, days: int, weight: float, least_ratio: float, alpha: float) -> Effect:
-    """A number of calls beside the usual one of some days. Each logged call stands for `weight`."""
+    """Compare a number of calls with the usual one of `days` days. Each logged call stands for `weight`."""
     seen, expected = now / weight, usual / weight
     z = 2 * abs(math.sqrt(seen + 3 / 8) - math.sqrt(expected + 3 / 8)) / math.sqrt(1 + 1 / days)
     return _floored(log_ratio(seen + 1, expected + 1), math.log(least_ratio), z, alpha)

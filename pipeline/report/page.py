@@ -10,8 +10,8 @@ import jinja2
 
 from inferlog.pipeline.report.cards import Card, call_cards, column_cards
 from inferlog.pipeline.report.changes import pool
+from inferlog.pipeline.report.formatting import duration, number, percent
 from inferlog.pipeline.report.report import Report
-from inferlog.pipeline.report.words import duration, number, percent
 from inferlog.schemas.calls.times import moment_of
 
 MAX_BYTES = 3_000_000
@@ -19,7 +19,7 @@ _MAX_FINDINGS = 500
 
 
 def render(report: Report) -> bytes:
-    """Where all would pass the size limit, the last cards go, which are those that didn't change."""
+    """Return the page. If it would pass MAX_BYTES, cards are left out, those of unchanged columns first."""
     own = files(__package__)
     script, style = ((own / name).read_text("utf-8") for name in ("page.js", "page.css"))
     # Plotly is 4.7 MB as it comes. The browser unpacks it.
@@ -40,10 +40,10 @@ def render(report: Report) -> bytes:
     count, listed = len(columns), _MAX_FINDINGS
     while True:
         cards = [*calls, *columns[:count]]
-        places = {id(one): at for at, card in reversed(list(enumerate(cards))) for one in card.findings}
+        card_numbers = {id(one): at for at, card in reversed(list(enumerate(cards))) for one in card.findings}
         page = template.render(
             fixed,
-            findings=[(one, places.get(id(one))) for one in report.findings[:listed]],
+            findings=[(one, card_numbers.get(id(one))) for one in report.findings[:listed]],
             calls=calls,
             columns=columns[:count],
             left_out=len(columns) - count,

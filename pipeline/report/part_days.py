@@ -1,7 +1,7 @@
-"""Findings about rows, where the first or the last day is only a part of one.
+"""Checks the columns and the latency, allowing for a first or last day that is incomplete.
 
-Night's callers differ from day's, so such a part can differ from whole days with nothing wrong. A finding
-that rests on it gets a second look, at the same hours of the other days.
+Callers at night differ from those by day, so part of a day can differ from whole days with nothing wrong.
+A finding that rests on such a part is checked again, against the same hours of the other days.
 """
 
 from collections.abc import Callable
@@ -12,18 +12,18 @@ from inferlog.pipeline.report.column_checks import Checks, check_column
 from inferlog.pipeline.report.features import Feature
 from inferlog.pipeline.report.findings import Finding
 from inferlog.pipeline.report.profiles import Profile, latency_of, profiles_of
-from inferlog.pipeline.report.scan import Scanned
+from inferlog.pipeline.report.scan import PeriodSummary
 from inferlog.pipeline.report.summaries import Sketch
 from inferlog.schemas.calls.times import DAY_MS
 
-# These features, in this part of each day.
-Read = Callable[[list[Feature], range], list[Scanned]]
+# Scans the rows again for these features, in this part of each day.
+Read = Callable[[list[Feature], range], list[PeriodSummary]]
 _NEARLY_WHOLE = 0.98 * DAY_MS
 
 
 @dataclass
 class _Subject:
-    """A column, or the latency."""
+    """A column or the latency, with its findings."""
 
     series: Profile | list[Sketch]
     checks: Checks
@@ -39,10 +39,12 @@ class _Subject:
             self.findings = list(check_latency(self.checks, self.series))
 
     def resting_on(self, edge: int) -> list[Finding]:
+        """Return the findings that begin in this period, or that are measured against it alone."""
         return [one for one in self.findings if one.change.during[0] == edge or one.change.usual == [edge]]
 
 
 def check_rows(checks: Checks, latency: list[Sketch], profiles: list[Profile], read: Read) -> list[Finding]:
+    """Return the findings about the latency and every column."""
     subjects = [_Subject(latency, checks), *(_Subject(one, checks) for one in profiles)]
     first_judged = sum(period.is_baseline for period in checks.periods)
     ends = {at: checks.periods[at] for at in (0, first_judged, len(checks.periods) - 1)}
@@ -57,10 +59,11 @@ def check_rows(checks: Checks, latency: list[Sketch], profiles: list[Profile], r
 
 
 def _look_again(doubted: list[_Subject], edge: int, checks: Checks, read: Read) -> None:
+    """Check the subjects again on the hours that the incomplete day `edge` covers, and update them."""
     features = [one.series.feature for one in doubted if isinstance(one.series, Profile)]
     scanned = read(features, checks.periods[edge].part)
     if sum(one.rows.n for at, one in enumerate(scanned) if at != edge) < scanned[edge].rows.n / 4:
-        return  # the other days have too few calls in those hours to gainsay anything
+        return  # the other days have too few calls in those hours to compare with
     profiles = iter(profiles_of(features, scanned))
     for subject in doubted:
         series = next(profiles) if isinstance(subject.series, Profile) else latency_of(scanned)

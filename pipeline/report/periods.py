@@ -1,4 +1,4 @@
-"""The days or hours of a report."""
+"""The days or hours that a report compares."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -12,6 +12,8 @@ _MAX_GAP = 31  # empty periods in a row; one call with a wrong clock must not ad
 
 @dataclass(frozen=True)
 class Period:
+    """One day or one hour."""
+
     start: int  # in milliseconds
     length: int
     times: range  # the part of it that the report covers
@@ -23,7 +25,7 @@ class Period:
 
     @property
     def part(self) -> range:
-        """What the report covers, from the period's own start."""
+        """The milliseconds that the report covers, counted from the period's own start."""
         return range(self.times.start - self.start, self.times.stop - self.start)
 
     @property
@@ -35,8 +37,8 @@ class Period:
         return f"{start.day} {start:%b}" + ("" if self.length == DAY_MS else f" {start:%H:%M}")
 
 
-def cut(busy: list[int], times: range, length: int, is_baseline: bool = False) -> list[Period]:
-    """The periods of `times`. `busy` has a time in each one that has calls."""
+def periods_in(busy: list[int], times: range, length: int, is_baseline: bool = False) -> list[Period]:
+    """Return the periods that cover `times`, skipping long gaps. `busy` has a time in each one with calls."""
     marks = [*sorted({ms // length for ms in (times.start, *busy)}), (times.stop - 1) // length + 1]
     starts = [n * length for one, then in pairwise(marks) for n in range(one, min(then, one + 1 + _MAX_GAP))]
     return [
@@ -46,6 +48,7 @@ def cut(busy: list[int], times: range, length: int, is_baseline: bool = False) -
 
 
 def span(periods: list[Period]) -> str:
+    """Return the periods' extent as text, such as "5 Jan to 18 Jan"."""
     first, last = min(periods, key=lambda one: one.start), max(periods, key=lambda one: one.start)
     end = f"{moment_of(last.start):%H:%M}" if first.start // DAY_MS == last.start // DAY_MS else str(last)
     return str(first) if first.start == last.start else f"{first} to {end}"

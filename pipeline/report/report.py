@@ -1,4 +1,4 @@
-"""From a model's table to its findings, and all that the page shows."""
+"""Makes a report: the findings about a model's rows, and all that the page shows."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -17,13 +17,13 @@ from inferlog.pipeline.report.accuracy import Accuracy, accuracy_of
 from inferlog.pipeline.report.column_checks import Checks, check_type
 from inferlog.pipeline.report.features import features_of, is_personal, type_of
 from inferlog.pipeline.report.findings import Finding
+from inferlog.pipeline.report.formatting import percent, printable
 from inferlog.pipeline.report.part_days import check_rows
 from inferlog.pipeline.report.periods import Period, span
 from inferlog.pipeline.report.profiles import MIN_CALLS, Profile, latency_of, profiles_of
-from inferlog.pipeline.report.scan import Scanned, scan
+from inferlog.pipeline.report.scan import PeriodSummary, scan
 from inferlog.pipeline.report.summaries import Mix, Share, Sketch
 from inferlog.pipeline.report.traffic import Traffic, choose_periods
-from inferlog.pipeline.report.words import percent, shown
 from inferlog.schemas.calls.times import DAY_MS
 from inferlog.schemas.errors import DataError
 
@@ -33,12 +33,12 @@ FALSE_ALARMS = 0.02
 
 @dataclass
 class Report:
-    """Lists of summaries have an item for each period."""
+    """The findings, and the summaries behind them. Each list of summaries has an item for each period."""
 
     model: str
     periods: list[Period]
-    rows: int  # as logged, without the baseline's
-    calls: list[Share]  # the part is of those that failed
+    rows: int  # as logged, not counting the baseline's
+    calls: list[Share]  # `whole` is their number, and `part` those that failed
     latency: list[Sketch]
     versions: list[Mix]
     profiles: list[Profile]
@@ -49,6 +49,7 @@ class Report:
 
     @property
     def judged(self) -> list[int]:
+        """The indexes of the periods that are checked, which are all but the baseline's."""
         return [at for at, period in enumerate(self.periods) if not period.is_baseline]
 
     @property
@@ -59,11 +60,12 @@ class Report:
     def unit(self) -> str:
         return "day" if self.periods[0].length == DAY_MS else "hour"
 
-    def span(self, places: list[int]) -> str:
-        return span([self.periods[at] for at in places])
+    def span(self, indexes: list[int]) -> str:
+        return span([self.periods[at] for at in indexes])
 
     @property
     def method(self) -> str:
+        """A sentence on what is compared with what."""
         against = (
             f"the baseline, {self.span(self.baseline)}" if self.baseline else f"the {self.unit}s before it"
         )
@@ -148,7 +150,7 @@ def _add_accuracy(report: Report, workspace: Workspace, selection: Selection, hi
 
 
 def _leave_out_rare_columns(report: Report) -> set[tuple[str, ...]]:
-    """A key that few calls have may itself be someone's data, as in an object that is keyed by user."""
+    """Drop columns that few calls have, and return their keys. Such a key may be a user's name or id."""
     least = min(MIN_CALLS, max((one.calls for one in report.profiles), default=0) / 2)
     rare = [one for one in report.profiles if one.calls < least and one.feature.keys]
     report.profiles = [one for one in report.profiles if one.calls >= least]
@@ -158,7 +160,7 @@ def _leave_out_rare_columns(report: Report) -> set[tuple[str, ...]]:
 
 
 def _check_types(
-    report: Report, checks: Checks, schema: Any, scanned: list[Scanned], hidden: set[tuple[str, ...]]
+    report: Report, checks: Checks, schema: Any, scanned: list[PeriodSummary], hidden: set[tuple[str, ...]]
 ) -> None:
     rows = [one.rows for one in scanned]
     columns = list(fields_of(schema))
@@ -176,10 +178,10 @@ def _check_types(
 
 
 def _note_blind_spots(report: Report) -> None:
-    """Where a lack of findings says little."""
+    """Add a note for each reason why a lack of findings may say little."""
     if (failed := Share.pooled(report.calls).value) > 0.5:
         report.notes.append(f"{percent(failed)} of calls failed. Columns are checked only in the others.")
-    if names := [shown(one.feature.name) for one in report.profiles if one.sort in ("id", "clock")]:
+    if names := [printable(one.feature.name) for one in report.profiles if one.role in ("id", "clock")]:
         report.notes.append(
             f"Taken for ids or times, and checked only for nulls and type: {listed(names, 5)}."
         )

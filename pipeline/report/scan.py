@@ -1,4 +1,4 @@
-"""One pass over a model's rows, a block at a time, which leaves a few summaries for each period."""
+"""Reads a model's rows once, a block at a time, and keeps a few summaries for each period."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -20,17 +20,17 @@ from inferlog.schemas.files.log_line import decode_line
 
 Keys = tuple[str, ...]
 _BLOCK_CELLS, _MAX_BLOCK_ROWS = 4_000_000, 65_536
-_MAX_VALUES = 200  # the commonest of a block are kept, which has all with a share of 0.5%
+_MAX_VALUES = 200  # of a block, the commonest; so every value with a share of 0.5% is kept
 _MAX_PIECES = 64
 _TYPES = {bool: "a boolean", str: "text", list: "a list", dict: "an object"}
 
 
 @dataclass
-class Seen:
-    """Of one feature in one period, in pieces. Failed calls are left out."""
+class FeatureSummary:
+    """One feature in one period, without failed calls. The lists have an item for each block of rows."""
 
     nulls: list[Share] = field(default_factory=list)
-    numbers: list[Sketch] = field(default_factory=list)  # of text, the lengths
+    numbers: list[Sketch] = field(default_factory=list)  # for text, its lengths
     values: list[Mix] = field(default_factory=list)
     calls: Counter[str] = field(default_factory=Counter)  # how many had each value
     filled: int = 0  # calls that had any
@@ -44,54 +44,54 @@ class Seen:
 
 
 @dataclass
-class Scanned:
-    """Of one period."""
+class PeriodSummary:
+    """All that is kept of one period's rows."""
 
-    features: list[Seen]
-    latency: Seen = field(default_factory=Seen)
-    versions: Seen = field(default_factory=Seen)
+    features: list[FeatureSummary]
+    latency: FeatureSummary = field(default_factory=FeatureSummary)
+    versions: FeatureSummary = field(default_factory=FeatureSummary)
     rows: Share = field(default_factory=lambda: Share(0, 0, 0))  # failed calls' too
-    statuses: Seen = field(default_factory=Seen)  # of failed calls
+    statuses: FeatureSummary = field(default_factory=FeatureSummary)  # of failed calls
     misfits: dict[Keys, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))  # by type
 
 
 class _Rows:
-    """Some rows' weights, and the calls that they are of."""
+    """The weights of a block's rows, and which call each row belongs to."""
 
-    def __init__(self, weights: Floats, places: np.ndarray) -> None:
-        self.weights, self.follows = weights, places > 0
+    def __init__(self, weights: Floats, row_numbers: np.ndarray) -> None:
+        self.weights, self.follows = weights, row_numbers > 0
         self.follows[:1] = False
         self.call = np.cumsum(~self.follows) if self.follows.any() else None
         self.whole, self.squares = float(weights.sum()), float(np.square(weights).sum())
 
     def repeats(self, values: np.ndarray) -> float:
-        """A value that is the same all through a batch tells as much as one row does, not as the batch."""
+        """Return by what factor batches shrink the sample: a value that a whole batch shares counts once."""
         if self.call is None:
             return 1.0
         near = np.mean((values != np.roll(values, 1))[self.follows])
         far = np.mean(values != np.roll(values, len(values) // 2))
         return float(np.square(np.bincount(self.call)).sum() / len(values)) if near <= far / 2 else 1.0
 
-    def kept(self, there: np.ndarray, values: np.ndarray) -> tuple[Floats, float]:
-        """The weights of the rows that have a value, and their squares."""
-        weights = self.weights if there.all() else self.weights[there]
+    def kept(self, present: np.ndarray, values: np.ndarray) -> tuple[Floats, float]:
+        """Return the weights of the rows that have a value, and the sum of their squares."""
+        weights = self.weights if present.all() else self.weights[present]
         squares = self.squares if weights is self.weights else float(np.square(weights).sum())
         return weights, squares * self.repeats(
-            np.where(there, values, 0) if self.call is not None else values
+            np.where(present, values, 0) if self.call is not None else values
         )
 
-    def calls(self, there: np.ndarray) -> int:
-        return int(there.sum()) if self.call is None else len(np.unique(self.call[there]))
+    def calls(self, present: np.ndarray) -> int:
+        return int(present.sum()) if self.call is None else len(np.unique(self.call[present]))
 
 
 def scan(
     parts: list[SelectedRows], periods: list[Period], features: list[Feature], hours: range
-) -> list[Scanned]:
+) -> list[PeriodSummary]:
     """Return a summary for each period, of the calls in the same `hours` (in milliseconds) of every day.
 
-    `parts` has the baseline's rows, if there is a baseline, and then the rows that are judged.
+    `parts` has the baseline's rows, if present is a baseline, and then the rows that are judged.
     """
-    scanned = [Scanned([Seen() for _ in features]) for _ in periods]
+    scanned = [PeriodSummary([FeatureSummary() for _ in features]) for _ in periods]
     is_struct = {one.keys: pa.types.is_struct(one.type) for one in fields_of(parts[0].schema)}
     columns = [f"epoch_ms(time) AS ms, weight, row, {FAILED} AS failed, rescued, model_version"]
     columns.append("CASE WHEN failed THEN http_status::VARCHAR END AS status")
@@ -122,14 +122,14 @@ def _array(column: Any) -> np.ndarray:
     return np.asarray(column.to_numpy(zero_copy_only=False))
 
 
-def _add(period: Scanned, block: Any, features: list[Feature], is_struct: dict[Keys, bool]) -> None:
+def _add(period: PeriodSummary, block: Any, features: list[Feature], is_struct: dict[Keys, bool]) -> None:
     rows, ok = _Rows(_array(block["weight"]), _array(block["row"])), ~_array(block["failed"])
     _add_values(period.versions, block["model_version"], rows, np.ones(len(ok), bool))
     period.rows = Share.pooled([period.rows, Share(rows.whole, rows.squares * rows.repeats(ok | True), 0)])
     rescued: dict[Keys, list[int]] = defaultdict(list)
     texts = block["rescued"]
-    places = np.flatnonzero(_array(texts.is_valid())).tolist()
-    for at, text in zip(places, texts.drop_null().to_pylist(), strict=True):
+    indexes = np.flatnonzero(_array(texts.is_valid())).tolist()
+    for at, text in zip(indexes, texts.drop_null().to_pylist(), strict=True):
         for keys, kind in _misfits(decode_line(text.encode()), (), is_struct):
             period.misfits[keys][kind] += rows.weights[at]
             rescued[keys].append(at)
@@ -142,13 +142,13 @@ def _add(period: Scanned, block: Any, features: list[Feature], is_struct: dict[K
     _add_numbers(period.latency, _array(block["latency"]), _Rows(rows.weights, np.zeros(len(block))))
     for at, (feature, seen) in enumerate(zip(features, period.features, strict=True)):
         column = _column(block, at, feature)
-        there = _array(column.is_valid()) if column.null_count else np.ones(len(block), bool)
-        seen.filled += rows.calls(there)
+        present = _array(column.is_valid()) if column.null_count else np.ones(len(block), bool)
+        seen.filled += rows.calls(present)
         if feature.form != "id":
             _add_numbers(seen, _array(column).astype(np.float64, copy=False), rows)
         if feature.form == "text":
-            _add_values(seen, block[f"f{at}"], rows, there)
-        null = ~there
+            _add_values(seen, block[f"f{at}"], rows, present)
+        null = ~present
         if misfit := [
             n for end in range(len(feature.keys)) for n in rescued.get(feature.keys[: end + 1], ())
         ]:
@@ -160,7 +160,7 @@ def _add(period: Scanned, block: Any, features: list[Feature], is_struct: dict[K
         )
 
 
-def _add_failed(period: Scanned, block: Any, features: list[Feature]) -> None:
+def _add_failed(period: PeriodSummary, block: Any, features: list[Feature]) -> None:
     rows = _Rows(_array(block["weight"]), _array(block["row"]))
     _add_values(period.statuses, block["status"], rows, np.ones(len(block), bool))
     for at, (feature, seen) in enumerate(zip(features, period.features, strict=True)):
@@ -169,24 +169,24 @@ def _add_failed(period: Scanned, block: Any, features: list[Feature]) -> None:
 
 
 def _column(block: Any, at: int, feature: Feature) -> Any:
-    """Its numbers: of text, the lengths."""
+    """Return a feature's numbers, which for text are its lengths."""
     return block[f"{'n' if feature.form == 'text' else 'f'}{at}"]
 
 
-def _add_numbers(seen: Seen, values: Floats, rows: _Rows) -> None:
-    if (there := np.isfinite(values)).any():
-        finite = values if there.all() else values[there]
-        seen.add_numbers(Sketch.of(finite, *rows.kept(there, values)))
+def _add_numbers(seen: FeatureSummary, values: Floats, rows: _Rows) -> None:
+    if (present := np.isfinite(values)).any():
+        finite = values if present.all() else values[present]
+        seen.add_numbers(Sketch.of(finite, *rows.kept(present, values)))
         if len(seen.ends) < 2:
             seen.ends |= {finite.min(), finite.max()}
 
 
-def _add_values(seen: Seen, column: Any, rows: _Rows, there: np.ndarray) -> None:
-    """Rows that are `there` but null in the column count among the others."""
+def _add_values(seen: FeatureSummary, column: Any, rows: _Rows, present: np.ndarray) -> None:
+    """Add a block's mix of values. Rows that are `present` but null here count among the others."""
     encoded = pc.dictionary_encode(column)
     count = len(encoded.dictionary)
     codes = _array(encoded.indices.fill_null(count)).astype(np.int64)
-    weights, squares = rows.kept(there, codes)
+    weights, squares = rows.kept(present, codes)
     sums = np.bincount(codes, rows.weights, count + 1)[:count]
     once = codes if rows.call is None else np.unique(rows.call * (count + 1) + codes) % (count + 1)
     top = np.argpartition(-sums, _MAX_VALUES)[:_MAX_VALUES] if count > _MAX_VALUES else np.arange(count)
@@ -196,7 +196,7 @@ def _add_values(seen: Seen, column: Any, rows: _Rows, there: np.ndarray) -> None
 
 
 def _misfits(members: dict[str, Any], above: Keys, is_struct: dict[Keys, bool]) -> Iterator[tuple[Keys, str]]:
-    """Each with its type. Keys that have no column may be anyone's text, so they count for their parent."""
+    """Yield each rescued value's path and type. A key with no column may be private: its parent is named."""
     has_strays = False
     for key, value in members.items():
         keys = (*above, key)

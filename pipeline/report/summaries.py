@@ -1,4 +1,4 @@
-"""What is kept of a period's rows: small, weighted for sampling, and such that periods can be pooled."""
+"""Small summaries of a period's rows. They are weighted for sampling, and can be pooled over periods."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,16 +15,19 @@ LARGEST = 1e100
 
 @dataclass(slots=True)
 class Summary:
+    """What every summary knows: how many rows it stands for."""
+
     whole: float  # the sum of the rows' weights
     squares: float  # and of their squares
 
     @property
     def n(self) -> float:
-        """Kish's effective size: so many rows of equal weight would tell as much."""
+        """Kish's effective sample size: the number of equally weighted rows that would tell as much."""
         return self.whole**2 / self.squares if self.squares else 0.0
 
     @classmethod
     def pooled(cls, parts: Sequence[Self]) -> Self:
+        """Return the summary of all the parts' rows together."""
         raise NotImplementedError
 
 
@@ -34,6 +37,8 @@ def _totals(parts: Sequence[Summary]) -> tuple[float, float]:
 
 @dataclass(slots=True)
 class Share(Summary):
+    """The share of rows that have some property. `part` is their weight."""
+
     part: float
 
     @property
@@ -47,6 +52,8 @@ class Share(Summary):
 
 @dataclass(slots=True)
 class Mean(Summary):
+    """The weighted mean and variance of a number."""
+
     total: float
     total_of_squares: float
 
@@ -65,7 +72,7 @@ class Mean(Summary):
 
 @dataclass(slots=True)
 class Mix(Summary):
-    """The weights of the commonest values. The rest of the whole is that of all others."""
+    """The weight of each common value of a category. What is left of `whole` belongs to all other values."""
 
     weights: dict[str, float]
 
@@ -77,6 +84,7 @@ class Mix(Summary):
         return Share(self.whole, self.squares, max(self.whole - sum(self.weights.values()), 0.0))
 
     def only(self, values: Sequence[str]) -> "Mix":
+        """Return the mix with exactly these values, and all the rest among the others."""
         return Mix(self.whole, self.squares, {value: self.weights.get(value, 0.0) for value in values})
 
     @classmethod
@@ -90,13 +98,14 @@ class Mix(Summary):
 
 @dataclass(slots=True)
 class Sketch(Summary):
-    """Sorted numbers with their weights: all of a few rows, or else those at evenly spaced ranks."""
+    """A distribution as sorted, weighted numbers: every row's if there are few, else POINTS quantiles."""
 
     values: Floats
     weights: Floats
 
     @classmethod
     def of(cls, values: Floats, weights: Floats, squares: float) -> Self:
+        """Return the sketch of unsorted values."""
         whole = float(weights.sum())
         if len(values) > POINTS and weights.min() == weights.max():  # a plain sort is many times faster
             kept = np.sort(values)[(_RANKS * len(values)).astype(np.int64)].clip(-LARGEST, LARGEST)
@@ -105,6 +114,7 @@ class Sketch(Summary):
         return cls(whole, squares, values[order].clip(-LARGEST, LARGEST), weights[order]).thinned()
 
     def thinned(self) -> Self:
+        """Return the sketch with at most POINTS values."""
         if len(self.values) <= POINTS:
             return self
         weights = np.broadcast_to(self.whole / POINTS, POINTS)
@@ -118,14 +128,16 @@ class Sketch(Summary):
         return float(self.quantiles([rank])[0])
 
     def up_to(self, limits: Floats | Sequence[float]) -> Floats:
-        """The share of the weight at or below each limit."""
+        """Return the share of the weight at or below each limit."""
         reached = np.concatenate(([0.0], np.cumsum(self.weights)))
         return np.asarray(reached[np.searchsorted(self.values, limits, "right")] / reached[-1])
 
     def shares_of(self, values: Floats) -> Floats:
+        """Return the share of the weight at exactly each value."""
         return self.up_to(values) - self.up_to(np.nextafter(values, -np.inf))
 
     def outside(self, low: float, high: float) -> Share:
+        """Return the share of the weight below `low` or above `high`."""
         beyond = self.weights[(self.values < low) | (self.values > high)]
         return Share(self.whole, self.squares, float(beyond.sum()))
 

@@ -2,7 +2,7 @@ import pytest
 
 from inferlog.pipeline.report.changes import DOWN, comparing, find_changes
 from inferlog.pipeline.report.measures import of_shares
-from inferlog.pipeline.report.periods import cut
+from inferlog.pipeline.report.periods import periods_in
 from inferlog.pipeline.report.summaries import Share
 from inferlog.schemas.calls.times import DAY_MS
 
@@ -19,7 +19,7 @@ from inferlog.schemas.calls.times import DAY_MS
     ],
 )
 def test_a_rise_beside_a_fall(percents, rises):
-    periods = cut([], range(len(percents) * DAY_MS), DAY_MS)
+    periods = periods_in([], range(len(percents) * DAY_MS), DAY_MS)
     series = [Share(1000, 1000, 10 * one) for one in percents]
     compare = comparing(series, lambda now, before: of_shares(now, before, 0.1, 0.001))
     changes = find_changes(periods, compare, better=DOWN)

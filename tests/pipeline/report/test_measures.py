@@ -68,4 +68,4 @@ def test_a_slight_gap_never_counts_and_a_large_one_needs_rows(seed):
             sketch(random.normal(gap, 1, n)), sketch(random.normal(0, 1, n)), 0.1, 1e-4
         )
 
-    assert [effect(*case).counts for case in ((200_000, 0.1), (8, 1), (500, 1))] == [False, False, True]
+    assert [effect(*case).is_change for case in ((200_000, 0.1), (8, 1), (500, 1))] == [False, False, True]

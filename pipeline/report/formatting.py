@@ -1,4 +1,4 @@
-"""Figures and callers' text, as they stand in a sentence."""
+"""Formats figures and callers' text for the report's sentences and charts."""
 
 import math
 
@@ -6,7 +6,7 @@ from inferlog.pipeline.report.summaries import LARGEST
 
 
 def percent(share: float) -> str:
-    """Never 0% or 100% for what is nearly so."""
+    """Return a share as a percentage, which is never rounded to 0% or 100%."""
     if 1e-9 < share < 0.001:
         return "under 0.1%"
     if 0.999 < share < 1 - 1e-9:
@@ -15,12 +15,13 @@ def percent(share: float) -> str:
 
 
 def rounded(value: float, spread: float = 0) -> float:
-    """To three digits, or as many as show a spread that is small beside the value."""
+    """Return the value with three digits, or with more if those would hide a difference of `spread`."""
     scale = min(abs(value), 10 * float(spread)) if spread > 0 else abs(value)
     return round(float(value), 2 - math.floor(math.log10(scale))) if 0 < scale < math.inf else value
 
 
 def number(value: float, spread: float = 0) -> str:
+    """Return the value as text, rounded as by `rounded`."""
     if abs(value) >= LARGEST:
         return f"beyond {math.copysign(LARGEST, value):g}"
     value = rounded(value, spread)
@@ -28,6 +29,7 @@ def number(value: float, spread: float = 0) -> str:
 
 
 def duration(microseconds: float) -> str:
+    """Return a duration in the unit that suits it, such as 12.5 ms."""
     unit, size = next(one for one in (("s", 1e6), ("ms", 1e3), ("µs", 1)) if max(microseconds, 1) >= one[1])
     return f"{number(microseconds / size)} {unit}"
 
@@ -36,7 +38,7 @@ def direction(now: float, before: float) -> str:
     return "up" if now > before else "down"
 
 
-def shown(text: str) -> str:
-    """Control characters would act on a terminal."""
+def printable(text: str) -> str:
+    """Return a caller's text cut to 80 characters, with control characters escaped for the terminal."""
     text = text if len(text) <= 80 else text[:79] + "…"
     return text if text.isprintable() else ascii(text)[1:-1]
