@@ -29,7 +29,7 @@ _MAX_THREADS = 4
 class Workspace:
     """A DuckDB connection to a store's tables, with a scratch folder that lasts as long as the connection.
 
-    Tables and views get numbered names in the schema `work`, and macros lie in the schema `macros`. So any
+    Tables and views get numbered names in the schema `_work`, and macros lie in `_macros`. So any
     number of selections can share a workspace, and the schema `main` is free for views named after models.
     """
 
@@ -43,7 +43,8 @@ class Workspace:
         self.db.execute(f"""
             SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false;
             SET temp_directory = {literal(str(self.scratch))};
-            CREATE SCHEMA work; CREATE SCHEMA macros; USE macros; {MACROS} SET search_path = 'main,macros'
+            CREATE SCHEMA _work; CREATE SCHEMA _macros; USE _macros; {MACROS}
+            SET search_path = 'main,_macros'
         """)
         if limit_memory:
             (threads,) = self.row(f"SELECT least(current_setting('threads'), {_MAX_THREADS})")
@@ -66,12 +67,12 @@ class Workspace:
 
     def create_view(self, purpose: str, query: str) -> str:
         """Create a view of the query, and return its name."""
-        self.db.execute(f"CREATE VIEW {(name := 'work.' + self.new_name(purpose))} AS {query}")
+        self.db.execute(f"CREATE VIEW {(name := '_work.' + self.new_name(purpose))} AS {query}")
         return name
 
     def create_table(self, purpose: str, query: str, *parameters: Any) -> str:
         """Create a table of the query's result, and return its name."""
-        self.db.execute(f"CREATE TABLE {(name := 'work.' + self.new_name(purpose))} AS {query}", parameters)
+        self.db.execute(f"CREATE TABLE {(name := '_work.' + self.new_name(purpose))} AS {query}", parameters)
         return name
 
     def read(self, table: Table, times: range = ALL_TIMES) -> str:

@@ -19,7 +19,7 @@ Row = dict[str, Any]
 def request_rows(
     request: Any, batch_size: int | None, rows_from: str | None, is_one_row: Callable[[Row], bool]
 ) -> list[Row]:
-    """Of a list of rows, an array, a data frame, a body, or anything else that the client logs."""
+    """Return the rows of a list of rows, an array, a data frame, a body, or whatever else the client logs."""
     if isinstance(request, list) and all(isinstance(row, Mapping) for row in request):
         return [_decoded(_body(row).members) for row in request]
     if batch_size is None and getattr(request, "ndim", 0) > 1:

@@ -59,7 +59,7 @@ def test_selections_of_one_model_see_one_version_of_its_table(tmp_path):
 
 
 def test_no_model_clashes_with_a_name_of_the_workspace(tmp_path):
-    names = ["labelled", "calls", "known", "rows_1", "work", "macros", "main", "class_of"]
+    names = ["labelled", "calls", "known", "rows_1", "_work", "_macros", "main", "class_of"]
     with Workspace(filled(tmp_path, names).tables()) as workspace:
         create_model_views(workspace, names, ALL_TIMES)
         for wrong, name in enumerate(names[:6]):
@@ -75,6 +75,13 @@ def test_no_model_clashes_with_a_name_of_the_workspace(tmp_path):
 def test_a_users_own_macro_comes_before_ours(tmp_path):
     db = inferlog.connect(filled(tmp_path).url)
     assert db.execute("CREATE MACRO finite(x) AS 7; SELECT finite(1)").fetchall() == [(7,)]
+
+
+def test_a_models_view_works_from_a_cursor_and_beside_an_attached_database(tmp_path):
+    db = inferlog.connect(filled(tmp_path).url)
+    db.execute("ATTACH ':memory:' AS work; USE work; CREATE TABLE copy AS FROM memory.m")
+    assert db.execute("SELECT count(*) FROM copy").fetchall() == [(6,)]
+    assert db.cursor().execute("SELECT count(*) FROM m").fetchall() == [(6,)]
 
 
 def test_a_report_takes_a_condition(tmp_path):
