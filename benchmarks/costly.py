@@ -17,14 +17,13 @@ from typing import Annotated, Any
 import psutil
 import typer
 
-from inferlog.agents.logs.events import EventShaper
 from inferlog.agents.logs.settings import ModelSettings
+from inferlog.agents.logs.shaping import LogShaper
 from inferlog.agents.record import PlainRecord
 from inferlog.agents.training.examples import ExampleEncoder
+from inferlog.client.halves import half
 from inferlog.pipeline.local.offline import StreamSink
-from inferlog.schemas.errors import DataError
 from inferlog.schemas.limits import MAX_CELLS, MAX_MESSAGE_BYTES, MAX_PARTS, MAX_ROWS, MAX_VALUES
-from inferlog.schemas.messages.call import Call, Captured
 
 MAX_SECONDS, MAX_MIB = 1.0, 384
 _BYTES, _PARTS, _VALUES = MAX_MESSAGE_BYTES - 999, MAX_PARTS - 99, MAX_VALUES - 99
@@ -124,20 +123,18 @@ def _record(place: str, name: str) -> bytes:
 
 def _measure(place: str, value: bytes, settings: dict[str, Any]) -> tuple[float, float, bool]:
     """CPU seconds, MiB beyond the record itself, and whether it was kept."""
-    shaper, record = EventShaper({"*": ModelSettings(**settings)}, b"key"), PlainRecord(0, 0, value)
+    shaper, records = LogShaper({"*": ModelSettings(**settings)}, b"key"), [PlainRecord(0, 0, value)]
+    if place == "call":
+        halves = [
+            half(side, b"k", {"model": "m", "id": 0, "time_us": 0}, None, value) for side in (False, True)
+        ]
+        records = [PlainRecord(n, 0, one.value, one.key, one.headers) for n, one in enumerate(halves)]
     gc.freeze()  # as in a worker
     gc.set_threshold(50_000)
     with open("/dev/null", "wb") as nowhere:
         sink = StreamSink(nowhere, lambda _: None)
         before, start = psutil.Process().memory_info().rss, time.process_time()
-        if place == "call":
-            call = Call(time_ms=0, model="m", request=Captured(value), response=Captured(value))
-            try:
-                shaper.shape_call(call, record, sink)
-            except DataError:
-                sink.rejected += 1
-        else:
-            (ExampleEncoder({}) if place == "features" else shaper).process([record], sink)
+        (ExampleEncoder({}) if place == "features" else shaper).process(records, sink)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return time.process_time() - start, (peak - before) / 2**20, not sink.rejected
 

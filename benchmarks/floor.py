@@ -30,11 +30,10 @@ from isal import isal_zlib
 from benchmarks.contenders.rules import HASHED, HMAC_KEY
 from benchmarks.topics import Pool
 from benchmarks.workloads import WORKLOADS, Workload
-from inferlog.agents.logs.events import EventShaper
-from inferlog.agents.logs.pairing import Pairing
-from inferlog.agents.logs.redaction import keyed
+from inferlog.agents.logs.redaction import pseudonym
 from inferlog.agents.logs.scrub import KINDS, compile_pattern
 from inferlog.agents.logs.settings import ModelSettings
+from inferlog.agents.logs.shaping import LogShaper
 from inferlog.agents.waiting import Waiting
 from inferlog.pipeline.kafka.fetched import committed_batches
 from inferlog.pipeline.kafka.records import Unread
@@ -71,7 +70,7 @@ def _each(call: Callable[..., object], *arguments: Iterable[Any]) -> Step:
 
 
 def worker(pool: Pool) -> Callable[[], tuple[Commit, list[bytes]]]:
-    agent = Pairing(EventShaper({"*": ModelSettings(**pool.workload.rules)}, HMAC_KEY))
+    agent = LogShaper({"*": ModelSettings(**pool.workload.rules)}, HMAC_KEY)
     settings = Settings.model_construct()  # the defaults, whatever the environment says
 
     def run() -> tuple[Commit, list[bytes]]:
@@ -107,7 +106,7 @@ def bare_steps(pool: Pool, calls: int, files: list[bytes]) -> dict[str, Step]:
     }
     if "hmac_fields" in pool.workload.rules:
         texts = [message["request"][HASHED].encode() for message in pool.workload.made(calls)]
-        digests = _each(keyed(HMAC_KEY), texts)  # twice as fast as hmac.digest, though it is Python
+        digests = _each(partial(pseudonym, HMAC_KEY), texts)
         steps |= {"HMAC": digests, "HMAC's blocks": partial(hashlib.sha256, bytes(128 * calls))}
     if "scrub" in pool.workload.rules:
         # One pass for all kinds. It would end at a match, so the text is left none.

@@ -19,5 +19,6 @@ MAX_DIMENSIONS = 32
 # Rows that a message can ask for without spending bytes on each: empty rows, and lines of a batch.
 MAX_ROWS = 2**16
 MAX_ROWS_LAYOUT_BYTES = 32 * 2**20
+MAX_OUTPUT_ROWS = 2**18  # of all the outputs of one call together
 # Added to a key of a log line until it is free.
 MAX_UNDERSCORES = 64

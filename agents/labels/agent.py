@@ -1,22 +1,17 @@
 """The labels agent: labels in, lines out."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any
 
 import faust
 
 from inferlog.agents.contract import Sinks
 from inferlog.agents.labels.labels import LabelChecker
-from inferlog.agents.logs.settings import ModelSettings
+from inferlog.agents.logs.agent import LogRules
 
 
-class LabelRules(Protocol):
-    @property
-    def models(self) -> Mapping[str, ModelSettings]: ...
-
-
-def add_agent(app: faust.App, topics: Sequence[str], rules: LabelRules, sinks: Sinks) -> None:
-    checker = LabelChecker(rules.models)
+def add_agent(app: faust.App, topics: Sequence[str], rules: LogRules, sinks: Sinks) -> None:
+    checker = LabelChecker(rules.models, rules.read_hmac_key())
 
     @app.agent(app.topic(*topics, acks=False))
     async def labels(batches: faust.StreamT[Any]) -> None:

@@ -1,29 +1,35 @@
-"""The labels agent: each label of a batch becomes a line or a dead letter."""
+"""Turns each label of a batch into a line or a dead letter."""
 
 from collections.abc import Mapping, Sequence
 
-from inferlog.agents.contract import KafkaRecord, Route, Run, Sink, check_name, explain
-from inferlog.agents.logs.settings import ModelSettings
-from inferlog.schemas.calls.times import MAX_TIME_MS
+from inferlog.agents.contract import KafkaRecord, Route, Run, Sink, explain
+from inferlog.agents.logs.models import Models
+from inferlog.agents.logs.settings import ModelSettings, any_redacts
+from inferlog.schemas.calls.times import DAY_MS, MAX_TIME_MS
 from inferlog.schemas.errors import Rejected
 from inferlog.schemas.messages.label import decode_label, encode_label
 
-_DAY_MS = 86_400_000
-
 
 class LabelChecker:
-    def __init__(self, models: Mapping[str, ModelSettings]) -> None:
-        # What is rejected here may be an event on the wrong topic, with all that its rules would remove.
-        self._redacts = any(settings.redacts for settings in models.values())
+    def __init__(self, models: Mapping[str, ModelSettings], hmac_key: bytes = b"") -> None:
+        self._models, self._redacts = Models(models, hmac_key), any_redacts(models)
 
     def process(self, records: Sequence[KafkaRecord], sink: Sink) -> int:
+        """Hand the records to the sink, and return how many: fewer than all if the time ran out."""
         runs: dict[tuple[str, int], Run] = {}
+        done = 0
         for record in records:
+            if done and sink.clock() > sink.deadline:
+                break
+            done += 1
             try:
                 if not record.value:
                     raise Rejected("no_data", "the record has no value")
                 label = decode_label(record.value)
-                check_name(label.model, "model's name")
+                if redactor := self._models[label.model].redactor:
+                    label.label, matches = redactor.redact_label(label.label)
+                    if matches:
+                        sink.redacted(label.model, self._models.count_matches(label.model, 0, matches))
                 label.kafka_ms, label.offset = min(max(record.timestamp, 0), MAX_TIME_MS), record.offset
                 if label.time_ms is None:
                     label.time_ms = label.kafka_ms
@@ -32,7 +38,7 @@ class LabelChecker:
                 sink.reject(record, "", *explain(error, "bad_label"), self._redacts)
                 continue
             # By the day of arrival, so that years of old labels don't open a file for each of their days.
-            key = label.model, label.kafka_ms // _DAY_MS
+            key = label.model, label.kafka_ms // DAY_MS
             run = runs.get(key)
             if run is None:
                 run = runs[key] = Run(record.offset)
@@ -40,4 +46,4 @@ class LabelChecker:
             run.times.append(label.time_ms)
         for (model, day), run in runs.items():
             sink.write(Route("labels", model, day * 24), run)
-        return len(records)
+        return done

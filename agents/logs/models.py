@@ -1,101 +1,89 @@
-"""Which settings a model gets, and the warnings about rules that miss."""
+"""Each model's sampler, redactor and layout, and the warnings about settings that have no effect."""
 
 import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from inferlog.agents.contract import check_name
-from inferlog.agents.logs.settings import RULE_LISTS, ModelSettings, settings_of, tables_of
-from inferlog.agents.logs.shaper import Shaper
+from inferlog.agents.logs.layouts.envelope import envelope_lines
+from inferlog.agents.logs.layouts.flat import row_lines
+from inferlog.agents.logs.layouts.lines import Lines
+from inferlog.agents.logs.layouts.mly import mly_lines
+from inferlog.agents.logs.redaction import Redactor
+from inferlog.agents.logs.sampling import Sampler
+from inferlog.agents.logs.settings import RULES, ModelSettings, rules_of, settings_of, tables_of
+from inferlog.schemas.calls.call import Call
 
 _MAX_NAMES, _MAX_WARNINGS = 16_384, 100
-# A rule that has matched none of so many calls is warned of.
-PATIENCE = 1000
+PATIENCE = 1000  # a rule that has matched none of so many calls is warned of
+_LAYOUTS = {"mly": mly_lines, "rows": row_lines, "envelope": envelope_lines}
+
 log = logging.getLogger(__name__)
 
 
-class Models(dict[str, Shaper]):
-    """By the name in a call. Models that have the same tables share a shaper."""
+class Model:
+    """How a model's calls are logged. Models that match the same tables share one."""
+
+    def __init__(self, tables: Mapping[str, ModelSettings], name: str, hmac_key: bytes) -> None:
+        settings, rules = settings_of(tables, name), rules_of(tables, name)
+        self.layout, self.rows_from = settings.layout, settings.rows_from
+        self.sampler = Sampler(settings) if settings.sample_pct < 100 else None
+        self.redactor = (
+            Redactor(rules, self.rows_from, hmac_key) if any(one.redacts for one in rules) else None
+        )
+        self.calls = 0  # that were redacted
+        self.idle_rules = list(self.redactor.path_labels if self.redactor else ())
+        is_simple = not self.rows_from and self.layout != "rows"
+        self.has_fast_events = is_simple and (not self.redactor or self.redactor.has_fast_path)
+        self.has_fast_halves = is_simple and self.layout != "mly" and not (self.sampler or self.redactor)
+
+    def write(self, call: Call) -> Lines:
+        return _LAYOUTS[self.layout or ("envelope" if call.is_captured else "mly")](call)
+
+
+class Models(dict[str, Model]):
+    """By the name that calls give. Looking up a name that is too long raises DataError."""
 
     def __init__(self, tables: Mapping[str, ModelSettings], hmac_key: bytes) -> None:
         self._tables, self._hmac_key = tables, hmac_key
-        self._shapers: dict[tuple[str, ...], Shaper] = {}
-        self._folded = {_folded(key) for key in tables}
-        self._warned: set[str] = set()
-        self._calls: Counter[Shaper] = Counter()
-        self._unmatched: dict[Shaper, dict[str, None]] = {}
-        for name in tables:  # so that their warnings come at the start
-            self._shaper(name)
+        self._by_tables: dict[tuple[tuple[str, ...], tuple[str, ...]], Model] = {}
+        self._warnings = 0
 
-    def __missing__(self, name: str) -> Shaper:
+    def __missing__(self, name: str) -> Model:
         check_name(name, "model's name")
         if len(self) >= _MAX_NAMES:
             self.clear()
-        applied = set(map(_folded, tables_of(self._tables, name)))
-        for missed in set(tables_of(self._folded, _folded(name))) - applied:
-            self._warn(
-                "[models.%r] does not apply to the model %r, whose case, spaces or punctuation differ.",
-                *(next(key for key in self._tables if _folded(key) == missed), name),
-            )
-        shaper = self[name] = self._shaper(name)
-        return shaper
+        keys = exact, loose = tables_of(self._tables, name), tables_of(self._tables, name, loosely=True)
+        for key in loose:
+            is_missed = key not in exact and self._tables[key].model_fields_set - {*RULES, "inherit"}
+            if is_missed and self._warnings < _MAX_WARNINGS:  # producers choose the names, so there is no end
+                self._warnings += 1
+                log.warning(
+                    "Only the redaction rules of [models.%r] apply to the model %r, "
+                    "whose case, spaces or punctuation differ.",
+                    *(key, name),
+                )
+        if keys not in self._by_tables:
+            self._by_tables[keys] = Model(self._tables, name, self._hmac_key)
+        model = self[name] = self._by_tables[keys]
+        return model
 
-    def _shaper(self, name: str) -> Shaper:
-        keys = tables_of(self._tables, name)
-        if keys not in self._shapers:
-            settings = settings_of(self._tables, name)
-            self._check(keys, settings)
-            shaper = self._shapers[keys] = Shaper(settings, self._hmac_key)
-            self._unmatched[shaper] = dict.fromkeys(shaper.redactor.path_labels if shaper.redactor else ())
-        return self._shapers[keys]
-
-    def matched(self, name: str, calls: int, labels: Iterable[str]) -> dict[str, int]:
-        """Notes the matches of so many calls, and returns a count for each of the model's rules."""
-        shaper = self[name]
-        assert shaper.redactor
-        counts = Counter(labels)
-        if unmatched := self._unmatched[shaper]:
-            for label in counts:
-                unmatched.pop(label, None)
-            self._calls[shaper] += calls
-            if self._calls[shaper] >= PATIENCE:
+    def count_matches(self, name: str, calls: int, labels: Iterable[str]) -> dict[str, int]:
+        """Take the label of each match in so many calls, and return a count for each of the model's rules."""
+        model, counts = self[name], Counter(labels)
+        assert model.redactor
+        if model.idle_rules:
+            model.idle_rules = [label for label in model.idle_rules if label not in counts]
+            model.calls += calls
+            if model.calls >= PATIENCE:
                 self.warn_of_idle_rules(PATIENCE)
-        return {label: counts[label] for label in shaper.redactor.labels}
+        return {label: counts[label] for label in model.redactor.labels}
 
     def warn_of_idle_rules(self, least_calls: int = 1) -> None:
-        """Once for each rule."""
-        for keys, shaper in self._shapers.items():
-            if (calls := self._calls[shaper]) >= least_calls:
-                for label in self._unmatched[shaper]:
-                    log.warning(
-                        "The rule %r of [models.%r] never matched in %d calls.", label, keys[-1], calls
-                    )
-                self._unmatched[shaper].clear()
-
-    def _check(self, keys: tuple[str, ...], own: ModelSettings) -> None:
-        for wider in keys[:-1]:
-            for setting in RULE_LISTS:
-                # A field that is hashed in one table may be dropped in the other.
-                is_path = setting.endswith("_fields")
-                kept = [*own.drop_fields, *own.hmac_fields] if is_path else getattr(own, setting)
-                lost = [rule for rule in getattr(self._tables[wider], setting) if rule not in kept]
-                if lost and not (setting == "drop_outputs" and "*" in kept):
-                    self._warn(
-                        "[models.%r] does not have %s of [models.%r] in its %s: lists are not merged.",
-                        *(keys[-1], ", ".join(map(repr, lost)), wider, setting),
-                    )
-        if own.layout in ("mly", "rows") and own.rows_from:
-            self._warn(
-                "[models.%r] has rows_from, which splits events only in the envelope layout.", keys[-1]
-            )
-
-    def _warn(self, message: str, *arguments: str) -> None:
-        """Names come from producers, so there could be no end to these."""
-        if (text := message % arguments) not in self._warned and len(self._warned) < _MAX_WARNINGS:
-            self._warned.add(text)
-            log.warning(message, *arguments)
-
-
-def _folded(name: str) -> str:
-    """A variable's name can only say fraud-v2 as FRAUD_V2."""
-    return name.strip().casefold().replace("-", "_").replace(".", "_")
+        """Warn once of each rule that has matched nothing, for models that have had enough calls."""
+        for (_, keys), model in self._by_tables.items():
+            while model.calls >= least_calls and model.idle_rules:
+                label = model.idle_rules.pop(0)
+                log.warning(
+                    "The rule %r for [models.%r] never matched in %d calls.", label, keys[-1], model.calls
+                )

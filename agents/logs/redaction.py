@@ -1,245 +1,246 @@
-"""Drops, pseudonymises and scrubs, in the body's own form, so that every layout gets the same."""
+"""Drops, hashes and scrubs a call's fields. It works on the bodies' own form, before any layout sees them."""
 
-import hashlib
+import hmac
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 
-from inferlog.agents.logs.exchange import Context, Exchange, status_name
-from inferlog.agents.logs.paths import HEADERS, Scope, Walk, output_scope, scopes
-from inferlog.agents.logs.pieces import Pieces
 from inferlog.agents.logs.scrub import Scrubber
 from inferlog.agents.logs.settings import ModelSettings
+from inferlog.agents.logs.streams import StreamTexts
 from inferlog.schemas.calls.body import (
     LIST,
     OBJECT,
+    REQUEST,
+    RESPONSE,
     STRING,
     Body,
+    Members,
+    Side,
     decode_items,
     decode_members,
     decode_value,
     encode,
     raw,
+    scalar,
 )
-from inferlog.schemas.calls.protocols.forms import REQUEST_MARKS, request_rows
-from inferlog.schemas.calls.protocols.wire import REQUEST, RESPONSE, Side, digest_body
-from inferlog.schemas.messages.event import Event
+from inferlog.schemas.calls.call import Call, status_name
+from inferlog.schemas.calls.field_path import HEADERS, FieldSearch, Level, Scope, Walk, spellings
+from inferlog.schemas.calls.protocols import digest_of, splits
+from inferlog.schemas.calls.rows import SIGNS_OF_ROWS
 
 _ALL_OUTPUTS = "drop_output:*"
 _CELL_ENDS = re.compile(rb"""[,;\t|=&"']""")
-# With one of these keys a request may be a batch, a tensor or a frame.
-_SIGNS_OF_FORM = REQUEST_MARKS | HEADERS | {"batch_size", "data"}
+# With one of these keys a request may be a batch, a tensor or a table.
+_SIGNS_OF_FORM = SIGNS_OF_ROWS | HEADERS | {"data"}
 _BACKSLASH = ord("\\")
-_decode_string = msgspec.json.Decoder(str).decode
 
 
 def pseudonym(key: bytes, text: bytes) -> str:
-    """What is stored for a string's UTF-8, or for any other value's compact JSON."""
-    return keyed(key)(text)
+    """Return what is stored in place of a string's UTF-8, or of any other value's compact JSON."""
+    return hmac.digest(key, text, "sha256").hex()
 
 
-def keyed(key: bytes) -> Callable[[bytes], str]:
-    """HMAC-SHA256 with the key's two blocks hashed once, which is most of the work for a short text."""
-    block = (hashlib.sha256(key).digest() if len(key) > 64 else key).ljust(64, b"\0")
-    start_inner, start_outer = (hashlib.sha256(bytes(b ^ pad for b in block)).copy for pad in (0x36, 0x5C))
+class _Changes:
+    """What the rules do to one call or label, and the label of a rule for each match."""
 
-    def digest(text: bytes) -> str:
-        inner, outer = start_inner(), start_outer()
-        inner.update(text)
-        outer.update(inner.digest())
-        return outer.hexdigest()
-
-    return digest
-
-
-def _drops(labels: list[str]) -> bool:
-    """The labels are sorted, so a field that is in both lists is dropped."""
-    return labels[0].startswith("drop")
-
-
-class _Redaction(Walk):
-    def __init__(self, digest: Callable[[bytes], str]) -> None:
-        self._digest = digest
+    def __init__(self, hmac_key: bytes) -> None:
+        self._hmac_key = hmac_key
         self.matches: list[str] = []
-        self.pseudonyms: set[bytes] = set()
+        self.pseudonyms: set[bytes] = set()  # which scrubbing must leave alone
+        self.walk = Walk(self._change)
 
-    def matched(self, labels: list[str], value: Raw) -> Raw | None:
+    def _change(self, labels: list[str], value: Raw) -> Raw | None:
         self.matches += labels
         return None if _drops(labels) else self._hashed(value)
 
     def _hashed(self, value: Raw) -> Raw:
-        """A list is taken item by item, so that a user has one pseudonym in single and batched calls."""
-        self.spend(3 + len(value) // 256)
+        """A list is hashed item by item, so that a user has one pseudonym in single calls and in batches."""
+        self.walk.spend(3 + len(value) // 256)
         text = bytes(value)
         if text[0] == STRING:
-            text = _decode_string(text).encode() if b"\\" in text else text[1:-1]
+            text = decode_value(text).encode() if _BACKSLASH in text else text[1:-1]
         elif text[0] == LIST:
             del text
             items = decode_items(value)
-            self.spend(len(items))
+            self.walk.spend(len(items))
             return raw(list(map(self._hashed, items)))
         elif text[0] == OBJECT:
             text = msgspec.json.format(text, indent=-1)
         elif text == b"null":
             return value
-        digest = self._digest(text).encode()
+        digest = pseudonym(self._hmac_key, text).encode()
         self.pseudonyms.add(digest)
         return Raw(b'"%b"' % digest)
 
 
+def _drops(labels: list[str]) -> bool:
+    """The labels are sorted, so a field that one rule drops and another hashes is dropped."""
+    return labels[0].startswith("drop")
+
+
 class Redactor:
-    def __init__(self, settings: ModelSettings, key: bytes) -> None:
-        self._digest = keyed(key)
-        rules = [(path, f"drop:{path}") for path in settings.drop_fields]
-        rules += [(path, f"hmac:{path}") for path in settings.hmac_fields]
-        named = [(name, f"drop_output:{name}") for name in settings.drop_outputs if name != "*"]
-        request, outputs, tags = scopes(rules, settings.rows_from)
-        if named:
-            outputs = output_scope([*outputs.own, *named], settings.rows_from)
-        self._request, self._outputs, self._tags = request or None, outputs or None, tags or None
-        self._drops_outputs = "*" in settings.drop_outputs
-        self._rows_from = settings.rows_from
-        scrubs = settings.scrub or settings.scrub_patterns
-        self._scrubber = Scrubber(settings.scrub, settings.scrub_patterns) if scrubs else None
-        # A rule of these that never matches is likely a mistake. Text may just have nothing to scrub.
-        self.path_labels = [label for _, label in rules + named]
-        self.labels = self.path_labels + [_ALL_OUTPUTS] * self._drops_outputs
-        self.labels += self._scrubber.labels if self._scrubber else []
-        top = request.top
-        # Its rules can touch nothing but the request's named fields.
-        self.may_be_flat = not (outputs or tags or top.anywhere or self._drops_outputs or scrubs)
-        self._watched = _SIGNS_OF_FORM | top.keys
-        self._flat_ends = {
-            key: (labels, _drops(labels))
-            for key, labels in top.ends.items()
-            if key not in top.below and key not in _SIGNS_OF_FORM
-        }
+    """Applies the rules of all the given tables. A rule's label, such as `drop:email`, names it in counts."""
 
-    def redact_flat(self, event: Event, context: Context | None) -> tuple[dict[str, Any] | None, list[str]]:
-        """The fast path, for a short single call in whose request all that the rules name stands at the top.
+    def __init__(self, tables: Sequence[ModelSettings], rows_from: str | None, hmac_key: bytes) -> None:
+        self._hmac_key = hmac_key
+        paths = {f"drop:{path}": path for table in tables for path in table.drop_fields}
+        paths |= {f"hmac:{path}": path for table in tables for path in table.hmac_fields}
+        dropped = [name for table in tables for name in table.drop_outputs]
+        paths |= {f"drop_output:{name}": f"outputs.{name}" for name in dropped if name != "*"}
+        holders = [rows_from, *(table.rows_from for table in tables)]
+        self._fields = FieldSearch([(path, label) for label, path in paths.items()], holders)
+        self._drops_outputs, self._has_rows_from = "*" in dropped, any(holders)
+        kinds = [kind for table in tables for kind in table.scrub]
+        scrubber = Scrubber(kinds, [table.scrub_patterns for table in tables])
+        self._scrubber = scrubber if scrubber.labels else None
+        # One of these that never matches is likely a mistake, whereas text may just have nothing to scrub.
+        self.path_labels = list(paths)
+        self.labels = [*paths, *[_ALL_OUTPUTS] * self._drops_outputs, *scrubber.labels]
+        self.has_fast_path = not (self._fields.outputs or self._fields.tags or dropped or self._scrubber)
 
-        Returns the request's members and the matches, or no members for any other call. Only for rules
-        that `may_be_flat`. A property test holds it to `redact`.
+    def redact(self, call: Call) -> list[str]:
+        """Change the call in place, and return the label of a rule for each match."""
+        changes, fields = _Changes(self._hmac_key), self._fields
+        copies = _copied_fields(call) if call.is_captured else []
+        batch_size = call.request.members.get("batch_size")
+        # JSON lines that answer a batch are its rows, and not pieces of one text.
+        is_stream = call.outputs.is_stream and not (
+            call.outputs.is_list and splits(call.request, REQUEST, Body({}), call.rows_from)
+        )
+        is_batch = call.states_batch_size
+        if fields.request:
+            call.request = _redacted(call.request, REQUEST, fields.request, changes.walk, is_batch)
+        if self._drops_outputs:
+            changes.matches += [_ALL_OUTPUTS] * bool(call.outputs.members)
+            call.outputs = Body({})
+        elif fields.outputs:
+            if is_stream:
+                _join_json(StreamTexts(call.outputs), fields.outputs.top)
+            has_rows = is_batch or self._has_rows_from or bool(splits(call.request, REQUEST, call.outputs))
+            call.outputs = _redacted(call.outputs, RESPONSE, fields.outputs, changes.walk, has_rows)
+        if fields.tags and call.tags:
+            call.tags = changes.walk.replace(call.tags, fields.tags)
+        if call.error_may_quote:
+            call.error = status_name(call.http_status)
+        call.route = without_query(call.route)
+        if self._scrubber:
+            _scrub(call, self._scrubber, changes)
+            if is_stream:
+                _scrub_across(StreamTexts(call.outputs), self._scrubber, changes)
+
+        for side, name, before in copies:
+            members = (call.request if side is REQUEST else call.outputs).members
+            # Dropping every output is no reason to lose the id.
+            if members.get(name) != before and (side is REQUEST or members):
+                setattr(call, name, scalar(members.get(name)))
+        if batch_size != call.request.members.get("batch_size") and type(size := scalar(batch_size)) is int:
+            call.batch_size = max(size, 0) if call.batch_size is None else call.batch_size  # it stays a batch
+        return changes.matches
+
+    def redact_label(self, label: Any) -> tuple[Any, list[str]]:
+        """Return a label, scrubbed and without the fields that `**.` paths name, and each match's label."""
+        changes, text = _Changes(self._hmac_key), encode(label)
+        if self._fields.request and (anywhere := self._fields.request.top.anywhere):
+            text = encode(changes.walk.replace({"": Raw(text)}, Scope(anywhere)).get("", label))
+        if self._scrubber:
+            text = self._scrubber.scrubbed(text, changes.pseudonyms, changes.matches) or text
+        return Raw(text), changes.matches
+
+    def redact_top_level(self, request: Raw) -> tuple[Members | None, list[str]]:
+        """Return the members of a single call's redacted request, and each match's label.
+
+        This is the fast path, which a property test holds to `redact`. It is for rules that `has_fast_path`
+        allows, and returns no members unless all that they match is a plain value at the request's top.
         """
-        if event.batch_size is not None:
-            return None, []
         try:
-            members: dict[str, Any] = decode_members(event.request)
+            members: dict[str, Any] = decode_members(request)
         except msgspec.DecodeError:
             return None, []
-        matches = []
-        for key in self._watched.intersection(members):
-            if key not in self._flat_ends:
+        assert self._fields.request
+        level, matches = self._fields.request.top, []
+        if not _SIGNS_OF_FORM.isdisjoint(members):
+            return None, []
+        for key in members.keys() - level.unrelated:
+            if not (step := level.step(key)):
+                continue
+            if step.below:
                 return None, []
-            labels, drops = self._flat_ends[key]
-            matches += labels
-            if drops:
+            matches += step.labels
+            if _drops(step.labels):
                 del members[key]
             elif (text := encode(members[key]))[0] in b"[{n" or _BACKSLASH in text:
                 return None, []
             else:
-                members[key] = self._digest(text.strip(b'"'))
-        if context:
-            _hide_input(context)
+                members[key] = pseudonym(self._hmac_key, text.strip(b'"'))
         return members, matches
 
-    def redact(self, exchange: Exchange) -> list[str]:
-        """Changes the exchange, and returns the label of a rule for each match."""
-        walk, context = _Redaction(self._digest), exchange.context
-        # JSON lines that answer a batch are its rows.
-        in_pieces = exchange.outputs.is_stream and not (
-            exchange.outputs.is_list and request_rows(exchange.request, self._rows_from, False)
-        )
-        if self._request:
-            exchange.request = _walked(walk, exchange.request, self._request, REQUEST, exchange.is_batch)
-        if self._drops_outputs:
-            walk.matches += [_ALL_OUTPUTS] * bool(exchange.outputs.members)
-            exchange.outputs = Body({})
-        elif self._outputs:
-            are_rows = exchange.is_batch or self._rows_from is not None
-            if in_pieces:
-                _join_json(Pieces(exchange.outputs), self._outputs)
-            exchange.outputs = _walked(walk, exchange.outputs, self._outputs, RESPONSE, are_rows)
-        if context:
-            _hide_input(context)
-            if self._tags and context.tags:
-                context.tags = walk.body(context.tags, self._tags, lists_are_rows=False)
-        if self._scrubber:
-            _scrub(exchange, self._scrubber, walk)
-            if in_pieces:
-                _scrub_across(Pieces(exchange.outputs), self._scrubber, walk)
-        return walk.matches
+
+def without_query(route: str | None) -> str | None:
+    return route and route.partition("?")[0]
 
 
-def _hide_input(context: Context) -> None:
-    if context.may_quote:  # servers quote the input in their errors
-        context.error = status_name(context.http_status)
-    if context.route:
-        context.route = context.route.partition("?")[0]
+def _copied_fields(call: Call) -> list[tuple[Side, str, Raw]]:
+    """Find the fields that a captured call's id and version were copied from. Rules must reach both."""
+    return [
+        (side, name, body.members[name])
+        for side, body in ((RESPONSE, call.outputs), (REQUEST, call.request))
+        for name in ("id", "model_version")
+        if (value := scalar(body.members.get(name))) is not None and str(value) == str(getattr(call, name))
+    ]
 
 
-def _walked(walk: _Redaction, body: Body, scope: Scope, side: Side, lists_are_rows: bool) -> Body:
-    if body.prose and (
-        body.is_garbled or _begins_with_names(body.prose, scope) or _has_label(body.prose, scope)
-    ):
-        return digest_body(body.prose, side)  # it may have a named field that no path can find
-    before = len(walk.matches)
-    body.members, body.text = walk.body(body.members, scope, lists_are_rows), None
-    body.has_lost_fields = len(walk.matches) > before
+def _redacted(body: Body, side: Side, scope: Scope, walk: Walk, lists_are_rows: bool) -> Body:
+    text = body.prose
+    if text and (body.is_garbled or _begins_with_names(text, scope.top) or scope.top.is_labelled_in(text)):
+        return digest_of(text, side)  # it may have a named field that no path can find
+    # The original text goes even if nothing matched, since it could hide a field behind a repeated key.
+    body.members, body.text = walk.replace(body.members, scope, b"[" * lists_are_rows), None
     return body
 
 
-def _begins_with_names(text: bytes, scope: Scope) -> bool:
-    """As a table or a form does, perhaps below a title."""
+def _begins_with_names(text: bytes, level: Level) -> bool:
+    """Return whether the text looks like CSV or a form that names a field, perhaps below a title."""
     lines = text[: 2**16].lstrip().split(b"\n", 9)[:9]
     cells = _CELL_ENDS.split(lines[0])
     for above, line in itertools.pairwise(lines):
         if _CELL_ENDS.search(above.strip().rstrip(b",;")):
             break
         cells += _CELL_ENDS.split(line)
-    return not set(map(bytes.strip, cells)).isdisjoint(scope.top.names)
+    names = {cell.strip().decode(errors="replace") for cell in cells}
+    return any(not spellings(name).isdisjoint(level.names) for name in names)
 
 
-def _has_label(text: bytes, scope: Scope) -> bool:
-    """As XML, YAML, a form or a part of one names its fields."""
-    if not (found := [re.escape(name) for name in scope.top.names if name in text]):
-        return False
-    label = rb"""<(?:\w++:)?NAME[\s/>]|(?:["'\[]|%5[Bb])NAME(?:["'\]]|%5[Dd])|(?<!\w)NAME *+[=:]"""
-    return re.search(label.replace(b"NAME", b"(?:%b)" % b"|".join(found)), text) is not None
-
-
-def _join_json(pieces: Pieces, scope: Scope) -> None:
-    """A tool's arguments come in pieces that no path could follow."""
+def _join_json(stream: StreamTexts, level: Level) -> None:
+    """A tool's arguments come in pieces, which no path could follow."""
     texts = [
-        None if all(one[:1] + one[-1:] == "{}" for one in own) else "".join(own) for _, own in pieces.texts()
+        None if all(one[:1] + one[-1:] == "{}" for one in own) else "".join(own) for _, own in stream.pieces()
     ]
-    pieces.replace([text if text and scope.top.may_match_in(text) else None for text in texts])
+    stream.replace([text if text and level.may_match_in(text) else None for text in texts])
 
 
-def _scrub_across(pieces: Pieces, scrubber: Scrubber, walk: _Redaction) -> None:
-    """After each piece has been scrubbed alone, lest two whole matches run into one."""
-    texts = [
-        {key: "".join(own) if walk.pseudonyms.isdisjoint(map(str.encode, own)) else None}
-        for key, own in pieces.texts()
-    ]
-    if scrubbed := scrubber.scrubbed(encode(texts), walk.pseudonyms, walk.matches):
-        pairs = zip(texts, decode_value(scrubbed), strict=True)
-        pieces.replace([None if new == old else new.popitem()[1] for old, new in pairs])
+def _scrub(call: Call, scrubber: Scrubber, changes: _Changes) -> None:
+    def scrubbed(value: Any) -> bytes | None:
+        return scrubber.scrubbed(encode(value), changes.pseudonyms, changes.matches)
 
-
-def _scrub(exchange: Exchange, scrubber: Scrubber, walk: _Redaction) -> None:
-    for body in (exchange.request, exchange.outputs):
-        if body.members and (text := scrubber.scrubbed(encode(body.members), walk.pseudonyms, walk.matches)):
+    for body in (call.request, call.outputs):
+        if body.members and (text := scrubbed(body.members)):
             body.members = decode_members(text)
         body.text = None  # which could hide a string behind a repeated key
-    context = exchange.context
-    if context and (context.route or context.tags):
-        text = scrubber.scrubbed(encode((context.route, context.tags)), walk.pseudonyms, walk.matches)
-        if text:
-            context.route, context.tags = msgspec.json.decode(
-                text, type=tuple[str | None, dict[str, Raw] | None]
-            )
+    if (call.route or call.tags) and (text := scrubbed((call.route, call.tags))):
+        call.route, call.tags = msgspec.json.decode(text, type=tuple[str | None, dict[str, Raw] | None])
+
+
+def _scrub_across(stream: StreamTexts, scrubber: Scrubber, changes: _Changes) -> None:
+    """Scrub each text joined. Its pieces were scrubbed first, so that two matches don't run into one."""
+    texts = [
+        {key: "".join(own) if changes.pseudonyms.isdisjoint(map(str.encode, own)) else None}
+        for key, own in stream.pieces()
+    ]
+    if scrubbed := scrubber.scrubbed(encode(texts), changes.pseudonyms, changes.matches):
+        pairs = zip(texts, decode_value(scrubbed), strict=True)
+        stream.replace([None if new == old else new.popitem()[1] for old, new in pairs])

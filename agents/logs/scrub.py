@@ -1,6 +1,7 @@
 """Replaces what looks like personal data in text. RE2 takes linear time, whatever the pattern."""
 
-from collections.abc import Callable, Container, Iterable, Mapping
+import itertools
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -52,20 +53,27 @@ class _Rule(NamedTuple):
 
 
 class Scrubber:
-    def __init__(self, kinds: Iterable[Kind], patterns: Mapping[str, str] | list[str]) -> None:
-        if isinstance(patterns, list):
-            named = [(f"pattern {number}", "redacted", text) for number, text in enumerate(patterns, 1)]
-        else:
-            named = [(name, name, text) for name, text in patterns.items()]
+    def __init__(self, kinds: Collection[Kind], patterns: Iterable[Mapping[str, str] | list[str]]) -> None:
+        """`patterns` has the `scrub_patterns` of each table: a list, or patterns by their names."""
+        named: list[tuple[str, str, str]] = []
+        numbers = itertools.count(1)
+        for own in patterns:
+            if isinstance(own, list):
+                named += [(f"pattern {next(numbers)}", "redacted", text) for text in own]
+            else:
+                named += [(name, name, text) for name, text in own.items()]
         named += [(kind, kind, text) for kind, text in KINDS.items() if kind in kinds]
         self._rules = [
             _Rule(f"scrub:{name}", compile_pattern(text), f"[{mark}]".encode(), _CHECKS.get(text, bool))
-            for name, mark, text in named
+            for name, mark, text in dict.fromkeys(named)
         ]
-        self.labels = [rule.label for rule in self._rules]
+        self.labels = list(dict.fromkeys(rule.label for rule in self._rules))
 
     def scrubbed(self, text: bytes, spared: Container[bytes], matches: list[str]) -> bytes | None:
-        """JSON with its strings scrubbed, keys too, or None if nothing matched. Notes each match's rule."""
+        """Return JSON with its strings and keys scrubbed, or None if nothing matched.
+
+        Strings in `spared` are left alone. The label of each match's rule is added to `matches`.
+        """
         pieces = split_strings(text)
         places = [
             at

@@ -1,4 +1,4 @@
-"""What can be set per model."""
+"""What can be set per model, and which of the `[models.NAME]` tables apply to a model."""
 
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
@@ -7,17 +7,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from inferlog.agents.logs.scrub import Kind, compile_pattern
-
-
-def _plain_path(path: str) -> str:
-    # A path in another tool's syntax would match nothing, and the field would be stored after all.
-    names = f".{path}".replace(".**.", ".")[1:]
-    if not names or path.startswith("$.") or "[" in path or "*" in names:
-        raise ValueError(
-            "a path is field names joined by dots, such as items.email; "
-            "lists need no mark, and **.email is at any depth"
-        )
-    return path
+from inferlog.schemas.calls.field_path import FieldPath
 
 
 def _pattern(text: str) -> str:
@@ -25,50 +15,75 @@ def _pattern(text: str) -> str:
     return text
 
 
-FieldPath = Annotated[str, AfterValidator(_plain_path)]
+_Path = Annotated[str, AfterValidator(FieldPath.check)]
 _Pattern = Annotated[str, AfterValidator(_pattern)]
 _MarkName = Annotated[str, Field(pattern=r"^[\w-]{1,40}$")]
-Layout = Literal["mly", "rows", "envelope"]
-RULE_LISTS = ("drop_fields", "hmac_fields", "drop_outputs", "scrub", "scrub_patterns")
+RULES = ("drop_fields", "hmac_fields", "drop_outputs", "scrub", "scrub_patterns")
 
 
 class ModelSettings(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    layout: Layout | None = None  # mly for events, envelope for captured calls
-    rows_from: FieldPath | None = None
-    call_fields: bool = False
+    layout: Literal["mly", "rows", "envelope"] | None = None  # mly for events, envelope for captured calls
+    rows_from: _Path | None = None
+
     sample_pct: float = Field(default=100, ge=0, le=100)
     sample_salt: str = ""
-    sample_key: FieldPath | None = None
+    sample_key: _Path | None = None
     keep_slower_than_us: int | None = Field(default=None, ge=0)
-    keep_when: dict[FieldPath, list[bool | int | float | str]] = {}
+    keep_when: dict[_Path, list[bool | int | float | str]] = {}
     keep_errors: bool = True
-    drop_fields: list[FieldPath] = []
-    hmac_fields: list[FieldPath] = []
+
+    drop_fields: list[_Path] = []
+    hmac_fields: list[_Path] = []
     drop_outputs: list[str] = []
     scrub: list[Kind] = []
     scrub_patterns: dict[_MarkName, _Pattern] | list[_Pattern] = {}
+    inherit: bool = True  # whether the redaction rules of wider tables apply too
 
     @property
     def redacts(self) -> bool:
-        return any(getattr(self, name) for name in RULE_LISTS)
+        return any(getattr(self, name) for name in RULES)
 
 
-def tables_of(models: Collection[str], name: str) -> tuple[str, ...]:
-    """Those that apply to a model, the widest first: patterns by how many letters they have, then its own."""
-    patterns = [key for key in models if "*" in key and key != name and _matches(key, name)]
-    patterns.sort(key=lambda key: len(key.replace("*", "")))
-    return (*patterns, name) if name in models else tuple(patterns)
+def any_redacts(models: Mapping[str, ModelSettings]) -> bool:
+    """Return whether dead letters must leave out their records.
 
-
-def _matches(pattern: str, name: str) -> bool:
-    """Only `*` is special."""
-    return fnmatchcase(name, pattern.replace("[", "[[]").replace("?", "[?]"))
+    A record that is broken, or on the wrong topic, may hold what any model's rules remove.
+    """
+    return any(settings.redacts for settings in models.values())
 
 
 def settings_of(models: Mapping[str, ModelSettings], name: str) -> ModelSettings:
-    """Each setting is that of the narrowest table that has it."""
+    """Return a model's settings but for redaction, each from the narrowest table that has it."""
     tables = [models[key] for key in tables_of(models, name)]
-    given = {setting: getattr(table, setting) for table in tables for setting in table.model_fields_set}
-    return ModelSettings().model_copy(update=given)
+    chosen = {key: getattr(table, key) for table in tables for key in table.model_fields_set - {*RULES}}
+    return ModelSettings().model_copy(update=chosen)
+
+
+def rules_of(models: Mapping[str, ModelSettings], name: str) -> list[ModelSettings]:
+    """Return the tables whose redaction rules all apply to a model, even if its name is spelled otherwise."""
+    keys = tables_of(models, name, loosely=True)
+    least = max((_narrowness(key) for key in keys if not models[key].inherit), default=0)
+    return [models[key] for key in keys if _narrowness(key) >= least]
+
+
+def tables_of(models: Collection[str], name: str, loosely: bool = False) -> tuple[str, ...]:
+    """Return the names of the tables that match a model, the widest first.
+
+    With `loosely`, letter case and outer spaces are ignored, and `-`, `.` and `_` are the same.
+    """
+    fold = _folded if loosely else str
+    # Only `*` is special in a table's name.
+    keys = [
+        key for key in models if fnmatchcase(fold(name), fold(key).replace("[", "[[]").replace("?", "[?]"))
+    ]
+    return tuple(sorted(keys, key=_narrowness))
+
+
+def _narrowness(key: str) -> float:
+    return len(key.replace("*", "")) if "*" in key else float("inf")
+
+
+def _folded(name: str) -> str:
+    return name.strip().casefold().replace("-", "_").replace(".", "_")

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import faust
 
 from inferlog.agents.contract import Sinks
+from inferlog.agents.logs.settings import ModelSettings, any_redacts
 from inferlog.agents.training.examples import ExampleEncoder
 from inferlog.agents.training.settings import DatasetSettings
 
@@ -13,10 +14,12 @@ from inferlog.agents.training.settings import DatasetSettings
 class TrainingRules(Protocol):
     @property
     def datasets(self) -> Mapping[str, DatasetSettings]: ...
+    @property
+    def models(self) -> Mapping[str, ModelSettings]: ...
 
 
 def add_agent(app: faust.App, topics: Sequence[str], rules: TrainingRules, sinks: Sinks) -> None:
-    encoder = ExampleEncoder(rules.datasets)
+    encoder = ExampleEncoder(rules.datasets, any_redacts(rules.models))
 
     @app.agent(app.topic(*topics, acks=False))
     async def training(batches: faust.StreamT[Any]) -> None:

@@ -19,7 +19,8 @@ from inferlog.schemas.messages.wrapping import unwrapped
 
 
 class ExampleEncoder:
-    def __init__(self, datasets: Mapping[str, DatasetSettings]) -> None:
+    def __init__(self, datasets: Mapping[str, DatasetSettings], redacts_letters: bool = False) -> None:
+        self._redacts_letters = redacts_letters
         self._datasets = {name: Dataset(settings) for name, settings in datasets.items()}
         self._default = self._datasets.get("*") or Dataset(DatasetSettings())
 
@@ -51,7 +52,7 @@ class ExampleEncoder:
                 key = name, dataset.split(example)
                 encoded = dataset.encode(example)
             except Exception as error:  # no record may stop the worker
-                sink.reject(record, name, *explain(error, "bad_example"), redact=False)
+                sink.reject(record, name, *explain(error, "bad_example"), self._redacts_letters)
                 output += len(record.value or b"")
                 continue
             run = runs.get(key)

@@ -9,7 +9,7 @@ _MAX_ERROR_BYTES = 1000
 
 
 class Call:
-    """A call being timed. It is logged when the block ends: if the block raises, only with `log_errors`."""
+    """A call that is being timed. It is logged when its block ends, as a failed call if the block raises."""
 
     __slots__ = ("_end", "_start", "batch_size", "error", "http_status", "id", "outputs", "route", "tags")
 
@@ -44,7 +44,7 @@ def outcome_fields(
     route: str | None,
     tags: Mapping[str, Any] | None,
 ) -> tuple[dict[str, Any], bool]:
-    """The event's fields for those that were given, and whether the call failed."""
+    """Return the event's fields for those that were given, and whether the call failed."""
     if http_status is None and error is None and route is None and not tags:
         return {}, False
     if http_status is None and isinstance(error, BaseException):

@@ -93,7 +93,7 @@ class Client:
         try:
             outcome, failed = outcome_fields(http_status, error, route, tags)
             sampler = self._samplers.get(model, self._default_sampler)
-            if (rate := rate_fields(sampler, id, request, failed)) is None:
+            if (rate := rate_fields(sampler, id, request, failed, batch_size is not None)) is None:
                 sender.outbox.sample_out()
             else:
                 event = self._begin(model, request, id, model_version, dict_hash, time_ms) | rate | outcome
@@ -113,7 +113,7 @@ class Client:
         dict_hash: int | None = None,
         route: str | None = None,
         tags: Mapping[str, Any] | None = None,
-        log_errors: bool = False,
+        log_errors: bool = True,
     ) -> Call:
         """For a `with` block around the model, in which `outputs` is set. The request is read now."""
         sender = self._senders.get(self._events_topic)
@@ -121,7 +121,7 @@ class Client:
         try:
             tags = None if tags is None else dict(tags)
             sampler = self._samplers.get(model, self._default_sampler)
-            rate = rate_fields(sampler, id, request, failed=False)
+            rate = rate_fields(sampler, id, request, False, batch_size is not None)
             # A call outside the sample is read only if it may yet be kept as a failure.
             keep_errors = bool(log_errors and sampler and sampler.keep_errors)
             if rate is None and not keep_errors:

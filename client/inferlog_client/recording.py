@@ -167,10 +167,10 @@ class Recording:
         # The part that never came may have named a model whose rules would redact the part that did.
         body = self._request.take(facts, keep=bool(named) or not cut_off)
         if sampler := recorder.sampler_of(self._shared["model"]):
-            if not sampler.keeps(self._shared["id"], body):
+            if (drawn := sampler.draw(self._shared["id"], body)) is None:
                 self._skipped = "sampled_out"
                 return outbox.sample_out()
-            self._shared |= sampler.fields
+            self._shared |= drawn
         recorder.bodies_left_out += "sha256" in facts
         record = half(False, self._key, self._shared | facts, headers.get(b"content-type"), body)
         if not outbox.put_keyed(record, _REQUESTS_SHARE):

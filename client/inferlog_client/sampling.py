@@ -3,13 +3,17 @@
 import json
 import math
 import sys
+import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import md5
 from typing import Any
 
-import orjson
-
 from .json_text import BYTES, dumps
+from .messages import request_field
+from .sample_key import sample_key
+
+_MAX_INFLATED_BYTES = 2**22
 
 
 @dataclass(frozen=True)
@@ -36,59 +40,37 @@ class Sampler:
     def __init__(self, sample: Sample) -> None:
         self._salt, self._path, self.keep_errors = sample.salt, sample.key, sample.keep_errors
         self._limit = math.ceil(sample.pct / 100 * 2**32)
-        # With these the worker can tell whether its own sample lies inside this one.
-        self.fields: dict[str, Any] = {"sample_pct": float(sample.pct), "sample_salt": sample.salt}
-        if sample.key:
-            self.fields["sample_key"] = sample.key
+        self._fields: dict[str, Any] = {"sample_pct": float(sample.pct), "sample_salt": sample.salt}
 
-    def keeps(self, event_id: str | int, request: Any) -> bool:
-        key = _request_key(request, self._path) if self._path else None
-        text = f"{self._salt}:{event_id if key is None else key}".encode(errors="replace")
-        return int.from_bytes(md5(text, usedforsecurity=False).digest()[:4]) < self._limit
-
-
-def rate_fields(sampler: Sampler | None, id: str | int, request: Any, failed: bool) -> dict[str, Any] | None:
-    """What the event says of its sampling, or None if it is sampled out."""
-    if not sampler or (failed and sampler.keep_errors):
-        return {}
-    return sampler.fields if sampler.keeps(id, request) else None
+    def draw(self, call_id: str | int, request: Any, is_batch: bool = False) -> dict[str, Any] | None:
+        """Return None if the call is sampled out, and else the fields that say how it was drawn."""
+        key = None
+        if path := self._path:
+            key = request.get(path) if type(request) is dict else None
+            if type(key) not in (str, int):
+                key = sample_key(_as_received(request), path, is_batch)
+        text = f"{self._salt}:{call_id if key is None else key}".encode(errors="replace")
+        if int.from_bytes(md5(text, usedforsecurity=False).digest()[:4]) >= self._limit:
+            return None
+        return self._fields if key is None else self._fields | {"sample_key": path}
 
 
-def _request_key(request: Any, path: str) -> str | int | None:
-    """The string or integer that the worker will find at the path."""
-    if isinstance(request, (str, *BYTES)):
-        value = _body_value(request if isinstance(request, str) else bytes(request), path)
-    else:
-        value = _value_at(request, path)
-        if type(value) not in (str, int, type(None)):
-            value = _as_received(value)
-    return value if type(value) in (str, int) else None
+def rate_fields(
+    sampler: Sampler | None, id: str | int, request: Any, failed: bool, is_batch: bool
+) -> dict[str, Any] | None:
+    """Return what the event says of its sampling, or None if it is sampled out."""
+    return {} if not sampler or (failed and sampler.keep_errors) else sampler.draw(id, request, is_batch)
 
 
-def _body_value(body: str | bytes, path: str) -> Any:
-    try:
-        value = _value_at(orjson.loads(body), path)
-        # orjson reads an integer past 64 bits as a float. It also refuses NaN and a byte order mark.
-        if type(value) is not float:
-            return value
-    except orjson.JSONDecodeError:
-        pass
-    try:
-        return _value_at(json.loads(body.removeprefix("\ufeff") if isinstance(body, str) else body), path)
-    except (ValueError, RecursionError):
-        return None
-
-
-def _value_at(members: Any, path: str) -> Any:
-    if members is not None and not isinstance(members, dict):
-        members = _as_received(members)
-    if not isinstance(members, dict):
-        return None
-    if path in members:
-        return members[path]
-    name, _, rest = path.partition(".")
-    return _value_at(members.get(name), rest) if rest else None
-
-
-def _as_received(value: Any) -> Any:
-    return json.loads(dumps(value, sys.maxsize))
+def _as_received(request: Any) -> Any:
+    """Return the request as the JSON value that the worker will read, or None if it is not JSON."""
+    with suppress(ValueError, RecursionError, zlib.error):
+        if not isinstance(request, (str, *BYTES)):
+            return json.loads(dumps(request_field(request, sys.maxsize), sys.maxsize))
+        body = request.encode(errors="replace") if isinstance(request, str) else bytes(request)
+        if body.startswith(b"\x1f\x8b"):
+            body = zlib.decompressobj(31).decompress(body, _MAX_INFLATED_BYTES)
+        with suppress(ValueError):
+            return json.loads(body)
+        return [json.loads(line) for line in body.splitlines() if line.strip()]
+    return None

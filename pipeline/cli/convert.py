@@ -85,10 +85,10 @@ def send(
 
 def shape(file: InputFile, config: Config = None) -> None:
     """Print the log lines for a file of events. Needs no broker."""
-    from inferlog.agents.logs.events import EventShaper
+    from inferlog.agents.logs.shaping import LogShaper
 
     settings = load_settings(config)
-    agent = EventShaper(settings.models, settings.read_hmac_key())
+    agent = LogShaper(settings.models, settings.read_hmac_key())
     rejected = run_offline(agent, read_lines(file, settings.storage), sys.stdout.buffer, console.print)
     agent.models.warn_of_idle_rules()
     if rejected:

@@ -5,13 +5,14 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import BinaryIO, Protocol
 
-from inferlog.agents.contract import Route, Run, Sink
+from inferlog.agents.contract import HoldingSink, Route, Run
 from inferlog.agents.record import KafkaRecord, PlainRecord
+from inferlog.agents.waiting import Waiting
 from inferlog.schemas.errors import Reason
 
 
 class Agent(Protocol):
-    def process(self, records: Sequence[KafkaRecord], sink: Sink) -> int: ...
+    def process(self, records: Sequence[KafkaRecord], sink: HoldingSink) -> int: ...
 
 
 class StreamSink:
@@ -21,7 +22,7 @@ class StreamSink:
         self._output, self._on_reject = output, on_reject
         self.clock: Callable[[], float] = time.monotonic
         self.deadline = math.inf
-        self.rejected = 0
+        self.waiting, self.rejected = Waiting(1), 0
 
     def write(self, route: Route, run: Run) -> None:
         self._output.writelines(run.parts)
@@ -31,6 +32,14 @@ class StreamSink:
 
     def redacted(self, name: str, matches: Mapping[str, int]) -> None:
         """Nor these."""
+
+    def count_halves(self, read: int, outcomes: Mapping[tuple[str, str], int]) -> None:
+        """A file has no halves."""
+
+    def reject_together(
+        self, records: Sequence[KafkaRecord], name: str, reason: Reason, detail: str, redact: bool
+    ) -> None:
+        self.reject(records[0], name, reason, detail, redact)
 
     def reject(self, record: KafkaRecord, name: str, reason: Reason, detail: str, redact: bool) -> None:
         self.rejected += 1

@@ -15,6 +15,7 @@ from inferlog.pipeline.observe.counts import listed
 from inferlog.pipeline.query.sql import literal, literals, quoted
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.tables.columns import GROWING, key_of
+from inferlog.schemas.calls.field_path import FieldPath
 
 
 @dataclass(frozen=True)
@@ -150,12 +151,13 @@ def find_field(schema: Any, path: str, roots: tuple[str, ...] = ("", *GROWING)) 
     The path may use column names or the callers' keys, in any case. It is tried below each of `roots`, so
     that `age` finds `request.age`, and then as a whole.
     """
-    fields, wanted = list(fields_of(schema)), path.strip().casefold()
+    fields = list(fields_of(schema))
     for root in (*roots, ""):
-        whole = f"{root}.{wanted}".removeprefix(".")
-        for field in fields:
-            if whole in (".".join(field.names).casefold(), ".".join(field.keys).casefold()):
-                return field
+        whole = FieldPath(f"{root}.{path.strip()}".removeprefix("."))
+        # By names first, as two keys that differ only in their punctuation have different columns.
+        matching = [one for one in fields if whole.matches(one.names)]
+        if found := matching or [one for one in fields if whole.matches(one.keys)]:
+            return found[0]
     known = [str(field) for field in fields if field.names[0] in roots and not pa.types.is_struct(field.type)]
     raise SetupError(
         f"the calls have no field {path!r}" + (f"; they have {listed(known, 30)}" if known else "")

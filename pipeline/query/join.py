@@ -10,8 +10,9 @@ from typing import Any
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.query.fields import find_scalar
 from inferlog.pipeline.query.labels import LabelSource, NoLabels
-from inferlog.pipeline.query.sql import FAILED, REQUEST_HASH, during, salted_hash
+from inferlog.pipeline.query.sql import REQUEST_HASH, during, salted_hash
 from inferlog.pipeline.query.workspace import Workspace
+from inferlog.schemas.calls.call import FAILED
 
 AMBIGUOUS = (
     "A label is ambiguous if calls with different requests share its id, "

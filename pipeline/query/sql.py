@@ -6,7 +6,6 @@ from inferlog.pipeline.query.values import NUMBER
 from inferlog.schemas.calls.times import MAX_TIME_MS
 
 ALL_TIMES = range(MAX_TIME_MS + 1)
-FAILED = "(error IS NOT NULL OR coalesce(http_status >= 400, false))"
 # Calls that agree in this hash and in their id are repeats of one another, as a retry is.
 REQUEST_HASH = "hash(request, batch_size, rescued -> 'request')"
 LABEL_CLASS = "class_of(scalar_of(label))"

@@ -10,6 +10,7 @@ from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import Store
 from inferlog.pipeline.tables.delta import Table
 from inferlog.pipeline.tables.index import Index
+from inferlog.pipeline.tables.migration import is_outdated
 from inferlog.pipeline.tables.sync import ReadOnly, Sync
 from inferlog.schemas.calls.times import moment_of
 from inferlog.schemas.journal.commit_pb2 import File
@@ -69,6 +70,8 @@ class Tables:
         """Return how the table is out of date, as words that follow "The table", or None if it is not."""
         if self.sync.unapplied(table):
             return "still holds erased rows"
+        if is_outdated(table):
+            return "has not been migrated to this release's columns"
         if not (missing := list(self.log_files(table.model, self.sync.unread(table)))):
             return None
         lines, since = sum(file.rows for _, file in missing), moment_of(min(ms for ms, _ in missing))

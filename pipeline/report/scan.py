@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 
 from inferlog.pipeline.query.fields import fields_of
 from inferlog.pipeline.query.selection import SelectedRows
-from inferlog.pipeline.query.sql import FAILED
 from inferlog.pipeline.report.features import MAX_VALUE_LENGTH, Feature
 from inferlog.pipeline.report.periods import Period
 from inferlog.pipeline.report.summaries import Floats, Mix, Share, Sketch
+from inferlog.schemas.calls.call import FAILED
 from inferlog.schemas.calls.times import DAY_MS
 from inferlog.schemas.files.log_line import decode_line
 

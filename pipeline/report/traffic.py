@@ -8,9 +8,10 @@ import numpy as np
 
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.query.selection import SelectedRows
-from inferlog.pipeline.query.sql import ALL_TIMES, FAILED
+from inferlog.pipeline.query.sql import ALL_TIMES
 from inferlog.pipeline.report.periods import MAX_DAYS, MINUTE_MS, Period, periods_in
 from inferlog.pipeline.report.summaries import Share
+from inferlog.schemas.calls.call import FAILED
 from inferlog.schemas.calls.times import DAY_MS, HOUR_MS
 
 _MAX_PAUSE = 3 * HOUR_MS

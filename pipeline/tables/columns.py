@@ -1,11 +1,13 @@
 """A table's columns: how keys get names and types, and what doesn't fit them."""
 
-import re
-import unicodedata
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import pyarrow as pa
+
+from inferlog.schemas.calls.body import REQUEST, Side
+from inferlog.schemas.calls.field_path import column_name
+from inferlog.schemas.calls.protocols import MARKS
 
 MAX_COLUMNS = 1000
 MAX_DEPTH = 12
@@ -41,19 +43,22 @@ class Misfit(Exception):
     """A value has no place in its column."""
 
 
-def plain_name(key: str) -> str:
-    """One that needs no quotes in SQL, but for a first digit or a keyword."""
-    name = re.sub(r"\W+", "_", unicodedata.normalize("NFKC", key))
-    return name if key and name == key else name.strip("_") or "_"
-
-
 def key_of(field: Any) -> str:
-    """As the caller spelled it."""
+    """Return the key of an Arrow field as the caller wrote it, which its column's name may not be."""
     return str((field.metadata or {}).get(b"key", field.name.encode()).decode())
 
 
+def may_hold_rows(field: Any, side: Side) -> bool:
+    """Return whether this column of a request or of outputs can hold something that `rows` would split."""
+    key = key_of(field)
+    if side is REQUEST:
+        return key in MARKS[side] and bool(pa.types.is_nested(field.type))
+    is_matrix = pa.types.is_list(field.type) and pa.types.is_list(field.type.value_type)
+    return key == "object" or ("struct<" in str(field.type) and (is_matrix or key in MARKS[side]))
+
+
 class Column:
-    """Has no kind until it has met a value that can be stored."""
+    """A column, or a struct or list of them. It has no `kind` until it meets a value that it can store."""
 
     __slots__ = ("exact", "item", "kind", "members", "name", "path")
 
@@ -65,7 +70,7 @@ class Column:
         self.exact = False  # holds an integer that a double would round
 
     def arrow(self, by_key: bool = False) -> Any:
-        """With `by_key`, the type to parse JSON with: it has the callers' keys, and those that were null."""
+        """Return the Arrow type. With `by_key` it is for parsing, and has all of the callers' keys."""
         if self.item and self.kind is list:
             return pa.list_(pa.field("element", self.item.arrow(by_key)))
         if self.kind is not dict:
@@ -79,6 +84,7 @@ class Column:
         )
 
     def fit(self, value: Any) -> Any:
+        """Return the value as the column stores it, or raise Misfit."""
         kind = type(value)
         if value is None:
             return None
@@ -101,7 +107,7 @@ class Column:
         raise Misfit
 
     def split(self, members: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """What fits, by name, and the rest, by key. A null under a key that is new is in the rest."""
+        """Return the members that fit, by column name, and the rest by key. A new key is in the rest."""
         typed, rest = {}, {}
         for key, value in members.items():
             column = self.members.get(key)
@@ -182,7 +188,7 @@ class Columns:
         if any(one.kind and other.casefold() == folded for other, one in parent.members.items()):
             return None
         taken = {one.name.casefold() for one in parent.members.values()}
-        names = (plain_name(key) + (f"_{n}" if n > 1 else "") for n in range(1, len(taken) + 2))
+        names = (column_name(key) + (f"_{n}" if n > 1 else "") for n in range(1, len(taken) + 2))
         name = next(name for name in names if name.casefold() not in taken)
         self._untyped += 1
         return parent.members.setdefault(key, Column(name, (*parent.path, name)))

@@ -30,6 +30,7 @@ from inferlog.pipeline.tables.extra import TABLES
 
 # Application transactions, beside one for each journal, which holds the number of its next segment.
 STEP = "_step"  # counts our commits of files
+FORMAT = "_format"  # the format version by whose rules the calls were split into rows
 KEEP_DAYS = "_keep_days"
 FIRST_DAY = "_first_day"  # since the epoch; earlier ones have been dropped
 _PART_NAME = re.compile(r"/part-([0-9]+)-[0-9a-f]{16}([0-9a-f]{16})\.parquet")

@@ -21,15 +21,19 @@ def _exact_mark(path: tuple[str, ...]) -> str:
 
 
 class Draft:
-    def __init__(self, table: Table, marks: dict[str, int], first_day: date) -> None:
+    def __init__(self, table: Table, marks: dict[str, int], first_day: date, afresh: bool) -> None:
+        """With `afresh`, the next version keeps none of the table's rows and columns."""
+        self._afresh = afresh
         self.table, self.marks, self._first_day = table, marks, first_day
-        self.columns = Columns(table.schema, lambda path: bool(table.mark(_exact_mark(path))))
+        self.columns = Columns(
+            FIXED if afresh else table.schema, lambda path: bool(table.mark(_exact_mark(path)))
+        )
         self._writer = PartWriter(table)
-        self.removed: list[Part] = []
+        self.removed = list(table.parts) if afresh else []
         self.rows, self._flushed = 0, False
 
     def add(self, rows: Any) -> int:
-        """Returns how many are recent enough to be kept."""
+        """Add the rows that are recent enough to be kept, and return how many those are."""
         if len(rows) and pc.min(rows["date"]).as_py() < self._first_day:
             rows = rows.filter(pc.greater_equal(rows["date"], self._first_day))
         self.rows += len(rows)
@@ -56,8 +60,8 @@ class Draft:
             earlier.discard()
         marks = self.marks | dict.fromkeys(map(_exact_mark, self.columns.exact_paths()), 1)
         marks[STEP] = table.mark(STEP) + 1
-        table.commit(self._writer.finish(schema), self.removed, schema, marks, replace)
+        table.commit(self._writer.finish(schema), self.removed, schema, marks, replace or self._afresh)
 
     def _outgrows_parts(self) -> bool:
         """Whether a column has widened that some file may hold as integers."""
-        return self.columns.widened and (self._flushed or self.table.schema != FIXED)
+        return self.columns.widened and (self._flushed or not (self._afresh or self.table.schema == FIXED))

@@ -13,8 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from inferlog.pipeline.tables.columns import EXACT, FIXED, Column, Columns
-from inferlog.schemas.files.line_notes import ROLES
+from inferlog.pipeline.tables.columns import EXACT, FIXED, Column, Columns, may_hold_rows
+from inferlog.schemas.calls.body import REQUEST, RESPONSE
+from inferlog.schemas.files.line_notes import OUTCOME_KEYS, ROLES
 from inferlog.schemas.files.log_line import decode_line, is_flat
 
 _ENVELOPE = [field for field in FIXED if field.name not in ("date", "weight", "rescued", "file", "line")]
@@ -31,7 +32,7 @@ class Unusual(Exception):
 
 
 def fast_rows(block: bytes, numbers: range, columns: Columns, id_prefix: str, times: range) -> Any:
-    """An Arrow table with a row for each line, given the lines' numbers."""
+    """Return an Arrow table with a row for each of the numbered lines, or raise Unusual."""
     lines = pa.array(np.arange(numbers.start, numbers.stop))
     try:
         first = decode_line(block[: block.find(b"\n")])
@@ -74,27 +75,46 @@ def _envelopes(block: bytes, first: dict[str, Any], columns: Columns) -> dict[st
 
 
 def _flat(block: bytes, first: dict[str, Any], columns: Columns) -> dict[str, Any]:
-    """Our members of each line go into an object of their own, so that their order is not lost."""
+    """Arrow's reader loses the order of keys, so our members are first wrapped in objects of their own.
+
+    One begins at our first member. Another, inside it, begins at the id: an `error` is only ours after that.
+    """
     request, outputs = (columns.roots[name].arrow(True) for name in ("request", "outputs"))
     if any(field.name.rstrip("_") in ROLES for field in outputs):
         raise Unusual
-    marker = b'"eval_duration":' if "eval_duration" in first else b'"timestamp":"'
-    cut = block.replace(b"," + marker, b',"%b":{%b' % (_OURS.encode(), marker)).replace(b"\n", b"}\n")
-    theirs = [f for f in request if not re.fullmatch("timestamp|batch_size|eval_duration_*", f.name)]
-    named = [field for field in outputs if not field.name.endswith("_")]
+    theirs = [field for field in request if not may_hold_rows(field, REQUEST)]
+    theirs = [
+        field for field in theirs if not re.fullmatch("timestamp|batch_size|eval_duration_*", field.name)
+    ]
+    named = [field for field in outputs if not (field.name.endswith("_") or may_hold_rows(field, RESPONSE))]
     ours = [_field(key, name, first) for key, name in _FLAT.items()] + [pa.field("timestamp", pa.string())]
-    parts = _parse(cut, [*theirs, pa.field(_OURS, pa.struct(ours + named))])
-    tail = dict(zip([field.name for field in ours + named], parts[_OURS].flatten(), strict=True))
+    markers = [b'"eval_duration":' if "eval_duration" in first else b'"timestamp":"']
+    if "event_id" in first and any(b'"%b":' % key.encode() in block for key in OUTCOME_KEYS):
+        markers.append(b'"event_id":')
+        last = [field for field in ours if field.name in ("event_id", "model_version", "sample_pct")]
+        outcome = [*map(FIXED.field, OUTCOME_KEYS[:-1]), pa.field("tags", columns.roots["tags"].arrow(True))]
+        ours = [*(field for field in ours if field not in last), pa.field(_OURS, pa.struct(last + outcome))]
+    for marker in markers:
+        block = block.replace(b"," + marker, b',"%b":{%b' % (_OURS.encode(), marker))
+    block = block.replace(b"\n", b"}" * len(markers) + b"\n")
+    parts = _parse(block, [*theirs, pa.field(_OURS, pa.struct(ours + named))])
+    tail = _members(parts[_OURS])
+    tail |= _members(tail[_OURS]) if _OURS in tail else {}
     stamps = tail["timestamp"]
     if not pc.all(pc.and_(pc.equal(pc.binary_length(stamps), 26), pc.ends_with(stamps, "+00"))).as_py():
         raise Unusual
     found = {name: tail[key].cast(FIXED.field(name).type) for key, name in _FLAT.items()}
+    found |= {key: tail[key] for key in OUTCOME_KEYS if key in tail}
     found["time"] = stamps.cast(FIXED.field("time").type)
     if theirs:
         found["request"] = pa.StructArray.from_arrays([parts[field.name] for field in theirs], fields=theirs)
     if named:
         found["outputs"] = pa.StructArray.from_arrays([tail[field.name] for field in named], fields=named)
     return found
+
+
+def _members(struct: Any) -> dict[str, Any]:
+    return dict(zip(struct.type.names, struct.flatten(), strict=True))
 
 
 def _complete_flat(found: dict[str, Any], lines: Any, id_prefix: str, times: range) -> None:
@@ -109,7 +129,7 @@ def _complete_flat(found: dict[str, Any], lines: Any, id_prefix: str, times: ran
 
 
 def _named(array: Any, column: Column) -> Any:
-    """Under the columns' names, and without the keys that have only been null."""
+    """Return the array with its members under their columns' names, less those that have only been null."""
     if column.kind is dict:
         members = [
             (column.members[field.name], values)

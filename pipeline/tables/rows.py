@@ -5,8 +5,10 @@ from typing import Any
 
 import msgspec
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from inferlog.pipeline.tables.columns import FIXED, GROWING, SCALARS, Columns, key_of
+from inferlog.schemas.calls.call import has_failed
 from inferlog.schemas.files.log_line import Row, decode_line
 
 _DERIVED = ("date", "model", "weight", "rescued", "file", "line")
@@ -21,11 +23,10 @@ MAX_CELLS = 2**22
 
 
 def typed_rows(numbered: list[tuple[int, Row]], columns: Columns) -> Iterator[Any]:
-    """Arrow tables of the rows, each of which comes with the number of its line."""
+    """Yield the rows as Arrow tables, adding columns as needed. Each comes with its line's number."""
     fitted = [_fit(row, columns) for _, row in numbered]
     for (_, row), (_, rest) in zip(numbered, fitted, strict=True):
-        failed = row.get("error") is not None or (type(s := row.get("http_status")) is int and s >= 400)
-        if rest and not failed:
+        if rest and not has_failed(row.get("http_status"), row.get("error")):
             for name in GROWING:
                 columns.learn(columns.roots[name], rest.get(name))
     rows = []
@@ -40,6 +41,17 @@ def typed_rows(numbered: list[tuple[int, Row]], columns: Columns) -> Iterator[An
     size = MAX_CELLS // (len(FIXED) + columns.count)
     for start in range(0, len(rows), size):
         yield pa.Table.from_struct_array(pa.array(rows[start : start + size], pa.struct(schema)))
+
+
+def with_derived_columns(rows: Any, model: str, path: str) -> Any:
+    """Add the columns that follow from the others, and from the log file that the rows are in."""
+    derived = {
+        "date": rows["time"].cast(pa.timestamp("us")).cast(FIXED.field("date").type),
+        "model": pa.repeat(model, len(rows)),
+        "weight": pc.divide(100.0, rows["sample_pct"].fill_null(100.0)),
+        "file": pa.repeat(path, len(rows)),
+    }
+    return pa.table({name: rows[name] for name in rows.column_names} | derived)
 
 
 def _fit(row: Row, columns: Columns) -> tuple[Row, Row]:
@@ -73,7 +85,7 @@ def _without_nulls(members: Row) -> Row:
 
 
 def as_logged(row: Row, schema: Any) -> Row:
-    """A table's row with the callers' keys again, and with what was rescued back in its place."""
+    """Return a table's row with the callers' keys again, and with what was rescued back in its place."""
 
     def keyed(value: Any, arrow: Any) -> Any:
         if type(value) is dict:

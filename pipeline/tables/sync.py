@@ -7,6 +7,7 @@ came first.
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -18,13 +19,15 @@ from inferlog.pipeline.catalog.rewrites import REWRITES, Rewrite
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import StoreError
 from inferlog.pipeline.streams import LOGS
-from inferlog.pipeline.tables.delta import FIRST_DAY, KEEP_DAYS, Table
+from inferlog.pipeline.tables.delta import FIRST_DAY, FORMAT, KEEP_DAYS, Table
 from inferlog.pipeline.tables.draft import Draft, day_of
 from inferlog.pipeline.tables.index import Index
 from inferlog.pipeline.tables.log_file import LogFile, line_blocks
+from inferlog.pipeline.tables.migration import FORMAT_VERSION, is_outdated, migrated
 from inferlog.pipeline.tables.parts import read_part
 from inferlog.pipeline.tables.upkeep import parts_to_merge, sweep
 from inferlog.schemas.calls.times import DAY_MS
+from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal.commit_pb2 import File
 
 _STEP_ROWS = 4_000_000
@@ -59,13 +62,13 @@ class Sync:
     clock: Callable[[], float] = time.time
 
     def run(self, model: str, catch_up: bool = True) -> Synced:
-        """Without `catch_up`, only erasures are applied."""
+        """Bring a model's table up to date. Without `catch_up`, only erase and migrate."""
         table = Table.open(self.catalog.store, self.settings, model)
         if table is None:
             self._check_writable()
             table = self._open(model)
         synced, version = Synced(table), table.version
-        steps = [self._erase, self._expire, self._append, self._merge] if catch_up else [self._erase]
+        steps = [self._erase, self._migrate, *([self._expire, self._append, self._merge] if catch_up else [])]
         while True:
             table = synced.table
             try:
@@ -99,22 +102,22 @@ class Sync:
         return table
 
     def _check_writable(self) -> None:
-        """Before the work, which could take minutes."""
+        """Fail before the work, which could take minutes, if its result can't be written."""
         try:
             self.index.save()
         except StoreError as error:
             raise ReadOnly(str(error)) from error
 
-    def _draft(self, table: Table) -> Draft:
+    def _draft(self, table: Table, afresh: bool = False) -> Draft:
         self._check_writable()
         # All marks are in every commit, so that reading one needs only the log's last entry.
         names = [*self.index.spans(table.model), REWRITES, KEEP_DAYS, FIRST_DAY]
-        return Draft(
-            table, {name: table.mark(name) for name in names}, day_of(table.mark(FIRST_DAY) * DAY_MS)
-        )
+        marks = {name: table.mark(name) for name in names}
+        marks[FORMAT] = FORMAT_VERSION if afresh or not is_outdated(table) else 0
+        return Draft(table, marks, day_of(table.mark(FIRST_DAY) * DAY_MS), afresh)
 
     def _erase(self, synced: Synced) -> bool:
-        """Take the rows of rewritten files anew. It commits even without any, to refuse other syncs."""
+        """Read erased files again. It commits even if there are none, to refuse other syncs."""
         table, done = synced.table, len(self.catalog.rewrites.done)
         if not (rewrites := self.unapplied(table)):
             return False
@@ -146,6 +149,33 @@ class Sync:
         draft.commit()
         after = self._open(table.model)
         sweep(after, self.catalog.store.files(after.folder))
+        return True
+
+    def _migrate(self, synced: Synced) -> bool:
+        """Make an outdated table again in one commit, from its log files or else from its own rows."""
+        table = synced.table
+        if not is_outdated(table):
+            return False
+        draft, held = self._draft(table, afresh=True), set[str]()
+        for part in table.parts:
+            held.update(*(pc.unique(rows["file"]).to_pylist() for rows in read_part(table, part, ["file"])))
+        covered = {
+            folder: range(
+                max(span.start, self.catalog.journal_in(folder).span().start),
+                min(span.stop, table.mark(folder)),
+            )
+            for folder, span in self.index.spans(table.model).items()
+        }
+        files = [
+            file for *_, some in self._segments(table.model, covered) for file in some if file.path in held
+        ]
+        files.sort(key=lambda file: file.min_time_ms)  # the first value decides a column's type
+        unread = {file.path for file in self._read(draft, files, skip_damaged=True)}
+        read = pa.array({file.path for file in files} - unread, pa.string())
+        for rows in (rows for part in table.parts for rows in read_part(table, part)):
+            for typed in migrated(rows.filter(pc.invert(pc.is_in(rows["file"], read))), table, draft.columns):
+                self.advance(draft.add(typed))
+        draft.commit()
         return True
 
     def _expire(self, synced: Synced) -> bool:
@@ -200,11 +230,25 @@ class Sync:
         return True
 
     def _take(self, draft: Draft, files: list[File]) -> None:
+        if missing := self._read(draft, files):
+            url = self.catalog.store.url(missing[0].path)
+            self.warn(
+                f"{len(missing):,} committed log files are no longer there, so the table lacks their "
+                f"{sum(file.rows for file in missing):,} lines. One is {url}."
+            )
+
+    def _read(self, draft: Draft, files: list[File], skip_damaged: bool = False) -> list[File]:
+        """Add the rows of log files to the draft, and return the files that could not be read."""
         store, missing, unsure = self.catalog.store, [], 0
+
+        def content(file: File) -> tuple[File, bytes] | None:
+            with suppress(*[DataError] * skip_damaged):
+                return self.catalog.content(file)
+            return None
 
         def blocks() -> Iterator[tuple[LogFile, bytes]]:
             for some in few_at_a_time(files):
-                for file, found in zip(some, store.each(self.catalog.content, some), strict=True):
+                for file, found in zip(some, store.each(content, some), strict=True):
                     if found is None:
                         missing.append(file)
                         continue
@@ -217,16 +261,12 @@ class Sync:
             for rows in log_file.tables(block):
                 self.advance(draft.add(rows))
             unsure += log_file.reader.unsure - before
-        if missing:
-            self.warn(
-                f"{len(missing):,} committed log files are no longer there, so the table lacks their "
-                f"{sum(file.rows for file in missing):,} lines. One is {store.url(missing[0].path)}."
-            )
         if unsure:
             self.warn(
                 f"{unsure:,} lines of {draft.table.model!r} are from release 0.1 and have the caller's "
                 "own `timestamp`. Their time is a guess, and their outputs may be under `request`."
             )
+        return missing
 
 
 def few_at_a_time(files: list[File]) -> Iterator[list[File]]:

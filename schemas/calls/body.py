@@ -1,16 +1,19 @@
-"""A body as a JSON object, whatever it was on the wire, and the rows that it holds."""
+"""A request or response body as a JSON object, whatever its format was, and the rows that it may hold."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Raw
 
-# Values stay text until something needs to look inside them.
+from inferlog.schemas.json_text import split_strings
+
+# The members of a JSON object. Each value stays raw JSON until something needs to look inside it.
 Members = dict[str, Raw]
 OBJECT, LIST, STRING = b'{["'
-HOLE = Raw(b"\0")  # no JSON has this byte
+ANY_COUNT = -1  # the number of rows of a body that has no columns left to count them by
+
 encode = msgspec.json.Encoder().encode
 decode_members = msgspec.json.Decoder(Members).decode
 decode_items = msgspec.json.Decoder(list[Raw]).decode
@@ -18,65 +21,79 @@ decode_value = msgspec.json.Decoder(float_hook=float).decode  # without the hook
 
 
 class Absent:
-    """A type that no JSON value has. A decoder fails at a key of this type."""
+    """A type that no JSON value has, so that a decoder fails on any object that has a key of this type."""
 
 
-class Body(msgspec.Struct, gc=False):
-    members: Members
-    # The object as it was spelled, until a member changes.
-    text: Raw | None = None
-    # The body was a list, and its one member is of our making.
-    is_list: bool = False
-    non_finite: int = 0  # values that became null
-    # The body was this text, with no names that could be read; and whether it looks as if it had some.
-    prose: bytes = b""
-    is_garbled: bool = False
-    # It was events or JSON lines, and its one member lists them.
-    is_stream: bool = False
-    has_lost_fields: bool = False  # to a rule
+class Side(NamedTuple):
+    """Tells a request from a response."""
+
+    nameless: str  # the key under which we put data that has no name, such as plain text or a bare list
+    tensors: str  # the key of the Open Inference Protocol's tensors
+
+
+REQUEST, RESPONSE = Side("input", "inputs"), Side("output", "outputs")
 
 
 class Rows(msgspec.Struct, gc=False):
-    """A row is its record's members, then a member per column, then those that all rows share."""
+    """A body read as rows. Each row has its record's members, then its columns, then the shared members."""
 
     count: int
     shared: dict[str, Any] = {}
     columns: dict[str, Sequence[Any]] = {}
-    records: Sequence[Any] = ()  # objects, as text or not
-    # Where the rows can't be used, the columns still say more than the body does.
+    records: Sequence[Any] = ()  # objects, raw or decoded
     are_tensors: bool = False
+    is_nameless: bool = False  # the only column is a list whose items are not objects, under the list's key
+    is_guess: bool = False  # the body may just as well be one call's input, as a list of numbers may
 
     def each(self) -> Iterator[Any]:
-        """The rows as objects, some of them as text."""
+        """Yield each row as an object, raw or decoded."""
         if self.records and not (self.columns or self.shared):
             return iter(self.records)
         if not (self.records or self.columns):
             return itertools.repeat(self.shared, self.count)
         if self.count == 1 and not self.records:
-            return iter([beside({name: cell for name, [cell] in self.columns.items()}, self.shared)])
+            return iter([merged({name: cell for name, [cell] in self.columns.items()}, self.shared)])
         return self._joined()
-
-    def pattern(self) -> tuple[Any, list[Iterator[bytes]]]:
-        """A row with a HOLE for each part that differs between rows, and each hole's text for every row."""
-        if self.records:
-            return HOLE, [map(encode, self.each())]
-        cells: list[Iterator[bytes]] = [map(encode, column) for column in self.columns.values()]
-        return beside(dict.fromkeys(self.columns, HOLE), self.shared), cells
 
     def _joined(self) -> Iterator[dict[str, Any]]:
         names = list(self.columns)
         cells = zip(*self.columns.values(), strict=True) if names else itertools.repeat(())
         for record, values in zip(self.records or [None] * self.count, cells, strict=False):
             row = dict(zip(names, values, strict=True))
-            yield beside(row if record is None else beside(as_members(record), row), self.shared)
+            yield merged(row if record is None else merged(as_members(record), row), self.shared)
 
     def repeated_bytes(self) -> int:
-        """What each row costs beyond its own values."""
+        """Return the size of what every row repeats: the shared members and the columns' names."""
         return len(encode(self.shared)) + sum(len(name) + 4 for name in self.columns)
 
 
-def beside(row: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:
-    """Where both have a key, the others' gets an underscore."""
+class Body(msgspec.Struct, gc=False):
+    members: Members
+    text: Raw | None = None  # the original JSON, if the body was an object and no member has changed
+    is_list: bool = False  # the body was a list, which is now its only member
+    non_finite: int = 0  # how many NaN and infinite values became null
+    prose: bytes = b""  # the original text, if no field names could be read from it
+    is_garbled: bool = False  # that text looks as if it had fields, as cut JSON or XML does
+    is_stream: bool = False  # the body was server-sent events or JSON lines, which its only member lists
+    rows: Rows | None = None  # set if the body has been split into rows before
+
+
+class Format(NamedTuple):
+    """What one module of `protocols` knows. A reader returns None for a body of another format."""
+
+    # Both take the body, its side and its content type in lower case. `read_bytes` is tried first.
+    read_bytes: Callable[[bytes, Side, str], Body | None] | None = None
+    read_text: Callable[[bytes, Side, str], Body | None] | None = None
+    # Takes a body, its side and the other side's body. Returns the ways to split it, the likeliest first.
+    split: Callable[[Body, Side, Body], list[Rows]] | None = None
+    # `split` is only called for a body that has one of these top-level keys.
+    marks: Mapping[Side, tuple[str, ...]] = {}
+    # The dotted paths below which a row's own fields begin, so that a field path is looked for there too.
+    holders: Mapping[Side, tuple[str, ...]] = {}
+
+
+def merged(row: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:
+    """Return the members of both. A key of `others` that the row also has gets an underscore."""
     if not others:
         return row
     joined = row | others
@@ -93,9 +110,15 @@ def as_members(row: Any) -> dict[str, Any]:
     return decode_members(row) if type(row) is Raw else row
 
 
-def opener(value: Raw) -> int:
-    """The first byte, which tells a value's type, without a copy of the rest."""
+def first_byte(value: Raw) -> int:
+    """Return the byte that tells a JSON value's type, without copying the value."""
     return memoryview(value)[0]
+
+
+def holds_object(value: Raw) -> bool:
+    """Return whether the value is an object, or has one at any depth."""
+    text = bytes(value)
+    return OBJECT in text and any(OBJECT in between for between in split_strings(text)[::2])
 
 
 def raw(value: Any) -> Raw:
@@ -106,8 +129,8 @@ def without(members: Members, *keys: str) -> Members:
     return {key: value for key, value in members.items() if key not in keys}
 
 
-def scalar(value: Raw | None) -> Any:
-    """A short string, number or boolean. None for anything else."""
-    if not value or len(value) > 4096 or opener(value) in (OBJECT, LIST):
+def scalar(value: Raw | None, max_bytes: int = 4096) -> Any:
+    """Decode a short string, a number or a boolean. Return None for anything else."""
+    if not value or len(value) > max_bytes or first_byte(value) in (OBJECT, LIST):
         return None
     return decode_value(value)

@@ -1,4 +1,4 @@
-"""Tensors with a declared shape, which can ask for much more than their sender spent."""
+"""Reads tensors within limits, since a declared shape can ask for far more memory than its message takes."""
 
 import itertools
 import math
@@ -28,18 +28,18 @@ _decode_packed = msgspec.json.Decoder(Packed).decode
 
 
 def is_packed(value: Raw) -> bool:
-    """For an object. Sound or not."""
+    """Return whether an object is a packed tensor, valid or damaged."""
     keys = _find_keys(value)
     return bool(keys.dtype and keys.shape and keys.base64)
 
 
 class Allowance:
-    """What the tensors of one body may take together. Also counts the values that became null."""
+    """Holds all the tensors of one body to the limits, and counts the values that become null."""
 
     _tensors = _values = _lists = _spare_lists = strings = non_finite = 0
 
     def admit(self, shape: Sequence[int]) -> int:
-        """The number of values."""
+        """Count a tensor of this shape against the limits, and return its number of values."""
         size = dense_size(shape)
         lists = sum(itertools.accumulate(shape[:-1], operator.mul))
         self._tensors += 1
@@ -56,7 +56,7 @@ class Allowance:
         return size
 
     def unpacked(self, value: Raw) -> Array | None:
-        """None for an object that is no packed tensor."""
+        """Return a packed tensor as an array, or None for any other object."""
         if not is_packed(value):
             return None
         tensor = _decode_packed(value)
@@ -69,14 +69,14 @@ class Allowance:
 
 
 def array_text(array: Array) -> bytes:
-    """A float32 keeps its short spelling: 0.1, not 0.10000000149011612."""
+    """Return an array as JSON. A float32 keeps its short spelling: 0.1, not 0.10000000149011612."""
     if not array.ndim:
         return array_text(array.reshape(1))[1:-1]
     return orjson.dumps(np.require(array, requirements=("C", "A")), option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 def nested(values: list[Any], shape: Sequence[int]) -> Any:
-    """Row-major values in their shape."""
+    """Return row-major values as nested lists of this shape."""
     if not shape:
         return values[0]
     for depth in range(len(shape) - 1, 0, -1):

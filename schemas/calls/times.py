@@ -1,5 +1,6 @@
 """Reads and writes times. Inside inferlog a time is a number of milliseconds since 1970, in UTC."""
 
+import functools
 import re
 from datetime import UTC, date, datetime, timedelta
 
@@ -63,3 +64,16 @@ def moment_of(time_ms: int) -> datetime:
 def iso_time(moment: datetime) -> str:
     """Return the moment as ISO 8601 text in UTC, such as 2026-01-31T23:59:59.000Z."""
     return moment.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+class TimeWriter:
+    """Writes times in UTC with milliseconds, such as 2026-01-31T23:59:59.999Z, with little work per call."""
+
+    def __init__(self, between: str, zone: str) -> None:
+        self._second = functools.lru_cache(4096)(
+            lambda at: f"{moment_of(at * 1000):%Y-%m-%d{between}%H:%M:%S.}"
+        )
+        self._milliseconds = [f"{ms:03d}{zone}" for ms in range(1000)]
+
+    def text(self, time_ms: int) -> str:
+        return self._second(time_ms // 1000) + self._milliseconds[time_ms % 1000]

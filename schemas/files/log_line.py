@@ -5,39 +5,64 @@ tells which is which. Where it would mislead, the line's commit has a note.
 """
 
 import functools
+import itertools
 import json
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import msgspec
+from msgspec import UNSET, Raw
 
-from inferlog.schemas.calls.times import EPOCH
-from inferlog.schemas.files.line_notes import OUTPUT, ROLES, Note
-from inferlog.schemas.limits import MAX_ROWS
+from inferlog.schemas.calls.body import (
+    LIST,
+    OBJECT,
+    REQUEST,
+    RESPONSE,
+    Body,
+    Members,
+    Rows,
+    Side,
+    decode_items,
+    decode_members,
+    encode,
+    first_byte,
+    holds_object,
+    raw,
+    scalar,
+)
+from inferlog.schemas.calls.call import Call
+from inferlog.schemas.calls.protocols import MARKS, splits
+from inferlog.schemas.calls.rows import rows
+from inferlog.schemas.calls.times import moment_of, parse_moment, parse_time
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.files.line_notes import NO_HINTS, OUTCOME_KEYS, OUTPUT, ROLES, Hints, Note
 
 Row = dict[str, Any]
+
 _OUR_TIME = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\.\d{3}\+00")
 _ROLE_KEYS = {role: key for key, role in ROLES.items()}
-_ENVELOPE_KEYS = _ROLE_KEYS | {"d": "eval_duration_us", "i": "id"}
+_ROW_KEYS = _ROLE_KEYS | {"d": "eval_duration_us", "i": "id"}
 # What can follow the outputs, from the last to the first, and the types that it has.
 _ENDINGS = {"s": (int, float), "v": (str, int), "i": (str, int), "b": (int,), "r": (int,)}
+_OUTCOME_ROLES = [ROLES[key] for key in reversed(OUTCOME_KEYS)]
 _INT_DIGITS = 400  # Python refuses to convert a few thousand
+_MAX_REPEATED_BYTES = 2**28  # a line whose rows would repeat more than this stays one row
 _decode = msgspec.json.Decoder(Row).decode
 
 
-def _float(text: str) -> float | msgspec.Raw:
-    return msgspec.Raw(text.encode()) if abs(float(text)) == float("inf") else float(text)
+def _float(text: str) -> float | Raw:
+    return Raw(text.encode()) if abs(float(text)) == float("inf") else float(text)
 
 
-def _integer(text: str) -> int | msgspec.Raw:
-    return msgspec.Raw(text.encode()) if len(text) > _INT_DIGITS else int(text)
+def _integer(text: str) -> int | Raw:
+    return Raw(text.encode()) if len(text) > _INT_DIGITS else int(text)
 
 
 def decode_line(line: bytes) -> Row:
-    """A request may spell a number that no double holds. It stays as it was spelled."""
+    """Decode a JSON object. A number that no double holds stays raw JSON."""
     try:
         return _decode(line)
     except msgspec.ValidationError:
@@ -49,30 +74,38 @@ def decode_line(line: bytes) -> Row:
         raise msgspec.DecodeError(str(error)) from None
 
 
-def is_flat(members: Row) -> bool:
-    """A flat line has either our `timestamp` or the request's."""
+def is_flat(members: Collection[str]) -> bool:
+    """Return whether a line with these keys is flat. Such a line has our `timestamp` or the request's."""
     return "timestamp" in members
 
 
 @functools.lru_cache(maxsize=4096)
 def roles_by_order(keys: tuple[str, ...], start: int | None = None) -> str:
-    """A letter for each member after the request. They begin at our timestamp, unless `start` is given."""
+    """Return a letter for each member after the request. They begin at our timestamp, or else at `start`."""
 
     def plays(at: int, role: str) -> bool:
         key, plain = keys[at], _ROLE_KEYS[role]
         return key.rstrip("_") == plain and (key == plain or key[:-1] in keys[:at])
 
+    def ending(roles: Collection[str], end: int) -> str:
+        found = ""
+        for role in roles:
+            if first < end - len(found) and plays(end - len(found) - 1, role):
+                found = role + found
+        return found
+
     if start is None:
         start = keys.index("timestamp")
         start -= start > 0 and plays(start - 1, "d")
-    first, last, end = "", "", len(keys)
+    before = ""
     for role in "dth":
-        if start < end and plays(start, role):
-            first, start = first + role, start + 1
-    for role in _ENDINGS:
-        if start < end and plays(end - 1, role):
-            last, end = role + last, end - 1
-    return first + OUTPUT * (end - start) + last
+        if start + len(before) < len(keys) and plays(start + len(before), role):
+            before += role
+    first = start + len(before)
+    outcome = ending(_OUTCOME_ROLES, len(keys))
+    after = ending(_ENDINGS, len(keys) - len(outcome))
+    after += outcome if after else ""  # straight after the outputs, an `error` is an output
+    return before + OUTPUT * (len(keys) - first - len(after)) + after
 
 
 @dataclass
@@ -84,58 +117,50 @@ class LineReader:
     known_outputs: Collection[str] = ()
     unsure: int = 0  # lines that needed a note and are older than notes
 
-    def rows(self, members: Row, number: int, note: Note | None) -> list[Row]:
+    def rows(self, line: bytes, number: int, note: Note | None) -> list[Row]:
+        """Return the rows of the line that has this number in its file."""
+        members = decode_members(line)
         if not is_flat(members):
-            return [members | {"time": datetime.fromisoformat(members["time"])}]
+            row = decode_line(line)
+            return [row | {"time": parse_moment(row["time"])}]
         note = note or self.note(members)
-        call: Row = {"request": {}, "outputs": {}}
-        keys = list(members)
-        cut = len(keys) - len(note.roles)
-        request = call["request"] = {key: members[key] for key in keys[:cut]}
-        for key, role in zip(keys[cut:], note.roles, strict=True):
-            if role == OUTPUT:
-                call["outputs"][_own_name(key, request, call["outputs"])] = members[key]
-            elif role != "t":
-                call[_ENVELOPE_KEYS[role]] = members[key]
-        call["time"] = EPOCH + timedelta(milliseconds=note.time_ms)
-        if "id" not in call:
-            call["id"] = f"{self.id_prefix}{number - call.get('row', 0) if note.call is None else note.call}"
-        if "row" not in call:
-            return _spread(call)
-        if type(request.get("batch_size")) is int:
-            call.setdefault("batch_size", request["batch_size"])
-        return [call]
+        request, outputs, fields = flat_parts(members, note.roles)
+        fields["time"] = moment_of(note.time_ms)
+        if "id" not in fields:
+            fields["id"] = (
+                f"{self.id_prefix}{number - fields.get('row', 0) if note.call is None else note.call}"
+            )
+        size = fields.pop("batch_size", None)
+        if "row" not in fields:
+            return [fields | row for row in _mly_rows(request, outputs, size, note.hints)]
+        size = scalar(request.get("batch_size")) if size is None else size
+        size = size if note.hints.batch_size is UNSET else note.hints.batch_size
+        row = fields | decode_line(encode({"request": request, "outputs": outputs}))
+        row |= {"batch_size": size} if type(size) is int else {}
+        return [row] if note.hints.is_split else split_further(row)
 
-    def note(self, members: Row) -> Note:
-        """What the order of a flat line's members says."""
-        keys, stamp = tuple(members), members["timestamp"]
-        if type(stamp) is str and _OUR_TIME.fullmatch(stamp) and (ms := self._within(stamp)) is not None:
+    def note(self, members: Members) -> Note:
+        """Return what the order of a flat line's members says."""
+        keys, stamp = tuple(members), scalar(members["timestamp"])
+        if (ms := self._within(stamp)) is not None and _OUR_TIME.fullmatch(stamp):
             roles = roles_by_order(keys)
         else:
             self.unsure += 1
-            ms = self._within(stamp) or self.times.start
-            roles = roles_by_order(keys, self._start_of_ours(keys))
-        if any(
-            type(members[key]) not in _ENDINGS[role]
-            for key, role in zip(reversed(keys), reversed(roles), strict=False)
-            if role in _ENDINGS
-        ):
-            roles = "".join(
-                role if role not in _ENDINGS or type(members[key]) in _ENDINGS[role] else OUTPUT
-                for key, role in zip(keys[-len(roles) :], roles, strict=True)
-            )
-        return Note(roles, ms)
+            ms, roles = ms or self.times.start, roles_by_order(keys, self._start_of_ours(keys))
+        checked = (  # the first release let an output have one of our keys
+            OUTPUT if role in _ENDINGS and type(scalar(members[key], 2**25)) not in _ENDINGS[role] else role
+            for key, role in zip(keys[len(keys) - len(roles) :], roles, strict=True)
+        )
+        return Note("".join(checked), ms)
 
     def _within(self, stamp: Any) -> int | None:
-        try:
-            moment = datetime.fromisoformat(stamp)
-        except (TypeError, ValueError):
-            return None
-        ms = (moment.replace(tzinfo=moment.tzinfo or UTC) - EPOCH) // timedelta(milliseconds=1)
-        return ms if ms in self.times else None
+        with suppress(DataError):
+            if type(stamp) is str and (ms := parse_time(stamp)) in self.times:
+                return ms
+        return None
 
     def _start_of_ours(self, keys: tuple[str, ...]) -> int:
-        """In a line whose timestamp is the request's own."""
+        """Guess where our members begin in a line whose timestamp is the request's own."""
         after = keys.index("timestamp") + 1
         for at, key in enumerate(keys[after:], after):
             displaced = key.endswith("_") and key[:-1] in keys[:at]
@@ -144,54 +169,104 @@ class LineReader:
         return len(keys) - len(roles_by_order(keys, after).lstrip(OUTPUT))
 
 
-def _own_name(key: str, request: Row, outputs: Row) -> str:
-    """An output's name, without the underscores that it got because its key was taken."""
-    name = key
-    while name.endswith("_") and (name[:-1] in request or name.rstrip("_") in ROLES):
-        name = name[:-1]
-    return key if name in outputs else name
+def flat_parts(members: Members, roles: str) -> tuple[Members, Members, Row]:
+    """Return a flat line's request, its outputs, and our own members under the names that a row has."""
+    keys = list(members)
+    request = {key: members[key] for key in keys[: len(keys) - len(roles)]}
+    outputs: Members = {}
+    fields = {}
+    for key, role in zip(keys[len(request) :], roles, strict=True):
+        if role == OUTPUT:
+            name = key  # which has underscores added if it was taken
+            while name.endswith("_") and (name[:-1] in request or name.rstrip("_") in ROLES):
+                name = name[:-1]
+            outputs[key if name in outputs else name] = members[key]
+        elif role != "t":
+            fields[_ROW_KEYS[role]] = members[key]
+    return request, outputs, decode_line(encode(fields))
 
 
-def _spread(call: Row) -> list[Row]:
-    """The rows of a line in the mly layout, where a batch has a list per member."""
-    request, outputs = call["request"], call["outputs"]
-    if "batch_size" not in call and "batch_size" not in request:
-        return [call | {"row": 0}]
-    outputs = {name: _output_rows(value) for name, value in outputs.items()}
-    lengths = {len(rows) for rows in outputs.values()}
-    size = call.get("batch_size", request.get("batch_size"))
-    if "batch_size" in call:
-        agreed = lengths <= {1, size}
-    else:  # a request's own batch_size can mean anything, so the lists must bear it out
-        lengths = lengths or {len(value) for value in request.values() if type(value) is list}
-        agreed = type(size) is int and size in lengths and (not outputs or lengths <= {1, size})
-    if not (agreed and 1 <= size <= MAX_ROWS):
-        whole = {name: rows[0] if len(rows) == 1 else rows for name, rows in outputs.items()}
-        return [call | {"row": 0, "outputs": whole}]
+def split_further(row: Row) -> list[Row]:
+    """Finish splitting a row from before format version 3, which may hold a whole data frame or its like."""
+    asked, answered = row.get("request", {}), row.get("outputs", {})
+    if MARKS[REQUEST].isdisjoint(asked) and MARKS[RESPONSE].isdisjoint(answered):
+        return [row]
+    request, outputs = Body(decode_members(encode(asked))), Body(decode_members(encode(answered)))
 
-    def dealt(members: Row) -> Iterator[Row]:
-        lists = {key: value for key, value in _lists_of_rows(members) if len(value) in (1, size)}
-        for row in range(size):
-            yield members | {key: value[row % len(value)] for key, value in lists.items()}
+    def own_part(body: Body, side: Side, size: int) -> Any:
+        """The body was either repeated in each row of the batch, or holds this row's item under its key."""
+        for split in splits(body, side, Body({})):
+            if not split.is_nameless and (split.count == size or (split.is_guess and split.count == 1)):
+                return next(itertools.islice(split.each(), row["row"] % split.count, None))
+        return body.members
 
-    return [
-        call | {"row": row, "batch_size": size, "request": asked, "outputs": answered}
-        for row, (asked, answered) in enumerate(zip(dealt(request), dealt(outputs), strict=True))
-    ]
+    with suppress(DataError):
+        if size := row.get("batch_size"):
+            parts = {
+                "request": own_part(request, REQUEST, size),
+                "outputs": own_part(outputs, RESPONSE, size),
+            }
+            return [row | decode_line(encode(parts))]
+        if not any(split.is_nameless for split in splits(request, REQUEST, outputs)):
+            return [row | one for one in _mly_rows(request.members, outputs.members, None, NO_HINTS)]
+    return [row]
 
 
-def _lists_of_rows(members: Row) -> Iterator[tuple[str, list[Any]]]:
-    """A data frame's parts and a list of tensors make sense only whole."""
-    is_frame = type(members.get("columns")) is list and type(members.get("data")) is list
-    for key, value in members.items():
-        if type(value) is list and not (is_frame and key in ("columns", "data", "index")):
-            first = value[0] if value else None
-            if not (type(first) is dict and {"name", "shape", "data"} <= first.keys()):
-                yield key, value
+def _mly_rows(request: Members, outputs: Members, size: int | None, hints: Hints) -> Iterator[Row]:
+    """Make the call that a line of the mly layout was written from, and split it as the other layouts do."""
+    call = Call(
+        request=Body(request), outputs=Body(outputs), rows_from=hints.rows_from, is_captured=hints.is_split
+    )
+    if not hints.is_split:
+        call.batch_size = size if hints.batch_size is UNSET else hints.batch_size
+        is_batch = size is not None or "batch_size" in request
+        tensors = {name: _tensor(value, is_batch, name in hints.one_row) for name, value in outputs.items()}
+        call.outputs.members = tensors | dict.fromkeys(hints.empty, Raw(b"[]"))
+    elif outputs and hints.batch_size and hints.batch_size > 1:
+        columns: dict[str, Any] = {name: _unwrapped(decode_items(value)) for name, value in outputs.items()}
+        call.outputs.rows = Rows(hints.batch_size, columns=columns)
+    elif outputs:
+        call.outputs.rows = Rows(1, outputs)
+    try:
+        (found := rows(call)).check_size(0, _MAX_REPEATED_BYTES)
+        requests, results, size = found
+    except DataError:  # past a limit, for which the other layouts make a dead letter
+        requests, results, size = Rows(1, request), Rows(1, outputs), None
+    # Decoded together, so that what the rows share is decoded once.
+    parts = decode_line(encode({"requests": requests, "outputs": results}))
+    pairs = zip(Rows(**parts["requests"]).each(), Rows(**parts["outputs"]).each(), strict=True)
+    for number, (asked, answered) in enumerate(pairs):
+        yield {"row": number, "request": asked, "outputs": answered} | ({"batch_size": size} if size else {})
 
 
-def _output_rows(value: Any) -> list[Any]:
-    if type(value) is not list:
-        return [value]
-    wrapped = all(type(row) is dict and row.keys() == {"output"} for row in value)
-    return [row["output"] for row in value] if wrapped else value
+def _tensor(value: Raw, is_batch: bool, is_one_row: bool) -> Raw:
+    """Undo the mly layout's reshaping of an event's output."""
+    if first_byte(value) != LIST:
+        return value
+    items = decode_items(value)
+    if holds_object(value):
+        return raw(_unwrapped(items)) if is_batch else value
+    are_lists = all(first_byte(item) == LIST for item in items)
+    if not is_batch:
+        return raw([[value]]) if are_lists or is_one_row or len(items) == 1 else value
+    if are_lists:
+        return raw([[item] for item in items])
+    return items[0] if len(items) == 1 else value
+
+
+def _unwrapped(items: list[Raw]) -> list[Raw]:
+    """In a batch, a row that is a list is written as {"output": row}."""
+    if any(first_byte(item) != OBJECT for item in items[:1]):
+        return items
+    with suppress(msgspec.ValidationError):
+        rows = [one.output for one in _decode_wrapped(encode(items))]
+        if any(first_byte(row) == LIST for row in rows):
+            return rows
+    return items
+
+
+class _Wrapped(msgspec.Struct, forbid_unknown_fields=True):
+    output: Raw
+
+
+_decode_wrapped = msgspec.json.Decoder(list[_Wrapped]).decode

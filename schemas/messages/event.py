@@ -1,15 +1,14 @@
 """The inference event, as model servers put it on Kafka."""
 
 import re
-from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Raw
 
 from inferlog.schemas.calls.body import Members, decode_members, encode, raw, scalar
-from inferlog.schemas.calls.times import MAX_TIME_MS
-from inferlog.schemas.errors import DataError
+from inferlog.schemas.calls.times import MAX_TIME_MS, parse_time
+from inferlog.schemas.errors import Rejected
 from inferlog.schemas.json_text import check_text, mended
 from inferlog.schemas.limits import MAX_NAME_BYTES, MAX_PARTS
 from inferlog.schemas.messages.wrapping import check_not_nested, unwrapped
@@ -20,7 +19,6 @@ _TimeMs = Annotated[int, Meta(ge=0, le=MAX_TIME_MS)] | Annotated[float, Meta(ge=
 # Protobuf's JSON writes every int64 as a string.
 INTEGER_FIELDS = ("time_ms", "eval_duration_us", "dict_hash", "batch_size")
 INTEGER_TEXT = r"-?[0-9]{1,20}"
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 class Event(msgspec.Struct, gc=False):
@@ -40,7 +38,7 @@ class Event(msgspec.Struct, gc=False):
     sample_pct: Annotated[float, Meta(gt=0, le=100)] = 100.0
     sample_salt: str | None = None
     sample_key: str | None = None
-    # Any value will do for these, because some producers had fields of these names before we did.
+    # A value of another type is ignored, since a producer may use these names for something else.
     http_status: Raw = Raw()
     error: Raw = Raw()
     route: Raw = Raw()
@@ -50,58 +48,56 @@ class Event(msgspec.Struct, gc=False):
 _decode = msgspec.json.Decoder(Event).decode
 
 
-def decode_event(value: bytes) -> tuple[Event, int, bytes]:
-    """The event, how many bare NaN and Infinity tokens in it became null, and what is still unchecked.
+class EventMessage(msgspec.Struct, gc=False):
+    """An event, and what decoding has found out about its message."""
 
-    The parts left as text are fit to use only once the last has passed check_text, which the caller can
-    spare an event that it doesn't keep.
-    """
+    model: str
+    event: Event
+    non_finite: int = 0  # how many bare NaN and Infinity tokens became null
+    # Text that must pass `check_text` before the event's raw JSON is used. Sampling out spares that check.
+    unchecked: bytes = b""
+
+
+def decode_event(value: bytes | None) -> EventMessage:
+    """Decode a Kafka record's value, or raise DataError or msgspec's DecodeError."""
+    if not value:
+        raise Rejected("no_data", "the record has no value")
     if len(value) <= MAX_PARTS:  # too short to hold too many values
         try:
-            return _decode(value), 0, value
+            return EventMessage((event := _decode(value)).model, event, 0, value)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             pass
-    text = unwrapped(value)
+    event, non_finite = _decode_unusual(unwrapped(value))
+    return EventMessage(event.model, event, non_finite)
+
+
+def _decode_unusual(text: bytes) -> tuple[Event, int]:
     check_text(text)
     non_finite = 0
     try:
         try:
-            return _decode(text), 0, b""
+            return _decode(text), 0
         except msgspec.ValidationError:
             raise
         except msgspec.DecodeError:
             text, non_finite = mended(text)
-            return _decode(text), non_finite, b""
+            return _decode(text), non_finite
     except msgspec.ValidationError:
         check_not_nested(text)
         if not text[:64].lstrip().startswith(b"{"):
             raise
     if not non_finite:
         text, non_finite = mended(text)
-    return _decode(encode(_respelled(decode_members(text)))), non_finite, b""
+    return _decode(encode(_converted(decode_members(text)))), non_finite
 
 
-def _respelled(fields: Members) -> Members:
-    """Fields in the other spellings that serialisers have for them."""
+def _converted(fields: Members) -> Members:
+    """Convert the fields that some serialisers write with another type, such as numbers in strings."""
     for name in INTEGER_FIELDS:
         if type(text := scalar(fields.get(name))) is str and re.fullmatch(INTEGER_TEXT, text):
             fields[name] = raw(int(text))
     if type(scalar(fields.get("model_version"))) is float:
         fields["model_version"] = raw(bytes(fields["model_version"]).decode())  # 1.10 is not 1.1
-    time = scalar(fields.get("time_ms"))
-    if type(time) is str:
-        fields["time_ms"] = raw(_milliseconds(time))
-    elif type(time) in (int, float) and MAX_TIME_MS < time <= MAX_TIME_MS * 10**6:
-        unit = "microseconds" if time <= MAX_TIME_MS * 1000 else "nanoseconds"
-        raise DataError(f"time_ms is past the year 9999: it looks like {unit}, and must be milliseconds")
+    if type(time := scalar(fields.get("time_ms"))) in (str, int, float):
+        fields["time_ms"] = raw(parse_time(time, needs_zone=True))
     return fields
-
-
-def _milliseconds(text: str) -> int:
-    try:
-        moment = datetime.fromisoformat(text.upper())
-    except ValueError:
-        raise DataError("time_ms is neither milliseconds nor an ISO 8601 time") from None
-    if moment.tzinfo is None:
-        raise DataError("time_ms is a time with no zone: add Z or an offset such as +02:00")
-    return (moment - _EPOCH) // timedelta(milliseconds=1)

@@ -1,7 +1,7 @@
 """Half of a captured call: its request or its response, as a CloudEvent in Kafka's binary mode.
 
-The record's value is the body, untouched. Its key, like `ce_id`, is the same on both halves. All that a
-door knows besides is one JSON object in the header `ce_call`, because each header costs the worker time.
+The record's value is the body, untouched. Its key, like `ce_id`, is the same on both halves. All else
+that is known of it is one JSON object in the header `ce_call`, because each header costs the worker time.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ Headers = Sequence[tuple[str, bytes | None]]
 _Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 _RESPONSE_TYPE = b"inferlog.response"
 _REQUEST, _RESPONSE = ("ce_type", b"inferlog.request"), ("ce_type", _RESPONSE_TYPE)
-# What a door keeps of a body unless told otherwise. It fits a topic with Kafka's default limit.
+# What a capture source keeps of a body unless told otherwise. It fits a topic with Kafka's default limit.
 MAX_BODY_BYTES = 1_000_000
 MAX_KEY_BYTES = 1024
 MAX_FACTS_BYTES = 2**16
@@ -27,7 +27,7 @@ MAX_FACTS_BYTES = 2**16
 class Half(msgspec.Struct, gc=False):
     """Where the two halves of a call differ in model, id or tags, the request's hold."""
 
-    # The door has settled both, from its flag, the path, the body and the headers.
+    # The capture source has chosen both, from its flag, the path, the body and the headers.
     model: Annotated[str, Meta(min_length=1, max_length=MAX_NAME_BYTES)]
     id: str | int
     # When the request began, or the response ended.
@@ -35,7 +35,7 @@ class Half(msgspec.Struct, gc=False):
     model_version: str | None = None
     route: str | None = None
     tags: dict[str, str] | None = None
-    # Set by a door that has sampled, as in an event.
+    # Set by a capture source that has sampled, as in an event.
     sample_pct: Annotated[float, Meta(gt=0, le=100)] = 100.0
     sample_salt: str | None = None
     sample_key: str | None = None
@@ -47,7 +47,7 @@ class Half(msgspec.Struct, gc=False):
     cut_off: bool = False
     # The rest are a response's. KServe's logger and MLServer's topics tell none of them.
     status: Annotated[int, Meta(ge=100, le=999)] | None = None
-    # What the door saw go wrong, in its own words. A server's complaint is in the body.
+    # What the capture source saw go wrong, in its own words. A server's complaint is in the body.
     error: str | None = None
     duration_us: _Count | None = None
     first_token_us: _Count | None = None
@@ -72,12 +72,12 @@ _decode = msgspec.json.Decoder(Half).decode
 
 
 def is_half(headers: Headers) -> bool:
-    """Only our own two types count: plain events may be CloudEvents too."""
+    """Return whether a record is half of a call. Other CloudEvents are not: they may hold plain events."""
     return _REQUEST in headers or _RESPONSE in headers
 
 
 def decode_half(headers: Headers, value: bytes | None) -> Half:
-    """For a record that is_half. Raises DataError."""
+    """Decode a record that `is_half`, or raise DataError."""
     named = dict(headers)
     key, facts = named.get("ce_id"), named.get("ce_call")
     if not key or not facts:

@@ -3,29 +3,26 @@
 import io
 import json
 
-from inferlog.agents.logs.events import EventShaper
 from inferlog.agents.logs.settings import ModelSettings
+from inferlog.agents.logs.shaping import LogShaper
 from inferlog.agents.record import PlainRecord
 from inferlog.agents.training.examples import ExampleEncoder
 from inferlog_client import Client
+from tests.agents.logs.running import Sink
 from tests.e2e.harness import parse_records
 
 
-class _Sink:
-    topic, partition = "topic", 0
-    clock, deadline = float, 1  # a clock that stays at 0
-
+class _Sink(Sink):
     def __init__(self):
-        self.output, self.rejects, self.non_finite = io.BytesIO(), [], 0
+        super().__init__()
+        self.output = io.BytesIO()
+
+    @property
+    def non_finite(self):
+        return self.counts["non_finite"]
 
     def write(self, route, run):
         self.output.writelines(run.parts)
-
-    def count(self, name, *, sampled_out=0, non_finite=0, **_):
-        self.non_finite += non_finite
-
-    def redacted(self, name, matches):
-        pass
 
     def reject(self, record, name, reason, detail, redact):
         self.rejects.append(reason)
@@ -40,7 +37,7 @@ def run_agent(agent, messages):
 
 
 def shape(messages, **settings):
-    return run_agent(EventShaper({"*": ModelSettings(**settings)}), messages)
+    return run_agent(LogShaper({"*": ModelSettings(**settings)}), messages)
 
 
 def encode(messages):

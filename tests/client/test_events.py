@@ -245,7 +245,7 @@ def test_a_timed_block_has_the_request_from_before_and_the_outputs_from_after(cl
     assert 10_000 <= line["eval_duration"] <= most
 
 
-def test_a_timed_block_that_raises_logs_nothing(client):
-    with pytest.raises(ZeroDivisionError), client.timed("m", {}) as call:
+def test_a_timed_block_that_raises_can_be_left_out(client):
+    with pytest.raises(ZeroDivisionError), client.timed("m", {}, log_errors=False) as call:
         call.outputs = 1 / 0
     assert not client.take() and not drops(client)

@@ -25,9 +25,9 @@ def test_a_failed_call_needs_no_outputs(client):
     assert long["error"] == "é" * 500 and plain.keys().isdisjoint(fields)
 
 
-def test_a_block_that_raises_is_logged_on_request(client):
+def test_a_block_that_raises_is_logged(client):
     tags = {"zone": "eu"}
-    with pytest.raises(HTTPException), client.timed("m", {}, route="/p", tags=tags, log_errors=True) as call:
+    with pytest.raises(HTTPException), client.timed("m", {}, route="/p", tags=tags) as call:
         call.tags["arm"] = "b"
         raise HTTPException(422, "no age")
     [event] = events(client)
@@ -38,7 +38,7 @@ def test_a_block_that_raises_is_logged_on_request(client):
 def test_a_cancelled_block_is_logged_with_what_it_had(client):
     async def serve():
         async with asyncio.timeout(0.01):
-            with client.timed("m", {}, log_errors=True) as call:
+            with client.timed("m", {}) as call:
                 call.outputs = {"content": "Hel"}
                 await asyncio.sleep(60)
 
@@ -53,9 +53,9 @@ def test_failed_calls_pass_the_sampling_at_their_true_rate(new_client, keep_erro
     client = new_client(sampling={"*": Sample(10, keep_errors=keep_errors)})
     for id in range(100):
         client.log_inference("m", {}, id=id, http_status=500)
-        with suppress(KeyError), client.timed("m", {}, id=id, log_errors=True):
+        with suppress(KeyError), client.timed("m", {}, id=id):
             raise KeyError
-        with client.timed("m", {}, id=id, log_errors=True):
+        with client.timed("m", {}, id=id):
             pass
     sent = events(client)
     rates = [event.get("sample_pct", 100) for event in sent if event.keys() & {"error", "http_status"}]
@@ -67,7 +67,7 @@ def test_failed_calls_pass_the_sampling_at_their_true_rate(new_client, keep_erro
 def test_the_envelope_shows_how_a_call_went(client):
     with (
         suppress(KeyError),
-        client.timed("m", {"a": 1}, route="/p", tags={"zone": "eu"}, log_errors=True) as call,
+        client.timed("m", {"a": 1}, route="/p", tags={"zone": "eu"}) as call,
     ):
         call.http_status = 500
         raise KeyError("a")

@@ -89,7 +89,7 @@ def test_a_model_of_its_own_overrides_the_default_and_examples_are_never_sampled
 def test_a_call_that_is_sampled_out_is_not_read(new_client):
     client = new_client(sampling={"*": Sample(0)})
     client.log_inference("m", object(), object())
-    with client.timed("m", object()) as call:
+    with client.timed("m", object(), log_errors=False) as call:
         call.outputs = object()
     assert call.id and client.stats().sampled_out == 2 and not drops(client)
 

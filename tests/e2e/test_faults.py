@@ -108,7 +108,7 @@ def test_a_disk_that_takes_no_more_loses_nothing(rig):
 @pytest.mark.parametrize(
     "victim",
     [
-        "from inferlog.agents.logs.events import EventShaper\nEventShaper.process",
+        "from inferlog.agents.logs.shaping import LogShaper\nLogShaper.process",
         "from inferlog.pipeline.kafka.cluster import Link\nLink.fetch",
         "from aiokafka.consumer.group_coordinator import GroupCoordinator as G\nG._do_heartbeat",
     ],

@@ -5,11 +5,11 @@ from random import Random
 
 import pytest
 
-from inferlog.schemas.calls.body import decode_members, encode
-from inferlog.schemas.calls.protocols import event_stream, wire
-from inferlog.schemas.calls.protocols.open_inference import is_tensor_list, tensor_rows, usual_row
+from inferlog.schemas.calls import protocols
+from inferlog.schemas.calls.body import REQUEST, decode_members, encode
+from inferlog.schemas.calls.protocols import event_stream
+from inferlog.schemas.calls.protocols.open_inference import is_tensor_list, single_row, tensor_rows
 from inferlog.schemas.errors import DataError
-from inferlog.schemas.messages.call import Captured
 
 VALUES = [0, -1, 2**70, 0.5, -0.0, 1e22, 1e-7, True, None, "", "é", "a,b", "[1]"]
 DAMAGE = [
@@ -36,14 +36,14 @@ def result(read, *arguments):
 
 
 def test_a_json_object(monkeypatch):
-    rng, taken, usual_body = Random(0), 0, wire.usual_body
-    monkeypatch.setattr(wire, "usual_body", lambda _: None)
+    rng, taken, plain_object = Random(0), 0, protocols.plain_object
+    monkeypatch.setattr(protocols, "plain_object", lambda _: None)
     for _ in range(5000):
         members = {key: rng.choice(VALUES) for key in rng.sample(["a", "é", "data:", "b=1&c"], 2)}
         data = damaged(rng, json.dumps(members, ensure_ascii=rng.random() < 0.5).encode())
-        if fast := usual_body(data):
-            captured = Captured(data, rng.choice([None, "text/csv", "application/x-www-form-urlencoded"]))
-            assert fast == result(wire.read_body, captured, wire.REQUEST, rng.random() < 0.5), data
+        if fast := plain_object(data):
+            kind = rng.choice([None, "text/csv", "application/x-www-form-urlencoded"])
+            assert fast == result(protocols.read_body, data, REQUEST, kind, None, rng.random() < 0.5), data
             taken += 1
     assert 2000 < taken < 4000
 
@@ -64,7 +64,7 @@ def test_tensors_of_one_row(seed):
         tensors = [random_tensor(rng) for _ in range(rng.choice([0, 1, 1, 1, 2, 3]))]
         text = json.dumps({"inputs": tensors, "a": 1, "id": 2}).encode()
         members = decode_members(text.replace(b"e+22", rng.choice([b"e+22", b"e999"])))
-        if fast := usual_row(members, "inputs"):
+        if fast := single_row(members, "inputs"):
             assert is_tensor_list(members["inputs"])
             assert encode(fast) == encode(tensor_rows(members, "inputs")), text
             taken += 1
@@ -86,7 +86,7 @@ def test_a_stream_with_a_line_per_event():
     ]
     for _ in range(5000):
         text = b"".join(rng.choices(pieces, k=rng.randint(0, 6)))
-        if fast := event_stream._usual_events(text):
+        if fast := event_stream._one_line_events(text):
             assert fast == event_stream._events(text), text
             taken += 1
     assert 1000 < taken < 4000

@@ -1,24 +1,21 @@
 """Dead letters. They are what no reader could make sense of, so they are searched more widely than logs."""
 
 import itertools
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from inferlog.pipeline.admin.erasure.place import Cleaned, Search, lines_in, packed
-from inferlog.pipeline.admin.erasure.target import opened, values_at
 from inferlog.pipeline.store.layout import file_origin
 from inferlog.pipeline.streams import DEAD_LETTERS
-from inferlog.schemas.calls.body import decode_value, encode
-from inferlog.schemas.calls.protocols.wire import REQUEST, RESPONSE, read_body
+from inferlog.schemas.calls.body import REQUEST, RESPONSE, decode_value, encode
+from inferlog.schemas.calls.protocols import read_body
 from inferlog.schemas.calls.text import is_text
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.dead_letter import DeadLetter, from_content
 from inferlog.schemas.inflate import inflated
 from inferlog.schemas.journal.commit_pb2 import File
-from inferlog.schemas.messages.call import Captured
 from inferlog.schemas.messages.half import is_half
 
 _decode = msgspec.json.Decoder(DeadLetter).decode
@@ -56,8 +53,7 @@ class DeadLetters:
             return True
         if any(map(target.is_mentioned, [*parts, letter.detail.encode()])):
             return True
-        facts = opened(headers.get("ce_call", b"").decode(errors="replace"))
-        facts = facts if type(facts) is dict else {}
+        facts = _members(headers.get("ce_call", b""), {}) or {}
         data = from_content(letter.value) or b""
         with suppress(DataError):
             data = inflated(data, str(facts.get("content_encoding")), cut_off=True)
@@ -81,15 +77,14 @@ class DeadLetters:
                 str(call_id),
             ) in self._calls:
                 return True
-        found = (value for one in _objects(members) for value in values_at(one, target.path))
-        return bool(target.path) and any(map(target.is_value, found))
+        return any(map(target.is_value, target.found_in({"request": members}, anywhere=True)))
 
 
 def _members(data: bytes, headers: dict[str, bytes]) -> dict[str, Any] | None:
-    """A body in any wire format. None for one whose fields can't be told."""
+    """Decode a body in any format. Return None if it has no named fields."""
     side = RESPONSE if headers.get("ce_type", b"").endswith(b"response") else REQUEST
     try:
-        body = read_body(Captured(data, headers.get("content-type", b"").decode("latin-1")), side)
+        body = read_body(data, side, headers.get("content-type", b"").decode("latin-1"))
         members: dict[str, Any] = decode_value(encode(body.members))
     except (DataError, msgspec.DecodeError, RecursionError):
         return None
@@ -98,18 +93,6 @@ def _members(data: bytes, headers: dict[str, bytes]) -> dict[str, Any] | None:
 
 
 def _pair_key(letter: DeadLetter) -> bytes | None:
-    """Both halves of a captured call have it."""
+    """Return the key that both halves of a captured call have, or None for another record."""
     headers = [(name, from_content(content)) for name, content in letter.headers]
     return dict(headers).get("ce_id") if is_half(headers) else None
-
-
-def _objects(node: Any) -> Iterator[Any]:
-    """At any depth."""
-    waiting = [node]
-    while waiting:
-        node = opened(waiting.pop())
-        if type(node) is dict:
-            yield node
-            waiting += node.values()
-        elif type(node) is list:
-            waiting += node

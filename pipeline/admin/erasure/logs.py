@@ -1,12 +1,10 @@
 """Log files. Lines that stay keep their bytes, their time and their id."""
 
 import io
-import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-import msgspec
-
+from inferlog.agents.logs.layouts.flat import row_line
 from inferlog.pipeline.admin.erasure.place import (
     MAX_OTHER_FIELDS,
     Cleaned,
@@ -18,8 +16,10 @@ from inferlog.pipeline.admin.erasure.place import (
 from inferlog.pipeline.store.layout import file_origin
 from inferlog.pipeline.streams import LOGS
 from inferlog.pipeline.tables.log_file import line_reader
-from inferlog.schemas.files.line_notes import OUTPUT, ROLES, Note, NoteWriter, read_notes
-from inferlog.schemas.files.log_line import LineReader, Row, decode_line, is_flat
+from inferlog.schemas.calls.body import Body, decode_members, encode
+from inferlog.schemas.calls.call import Call
+from inferlog.schemas.files.line_notes import Note, NoteWriter, read_notes
+from inferlog.schemas.files.log_line import LineReader, Row, flat_parts, is_flat
 from inferlog.schemas.journal.commit_pb2 import File
 
 _SAMPLED_LINES = 200
@@ -48,8 +48,8 @@ class Logs:
                 # A block's first line that has the field shows whether it has come to be hashed.
                 samples = not self._sampled and (at < _SAMPLED_LINES or not search.field_seen)
                 if every or samples or target.may_be_in(line):
-                    rows = reader.rows(decode_line(line), number, note)
-                    found = [row for row in rows if self._matches(row)]
+                    rows = reader.rows(line, number, note)
+                    found = self._matching(rows, reader, line, note, self._matches)
                     for row in found:
                         search.add_call(file.name, row)
                     if rows and not found and str(rows[0]["id"]) in target.texts:
@@ -69,7 +69,28 @@ class Logs:
     def _reader(self, file: File) -> LineReader:
         return line_reader(file, self._search.known_outputs.get(file.name, ()))
 
+    def _matching(
+        self,
+        rows: list[Row],
+        reader: LineReader,
+        line: bytes,
+        note: Note | None,
+        matches: Callable[[Row], bool],
+    ) -> list[Row]:
+        """Return the rows to erase. All go if the value is in a part of the line that no row has."""
+        found = list(filter(matches, rows))
+        if not found and is_flat(members := decode_members(line)):
+            request, outputs, fields = flat_parts(members, (note or reader.note(members)).roles)
+            values = (
+                [] if "row" in fields else self._target.found_in({"request": request, "outputs": outputs})
+            )
+            self._search.field_seen |= bool(values)
+            if any(map(self._target.is_value, values)):
+                return rows
+        return found
+
     def _matches(self, row: Row) -> bool:
+        """Return whether the row matches, and note what else it shows for the receipt."""
         search, values = self._search, self._target.found_in(row)
         self._sampled |= any(one is not None for one in values)
         search.field_seen |= bool(values)
@@ -79,36 +100,37 @@ class Logs:
         return is_match
 
     def _kept(self, file: File, data: bytes, notes: NoteWriter) -> Iterator[bytes]:
-        reader, written = self._reader(file), 0
-        lines = lines_in(file, data)
-        for number, (line, old) in enumerate(zip(lines, read_notes(file.line_notes), strict=False)):
-            members = decode_line(line)
-            rows = reader.rows(members, number, old)
-            kept = [row for row in rows if not self._target.matches(row)]
-            if not kept:
+        reader, target, written = self._reader(file), self._target, 0
+        for number, (line, old) in enumerate(
+            zip(lines_in(file, data), read_notes(file.line_notes), strict=False)
+        ):
+            rows = reader.rows(line, number, old)
+            gone = {row["row"] for row in self._matching(rows, reader, line, old, target.matches)}
+            if not (kept := [row for row in rows if row["row"] not in gone]):
                 continue
-            note, texts = old, [line]
-            if is_flat(members):
-                full = old or reader.note(members)
-                if "i" not in full.roles and (old or written != number or len(kept) < len(rows)):
-                    note = full = full._replace(call=int(kept[0]["id"].rpartition("+")[2]))
-                if len(kept) < len(rows):
-                    note, texts = _as_rows(members, full, kept)
-            if note:
-                notes.add(written, len(texts), note)
-            written += len(texts)
-            yield from texts
+            lines = [(line, old)]
+            if is_flat(members := decode_members(line)):
+                note = old or reader.note(members)
+                request, outputs, fields = flat_parts(members, note.roles)
+                # Before format version 3, the rows layout repeated a data frame whole in each line.
+                if gone or target.matches({"request": request, "outputs": outputs}):
+                    lines = [_row_line(row, fields, note.time_ms) for row in kept]
+                if "id" not in fields and (old or written != number or lines[0][0] is not line):
+                    first = int(kept[0]["id"].rpartition("+")[2])  # the line's number is part of its id
+                    lines = [
+                        (text, (own or reader.note(decode_members(text)))._replace(call=first))
+                        for text, own in lines
+                    ]
+            for text, own in lines:
+                if own:
+                    notes.add(written, 1, own)
+                written += 1
+                yield text
 
 
-def _as_rows(members: Row, note: Note, kept: list[Row]) -> tuple[Note, list[bytes]]:
-    """What stays of a batch in the mly layout, in the rows layout, so that rows keep their numbers."""
-    ours = list(zip(list(members)[len(members) - len(note.roles) :], note.roles, strict=True))
-    row_key = next(key for n in itertools.count() if (key := "row" + "_" * n) not in members)
-    ours.insert(len(re.findall("^d?t?h?o*", note.roles)[0]), (row_key, ROLES["row"]))
-    lines = []
-    for row in kept:
-        outputs, line = iter(row["outputs"].values()), dict(row["request"])
-        for key, role in ours:
-            line[key] = next(outputs) if role == OUTPUT else members.get(key, row["row"])
-        lines.append(msgspec.json.encode(line) + b"\n")
-    return note._replace(roles="".join(role for _, role in ours)), lines
+def _row_line(row: Row, fields: Row, time_ms: int) -> tuple[bytes, Note | None]:
+    """Write a row that stays of a batch in the rows layout, so that it keeps its number."""
+    fields = {key: value for key, value in fields.items() if key not in ("row", "batch_size", "tags")}
+    tags = decode_members(encode(row.get("tags", {})))
+    call = Call(request=Body({}), outputs=Body({}), time_ms=time_ms, tags=tags, **fields)
+    return row_line(call, row["request"], row["outputs"], row.get("batch_size"), row["row"])

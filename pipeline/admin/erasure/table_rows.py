@@ -5,6 +5,7 @@ from collections import defaultdict
 from inferlog.pipeline.admin.erasure.place import Search
 from inferlog.pipeline.query.tables import Tables
 from inferlog.pipeline.query.workspace import Workspace
+from inferlog.pipeline.tables.columns import GROWING
 from inferlog.pipeline.tables.delta import Table
 from inferlog.pipeline.tables.rows import as_logged
 
@@ -12,9 +13,10 @@ from inferlog.pipeline.tables.rows import as_logged
 def lone_matches(
     tables: Tables, table: Table, search: Search, stored: list[str]
 ) -> dict[str, list[tuple[int, int]]]:
-    """By log file, the line and row of each."""
+    """Return each matching row's line and number, by log file. `stored` has the files that still exist."""
     target = search.target
-    text = f"concat(rescued, to_json({target.root}))" if target.root in table.schema.names else "rescued"
+    parts = ["rescued", "id", *(f"to_json({root})" for root in GROWING if root in table.schema.names)]
+    text = f"concat({', '.join(parts)})"
     needles = [needle.decode() for needle in (*(target.needles or [b""]), target.escape)]
     hints = " OR ".join([f"contains({text}, ?)"] * len(needles))
     found = defaultdict(list)

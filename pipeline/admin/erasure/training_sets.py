@@ -12,9 +12,9 @@ import pyarrow.parquet
 
 from inferlog.pipeline.admin.erasure.place import Cleaned, Search, lines_in, packed
 from inferlog.pipeline.admin.erasure.shards import MANIFESTS, SetRows
-from inferlog.pipeline.admin.erasure.target import values_at
 from inferlog.pipeline.tables.columns import GROWING
 from inferlog.pipeline.training.sets import chat
+from inferlog.schemas.calls.field_path import flattened
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal.commit_pb2 import File
 
@@ -64,7 +64,7 @@ class ParquetSets(_OfSets):
             for batch in parquet.iter_batches(columns=None if whole else ["id", "row", *fields]):
                 rows = zip(*(batch[name].to_pylist() for name in ("id", "row", *fields)), strict=True)
                 goes = [
-                    gone.has(call_id, row) or any(map(target.is_value, values_at(cells, "")))
+                    gone.has(call_id, row) or any(map(target.is_value, flattened(cells)))
                     for call_id, row, *cells in rows
                 ]
                 yield batch, pa.array(goes, pa.bool_())

@@ -12,7 +12,8 @@ from inferlog.pipeline.query.values import flattened, number_of, single, text_of
 from inferlog.pipeline.store.input import open_input, without_secrets
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.training.sets.requests import request_rows
-from inferlog.schemas.calls.protocols.forms import REQUEST_HOLDERS
+from inferlog.schemas.calls.body import REQUEST
+from inferlog.schemas.calls.protocols import HOLDERS
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.limits import MAX_VALUES
 from inferlog.schemas.tensor import Array
@@ -55,8 +56,8 @@ class Feature(msgspec.Struct, omit_defaults=True):
         """Return the feature's value in a row that has `request`, `outputs` and `tags`, or None."""
         root, *keys = self.path
         value = row.get(root)
-        # The mly layout logs a row of {"instances": [...]} under that key.
-        if len(keys) > 1 and keys[0] in REQUEST_HOLDERS and keys[0] not in (value or ()):
+        # Tables before format version 3 had a row of {"instances": [...]} under that key.
+        if len(keys) > 1 and keys[0] in HOLDERS[REQUEST] and keys[0] not in (value or ()):
             del keys[0]
         for key in keys:
             value = value.get(key) if isinstance(value, Mapping) else None
@@ -103,7 +104,7 @@ class Features(msgspec.Struct, kw_only=True):
 
     def _is_one_row(self, body: Mapping[str, Any]) -> bool:
         """Return whether a list that looks like a batch is really one row's vector feature."""
-        vectors = (one for one in self.features if one.kind == "vector" and one.path[1] in REQUEST_HOLDERS)
+        vectors = (one for one in self.features if one.kind == "vector" and one.path[1] in HOLDERS[REQUEST])
         return any(len(flattened(one.find({"request": body}))) == one.width for one in vectors)
 
     def _encode(self, row: Mapping[str, Any]) -> Iterator[float]:

@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
-from inferlog.agents.logs.exchange import Exchange
-from inferlog.agents.logs.request import any_request
-from inferlog.agents.logs.spread import spread
-from inferlog.schemas.calls.body import Body, encode
+from inferlog.schemas.calls.body import ANY_COUNT, Body, Rows, encode
+from inferlog.schemas.calls.call import Call
+from inferlog.schemas.calls.decoding import request_body
+from inferlog.schemas.calls.rows import rows
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.json_text import sound_json
 
@@ -27,10 +27,13 @@ def request_rows(
     body = _body(request)
     if batch_size is None and is_one_row(whole := _decoded(body.members)):
         return [whole]
-    rows, _ = spread(Exchange(body, Body({})), batch_size, rows_from)
-    if batch_size not in (None, rows.count):
+    answer = Body({}, rows=Rows(ANY_COUNT))  # there is none yet, so it agrees with any number of rows
+    found = rows(
+        Call(request=body, outputs=answer, batch_size=batch_size, rows_from=rows_from, is_captured=True)
+    ).requests
+    if batch_size not in (None, 1) and not (found.columns or found.records):
         raise DataError(f"the request has no {batch_size} rows")
-    return [_decoded(row) for row in rows.each()]
+    return [_decoded(row) for row in found.each()]
 
 
 def _body(request: Any) -> Body:
@@ -42,7 +45,7 @@ def _body(request: Any) -> Body:
     try:
         sent = request.decode() if isinstance(request, bytes) else request
         text = dumps(sent if isinstance(sent, str) else request_field(sent, sys.maxsize), sys.maxsize)
-        return any_request(msgspec.Raw(sound_json(text)[0]))
+        return request_body(msgspec.Raw(sound_json(text)[0]))
     except (Unloggable, UnicodeDecodeError) as error:
         raise DataError(f"the request can't be read: {error}") from None
 

@@ -1,1 +1,99 @@
-"""One module for each format of a request or response body."""
+"""Reads the body of a request or a response, and splits it into rows, with one module for each format.
+
+To add a format, write a module that defines `FORMAT`, a `Format`, and add its name to `_MODULES`.
+"""
+
+import hashlib
+from codecs import BOM_UTF8
+from importlib import import_module
+
+from inferlog.schemas.calls.body import REQUEST, RESPONSE, Body, Format, Rows, Side, raw
+from inferlog.schemas.calls.protocols.instances import rows_at
+from inferlog.schemas.calls.protocols.json_body import plain_object
+from inferlog.schemas.calls.text import is_text, looks_structured, quoted
+from inferlog.schemas.inflate import inflated
+from inferlog.schemas.json_text import PastLimit, first_bad_byte
+
+# In the order in which they are tried. Content types are often wrong, so each must judge by the bytes.
+_MODULES = (
+    "binary_tensors",
+    "grpc_tensors",
+    "json_body",
+    "event_stream",
+    "url_form",
+    "csv_text",
+    "open_inference",
+    "instances",
+    "frames",
+    "openai",
+)
+FORMATS: list[Format] = [import_module(f"{__name__}.{name}").FORMAT for name in _MODULES]
+_SIDES = REQUEST, RESPONSE
+# An object with none of these top-level keys is one row as it stands.
+MARKS = {side: frozenset(key for one in FORMATS for key in one.marks.get(side, ())) for side in _SIDES}
+HOLDERS = {side: [path for one in FORMATS for path in one.holders.get(side, ())] for side in _SIDES}
+_SPLITTERS = {
+    side: [(frozenset(one.marks[side]), one.split) for one in FORMATS if one.split and side in one.marks]
+    for side in _SIDES
+}
+
+
+def read_body(
+    data: bytes,
+    side: Side,
+    content_type: str | None = None,
+    encoding: str | None = None,
+    cut_off: bool = False,
+) -> Body:
+    """Read the bytes of a body, which may be compressed. `cut_off` says that its end may be missing.
+
+    Raises DataError for damaged compression or tensors, and past the limits on values.
+    """
+    if not encoding and (body := plain_object(data)):
+        return body
+    try:
+        data = inflated(data, encoding, cut_off)
+    except PastLimit:
+        return digest_of(data, side)
+    if not data:
+        return Body({})
+    data, content_type = data.removeprefix(BOM_UTF8), (content_type or "").lower()
+    for one in FORMATS:
+        if one.read_bytes and (body := one.read_bytes(data, side, content_type)):
+            return body
+    if cut_off and (at := first_bad_byte(data)) is not None and at > len(data) - 4:
+        data = data[:at]  # it ends inside a letter
+    return read_text(data, side, content_type) if is_text(data) else digest_of(data, side)
+
+
+def read_text(text: bytes, side: Side, content_type: str = "") -> Body:
+    """Read a body that `is_text`. Text in no known format is kept as one string."""
+    for one in FORMATS:
+        if one.read_text and (body := one.read_text(text, side, content_type)):
+            return body
+    is_garbled = "csv" in content_type or looks_structured(text)
+    return Body({side.nameless: quoted(text)}, prose=text, is_garbled=is_garbled)
+
+
+def digest_of(data: bytes, side: Side) -> Body:
+    """Return what is logged in place of a body that is not kept: its size and checksum."""
+    return digest_body(len(data), hashlib.sha256(data).hexdigest(), side)
+
+
+def digest_body(size: int, sha256: str, side: Side) -> Body:
+    return Body({side.nameless: raw({"bytes": size, "sha256": sha256})})
+
+
+def splits(body: Body, side: Side, other: Body, rows_from: str | None = None) -> list[Rows]:
+    """Return the ways to split a body into rows, the likeliest first. It is empty for no known form.
+
+    `other` is the body on the call's other side, and `rows_from` a path that the user says holds the rows.
+    """
+    if body.rows:
+        return [body.rows]
+    if rows_from and (found := rows_at(body.members, rows_from)):
+        return found
+    for marks, split in _SPLITTERS[side]:
+        if not marks.isdisjoint(body.members) and (found := split(body, side, other)):
+            return found
+    return []

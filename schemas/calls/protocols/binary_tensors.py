@@ -8,7 +8,7 @@ import numpy as np
 import pybase64
 from msgspec import Raw
 
-from inferlog.schemas.calls.body import Body, decode_members, raw
+from inferlog.schemas.calls.body import Body, Format, Side, decode_members, raw
 from inferlog.schemas.calls.tensors import Allowance, array_text
 from inferlog.schemas.calls.text import is_text, quoted
 from inferlog.schemas.errors import DataError
@@ -37,9 +37,9 @@ class _Tensor(msgspec.Struct, gc=False, omit_defaults=True):
     data: Raw = Raw(b"null")
 
 
-def read_binary(data: bytes, key: str) -> Body | None:
-    """The same message with its tensors as JSON. None for a body of another kind."""
-    end = _header_end(data)
+def _read(data: bytes, side: Side, content_type: str) -> Body | None:
+    """Return the same message with its tensors as JSON."""
+    key, end = side.tensors, _header_end(data) if data.startswith(b"{") and MARK in data else 0
     if not end:
         return None
     header, non_finite = sound_json(data[:end])
@@ -63,7 +63,7 @@ def read_binary(data: bytes, key: str) -> Body | None:
 
 
 def _header_end(data: bytes) -> int:
-    """The header that gives this length is lost or wrong behind KServe's logger, so the parser is asked."""
+    """Ask the parser where the JSON ends, since KServe's logger loses the HTTP header that tells."""
     try:
         msgspec.json.decode(data, type=Raw)
     except msgspec.DecodeError as error:
@@ -75,7 +75,7 @@ def _header_end(data: bytes) -> int:
 
 
 def raw_values(datatype: str, shape: list[int], data: bytes, allowance: Allowance) -> Raw:
-    """A flat JSON list, from little-endian bytes."""
+    """Return a tensor's little-endian bytes as a flat JSON list."""
     size = allowance.admit(shape)
     if datatype == "BYTES":
         return string_values(_strings(data, size), allowance)
@@ -93,7 +93,7 @@ def raw_values(datatype: str, shape: list[int], data: bytes, allowance: Allowanc
 
 
 def string_values(values: list[bytes], allowance: Allowance) -> Raw:
-    """Bytes that are no text are written as TF Serving and KServe V1 write them."""
+    """Return a JSON list of strings. Bytes that are not text become {"b64": ...}, as in TF Serving."""
     allowance.strings += len(values)
     if allowance.strings > MAX_ROWS:
         raise PastLimit(f"the binary tensors are past the limit of {MAX_ROWS} strings")
@@ -113,3 +113,6 @@ def _strings(data: bytes, count: int) -> list[bytes]:
     if at != len(data):
         raise DataError("a binary tensor's strings don't fill its bytes")
     return values
+
+
+FORMAT = Format(read_bytes=_read)

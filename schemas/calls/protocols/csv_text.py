@@ -9,7 +9,8 @@ from typing import Any
 
 from msgspec import Raw
 
-from inferlog.schemas.calls.body import Body, raw
+from inferlog.schemas.calls.body import Body, Format, Side, raw
+from inferlog.schemas.calls.text import looks_structured
 from inferlog.schemas.files.csv_reader import HEAD_LINES, find_header, find_separator, split_rows
 from inferlog.schemas.json_text import PastLimit
 from inferlog.schemas.limits import MAX_CELLS
@@ -110,3 +111,11 @@ def _typed(cell: str) -> Any:
     if _NUMBER.fullmatch(cell):
         return Raw(cell.strip().encode())
     return float(cell) if "." in cell and _LOOSE_NUMBER.fullmatch(cell) else _WORDS.get(cell, cell)
+
+
+def _read(text: bytes, side: Side, content_type: str) -> Body | None:
+    may_be_csv = "csv" in content_type or not looks_structured(text)
+    return read_csv(text, side.nameless, content_type) if may_be_csv else None
+
+
+FORMAT = Format(read_text=_read)

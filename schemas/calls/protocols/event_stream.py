@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from inferlog.schemas.calls.body import Body, decode_members, raw
+from inferlog.schemas.calls.body import Body, Format, Side, decode_members, raw
 from inferlog.schemas.calls.text import quoted
 from inferlog.schemas.json_text import PastLimit, check_text, mended, sound_json
 from inferlog.schemas.limits import MAX_PARTS, MAX_STREAM_EVENTS
@@ -63,15 +63,15 @@ class _Chunk(msgspec.Struct, gc=False):
 _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 
 
-def read_stream(text: bytes, key: str) -> Body | None:
-    """None for other text, which some servers also call an event stream."""
+def _read(text: bytes, side: Side, content_type: str) -> Body | None:
     if not _START.match(text):
         return None
+    key = side.nameless
     if len(text) > _MAX_LINES and (
         text.count(b"\n") + text.count(b"\r") > _MAX_LINES or text.count(b"{") > MAX_PARTS
     ):
         raise PastLimit(f"the stream is past the limit of {MAX_STREAM_EVENTS} events or {MAX_PARTS} objects")
-    events = [event for event in _usual_events(text) or _events(text) if event and event != b"[DONE]"]
+    events = [event for event in _one_line_events(text) or _events(text) if event and event != b"[DONE]"]
     if len(events) > MAX_STREAM_EVENTS:
         raise PastLimit(f"the stream is past the limit of {MAX_STREAM_EVENTS} events")
     chunks = _chunks(events)
@@ -102,8 +102,8 @@ def _text(pieces: list[bytes], key: str) -> Body:
     return Body({key: quoted(text := b"".join(pieces))}, prose=text)
 
 
-def _usual_events(text: bytes) -> list[bytes]:
-    """The fast path, for a line per event. Empty for other text. A property test holds it to `_events`."""
+def _one_line_events(text: bytes) -> list[bytes]:
+    """Split a stream with one line per event, or return nothing. This is the fast path of `_events`."""
     if 13 in text or not text.startswith(b"data: "):
         return []
     events = text[6:].removesuffix(b"\n\n").split(b"\n\ndata: ")
@@ -126,7 +126,7 @@ def _events(text: bytes) -> list[bytes]:
 
 
 def _chunks(events: list[bytes]) -> list[_Chunk]:
-    """Empty unless all can be read, but for a last one that was cut."""
+    """Decode the events, of which the last may be cut off. Return nothing if another can't be decoded."""
     with suppress(msgspec.DecodeError, RecursionError):
         return list(map(_decode_chunk, events))
     chunks = []
@@ -180,11 +180,11 @@ def _choice(index: int, pieces: list[_Choice]) -> dict[str, Any]:
         if texts := [text for text in map(attrgetter(name), deltas) if text is not None]:
             message[name] = "".join(texts)
     calls: dict[tuple[int, int], list[_ToolCall]] = defaultdict(list)
-    turns: dict[int, int] = defaultdict(int)
+    reuses: dict[int, int] = defaultdict(int)
     for some in filter(None, map(attrgetter("tool_calls"), deltas)):
         for call in some:
             # Some servers give every call the index 0, or none.
-            own = calls[call.index, turns[call.index]]
+            own = calls[call.index, reuses[call.index]]
             if (
                 own
                 and call.function
@@ -192,8 +192,8 @@ def _choice(index: int, pieces: list[_Choice]) -> dict[str, Any]:
                 and own[0].id
                 and call.id not in (None, "", own[0].id)
             ):
-                turns[call.index] += 1
-            calls[call.index, turns[call.index]].append(call)
+                reuses[call.index] += 1
+            calls[call.index, reuses[call.index]].append(call)
     if len(calls) > MAX_STREAM_EVENTS // 8:
         raise PastLimit(f"the stream is past the limit of {MAX_STREAM_EVENTS // 8} tool calls")
     if calls:
@@ -232,3 +232,6 @@ def _response(chunks: list[_Chunk]) -> dict[str, Any]:
         said = Raw(b'"%b"' % b"".join(delta[1:-1] for delta in deltas if delta.startswith(b'"')))
         members["output"] = [{"type": "message", "content": [{"type": "output_text", "text": said}]}]
     return members
+
+
+FORMAT = Format(read_text=_read)

@@ -3,42 +3,59 @@
 import msgspec
 from msgspec import Raw
 
-from inferlog.schemas.calls.body import LIST, Members, Rows, decode_items, decode_value, opener, without
+from inferlog.schemas.calls.body import (
+    LIST,
+    OBJECT,
+    REQUEST,
+    RESPONSE,
+    Body,
+    Format,
+    Members,
+    Rows,
+    Side,
+    decode_items,
+    decode_members,
+    decode_value,
+    first_byte,
+    without,
+)
 
 SPLIT = "dataframe_split"
+
 _decode_names = msgspec.json.Decoder(list[str | int | float | bool | None]).decode
 _decode_cells = msgspec.json.Decoder(list[list[Raw]]).decode
-_decode_positions = msgspec.json.Decoder(list[int]).decode
 
 
 def column_names(members: Members, is_split: bool = False) -> list[str] | None:
-    """None for an object that is no frame. Under `dataframe_split` the names may be left out."""
-    if "data" not in members or opener(members["data"]) != LIST:
+    """Return a frame's column names, or None for another object. `dataframe_split` may have none."""
+    if "data" not in members or first_byte(members["data"]) != LIST:
         return None
     try:
-        if "columns" in members and opener(members["columns"]) == LIST:
+        if "columns" in members and first_byte(members["columns"]) == LIST:
             return list(map(str, _decode_names(members["columns"])))
     except msgspec.ValidationError:
         return None
-    if is_split and (rows := decode_items(members["data"])) and opener(rows[0]) == LIST:
+    if is_split and (rows := decode_items(members["data"])) and first_byte(rows[0]) == LIST:
         return list(map(str, range(len(decode_items(rows[0])))))
     return None
 
 
-def frame_rows(frame: Members, beside: Members, is_split: bool = False) -> list[Rows]:
-    names = column_names(frame, is_split)
-    if not names or len(set(names)) < len(names):
+def _split(body: Body, side: Side, other: Body) -> list[Rows]:
+    is_split = SPLIT in body.members and first_byte(body.members[SPLIT]) == OBJECT
+    frame = decode_members(body.members[SPLIT]) if is_split else body.members
+    if (names := column_names(frame, is_split)) is None:
         return []
     try:
         cells = _decode_cells(frame["data"])
     except msgspec.ValidationError:
-        return []
-    if set(map(len, cells)) != {len(names)}:
-        return []
-    rows = Rows(len(cells), without(frame, "columns", "data", "index") | beside)
-    rows.columns = dict(zip(names, zip(*cells, strict=True), strict=True))
-    if "index" in frame and not _only_counts(frame["index"]):
-        index = decode_value(frame["index"])
+        cells = []
+    if set(map(len, cells)) != {len(names)} or len(set(names)) < len(names):
+        return [Rows(0)]  # a damaged frame, which stays whole
+    shared = without(frame, "columns", "data", "index") | (without(body.members, SPLIT) if is_split else {})
+    rows = Rows(len(cells), shared, dict(zip(names, zip(*cells, strict=True), strict=True)))
+    index = decode_value(frame.get("index", b"[]"))
+    # pandas sends row numbers unasked. An index of dates or names is data.
+    if type(index) is not list or any(type(one) is not int for one in index):
         if type(index) is list and len(index) == rows.count and "index" not in names:
             rows.columns["index"] = index
         else:
@@ -46,10 +63,8 @@ def frame_rows(frame: Members, beside: Members, is_split: bool = False) -> list[
     return [rows]
 
 
-def _only_counts(index: Raw) -> bool:
-    """pandas sends row numbers unasked. An index of dates or names is data."""
-    try:
-        _decode_positions(index)
-    except msgspec.ValidationError:
-        return False
-    return True
+FORMAT = Format(
+    split=_split,
+    marks=dict.fromkeys((REQUEST, RESPONSE), (SPLIT, "columns")),
+    holders=dict.fromkeys((REQUEST, RESPONSE), (SPLIT,)),
+)

@@ -17,7 +17,7 @@ from google.protobuf.internal.wire_format import WIRETYPE_VARINT
 from google.protobuf.message import DecodeError
 from msgspec import Raw
 
-from inferlog.schemas.calls.body import Body, raw
+from inferlog.schemas.calls.body import Body, Format, raw
 from inferlog.schemas.calls.protocols.binary_tensors import raw_values, string_values
 from inferlog.schemas.calls.tensors import Allowance, array_text
 from inferlog.schemas.errors import DataError
@@ -143,3 +143,6 @@ def _text(pieces: list[bytes]) -> str:
     if pieces and len(pieces[-1]) > 2**16:
         raise PastLimit(f"a name or parameter is past the limit of {2**16} bytes")
     return pieces[-1].decode() if pieces else ""
+
+
+FORMAT = Format(read_bytes=lambda data, side, content_type: read_grpc(data, side.tensors))

@@ -6,17 +6,25 @@ import msgspec
 from msgspec import Raw
 
 from inferlog.schemas.calls.body import (
+    ANY_COUNT,
     LIST,
     OBJECT,
+    REQUEST,
+    RESPONSE,
+    Body,
+    Format,
     Members,
     Rows,
+    Side,
     decode_items,
     decode_members,
-    opener,
+    first_byte,
     raw,
     without,
 )
 from inferlog.schemas.limits import MAX_TENSORS
+
+_KEYS = {REQUEST: ("dataframe_records", "instances", "inputs"), RESPONSE: ("predictions", "outputs")}
 
 
 class _AnyObject(msgspec.Struct, gc=False):
@@ -28,44 +36,45 @@ _decode_columns = msgspec.json.Decoder(dict[str, list[Raw]]).decode
 _decode_blocks = msgspec.json.Decoder(list[dict[str, list[Raw]]]).decode
 
 
-def keyed_rows(members: Members, key: str) -> list[Rows]:
-    """The ways to read the member at `key`, the likeliest first."""
-    value, beside = members[key], without(members, key)
-    if opener(value) == LIST:
-        rows = listed_rows(key, value, beside)
-        blocks = _blocks(value, beside) if key == "instances" and rows.records else None
-        if blocks is None:
-            return [rows]
-        # Lists of one value in two or more columns are no coincidence.
-        return [blocks] if blocks.count == rows.count and len(blocks.columns) > 1 else [rows, blocks]
-    if opener(value) != OBJECT:
+def _split(body: Body, side: Side, other: Body) -> list[Rows]:
+    members = body.members
+    # The client and the flat layouts write a request that is a list as {"input": [...]}.
+    is_list = body.is_list or (side is REQUEST and len(members) == 1)
+    key = next(filter(members.__contains__, _KEYS[side]), side.nameless if is_list else "")
+    if not key:
         return []
-    record = Rows(1, beside, records=[value])
-    try:
-        columns: dict[str, Any] = _decode_columns(value)
-    except msgspec.ValidationError:
-        return [record]
-    counts = set(map(len, columns.values()))
-    return [Rows(counts.pop(), beside, columns), record] if len(counts) == 1 else [record]
+    value, shared = members[key], without(members, key)
+    if first_byte(value) == OBJECT and key != side.nameless:
+        return _object_rows(value, shared)
+    if first_byte(value) != LIST:
+        return []
+    rows = listed_rows(key, value, shared)
+    if rows.is_nameless and key in ("input", "inputs"):
+        rows.is_guess = first_byte(rows.columns[key][0]) not in b'["'
+    blocks = _blocks(value, shared) if key == "instances" and rows.records else None
+    if blocks is None:
+        return [rows]
+    # Lists of one value in two or more columns are no coincidence.
+    return [blocks] if blocks.count == rows.count and len(blocks.columns) > 1 else [rows, blocks]
 
 
-def listed_rows(key: str, value: Raw, beside: Members) -> Rows:
-    """Objects give a member per key. Other items have no name, and stay under `key`."""
+def listed_rows(key: str, value: Raw, shared: Members) -> Rows:
+    """Return a row for each item of a list. An object gives its members; other items stay under `key`."""
+    items = decode_items(value)
     try:
         _decode_objects(value)
     except msgspec.ValidationError:
-        items = decode_items(value)
-        return Rows(len(items), beside, {key: items})
-    records = decode_items(value)
-    return Rows(len(records), beside, records=records)
+        return Rows(len(items), shared, {key: items}, is_nameless=True)
+    return Rows(len(items), shared, records=items)
 
 
 def rows_at(members: Members, path: str) -> list[Rows]:
-    """The rows of the list at a dotted path. All else is beside them."""
+    """Return the rows of the list at a dotted path, if there is one. They share the rest of the body."""
     if path in members:
-        return [listed_rows(path, members[path], without(members, path))] * (opener(members[path]) == LIST)
+        is_list = first_byte(members[path]) == LIST
+        return [listed_rows(path, members[path], without(members, path))] if is_list else []
     name, _, rest = path.partition(".")
-    if not rest or name not in members or opener(members[name]) != OBJECT:
+    if not rest or name not in members or first_byte(members[name]) != OBJECT:
         return []
     found = rows_at(decode_members(members[name]), rest)
     for rows in found:
@@ -73,13 +82,24 @@ def rows_at(members: Members, path: str) -> list[Rows]:
     return found
 
 
-def _blocks(value: Raw, beside: Members) -> Rows | None:
+def _object_rows(value: Raw, shared: Members) -> list[Rows]:
+    """An object is a set of columns if all its members are lists of one length. It can also be one row."""
+    record = Rows(1, shared, records=[value], is_guess=True)
+    try:
+        columns: dict[str, Any] = _decode_columns(value)
+    except msgspec.ValidationError:
+        return [record]
+    counts = set(map(len, columns.values())) or {ANY_COUNT}
+    return [Rows(counts.pop(), shared, columns), record] if len(counts) == 1 else [record]
+
+
+def _blocks(value: Raw, shared: Members) -> Rows | None:
     """KServe's own helper reads an instance as columns, so one instance can be several rows."""
     try:
         blocks = _decode_blocks(value)
     except msgspec.ValidationError:
         return None
-    if len(blocks[0]) > MAX_TENSORS:
+    if not 0 < len(blocks[0]) <= MAX_TENSORS:
         return None
     columns: dict[str, Any] = {name: [] for name in blocks[0]}
     for block in blocks:
@@ -87,4 +107,8 @@ def _blocks(value: Raw, beside: Members) -> Rows | None:
             return None
         for name, values in block.items():
             columns[name] += values
-    return Rows(len(next(iter(columns.values()))), beside, columns)
+    return Rows(len(next(iter(columns.values()))), shared, columns)
+
+
+_MARKS = {side: (*keys, side.nameless) for side, keys in _KEYS.items()}
+FORMAT = Format(split=_split, marks=_MARKS, holders=_MARKS | {REQUEST: (*_MARKS[REQUEST], "examples")})

@@ -7,13 +7,19 @@ import msgspec
 from msgspec import Raw
 
 from inferlog.schemas.calls.body import (
+    ANY_COUNT,
     LIST,
     OBJECT,
+    REQUEST,
+    RESPONSE,
+    Body,
+    Format,
     Members,
     Rows,
+    Side,
     decode_members,
     decode_value,
-    opener,
+    first_byte,
     without,
 )
 from inferlog.schemas.calls.tensors import WORTH_CUTTING, Allowance, innermost_lists, nested
@@ -29,6 +35,7 @@ _CODEC_PARAMETERS = ("content_type", "binary_data_output", "binary_data_size", "
 
 _WITHIN_LIMITS = 2**16  # bytes, which can't hold too many tensors or values
 _OF_ONE_VALUE = [1, 1], [1]
+_NO_TENSORS = Raw(b"[]")
 
 
 class Tensor(msgspec.Struct, gc=False):
@@ -52,15 +59,15 @@ _decode_flat = msgspec.json.Decoder(list[str | int | float | bool | None]).decod
 
 
 def is_tensor_list(value: Raw) -> bool:
-    """Sound or not."""
+    """Return whether the value is a list of tensors, valid or damaged."""
     try:
-        return opener(value) == LIST and bool(_decode_described(value))
+        return first_byte(value) == LIST and bool(_decode_described(value))
     except msgspec.ValidationError:
         return False
 
 
 def tensor_name(members: Members) -> str | None:
-    """Lenient, since redaction must also find a tensor that its server refused."""
+    """Return the name of an object that is a tensor. A damaged one counts, as redaction must find it too."""
     if "name" in members and "data" in members and ("datatype" in members or "shape" in members):
         name = decode_value(members["name"])
         return name if type(name) is str else None
@@ -68,7 +75,7 @@ def tensor_name(members: Members) -> str | None:
 
 
 def read_tensors(value: Raw, allowance: Allowance, squeeze: bool = False) -> dict[str, Any]:
-    """By name, in their shapes.
+    """Return a list of tensors by name, each as nested lists in its shape.
 
     With `squeeze`, a tensor of shape [n, 1] is n bare values, and a longer innermost list may be text.
     """
@@ -94,20 +101,18 @@ def read_tensors(value: Raw, allowance: Allowance, squeeze: bool = False) -> dic
     return by_name
 
 
-def beside_tensors(members: Members, key: str) -> dict[str, Any]:
+def _shared_members(members: Members, key: str) -> dict[str, Any]:
+    """Return what the body says besides its tensors, without the protocol's own bookkeeping."""
     shared: dict[str, Any] = without(members, key, *_FRAMING)
     given = members.get("parameters")
-    if given and opener(given) == OBJECT:
+    if given and first_byte(given) == OBJECT:
         parameters = without(decode_members(given), *_CODEC_PARAMETERS)
         shared |= {"parameters": parameters} if parameters else {}
     return shared
 
 
-def usual_row(members: Members, key: str) -> list[Rows]:
-    """The fast path, for short, flat tensors of one row. Empty for any other member.
-
-    A property test holds it to `tensor_rows`.
-    """
+def single_row(members: Members, key: str) -> list[Rows]:
+    """Split short, flat tensors of one row, or return nothing. This is the fast path of `tensor_rows`."""
     if len(members[key]) > _WITHIN_LIMITS:
         return []
     row: dict[str, Any] = {}
@@ -125,19 +130,29 @@ def usual_row(members: Members, key: str) -> list[Rows]:
         return []
     if not tensors or len(row) < len(tensors):
         return []
-    return [Rows(1, beside_tensors(members, key), row, are_tensors=True)]
+    return [Rows(1, _shared_members(members, key), row, are_tensors=True)]
 
 
 def tensor_rows(members: Members, key: str) -> list[Rows]:
-    """The first dimension counts rows. The count is 0 where the tensors differ in it."""
+    """Split tensors along their first dimension. The count is 0 if they differ in it, or are damaged."""
     try:
         tensors = read_tensors(members[key], Allowance(), squeeze=True)
     except PastLimit:
         raise
     except (DataError, msgspec.ValidationError):
-        return []
+        return [Rows(0)]
     columns = {name: tensor for name, tensor in tensors.items() if type(tensor) is list}
     shared = {name: tensor for name, tensor in tensors.items() if name not in columns}
-    shared |= beside_tensors(members, key)
+    shared |= _shared_members(members, key)
     counts = set(map(len, columns.values())) or {1}
     return [Rows(counts.pop() if len(counts) == 1 else 0, shared, dict(columns), are_tensors=True)]
+
+
+def _split(body: Body, side: Side, other: Body) -> list[Rows]:
+    members, key = body.members, side.tensors
+    if members[key] == _NO_TENSORS:  # as after redaction has dropped them all
+        return [Rows(ANY_COUNT, _shared_members(members, key))]
+    return single_row(members, key) or (tensor_rows(members, key) if is_tensor_list(members[key]) else [])
+
+
+FORMAT = Format(split=_split, marks={side: (side.tensors,) for side in (REQUEST, RESPONSE)})

@@ -6,14 +6,24 @@ import msgspec
 import numpy as np
 from msgspec import Raw
 
-from inferlog.schemas.calls.body import STRING, Members, Rows, opener, scalar, without
+from inferlog.schemas.calls.body import (
+    REQUEST,
+    RESPONSE,
+    STRING,
+    Body,
+    Format,
+    Members,
+    Rows,
+    Side,
+    first_byte,
+    scalar,
+    without,
+)
 from inferlog.schemas.calls.tensors import array_text
 from inferlog.schemas.json_text import PastLimit
 from inferlog.schemas.limits import MAX_ROWS, MAX_VALUES
 
-# Where a response holds what its rows have at their top.
-HOLDERS = ("choices", "choices.message", "choices.delta", "data", "usage")
-# The Responses API has other names for the same things.
+# Where a body of the Responses API has what a row calls by these names.
 ALIASES = {
     "content": ("output.content.text", "output_text"),
     "refusal": ("output.content.refusal",),
@@ -25,6 +35,7 @@ ALIASES = {
     "prompt_tokens": ("usage.input_tokens",),
     "completion_tokens": ("usage.output_tokens",),
 }
+_ROW_KEYS = {"finish_reason", "embedding"}
 _NOTHING = (b"", b"null", b"[]")
 
 
@@ -79,26 +90,36 @@ _decode_usage = msgspec.json.Decoder(_Usage | None).decode
 
 
 def is_answer(members: Members) -> bool:
+    """Return whether a response is one of OpenAI's API."""
     kind = scalar(members["object"]) if "object" in members else None
     if "choices" in members:
         return "usage" in members or "model" in members or (type(kind) is str and "completion" in kind)
     return (kind == "list" and "data" in members) or (kind == "response" and "output" in members)
 
 
-def prompt_rows(members: Members) -> list[Rows]:
+def _split(body: Body, side: Side, other: Body) -> list[Rows]:
+    if side is RESPONSE:
+        return _answer_rows(body.members, other.members) if is_answer(body.members) else []
+    # The last test is for an answer that a log line has in the form of rows.
+    if "model" in body.members or is_answer(other.members) or other.members.keys() & _ROW_KEYS:
+        return _prompt_rows(body.members)
+    return []
+
+
+def _prompt_rows(members: Members) -> list[Rows]:
     """A row for each text, or each list of tokens. One list of tokens, or of messages, is one row."""
     for key in filter(members.__contains__, ("input", "prompt")):
         try:
             prompts = msgspec.json.decode(members[key], type=list[Raw])
         except msgspec.ValidationError:
             continue
-        if prompts and len(prompts) <= MAX_ROWS and all(opener(one) in b'"[' for one in prompts):
-            return [Rows(len(prompts), without(members, key), {key: prompts})]
+        if prompts and len(prompts) <= MAX_ROWS and all(first_byte(one) in b'"[' for one in prompts):
+            return [Rows(len(prompts), without(members, key), {key: prompts}, is_nameless=True)]
     return []
 
 
-def answer_rows(members: Members, request: Members) -> list[Rows]:
-    """For a body that is_answer. Tokens are counted per call, so only the first row has them."""
+def _answer_rows(members: Members, request: Members) -> list[Rows]:
+    """Tokens are counted per call, so only the first row has them."""
     try:
         if "choices" in members:
             records = _choices(members["choices"], scalar(request.get("n")))
@@ -155,7 +176,7 @@ def _embeddings(value: Raw, request: Members) -> list[dict[str, Any]]:
     if not all(item.embedding for item in items):
         return [{} for _ in msgspec.json.decode(value, type=list[_DroppedEmbedding])]
     for item in items:
-        if are_float32 and opener(item.embedding) == STRING:  # as OpenAI's own client asks for them
+        if are_float32 and first_byte(item.embedding) == STRING:  # as OpenAI's own client asks for them
             data = msgspec.json.decode(item.embedding, type=bytes)
             size += len(data) // 4
             if size > MAX_VALUES:
@@ -180,3 +201,10 @@ def _response(members: Members) -> dict[str, Any]:
     if calls:
         answer["tool_calls"] = calls
     return answer | {"finish_reason": members.get("status")}
+
+
+FORMAT = Format(
+    split=_split,
+    marks={REQUEST: ("input", "prompt"), RESPONSE: ("choices", "object")},
+    holders={RESPONSE: ("choices", "choices.message", "choices.delta", "data", "usage")},
+)

@@ -3,13 +3,15 @@
 import base64
 import json
 from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 
-from inferlog.agents.logs.events import EventShaper
 from inferlog.agents.logs.settings import ModelSettings
+from inferlog.agents.logs.shaping import LogShaper
 from inferlog.agents.record import PlainRecord
-from inferlog.schemas.messages.call import Call, Captured
+from inferlog.agents.waiting import Waiting
+from inferlog.client.halves import half
 
 TIME_MS, TIMESTAMP = 1_769_903_999_999, "2026-01-31 23:59:59.999+00"
 
@@ -37,6 +39,7 @@ class Sink:
 
     def __init__(self):
         self.runs, self.rejects, self.counts, self.matches = [], [], Counter(), Counter()
+        self.waiting = Waiting(1)
 
     def write(self, route, run):
         self.runs.append((route, run))
@@ -50,6 +53,12 @@ class Sink:
     def reject(self, record, name, reason, detail, redact):
         self.rejects.append((reason, detail))
 
+    def reject_together(self, records, *why):
+        self.reject(records[0], *why)
+
+    def count_halves(self, read, outcomes):
+        self.counts.update({outcome: count for (_, outcome), count in outcomes.items()})
+
     @property
     def texts(self):
         return [text for _, run in self.runs for part in run.parts for text in part.splitlines(True)]
@@ -60,7 +69,7 @@ class Sink:
 
 
 def run(values, key=b"key", headers=(), first_offset=0, **settings):
-    sink, agent = Sink(), EventShaper({"*": ModelSettings(**settings)}, key)
+    sink, agent = Sink(), LogShaper({"*": ModelSettings(**settings)}, key)
     records = [
         PlainRecord(n, TIME_MS, value, headers=headers) for n, value in enumerate(values, first_offset)
     ]
@@ -69,22 +78,52 @@ def run(values, key=b"key", headers=(), first_offset=0, **settings):
     return sink
 
 
-def captured(body):
-    if isinstance(body, (dict, list)):
-        body = json.dumps(body).encode()
-    return Captured(body) if isinstance(body, bytes) else body
+class Captured(NamedTuple):
+    """A body with its HTTP headers, or with what stands for it where it was not kept."""
+
+    data: bytes
+    content_type: str | None = None
+    content_encoding: str | None = None
+    size: int | None = None
+    sha256: str | None = None
 
 
-def shape_call(request, response, settings=None, sink=None, **fields):
-    """The lines of a captured call, whose bodies may be given as bytes or as JSON values."""
-    agent = EventShaper({"*": ModelSettings(**settings or {})}, b"key")
-    call = Call(
-        time_ms=TIME_MS, request=captured(request), response=captured(response), **{"model": "m"} | fields
-    )
-    shaped = agent.shape_call(call, PlainRecord(7, 0, b""), sink or Sink())
-    lines = [strict(text) for text in shaped.text.splitlines(True)]
-    assert len(lines) == shaped.rows
-    return lines
+def half_records(request, response, http_status=None, **facts):
+    """The records of a captured call, whose bodies may be bytes or JSON values. None is a missing half."""
+    facts, records = {"model": "m", "id": "c", "time_us": TIME_MS * 1000, "route": "/"} | facts, []
+    for is_response, body in ((False, request), (True, response)):
+        if body is not None:
+            body = json.dumps(body).encode() if isinstance(body, (dict, list)) else body
+            body = Captured(body) if isinstance(body, bytes) else body
+            own = {name: getattr(body, name) for name in ("content_encoding", "size", "sha256")}
+            own["status"] = http_status if is_response else None
+            made = half(
+                is_response,
+                "{model}{id}".format(**facts).encode(),
+                facts | own,
+                (body.content_type or "").encode(),
+                body.data,
+            )
+            records.append(PlainRecord(len(records), TIME_MS, made.value, made.key, made.headers))
+    return records
+
+
+def run_call(request, response, settings=None, agent=None, **facts):
+    sink, agent = Sink(), agent or LogShaper({"*": ModelSettings(**settings or {})}, b"key")
+    records = half_records(request, response, **facts)
+    while records:
+        records = records[agent.process(records, sink) :]
+    sink.waiting.end_from(0)
+    agent.process([], sink)
+    return sink
+
+
+def shape_call(request, response, settings=None, **facts):
+    """The lines of a captured call."""
+    sink = run_call(request, response, settings, **facts)
+    assert not sink.rejects
+    assert len(sink.lines) == sum(len(one.parts) + one.extra_rows for _, one in sink.runs)
+    return sink.lines
 
 
 def pairs(lines):

@@ -10,11 +10,13 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from inferlog.agents.logs import envelope, events, spread
-from inferlog.agents.record import PlainRecord
-from inferlog.schemas.messages.call import Captured, Digest, call_of
+from inferlog.agents.logs import fast_path, models
+from inferlog.agents.logs.layouts import envelope
+from inferlog.agents.logs.layouts.lines import Lines
+from inferlog.schemas.calls import rows as splitting
+from inferlog.schemas.calls.decoding import call_of_halves
 from inferlog.schemas.messages.half import Half
-from tests.agents.logs.running import TIME_MS, Sink, event, outcome, packed, pairs, run, shape_call
+from tests.agents.logs.running import TIME_MS, Captured, event, outcome, packed, pairs, run, shape_call
 from tests.agents.logs.test_fast_line import random_event
 from tests.agents.logs.test_wire import ENVELOPE
 
@@ -142,7 +144,7 @@ def test_text_bytes_and_bodies_that_were_not_kept():
     assert pairs(shape_call(b"Hello, world", image)) == [
         ({"input": "Hello, world"}, {"output": {"bytes": 9, "sha256": hashlib.sha256(image).hexdigest()}})
     ]
-    assert pairs(shape_call(Digest(5, "ab"), b"0.5")) == [
+    assert pairs(shape_call(Captured(b"", size=5, sha256="ab"), b"0.5")) == [
         ({"input": {"bytes": 5, "sha256": "ab"}}, {"output": 0.5})
     ]
 
@@ -204,11 +206,17 @@ def test_a_failed_call_needs_no_outputs_and_is_kept_whatever_the_sampling():
 
 
 @pytest.mark.parametrize("layout", ["mly", "rows"])
-def test_other_layouts_have_the_calls_fields_only_on_request(layout):
-    value = event(outputs={"y": 1}, http_status=500, error="boom", route="/p", tags={"a": "b"})
-    assert outcome(value, layout=layout).texts == outcome(event(outputs={"y": 1}), layout=layout).texts
-    [line] = outcome(value, layout=layout, call_fields=True).lines
-    assert list(line)[-4:] == ["http_status", "error", "route", "tags"]
+def test_flat_lines_end_with_how_the_call_went(layout):
+    went = {"http_status": 500, "error": "boom", "route": "/p", "tags": {"a": "b"}}
+    [plain] = outcome(event(id=1, outputs={"y": 1}), layout=layout).lines
+    [line] = outcome(event(id=1, outputs={"y": 1}, **went), layout=layout).lines
+    assert list(line.items()) == list((plain | went).items())
+    assert outcome(FAILED, layout=layout, sample_pct=0).lines[0]["http_status"] == 500
+
+
+def test_other_spellings_of_a_failure():
+    assert lines(event(id=1, http_status="503"))[0]["error"] == "Service Unavailable"
+    assert lines(event(id=1, error={"code": 7, "message": "boom"}))[0]["error"] == "boom"
 
 
 def test_call_fields_of_a_wrong_type_are_ignored():
@@ -216,21 +224,22 @@ def test_call_fields_of_a_wrong_type_are_ignored():
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_both_short_ways_write_what_the_search_for_rows_does(seed, monkeypatch):
+def test_the_fast_path_writes_what_the_search_for_rows_does(seed, monkeypatch):
     rng = Random(seed)
     values = [random_event(rng).encode() for _ in range(1500)]
     values += [value.replace(b'"q"', key) for value in values[:300] for key in (b'"inputs"', b'"prompt"')]
     values += [value.replace(b'"y"', b'"predictions"') for value in values[:300]]
-    taken, usual_line = [], events.usual_line
-    monkeypatch.setattr(events, "usual_line", lambda *given: taken.append(usual_line(*given)) or taken[-1])
+    values += [value.replace(b'"y"', b'"output"') for value in values[:300]]
+    taken, fast_line = [], fast_path.fast_event_line
+    monkeypatch.setattr(
+        fast_path, "fast_event_line", lambda *given: taken.append(fast_line(*given)) or taken[-1]
+    )
     results = [run(values, layout="envelope")]
     assert sum(map(bool, taken)) > 100
-    monkeypatch.setattr(events, "usual_line", lambda *_: b"")
+    monkeypatch.setattr(fast_path, "fast_event_line", lambda *_: b"")
     results.append(run(values, layout="envelope"))
-    monkeypatch.setattr(envelope, "_only_outputs", lambda *_: None)
-    results.append(run(values, layout="envelope"))
-    fast, short, plain = ((one.lines, one.rejects, one.counts) for one in results)
-    assert fast == short == plain
+    fast, plain = ((one.lines, one.rejects, one.counts) for one in results)
+    assert fast == plain
 
 
 @pytest.mark.parametrize("shape", [(2, 300), (2, 20, 15), (1, 3, 10, 20), (600, 1), (600,)])
@@ -275,15 +284,18 @@ def test_a_batchs_lines_are_those_of_its_rows_one_by_one(monkeypatch):
         }
         return {name: rng.choices(pool, k=rng.choice([3, 3, 3, 1])) for name, pool in pools.items()}
 
-    def one_by_one(line, asked, answered):
-        rows = enumerate(zip(asked.each(), answered.each(), strict=True))
-        return b"".join(envelope._text(replace(line, row=n, request=a, outputs=b)) for n, (a, b) in rows)
+    def one_by_one(call):
+        asked, answered, size = splitting.rows(call)
+        first = envelope._envelope(call, "", call.time_ms, 100, None, None, None)
+        pairs = enumerate(zip(asked.each(), answered.each(), strict=True))
+        lines = [replace(first, row=n, batch_size=size, request=a, outputs=b) for n, (a, b) in pairs]
+        return Lines(b"".join(map(envelope._text, lines)), len(lines))
 
     made = [event(id="\0", batch_size=3, request=members(), outputs=members()) for _ in range(600)]
     values = [json.dumps(json.loads(value), indent=rng.choice([None, 1])).encode() for value in made]
     fast = run(values, layout="envelope").texts
-    monkeypatch.setattr(envelope, "_batch_text", one_by_one)
-    monkeypatch.setattr(spread, "_rows", lambda _, items: list(map(spread._row, items)))
+    monkeypatch.setitem(models._LAYOUTS, "envelope", one_by_one)
+    monkeypatch.setattr(splitting, "_rows", lambda _, items: list(map(splitting._row, items)))
     assert fast == run(values, layout="envelope").texts and len(fast) > 1500
 
 
@@ -331,12 +343,11 @@ def random_half(rng, is_response):
 
 def test_the_fast_path_for_halves_writes_what_the_plain_version_does():
     assert {*HALF_FIELDS, "is_response"} == set(Half.__struct_fields__)
-    rng, shaper, taken = Random(0), events.EventShaper({}), 0
+    rng, taken = Random(0), 0
     for _ in range(5000):
         halves = random_half(rng, False), random_half(rng, True)
-        if envelope.usual_call_line(*halves):
-            sink, record = Sink(), PlainRecord(0, 0)
-            plain = shaper.shape_call(call_of(*halves), record, sink)
-            assert shaper.shape_halves(*halves, record, sink) == plain and not sink.counts, halves
+        if line := envelope.fast_captured_line(*halves):
+            call = call_of_halves(*halves)
+            assert line == envelope.envelope_lines(call).text and not call.request.non_finite, halves
             taken += 1
     assert 1000 < taken < 3000

@@ -6,20 +6,19 @@ from random import Random
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from benchmarks.workloads import WORKLOADS
-from inferlog.agents.logs.exchange import event_exchange
-from inferlog.agents.logs.fast_line import LineWriter, LineWriters
-from inferlog.agents.logs.line import shape_rows
-from inferlog.agents.logs.outputs import to_rows
-from inferlog.agents.logs.settings import ModelSettings
-from inferlog.agents.logs.shaper import Shaper
-from inferlog.agents.logs.spelled import spelled
+from inferlog.agents.logs.layouts.fast_mly import FastWriter, FastWriters
+from inferlog.agents.logs.layouts.mly import mly_lines, reshaped, reshaped_text
+from inferlog.agents.logs.models import Model
+from inferlog.schemas.calls.decoding import call_of_event, event_outcome
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.messages.event import decode_event
 from tests.agents.logs.running import event, packed, run
 
 KEYS = ["q", "y", "y_", "é", "a/b:0", "key_1", "timestamp", "batch_size", "dict_hash", "event_id", 'a"', ""]
+KEYS += ["q", "y", "instances", "error"]
 NUMBERS = [0, -1, 2**64 - 1, 0.5, -0.0, 1e-7, -2.5e-30, 0.123456789012]
 OTHERS = [1e22, None, True, False, "", "a", "],[", " ", "\n", "é", float("nan"), "HUGE", {}, [], [1, 2]]
 STYLES = [
@@ -28,14 +27,20 @@ STYLES = [
     {"indent": 1},
     *({"separators": (s, ":")} for s in (",", ",\n", ",\r")),
 ]
-PLAIN = Shaper(ModelSettings(), b"")
+OUTCOMES = {"http_status": [200, 500], "error": ["", "boom"], "route": ["", "/p"], "tags": [{}, {"a": 1}]}
 
 
 def plain(one, time_ms, rate):
-    """The line and its roles, and how many values became null."""
-    exchange = event_exchange(one, None, in_envelope=False)
-    lines, _ = PLAIN.lines(one, exchange, time_ms, rate, None, None)
-    return (lines.text, lines.roles), exchange.request.non_finite + exchange.outputs.non_finite
+    """The line and its note, and how many values became null."""
+    call = call_of_event(replace(one, outputs=dict(one.outputs)), time_ms, needs_object=True)
+    call.sample_pct = rate
+    lines = mly_lines(call)
+    return (lines.text, *lines.notes), call.request.non_finite + call.outputs.non_finite
+
+
+def fast_line(writer, one, time_ms, rate):
+    went = event_outcome(one) if one.http_status or one.error or one.route or one.tags else None
+    return writer.line(one, one.request, one.outputs, time_ms, rate, went)
 
 
 def random_tensor(rng):
@@ -66,6 +71,7 @@ def random_event(rng):
     for name in ("eval_duration_us", "dict_hash", "id", "model_version", "batch_size"):
         if rng.random() < 0.5:
             fields[name] = rng.choice([0, 7, None] + [7.9] * (name == "eval_duration_us"))
+    fields |= {name: rng.choice(values) for name, values in OUTCOMES.items() if rng.random() < 0.1}
     text = json.dumps(fields, **style).replace('"HUGE"', "1e+9999")
     return text.replace("e-", "E-").replace('"y"', '"\\u0079"') if rng.random() < 0.2 else text
 
@@ -82,40 +88,41 @@ def test_fast_path_equals_plain(seed):
     rng, seen, forms = Random(seed), Counter(), {}
     for _ in range(3000):
         text = random_event(rng)
-        one, *_ = decode_event(text.encode())
+        one = decode_event(text.encode()).event
         names, arguments = tuple(one.outputs), (rng.randrange(2**41), rng.choice([100.0, 2.5]))
-        if not LineWriter.suits(names):
+        if not FastWriter.suits(names):
             continue
-        form = forms.get(names) or forms.setdefault(names, LineWriter(names))
-        fast = result(lambda: form.line(one, one.request, one.outputs, *arguments))  # noqa: B023
-        fast = None if fast == (b"", ()) else fast
+        form = forms.get(names) or forms.setdefault(names, FastWriter(names))
+        fast = result(lambda: fast_line(form, one, *arguments))  # noqa: B023
+        fast = None if fast == (b"", None) else fast
         if fast is not None:
             assert fast == result(lambda: plain(one, *arguments)[0]), text  # noqa: B023
         if isinstance(fast, tuple):
             assert plain(one, *arguments)[1] == 0, text  # the fast path counts no NaN
         seen[type(fast)] += 1
-    assert seen[tuple] > 400 and seen[str] > 10 and seen[type(None)] > 100
+    assert seen[tuple] > 400 and seen[type(None)] > 100
 
 
 @pytest.mark.parametrize("rows", [[[1], []], [[], [1]], [[1, 2], [3], [4, 5, 6]], [[], []], [[]], [[7]], [7]])
 @pytest.mark.parametrize("batch", [None, 2])
 def test_a_tensor_that_is_long_only_for_its_spaces(rows, batch):
     value = event(outputs={"y": rows}, batch_size=batch).replace(b"[", b"[" + b" " * 200)
-    one, *_ = decode_event(value)
-    fast = result(lambda: LineWriter(("y",)).line(one, one.request, one.outputs, 0, 100))
-    assert fast == result(lambda: plain(one, 0, 100)[0])
+    one = decode_event(value).event
+    fast = result(lambda: fast_line(FastWriter(("y",)), one, 0, 100))
+    expected = result(lambda: plain(one, 0, 100)[0])
+    assert fast == ((b"", None) if expected == "rejected" else expected)
 
 
 @pytest.mark.parametrize("workload", ["single", "batch", "chat"])
 def test_the_benchmarks_events_stay_on_the_fast_path(workload, monkeypatch):
-    calls, lines = [], Shaper.lines
-    monkeypatch.setattr(Shaper, "lines", lambda *arguments: calls.append(1) or lines(*arguments))
+    calls, lines = [], Model.write
+    monkeypatch.setattr(Model, "write", lambda *arguments: calls.append(1) or lines(*arguments))
     assert len(run(WORKLOADS[workload].messages(50)).lines) == 50
     assert len(calls) < 32
 
 
 def test_output_names_that_keep_changing_get_no_forms():
-    forms = LineWriters()
+    forms = FastWriters()
     assert not any(forms[(f"label{number}",)] for number in range(10_000))
     assert not forms and len(forms._seen) <= 4096
     assert [forms[("y",)] for _ in range(40)][-1]
@@ -123,10 +130,10 @@ def test_output_names_that_keep_changing_get_no_forms():
 
 @pytest.mark.parametrize("seed", range(2))
 def test_a_tensor_reshaped_as_text_has_the_values_of_one_that_is_parsed(seed):
-    rng, reshaped = Random(seed), 0
+    rng, count = Random(seed), 0
     for _ in range(3000):
         tensor, batch = random_tensor(rng), rng.random() < 0.5
-        if text := spelled(json.dumps(tensor).encode(), batch):
-            assert json.loads(bytes(text)) == shape_rows(to_rows(tensor, batch), batch)
-            reshaped += 1
-    assert reshaped > 200
+        if text := reshaped_text(json.dumps(tensor).encode(), batch):
+            assert json.loads(bytes(text)) == reshaped(tensor, batch)
+            count += 1
+    assert count > 200

@@ -8,7 +8,7 @@ from random import Random
 import numpy as np
 import pytest
 
-from inferlog.agents.logs.events import EventShaper
+from inferlog.agents.logs.shaping import LogShaper
 from inferlog.agents.record import PlainRecord
 from inferlog.schemas.limits import MAX_DEPTH, MAX_MESSAGE_BYTES, MAX_ROWS
 from tests.agents.logs.running import Sink, event, line_of, packed, rejection, run
@@ -103,7 +103,6 @@ def declared(shape, outputs=1):
         event(outputs={"y": packed(np.zeros([3000] + [1] * 31), "bool")}, batch_size=1),
         event(outputs=[{"name": "y", "shape": [2**40, 0], "datatype": "FP32", "data": []}]),
         event(outputs=[{"name": "y", "shape": [2**22], "datatype": "FP32", "data": []}]),
-        event(batch_size=2**40),
     ],
     ids=lambda value: value[40:110].decode(),
 )
@@ -181,4 +180,4 @@ def test_rules_have_a_limit_of_steps():
 def test_the_agent_hands_the_loop_back_when_its_time_is_up():
     sink = Sink()
     sink.clock, sink.deadline = iter([1, 2, 3, 4]).__next__, 2.5
-    assert EventShaper({}).process([PlainRecord(n, 0, event()) for n in range(5)], sink) == 3
+    assert LogShaper({}).process([PlainRecord(n, 0, event()) for n in range(5)], sink) == 3

@@ -60,9 +60,11 @@ def test_the_files_hour_is_the_events():
     ]
 
 
-def test_a_time_in_seconds_is_kept_with_one_warning(caplog):
-    assert len(run([event(time_ms=TIME_MS // 1000, model=model) for model in "ab"]).lines) == 2
-    assert caplog.text.count("is their time_ms in seconds?") == 1
+@pytest.mark.parametrize("seconds", [1793491200, 1793491200.0, "1793491200"])
+def test_a_time_in_seconds_is_read_as_such(seconds):
+    sink = outcome(event(time_ms=seconds))
+    assert sink.lines[0]["timestamp"] == "2026-11-01 00:00:00.000+00"
+    assert sink.runs[0][0].hour == 1793491200 // 3600
 
 
 def test_non_finite_values_become_null_and_are_counted():

@@ -38,13 +38,12 @@ def read_back(values, **settings):
         LineReader("", range(entry.min_time_ms, entry.max_time_ms + 1)),
         read_notes(entry.line_notes),
     )
-    lines = map(json.loads, text.splitlines())
+    lines = text.splitlines()
     return [row for n, line in enumerate(lines) for row in reader.rows(line, n, next(notes))], entry
 
 
 @pytest.mark.parametrize("layout", ["mly", "rows"])
-@pytest.mark.parametrize("call_fields", [False, True])
-def test_any_keys(layout, call_fields):
+def test_any_keys(layout):
     rng, values, wanted = Random(1), [], []
     for number in range(1500):
         request = dict.fromkeys(rng.sample(KEYS, rng.choice([0, 1, 1, 2, 3])), "theirs")
@@ -56,10 +55,10 @@ def test_any_keys(layout, call_fields):
         values.append(
             event(id=number, time_ms=number, request=request, outputs=outputs, batch_size=rows, **more)
         )
-        ours = {name: value for name, value in more.items() if name != "route" or call_fields}
+        ours = dict(more)
         ours |= {"id": number, "time": number, "request": request, "outputs": dict.fromkeys(names, 7)}
         wanted += [ours | {"row": row} | ({"batch_size": rows} if rows else {}) for row in range(rows or 1)]
-    found, _ = read_back(values, layout=layout, call_fields=call_fields)
+    found, _ = read_back(values, layout=layout)
     assert [row | {"time": round((row["time"] - EPOCH).total_seconds() * 1000)} for row in found] == wanted
 
 
@@ -74,3 +73,4 @@ def test_the_callers_keys_of_the_bug_report():
 
 def test_usual_lines_need_no_note():
     assert not read_back([event(id=1, outputs={"score": 1})] * 50)[1].line_notes
+    assert not read_back([event(id=1, outputs=None, http_status=500, tags={"a": "b"})] * 50)[1].line_notes

@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from inferlog.schemas.messages.call import Captured
-from tests.agents.logs.running import shape_call
+from tests.agents.logs.running import Captured, shape_call
 
 CHAT = {"model": "m", "messages": []}
 PIECES = ["to jo@ex", "ample", ".org now"]

@@ -23,6 +23,8 @@ def test_an_output_is_any_json(layout):
     found = [line.get("outputs", line) for line in sink.lines]
     if layout == "envelope":
         assert found[:2] == [{"label": "POS", "score": 0.9}, {"score": 0.2, "predicted_label": 0}]
+    elif layout == "rows":
+        assert (found[0]["label"], found[1]["predicted_label"]) == ("POS", 0)
     else:
         assert found[0]["output"] == [{"label": "POS", "score": 0.9}]
         assert found[1]["predictions"] == [{"score": 0.2, "predicted_label": 0}]

@@ -12,8 +12,7 @@ import pytest
 import zstandard
 from prometheus_client import generate_latest
 
-from inferlog.agents.logs.events import EventShaper
-from inferlog.agents.logs.pairing import Pairing
+from inferlog.agents.logs.shaping import LogShaper
 from tests.agents.logs.test_envelope import REQUESTS, RESPONSES, stream, table, tensors
 from tests.agents.logs.test_ordinary import LAYOUTS
 from tests.e2e.harness import event, request, response
@@ -143,7 +142,7 @@ def stored(root, settings, seed):
             await give_records(partition, log_of(*traffic(Random(seed))))
 
     lane = new_lane(HookedStore(root), models={"*": settings})
-    lane.agent = Pairing(EventShaper(lane.settings.models, b"key"))
+    lane.agent = LogShaper(lane.settings.models, b"key")
     asyncio.run(turn())
     found = {"metrics": generate_latest(lane.metrics.registry)}
     for path in filter(lambda path: path.is_file(), root.rglob("*")):
@@ -160,7 +159,7 @@ def leaks(found):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_it_is_nowhere(layout, rules, tmp_path, caplog):
     caplog.set_level(logging.DEBUG, "inferlog")
-    settings = RULES[rules] | {"layout": layout, "call_fields": True}
+    settings = RULES[rules] | {"layout": layout}
     found = stored(tmp_path, settings, f"{layout} {rules}") | {"log": caplog.text.encode()}
     assert not leaks(found), [
         line for name in leaks(found) for line in found[name].split(b"\n") if NEEDLES[0] in line

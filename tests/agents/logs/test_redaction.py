@@ -25,10 +25,12 @@ def redacted(request, **settings):
     ("path", "before", "after"),
     [
         ("a", {"a": 1}, {}),
-        ("a", {"ab": 1, "A": 2, "b": {"a": 3}}, {"ab": 1, "A": 2, "b": {"a": 3}}),
+        ("a", {"ab": 1, "A": 2, "b": {"a": 3}}, {"ab": 1, "b": {"a": 3}}),
         ("a.b", {"a": {"b": {"c": 1}, "c": 2}}, {"a": {"c": 2}}),
         ("a.b", {"a": [{"b": 1}, [{"b": 2, "c": 3}], 4, None]}, {"a": [{}, [{"c": 3}], 4, None]}),
         ("a.b.c", {"a.b.c": 1, "a.b": {"c": 2}, "a": {"b.c": 3}}, {"a.b": {}, "a": {}}),
+        ("User.E_mail", {"USER": {"e-Mail": 1, "email": 2}}, {"USER": {"email": 2}}),
+        ("größe", {"instances": [{"GRÖSSE": 1, "Größe": 2}]}, {"instances": [{}]}),
         ("a.b", {"a": "b"}, {"a": "b"}),
         ("a.b", '{"\\u0061": {"\\u0062": 1}}', {"a": {}}),
     ],
@@ -136,13 +138,13 @@ def test_the_fast_path_redacts_as_the_walk_does(seed, layout, monkeypatch):
     rng, paths = Random(seed), ["a", "b", "a.b", "é", "request.c", "timestamp", "batch_size", "data"]
     rules = {"layout": layout, "drop_fields": rng.sample(paths, 2), "hmac_fields": rng.sample(paths, 3)}
     values = [flat_event(rng) for _ in range(600)]
-    taken, redact_flat = [], Redactor.redact_flat
+    taken, redact_top_level = [], Redactor.redact_top_level
     monkeypatch.setattr(
-        Redactor, "redact_flat", lambda *given: taken.append(redact_flat(*given)) or taken[-1]
+        Redactor, "redact_top_level", lambda *given: taken.append(redact_top_level(*given)) or taken[-1]
     )
     results = [run(values, **rules)]
     assert sum(bool(members and matches) for members, matches in taken) > 30
-    monkeypatch.setattr(Redactor, "redact_flat", lambda *_: (None, []))
+    monkeypatch.setattr(Redactor, "redact_top_level", lambda *_: (None, []))
     results.append(run(values, **rules))
     fast, plain = (([run for _, run in one.runs], one.rejects, one.counts, one.matches) for one in results)
     assert fast == plain

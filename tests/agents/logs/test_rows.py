@@ -1,9 +1,9 @@
 import pytest
 
-from inferlog.agents.logs.events import EventShaper
 from inferlog.agents.logs.settings import ModelSettings
+from inferlog.agents.logs.shaping import LogShaper
 from inferlog.agents.record import PlainRecord
-from tests.agents.logs.running import TIMESTAMP, Sink, event, outcome, packed, rejection, run
+from tests.agents.logs.running import TIMESTAMP, Sink, event, outcome, packed, run
 
 
 def rows(**fields):
@@ -16,6 +16,7 @@ def test_a_batch_is_spread():
     request = {"batch_size": 2, "item": [7, [8]], "user": ["u"], "site": "s", "tags": [1, 2, 3], "no": []}
     outputs = {"score": [0.5, 0.6], "p": packed([[1, 2], [3, 4]], "int8"), "once": [[1, 2]], "none": []}
     same = {"batch_size": 2, "user": "u", "site": "s", "tags": [1, 2, 3], "no": [], "once": [1, 2]}
+    same["none"] = []
     assert rows(request=request, outputs=outputs, id="e") == [
         same | {"item": 7, "score": 0.5, "p": [1, 2], "row": 0, "event_id": "e"},
         same | {"item": [8], "score": 0.6, "p": [3, 4], "row": 1, "event_id": "e"},
@@ -37,7 +38,9 @@ def test_redaction_comes_first_and_may_drop_the_batch_size():
     value = event(request={"batch_size": 2, "user": ["a", "b"]})
     settings = {"layout": "rows", "hmac_fields": ["user"], "drop_fields": ["batch_size"]}
     singles = run([event(request={"user": user}) for user in "ab"], **settings).lines
-    assert [line | {"row": 0} for line in run([value], **settings).lines] == singles
+    assert run([value], **settings).lines == [
+        one | {"row": n, "batch_size": 2} for n, one in enumerate(singles)
+    ]
 
 
 def test_an_event_counts_once_and_its_lines_apart():
@@ -46,16 +49,17 @@ def test_an_event_counts_once_and_its_lines_apart():
 
 
 @pytest.mark.parametrize(
-    ("fields", "message"),
+    ("fields", "line"),
     [
-        ({"batch_size": 3, "outputs": {"y": [1, 2]}}, "bad_event: an output has 2 rows in a batch of 3"),
-        ({"outputs": {"y": [[1], [2]]}}, "missing_batch_size"),
-        ({"batch_size": 0}, "bad_event: the rows layout needs a batch_size from 1 to 65536"),
-        ({"request": {"batch_size": "2"}}, "bad_event: the rows layout needs a batch_size"),
+        ({"batch_size": 3, "outputs": {"y": [1, 2]}}, {"q": 1, "y": [1, 2]}),
+        ({"outputs": {"y": [[1], [2]]}}, {"q": 1, "y": [1, 2]}),
+        ({"batch_size": 0}, {"q": 1}),
+        ({"batch_size": 2**40}, {"q": 1}),
+        ({"request": {"batch_size": "2"}}, {"batch_size": "2"}),
     ],
 )
-def test_dead_letters(fields, message):
-    assert rejection(event(**fields), layout="rows").startswith(message)
+def test_a_call_whose_rows_do_not_agree_is_one_line(fields, line):
+    assert rows(**fields) == [line | {"row": 0}]
 
 
 def test_repeating_a_large_request_has_a_limit():
@@ -65,4 +69,4 @@ def test_repeating_a_large_request_has_a_limit():
 
 def test_the_agent_returns_early_when_its_output_has_grown_large():
     records = [PlainRecord(n, 0, event(request={"q": "x" * 10_000}, batch_size=300)) for n in range(100)]
-    assert EventShaper({"*": ModelSettings(layout="rows")}).process(records, Sink()) == 2
+    assert LogShaper({"*": ModelSettings(layout="rows")}).process(records, Sink()) == 2

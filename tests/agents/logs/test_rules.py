@@ -6,15 +6,14 @@ import logging
 import pydantic
 import pytest
 
-from inferlog.agents.logs.events import EventShaper
 from inferlog.agents.logs.models import PATIENCE
 from inferlog.agents.logs.redaction import pseudonym
 from inferlog.agents.logs.settings import ModelSettings, settings_of
+from inferlog.agents.logs.shaping import LogShaper
 from inferlog.agents.record import PlainRecord
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.settings import load_settings
-from inferlog.schemas.messages.call import Captured
-from tests.agents.logs.running import Sink, event, outcome, pairs, run, shape_call
+from tests.agents.logs.running import Captured, Sink, event, outcome, pairs, run, shape_call
 from tests.agents.logs.test_envelope import PEOPLE, REQUESTS, RESPONSES, RISKS, stream
 from tests.agents.logs.test_ordinary import LAYOUTS, vector
 from tests.agents.logs.test_redaction import digest, redacted
@@ -25,16 +24,16 @@ def tables(**given):
 
 
 def process(models, values):
-    sink, shaper = Sink(), EventShaper(models, b"key")
+    sink, shaper = Sink(), LogShaper(models, b"key")
     assert shaper.process([PlainRecord(0, 0, value) for value in values], sink) == len(values)
     return sink, shaper
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_fields_in_rows_are_found_and_a_near_miss_of_the_name_is_warned_of(layout, caplog):
+def test_fields_in_rows_are_found_however_the_models_name_is_spelled(layout, caplog):
     sink, _ = process(tables(m={"drop_fields": ["email"], "layout": layout}), vector("redaction-misses"))
-    assert [b"planted" in text for text in sink.texts] == [False, False, True]
-    assert "[models.'m'] does not apply to the model 'M '" in caplog.text
+    assert [b"planted" in text for text in sink.texts] == [False] * 3
+    assert "Only the redaction rules of [models.'m'] apply to the model 'M '" in caplog.text
 
 
 @pytest.mark.parametrize("path", ["body.email", "**.email"])
@@ -160,23 +159,51 @@ def test_each_setting_comes_from_the_narrowest_table_that_has_it():
             "*-eu": {"scrub": ["ip"]},
         }
     )
-    given = {"layout": "rows", "drop_fields": ["a"], "sample_salt": "s"}
+    given = {"layout": "rows", "sample_salt": "s"}
     assert settings_of(models, "fraud-v2").model_dump(exclude_unset=True) == given | {"sample_pct": 5}
-    assert settings_of(models, "fraud-eu").model_dump(exclude_unset=True) == given | {
-        "scrub": ["ip"],
-    }
-    assert settings_of(models, "fraud").drop_fields == ["b"]
-    assert "a" not in process(models, [event(model="fraud-v3", request={"a": 1})])[0].lines[0]
+    assert settings_of(models, "fraud-eu").model_dump(exclude_unset=True) == given
+    assert settings_of(models, "Fraud-v2").model_dump(exclude_unset=True) == {"layout": "rows"}
 
 
-def test_a_list_that_loses_a_wider_tables_rule_is_warned_of(caplog):
-    wide = {"*": {"drop_fields": ["password", "email"]}}
-    process(
-        tables(**wide, m={"drop_fields": ["password"], "hmac_fields": ["email"]}, n={"layout": "rows"}), []
+@pytest.mark.parametrize(
+    ("model", "left"),
+    [
+        ("other", "bcd"),
+        ("fraud-1", "cd"),
+        ("fraud-v2", "d"),
+        ("FRAUD_V2", "d"),
+        ("own-1", "abd"),
+        ("OWN-2", "ab"),
+    ],
+)
+def test_the_rules_of_all_matching_tables_add_up(model, left):
+    models = tables(
+        **{
+            "*": {"drop_fields": ["a"]},
+            "fraud-*": {"drop_fields": ["b"]},
+            "fraud-v2": {"drop_fields": ["c"]},
+            "own-*": {"drop_fields": ["c"], "inherit": False},
+            "own-2": {"drop_fields": ["d"]},
+        }
     )
-    assert not caplog.records
-    process(tables(**wide, m={"drop_fields": ["email"]}), [])
-    assert "[models.'m'] does not have 'password' of [models.'*']" in caplog.text
+    lines = process(models, [event(model=model, request=dict.fromkeys("abcd", 1))] * 40)[0].lines
+    assert {"".join(line).removesuffix("timestamp") for line in lines} == {left}
+
+
+def test_every_kind_of_rule_adds_up():
+    wide = {"scrub": ["email"], "scrub_patterns": ["AC-1"], "hmac_fields": ["u"], "drop_outputs": ["y"]}
+    own = {"scrub": ["ip"], "scrub_patterns": {"code": "BC-2"}, "hmac_fields": ["v"], "drop_outputs": ["z"]}
+    value = event(request={"q": "a@b.org 192.0.2.1 AC-1 BC-2", "U": 1, "v": 2}, outputs={"Y": 1, "z": 2})
+    [line] = process(tables(**{"*": wide, "m": own}), [value])[0].lines
+    del line["timestamp"]
+    assert line == {"q": "[email] [ip] [redacted] [code]", "U": digest("1"), "v": digest("2")}
+
+
+@pytest.mark.parametrize(
+    "body", [b"<a><Email>a@b.org</Email></a>", b"EMAIL: a@b.org", b"2026,Email\n1,a@b.org"]
+)
+def test_text_that_names_a_field_in_another_case_is_not_kept(body):
+    assert "a@b.org" not in str(shape_call(body, b"1", {"drop_fields": ["email"]}))
 
 
 @pytest.mark.parametrize(("spelled", "model"), [("FraudV2", "FraudV2"), ("Ctr", "ctr"), ("CTR", "ctr")])

@@ -56,7 +56,7 @@ def test_a_users_calls_stay_together():
     assert kept(values, sample_pct=25, sample_key="user.id", hmac_fields=["user.id"]) == expected
 
 
-@pytest.mark.parametrize("user", [None, 1.5, True, ["u"], {}])
+@pytest.mark.parametrize("user", [None, 1.5, True, ["u", "v"], {}])
 def test_the_id_stands_in_for_a_key_that_is_no_string_or_integer(user):
     values = [event(id=n, request={"n": n, "user": user}) for n in range(100)]
     assert kept(values, sample_pct=25, sample_key="user") == [n for n in range(100) if drawn(n, 25)]

@@ -1,22 +1,17 @@
 """Calls captured from real servers give the rows that were sent and answered."""
 
 import base64
-import contextlib
 import json
 from pathlib import Path
 from random import Random
 
-import msgspec
 import numpy as np
 import pytest
 from jsonschema import Draft202012Validator
 
-from inferlog.agents.contract import BAD_INPUT
-from inferlog.agents.logs.events import EventShaper
 from inferlog.agents.logs.settings import ModelSettings
-from inferlog.agents.record import PlainRecord
-from inferlog.schemas.messages.call import Call, Captured
-from tests.agents.logs.running import Sink, shape_call, strict
+from inferlog.agents.logs.shaping import LogShaper
+from tests.agents.logs.running import Captured, run_call, shape_call, strict
 from tests.agents.logs.test_limits import mutate
 
 ROOT = Path(__file__).parents[3]
@@ -112,28 +107,16 @@ def test_every_field_can_be_dropped_by_its_name(case, layout):
             assert f'"{name}":' not in after and f'"name": "{name}",' not in after, (name, before)
 
 
-@pytest.mark.parametrize("server", ["mlserver", "mlserver-grpc", "kserve", "llama-server"])
-def test_the_model_and_id_fall_back_to_the_bodys(server):
-    cases = [case for case in CASES if case["server"] == server and not case["expect"].get("error")]
-    named = [case for case in cases if "/v1/models/" not in case.get("path", "")]
-    assert len(named) > 5
-    for case in named:
-        expect, [line, *_] = case["expect"], shape_call(*halves(case), model=None)
-        assert line["model"] in (expect["model"], "no-such-model")
-        assert line["id"] == (expect.get("id") or line["id"])
-
-
 @pytest.mark.parametrize("layout", ["envelope", "mly", "rows"])
 def test_a_damaged_body_gives_lines_or_an_error_of_ours(layout):
     rng, kept = Random(layout), 0
     calls = [both for both in map(halves, CASES) if all(both) and sum(len(one.data) for one in both) < 4000]
     rules = {"drop_fields": ["x", "**.content"], "hmac_fields": ["age", "outputs.label"], "scrub": ["email"]}
-    shapers = [EventShaper({"*": ModelSettings(layout=layout, **own)}, b"key") for own in ({}, rules)]
+    shapers = [LogShaper({"*": ModelSettings(layout=layout, **own)}, b"key") for own in ({}, rules)]
     for _ in range(1000):
         both, at = list(rng.choice(calls)), rng.randrange(2)
-        both[at] = msgspec.structs.replace(both[at], data=mutate(rng, both[at].data))
-        call = Call(time_ms=0, model="m", request=both[0], response=both[1], cut_off=rng.random() < 0.1)
-        with contextlib.suppress(*BAD_INPUT):
-            text = rng.choice(shapers).shape_call(call, PlainRecord(0, 0, b""), Sink()).text
-            kept += all(map(strict, text.replace(b"9" * 4000, b"9").splitlines(True)))
+        both[at] = both[at]._replace(data=mutate(rng, both[at].data))
+        sink = run_call(*both, agent=rng.choice(shapers), cut_off=rng.random() < 0.1)
+        assert not any(detail.startswith("unexpected") for _, detail in sink.rejects)
+        kept += not sink.rejects and all(strict(text.replace(b"9" * 4000, b"9")) for text in sink.texts)
     assert kept > 800

@@ -3,15 +3,15 @@ import json
 import time
 from datetime import datetime
 
-from inferlog.agents.logs.events import EventShaper
 from inferlog.agents.logs.settings import ModelSettings
+from inferlog.agents.logs.shaping import LogShaper
 from inferlog.pipeline.local.offline import run_offline
 from tests.e2e.harness import event
 
 
 def shape(lines, models):
     output, messages = io.BytesIO(), []
-    assert run_offline(EventShaper(models), lines, output, messages.append) == len(messages)
+    assert run_offline(LogShaper(models), lines, output, messages.append) == len(messages)
     return [json.loads(line) for line in output.getvalue().splitlines()], messages
 
 

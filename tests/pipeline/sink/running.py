@@ -8,8 +8,7 @@ from pathlib import Path
 from aiokafka import TopicPartition
 from fsspec.implementations.local import LocalFileSystem
 
-from inferlog.agents.logs.events import EventShaper
-from inferlog.agents.logs.pairing import Pairing
+from inferlog.agents.logs.shaping import LogShaper
 from inferlog.agents.record import PlainRecord
 from inferlog.agents.training.examples import ExampleEncoder
 from inferlog.pipeline.kafka.fetched import Fetched
@@ -41,9 +40,7 @@ def new_lane(store, name="logs", **options):
     # The clock stands still, so slices end by size alone, whatever the machine's load.
     lane = StreamFactory(settings := Settings(**options), store, None, clock=lambda: 0)
     lane.stream = STREAMS[name]
-    lane.agent = (
-        Pairing(EventShaper(settings.models, b"")) if name == "logs" else ExampleEncoder(settings.datasets)
-    )
+    lane.agent = LogShaper(settings.models, b"") if name == "logs" else ExampleEncoder(settings.datasets)
     return lane
 
 

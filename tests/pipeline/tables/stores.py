@@ -1,12 +1,14 @@
 """Stores as a worker writes them, without Kafka."""
 
+import dataclasses
 import json
 from collections import Counter
-from types import SimpleNamespace
 
 from typer.testing import CliRunner
 
-from inferlog.agents.logs.events import EventShaper
+from inferlog.agents.logs.shaping import LogShaper
+from inferlog.agents.record import PlainRecord
+from inferlog.agents.waiting import Waiting
 from inferlog.pipeline.cli.main import app
 from inferlog.pipeline.query.selection import Selection
 from inferlog.pipeline.query.tables import Tables
@@ -25,6 +27,12 @@ def event(request, outputs=None, model="m", **more):
     return {"model": model, "time_ms": NOON, "request": request, "outputs": outputs or {"y": 0.5}} | more
 
 
+def _record(message, offset):
+    if isinstance(message, PlainRecord):
+        return dataclasses.replace(message, offset=offset)
+    return PlainRecord(offset, NOON, message if isinstance(message, bytes) else json.dumps(message).encode())
+
+
 class Logs:
     def __init__(self, url, **settings):
         self.url, self.settings = str(url), Settings(**settings)
@@ -34,17 +42,16 @@ class Logs:
     def commit(self, events, partition=0, agent=None, topic="events"):
         """As one segment of the partition's journal."""
         source, start = self.settings.source(topic, partition), self._offsets[topic, partition]
-        values = [one if isinstance(one, bytes) else json.dumps(one).encode() for one in events]
-        records = [
-            SimpleNamespace(offset=offset, timestamp=NOON, key=None, value=value, headers=[])
-            for offset, value in enumerate(values, start)
-        ]
+        records = [_record(one, offset) for offset, one in enumerate(events, start)]
         self._offsets[topic, partition] += len(records)
-        buffer = Buffer(source, Commit(start_offset=start, end_offset=start), self.settings)
-        agent = agent or EventShaper(self.settings.models, self.settings.read_hmac_key())
-        while records:
-            records = records[agent.process(records, buffer) :]
-        buffer.advance(start + len(values), len(values))
+        buffer = Buffer(source, Commit(start_offset=start, end_offset=start), self.settings, Waiting(DAY))
+        agent = agent or LogShaper(self.settings.models, self.settings.read_hmac_key())
+        left = records
+        while left or buffer.waiting:
+            if not left:  # halves whose other half never came
+                buffer.waiting.end_from(0)
+            left = left[agent.process(left, buffer) :]
+        buffer.advance(start + len(records), len(records))
         writer = Writer(self.store, source, lambda step, *args: step(*args))
         writer.recover()
         writer.commit(*buffer.close())

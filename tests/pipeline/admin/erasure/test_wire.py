@@ -2,13 +2,10 @@
 
 import pytest
 
-from inferlog.agents.contract import Route, Run
-from inferlog.agents.logs.events import EventShaper
 from inferlog.pipeline.query.selection import Selection
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.tables.rows import as_logged
-from inferlog.schemas.errors import DataError
-from inferlog.schemas.messages.call import Call
+from tests.agents.logs.running import half_records
 from tests.agents.logs.test_wire import CASES as ALL_CASES
 from tests.agents.logs.test_wire import halves, lines_of
 from tests.pipeline.admin.erasure.test_erase import erase, holders, verified
@@ -18,26 +15,12 @@ CASES = [case for case in ALL_CASES if case["server"] != "bentoml"]  # which nee
 VALUE = "équipe"
 
 
-class Calls(EventShaper):
-    """Each record stands for the case of its offset."""
-
-    def process(self, records, sink):
-        for record in records:
-            case = CASES[record.offset]
-            request, response = halves(case)
-            call = Call(time_ms=NOON, request=request, response=response, model="m", id=f"c{record.offset}")
-            call.http_status, call.cut_off = case.get("status"), bool(case.get("truncated"))
-            try:
-                self.shape_call(call, record, sink).add_to(run := Run(record.offset))
-                sink.write(Route("logs", "m", NOON // 3_600_000), run)
-            except DataError:
-                sink.count("m", sampled_out=1)
-        return len(records)
-
-
 def filled(folder, layout):
-    logs = Logs(folder, models={"m": {"layout": layout}})
-    return logs.commit([b""] * len(CASES), agent=Calls(logs.settings.models))
+    records = []
+    for number, case in enumerate(CASES):
+        facts = {"http_status": case.get("status"), "cut_off": bool(case.get("truncated"))}
+        records += half_records(*halves(case), id=f"c{number}", time_us=NOON * 1000, **facts)
+    return Logs(folder, models={"m": {"layout": layout}}).commit(records)
 
 
 def rows_of(logs):

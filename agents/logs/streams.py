@@ -4,14 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from inferlog.schemas.calls.body import Body, decode_value, raw
-from inferlog.schemas.calls.protocols.wire import RESPONSE
+from inferlog.schemas.calls.body import RESPONSE, Body, decode_value, raw
 
 _Path = tuple[str | int, ...]
 
 
-class Pieces:
-    """A text is the strings at one path of all events, unless they only repeat each other."""
+class StreamTexts:
+    """The strings at one path of all events are the pieces of a text, unless they only repeat each other."""
 
     def __init__(self, stream: Body) -> None:
         self._stream = stream
@@ -20,15 +19,15 @@ class Pieces:
         for event in self._events:
             for path, holder in _strings(event, ()):
                 by_path[path].append((holder, path[-1]))
-        self._places = [own for own in by_path.values() if len({holder[key] for holder, key in own}) > 1]
+        self._texts = [own for own in by_path.values() if len({holder[key] for holder, key in own}) > 1]
 
-    def texts(self) -> Iterator[tuple[str, list[str]]]:
-        """Each one's key and pieces."""
-        return ((str(own[0][1]), [holder[key] for holder, key in own]) for own in self._places)
+    def pieces(self) -> Iterator[tuple[str, list[str]]]:
+        """Yield each text's key and its pieces."""
+        return ((str(own[0][1]), [holder[key] for holder, key in own]) for own in self._texts)
 
     def replace(self, texts: list[str | None]) -> None:
-        """Each text then stands whole in its first event. None is for one to leave alone."""
-        for own, text in zip(self._places, texts, strict=True):
+        """Put each new text whole into its first event, and empty the others. None leaves a text alone."""
+        for own, text in zip(self._texts, texts, strict=True):
             for number, (holder, key) in enumerate(own if text is not None else ()):
                 holder[key] = "" if number else text
         if any(text is not None for text in texts):

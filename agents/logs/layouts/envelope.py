@@ -1,0 +1,144 @@
+"""The envelope layout: a line per row, with the request and the outputs under keys of their own."""
+
+import re
+from typing import Any, cast
+
+import msgspec
+from msgspec import Raw
+
+from inferlog.agents.logs.layouts.lines import HOLE, Lines, filled, template
+from inferlog.schemas.calls.body import OBJECT, RESPONSE, Absent, Members, encode
+from inferlog.schemas.calls.call import Call, has_failed, tag_texts
+from inferlog.schemas.calls.decoding import Outcome
+from inferlog.schemas.calls.protocols import MARKS
+from inferlog.schemas.calls.protocols.json_body import plain_object
+from inferlog.schemas.calls.rows import SIGNS_OF_ROWS, only_row, rows
+from inferlog.schemas.calls.tensors import is_packed
+from inferlog.schemas.calls.times import TimeWriter
+from inferlog.schemas.json_text import on_one_line
+from inferlog.schemas.limits import MAX_TENSORS
+from inferlog.schemas.messages.envelope import Envelope
+from inferlog.schemas.messages.event import Event
+from inferlog.schemas.messages.half import Half
+
+_time_text = TimeWriter("T", "Z").text
+
+
+def envelope_lines(call: Call) -> Lines:
+    """Write any call in the envelope layout."""
+    found = requests, outputs, batch_size = rows(call)
+    outcome = call.http_status, call.error, call.route, call.tags
+    line = _envelope(call, call.position, call.time_ms, call.sample_pct, outcome, None, None)
+    line.batch_size = batch_size
+    if requests.count == 1:
+        [line.request], [line.outputs] = requests.each(), outputs.each()
+        return Lines(_text(line))
+    found.check_size(len(encode(line)))
+    (line.request, inputs), (line.outputs, results) = template(requests), template(outputs)
+    line.row = cast(int, HOLE)
+    numbers = map(encode, range(requests.count))
+    return Lines(filled(encode(line), requests.count, [numbers, *inputs, *results]), requests.count)
+
+
+def _envelope(
+    call: Call | Event,
+    position: str,
+    time_ms: int,
+    pct: float,
+    outcome: Outcome | None,
+    request: Any,
+    outputs: Any,
+) -> Envelope:
+    duration = call.eval_duration_us
+    line = Envelope(
+        id=position if call.id is None else str(call.id),
+        row=0,
+        time=_time_text(time_ms),
+        model=call.model,
+        eval_duration_us=duration if duration is None or type(duration) is int else int(duration),
+        dict_hash=call.dict_hash,
+        request=request,
+        outputs=outputs,
+    )
+    if call.model_version is not None:
+        line.model_version = str(call.model_version)
+    if pct < 100.0:
+        line.sample_pct = pct
+    if outcome:
+        line.http_status, line.error, route, tags = outcome
+        line.route, line.tags = route or None, tag_texts(tags) if tags else None
+    return line
+
+
+def _text(line: Envelope) -> bytes:
+    text = encode(line)
+    return (on_one_line(text) if 10 in text or 13 in text else text) + b"\n"
+
+
+# The fast paths below write a single call whose bodies are in no form that holds rows. For any other call
+# they return nothing. Property tests hold them to `envelope_lines`.
+
+_SHORT_RESPONSE = 2**12  # bytes, which cost little to read a second time
+_REQUEST_SIGNS, _RESPONSE_SIGNS = SIGNS_OF_ROWS | {"model_version"}, MARKS[RESPONSE] | {"model_version"}
+_one_value = re.compile(rb"\[\s*+\[\s*+([^\[\]{},]++)\]\s*+\]").fullmatch
+_refuse_rows = msgspec.json.Decoder(
+    msgspec.defstruct(
+        "OneRow",
+        [(f"key_{n}", Absent, msgspec.field(default=None, name=key)) for n, key in enumerate(SIGNS_OF_ROWS)],
+        gc=False,
+    )
+).decode
+
+
+def fast_event_line(
+    event: Event, request: Raw | Members, outputs: Members, time_ms: int, pct: float, outcome: Outcome | None
+) -> bytes:
+    """`request` is the event's own JSON, or members that redaction has already found to be one row."""
+    if event.batch_size is not None or event.id is None or len(outputs) > MAX_TENSORS:
+        return b""
+    if type(request) is Raw:
+        try:
+            _refuse_rows(request)
+        except msgspec.DecodeError:
+            return b""
+    row = {}
+    for name, value in outputs.items():
+        if found := _one_value(value):
+            row[name] = Raw(found[1])
+        elif OBJECT in (text := bytes(value)) and (
+            not MARKS[RESPONSE].isdisjoint(outputs) or (text[0] == OBJECT and is_packed(value))
+        ):
+            return b""
+        else:
+            row[name] = only_row(value)
+    return _text(_envelope(event, "", time_ms, pct, outcome, request, row))
+
+
+def fast_captured_line(request: Half, response: Half) -> bytes:
+    """Only for a call that succeeded, with a JSON object on both sides."""
+    if (
+        len(response.body) > _SHORT_RESPONSE
+        or has_failed(response.status, response.error)
+        or response.duration_us is None
+        or (response.first_token_us, response.sha256, request.sha256) != (None,) * 3
+        or (request.cut_off or response.cut_off or request.content_encoding or response.content_encoding)
+        # The response comes first: it is the shorter, and shows a form as well as the request does.
+        or not ((answered := plain_object(response.body)) and _RESPONSE_SIGNS.isdisjoint(answered.members))
+        or not ((asked := plain_object(request.body)) and _REQUEST_SIGNS.isdisjoint(asked.members))
+    ):
+        return b""
+    line = Envelope(
+        id=str(request.id),
+        row=0,
+        time=_time_text(request.time_us // 1000),
+        model=request.model,
+        model_version=request.model_version or response.model_version or None,
+        eval_duration_us=response.duration_us,
+        sample_pct=request.sample_pct if request.sample_pct < 100.0 else None,
+        http_status=response.status,
+        route=request.route or None,
+        tags=response.tags | (request.tags or {}) if response.tags else request.tags or None,
+        request=asked.members,
+        outputs=answered.members,
+    )
+    return encode(line) + b"\n"

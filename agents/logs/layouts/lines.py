@@ -1,0 +1,37 @@
+"""What all layouts share: their result, and a quick way to write the many lines of a batch."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
+from typing import Any, NamedTuple
+
+from msgspec import Raw
+
+from inferlog.schemas.calls.body import Rows, encode, merged
+from inferlog.schemas.files.line_notes import Note
+from inferlog.schemas.json_text import on_one_line
+
+HOLE = Raw(b"\0")  # marks what differs between the lines of a batch; no JSON has this byte
+
+
+class Lines(NamedTuple):
+    text: bytes
+    size: int = 1  # the number of lines
+    notes: Sequence[Note | None] = ()  # one for each line, or none at all
+
+
+def template(rows: Rows) -> tuple[Any, list[Iterator[bytes]]]:
+    """Return a row with a HOLE wherever the rows differ, and each hole's JSON for every row."""
+    if rows.records:
+        return HOLE, [map(encode, rows.each())]
+    cells: list[Iterator[bytes]] = [map(encode, column) for column in rows.columns.values()]
+    return merged(dict.fromkeys(rows.columns, HOLE), rows.shared), cells
+
+
+def filled(line: bytes, count: int, holes: Iterable[Iterator[bytes]]) -> bytes:
+    """Return so many lines from one that has holes, so that what they have in common is encoded only once."""
+    *common, end = line.rstrip(b"\n").split(bytes(HOLE))
+    parts: list[Iterable[bytes]] = []
+    for same, own in zip(common, holes, strict=True):
+        parts += repeat(same, count), own
+    text = b"".join(map(b"".join, zip(*parts, repeat(end + bytes(HOLE), count), strict=True)))
+    return on_one_line(text).replace(bytes(HOLE), b"\n")  # only now, as raw JSON can have line breaks

@@ -1,0 +1,90 @@
+"""Collects what the logs agent makes of one slice of records, and hands it to the sink in a few calls."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from inferlog.agents.contract import HoldingSink, KafkaRecord, Route, Run, explain
+from inferlog.agents.logs.layouts.lines import Lines
+from inferlog.agents.logs.models import Models
+from inferlog.schemas.calls.call import Call
+from inferlog.schemas.calls.times import HOUR_MS
+from inferlog.schemas.files.line_notes import Note
+from inferlog.schemas.messages.wrapping import INTAKE_HEADER
+
+
+class Output:
+    def __init__(self, sink: HoldingSink, redacts_letters: bool) -> None:
+        self.sink, self._redacts_letters = sink, redacts_letters
+        self.taken = self.halves_read = 0  # records
+        self.size = 0  # bytes that may be far more than their records had
+        self._runs: dict[tuple[str, int], Run] = {}
+        # All by model.
+        self._sampled_out: dict[str, int] = defaultdict(int)  # events
+        self.halves: dict[tuple[str, str], int] = defaultdict(int)  # also by how they ended
+        self.matches: dict[str, list[str]] = defaultdict(list)  # the label of a redaction rule for each
+
+    def add(
+        self,
+        model: str,
+        time_ms: int,
+        offset: int,
+        text: bytes,
+        notes: Sequence[Note | None] = (),
+        halves: int = 0,
+    ) -> Run:
+        """Add a call's text as one line, and return its run. `halves` is 0 for an event, and else 1 or 2."""
+        run = self._runs.get(key := (model, time_ms // HOUR_MS))
+        if run is None:
+            run = self._runs[key] = Run(offset)
+        if notes:
+            line = len(run.parts) + run.extra_rows
+            for note, alike in itertools.groupby(notes):
+                count = len(list(alike))
+                if note:
+                    run.notes.append((line, count, note))
+                line += count
+        run.parts.append(text)
+        run.times.append(time_ms)
+        if halves:
+            self.halves[model, "paired" if halves > 1 else "unpaired"] += halves
+            run.extra_records += halves - 1
+            run.first_offset = min(offset, run.first_offset)
+        return run
+
+    def add_call(self, call: Call, lines: Lines, matches: list[str] | None, offset: int, halves: int) -> None:
+        """Add any call's lines, and count what happened to its values."""
+        self.add(call.model, call.time_ms, offset, lines.text, lines.notes, halves).extra_rows += (
+            lines.size - 1
+        )
+        self.size += len(lines.text)
+        if matches is not None:
+            self.matches[call.model] += matches
+        if non_finite := call.request.non_finite + call.outputs.non_finite:
+            self.sink.count(call.model, non_finite=non_finite)
+
+    def sample_out(self, model: str, halves: int = 0) -> None:
+        if halves:
+            self.halves[model, "sampled_out"] += halves
+        else:
+            self._sampled_out[model] += 1
+
+    def reject(self, records: Sequence[KafkaRecord], model: str, error: Exception) -> None:
+        """Make dead letters of an event, or of the halves of one call."""
+        reason, detail = explain(error, "bad_event")
+        if not model and (origin := dict(records[0].headers).get(INTAKE_HEADER)):
+            detail = f"an intake could not read {origin[:600].decode(errors='replace')}"
+        self.sink.reject_together(records, model, reason, detail, self._redacts_letters)
+        self.size += sum(len(record.value or b"") for record in records)
+
+    def hand_over(self, models: Models) -> None:
+        calls: Counter[str] = Counter()
+        for (model, hour), run in self._runs.items():
+            calls[model] += len(run.parts)
+            self.sink.write(Route("logs", model, hour), run)
+        for model, count in self._sampled_out.items():
+            self.sink.count(model, sampled_out=count)
+        for model, labels in self.matches.items():
+            self.sink.redacted(model, models.count_matches(model, calls[model], labels))
+        if self.halves_read or self.halves:
+            self.sink.count_halves(self.halves_read, self.halves)

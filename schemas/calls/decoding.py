@@ -1,0 +1,224 @@
+"""Makes a `Call` of what Kafka carries: an event, or the two halves of a captured call."""
+
+from codecs import BOM_UTF8
+
+import msgspec
+from msgspec import Raw
+
+from inferlog.schemas.calls import protocols
+from inferlog.schemas.calls.body import (
+    OBJECT,
+    REQUEST,
+    RESPONSE,
+    STRING,
+    Body,
+    Members,
+    Side,
+    decode_members,
+    decode_value,
+    first_byte,
+    raw,
+    scalar,
+)
+from inferlog.schemas.calls.call import Call, has_failed, status_name
+from inferlog.schemas.calls.protocols import openai
+from inferlog.schemas.calls.protocols.json_body import json_body
+from inferlog.schemas.calls.protocols.open_inference import is_tensor_list
+from inferlog.schemas.calls.text import is_text
+from inferlog.schemas.calls.times import MAX_TIME_MS, parse_time
+from inferlog.schemas.errors import DataError, Rejected
+from inferlog.schemas.json_text import PastLimit
+from inferlog.schemas.limits import MAX_ERROR_BYTES, MAX_TENSORS
+from inferlog.schemas.messages.event import Event
+from inferlog.schemas.messages.half import Half
+
+Outcome = tuple[int | None, str | None, str | None, Members | None]  # status, error, route and tags
+_STATUSES = {spelling: status for status in range(100, 1000) for spelling in (status, str(status))}
+_ADVICE = 'this layout needs a JSON object, and layout = "envelope" takes any request'
+
+
+def call_of_event(event: Event, kafka_ms: int, needs_object: bool) -> Call:
+    """Return an event's call, or raise DataError. With `needs_object`, its request must be a JSON object."""
+    duration = event.eval_duration_us
+    call = Call(
+        request=Body({}),
+        outputs=Body({}),
+        model=event.model,
+        time_ms=event_time(event, kafka_ms),
+        id=event.id,
+        model_version=event.model_version,
+        eval_duration_us=None if duration is None else int(duration),
+        dict_hash=event.dict_hash,
+        batch_size=event.batch_size,
+        sample_pct=event.sample_pct,
+        sample_salt=event.sample_salt,
+        sample_key=event.sample_key,
+    )
+    if event.http_status or event.error or event.route or event.tags:
+        call.http_status, call.error, call.route, call.tags = event_outcome(event)
+        call.error_may_quote = call.error is not None
+    if len(event.request) > 4 or bytes(event.request) not in (b"", b"null", b'""'):
+        call.request = request_body(event.request, needs_object)
+    elif not call.failed:
+        raise Rejected("no_data", "the request is empty or missing")
+    if type(outputs := event.outputs) is dict:
+        if len(outputs) > MAX_TENSORS:
+            raise PastLimit(f"there are more outputs than the limit of {MAX_TENSORS}")
+        call.outputs.members = outputs
+    elif outputs is None and not call.failed:
+        raise DataError("the event has no `outputs`")
+    elif outputs not in (None, []):
+        key = RESPONSE.tensors if is_tensor_list(value := raw(outputs)) else RESPONSE.nameless
+        call.outputs = Body({key: value}, is_list=type(outputs) is list)
+    return call
+
+
+def event_time(event: Event, kafka_ms: int) -> int:
+    """Return the event's time in milliseconds. The Kafka record's timestamp is the default."""
+    return min(max(kafka_ms, 0), MAX_TIME_MS) if event.time_ms is None else parse_time(event.time_ms)
+
+
+def event_outcome(event: Event) -> Outcome:
+    """Return the event's status, error, route and tags. A field of the wrong type is ignored."""
+    status, route, error, tags = scalar(event.http_status), scalar(event.route), None, None
+    status = _STATUSES.get(status)
+    if event.error and first_byte(event.error) == STRING:
+        error = _shortened(decode_value(event.error))
+    elif event.error and first_byte(event.error) == OBJECT:  # as OpenAI's and Google's APIs have it
+        error = _shortened(_complaint(Body(decode_members(event.error)), is_error=False))
+    if event.tags and first_byte(event.tags) == OBJECT:
+        tags = decode_members(event.tags)
+        if len(tags) > MAX_TENSORS:
+            raise PastLimit(f"there are more tags than the limit of {MAX_TENSORS}")
+    error = error or (status_name(status) if has_failed(status) else None)
+    return status, error, route if type(route) is str else None, tags
+
+
+def request_body(request: Raw, needs_object: bool = False) -> Body:
+    """Read an event's request. A string may hold JSON, CSV or other text."""
+    if first_byte(request) != STRING:
+        if needs_object and first_byte(request) != OBJECT:
+            raise Rejected("bad_request", f"the request is a list or a bare value: {_ADVICE}")
+        return json_body(request, REQUEST)
+    text = decode_value(request).encode().removeprefix(BOM_UTF8)
+    if needs_object and b"}" not in text:
+        what = "has no closing brace" if text.lstrip().startswith(b"{") else f"is text: {_ADVICE}"
+        raise Rejected("no_end", f"the request {what}")
+    if is_text(text):
+        body = protocols.read_text(text, REQUEST)
+    else:
+        body = Body({REQUEST.nameless: request}, prose=text, is_garbled=b"{" in text)
+    if needs_object and body.text is None:
+        raise Rejected("bad_request", f"the request is text that is not a JSON object: {_ADVICE}")
+    return body
+
+
+def call_of_halves(request: Half | None, response: Half | None) -> Call:
+    """Return a captured call, of which one half may be missing. Raises DataError for an unreadable body."""
+    first = request or response
+    assert first
+    call = Call(
+        request=Body({}),
+        outputs=Body({}),
+        model=first.model,
+        time_ms=first.time_ms,
+        id=first.id,
+        model_version=first.model_version,
+        is_captured=True,
+        sample_pct=first.sample_pct,
+        sample_salt=first.sample_salt,
+        sample_key=first.sample_key,
+        route=first.route,
+    )
+    tags, cut_off = first.tags or {}, first.cut_off
+    if response:
+        tags, cut_off = (response.tags or {}) | tags, cut_off or response.cut_off
+        call.http_status, call.error = response.status, _shortened(response.error or "") or None
+        call.model_version = call.model_version or response.model_version
+        call.first_token_us, call.eval_duration_us = response.first_token_us, response.duration_us
+        if response.duration_us is None and response.time_us > first.time_us:
+            call.eval_duration_us = response.time_us - first.time_us
+    call.tags = {name: raw(text) for name, text in tags.items()}
+
+    may_be_damaged = call.failed or cut_off or not response
+    if request:
+        call.request = _half_body(request, REQUEST, may_be_damaged, cut_off)
+    if response:
+        call.outputs = _half_body(response, RESPONSE, may_be_damaged, cut_off)
+    if request and response:
+        _correct_headers(call, request, response)
+    _take_error(call)
+    if not call.error and (cut_off or not (request and response)):
+        call.error = "no response" if not response else "cut off" if request else "no request"
+    for body in (call.request, call.outputs):
+        if not call.model_version and type(version := scalar(body.members.get("model_version"))) in (
+            str,
+            int,
+        ):
+            call.model_version = version
+    call.model_version = None if call.model_version == "" else call.model_version
+    return call
+
+
+def _half_body(half: Half, side: Side, may_be_damaged: bool, cut_off: bool) -> Body:
+    if half.sha256 is not None:
+        return protocols.digest_body(half.size or 0, half.sha256, side)
+    try:
+        return protocols.read_body(half.body, side, half.content_type, half.content_encoding, cut_off)
+    except DataError as error:
+        if may_be_damaged:  # which may be just why the call failed, so it is still logged
+            return protocols.digest_of(half.body, side)
+        raise DataError(f"in the {'request' if side is REQUEST else 'response'}: {error}") from None
+
+
+def _correct_headers(call: Call, request: Half, response: Half) -> None:
+    """Read CSV of words alone again, as having no header, where the other side has one row more than it."""
+
+    def corrected(half: Half, side: Side, body: Body, other: Body) -> Body:
+        if body.text or body.members.keys() != {"columns", "data"} or "header=" in (half.content_type or ""):
+            return body
+        cells = decode_value(body.members["data"])
+        if any(type(cell) in (int, float) for row in cells for cell in row):
+            return body
+        counts = [
+            rows.count for rows in protocols.splits(other, RESPONSE if side is REQUEST else REQUEST, body)
+        ]
+        lists = [value for value in map(decode_value, other.members.values()) if type(value) is list]
+        if (counts or list(map(len, lists)))[:1] != [len(cells) + 1]:
+            return body
+        return protocols.read_body(half.body, side, "text/csv; header=absent", half.content_encoding, True)
+
+    call.outputs = corrected(response, RESPONSE, call.outputs, call.request)
+    call.request = corrected(request, REQUEST, call.request, call.outputs)
+
+
+def _take_error(call: Call) -> None:
+    """Move a server's complaint from the call's outputs to its error."""
+    outputs, refused = call.outputs, has_failed(call.http_status)
+    # A stream that breaks down has long since answered 200.
+    broke_down = "error" in outputs.members and (outputs.is_stream or openai.is_answer(outputs.members))
+    if not call.error and (refused or broke_down) and (complaint := _complaint(outputs, refused)):
+        call.error, call.error_may_quote = _shortened(complaint), True
+    if refused:
+        call.outputs, call.first_token_us = Body({}), None
+        call.error = call.error or status_name(call.http_status)
+    elif broke_down:
+        del outputs.members["error"]
+        outputs.text = None
+
+
+def _complaint(body: Body, is_error: bool) -> str:
+    """Return the message of an error in one of its usual forms. With `is_error`, any body is a message."""
+    if body.prose:
+        return body.prose[: 4 * MAX_ERROR_BYTES].decode(errors="ignore").strip()
+    members = body.members
+    if "error" in members and first_byte(members["error"]) == OBJECT:
+        members, is_error = decode_members(members["error"]), True
+    for key in ("error", "message", "detail"):
+        if key in members and first_byte(members[key]) == STRING:
+            return msgspec.json.decode(members[key], type=str)
+    return bytes(raw(members))[: 4 * MAX_ERROR_BYTES].decode(errors="ignore") if members and is_error else ""
+
+
+def _shortened(error: str) -> str:
+    return error[:MAX_ERROR_BYTES].encode(errors="replace")[:MAX_ERROR_BYTES].decode(errors="ignore")

@@ -1,0 +1,232 @@
+"""Splits a call into rows. Every layout, every table and every training set gets its rows from here."""
+
+import re
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Raw
+
+from inferlog.schemas.calls.body import (
+    ANY_COUNT,
+    LIST,
+    OBJECT,
+    REQUEST,
+    RESPONSE,
+    Body,
+    Members,
+    Rows,
+    decode_items,
+    decode_members,
+    encode,
+    first_byte,
+    holds_object,
+    raw,
+    scalar,
+)
+from inferlog.schemas.calls.call import Call
+from inferlog.schemas.calls.protocols import MARKS, splits
+from inferlog.schemas.calls.protocols.instances import listed_rows
+from inferlog.schemas.calls.protocols.open_inference import read_tensors
+from inferlog.schemas.calls.tensors import Allowance, array_text
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.json_text import PastLimit
+from inferlog.schemas.limits import MAX_OUTPUT_ROWS, MAX_ROWS, MAX_ROWS_LAYOUT_BYTES
+
+# Finds the start of every list that has one value, and of some others.
+_find_single = re.compile(rb'\[(?![^\[\]{",]*+,)').search
+_decode_singles = msgspec.json.Decoder(list[tuple[Raw]]).decode
+SIGNS_OF_ROWS = MARKS[REQUEST] | {"batch_size"}  # a request with none of these keys is one row
+_PARTS_OF_A_FORM = MARKS[REQUEST] | {"data", "index", "outputs"}
+
+
+class CallRows(NamedTuple):
+    """The rows of a call. Its two sides have the same number of them."""
+
+    requests: Rows
+    outputs: Rows
+    batch_size: int | None  # None for a single call
+
+    def check_size(self, line_bytes: int, limit: int = MAX_ROWS_LAYOUT_BYTES) -> None:
+        """Raise PastLimit if the rows repeat too much. `line_bytes` is what a line adds to each row."""
+        if (count := self.requests.count) > 1:
+            each = line_bytes + self.requests.repeated_bytes() + self.outputs.repeated_bytes()
+            if count * each > limit:
+                raise PastLimit(f"the batch's lines are past the limit of {limit} bytes")
+
+
+def rows(call: Call) -> CallRows:
+    """Return the rows on which the request and the outputs agree. If there are none, the call is one row.
+
+    A stated batch size is tried first, and then each way to split the request. Raises DataError for a
+    damaged tensor and past the limits.
+    """
+    if not call.is_captured:
+        unpack_tensors(call.outputs)
+    asked, answered = splits(call.request, REQUEST, call.outputs, call.rows_from), _response_splits(call)
+    found = _by_stated_size(call, asked, answered) if call.states_batch_size else None
+    found = found or _by_form(call, asked, answered)
+    if found.requests.count > MAX_ROWS:
+        raise PastLimit(f"the call is past the limit of {MAX_ROWS} rows")
+    if call.first_token_us is not None and call.outputs.members:
+        found.outputs.shared = found.outputs.shared | {"first_token_us": call.first_token_us}
+    return found
+
+
+def unpack_tensors(outputs: Body) -> None:
+    """Turn an event's packed tensors, or its list of Open Inference tensors, into JSON lists by name."""
+    allowance = Allowance()
+    try:
+        if outputs.is_list and RESPONSE.tensors in outputs.members:
+            tensors = read_tensors(outputs.members[RESPONSE.tensors], allowance)
+            outputs.members = {name: raw(tensor) for name, tensor in tensors.items()}
+        for name, value in outputs.members.items():
+            if first_byte(value) == OBJECT and (array := allowance.unpacked(value)) is not None:
+                outputs.members[name] = Raw(array_text(array))
+    except msgspec.ValidationError as error:
+        raise DataError(f"in an output: {error}") from None
+    outputs.is_list = False
+    outputs.non_finite += allowance.non_finite
+
+
+def only_row(tensor: Raw) -> Raw:
+    """Return an event's output as a single call has it: [[0.5]] is 0.5, and [[0.1, 0.9]] is [0.1, 0.9]."""
+    items = decode_items(tensor) if first_byte(tensor) == LIST else []
+    if len(items) == 1 and first_byte(items[0]) != OBJECT:  # a list of objects is no tensor
+        return _row(items[0])
+    return raw(_rows(tensor, items)) if items and first_byte(items[0]) == LIST else tensor
+
+
+def _response_splits(call: Call) -> list[Rows]:
+    """Return the ways to split the outputs, if they are a server's response in a known form."""
+    outputs = call.outputs
+    if call.is_captured:
+        return splits(outputs, RESPONSE, call.request, call.rows_from)
+    # An event's outputs are tensors by name, unless they hold objects in a known form and no tensor besides.
+    if MARKS[RESPONSE].isdisjoint(outputs.members) and not call.rows_from:
+        return []
+    if not any(map(holds_object, outputs.members.values())):
+        return []
+    response = Body(outputs.members, is_list=outputs.members.keys() == {RESPONSE.nameless})
+    found = splits(response, RESPONSE, call.request, call.rows_from)
+    if (
+        not found
+        or found[0].is_nameless
+        or (not call.rows_from and any(map(_is_list, found[0].shared.values())))
+    ):
+        return []
+    return found
+
+
+def _by_stated_size(call: Call, asked: list[Rows], answered: list[Rows]) -> CallRows | None:
+    own = scalar(call.request.members.get("batch_size"))
+    size = own if call.batch_size is None else call.batch_size
+    if type(size) is not int or size < 1:
+        return None
+    outputs = _output_rows(call, answered, size, is_stated=True)
+    if (outputs := outputs or (_whole_outputs(call, answered) if size == 1 else None)) is None:
+        return None
+    if split := next((one for one in asked if one.count in (size, ANY_COUNT)), None):
+        requests = _dealt(split, size)
+    else:
+        whole = decode_members(encode(next(_whole_request(call, asked).each())))
+        is_in_a_form = any(not (one.is_nameless or one.is_guess) for one in asked)
+        requests = _dealt(Rows(size, whole), size, _PARTS_OF_A_FORM if is_in_a_form else frozenset())
+    # A request's own batch_size can mean anything, as can a huge one, so the lists must bear it out.
+    evidence = outputs if call.outputs.members else requests
+    if (size > MAX_ROWS or size == own > 1) and not (evidence.columns or evidence.records):
+        return None
+    return CallRows(requests, outputs, size)
+
+
+def _by_form(call: Call, asked: list[Rows], answered: list[Rows]) -> CallRows:
+    if call.is_captured and answered and not call.request.members:  # a response whose request never came
+        asked = [Rows(ANY_COUNT)]
+    # An event's `predictions` is read as a tensor, but its name still says that it has a value for each row.
+    known = answered or (
+        splits(call.outputs, RESPONSE, call.request) if asked and not call.is_captured else []
+    )
+    for requests in asked:
+        if requests.count == ANY_COUNT:
+            requests.count = max(known[0].count, 1) if known else 1
+        may_pair = requests.count and (known or not requests.is_guess)
+        if may_pair and (outputs := _output_rows(call, answered, requests.count, is_stated=False)):
+            return CallRows(requests, outputs, requests.count if requests.count > 1 else None)
+    return CallRows(_whole_request(call, asked), _whole_outputs(call, answered), None)
+
+
+def _output_rows(call: Call, answered: list[Rows], count: int, is_stated: bool) -> Rows | None:
+    """Return the outputs as so many rows, or None if they have another number of them."""
+    if answered:
+        if split := next((one for one in answered if one.count in (count, ANY_COUNT)), None):
+            split.count = count
+        return split
+    members, outputs, disagrees = call.outputs.members, Rows(count), False
+    for name, value in members.items():
+        items = decode_items(value) if first_byte(value) == LIST else []
+        if len(items) == count:
+            outputs.columns[name] = items if call.is_captured else _rows(value, items)
+            if count * len(outputs.columns) > MAX_OUTPUT_ROWS:
+                raise PastLimit(f"the outputs are past the limit of {MAX_OUTPUT_ROWS} rows together")
+        else:
+            outputs.shared[name] = value if call.is_captured else only_row(value)
+            disagrees = disagrees or len(items) > 1
+    if call.rows_from and len(outputs.columns) == 1:
+        [name] = outputs.columns
+        if (listed := listed_rows(name, members[name], outputs.shared)).records:
+            return listed
+    fits = outputs.columns or not members or (is_stated and not disagrees)
+    return outputs if fits else None
+
+
+def _dealt(split: Rows, size: int, kept_whole: frozenset[str] = frozenset()) -> Rows:
+    """Give each row its item of a shared list of the batch's length. A list of one item is for all rows."""
+    if len(split.shared) > MAX_ROWS:
+        raise PastLimit(f"a batch's request is past the limit of {MAX_ROWS} members")
+    dealt = Rows(size, {}, dict(split.columns), split.records)
+    for name, value in split.shared.items():
+        items = decode_items(value) if _is_list(value) and name not in kept_whole else []
+        if len(items) == size and name not in dealt.columns:
+            dealt.columns[name] = items
+        else:
+            dealt.shared[name] = items[0] if len(items) == 1 else value
+    return dealt
+
+
+def _whole_request(call: Call, asked: list[Rows]) -> Rows:
+    return next((one for one in asked if one.count == 1), None) or _whole(call.request.members, asked)
+
+
+def _whole_outputs(call: Call, answered: list[Rows]) -> Rows:
+    members = call.outputs.members
+    if answered:
+        return _output_rows(call, answered, 1, is_stated=False) or _whole(members, answered)
+    return Rows(1, members if call.is_captured else {name: only_row(members[name]) for name in members})
+
+
+def _whole(members: Members, found: list[Rows]) -> Rows:
+    """Return a body as one row. Tensors are still named, which says more than their list does."""
+    if found and found[0].are_tensors:
+        return Rows(1, found[0].shared, records=[found[0].columns])
+    return Rows(1, members)
+
+
+def _is_list(value: Any) -> bool:
+    return type(value) is Raw and first_byte(value) == LIST
+
+
+def _row(row: Raw) -> Raw:
+    """A tensor's row with one value is that value."""
+    if first_byte(row) == LIST and len(values := decode_items(row)) == 1 and first_byte(values[0]) != OBJECT:
+        return values[0]
+    return row
+
+
+def _rows(tensor: Raw, items: list[Raw]) -> list[Raw]:
+    """Return `_row` of each of a tensor's items, without a loop in Python for the usual kinds."""
+    if not _find_single(tensor, 1):
+        return items
+    if OBJECT not in bytes(tensor):
+        with suppress(msgspec.ValidationError):
+            return [value for (value,) in _decode_singles(tensor)]
+    return list(map(_row, items))
