@@ -1,16 +1,15 @@
 """What can be wrong with one commit, or with the content of one file."""
 
 import hashlib
-import io
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, BinaryIO, cast
+from typing import BinaryIO, cast
 
 from inferlog.pipeline.store.store import Store
 from inferlog.pipeline.streams import DEAD_LETTERS, TRAINING
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.recordio import read_frames
-from inferlog.schemas.inflate import decompressed
+from inferlog.schemas.inflate import PieceStream, decompressed
 from inferlog.schemas.journal.commit import records_ended
 from inferlog.schemas.journal.commit_pb2 import Commit, File
 
@@ -78,31 +77,24 @@ def commit_problems(url: str, commit: Commit, previous: Commit | None) -> Iterat
         )
 
 
-class _Hashed(io.RawIOBase):
-    def __init__(self, source: BinaryIO) -> None:
-        self._source, self.sha256 = source, hashlib.sha256()
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, into: Any) -> int:
-        data = self._source.read(len(into))
-        self.sha256.update(data)
-        into[: len(data)] = data
-        return len(data)
-
-
 def measure(store: Store, file: File) -> tuple[str, int]:
     """Read a file once, and return its SHA-256 and its number of rows."""
-    url = store.url(file.path)
-    with store.open(file.path) as source:
-        hashed = _Hashed(source)
-        with decompressed(cast(BinaryIO, hashed), url) as content:
-            if file.kind == TRAINING.name:
-                rows = sum(1 for _ in read_frames(content, url))
-            else:
-                rows = sum(block.count(b"\n") for block in iter(lambda: content.read(_BLOCK), b""))
-    return hashed.sha256.hexdigest(), rows
+    url, digest = store.url(file.path), hashlib.sha256()
+
+    def hashed_blocks() -> Iterator[bytes]:
+        while block := source.read(_BLOCK):
+            digest.update(block)
+            yield block
+
+    with (
+        store.open(file.path) as source,
+        decompressed(cast(BinaryIO, PieceStream(hashed_blocks())), url) as content,
+    ):
+        if file.kind == TRAINING.name:
+            rows = sum(1 for _ in read_frames(content, url))
+        else:
+            rows = sum(block.count(b"\n") for block in iter(lambda: content.read(_BLOCK), b""))
+    return digest.hexdigest(), rows
 
 
 def content_problem(store: Store, file: File) -> Finding | None:

@@ -9,7 +9,7 @@ import uuid
 import msgspec
 
 from inferlog.pipeline.errors import Stop
-from inferlog.pipeline.store.store import Store, StoreError
+from inferlog.pipeline.store.store import Store
 from inferlog.schemas.errors import DataError
 
 
@@ -33,16 +33,9 @@ class Ledger:
             self._next += 1
 
     def claim(self, offsets: list[int]) -> None:
-        try:
-            self._store.create(f"{self._folder}/{self._next}", self._entry(offsets))
-        except StoreError:
-            found = self._read(str(self._next))
-            if found is None:
-                raise
-            if found.run != self._run:
-                raise Stop(
-                    "another replay is at work on this store; run this one when it has ended"
-                ) from None
+        """Record that this run will send these offsets, or raise Stop if another run came first."""
+        if not self._store.claim(f"{self._folder}/{self._next}", self._entry(offsets)):
+            raise Stop("another replay is at work on this store; run this one when it has ended")
 
     def finish(self, sent: list[int]) -> None:
         self._store.write(f"{self._folder}/{self._next}.done", self._entry(sent))
