@@ -17,7 +17,7 @@ NUMERIC = {np.dtype(name): name for name in _NAMES}
 
 
 def as_array(value: Any, max_bytes: int) -> Array:
-    """An array whose numbers, if it holds numbers, have one of the NUMERIC types."""
+    """Return the value as an array whose numbers, if it holds any, have one of the NUMERIC types."""
     array = np.asarray(value)
     check_size(array.size, max_bytes)
     if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray) and value.mask.any():
@@ -35,7 +35,7 @@ def as_array(value: Any, max_bytes: int) -> Array:
 
 
 def exact_array(value: Any, max_bytes: int) -> Array:
-    """As as_array, but integers beside a missing value stay integers, where NumPy would make them floats."""
+    """Return `as_array(value)`, but keep integers beside a missing value, which NumPy makes floats."""
     array = as_array(value, max_bytes)
     if type(value) is np.ndarray or array.dtype.kind != "f":
         return array
@@ -69,7 +69,7 @@ def is_table(value: Any) -> bool:
 
 
 def named_parts(value: Any, max_bytes: int) -> dict[Any, Any] | None:
-    """The columns of a table or the cells of its row, whose names `__array__` loses and redaction needs."""
+    """Return a table's columns or a row's cells by name, which redaction needs, or None if it has none."""
     if isinstance(value, np.ndarray | np.generic):
         return {name: value[name] for name in value.dtype.names} if value.dtype.names else None  # type: ignore[index]
     if is_frame(value):
@@ -88,7 +88,7 @@ def is_sparse(value: Any) -> bool:
 
 
 def sparse_fields(matrix: Any) -> dict[str, Any]:
-    """Shape, row-major indices and values. A matrix of one row is a vector."""
+    """Return a sparse matrix's shape, row-major indices and values. A matrix of one row is a vector."""
     shape = matrix.shape
     if len(shape) > 2:
         raise Unloggable("a sparse array has more than two dimensions")

@@ -60,7 +60,7 @@ def dumps(value: Any, max_bytes: int) -> bytes:
 
 
 def _may_hold_nan(value: Any) -> bool:
-    """Several times cheaper than `writable`, so that a None in a request costs little."""
+    """Return whether NaN may be inside. It is far cheaper than `writable`, so a None costs little."""
     pending = [value]
     for item in pending:
         kind = type(item)
@@ -79,7 +79,7 @@ def _may_hold_nan(value: Any) -> bool:
 
 
 def writable(value: Any, max_bytes: int) -> Any:
-    """The same data in types that orjson writes faithfully."""
+    """Return the same data in types that orjson writes faithfully."""
     if type(value) in _ALWAYS_WRITABLE:
         return value
     if isinstance(value, enum.Enum):
@@ -92,8 +92,10 @@ def writable(value: Any, max_bytes: int) -> Any:
     if isinstance(value, int):
         return int(value) if -(2**63) <= value < 2**64 else Fragment(b"%d" % value)
     if isinstance(value, Mapping):
-        given = ((key, item) for key, item in value.items() if type(item).__name__ not in _LEFT_OUT_BY_OPENAI)
-        return {_key(key, max_bytes): writable(item, max_bytes) for key, item in given}
+        present = (
+            (key, item) for key, item in value.items() if type(item).__name__ not in _LEFT_OUT_BY_OPENAI
+        )
+        return {_key(key, max_bytes): writable(item, max_bytes) for key, item in present}
     if isinstance(value, BYTES):
         check_size(len(value), max_bytes)
         return _bytes_text(bytes(value))
@@ -129,7 +131,7 @@ def _writable_object(value: Any, max_bytes: int) -> Any:
 
 
 def model_fields(model: Any) -> Any:
-    """Of a pydantic model. Its warnings would quote values, and OpenAI's objects, unvalidated, cause them."""
+    """Return a pydantic model's fields, without its warnings, which would quote values."""
     options = {"warnings": False} if hasattr(model, "__pydantic_serializer__") else {}
     try:
         return model.model_dump(mode="json", **options)
@@ -138,7 +140,7 @@ def model_fields(model: Any) -> Any:
 
 
 def dataclass_fields(value: Any) -> dict[str, Any]:
-    """Without those that start with an underscore, as orjson has it."""
+    """Return a dataclass's fields, without those that start with an underscore, as orjson does."""
     names = [field.name for field in dataclasses.fields(value) if not field.name.startswith("_")]
     return {name: getattr(value, name) for name in names}
 
@@ -154,7 +156,7 @@ def _writable_array(array: Array, max_bytes: int) -> Any:
 
 
 def array_text(array: Array) -> bytes:
-    """A NUMERIC array as nested lists. A float32 keeps its short spelling, and NaN becomes null."""
+    """Return a NUMERIC array as JSON lists. A float32 keeps its shortest digits, and NaN becomes null."""
     if not array.size:
         return orjson.dumps(array.tolist())
     # This gives an array of no dimensions one.

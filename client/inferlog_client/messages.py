@@ -40,7 +40,7 @@ _OPEN_INFERENCE = {"name", "shape", "datatype", "data"}
 
 
 def request_field(request: Any, max_bytes: int) -> Any:
-    """An object. A list or an array has no names to inline in a log line, so it is given one."""
+    """Return an event's `request` as an object. A list or an array has no names, so it goes under `input`."""
     if type(request) is not dict:
         if isinstance(request, _BODIES):
             return _body(request, max_bytes)
@@ -101,7 +101,7 @@ def _body(request: str | bytes | bytearray | memoryview, max_bytes: int) -> Any:
 
 
 def outputs_field(outputs: Any, max_bytes: int) -> tuple[Any, int]:
-    """The field, and the most rows that a tensor in it has. A flat list counts as one row."""
+    """Return an event's `outputs`, and the most rows that a tensor in it has. A flat list is one row."""
     if type(outputs) is not dict:
         outputs = _plain_outputs(outputs, max_bytes)
         if isinstance(outputs, list) and outputs and _is_object(outputs[0]):
@@ -149,7 +149,7 @@ def _is_object(value: Any) -> bool:
 
 
 def _objects(outputs: list[Any], max_bytes: int) -> tuple[Any, int]:
-    """Tensors of the Open Inference Protocol, or any other objects."""
+    """Return a list of objects and its rows, which only tensors of the Open Inference Protocol state."""
     field = [output if isinstance(output, Mapping) else writable(output, max_bytes) for output in outputs]
     if all(isinstance(output, Mapping) and output.keys() >= _OPEN_INFERENCE for output in field):
         return field, max(_rows(output["shape"]) for output in field)
@@ -206,7 +206,7 @@ def label_field(label: Any, max_bytes: int) -> Any:
 
 
 def _numbers(values: Any, max_bytes: int) -> Any:
-    """Arrays are packed whatever their size, so that every bit arrives. So is a list that holds NaN."""
+    """Return numbers for an example. Arrays, and lists with NaN, are packed so that every bit arrives."""
     if isinstance(values, (list, tuple)):
         try:
             text = orjson.dumps(values)

@@ -1,1 +1,1 @@
-"""The doors for servers that are not changed: a proxy, and a collector of CloudEvents."""
+"""Capture sources for servers that are not changed: a proxy, and a collector of CloudEvents."""
