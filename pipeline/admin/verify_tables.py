@@ -72,8 +72,8 @@ def _changed_since(tables: Tables, table: Table) -> set[str]:
     """Return the log files that an erasure has changed in the logs alone or in the table alone."""
     rewrites = tables.catalog.rewrites
     unapplied = [*rewrites.done[table.mark(REWRITES) :], *filter(None, [rewrites.pending])]
-    lone = (path for rewrite in rewrites.done for path in rewrite.table_rows.get(table.model, ()))
-    return {*lone, *(file.path for rewrite in unapplied for file in rewrite.files)}
+    table_only = (path for rewrite in rewrites.done for path in rewrite.table_rows.get(table.model, ()))
+    return {*table_only, *(file.path for rewrite in unapplied for file in rewrite.files)}
 
 
 def _part_problem(table: Table, part: Part, deep: bool) -> Problem | None:

@@ -51,9 +51,8 @@ def erase(
 ) -> None:
     """Remove matching rows for good from logs, tables, dead letters, shards and snapshots."""
     require_extra()
-    from inferlog.pipeline.admin.erasure.erasure import Erasure
-    from inferlog.pipeline.admin.erasure.place import Search
-    from inferlog.pipeline.admin.erasure.receipt import make_receipt
+    from inferlog.pipeline.admin.erasure.erasure import Erasure, make_receipt
+    from inferlog.pipeline.admin.erasure.search import Search
     from inferlog.pipeline.admin.erasure.target import Target
     from inferlog.pipeline.query.tables import Tables
 

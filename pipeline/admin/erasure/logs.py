@@ -1,21 +1,27 @@
-"""Log files. Lines that stay keep their bytes, their time and their id."""
+"""Erases calls from log files, and finds those that only a table still has since their file expired."""
 
 import io
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from inferlog.agents.logs.layouts.flat import row_line
-from inferlog.pipeline.admin.erasure.place import (
+from inferlog.pipeline.admin.erasure.search import (
     MAX_OTHER_FIELDS,
     Cleaned,
+    FileKind,
     Search,
     blocks_of,
+    compressed,
     lines_in,
-    packed,
 )
-from inferlog.pipeline.store.layout import file_origin
+from inferlog.pipeline.query.tables import Tables
+from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.streams import LOGS
+from inferlog.pipeline.tables.columns import GROWING
+from inferlog.pipeline.tables.delta import Table
 from inferlog.pipeline.tables.log_file import line_reader
+from inferlog.pipeline.tables.rows import as_logged
 from inferlog.schemas.calls.body import Body, decode_members, encode
 from inferlog.schemas.calls.call import Call
 from inferlog.schemas.files.line_notes import Note, NoteWriter, read_notes
@@ -25,18 +31,17 @@ from inferlog.schemas.journal.commit_pb2 import File
 _SAMPLED_LINES = 200
 
 
-class Logs:
+class Logs(FileKind):
+    """The lines that stay keep their bytes, their time and their id."""
+
     folder = LOGS.name
 
     def __init__(self, search: Search) -> None:
-        self._search, self._target = search, search.target
+        super().__init__(search)
         self._sampled = False
         by_id = search.target.field == "id"
         # Ids that a table gave to calls which had none are not in their lines.
         self._prefixes = {value.rpartition("+")[0] + "+" for value in search.target.values if by_id}
-
-    def takes(self, file: File) -> bool:
-        return self._search.covers(file.name) and file_origin(file.path) is not None
 
     def count(self, file: File, data: bytes) -> int | None:
         search, target, reader = self._search, self._target, self._reader(file)
@@ -64,7 +69,7 @@ class Logs:
 
     def clean(self, file: File, data: bytes) -> Cleaned:
         notes = NoteWriter()
-        return packed(file, self._kept(file, data, notes))._replace(line_notes=notes.close())
+        return compressed(file, self._kept(file, data, notes))._replace(line_notes=notes.close())
 
     def _reader(self, file: File) -> LineReader:
         return line_reader(file, self._search.known_outputs.get(file.name, ()))
@@ -134,3 +139,23 @@ def _row_line(row: Row, fields: Row, time_ms: int) -> tuple[bytes, Note | None]:
     tags = decode_members(encode(row.get("tags", {})))
     call = Call(request=Body({}), outputs=Body({}), time_ms=time_ms, tags=tags, **fields)
     return row_line(call, row["request"], row["outputs"], row.get("batch_size"), row["row"])
+
+
+def table_only_matches(
+    tables: Tables, table: Table, search: Search, stored: list[str]
+) -> dict[str, list[tuple[int, int]]]:
+    """Return the line and row of each match in a table, by log file, leaving out the `stored` files."""
+    target = search.target
+    parts = ["rescued", "id", *(f"to_json({root})" for root in GROWING if root in table.schema.names)]
+    text = f"concat({', '.join(parts)})"
+    needles = [needle.decode() for needle in (*(target.needles or [b""]), target.escape)]
+    hints = " OR ".join([f"contains({text}, ?)"] * len(needles))
+    found = defaultdict(list)
+    with Workspace(tables) as workspace:
+        files = workspace.create_table("stored", "SELECT unnest(?::VARCHAR[])", stored)
+        rows = f"SELECT * EXCLUDE (time) FROM {workspace.read(table)} WHERE file NOT IN (FROM {files})"
+        for row in workspace.records(f"{rows} AND ({hints})", *needles):
+            if target.matches(as_logged(row, table.schema)):
+                found[row["file"]].append((row["line"], row["row"]))
+                search.add_call(table.model, row)
+    return dict(found)

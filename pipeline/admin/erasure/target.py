@@ -1,14 +1,16 @@
 """What is to be erased, and how it is recognised."""
 
+import json
 import re
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from decimal import Decimal
 from typing import Any
+from urllib.parse import quote_plus
 
 import msgspec
 
 from inferlog.agents.logs.redaction import pseudonym
-from inferlog.pipeline.admin.erasure.words import Words
 from inferlog.pipeline.errors import SetupError
 from inferlog.schemas.calls.body import Body, decode_members, decode_value, encode
 from inferlog.schemas.calls.call import Call
@@ -19,6 +21,9 @@ _FEW = 32  # values that are worth searching for one by one
 _DISTINCT = 6  # a shorter value turns up by chance
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?")
 _PLAIN_KEY = re.compile(r"[^\W\d][\w -]{0,63}")
+_RUNS = bytes(byte if bytes([byte]).isalnum() else ord(" ") for byte in range(256))
+_WHOLE = rb"(?<![A-Za-z0-9_])(?<![A-Za-z0-9][.-])%b(?![A-Za-z0-9_]|[.-][A-Za-z0-9])"
+_ESCAPED_SPACE = re.compile(rb"\\[nrt]")
 
 
 def _number_spellings(text: str) -> set[str]:
@@ -144,3 +149,32 @@ class Target:
     def is_mentioned(self, text: bytes, distinct_only: bool = True) -> bool:
         """Return whether a value is in the text as a whole word. Short ones count only if asked for."""
         return any((self._distinct_words if distinct_only else self._words).found_in(text))
+
+
+def _runs(text: bytes) -> list[bytes]:
+    """Return the runs of letters and digits in the text, and the empty run, which every text has."""
+    return [*text.translate(_RUNS).split(), b""]
+
+
+class Words:
+    """Finds many texts as whole words, also as JSON or a URL escapes them, as quickly as it finds one."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        self._texts = {
+            one.encode(): text for text in texts for one in (json.dumps(text)[1:-1], quote_plus(text), text)
+        }
+        counts = Counter(run for word in self._texts for run in _runs(word))
+        self._by_rarest_run: dict[bytes, list[bytes]] = defaultdict(list)
+        for word in self._texts:
+            self._by_rarest_run[min(_runs(word), key=lambda run: (not run, counts[run]))].append(word)
+
+    def may_be_in(self, text: bytes) -> bool:
+        return not self._by_rarest_run.keys().isdisjoint(_runs(text))
+
+    def found_in(self, text: bytes) -> Iterator[str]:
+        """Yield the texts that stand in this one as whole words."""
+        for form in {text, _ESCAPED_SPACE.sub(b" ", text)}:
+            for run in self._by_rarest_run.keys() & _runs(form):
+                for word in self._by_rarest_run[run]:
+                    if word in form and re.search(_WHOLE % re.escape(word), form):
+                        yield self._texts[word]

@@ -9,8 +9,8 @@ import brotli
 import pytest
 
 from inferlog.client.halves import half
-from inferlog.pipeline.admin.erasure.letters import DeadLetters
-from inferlog.pipeline.admin.erasure.place import Search
+from inferlog.pipeline.admin.erasure.labels_and_letters import DeadLetters
+from inferlog.pipeline.admin.erasure.search import Search
 from inferlog.pipeline.admin.erasure.target import Target
 from inferlog.schemas.journal.commit_pb2 import File
 from tests.agents.logs.test_wire import CASES, halves
@@ -31,8 +31,8 @@ def captured(is_response, key, body, content_type="text/plain", **facts):
 
 
 def kept(letters, field, *values, calls=()):
-    place = DeadLetters(Search(Target(field, values, b""), [], {}.get, calls=set(calls)))
-    count, cleaned = place.count(FILE, b"".join(letters)), place.clean(FILE, b"".join(letters))
+    kind = DeadLetters(Search(Target(field, values, b""), [], {}.get, calls=set(calls)))
+    count, cleaned = kind.count(FILE, b"".join(letters)), kind.clean(FILE, b"".join(letters))
     assert (count or 0) + cleaned.rows == len(letters)
     return cleaned.data.splitlines(True)
 

@@ -1,4 +1,4 @@
-"""Dead letters. They are what no reader could make sense of, so they are searched more widely than logs."""
+"""Erases labels and dead letters, by the calls that they belong to and by what they mention."""
 
 import itertools
 from contextlib import suppress
@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from inferlog.pipeline.admin.erasure.place import Cleaned, Search, lines_in, packed
+from inferlog.pipeline.admin.erasure.search import Cleaned, FileKind, Search, compressed, lines_in
 from inferlog.pipeline.store.layout import file_origin
-from inferlog.pipeline.streams import DEAD_LETTERS
+from inferlog.pipeline.streams import DEAD_LETTERS, LABELS
 from inferlog.schemas.calls.body import REQUEST, RESPONSE, decode_value, encode
 from inferlog.schemas.calls.protocols import read_body
 from inferlog.schemas.calls.text import is_text
@@ -17,15 +17,59 @@ from inferlog.schemas.files.dead_letter import DeadLetter, from_content
 from inferlog.schemas.inflate import inflated
 from inferlog.schemas.journal.commit_pb2 import File
 from inferlog.schemas.messages.half import is_half
+from inferlog.schemas.messages.label import decode_stored, encode_label
 
 _decode = msgspec.json.Decoder(DeadLetter).decode
 
 
-class DeadLetters:
+class Labels(FileKind):
+    folder = LABELS.name
+
+    def __init__(self, search: Search) -> None:
+        super().__init__(search)
+        self._ids = search.ids() | search.target.texts
+
+    def count(self, file: File, data: bytes) -> int | None:
+        return sum(self._without(line) != line for line in lines_in(file, data)) or None
+
+    def clean(self, file: File, data: bytes) -> Cleaned:
+        return compressed(file, filter(None, map(self._without, lines_in(file, data))))
+
+    def _without(self, line: bytes) -> bytes:
+        """Return the line without the labels to erase, which is empty if none is left."""
+        search, label = self._search, decode_stored(line)
+        call = label.model, label.id
+        if not search.covers(label.model):
+            return line
+        if label.id in self._ids:
+            if label.id in self._target.texts and call not in search.namesakes:
+                return b""
+            size = search.batch_sizes.get(call)
+            if size and label.row is not None:
+                if (*call, label.row) in search.calls:
+                    return b""
+            elif size:
+                if not (isinstance(label.label, list) and len(label.label) == size):
+                    return b""
+                # The other rows of the batch keep their labels, and so their positions.
+                items = enumerate(label.label)
+                label.label = [None if (*call, row) in search.calls else item for row, item in items]
+                if all(item is None for item in label.label):
+                    return b""
+                line = encode_label(label)
+        is_mentioned = self._target.may_be_in(line) and self._target.is_mentioned(
+            msgspec.json.encode(label.label)
+        )
+        return b"" if is_mentioned else line
+
+
+class DeadLetters(FileKind):
+    """No reader could make sense of these records, so they are searched more widely than logs."""
+
     folder = DEAD_LETTERS
 
     def __init__(self, search: Search) -> None:
-        self._search, self._target = search, search.target
+        super().__init__(search)
         self._calls = {(model, call_id) for model, call_id, _ in search.calls}
         self._ids = search.ids()
         self._longer = [text.encode() for text in search.target.texts if len(text) > 3]
@@ -37,12 +81,12 @@ class DeadLetters:
         for line in lines_in(file, data):
             if (key := _pair_key(letter := _decode(line))) and self._holds(letter):
                 self._search.pairs.add(key)
-        return sum(map(self._goes, lines_in(file, data))) or None
+        return sum(map(self._is_erased, lines_in(file, data))) or None
 
     def clean(self, file: File, data: bytes) -> Cleaned:
-        return packed(file, itertools.filterfalse(self._goes, lines_in(file, data)))
+        return compressed(file, itertools.filterfalse(self._is_erased, lines_in(file, data)))
 
-    def _goes(self, line: bytes) -> bool:
+    def _is_erased(self, line: bytes) -> bool:
         letter = _decode(line)
         return _pair_key(letter) in self._search.pairs or self._holds(letter)
 
@@ -72,10 +116,8 @@ class DeadLetters:
         target = self._target
         if type(call_id := members.get("id")) in (str, int):
             by_id = target.field == "id" or "model" not in members  # as an example has none
-            if (by_id and str(call_id) in self._ids) or (
-                str(members.get("model")),
-                str(call_id),
-            ) in self._calls:
+            call = str(members.get("model")), str(call_id)
+            if (by_id and str(call_id) in self._ids) or call in self._calls:
                 return True
         return any(map(target.is_value, target.found_in({"request": members}, anywhere=True)))
 

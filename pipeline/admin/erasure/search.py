@@ -1,14 +1,16 @@
-"""A place is one kind of file that can hold a person's data. A new kind is a class and a line in PLACES."""
+"""What an erasure has found so far, and what it asks of each kind of file that can hold a person's data."""
 
 import io
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from inferlog.pipeline.admin.erasure.target import Target
 from inferlog.pipeline.catalog.rewrites import Content
 from inferlog.pipeline.store.compression import CODECS
+from inferlog.pipeline.store.layout import file_origin
 from inferlog.pipeline.tables.log_file import line_blocks
 from inferlog.schemas.journal.commit_pb2 import File
 
@@ -17,7 +19,7 @@ MAX_OTHER_FIELDS = 10
 
 @dataclass
 class Search:
-    """What one erasure knows so far. Places are searched in turn, and each sees what the earlier found."""
+    """What one erasure knows so far. Each kind of file sees the matches of those searched before it."""
 
     target: Target
     models: list[str]  # all, if empty
@@ -45,12 +47,13 @@ class Search:
         self.batch_sizes[model, str(row["id"])] = row.get("batch_size") or 1
 
     def covers(self, model: str) -> bool:
-        """A file that no commit names has no known model."""
+        """Return whether a model is searched. The empty name, of a file that no commit names, always is."""
         return not (self.models and model) or model in self.models
 
     def ids(self) -> set[str]:
-        given = self.target.texts if self.target.field == "id" else set()
-        return given | {call_id for _, call_id, _ in self.calls}
+        """Return the ids of the calls that match, and those that the user gave."""
+        named = self.target.texts if self.target.field == "id" else set()
+        return named | {call_id for _, call_id, _ in self.calls}
 
 
 class Cleaned(NamedTuple):
@@ -59,24 +62,30 @@ class Cleaned(NamedTuple):
     line_notes: str = ""
 
 
-class Place(Protocol):
+class FileKind(ABC):
+    """A kind of stored file that can hold a person's data. A new one is a subclass, named in FILE_KINDS."""
+
     folder: str  # at the top of the store
 
     def __init__(self, search: Search) -> None:
-        """Called when the earlier places have been searched."""
+        """An instance is made once the earlier kinds have been searched, so it can use their matches."""
+        self._search, self._target = search, search.target
 
     def takes(self, file: File) -> bool:
-        """Whether the file must be read. One that no commit names has only a path and a kind."""
+        """Return whether the file must be read. One that no commit names has only a path and a kind."""
+        return self._search.covers(file.name) and file_origin(file.path) is not None
 
+    @abstractmethod
     def count(self, file: File, data: bytes) -> int | None:
-        """The rows to erase, or None if the file can stay as it is."""
+        """Return the number of rows to erase, or None if the file can stay as it is."""
 
+    @abstractmethod
     def clean(self, file: File, data: bytes) -> Cleaned:
-        """The file without them."""
+        """Return the file's content without those rows."""
 
 
 def blocks_of(file: File, data: bytes) -> Iterator[bytes]:
-    """Whole lines, a megabyte at a time."""
+    """Yield the file's decompressed lines in blocks of about a megabyte."""
     return line_blocks(data, file.path, 2**20)
 
 
@@ -84,8 +93,8 @@ def lines_in(file: File, data: bytes) -> Iterator[bytes]:
     return itertools.chain.from_iterable(map(io.BytesIO, blocks_of(file, data)))
 
 
-def packed(file: File, lines: Iterable[bytes]) -> Cleaned:
-    """With the codec that the file's name promises."""
+def compressed(file: File, lines: Iterable[bytes]) -> Cleaned:
+    """Return the lines as a file's content, compressed as the suffix of its name says."""
     codec = next((codec for codec in CODECS.values() if codec and file.path.endswith(codec.suffix)), None)
     compressor, data, rows = codec.start() if codec else None, io.BytesIO(), 0
     for line in lines:
