@@ -16,6 +16,7 @@ BAD_INPUT = (DataError, msgspec.MsgspecError)
 
 # An agent returns once it has produced this much, so that the sink can apply its limits on memory.
 SLICE_BYTES = 4 * 2**20
+Records = Sequence[KafkaRecord]
 
 
 class Route(NamedTuple):
@@ -47,31 +48,22 @@ class Sink(Protocol):
     # An agent also returns once `clock()` is past `deadline`, so that the event loop can send heartbeats.
     clock: Callable[[], float]
     deadline: float
+    waiting: Waiting  # an agent that is called with no records ends the halves that are overdue
 
     def write(self, route: Route, run: Run) -> None: ...
     def count(self, name: str, *, sampled_out: int = 0, non_finite: int = 0) -> None: ...
     def redacted(self, name: str, matches: Mapping[str, int]) -> None:
         """Count how often each of a model's rules matched. A rule that was tried in vain has 0."""
 
-    def reject(self, record: KafkaRecord, name: str, reason: Reason, detail: str, redact: bool) -> None:
-        """Write a dead letter. With `redact` it holds only where the record was and why it failed."""
-
-
-class HoldingSink(Sink, Protocol):
-    """A sink that also holds waiting halves. An agent called with no records ends those that are overdue."""
-
-    waiting: Waiting
-
     def count_halves(self, read: int, outcomes: Mapping[tuple[str, str], int]) -> None:
         """Count halves by model and outcome: "paired", "unpaired", "repeated" or "sampled_out"."""
 
-    def reject_together(
-        self, records: Sequence[KafkaRecord], name: str, reason: Reason, detail: str, redact: bool
-    ) -> None: ...
+    def reject(self, records: Records, name: str, reason: Reason, detail: str, redact: bool) -> None:
+        """Write dead letters for one record, or both halves of a call. `redact` leaves out their content."""
 
 
 # Hands a slice of the records to the sink and returns its length. It ends at SLICE_BYTES or the deadline.
-Process = Callable[[Sequence[KafkaRecord], HoldingSink], int]
+Process = Callable[[Records, Sink], int]
 
 
 class Sinks(Protocol):

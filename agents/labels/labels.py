@@ -35,7 +35,7 @@ class LabelChecker:
                     label.time_ms = label.kafka_ms
                 line = encode_label(label)
             except Exception as error:  # no record may stop the worker
-                sink.reject(record, "", *explain(error, "bad_label"), self._redacts)
+                sink.reject([record], "", *explain(error, "bad_label"), self._redacts)
                 continue
             # By the day of arrival, so that years of old labels don't open a file for each of their days.
             key = label.model, label.kafka_ms // DAY_MS

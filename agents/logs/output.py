@@ -4,7 +4,7 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from inferlog.agents.contract import HoldingSink, KafkaRecord, Route, Run, explain
+from inferlog.agents.contract import KafkaRecord, Route, Run, Sink, explain
 from inferlog.agents.logs.layouts.lines import Lines
 from inferlog.agents.logs.models import Models
 from inferlog.schemas.calls.call import Call
@@ -14,7 +14,7 @@ from inferlog.schemas.messages.wrapping import INTAKE_HEADER
 
 
 class Output:
-    def __init__(self, sink: HoldingSink, redacts_letters: bool) -> None:
+    def __init__(self, sink: Sink, redacts_letters: bool) -> None:
         self.sink, self._redacts_letters = sink, redacts_letters
         self.taken = self.halves_read = 0  # records
         self.size = 0  # bytes that may be far more than their records had
@@ -74,7 +74,7 @@ class Output:
         reason, detail = explain(error, "bad_event")
         if not model and (origin := dict(records[0].headers).get(INTAKE_HEADER)):
             detail = f"an intake could not read {origin[:600].decode(errors='replace')}"
-        self.sink.reject_together(records, model, reason, detail, self._redacts_letters)
+        self.sink.reject(records, model, reason, detail, self._redacts_letters)
         self.size += sum(len(record.value or b"") for record in records)
 
     def hand_over(self, models: Models) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from inferlog.agents.contract import HoldingSink, KafkaRecord, Sink
+from inferlog.agents.contract import KafkaRecord, Sink
 from inferlog.agents.logs.fast_path import FastPath
 from inferlog.agents.logs.models import Model, Models
 from inferlog.agents.logs.output import Output
@@ -21,7 +21,7 @@ class LogShaper:
     def __init__(self, models: Mapping[str, ModelSettings], hmac_key: bytes = b"") -> None:
         self.models, self._fast, self._redacts = Models(models, hmac_key), FastPath(), any_redacts(models)
 
-    def process(self, records: Sequence[KafkaRecord], sink: HoldingSink) -> int:
+    def process(self, records: Sequence[KafkaRecord], sink: Sink) -> int:
         """Hand the records to the sink, and return how many: fewer than all if time or memory ran out."""
         output, models, log_fast = Output(sink, self._redacts), self.models, self._fast.log
         for record, halves in paired(records, output):  # 1. pair

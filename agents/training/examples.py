@@ -52,7 +52,7 @@ class ExampleEncoder:
                 key = name, dataset.split(example)
                 encoded = dataset.encode(example)
             except Exception as error:  # no record may stop the worker
-                sink.reject(record, name, *explain(error, "bad_example"), self._redacts_letters)
+                sink.reject([record], name, *explain(error, "bad_example"), self._redacts_letters)
                 output += len(record.value or b"")
                 continue
             run = runs.get(key)

@@ -2,17 +2,17 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import BinaryIO, Protocol
 
-from inferlog.agents.contract import HoldingSink, Route, Run
-from inferlog.agents.record import KafkaRecord, PlainRecord
+from inferlog.agents.contract import Records, Route, Run, Sink
+from inferlog.agents.record import PlainRecord
 from inferlog.agents.waiting import Waiting
 from inferlog.schemas.errors import Reason
 
 
 class Agent(Protocol):
-    def process(self, records: Sequence[KafkaRecord], sink: HoldingSink) -> int: ...
+    def process(self, records: Records, sink: Sink) -> int: ...
 
 
 class StreamSink:
@@ -36,14 +36,9 @@ class StreamSink:
     def count_halves(self, read: int, outcomes: Mapping[tuple[str, str], int]) -> None:
         """A file has no halves."""
 
-    def reject_together(
-        self, records: Sequence[KafkaRecord], name: str, reason: Reason, detail: str, redact: bool
-    ) -> None:
-        self.reject(records[0], name, reason, detail, redact)
-
-    def reject(self, record: KafkaRecord, name: str, reason: Reason, detail: str, redact: bool) -> None:
+    def reject(self, records: Records, name: str, reason: Reason, detail: str, redact: bool) -> None:
         self.rejected += 1
-        self._on_reject(f"line {record.offset}: {reason}: {detail}")
+        self._on_reject(f"line {records[0].offset}: {reason}: {detail}")
 
 
 def run_offline(

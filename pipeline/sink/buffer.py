@@ -2,11 +2,11 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import msgspec
 
-from inferlog.agents.contract import KafkaRecord, Route, Run
+from inferlog.agents.contract import Records, Route, Run
 from inferlog.agents.waiting import Waiting
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.sink.open_file import OpenFile
@@ -62,12 +62,7 @@ class Buffer:
         for rule, number in matches.items():
             self._fresh.matches[name, rule] += number
 
-    def reject(self, record: KafkaRecord, name: str, reason: Reason, detail: str, redact: bool) -> None:
-        self.reject_together([record], name, reason, detail, redact)
-
-    def reject_together(
-        self, records: Sequence[KafkaRecord], name: str, reason: Reason, detail: str, redact: bool
-    ) -> None:
+    def reject(self, records: Records, name: str, reason: Reason, detail: str, redact: bool) -> None:
         run = Run(records[0].offset)
         for record, other in zip(records, reversed(records), strict=True):
             letter = DeadLetter(

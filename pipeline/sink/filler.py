@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 
-from inferlog.agents.contract import HoldingSink, KafkaRecord, Process
+from inferlog.agents.contract import KafkaRecord, Process, Sink
 from inferlog.pipeline.kafka.records import Unread
 from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.settings import Settings
@@ -66,8 +66,8 @@ class Filler:
         return done
 
     def reject(self, unread: Unread) -> None:
-        def reject(records: Sequence[KafkaRecord], sink: HoldingSink) -> int:
-            sink.reject(records[0], "", self._stream.reasons[0], unread.why, False)
+        def reject(records: Sequence[KafkaRecord], sink: Sink) -> int:
+            sink.reject(records, "", self._stream.reasons[0], unread.why, False)
             return 1
 
         self._run(reject, [unread.record])

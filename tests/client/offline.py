@@ -24,7 +24,7 @@ class _Sink(Sink):
     def write(self, route, run):
         self.output.writelines(run.parts)
 
-    def reject(self, record, name, reason, detail, redact):
+    def reject(self, records, name, reason, detail, redact):
         self.rejects.append(reason)
 
 

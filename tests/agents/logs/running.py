@@ -50,11 +50,8 @@ class Sink:
     def redacted(self, name, matches):
         self.matches.update(matches)
 
-    def reject(self, record, name, reason, detail, redact):
+    def reject(self, records, name, reason, detail, redact):
         self.rejects.append((reason, detail))
-
-    def reject_together(self, records, *why):
-        self.reject(records[0], *why)
 
     def count_halves(self, read, outcomes):
         self.counts.update({outcome: count for (_, outcome), count in outcomes.items()})

@@ -21,8 +21,8 @@ class Kept:
             whole.parts += run.parts
             whole.times += run.times
 
-    def reject(self, record, name, reason, detail, redact):
-        self.rejects.append((record.offset, name, reason, detail))
+    def reject(self, records, name, reason, detail, redact):
+        self.rejects.append((records[0].offset, name, reason, detail))
 
 
 def process(examples, datasets=None):
