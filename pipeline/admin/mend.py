@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from inferlog.pipeline.admin.findings import measure
+from inferlog.pipeline.admin.verify import measure
 from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.catalog.journal import Journal
 from inferlog.pipeline.catalog.orphans import is_after, position
@@ -210,11 +210,8 @@ def _refuse_guesses(fillings: list[Filling]) -> None:
 def _gap_after(previous: Commit | None, source: Source, agent: str, paths: list[str]) -> Commit:
     gap = Commit(topic=source.topic, partition=source.partition, agent=agent, journal_gap=True)
     if previous:
-        gap.start_offset, gap.committed_ms, gap.topic_id = (
-            previous.end_offset,
-            previous.committed_ms,
-            previous.topic_id,
-        )
+        gap.start_offset = previous.end_offset
+        gap.committed_ms, gap.topic_id = previous.committed_ms, previous.topic_id
         gap.truncations, gap.reused_until = previous.truncations, previous.reused_until
     elif paths:
         gap.start_offset = position(paths[0])[1]

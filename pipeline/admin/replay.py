@@ -1,6 +1,7 @@
 """Sends dead letters back to their topic, each at most once unless asked."""
 
 import asyncio
+import uuid
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import AsyncExitStack
@@ -11,7 +12,6 @@ from typing import Any
 import msgspec
 from aiokafka import TopicPartition
 
-from inferlog.pipeline.admin.ledger import Ledger
 from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.errors import SetupError, Stop
 from inferlog.pipeline.kafka.connection import connected_consumer
@@ -27,6 +27,51 @@ from inferlog.schemas.files.dead_letter import REPLAY_HEADER, DeadLetter, from_c
 from inferlog.schemas.inflate import decompressed
 
 _FETCH_SECONDS = 60
+
+
+class _Entry(msgspec.Struct):
+    run: str
+    offsets: list[int]
+
+
+class Ledger:
+    """Records which letters of one dead-letter file have been replayed.
+
+    A run claims its offsets in `_replays/<file>/<n>` before it sends, and lists those that Kafka took in
+    `<n>.done` afterwards. A claim is created only if absent, so of two runs at once only one sends.
+    """
+
+    def __init__(self, store: Store, letters_path: str) -> None:
+        self._store, self._run = store, uuid.uuid4().hex
+        self._folder = "_replays/" + letters_path.partition("/")[2]
+        self._next = 0
+        self.sent: set[int] = set()
+        self.unsure: set[int] = set()  # claimed by a run that did not finish
+        while claim := self._read(str(self._next)):
+            if done := self._read(f"{self._next}.done"):
+                self.sent.update(done.offsets)
+            else:
+                self.unsure.update(claim.offsets)
+            self._next += 1
+
+    def claim(self, offsets: list[int]) -> None:
+        """Record that this run will send these offsets, or raise Stop if another run came first."""
+        if not self._store.claim(f"{self._folder}/{self._next}", self._entry(offsets)):
+            raise Stop("another replay is at work on this store; run this one when it has ended")
+
+    def finish(self, sent: list[int]) -> None:
+        self._store.write(f"{self._folder}/{self._next}.done", self._entry(sent))
+
+    def _entry(self, offsets: list[int]) -> bytes:
+        return msgspec.json.encode(_Entry(self._run, offsets))
+
+    def _read(self, name: str) -> _Entry | None:
+        path = f"{self._folder}/{name}"
+        data = self._store.read(path)
+        try:
+            return None if data is None else msgspec.json.decode(data, type=_Entry)
+        except msgspec.DecodeError as error:
+            raise DataError(f"{self._store.url(path)} is damaged: {error}") from None
 
 
 class Outcome(StrEnum):
@@ -65,17 +110,13 @@ class Replay:
             if not dry_run:
                 self._consumer = await stack.enter_async_context(connected_consumer(self._settings, []))
             bar = stack.enter_context(progress("files"))
-            for path in bar.track(
-                catalog.dead_letter_files(self._selection.times), description="dead letters"
-            ):
+            paths = catalog.dead_letter_files(self._selection.times)
+            for path in bar.track(paths, description="dead letters"):
                 ledger = Ledger(self._store, path)
-                chosen = {}
+                chosen: dict[int, str] = {}
                 for letter in self._selected(path):
-                    outcome = self._reason_to_skip(letter, ledger) or (
-                        Outcome.WOULD_SEND if dry_run else None
-                    )
-                    if outcome:
-                        self.outcomes[letter.topic, letter.reason, outcome] += 1
+                    if (outcome := self._reason_to_skip(letter, ledger)) or dry_run:
+                        self.outcomes[letter.topic, letter.reason, outcome or Outcome.WOULD_SEND] += 1
                     else:
                         chosen[letter.offset] = letter.reason
                 if chosen:
@@ -117,7 +158,7 @@ class Replay:
             return Outcome.UNSURE
         return Outcome.RETURNED if letter.replayed else None
 
-    async def _send(self, path: str, key: TopicPartition, reasons: dict[int, Any], ledger: Ledger) -> None:
+    async def _send(self, path: str, key: TopicPartition, reasons: dict[int, str], ledger: Ledger) -> None:
         topic = (await ClientInternals(self._consumer).topics([key.topic]))[key.topic]
         if topic.problem:
             raise SetupError(f"the topic {key.topic} {topic.problem} at {self._settings.broker}")

@@ -43,8 +43,8 @@ def verify(
     config: Config = None,
 ) -> None:
     """Check that nothing is lost, doubled, changed or stray. Times are those of commits."""
-    from inferlog.pipeline.admin.lag import partition_lags
     from inferlog.pipeline.admin.verify import Audit
+    from inferlog.pipeline.kafka.offsets import partition_lags
 
     settings, times = load_settings(config, broker=broker), time_range(since, until)
     with progress("files") as bar:
@@ -84,7 +84,7 @@ def verify(
 
 
 def _check_tables(store: Store, storage: StorageSettings, times: range, deep: bool, report: "Report") -> None:
-    from inferlog.pipeline.admin.findings import Finding
+    from inferlog.pipeline.admin.verify import Finding
 
     if not store.folders(TABLES):
         return

@@ -141,7 +141,7 @@ def _check_search(erasure: "Erasure", no_key: bool, is_first: bool, is_typed: bo
 
 
 def _uncommitted(settings: Settings, erasure: "Erasure") -> int | None:
-    from inferlog.pipeline.admin.lag import partition_lags
+    from inferlog.pipeline.kafka.offsets import partition_lags
 
     if "broker" not in settings.model_fields_set:
         return None

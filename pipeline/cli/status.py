@@ -27,9 +27,8 @@ def status(
     from rich.console import Console
     from rich.live import Live
 
-    from inferlog.pipeline.admin import status_view
-    from inferlog.pipeline.admin.lag import partition_lags
-    from inferlog.pipeline.admin.status import Status
+    from inferlog.pipeline.admin.status import Status, as_tables, json_text
+    from inferlog.pipeline.kafka.offsets import partition_lags
     from inferlog.pipeline.store.store import open_store
 
     settings, now_ms = load_settings(config, broker=broker), int(time.time() * 1000)
@@ -49,12 +48,12 @@ def status(
         while True:
             lags = partition_lags(settings, found.last_commits.values()) if broker else None
             if as_json:
-                print(status_view.as_json(found, lags), flush=True)
+                print(json_text(found, lags), flush=True)
             elif watch and output.is_terminal:
                 live.start()
-                live.update(status_view.as_tables(found, lags, output.width), refresh=True)
+                live.update(as_tables(found, lags, output.width), refresh=True)
             else:
-                output.print(status_view.as_tables(found, lags, output.width))
+                output.print(as_tables(found, lags, output.width))
             if not watch:
                 return
             time.sleep(_WATCH_SECONDS)

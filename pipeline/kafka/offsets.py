@@ -1,4 +1,7 @@
-"""Where the partitions of some topics begin and end."""
+"""Asks Kafka where partitions begin and end, where a group stands, and how far the store is behind."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
@@ -7,6 +10,7 @@ from inferlog.pipeline.kafka.connection import connected_consumer
 from inferlog.pipeline.kafka.internals import ClientInternals
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.store.layout import Source
+from inferlog.schemas.journal.commit_pb2 import Commit
 
 
 async def offset_ranges(consumer: AIOKafkaConsumer, topics: list[str]) -> dict[TopicPartition, range]:
@@ -46,3 +50,25 @@ def read_group_offset(settings: Settings, stream: str, source: Source) -> int | 
             return offset
 
     return loop.run(read()) if source == settings.source(source.topic, source.partition) else None
+
+
+@dataclass
+class Lag:
+    topic: str
+    partition: int
+    committed_offset: int | None  # None before the partition's first commit
+    end_offset: int
+    behind: int  # offsets; negative where the topic was replaced by a shorter one
+
+
+def partition_lags(settings: Settings, last_commits: Iterable[Commit]) -> list[Lag]:
+    """Return the lag of each partition in the journals or the settings, from each journal's last commit."""
+    commits = sorted(last_commits, key=lambda commit: commit.committed_ms)
+    # Of a recreated topic only the latest generation is still in Kafka.
+    topic_ids = {commit.topic: commit.topic_id for commit in commits}
+    ends = {(c.topic, c.partition): c.end_offset for c in commits if c.topic_id == topic_ids[c.topic]}
+    topics = {*topic_ids, *(topic for agent in settings.agents.values() for topic in agent.topics)}
+    return [
+        Lag(key.topic, key.partition, ends.get(key), held.stop, held.stop - ends.get(key, held.start))
+        for key, held in sorted(read_offset_ranges(settings, sorted(topics)).items())
+    ]

@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
-from inferlog.pipeline.admin.status import STEPS, Status
-from inferlog.pipeline.admin.status_view import as_json, as_tables
+from inferlog.pipeline.admin.status import STEPS, Status, as_tables, json_text
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import open_store
 from inferlog.schemas.calls.times import MAX_TIME_MS
@@ -111,7 +110,7 @@ def test_the_sparkline_shows_volume_by_commit_time(tmp_path):
     for number, (hour, written) in enumerate([(9, 999), (10, 800), (11, 400), (33, 1), (34, 999)]):
         add_segment(tmp_path, number, hour * HOUR + 1, written)
     status = status_of(tmp_path, 10 * HOUR, 34 * HOUR)
-    assert json.loads(as_json(status, None))["models"][0]["volume"] == [800, 400, *[0] * (STEPS - 3), 1]
+    assert json.loads(json_text(status, None))["models"][0]["volume"] == [800, 400, *[0] * (STEPS - 3), 1]
     assert "█▄" + " " * (STEPS - 3) + "▁" in shown(status) and "per 1h" in shown(status)
     assert "█      ▁" in shown(status, 80) and "per 3h" in shown(status, 80)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from inferlog.pipeline.admin.ledger import Ledger
+from inferlog.pipeline.admin.replay import Ledger
 from inferlog.pipeline.errors import Stop
 from tests.pipeline.sink.running import HookedStore
 

@@ -11,8 +11,7 @@ import pytest
 from inferlog.agents import waiting
 from inferlog.agents.record import PlainRecord
 from inferlog.client.halves import Keyed
-from inferlog.pipeline.admin.findings import commit_problems
-from inferlog.pipeline.admin.verify import Audit
+from inferlog.pipeline.admin.verify import Audit, commit_problems
 from inferlog.schemas.journal.commit import decode_segment
 from tests.e2e.harness import event, parse_lines, request, response
 from tests.pipeline.sink.running import HookedStore, assigned, contents, give_records, new_lane
