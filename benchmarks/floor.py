@@ -35,8 +35,7 @@ from inferlog.agents.logs.scrub import KINDS, compile_pattern
 from inferlog.agents.logs.settings import ModelSettings
 from inferlog.agents.logs.shaping import LogShaper
 from inferlog.agents.waiting import Waiting
-from inferlog.pipeline.kafka.fetched import committed_batches
-from inferlog.pipeline.kafka.records import Unread
+from inferlog.pipeline.kafka.records import Unread, committed_batches
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.sink.buffer import Buffer
 from inferlog.pipeline.sink.writer import Writer

@@ -15,8 +15,8 @@ from aiokafka import TopicPartition
 from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.errors import SetupError, Stop
 from inferlog.pipeline.kafka.connection import connected_consumer
-from inferlog.pipeline.kafka.internals import ClientInternals
 from inferlog.pipeline.kafka.offsets import offset_ranges
+from inferlog.pipeline.kafka.protocol import ClientInternals
 from inferlog.pipeline.kafka.send import Message, Upload
 from inferlog.pipeline.observe.progress import progress
 from inferlog.pipeline.settings import Settings

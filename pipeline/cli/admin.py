@@ -17,7 +17,7 @@ from inferlog.pipeline.cli.options import (
     Until,
     time_range,
 )
-from inferlog.pipeline.kafka import loop
+from inferlog.pipeline.kafka.connection import run_loop
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.observe.progress import progress
 from inferlog.pipeline.settings import load_settings
@@ -129,7 +129,7 @@ def replay(
     selection = LetterFilter(reason or (), time_range(since, until), again)
     run = Replay(settings, open_store(store, settings.storage), selection)
     try:
-        loop.run(run.run(dry_run))
+        run_loop(run.run(dry_run))
     finally:
         for (topic, cause, outcome), count in sorted(run.outcomes.items()):
             print(f"{topic}, {cause}: {count:,} {outcome}")

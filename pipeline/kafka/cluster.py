@@ -1,33 +1,38 @@
-"""Tracks which broker leads each partition, with a connection to each so that none holds up another."""
+"""Tracks the brokers and the topics: who leads each partition, and whether a topic is replaced or gone."""
 
 import asyncio
+import logging
 import random
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from aiokafka import TopicPartition, errors
 from aiokafka.protocol.offset import OffsetRequest
 
-from inferlog.pipeline.kafka.internals import ClientInternals
+from inferlog.pipeline.catalog.generations import TopicGone, TopicReplaced
 from inferlog.pipeline.kafka.protocol import (
     READ_COMMITTED,
     Answer,
     Ask,
+    ClientInternals,
     FetchRequest,
     MetadataRequest,
     TopicState,
     answers,
     topic_states,
 )
+from inferlog.pipeline.store.layout import Source
 
+log = logging.getLogger(__name__)
 UNREACHABLE = (errors.KafkaError, OSError)
 EARLIEST, LATEST = -2, -1
 _REQUEST_SECONDS = 30
 _METADATA_SECONDS = 2
+_PATIENCE_SECONDS = 8
 
 
 class Link:
-    """One connection. After a failure there is a new one, so a broker can't restart unseen."""
+    """A connection to one broker. Any failure closes it, so a broker can't restart unnoticed."""
 
     def __init__(self, connection: Any) -> None:
         self.connection = connection
@@ -53,6 +58,8 @@ class Link:
 
 
 class Cluster:
+    """The topics' metadata, and a connection to each broker so that a slow one holds up no other."""
+
     def __init__(self, client: ClientInternals, topics: list[str]) -> None:
         self._client, self._names = client, topics
         self._addresses = client.addresses()
@@ -131,3 +138,42 @@ class Cluster:
 
         if task := self._links.pop(node, None):
             task.add_done_callback(close)
+
+
+class Watch:
+    """Notices a topic that was replaced or is gone, and a cluster that is out of reach."""
+
+    def __init__(
+        self, name: str, cluster: Cluster, topic_ids: Mapping[str, str], source: Callable[[str, int], Source]
+    ) -> None:
+        self._name, self._cluster, self._topic_ids, self._source = name, cluster, topic_ids, source
+        self.broker_reachable = True
+        self._failures = self._misses = 0
+
+    def same_topics(self, states: Mapping[str, TopicState]) -> bool:
+        """Raise if a topic was replaced. Return False while one is missing or closed to this user."""
+        for name, state in states.items():
+            if state.id and self._topic_ids[name] not in ("", state.id):
+                raise TopicReplaced(self._source(name, 0), "it was deleted and made again")
+        return not any(state.problem for state in states.values())
+
+    async def look(self) -> None:
+        """Refresh the metadata and check it. This is called once a second."""
+        try:
+            await self._cluster.refresh()
+        except UNREACHABLE as error:
+            self._failures += 1
+            # One time-out proves nothing in a process that was paused.
+            if self.broker_reachable and self._failures > 2:
+                log.warning("%s: Kafka is out of reach (%s); waiting", self._name, type(error).__name__)
+                self.broker_reachable = False
+            return
+        self.broker_reachable, self._failures = True, 0
+        self._misses = 0 if self.same_topics(self._cluster.topics) else self._misses + 1
+        if self._misses > _PATIENCE_SECONDS:
+            name, state = next(item for item in self._cluster.topics.items() if item[1].problem)
+            raise TopicGone(
+                f"the topic {name} {state.problem} any more. "
+                + ("Make it again" if state.problem == "does not exist" else "Grant Read on it again")
+                + ", and start the worker."
+            )

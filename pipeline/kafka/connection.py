@@ -1,27 +1,34 @@
-"""Connects to Kafka as the settings say, and explains a failure in one message."""
+"""Connects to Kafka as the settings say, checks what this user may do there, and explains a failure."""
 
 import asyncio
+import logging
 import ssl
-from collections.abc import AsyncIterator, Iterable
+import time
+from collections.abc import AsyncIterator, Coroutine, Iterable
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
-from aiokafka import AIOKafkaConsumer, errors
+from aiokafka import AIOKafkaConsumer, TopicPartition, errors
 from aiokafka.conn import collect_hosts
+from aiokafka.errors import GroupAuthorizationFailedError, KafkaError, TopicAuthorizationFailedError
 from aiokafka.helpers import create_ssl_context
 
 from inferlog.client.connection import dial, login_options
 from inferlog.client.tokens import Login, MskLogin, NoToken, OidcLogin, RefusedToken, Tokens
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.kafka.internals import ClientInternals
+from inferlog.pipeline.kafka.protocol import ClientInternals
 from inferlog.pipeline.kafka_settings import OAuthSettings
 from inferlog.pipeline.settings import Settings
 
+log = logging.getLogger(__name__)
 _CONNECT_SECONDS = 15
 _DIAL_SECONDS = 5
 _CLOSE_SECONDS = 3
 # All of a process's connections share a token: identity providers limit, and some bill, each one.
 _known: list[tuple[OAuthSettings, Tokens]] = []
+# A partition that doesn't answer by then has another trouble, which the agent waits out.
+_FIRST_FETCH_SECONDS = 10
+R = TypeVar("R")
 
 
 def client_options(settings: Settings) -> dict[str, Any]:
@@ -164,3 +171,41 @@ async def check_topic(settings: Settings, topic: str) -> None:
     """Raise SetupError with the cause unless the broker can be reached and shows the topic to this user."""
     async with connected_consumer(settings, [topic]):
         pass
+
+
+async def why_unreadable(settings: Settings, stream: str) -> str | None:
+    """Return why this user can't read the stream's topics, or None if it can."""
+    group, topics = settings.group_of(stream), settings.of(stream).topics
+    async with connected_consumer(settings, [], group_id=group, fetch_max_wait_ms=1) as consumer:
+        states = await ClientInternals(consumer).topics(topics)
+        for name, state in states.items():
+            if state.problem:
+                return f"the topic {name} {state.problem}"
+        keys = [TopicPartition(name, 0) for name in topics]
+        try:
+            # The right to describe a topic is not the right to read it, which only a fetch shows.
+            consumer.assign(keys)
+            deadline = time.monotonic() + _FIRST_FETCH_SECONDS
+            while None in map(consumer.highwater, keys) and time.monotonic() < deadline:
+                await consumer.getmany(timeout_ms=20, max_records=1)
+        except TopicAuthorizationFailedError:
+            return f"this user may not read {', '.join(topics)}"
+        except GroupAuthorizationFailedError:
+            return f"the group {group} is not open to this user"
+    return None
+
+
+def report_stray_error(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """Log a background task's error by its type alone, since asyncio's own report would show payloads.
+
+    Network failures that aiokafka leaves in unread futures are skipped: we report those ourselves, once.
+    """
+    if (error := context.get("exception")) and not isinstance(error, KafkaError | OSError):
+        log.warning("a background task ended with %s", type(error).__name__)
+
+
+def run_loop(work: Coroutine[Any, Any, R]) -> R:
+    """Run a command's coroutine as `asyncio.run` does, with `report_stray_error` as the handler."""
+    with asyncio.Runner() as runner:
+        runner.get_loop().set_exception_handler(report_stray_error)
+        return runner.run(work)

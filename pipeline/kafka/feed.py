@@ -1,7 +1,8 @@
 """Fetches each partition from its reader's bookmark on, with one request at a time to each broker.
 
-aiokafka's own fetcher builds a Python object of eleven fields per record, and decides by itself how much
-to read ahead.
+It also finds where a broker's log diverges from the one that was read, after an unclean election or a
+restore. aiokafka's own fetcher builds a Python object of eleven fields per record, and decides by itself
+how much to read ahead.
 """
 
 import asyncio
@@ -9,29 +10,68 @@ import logging
 import random
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Protocol
 
 from aiokafka import TopicPartition, errors
 
 from inferlog.pipeline.errors import Stop
 from inferlog.pipeline.kafka.cluster import EARLIEST, LATEST, UNREACHABLE, Cluster, Link
-from inferlog.pipeline.kafka.fetched import Damaged, Fetched, committed_batches
 from inferlog.pipeline.kafka.protocol import Answer, Ask, TopicState
-from inferlog.pipeline.kafka.reader import Bookmark, Delivery
-from inferlog.pipeline.kafka.truncation import OUT_OF_RANGE, before, shared_end
+from inferlog.pipeline.kafka.records import Damaged, Fetched, checked_batches, committed_batches, epoch_of
+from inferlog.schemas.journal.commit_pb2 import Epoch
 
 log = logging.getLogger(__name__)
+GroupOffset = Callable[[TopicPartition], Awaitable[int | None]]
 STALL_SECONDS = 15
 # Files close after seconds or minutes, so a fetch can wait a little and bring more at once.
 _WAIT_MS, _MIN_BYTES = 200, 256 * 2**10
 _RETRY_SECONDS = 0.3
 _IDLE_SECONDS = 1
+OUT_OF_RANGE = errors.OffsetOutOfRangeError.errno
+KEPT_EPOCHS = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Bookmark:
+    """Where a partition is to be read from. The transport reads ahead until the bookmark changes."""
+
+    offset: int | None  # None for the earliest
+    epochs: Sequence[Epoch] = ()
+    again_from: int | None = None  # where records before the offset are wanted once more
+
+
+@dataclass
+class Delivery:
+    """The value of one Faust event. It counts only while its bookmark is still the partition's."""
+
+    key: TopicPartition
+    bookmark: Bookmark
+    fetched: Fetched
+
+
+class Reader(Protocol):
+    """What takes the transport's batches: a stream's sinks, or an intake."""
+
+    def assign(self, keys: Collection[TopicPartition], group_offset: GroupOffset) -> None:
+        """Start to own these partitions."""
+
+    async def release(self, seconds: float) -> None:
+        """Give up all partitions, taking up to `seconds` to commit."""
+
+    def bookmarks(self) -> Mapping[TopicPartition, Bookmark]:
+        """Return the bookmarks of the partitions that can take records now."""
+
+    def committed(self) -> Mapping[TopicPartition, int]:
+        """Return the offsets to commit for the group, also after a release."""
 
 
 @dataclass
 class Stall:
+    """Since when, and why, a partition can't be read."""
+
     since: float
     cause: str
     answered: bool  # the broker is there, and refuses this partition
@@ -63,6 +103,7 @@ class Feed:
         self.moved_at = time.monotonic()
 
     async def deliveries(self) -> AsyncGenerator[Delivery, None]:
+        """Yield what is fetched, for ever, following the reader's bookmarks as they change."""
         requests: dict[int, asyncio.Task[list[Delivery]]] = {}
         ready: list[Delivery] = []
         try:
@@ -141,7 +182,7 @@ class Feed:
             return False
         latest = cursor.epochs[-1].number if cursor.epochs else -1
         if new := [epoch for epoch in fetched.epochs if epoch.number > latest]:
-            cursor.epochs = before([*cursor.epochs, *new], fetched.end)
+            cursor.epochs = epochs_before([*cursor.epochs, *new], fetched.end)
         fetched.epochs, cursor.offset, cursor.delivered_at = cursor.epochs, fetched.end, now
         return True
 
@@ -155,7 +196,7 @@ class Feed:
                     if first := await self._begin(link, key, cursor):
                         found[key] = first
                     elif cursor.offset is not None:
-                        last = before(cursor.epochs, cursor.offset)[-1:]
+                        last = epochs_before(cursor.epochs, cursor.offset)[-1:]
                         asks[key] = Ask(key, cursor.offset, last[0].number if last else -1)
             if asks:
                 asked_ms = time.time_ns() // 1_000_000
@@ -234,3 +275,44 @@ def _isolating_refusals(cursor: _Cursor, link: Link) -> Iterator[None]:
         cursor.refusal = str(error) if isinstance(error, Damaged) else f"Kafka answers {type(error).__name__}"
         cursor.checked_on = None  # a broker that has stopped leading may cut its log
         cursor.retry_at = time.monotonic() + _RETRY_SECONDS
+
+
+def epochs_before(epochs: Sequence[Epoch], offset: int) -> list[Epoch]:
+    """Return the latest of the leader epochs that began before `offset`."""
+    return [epoch for epoch in epochs if epoch.start_offset < offset][-KEPT_EPOCHS:]
+
+
+async def shared_end(link: Link, key: TopicPartition, end: int, epochs: Sequence[Epoch]) -> int:
+    """Return the offset up to which the broker's log equals the one read up to `end` in these epochs."""
+    for epoch in reversed(epochs):
+        if end <= await link.offset(key, EARLIEST):
+            break
+        if epoch.start_offset < end and await _began_alike(link, key, epoch):
+            answer = await _ask(link, Ask(key, end, epoch.number))
+            if answer.diverged:
+                number, its_end = answer.diverged
+                end = min(end, its_end)
+                if number == epoch.number:
+                    break
+            elif answer.error != OUT_OF_RANGE:
+                break
+        end = min(end, epoch.start_offset)
+    return end
+
+
+async def _began_alike(link: Link, key: TopicPartition, epoch: Epoch) -> bool:
+    """Return False if the epoch's first batch differs. A restored disk reuses the numbers of epochs."""
+    answer = await _ask(link, Ask(key, epoch.start_offset))
+    for head, _, _ in checked_batches(key, answer.data, epoch.start_offset):
+        if head is None or head.offset > epoch.start_offset:  # compaction took it
+            break
+        found = epoch_of(head)
+        return found.number == epoch.number and (found == epoch or not (found.batch_ms and epoch.batch_ms))
+    return True
+
+
+async def _ask(link: Link, ask: Ask) -> Answer:
+    answer = (await link.fetch([ask], max_bytes=1))[ask.key]
+    if answer.error not in (0, OUT_OF_RANGE):
+        raise errors.for_code(answer.error)()
+    return answer

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
-from inferlog.pipeline.kafka import loop
-from inferlog.pipeline.kafka.connection import connected_consumer
-from inferlog.pipeline.kafka.internals import ClientInternals
+from inferlog.pipeline.kafka.connection import connected_consumer, run_loop
+from inferlog.pipeline.kafka.protocol import ClientInternals
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.store.layout import Source
 from inferlog.schemas.journal.commit_pb2 import Commit
@@ -30,7 +29,7 @@ def read_offset_ranges(settings: Settings, topics: list[str]) -> dict[TopicParti
         async with connected_consumer(settings, []) as consumer:
             return await offset_ranges(consumer, topics)
 
-    return loop.run(read())
+    return run_loop(read())
 
 
 def read_log_end(settings: Settings, source: Source) -> int | None:
@@ -49,7 +48,7 @@ def read_group_offset(settings: Settings, stream: str, source: Source) -> int | 
             offset: int | None = await consumer.committed(TopicPartition(source.topic, source.partition))
             return offset
 
-    return loop.run(read()) if source == settings.source(source.topic, source.partition) else None
+    return run_loop(read()) if source == settings.source(source.topic, source.partition) else None
 
 
 @dataclass

@@ -1,23 +1,26 @@
-"""The two requests that we need in later versions than aiokafka has."""
+"""What we need beyond aiokafka's public API: later versions of two requests, and its client's internals."""
 
 import itertools
 import struct
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-from aiokafka import TopicPartition, errors
+from aiokafka import AIOKafkaProducer, TopicPartition, errors
+from aiokafka.conn import create_conn
 from aiokafka.protocol import api, fetch, metadata, types
+from aiokafka.structs import BrokerMetadata
 
 READ_COMMITTED = 1
 _PROBLEMS = {
     errors.UnknownTopicOrPartitionError.errno: "does not exist",
     errors.TopicAuthorizationFailedError.errno: "is not open to this user",
 }
-
 # Metadata version 10 is the first with topic ids, which tell a recreated topic from the old one.
 _TEXT, _NODES = types.CompactString("utf-8"), types.CompactArray(types.Int32)
 _ID = (("id_high", types.Int64), ("id_low", types.Int64))
 _TAGS = ("tags", types.TaggedFields)
+_CONNECTION = ("client_id", "ssl_context", "security_protocol")
+_SASL = ("sasl_mechanism", "sasl_oauth_token_provider", "sasl_plain_username", "sasl_plain_password")
 
 
 class _MetadataResponseV10(api.Response):  # type: ignore[misc]
@@ -120,12 +123,16 @@ class _FetchRequestV12(api.RequestStruct):  # type: ignore[misc]
 
 
 class Ask(NamedTuple):
+    """One partition in a fetch request, with the leader epoch of the last record that was read."""
+
     key: TopicPartition
     offset: int
     last_epoch: int = -1
 
 
 class Answer(NamedTuple):
+    """One partition in a fetch response."""
+
     error: int
     end: int  # with open transactions
     stable_end: int
@@ -167,3 +174,29 @@ def answers(response: Any) -> Iterator[tuple[TopicPartition, Answer]]:
                 TopicPartition(name, number),
                 Answer(error, end, stable_end, aborted or [], data or b"", diverged),
             )
+
+
+class ClientInternals:
+    def __init__(self, owner: Any) -> None:
+        self._client = owner.client if isinstance(owner, AIOKafkaProducer) else owner._client
+
+    async def topics(self, names: list[str]) -> dict[str, TopicState]:
+        return topic_states(await self._client.send(self._client.get_random_node(), MetadataRequest(names)))
+
+    def addresses(self) -> dict[int, tuple[str, int]]:
+        return {broker.nodeId: (broker.host, broker.port) for broker in self._client.cluster.brokers()}
+
+    async def connect(self, host: str, port: int, seconds: int) -> Any:
+        """Return a new connection. The client connects under one lock, which a frozen broker can hold."""
+        login = {name: getattr(self._client, f"_{name}") for name in (*_CONNECTION, *_SASL)}
+        return await create_conn(host, port, request_timeout_ms=seconds * 1000, **login)
+
+    def follow(self, addresses: dict[int, tuple[str, int]], gone: Collection[int]) -> None:
+        """Tell the client of a change in the cluster. It would wait 40 s for a broker that has left."""
+        self._client.cluster._brokers = {
+            node: BrokerMetadata(node, host, port, None) for node, (host, port) in addresses.items()
+        }
+        for (node, _), connection in list(self._client._conns.items()):
+            if node in gone:
+                connection.close()
+        self._client.force_metadata_update()

@@ -1,4 +1,4 @@
-"""One record batch of Kafka's as records, in pieces of a bounded size whatever the batch holds.
+"""Turns the bytes of a fetch into committed records, in pieces of a bounded size whatever a batch holds.
 
 The usual batch goes through aiokafka's C decoder. One that is large, has gaps or is refused there is read
 record by record here. A property test holds the two together.
@@ -6,17 +6,31 @@ record by record here. A property test holds the two together.
 
 import io
 import struct
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, Literal, NamedTuple, cast
 
+import cramjam
+import google_crc32c
+import lz4.frame
+import zstandard
+from aiokafka import TopicPartition
 from aiokafka.record.default_records import DefaultRecordBatch
 from aiokafka.record.memory_records import MemoryRecords
+from isal import igzip
 
 from inferlog.agents.record import KafkaRecord, PlainRecord
-from inferlog.pipeline.kafka.inflate import inflated
+from inferlog.pipeline.errors import Stop
+from inferlog.schemas.inflate import PieceStream
+from inferlog.schemas.journal.commit_pb2 import Epoch
 from inferlog.schemas.limits import MAX_MESSAGE_BYTES
 
+_XERIAL = b"\x82SNAPPY\0"
+# Snappy's blocks are inflated at once up to this size. Its compressors look back 64 KiB at most.
+_BLOCK_BYTES = 8 * 2**20
+_WINDOW = 2**20
 HEAD = struct.Struct(">qiibIhiqqq6xi")
 PIECE_BYTES = 2**19
 # A larger record is not held in memory, even for its dead letter.
@@ -26,6 +40,63 @@ _WHOLE_BYTES = 2**21
 _RECORD_BYTES = 100  # what one costs beside its value
 _offset = attrgetter("offset")
 _CODEC, _APPEND_TIME = 0x07, 0x08
+_FRONT = struct.Struct(">qi4xb")
+_BEFORE_LENGTH_COUNTS, _BEFORE_CRC_COUNTS = 12, 21
+_TRANSACTIONAL, _CONTROL, _CLEANED = 0x10, 0x20, 0x40
+_ABORT_MARKER = b"\0\0"
+
+
+def _snappy_pieces(data: bytes) -> Iterator[Any]:
+    """Java frames its blocks as xerial's library does, and librdkafka sends one bare block."""
+    framed = data.startswith(_XERIAL)
+    at = 16 if framed else 0
+    while at < len(data):
+        size = struct.unpack_from(">I", data, at)[0] if framed else len(data)
+        at += 4 * framed
+        block, at = data[at : at + size], at + size
+        if cramjam.snappy.decompress_raw_len(block) <= _BLOCK_BYTES:
+            yield cramjam.snappy.decompress_raw(block)
+        else:
+            yield from _large_snappy_block(block)
+
+
+def _large_snappy_block(block: bytes) -> Iterator[bytes]:
+    """Decompress a block in pieces. Libraries do it only at once, which can take 20 times its size."""
+    at, output = next(n for n, byte in enumerate(block, 1) if byte < 0x80), bytearray()
+    while at < len(block):
+        kind, size = block[at] & 3, (block[at] >> 2) + 1
+        width = (max(size - 60, 0), 1, 2, 4)[kind]
+        number = int.from_bytes(block[at + 1 : at + 1 + width], "little")
+        if kind == 1:
+            size, number = (size - 1 & 7) + 4, block[at] >> 5 << 8 | number
+        at += 1 + width
+        if kind == 0:
+            size = number + 1 if width else size
+            output += block[at : at + size]
+            at += size
+        elif not 0 < number <= len(output):
+            raise ValueError("a snappy block looks back too far")
+        else:
+            start = len(output) - number
+            output += (output[start : start + size] * (size // number + 1))[:size]
+        if len(output) > 2 * _WINDOW:
+            yield bytes(output[:-_WINDOW])
+            del output[:-_WINDOW]
+    yield bytes(output)
+
+
+_CODECS: dict[int, Callable[[bytes], Any]] = {
+    0: io.BytesIO,
+    1: lambda data: igzip.GzipFile(fileobj=io.BytesIO(data)),
+    2: lambda data: io.BufferedReader(PieceStream(_snappy_pieces(data))),
+    3: lambda data: lz4.frame.open(io.BytesIO(data)),
+    4: lambda data: zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True),
+}
+
+
+def inflated(codec: int, data: bytes) -> BinaryIO:
+    """Return a stream of the decompressed data. Reading damaged data raises each library's own error."""
+    return cast(BinaryIO, _CODECS[codec](data))
 
 
 class Head(NamedTuple):
@@ -154,3 +225,91 @@ def _take(data: BinaryIO, size: int) -> bytes:
     if not 0 <= size <= MAX_RECORD_BYTES or len(found := data.read(size)) < size:
         raise EOFError
     return found
+
+
+class Damaged(Stop):
+    """A batch failed its checksum. Another try, or another broker, may send it whole."""
+
+
+@dataclass
+class Fetched:
+    """A partition's committed batches, still compressed, from offset `start` up to `end`."""
+
+    start: int
+    end: int
+    batches: list[tuple[Head | None, bytes]] = field(default_factory=list)
+    epochs: Sequence[Epoch] = ()  # the leader epochs met up to `end`
+    jump: Literal["expired", "truncated"] | None = None  # why the log goes on at `end`, with no records
+    caught_up_ms: int = 0  # a moment at which the partition had no more
+
+    def slices(self) -> Iterator[Piece]:
+        """Yield the records in pieces of about 512 KiB, joining small batches and splitting large ones."""
+        records: list[KafkaRecord] = []
+        size = 0
+        self.batches.reverse()
+        while self.batches:
+            for piece in read_batch(*self.batches.pop(), self.start):
+                if not isinstance(piece, Unread):
+                    records += piece[0]
+                    size += piece[1]
+                if isinstance(piece, Unread) or size >= PIECE_BYTES or not piece[0]:
+                    yield records, size
+                    records, size = [], 0
+                if isinstance(piece, Unread):
+                    yield piece
+        if records:
+            yield records, size
+
+
+def checked_batches(key: TopicPartition, data: bytes, start: int) -> Iterator[tuple[Head | None, bytes, int]]:
+    """Yield each batch's head, bytes and next offset. A fetch can end in a partial one, which is skipped."""
+    at = 0
+    while at + _FRONT.size <= len(data):
+        offset, length, version = _FRONT.unpack_from(data, at)
+        batch = data[at : (at := at + _BEFORE_LENGTH_COUNTS + max(length, 0))]
+        if at > len(data):
+            return
+        head = Head._make(HEAD.unpack_from(batch)) if version == 2 and len(batch) >= HEAD.size else None
+        # aiokafka's own CRC-32C is ten times as slow.
+        if not (
+            google_crc32c.value(batch[_BEFORE_CRC_COUNTS:]) == head.crc
+            if head
+            else _old_checksum_holds(batch)
+        ):
+            raise Damaged(f"Kafka sent damaged data for {key.topic}/{key.partition} at offset {start}")
+        start = max(start, offset + (head.last_delta if head else 0) + 1)
+        yield head, batch, start
+
+
+def _old_checksum_holds(batch: bytes) -> bool:
+    """Return whether the checksum holds for a batch in a format from before Kafka 0.11."""
+    return len(batch) >= 26 and batch[16] < 2 and zlib.crc32(batch[16:]).to_bytes(4) == batch[12:16]
+
+
+def epoch_of(head: Head) -> Epoch:
+    """Return a batch's leader epoch. Its time is left out if compaction may have changed it."""
+    untouched = head.records == head.last_delta + 1 and not head.flags & _CLEANED
+    return Epoch(number=head.epoch, start_offset=head.offset, batch_ms=head.max_ms if untouched else 0)
+
+
+def committed_batches(
+    key: TopicPartition, data: bytes, aborted: Sequence[Sequence[int]], start: int
+) -> Fetched:
+    """Return the batches without markers and `aborted` transactions, each a (producer, first offset)."""
+    waiting = sorted(aborted, key=lambda transaction: -transaction[1])
+    aborting: set[int] = set()
+    epochs: list[Epoch] = []
+    fetched, number = Fetched(start, start, epochs=epochs), -1
+    for head, batch, fetched.end in checked_batches(key, data, start):
+        if head and head.epoch > number:
+            epochs.append(epoch_of(head))
+            number = head.epoch
+        while waiting and waiting[-1][1] < fetched.end:
+            aborting.add(waiting.pop()[0])
+        if head and head.flags & _CONTROL:
+            markers = (piece[0] for piece in read_batch(head, batch, 0) if not isinstance(piece, Unread))
+            if any((marker.key or b"")[2:4] == _ABORT_MARKER for some in markers for marker in some):
+                aborting.discard(head.producer)
+        elif not (head and head.flags & _TRANSACTIONAL and head.producer in aborting):
+            fetched.batches.append((head, batch))
+    return fetched

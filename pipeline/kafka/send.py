@@ -12,8 +12,7 @@ from inferlog.client.outbox import Outbox, Record
 from inferlog.client.sender import Sender
 from inferlog.client.senders import Senders
 from inferlog.pipeline.errors import Stop
-from inferlog.pipeline.kafka import loop
-from inferlog.pipeline.kafka.connection import check_topic, client_options
+from inferlog.pipeline.kafka.connection import check_topic, client_options, run_loop
 from inferlog.pipeline.observe.counts import listed
 from inferlog.pipeline.settings import Settings
 from inferlog.schemas.limits import MAX_MESSAGE_BYTES
@@ -91,7 +90,7 @@ class Upload:
 
 def send_all(settings: Settings, topic: str, messages: Iterable[Message]) -> int:
     """Send the messages and return their number. If some are too large, send the others and raise Stop."""
-    loop.run(check_topic(settings, topic))
+    run_loop(check_topic(settings, topic))
     with Upload(settings, topic) as upload:
         for message in messages:
             upload.put(message)

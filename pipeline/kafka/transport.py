@@ -1,4 +1,4 @@
-"""Our Faust transport driver, for `inferlog://`: one Faust event per fetched batch of one partition.
+"""The Faust app of one agent, and its transport driver, `inferlog://`: one event per batch of a partition.
 
 Faust's own driver reads aborted transactions, drops queued events at a rebalance, commits offsets on its
 own and fixes how much is fetched ahead. Its work per event also costs many times that of shaping a line.
@@ -6,26 +6,106 @@ own and fixes how much is fetched ahead. Its work per event also costs many time
 
 import asyncio
 import logging
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import aclosing, suppress
-from typing import Any
+from typing import Any, cast
 
+import faust
 import faust.transport.base
 import mode
-from aiokafka import TopicPartition
+from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
+from aiokafka.errors import KafkaError
+from faust.app.base import BootStrategy
 from faust.types import TP, Message
 
-from inferlog.pipeline.kafka.cluster import LATEST, UNREACHABLE, Cluster
+from inferlog.pipeline.kafka.cluster import LATEST, UNREACHABLE, Cluster, Watch
 from inferlog.pipeline.kafka.connection import connected_consumer
-from inferlog.pipeline.kafka.feed import Feed
-from inferlog.pipeline.kafka.internals import ClientInternals
-from inferlog.pipeline.kafka.membership import Membership, group_options
+from inferlog.pipeline.kafka.feed import Feed, Reader
 from inferlog.pipeline.kafka.offsets import offset_ranges
-from inferlog.pipeline.kafka.reader import Reader
-from inferlog.pipeline.kafka.watch import Watch
+from inferlog.pipeline.kafka.protocol import ClientInternals
 from inferlog.pipeline.settings import Settings
 
+_REBALANCE_SECONDS = 30
+_REVOKE_SECONDS = 20
+_OFFSETS_SECONDS = 2
+_LOOKUP_SECONDS = 10
 _WATCH_SECONDS = 1
+
+
+def group_options(settings: Settings, group: str) -> dict[str, Any]:
+    session_ms = int(settings.kafka.session_timeout * 1000)
+    return {
+        "group_id": group,
+        "session_timeout_ms": session_ms,
+        "heartbeat_interval_ms": min(session_ms // 4, 1000),
+        "max_poll_interval_ms": 2 * session_ms,
+        "rebalance_timeout_ms": _REBALANCE_SECONDS * 1000,
+        "metadata_max_age_ms": 5000,  # how soon added partitions are seen
+    }
+
+
+class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
+    """An agent's part in its consumer group: the partitions it owns, and the offsets that monitors see."""
+
+    def __init__(
+        self,
+        consumer: AIOKafkaConsumer,
+        reader: Reader,
+        on_assigned: Callable[[set[TopicPartition]], Awaitable[None]],
+    ) -> None:
+        self._consumer, self._reader, self._on_assigned = consumer, reader, on_assigned
+        self.owned: set[TopicPartition] = set()
+        self.joined = self._leaving = False
+        self._reported: dict[TopicPartition, int] = {}
+
+    async def run(self, topics: list[str]) -> None:
+        """Stay in the group whatever the store does. Nothing is fetched here; errors surface here."""
+        self._consumer.subscribe(topics, listener=self)
+        while True:
+            await self._consumer.getmany(timeout_ms=500)
+            if self.joined:
+                await self._report_offsets()
+
+    async def on_partitions_assigned(self, assigned: set[TopicPartition]) -> None:
+        self._consumer.pause(*assigned)
+        await self._on_assigned(assigned)
+        if not self._leaving:
+            self._reader.assign(assigned, self._group_offset)
+            self.owned, self.joined = set(assigned), True
+
+    async def on_partitions_revoked(self, revoked: set[TopicPartition]) -> None:
+        if not self._leaving:
+            await self._release(_REVOKE_SECONDS)
+
+    async def leave(self, seconds: float) -> None:
+        self._leaving = True
+        await self._release(seconds)
+
+    async def _release(self, seconds: float) -> None:
+        self.joined = False
+        await self._reader.release(seconds)
+        await self._report_offsets()
+        self.owned = set()
+        self._reported.clear()
+
+    async def _group_offset(self, key: TopicPartition) -> int | None:
+        with suppress(KafkaError, TimeoutError):
+            offset: int | None = await asyncio.wait_for(self._consumer.committed(key), _LOOKUP_SECONDS)
+            return offset
+        return None
+
+    async def _report_offsets(self) -> None:
+        """Commit the group's offsets. Only lag monitors and autoscalers need them, so a failure can wait."""
+        offsets = {
+            key: offset
+            for key, offset in self._reader.committed().items()
+            if key in self.owned and offset != self._reported.get(key)
+        }
+        if offsets:
+            with suppress(KafkaError, TimeoutError):
+                await asyncio.wait_for(self._consumer.commit(offsets), _OFFSETS_SECONDS)
+                self._reported |= offsets
 
 
 class Part(mode.Service):
@@ -128,3 +208,56 @@ class Transport(faust.transport.base.Transport):
     Consumer = Consumer  # type: ignore[assignment]
     Fetcher = Fetcher
     driver_version = "inferlog"
+
+
+class _Batches(faust.Schema):  # type: ignore[type-arg]
+    """The transport's values are batches already."""
+
+    def loads_value(self, app: Any, message: Any, **_: Any) -> Any:
+        return message.value
+
+
+class _Parts(BootStrategy):
+    """Starts only what an agent needs: no producer, leader, tables or web server."""
+
+    def server(self) -> Iterable[Any]:
+        app = cast(App, self.app)
+        return [app.consumer, app.agents, app.topics, app._fetcher]
+
+
+class App(faust.App):
+    """Faust starts an app's parts in order, stops them in reverse, and reports a crash to `on_crash`."""
+
+    BootStrategy = _Parts
+    logger = logging.getLogger("faust")
+
+    def __init__(self, group: str, on_crash: Callable[[BaseException], None]) -> None:
+        self._on_crash = on_crash
+        super().__init__(
+            group,
+            broker="inferlog://",
+            loop=asyncio.get_running_loop(),
+            Schema=_Batches,
+            stream_buffer_maxsize=1,
+            datadir=tempfile.gettempdir(),
+            web_enabled=False,
+        )
+
+    @property
+    def kafka(self) -> Consumer:
+        return cast(Consumer, self.consumer)
+
+    def begin(self) -> None:
+        """Join the group. Faust waits for its tables first, so every app can be checked before any reads."""
+        self.flow_control.resume()
+        cast(Any, self.tables)._tables_registered.set()
+
+    def _crash(self, reason: BaseException) -> None:
+        self._on_crash(reason)
+        super()._crash(reason)
+
+    def _create_directories(self) -> None:
+        """A worker keeps nothing on disk."""
+
+    async def _wait_for_table_recovery_completed(self) -> bool:
+        return False

@@ -14,7 +14,7 @@ from typing import Self
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.kafka import loop
+from inferlog.pipeline.kafka.connection import run_loop
 from inferlog.pipeline.local.jars import kafka_jars
 from inferlog.pipeline.streams import STREAMS
 from inferlog.schemas.limits import MAX_MESSAGE_BYTES
@@ -76,7 +76,7 @@ class Broker:
         try:
             self.launch()
             self.wait_for_port()
-            loop.run(self._create_topics())
+            run_loop(self._create_topics())
         except BaseException:
             self.stop()
             raise

@@ -11,9 +11,8 @@ from collections.abc import Awaitable
 from contextlib import ExitStack, suppress
 
 from inferlog.agents.contract import Process
-from inferlog.pipeline.kafka.fetched import Fetched
-from inferlog.pipeline.kafka.reader import Bookmark
-from inferlog.pipeline.kafka.records import Unread
+from inferlog.pipeline.kafka.feed import Bookmark
+from inferlog.pipeline.kafka.records import Fetched, Unread
 from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.sink.budget import Budget
 from inferlog.pipeline.sink.committer import Committer

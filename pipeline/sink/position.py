@@ -6,8 +6,7 @@ from contextlib import suppress
 
 from inferlog.agents.contract import KafkaRecord
 from inferlog.agents.waiting import Held, Waiting
-from inferlog.pipeline.kafka.reader import Bookmark
-from inferlog.pipeline.kafka.truncation import before
+from inferlog.pipeline.kafka.feed import Bookmark, epochs_before
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal.commit_pb2 import Commit, Epoch
 from inferlog.schemas.messages.half import decode_half, is_half
@@ -35,7 +34,7 @@ class Position:
         return next(iter(self._missing), None)
 
     def bookmark(self) -> Bookmark:
-        return Bookmark(self.offset, before(self.epochs, self.offset or 0), self.first_missing)
+        return Bookmark(self.offset, epochs_before(self.epochs, self.offset or 0), self.first_missing)
 
     def restore(self, records: Iterable[KafkaRecord]) -> None:
         """Let the halves among these records wait again, as they did at the last commit."""
@@ -57,7 +56,7 @@ class Position:
         assert self.offset is not None
         self._truncations += 1
         self._truncated_from, self._reused_until = self.offset, max(self._reused_until, self.offset)
-        self.offset, self.epochs = offset, before(self.epochs, offset)
+        self.offset, self.epochs = offset, epochs_before(self.epochs, offset)
 
     def next_commit(self) -> Commit:
         """Return a commit with the fields that are known when its buffer opens."""
@@ -71,7 +70,7 @@ class Position:
 
     def complete(self, commit: Commit) -> None:
         """Add the fields that are known only at the cut: the epochs and the waiting halves."""
-        commit.epochs.extend(before(self.epochs, commit.end_offset))
+        commit.epochs.extend(epochs_before(self.epochs, commit.end_offset))
         halves = sorted(
             [*((held.record.offset, held.since_ms) for held in self.waiting), *self._missing.items()]
         )

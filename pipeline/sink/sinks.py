@@ -8,7 +8,7 @@ from typing import Any
 from aiokafka import TopicPartition
 
 from inferlog.agents.contract import Process
-from inferlog.pipeline.kafka.reader import Bookmark, Delivery, GroupOffset
+from inferlog.pipeline.kafka.feed import Bookmark, Delivery, GroupOffset
 from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.sink.partition import Partition
 

@@ -13,12 +13,11 @@ from aiokafka.errors import KafkaError
 from inferlog.agents.intake.agent import Rekey, add_agent
 from inferlog.pipeline.catalog.generations import TopicReplaced
 from inferlog.pipeline.errors import Stop
+from inferlog.pipeline.kafka.feed import Bookmark, Delivery, GroupOffset
 from inferlog.pipeline.kafka.offsets import read_offset_ranges
-from inferlog.pipeline.kafka.reader import Bookmark, Delivery, GroupOffset
-from inferlog.pipeline.kafka.transport import Consumer
+from inferlog.pipeline.kafka.transport import App, Consumer
 from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.settings import Settings
-from inferlog.pipeline.worker.app import App
 from inferlog.pipeline.worker.health import AgentHealth
 from inferlog.pipeline.worker.transactions import SizeLimits, Transactions, committed_bookmark
 

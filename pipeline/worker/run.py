@@ -10,9 +10,8 @@ from contextlib import AsyncExitStack
 from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.catalog.generations import TopicGone, claim_topic
 from inferlog.pipeline.errors import SetupError, Stop
-from inferlog.pipeline.kafka.access import why_unreadable
-from inferlog.pipeline.kafka.connection import explain_group_refusal
-from inferlog.pipeline.kafka.loop import report_stray_error
+from inferlog.pipeline.kafka.connection import explain_group_refusal, report_stray_error, why_unreadable
+from inferlog.pipeline.kafka.transport import App
 from inferlog.pipeline.observe.progress import progress
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.sink.notices import open_receiver
@@ -20,7 +19,6 @@ from inferlog.pipeline.sink.sinks import PartitionSinks
 from inferlog.pipeline.store.layout import MAX_FILE_NAME, STAGING, Source
 from inferlog.pipeline.store.store import Store, StoreError, open_store
 from inferlog.pipeline.streams import LOGS, STREAMS
-from inferlog.pipeline.worker.app import App
 from inferlog.pipeline.worker.drain import drain
 from inferlog.pipeline.worker.health import SinkHealth, serve_health
 from inferlog.pipeline.worker.intake import Intake

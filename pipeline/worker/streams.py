@@ -8,6 +8,7 @@ from aiokafka import TopicPartition
 
 from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.catalog.orphans import Orphans
+from inferlog.pipeline.kafka.transport import App
 from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.sink.budget import Budget
@@ -19,7 +20,6 @@ from inferlog.pipeline.sink.sinks import PartitionSinks
 from inferlog.pipeline.sink.tally import RejectLimit
 from inferlog.pipeline.store.store import Store
 from inferlog.pipeline.streams import STREAMS, Stream
-from inferlog.pipeline.worker.app import App
 from inferlog.schemas.journal.commit_pb2 import Commit
 
 

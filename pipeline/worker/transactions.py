@@ -22,10 +22,8 @@ from inferlog.agents.intake.rekeying import unreadable
 from inferlog.client.halves import Keyed, partition_of, without_body
 from inferlog.pipeline.errors import SetupError, Stop
 from inferlog.pipeline.kafka.connection import client_options, connected
-from inferlog.pipeline.kafka.fetched import Fetched
-from inferlog.pipeline.kafka.reader import Bookmark
-from inferlog.pipeline.kafka.records import Unread
-from inferlog.pipeline.kafka.truncation import before
+from inferlog.pipeline.kafka.feed import Bookmark, epochs_before
+from inferlog.pipeline.kafka.records import Fetched, Unread
 from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.settings import Settings
 from inferlog.schemas.journal.commit_pb2 import Epoch
@@ -260,7 +258,7 @@ class Transactions:
             await self._commit(writer, fetched, fetched.end, tally)
 
     async def _commit(self, writer: Writer, fetched: Fetched, end: int, tally: Counter[str]) -> None:
-        await writer.commit(committed := Bookmark(end, before(fetched.epochs, end)))
+        await writer.commit(committed := Bookmark(end, epochs_before(fetched.epochs, end)))
         self.committed = committed
         for outcome, count in tally.items():
             self._metrics.intake.labels(self._name, outcome).inc(count)

@@ -7,9 +7,7 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.kafka import loop
-from inferlog.pipeline.kafka.access import why_unreadable
-from inferlog.pipeline.kafka.connection import client_options
+from inferlog.pipeline.kafka.connection import client_options, run_loop, why_unreadable
 from inferlog.pipeline.kafka.offsets import read_offset_ranges
 from inferlog.pipeline.kafka.send import Message, send_all
 from inferlog.pipeline.local.broker import free_port
@@ -163,7 +161,7 @@ def test_a_worker_runs_on_while_it_lacks_a_right_for_labels(rig, secure_broker):
 
     def cause():
         log_in(rig, secure_broker, "plain", "nobody")
-        return loop.run(why_unreadable(Settings(**rig.settings), "labels"))
+        return run_loop(why_unreadable(Settings(**rig.settings), "labels"))
 
     assert "is not open to this user" in cause()
     secure_broker.allow("nobody", [("Describe", "topic", rig.labels)])

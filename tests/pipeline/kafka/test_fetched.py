@@ -6,7 +6,7 @@ from aiokafka.record.default_records import DefaultRecordBatchBuilder
 from aiokafka.record.legacy_records import LegacyRecordBatchBuilder
 
 from inferlog.pipeline.errors import Stop
-from inferlog.pipeline.kafka.fetched import committed_batches
+from inferlog.pipeline.kafka.records import committed_batches
 
 
 def batch(legacy=False):

@@ -14,9 +14,17 @@ from aiokafka import TopicPartition
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inferlog.pipeline.kafka.fetched import Damaged, committed_batches
-from inferlog.pipeline.kafka.inflate import inflated
-from inferlog.pipeline.kafka.records import HEAD, MAX_HEADERS, Head, Unread, plain_pieces, read_batch
+from inferlog.pipeline.kafka.records import (
+    HEAD,
+    MAX_HEADERS,
+    Damaged,
+    Head,
+    Unread,
+    committed_batches,
+    inflated,
+    plain_pieces,
+    read_batch,
+)
 from inferlog.schemas.files.varint import varint
 
 

@@ -11,7 +11,7 @@ from fsspec.implementations.local import LocalFileSystem
 from inferlog.agents.logs.shaping import LogShaper
 from inferlog.agents.record import PlainRecord
 from inferlog.agents.training.examples import ExampleEncoder
-from inferlog.pipeline.kafka.fetched import Fetched
+from inferlog.pipeline.kafka.records import Fetched
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.store.store import LocalStore
 from inferlog.pipeline.streams import STREAMS

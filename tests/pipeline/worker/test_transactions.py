@@ -8,8 +8,8 @@ from aiokafka import TopicPartition
 
 from inferlog.agents.intake.rekeying import rekeyed
 from inferlog.agents.record import PlainRecord
-from inferlog.pipeline.kafka import loop
-from inferlog.pipeline.kafka.reader import Delivery
+from inferlog.pipeline.kafka.connection import run_loop
+from inferlog.pipeline.kafka.feed import Delivery
 from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.worker.intake import InputPartitions
@@ -66,7 +66,7 @@ def test_an_owner_that_was_replaced_commits_nothing_and_starts_over_from_the_new
         await asyncio.gather(old.release(5), new.release(5))
         assert (await committed_bookmark(Settings(**rig.settings), rig.settings["group"], key)).offset == 5
 
-    loop.run(scene())
+    run_loop(scene())
     assert sorted(half.id for half in halves_on(rig)) == list("01234")
 
 
@@ -82,4 +82,4 @@ def test_in_a_backlog_a_partition_waits_for_one_that_is_behind_it(rig):
         assert partitions.bookmarks()[ahead].offset == 1
         await partitions.release(5)
 
-    loop.run(scene())
+    run_loop(scene())
