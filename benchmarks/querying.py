@@ -21,7 +21,7 @@ import typer
 import inferlog
 from benchmarks.usage import measure
 from inferlog.agents.contract import Route, Run
-from inferlog.pipeline.sink.open_file import OpenFile
+from inferlog.pipeline.sink.buffer import OpenFile
 from inferlog.pipeline.store.compression import CODECS
 from inferlog.pipeline.store.layout import DEFAULT_LOG_FOLDER, JOURNALS, Source, folder_of
 from inferlog.pipeline.store.settings import StorageSettings

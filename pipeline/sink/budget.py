@@ -12,6 +12,8 @@ _SHED_SECONDS = 3
 
 
 class Holder(Protocol):
+    """A partition's filler, as far as the budget can take memory back from it."""
+
     @property
     def open_bytes(self) -> int: ...
     @property
@@ -27,11 +29,11 @@ class Budget:
         self.open = 0
         self.in_flight = 0
         self.waiting = 0
-        self.holders: dict[Holder, Callable[[float], None]] = {}  # with what sheds it
+        self.holders: dict[Holder, Callable[[float], None]] = {}  # each with its partition's `shed`
         self.changed = asyncio.Event()
 
     def relieve(self) -> None:
-        """Cut the largest buffers early enough that their uploads overlap with further work."""
+        """End the oldest waits and cut the largest buffers, early enough for uploads to overlap with work."""
         while (excess := self.waiting - self.total // 4) > 0:
             max(self.holders, key=lambda holder: holder.waiting_bytes).crowd_out(excess)
         while self.open + self.waiting > self.total * 5 // 8:

@@ -56,7 +56,7 @@ class Committer:
 
     @property
     def store_failing(self) -> bool:
-        """A call has failed and is being tried again, or a commit hangs."""
+        """Whether a store call has failed and is being tried again, or a commit hangs."""
         since = self._busy_since
         return bool(self._failing) or (since is not None and time.monotonic() - since > _HANGING_SECONDS)
 
@@ -92,7 +92,7 @@ class Committer:
             await self._notifier.finish()
 
     def give_up(self) -> None:
-        """Try nothing again. The records are still in Kafka."""
+        """Stop retrying failed store calls. The records are still in Kafka."""
         self._given_up = True
 
     def close(self) -> None:

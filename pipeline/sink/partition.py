@@ -1,17 +1,20 @@
-"""Decides when an owned partition takes records, and when its cuts are committed.
+"""The partitions that an agent owns: when each takes records, and when its cuts are committed.
 
-An instance lives until the partition is revoked, fenced or shed, so no state outlives these. It is shed,
-which means that it drops what it holds, when the store keeps refusing it and others need the memory.
+A `Partition` lives until it is revoked, fenced or shed, so no state outlives these. It is shed, which
+means that it drops what it holds, when the store keeps refusing it and others need the memory.
 """
 
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Mapping
 from contextlib import ExitStack, suppress
+from typing import Any
+
+from aiokafka import TopicPartition
 
 from inferlog.agents.contract import Process
-from inferlog.pipeline.kafka.feed import Bookmark
+from inferlog.pipeline.kafka.feed import Bookmark, Delivery, GroupOffset
 from inferlog.pipeline.kafka.records import Fetched, Unread
 from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.sink.budget import Budget
@@ -26,6 +29,7 @@ _MAX_WAITING_CUTS = 2
 # The agent's other partitions wait with this one. Past it, its records are fetched again later.
 _PATIENCE_SECONDS = 1
 _TRIAL_BYTES = 2**18
+Spawn = Callable[[Coroutine[Any, Any, None]], "asyncio.Future[Any]"]
 
 
 class Partition:
@@ -141,6 +145,7 @@ class Partition:
         self._pause.enter_context(self._metrics.waiting_for_store(self.filler.name))
 
     def is_committed_through(self, offset: int) -> bool:
+        """Return whether no buffer or cut still holds a record from before `offset`."""
         buffers = (*self.committer.cuts, self.filler.buffer)
         return not any(b and (b.commit.start_offset < offset or b.commit.truncated_from) for b in buffers)
 
@@ -216,3 +221,74 @@ class Partition:
             except TimeoutError:
                 self.filler.cut()
         return bool(self.committer.cuts)
+
+
+class PartitionSinks:
+    """All the partitions of one agent. The transport reads their bookmarks, and the agent fills them."""
+
+    def __init__(
+        self,
+        name: str,
+        new_partition: Callable[[TopicPartition, bool], Partition],
+        metrics: Metrics,
+        spawn: Spawn,
+    ) -> None:
+        self._name, self._new_partition, self._metrics, self._spawn = name, new_partition, metrics, spawn
+        self.partitions: dict[TopicPartition, Partition] = {}
+        self.left_some = False  # at the last release
+        self._final: dict[TopicPartition, int] = {}
+        self._tasks: list[asyncio.Future[Any]] = []
+        self._owning = False
+
+    def assign(self, keys: Collection[TopicPartition], group_offset: GroupOffset) -> None:
+        self._metrics.rebalances.labels(self._name).inc()
+        log.info("%s: assigned %d partitions", self._name, len(keys))
+        self._owning, self._final = True, {}
+        self._tasks = [self._spawn(self._own(key, group_offset)) for key in keys]
+
+    async def _own(self, key: TopicPartition, group_offset: GroupOffset) -> None:
+        on_trial, offset = False, asyncio.ensure_future(group_offset(key))
+        while self._owning:
+            partition = self.partitions[key] = self._new_partition(key, on_trial)
+            await partition.run(offset)
+            on_trial = partition.was_shed
+
+    def bookmarks(self) -> Mapping[TopicPartition, Bookmark]:
+        return {key: one.bookmark for key, one in self.partitions.items() if one.bookmark}
+
+    def committed(self) -> Mapping[TopicPartition, int]:
+        found = {key: one.committed for key, one in self.partitions.items() if one.committed is not None}
+        return self._final | found
+
+    async def fill(self, batch: Delivery, process: Process) -> None:
+        partition = self.partitions.get(batch.key)
+        if partition and partition.bookmark is batch.bookmark:
+            try:
+                await partition.take(batch.fetched, process)
+            except Exception:
+                self.abandon()  # its buffer may hold a part of a slice
+                raise
+
+    async def release(self, seconds: float) -> None:
+        self._owning = False
+        partitions = list(self.partitions.values())
+        for partition in partitions:
+            partition.close()
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=seconds)
+        if slow := [str(one.source) for one in partitions if one.committer.cuts]:
+            log.warning(
+                "the store was too slow for %s; the next owner reads those records again", ", ".join(slow)
+            )
+        self.left_some = bool(slow) or any(one.was_shed for one in partitions)
+        self._final = dict(self.committed())
+        self.abandon()
+
+    def abandon(self) -> None:
+        """Drop all that is not committed, and commit nothing more."""
+        self._owning = False
+        for partition in self.partitions.values():
+            partition.close()
+        for task in self._tasks:
+            task.cancel()
+        self._tasks, self.partitions = [], {}

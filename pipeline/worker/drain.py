@@ -9,7 +9,7 @@ from aiokafka import TopicPartition
 
 from inferlog.pipeline.catalog.journal import Journal
 from inferlog.pipeline.kafka.transport import Consumer
-from inferlog.pipeline.sink.sinks import PartitionSinks
+from inferlog.pipeline.sink.partition import PartitionSinks
 from inferlog.pipeline.store.store import StoreError
 
 

@@ -10,7 +10,7 @@ from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.observe.server import monitoring
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.sink.budget import Budget
-from inferlog.pipeline.sink.sinks import PartitionSinks
+from inferlog.pipeline.sink.partition import PartitionSinks
 
 STUCK_SECONDS = 120
 

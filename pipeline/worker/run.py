@@ -15,7 +15,7 @@ from inferlog.pipeline.kafka.transport import App
 from inferlog.pipeline.observe.progress import progress
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.sink.notices import open_receiver
-from inferlog.pipeline.sink.sinks import PartitionSinks
+from inferlog.pipeline.sink.partition import PartitionSinks
 from inferlog.pipeline.store.layout import MAX_FILE_NAME, STAGING, Source
 from inferlog.pipeline.store.store import Store, StoreError, open_store
 from inferlog.pipeline.streams import LOGS, STREAMS

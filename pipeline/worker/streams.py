@@ -13,11 +13,9 @@ from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.sink.budget import Budget
 from inferlog.pipeline.sink.committer import Committer
-from inferlog.pipeline.sink.filler import Filler
+from inferlog.pipeline.sink.filler import Filler, RejectLimit
 from inferlog.pipeline.sink.notices import Notifier, Receiver
-from inferlog.pipeline.sink.partition import Partition
-from inferlog.pipeline.sink.sinks import PartitionSinks
-from inferlog.pipeline.sink.tally import RejectLimit
+from inferlog.pipeline.sink.partition import Partition, PartitionSinks
 from inferlog.pipeline.store.store import Store
 from inferlog.pipeline.streams import STREAMS, Stream
 from inferlog.schemas.journal.commit_pb2 import Commit

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from inferlog.agents.contract import Route
-from inferlog.pipeline.sink.open_file import OpenFile
+from inferlog.pipeline.sink.buffer import OpenFile
 from inferlog.schemas.calls.times import EPOCH
 from inferlog.schemas.files.line_notes import read_notes
 from inferlog.schemas.files.log_line import LineReader
