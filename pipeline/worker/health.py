@@ -95,13 +95,8 @@ def serve_health(
         metrics.budget_bytes.set(budget.total)
         for state in ("open", "in_flight", "waiting"):
             metrics.buffer_bytes.labels(state).set(getattr(budget, state))
-        for gauge in (
-            metrics.unread,
-            metrics.waiting,
-            metrics.uncommitted,
-            metrics.oldest,
-            metrics.stalled_seconds,
-        ):
+        lags = metrics.unread, metrics.uncommitted, metrics.oldest
+        for gauge in (*lags, metrics.waiting, metrics.stalled_seconds):
             gauge.clear()  # a partition that another worker owns now must not be counted twice
         for agent in agents:
             agent.measure_lag()

@@ -4,27 +4,76 @@ import asyncio
 import gc
 import logging
 import signal
+import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
+from importlib import import_module
+
+from aiokafka import TopicPartition
 
 from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.catalog.generations import TopicGone, claim_topic
+from inferlog.pipeline.catalog.journal import Journal
+from inferlog.pipeline.catalog.orphans import Orphans
 from inferlog.pipeline.errors import SetupError, Stop
 from inferlog.pipeline.kafka.connection import explain_group_refusal, report_stray_error, why_unreadable
-from inferlog.pipeline.kafka.transport import App
+from inferlog.pipeline.kafka.transport import App, Consumer
+from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.observe.progress import progress
 from inferlog.pipeline.settings import Settings
-from inferlog.pipeline.sink.notices import open_receiver
-from inferlog.pipeline.sink.partition import PartitionSinks
+from inferlog.pipeline.sink.budget import Budget
+from inferlog.pipeline.sink.committer import Committer
+from inferlog.pipeline.sink.filler import Filler, RejectLimit
+from inferlog.pipeline.sink.notices import Notifier, Receiver, open_receiver
+from inferlog.pipeline.sink.partition import Partition, PartitionSinks
 from inferlog.pipeline.store.layout import MAX_FILE_NAME, STAGING, Source
 from inferlog.pipeline.store.store import Store, StoreError, open_store
-from inferlog.pipeline.streams import LOGS, STREAMS
-from inferlog.pipeline.worker.drain import drain
+from inferlog.pipeline.streams import LOGS, STREAMS, Stream
 from inferlog.pipeline.worker.health import SinkHealth, serve_health
 from inferlog.pipeline.worker.intake import Intake
-from inferlog.pipeline.worker.streams import StreamFactory
+from inferlog.schemas.journal.commit_pb2 import Commit
 
 log = logging.getLogger(__name__)
+
+
+class StreamFactory:
+    """Holds what a worker's streams share, such as the memory budget, and builds their parts."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        store: Store,
+        receiver: Receiver | None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.clock = clock
+        self.settings, self.store, self.receiver = settings, store, receiver
+        self.budget, self.metrics = Budget(settings.memory), Metrics()
+        self._orphans = Orphans(Catalog(store))
+        self._reject_limits = {name: RejectLimit(settings.max_reject_pct) for name in STREAMS}
+
+    def app(self, stream: Stream, on_crash: Callable[[BaseException], None]) -> tuple[App, PartitionSinks]:
+        """Return a stream's Faust app, not yet started, and the sinks that its agent fills."""
+        settings, topics = self.settings, self.settings.of(stream.name).topics
+        app = App(settings.group_of(stream.name), on_crash)
+
+        def new_partition(key: TopicPartition, on_trial: bool) -> Partition:
+            return self.partition(stream, key, app.kafka.topic_ids[key.topic], on_trial)
+
+        sinks = PartitionSinks(stream.name, new_partition, self.metrics, app.kafka.add_future)
+        app.kafka.set_up(stream.name, settings, topics, sinks, self.budget.fetch_bytes)
+        import_module(stream.agent_module).add_agent(app, topics, settings, sinks)
+        return app, sinks
+
+    def partition(self, stream: Stream, key: TopicPartition, topic_id: str, on_trial: bool) -> Partition:
+        source, budget, metrics = self.settings.source(*key), self.budget, self.metrics
+        notifier = Notifier(self.store, source, self.receiver, metrics) if self.receiver else None
+        template = Commit(agent=stream.name, topic_id=topic_id)
+        committer = Committer(template, source, self.store, self._orphans, budget, metrics, notifier)
+        limit = self._reject_limits[stream.name]
+        filler = Filler(stream, source, self.settings, budget, metrics, limit, committer.add, self.clock)
+        return Partition(source, filler, committer, budget, metrics, on_trial)
 
 
 def checked_store(settings: Settings) -> Store:
@@ -151,3 +200,41 @@ class Worker:
             for sinks in self._apps.values():
                 sinks.abandon()
         self._ending.set()
+
+
+async def drain(
+    kafka: Consumer,
+    sinks: PartitionSinks,
+    journal_of: Callable[[TopicPartition], Journal],
+    advance: Callable[[int], None],
+) -> None:
+    """Return once the offsets of the start are committed. `advance` is called with the number read."""
+    waiting = dict(kafka.ranges_at_start)
+    total, asked_at = sum(map(len, waiting.values())), time.monotonic()
+    while waiting:
+        await asyncio.sleep(0.05)
+        ask_store = time.monotonic() > asked_at + 1
+        unread = 0
+        for key, offsets in list(waiting.items()):
+            partition = sinks.partitions.get(key)
+            if partition is None:
+                unread += len(offsets)
+                if ask_store and kafka.membership.joined and key not in kafka.membership.owned:
+                    asked_at = time.monotonic()
+                    if not offsets or await asyncio.to_thread(_committed, journal_of(key)) >= offsets.stop:
+                        del waiting[key]
+            elif partition.offset is None or partition.offset < offsets.stop:
+                unread += offsets.stop - max(partition.offset or 0, offsets.start)
+            elif partition.read_to >= offsets.stop and partition.committed is not None:
+                if partition.is_committed_through(offsets.stop):
+                    del waiting[key]
+                elif not partition.committer.cuts:
+                    partition.filler.cut()
+        advance(total - unread)
+
+
+def _committed(journal: Journal) -> int:
+    with suppress(StoreError):
+        if last := journal.last_commit(journal.length()):
+            return last.end_offset
+    return 0

@@ -15,7 +15,7 @@ from inferlog.pipeline.kafka.records import Fetched
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.store.store import LocalStore
 from inferlog.pipeline.streams import STREAMS
-from inferlog.pipeline.worker.streams import StreamFactory
+from inferlog.pipeline.worker.run import StreamFactory
 from tests.e2e.harness import parse_lines
 
 
