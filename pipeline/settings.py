@@ -1,7 +1,10 @@
 """Settings: flags first, then INFERLOG_* variables, then a TOML file."""
 
+import logging
+import os
 import re
 import tomllib
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -22,11 +25,69 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDic
 from inferlog.agents.logs.settings import ModelSettings
 from inferlog.agents.training.settings import DatasetSettings
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.kafka_settings import KafkaSettings
 from inferlog.pipeline.store.layout import DEFAULT_LOG_FOLDER, Source, check_log_folder
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.streams import LABELS, LOGS, STREAMS, TRAINING, AgentName
-from inferlog.pipeline.variables import PREFIX, read_variables
+
+log = logging.getLogger(__name__)
+_PREFIX = "inferlog_"
+_TABLE_NAME = re.compile(rf"{_PREFIX}(models|datasets)__(.+?)(?=__|$)", re.IGNORECASE)
+# Kubernetes sets these for each Service, and ours are called inferlog-*.
+_SERVICE_LINK = re.compile(r".*_(?:SERVICE_(?:HOST|PORT\w*)|PORT(?:_\d+_(?:TCP|UDP)\w*)?)")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class OAuthSettings(Section):
+    token_url: str | None = Field(None, repr=False)
+    client_id: str | None = None
+    client_secret: SecretStr | None = None
+    scope: str | None = None
+    audience: str | None = None
+    extensions: dict[str, str] = {}
+    ca_file: FilePath | None = None
+    msk_region: str | None = None
+    token_file: FilePath | None = None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if sum(map(bool, (self.token_url, self.msk_region, self.token_file))) != 1:
+            raise ValueError("give one of token_url, msk_region and token_file")
+        idle = [name for name, value in self if value and name not in ("msk_region", "token_file")]
+        if idle and not self.token_url:
+            raise ValueError(f"{', '.join(idle)} can be set only with token_url")
+        return self
+
+
+class KafkaSettings(Section):
+    tls: bool = False
+    ca_file: FilePath | None = None
+    cert_file: FilePath | None = None
+    key_file: FilePath | None = None
+    key_password: SecretStr | None = None
+    sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER"] | None = None
+    username: str | None = None
+    password: SecretStr | None = None
+    oauth: OAuthSettings | None = None
+    session_timeout: float = Field(15, ge=1, le=30)
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.oauth or self.sasl_mechanism == "OAUTHBEARER":
+            if (
+                not self.oauth
+                or self.sasl_mechanism not in (None, "OAUTHBEARER")
+                or self.username
+                or self.password
+            ):
+                raise ValueError("OAUTHBEARER and [kafka.oauth] go together, with no username or password")
+        elif len({self.sasl_mechanism is None, self.username is None, self.password is None}) > 1:
+            raise ValueError("sasl_mechanism, username and password go together")
+        if self.key_file and not self.cert_file:
+            raise ValueError("key_file needs cert_file")
+        return self
 
 
 def _topic_name(name: str) -> str:
@@ -44,10 +105,6 @@ def _addresses(text: str) -> str:
 
 
 Topic = Annotated[str, AfterValidator(_topic_name)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid")
 
 
 class AgentSettings(Section):
@@ -176,7 +233,7 @@ class Settings(Section):
 
 
 class _Environment(BaseSettings, Settings):
-    model_config = SettingsConfigDict(env_prefix=PREFIX, env_nested_delimiter="__", case_sensitive=True)
+    model_config = SettingsConfigDict(env_prefix=_PREFIX, env_nested_delimiter="__", case_sensitive=True)
 
 
 def load_settings(config: Path | None = None, **flags: Any) -> Settings:
@@ -184,7 +241,7 @@ def load_settings(config: Path | None = None, **flags: Any) -> Settings:
     try:
         values = tomllib.loads(_read_text(config)) if config else {}
         environment = EnvSettingsSource(_Environment)
-        environment.env_vars = read_variables(Settings.model_fields, values)
+        environment.env_vars = _read_variables(Settings.model_fields, values)
         values = _merge(values, environment())
         return Settings.model_validate(
             values | {key: flag for key, flag in flags.items() if flag is not None}
@@ -218,3 +275,42 @@ def _read_text(path: Path) -> str:
         raise SetupError(f"can't read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise SetupError(f"{path} is not UTF-8; save it in that encoding") from None
+
+
+def _read_variables(settings: Collection[str], in_file: Mapping[str, Any]) -> dict[str, str]:
+    """Return the variables that set one of the top-level `settings`, under their normalised names."""
+    found: dict[str, str] = {}
+    for variable, value in os.environ.items():
+        if not variable.lower().startswith(_PREFIX):
+            continue
+        setting = variable[len(_PREFIX) :].lower().partition("__")[0]
+        if setting not in settings:
+            _report_unknown(variable, setting)
+        elif value and found.setdefault(_normalised(variable, in_file), value) != value:
+            raise SetupError(f"{variable} contradicts a variable whose name differs only in case")
+        elif not value and setting == "models":
+            log.warning("%s is empty, so it sets nothing.", variable)
+    return found
+
+
+def _normalised(variable: str, in_file: Mapping[str, Any]) -> str:
+    """Return the name in lower case, except for a model's or dataset's name such as FraudV2.
+
+    Variables are usually written in capitals, so CTR means `ctr`, unless the file has a table `CTR`.
+    """
+    if match := _TABLE_NAME.match(variable):
+        tables, name = in_file.get(match[1].lower()), match[2]
+        if not name.isupper() or (isinstance(tables, dict) and name in tables):
+            return variable[: match.start(2)].lower() + name + variable[match.end(2) :].lower()
+    return variable.lower()
+
+
+def _report_unknown(variable: str, setting: str) -> None:
+    if setting == "config" or (_SERVICE_LINK.fullmatch(variable) and not setting.startswith("http")):
+        return
+    if setting.startswith("model"):  # it may hold a redaction rule, so a warning is not enough
+        raise SetupError(
+            f"{variable} sets nothing: a model's setting has two underscores on either side of "
+            "its name, as in INFERLOG_MODELS__ctr__DROP_FIELDS"
+        )
+    log.warning("%s is no setting, and is ignored.", variable)

@@ -17,8 +17,7 @@ from inferlog.client.connection import dial, login_options
 from inferlog.client.tokens import Login, MskLogin, NoToken, OidcLogin, RefusedToken, Tokens
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.kafka.protocol import ClientInternals
-from inferlog.pipeline.kafka_settings import OAuthSettings
-from inferlog.pipeline.settings import Settings
+from inferlog.pipeline.settings import OAuthSettings, Settings
 
 log = logging.getLogger(__name__)
 _CONNECT_SECONDS = 15
