@@ -143,5 +143,5 @@ class Collector:
         return cloudevents.as_event(event)
 
     def _metrics(self) -> Iterator[Metric]:
-        yield by_label("responses", "Responses sent_token to callers.", "status", self._answers.items())
+        yield by_label("responses", "Responses given to callers.", "status", self._answers.items())
         yield self._source.bodies_left_out(self._bodies_left_out)
