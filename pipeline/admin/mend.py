@@ -12,9 +12,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from inferlog.pipeline.admin.verify import measure
-from inferlog.pipeline.catalog.catalog import Catalog
-from inferlog.pipeline.catalog.journal import Journal
-from inferlog.pipeline.catalog.orphans import is_after, position
+from inferlog.pipeline.catalog.catalog import Catalog, Journal
+from inferlog.pipeline.catalog.safeguards import is_after, position
 from inferlog.pipeline.errors import Stop
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.store.layout import STAGING, Source, file_origin, file_subject, source_named

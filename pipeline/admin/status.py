@@ -16,8 +16,7 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 from rich.text import Text
 
-from inferlog.pipeline.catalog.catalog import Catalog
-from inferlog.pipeline.catalog.journal import Journal
+from inferlog.pipeline.catalog.catalog import Catalog, Journal
 from inferlog.pipeline.kafka.offsets import Lag
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.store.store import Store

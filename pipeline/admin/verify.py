@@ -7,8 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import BinaryIO, cast
 
-from inferlog.pipeline.catalog.catalog import Catalog
-from inferlog.pipeline.catalog.journal import Journal
+from inferlog.pipeline.catalog.catalog import Catalog, Journal
 from inferlog.pipeline.kafka.offsets import Lag
 from inferlog.pipeline.store.layout import JOURNALS, file_origin
 from inferlog.pipeline.store.store import Store

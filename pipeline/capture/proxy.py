@@ -1,28 +1,354 @@
-"""`inferlog proxy`: serves until a signal, then lets the calls that are under way finish."""
+"""`inferlog proxy`: relays each caller's connection to one upstream server, and records the calls."""
 
 import asyncio
+import ipaddress
 import logging
+import re
+import ssl
 import sys
 import time
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from typing import cast
+from urllib.parse import urlsplit
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from inferlog.client.recording import Recorder
-from inferlog.pipeline.capture.relay import Relay, Traffic
+from inferlog.client.recording import Recorder, Recording
+from inferlog.pipeline.capture.http_messages import Broken, End, Event, Head, Reader, framed
 from inferlog.pipeline.capture.source import CaptureSource, by_label
-from inferlog.pipeline.capture.upstream import Upstream
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.observe.server import binding
 
 log = logging.getLogger(__name__)
+_CONNECT_SECONDS = 10
+_ORIGIN = re.compile(rb"^[A-Za-z][\w+.-]*://[^/?]*/?")
+# For a new caller's first head, and for the rest of a request whose server is gone.
+_WAIT_SECONDS = 30
 # How long a call may wait for the sending thread to let go of the GIL. The default is 5 ms.
 _SWITCH_SECONDS = 0.0002
+
+
+class Upstream:
+    """The one server that a proxy forwards to."""
+
+    def __init__(self, url: str) -> None:
+        wrong = SetupError("--upstream is a URL such as http://127.0.0.1:8080, with no login and no query")
+        try:
+            parts = urlsplit(url)
+            self.port = parts.port or (443 if parts.scheme == "https" else 80)
+        except ValueError:
+            raise wrong from None
+        if parts.scheme not in ("http", "https") or not parts.hostname or re.search(r"[^!-~]|[@?#]", url):
+            raise wrong
+        self.host, self.address = parts.hostname, parts.netloc
+        self._tls = ssl.create_default_context() if parts.scheme == "https" else None
+        self._prefix = parts.path.rstrip("/").encode()
+        try:
+            self.is_local, self._is_named = ipaddress.ip_address(self.host).is_loopback, False
+        except ValueError:
+            self.is_local = self.host == "localhost"
+            self._is_named = not self.is_local
+
+    async def connect(self, protocol: Callable[[], asyncio.Protocol]) -> None:
+        async with asyncio.timeout(_CONNECT_SECONDS):
+            await asyncio.get_running_loop().create_connection(protocol, self.host, self.port, ssl=self._tls)
+
+    def direct(self, request: Head) -> str:
+        """Address the request to this server, whatever host it names, and return its path."""
+        target = request.text if request.text.startswith(b"/") else _ORIGIN.sub(b"/", request.text, count=1)
+        request.text = self._prefix + target if target.startswith(b"/") else target
+        # A server that is reached by name may share its address with others.
+        if self._is_named:
+            request.replace(b"host", self.address.encode())
+        # Past a switch to HTTP/2 no call would be seen. Callers that offer it do without.
+        if request.named.get(b"upgrade", b"").lower().startswith(b"h2"):
+            for name in (b"upgrade", b"http2-settings", b"connection"):
+                request.replace(name, None)
+        return request.text.partition(b"?")[0].decode(errors="replace")
+
+
+@dataclass
+class Traffic:
+    """What all connections of a proxy have in common."""
+
+    upstream: Upstream
+    recorder: Recorder
+    relays: set["Relay"] = field(default_factory=set)
+    answers: Counter[int] = field(default_factory=Counter)
+
+
+@dataclass(slots=True)
+class _Exchange:
+    request: Head
+    recording: Recording | None
+    chunked: bool
+    request_over: bool = False
+    response: Head | None = None
+    response_chunked: bool = False
+    response_over: bool = False
+
+
+class Relay(asyncio.Protocol):
+    """One caller's connection, joined to one of its own to the upstream server.
+
+    The two live and die together, so the server's keep-alive rules hold for the caller, and a caller that
+    hangs up cancels its call. One call passes at a time; a pipelined one waits.
+    """
+
+    def __init__(self, traffic: Traffic) -> None:
+        self._traffic = traffic
+        self._requests, self._responses = Reader(requests=True), Reader(requests=False)
+        self._pending: deque[Event] = deque()
+        self._exchange: _Exchange | None = None
+        self._server: asyncio.Transport | None = None
+        self._connecting: asyncio.Task[None] | None = None
+        self._server_gone = self._server_full = self._tunnel = self._last_call = False
+
+    # The caller's side.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._caller = cast(asyncio.Transport, transport)
+        self._timer = asyncio.get_running_loop().call_later(_WAIT_SECONDS, transport.close)
+        self._traffic.relays.add(self)
+
+    def data_received(self, data: bytes) -> None:
+        if self._tunnel:
+            self._to_server(data)
+        else:
+            self._pending += self._requests.feed(data)
+            self._advance()
+
+    def pause_writing(self) -> None:
+        if self._server:
+            self._server.pause_reading()
+
+    def resume_writing(self) -> None:
+        if self._server:
+            self._server.resume_reading()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._traffic.relays.discard(self)
+        self._timer.cancel()
+        self._stop("the caller hung up")
+
+    def finish(self) -> None:
+        """Close after the call that is under way, if any."""
+        self._last_call = True
+        if not self._exchange and not self._tunnel:
+            self._caller.close()
+
+    def cut(self) -> None:
+        self._stop("the proxy was stopped")
+        self._caller.abort()
+
+    def _stop(self, why: str) -> None:
+        if self._exchange and self._exchange.recording:
+            self._exchange.recording.end(why)
+        server, self._server, self._exchange = self._server, None, None
+        self._pending.clear()
+        self._requests.close()
+        self._responses.close()
+        if self._connecting:
+            self._connecting.cancel()
+        if server:
+            server.close() if self._tunnel else server.abort()
+
+    def _advance(self) -> None:
+        while self._pending and not self._caller.is_closing():
+            exchange, event = self._exchange, self._pending[0]
+            if exchange and (exchange.request_over or self._connecting):
+                break
+            self._pending.popleft()
+            if isinstance(event, Broken):
+                self._refuse(400, "this is not HTTP/1, or its head is too long; gRPC does not pass here")
+            elif isinstance(event, Head):
+                self._begin(event)
+            elif exchange:
+                self._to_server(framed(event, exchange.chunked))
+                if isinstance(event, End):
+                    exchange.request_over = True
+                    if exchange.recording:
+                        exchange.recording.request_ended()
+                    self._next_if_over(exchange)
+                elif exchange.recording:
+                    exchange.recording.request_data(event)
+        self._pace()
+
+    def _pace(self) -> None:
+        if not self._caller.is_closing():
+            is_held = self._server_full or self._pending
+            self._caller.pause_reading() if is_held else self._caller.resume_reading()
+
+    def _begin(self, request: Head) -> None:
+        if request.method == b"CONNECT":
+            return self._refuse(405, "this proxy forwards only to its upstream")
+        path = self._traffic.upstream.direct(request)
+        recording = self._traffic.recorder.begin(request.method.decode(), path, request.named)
+        self._exchange = _Exchange(request, recording, request.chunked)
+        if self._server:
+            self._server.write(request.written())
+        else:
+            self._timer.cancel()
+            self._connecting = asyncio.create_task(self._connect(request))
+
+    async def _connect(self, request: Head) -> None:
+        try:
+            await self._traffic.upstream.connect(lambda: _ServerSide(self))
+            self._to_server(request.written())
+        except OSError as error:
+            self.server_lost(f"the upstream server can't be reached ({type(error).__name__})")
+        self._connecting = None
+        self._advance()
+
+    def _to_server(self, data: bytes) -> None:
+        if self._server and data and not self._server.is_closing():
+            self._server.write(data)
+
+    def _next_if_over(self, exchange: _Exchange) -> None:
+        if exchange.request_over and exchange.response_over:
+            self._exchange = None
+            both_stay = exchange.request.keep_alive and exchange.response and exchange.response.keep_alive
+            if self._server_gone or self._last_call or not both_stay:
+                self._caller.close()
+
+    def _refuse(self, status: int, why: str) -> None:
+        if not (self._exchange and self._exchange.response):
+            self._answer(status, why)
+        self._stop(why)
+        self._caller.close()
+
+    def _answer(self, status: int, why: str) -> None:
+        """Send a response of the proxy's own, which is the connection's last."""
+        body = f"inferlog proxy: {why}\n".encode()
+        fields = [(b"content-type", b"text/plain"), (b"content-length", b"%d" % len(body))]
+        head = Head(b"1.1", b"", status, HTTPStatus(status).phrase.encode(), fields, {}, keep_alive=False)
+        self._last_call = True
+        self._send_head(head)
+        if not (self._exchange and self._exchange.request.method == b"HEAD"):
+            self._caller.write(body)
+
+    def _send_head(self, response: Head) -> None:
+        self._traffic.answers[response.status] += 1
+        if exchange := self._exchange:
+            exchange.response, exchange.response_chunked = response, response.chunked
+            if exchange.recording:
+                response.fields.append(exchange.recording.response_began(response.status, response.named))
+        if self._last_call:
+            response.replace(b"connection", b"close")
+        self._caller.write(response.written())
+
+    # The server's side.
+
+    def server_made(self, transport: asyncio.Transport) -> None:
+        self._server = transport
+
+    def server_full(self, is_full: bool) -> None:
+        self._server_full = is_full
+        self._pace()
+
+    def server_data(self, data: bytes) -> None:
+        if self._caller.is_closing():
+            return
+        if self._tunnel:
+            return self._caller.write(data)
+        for event in self._responses.feed(data):
+            exchange = self._exchange
+            if not exchange or exchange.response_over or isinstance(event, Broken):
+                self.server_lost("the upstream server's answer is not HTTP/1")
+                break
+            if isinstance(event, Head):
+                if not self._pass_head(exchange, event):
+                    break
+            elif exchange.response:
+                self._pass_body(exchange, event)
+        if self._pending:
+            self._advance()
+
+    def _pass_head(self, exchange: _Exchange, response: Head) -> bool:
+        """Forward a response's head. Return False if the rest of what was read is no part of it."""
+        if response.status == 101:
+            self._caller.write(response.written() + self._responses.rest)
+            if exchange.recording:
+                exchange.recording.response_began(101, {})
+                exchange.recording.response_ended()
+            self._tunnel = True
+            self._pending.clear()
+            self._pace()
+            return False
+        if response.status < 200:
+            self._caller.write(response.written())
+            return True
+        self._send_head(response)
+        # The head of these may describe a body, but none follows.
+        if exchange.request.method == b"HEAD" or response.status in (204, 304):
+            self._responses.restart()
+            exchange.response_chunked = False
+            response.keep_alive = response.named.get(b"connection", b"").lower() != b"close"
+            self._pass_body(exchange, End([]))
+            return False
+        return True
+
+    def _pass_body(self, exchange: _Exchange, event: bytes | End) -> None:
+        self._caller.write(framed(event, exchange.response_chunked))
+        if isinstance(event, End):
+            self._end_response(exchange, None)
+        elif exchange.recording:
+            exchange.recording.response_data(event)
+
+    def _end_response(self, exchange: _Exchange, error: str | None) -> None:
+        exchange.response_over = True
+        if exchange.recording:
+            exchange.recording.response_ended(error)
+        self._next_if_over(exchange)
+
+    def server_lost(self, why: str, *, cleanly: bool = False) -> None:
+        if self._server_gone or self._caller.is_closing():
+            return
+        if self._server:
+            self._server.abort()
+        self._server, self._server_gone, self._server_full = None, True, False
+        exchange = self._exchange
+        if not exchange or self._tunnel:
+            return self._caller.close()
+        if not (response := exchange.response):
+            self._answer(502, why)
+            self._end_response(exchange, why)
+        elif not exchange.response_over:
+            ends_by_closing = not response.chunked and b"content-length" not in response.named
+            self._end_response(exchange, None if cleanly and ends_by_closing else why)
+        if self._exchange:
+            # The rest of the request is still read: for its line, and lest closing reset the answer.
+            self._timer = asyncio.get_running_loop().call_later(_WAIT_SECONDS, self._caller.close)
+            self._pace()
+
+
+class _ServerSide(asyncio.Protocol):
+    def __init__(self, relay: Relay) -> None:
+        self._relay = relay
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._relay.server_made(cast(asyncio.Transport, transport))
+
+    def data_received(self, data: bytes) -> None:
+        self._relay.server_data(data)
+
+    def pause_writing(self) -> None:
+        self._relay.server_full(True)
+
+    def resume_writing(self) -> None:
+        self._relay.server_full(False)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._relay.server_lost("the upstream server hung up", cleanly=exc is None)
 
 
 async def run_proxy(
     source: CaptureSource, upstream: Upstream, recorder: Recorder, host: str, port: int
 ) -> None:
+    """Serve until a signal, then let the calls that are under way finish."""
     if upstream.is_local and upstream.port == port and host in (upstream.host, "127.0.0.1", "0.0.0.0", "::"):
         raise SetupError("--port is the upstream's own, so the proxy would forward to itself")
     traffic = Traffic(upstream, recorder)

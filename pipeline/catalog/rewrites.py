@@ -31,7 +31,7 @@ class Content(msgspec.Struct):
     def of(cls, file: File) -> "Content":
         return cls(file.bytes, file.sha256, file.rows, file.line_notes)
 
-    def given_to(self, file: File) -> File:
+    def applied_to(self, file: File) -> File:
         """Return a copy of the file with this content. `records` stays: it counts what Kafka gave."""
         copy = File()
         copy.CopyFrom(file)
@@ -54,7 +54,7 @@ class Replacement(msgspec.Struct):
     def file(self) -> File:
         file = File(path=self.path, kind=self.kind, name=self.name)
         file.min_time_ms, file.max_time_ms = self.min_time_ms, self.max_time_ms
-        return self.new.given_to(file)
+        return self.new.applied_to(file)
 
 
 class Rewrite(msgspec.Struct, kw_only=True):
@@ -109,7 +109,7 @@ class Rewrites:
                 return [file]
             number, found = self._latest[file.path]
             contents = [found.new, found.old] if number == self._done else [found.new]
-        return [content.given_to(file) for content in contents]
+        return [content.applied_to(file) for content in contents]
 
     def either(self, file: File, attempt: Callable[[File], R | None]) -> R | None:
         """Return the first result of `attempt` on a version of the file, also looking for new erasures."""

@@ -9,7 +9,7 @@ from typing import Any
 from aiokafka import TopicPartition, errors
 from aiokafka.protocol.offset import OffsetRequest
 
-from inferlog.pipeline.catalog.generations import TopicGone, TopicReplaced
+from inferlog.pipeline.catalog.safeguards import TopicGone, TopicReplaced
 from inferlog.pipeline.kafka.protocol import (
     READ_COMMITTED,
     Answer,

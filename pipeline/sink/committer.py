@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import tenacity
 
-from inferlog.pipeline.catalog.orphans import Orphans
+from inferlog.pipeline.catalog.safeguards import Orphans
 from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.sink.budget import Budget
 from inferlog.pipeline.sink.buffer import Buffer

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
-from inferlog.pipeline.catalog.journal import Journal
+from inferlog.pipeline.catalog.catalog import Journal
 from inferlog.pipeline.errors import Stop
 from inferlog.pipeline.store.layout import JOURNALS, STAGING, Source
 from inferlog.pipeline.store.store import Exists, Store, StoreError

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from inferlog.pipeline.catalog.catalog import Catalog
-from inferlog.pipeline.catalog.journal import Journal
+from inferlog.pipeline.catalog.catalog import Catalog, Journal
 from inferlog.pipeline.store.layout import encode_name
 from inferlog.pipeline.store.store import Store
 from inferlog.pipeline.streams import TRAINING

@@ -21,7 +21,7 @@ from aiokafka.errors import CoordinatorNotAvailableError, KafkaError, MessageSiz
 from inferlog.agents.intake.agent import Rekey, add_agent
 from inferlog.agents.intake.rekeying import unreadable
 from inferlog.client.halves import Keyed, partition_of, without_body
-from inferlog.pipeline.catalog.generations import TopicReplaced
+from inferlog.pipeline.catalog.safeguards import TopicReplaced
 from inferlog.pipeline.errors import SetupError, Stop
 from inferlog.pipeline.kafka.connection import client_options, connected
 from inferlog.pipeline.kafka.feed import Bookmark, Delivery, GroupOffset, epochs_before

@@ -12,10 +12,8 @@ from importlib import import_module
 
 from aiokafka import TopicPartition
 
-from inferlog.pipeline.catalog.catalog import Catalog
-from inferlog.pipeline.catalog.generations import TopicGone, claim_topic
-from inferlog.pipeline.catalog.journal import Journal
-from inferlog.pipeline.catalog.orphans import Orphans
+from inferlog.pipeline.catalog.catalog import Catalog, Journal
+from inferlog.pipeline.catalog.safeguards import Orphans, TopicGone, claim_topic
 from inferlog.pipeline.errors import SetupError, Stop
 from inferlog.pipeline.kafka.connection import explain_group_refusal, report_stray_error, why_unreadable
 from inferlog.pipeline.kafka.transport import App, Consumer

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from inferlog import read_batches
-from inferlog.pipeline.catalog.generations import claim_topic
+from inferlog.pipeline.catalog.safeguards import claim_topic
 from inferlog.pipeline.errors import Stop
 from inferlog.pipeline.store.layout import Source
 from tests.e2e.harness import Rig, event, example

@@ -192,7 +192,7 @@ class Erasure:
         if data is None:
             return None
         notes = self._catalog.rewrites.versions(file)[0].line_notes
-        return Content(len(data), hashlib.sha256(data).hexdigest(), 0, notes).given_to(file), data
+        return Content(len(data), hashlib.sha256(data).hexdigest(), 0, notes).applied_to(file), data
 
 
 def settle_staged(catalog: Catalog) -> int:

@@ -8,7 +8,7 @@ import pytest
 from inferlog.pipeline.admin.mend import Mender
 from inferlog.pipeline.admin.status import Status
 from inferlog.pipeline.catalog.catalog import Catalog
-from inferlog.pipeline.catalog.generations import TopicReplaced, claim_topic
+from inferlog.pipeline.catalog.safeguards import TopicReplaced, claim_topic
 from inferlog.pipeline.errors import SetupError, Stop
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.sink.writer import Writer

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inferlog.pipeline.capture.http_messages import Broken, Head, Reader, framed
-from inferlog.pipeline.capture.upstream import Upstream
+from inferlog.pipeline.capture.proxy import Upstream
 from inferlog.pipeline.errors import SetupError
 from tests.client.halves import calls, queued
 
@@ -87,7 +87,7 @@ def test_a_stream_is_not_held_back_and_keeps_its_trailers(bench):
 
 
 def test_a_stream_outlasts_every_timer_and_past_the_limit_only_its_hash_is_held(new_bench, monkeypatch):
-    monkeypatch.setattr("inferlog.pipeline.capture.relay._WAIT_SECONDS", 0.3)
+    monkeypatch.setattr("inferlog.pipeline.capture.proxy._WAIT_SECONDS", 0.3)
     bench = new_bench(max_body=1000)
     caller, server = begin(bench)
     server.send(STREAM)

@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from inferlog.pipeline.catalog.catalog import Catalog
-from inferlog.pipeline.catalog.journal import Journal
+from inferlog.pipeline.catalog.catalog import Catalog, Journal
 from inferlog.pipeline.cli.main import app
 from inferlog.pipeline.sink.writer import Writer
 from inferlog.pipeline.store.settings import StorageSettings
