@@ -15,8 +15,7 @@ import msgspec
 from msgspec import Raw
 
 from inferlog.client import naming
-from inferlog.client.body import Body
-from inferlog.client.halves import Keyed, half
+from inferlog.client.halves import Body, Keyed, half
 from inferlog.schemas.calls.times import EPOCH, parse_moment
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.json_text import mended

@@ -8,8 +8,7 @@ import msgspec
 
 from inferlog.agents.intake.cloudevents import media_type, pairing_key, time_us
 from inferlog.client import naming
-from inferlog.client.body import Body
-from inferlog.client.halves import Keyed, half
+from inferlog.client.halves import Body, Keyed, half
 from inferlog.schemas.errors import DataError
 
 

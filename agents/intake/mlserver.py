@@ -5,8 +5,7 @@ from typing import Any
 
 from inferlog.agents.intake.cloudevents import pairing_key
 from inferlog.client import naming
-from inferlog.client.body import Body
-from inferlog.client.halves import Keyed, half
+from inferlog.client.halves import Body, Keyed, half
 
 
 def as_half(

@@ -6,8 +6,7 @@ import msgspec
 
 from inferlog.agents.contract import KafkaRecord, explain
 from inferlog.agents.intake import cloudevents, mlserver
-from inferlog.client.body import Body
-from inferlog.client.halves import Keyed
+from inferlog.client.halves import Body, Keyed
 from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.messages.half import MAX_BODY_BYTES, decode_half, is_half
 from inferlog.schemas.messages.wrapping import INTAKE_HEADER

@@ -1,7 +1,6 @@
 """Logs inferences and training examples to Kafka without slowing the model server."""
 
-from .call import Call
-from .client import Client
+from .client import Call, Client
 from .middleware import Middleware
 from .outbox import Stats
 from .sampling import Sample

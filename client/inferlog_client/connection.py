@@ -16,7 +16,6 @@ from aiokafka.producer.message_accumulator import BatchBuilder
 from aiokafka.protocol.metadata import MetadataRequest
 from aiokafka.record.util import calc_crc32c
 
-from .errors import Refused, describe
 from .outbox import Record
 from .tokens import Login, MskLogin, OidcLogin, RefusedToken, Tokens
 
@@ -47,6 +46,15 @@ _REFUSALS = {
     76: "UNSUPPORTED_COMPRESSION_TYPE" + _NO_COMPRESSION,
     87: "INVALID_RECORD; a compacted topic, for one, takes no message without a key",
 }
+
+
+class Refused(Exception):
+    """Kafka will not take these messages, however often they are sent."""
+
+
+def describe(error: BaseException) -> str:
+    name, text = type(error).__name__, str(error)
+    return text if name in text or isinstance(error, Refused) else f"{name}: {text}"
 
 
 def producer_options(

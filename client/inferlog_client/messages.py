@@ -1,4 +1,4 @@
-"""The fields of the two messages, from what a model server has at hand.
+"""The fields of events, examples and labels, from what a model server has at hand.
 
 A message that can be written is sent even if it looks wrong: the worker keeps it as a dead letter, with
 the reason, whereas here it could only be dropped.
@@ -7,25 +7,34 @@ the reason, whereas here it could only be dropped.
 import dataclasses
 import json
 import math
+import re
 from collections.abc import Mapping
+from time import time_ns
 from typing import Any
 
 import numpy as np
 import orjson
 from orjson import Fragment
 
-from .arrays import (
+from .halves import Keyed
+from .json_text import (
+    BYTES,
     NUMERIC,
+    Unloggable,
+    array_text,
     as_array,
     check_size,
+    dataclass_fields,
+    dumps,
     exact_array,
     is_sparse,
     is_table,
+    model_fields,
     named_parts,
     pack,
     sparse_fields,
+    writable,
 )
-from .json_text import BYTES, array_text, dataclass_fields, model_fields, writable
 
 # Up to here an output costs about the same either way, and as text it can be read on the topic.
 _MAX_UNPACKED_VALUES = 64
@@ -37,6 +46,7 @@ _SCALARS = {float, int, str, bool, type(None)}
 _PLAIN = _SCALARS | {list, dict}
 _SPARSE_PARTS = ("values", "indices", "keys", "indptr")
 _OPEN_INFERENCE = {"name", "shape", "datatype", "data"}
+_WHOLE_NUMBER = re.compile(r"(-?[0-9]+)\.0+")
 
 
 def request_field(request: Any, max_bytes: int) -> Any:
@@ -223,3 +233,31 @@ def _numbers(values: Any, max_bytes: int) -> Any:
     except ValueError:  # ragged
         return values
     return pack(array, max_bytes) if array.dtype in NUMERIC else array
+
+
+def label_key(id: str) -> bytes:
+    """Return the Kafka key of a call's labels. Every sender uses it, and 42 and 42.0 have the same."""
+    whole = _WHOLE_NUMBER.fullmatch(id)
+    return (whole[1] if whole else id).encode(errors="replace")
+
+
+def is_whole_float(id: Any) -> bool:
+    """Return whether an id is a float that stands for an integer, as in a pandas column that has a gap."""
+    return isinstance(id, float | np.floating) and float(id).is_integer() and abs(float(id)) < 2**53
+
+
+def label_record(model: str, id: Any, label: Any, row: Any, time_ms: Any, max_bytes: int) -> Keyed:
+    """Return a label's record, or raise Unloggable. Its key keeps a correction behind what it corrects."""
+    text = dumps(label, max_bytes)
+    if text in (b"null", b"NaN") and label is not None:
+        raise Unloggable("the label is NaN or another missing value; only None withdraws a label")
+    if id is None:
+        raise Unloggable("a label needs the id of its call")
+    id = int(id) if is_whole_float(id) else id
+    # Any other float may have been rounded. It stays a number, so that the worker rejects it.
+    id = id if isinstance(id, float) else str.__str__(id) if isinstance(id, str) else str(id)
+    fields = {"model": model, "id": id, "label": orjson.Fragment(text)}
+    fields["time_ms"] = time_ns() // 1_000_000 if time_ms is None else time_ms
+    if row is not None:
+        fields["row"] = row
+    return Keyed(label_key(str(id)), dumps(fields, max_bytes), [])

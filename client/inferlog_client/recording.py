@@ -9,10 +9,9 @@ from typing import Any
 from urllib.parse import quote
 
 from . import naming
-from .body import Body
-from .halves import half
+from .halves import Body, half
 from .sampling import Sampler
-from .senders import Senders
+from .sender import Senders
 
 # Names in lower case.
 Headers = Mapping[bytes, bytes]

@@ -1,7 +1,11 @@
-"""The thread that moves one topic's outbox to Kafka, and outlasts whatever Kafka does."""
+"""The threads that move each topic's outbox to Kafka. They outlast outages, forks and the process's exit."""
 
 import asyncio
+import atexit
+import logging
 import math
+import multiprocessing.util
+import os
 import random
 import threading
 import time
@@ -11,11 +15,17 @@ from typing import Any
 
 from aiokafka.errors import MessageSizeTooLargeError, RecordListTooLargeError
 
-from .connection import Connection, Loop, connected
-from .errors import Refused, describe
-from .outbox import Batch, Outbox
-from .sender_log import SenderLog, quiet_aiokafka
+from .connection import Connection, Loop, Refused, connected, describe
+from .outbox import REASONS, Batch, Outbox, Stats
 
+_log = logging.getLogger("inferlog_client")
+_INTERVAL_SECONDS = 60
+_EXPLANATIONS = {
+    "queue_full": "Kafka is away or too slow for max_queue_bytes",
+    "closed": "the client is closed",
+    "unsent": "Kafka had not confirmed them when the client closed",
+}
+_this_thread = threading.local()
 # The thread polls, so that callers make no system call: each would hand the GIL to another thread.
 _TICK_SECONDS = 0.05
 # Building a batch holds the GIL. At this size it takes under a millisecond.
@@ -26,6 +36,67 @@ _WARN_AFTER_SECONDS = 5.0
 _RECONNECT_AFTER_SECONDS = 120.0
 _REMEMBER_REFUSAL_SECONDS = 60.0
 _TOO_LARGE = (MessageSizeTooLargeError, RecordListTooLargeError)
+_STOP_SECONDS = 1.0
+_Key = tuple[int, int, str]  # the process id, the count of forks and the topic
+# The process id alone could come round again. The count alone misses a fork made in C, as uWSGI's is.
+_forks = 0
+
+
+class SenderLog:
+    """Logs each kind of warning about one topic at most once a minute."""
+
+    def __init__(self, topic: str, outbox: Outbox, clock: Callable[[], float] = time.monotonic) -> None:
+        self._topic, self._outbox, self._clock = topic, outbox, clock
+        self._warned_at: dict[str, float] = {}
+        self._reported: dict[str, int] = {}
+        # What last went wrong, until a message gets through.
+        self.cause = ""
+        self._has_warned = False
+
+    def note(self, cause: str) -> None:
+        """Remember what went wrong, for the next warning."""
+        self.cause = cause
+
+    def note_success(self) -> None:
+        self.cause = ""
+        if self._has_warned:  # else the log's last word would be that nothing gets through
+            self._has_warned = False
+            _log.info("sending to %s works again", self._topic)
+
+    def report_drops(self, *, final: bool = False) -> None:
+        for reason, total in self._outbox.stats().dropped.items():
+            new = total - self._reported.get(reason, 0)
+            if new > 0 and (final or self._is_due(reason)):
+                self._reported[reason] = total
+                why = self._outbox.details.get(reason) or _EXPLANATIONS.get(reason)
+                if reason in ("queue_full", "unsent") and self.cause:
+                    why = f"{why} ({self.cause})"
+                _log.warning("dropped %d message(s) for %s as %s: %s", new, self._topic, reason, why)
+
+    def report_trouble(self, fallback: str) -> None:
+        self.cause = self.cause or fallback
+        if self._is_due("trouble"):
+            self._has_warned = True
+            _log.warning("can't send to %s, and will keep trying: %s", self._topic, self.cause)
+
+    def _is_due(self, subject: str) -> bool:
+        now = self._clock()
+        if now - self._warned_at.get(subject, -math.inf) < _INTERVAL_SECONDS:
+            return False
+        self._warned_at[subject] = now
+        return True
+
+
+def quiet_aiokafka() -> None:
+    """Silence aiokafka in this thread. It logs an error for every retry, and payloads at debug level."""
+    _this_thread.is_ours = True
+    # There is no local means: a producer takes no logger, and writes to those of aiokafka's modules.
+    for name in ("", ".conn", ".cluster", ".producer.producer", ".producer.sender"):
+        logging.getLogger(f"aiokafka{name}").addFilter(_outside_our_threads)
+
+
+def _outside_our_threads(_: logging.LogRecord) -> bool:
+    return not hasattr(_this_thread, "is_ours")
 
 
 class Sender:
@@ -184,3 +255,81 @@ class Sender:
     def _is_known_too_large(self, batch: Batch) -> bool:
         """Return whether Kafka lately refused a message of this size. Such a one is alone in its batch."""
         return len(batch.messages[0]) >= self._refused_bytes and time.monotonic() < self._refused_until
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_count_fork)
+
+
+class Senders:
+    """Holds a sender for each topic, so that trouble with one topic never holds up another.
+
+    A forked child never touches its parent's senders, whose locks may be held and whose messages the parent
+    will send. It does keep them, since collecting them would close connections that the parent is using.
+    """
+
+    def __init__(self, options: dict[str, Any], max_queue_bytes: int, exit_timeout: float) -> None:
+        self._options, self.max_queue_bytes, self.exit_timeout = options, max_queue_bytes, exit_timeout
+        self._senders: dict[_Key, Sender] = {}
+        self._closed_in: tuple[int, int] | None = None
+
+    def get(self, topic: str) -> Sender:
+        """Return this process's sender for the topic, and start it if it is new."""
+        key = (os.getpid(), _forks, topic)
+        return self._senders.get(key) or self._start(key)
+
+    @property
+    def closed(self) -> bool:
+        return self._closed_in is not None and self._closed_in == (os.getpid(), _forks)
+
+    def _start(self, key: _Key) -> Sender:
+        new = Sender(key[2], self._options, Outbox(self.max_queue_bytes))
+        # setdefault picks one winner among threads, with no lock that a fork could find held.
+        sender = self._senders.setdefault(key, new)
+        if sender is new and not self.closed:
+            atexit.register(self._at_exit)
+            # A process that multiprocessing forked runs these, and no atexit handlers.
+            multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)
+            try:
+                sender.start()
+            except RuntimeError as error:
+                sender.log.report_trouble(f"the sending thread did not start, and will not: {error}")
+        return sender
+
+    def _ours(self) -> list[Sender]:
+        process = (os.getpid(), _forks)
+        return [sender for key, sender in self._senders.copy().items() if key[:2] == process]
+
+    def flush(self, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        goals = [(sender, sender.outbox.accepted) for sender in self._ours()]
+        return all(sender.flush(accepted, deadline) for sender, accepted in goals)
+
+    def close(self, timeout: float) -> bool:
+        self._closed_in = (os.getpid(), _forks)
+        self.flush(timeout)
+        senders, deadline = self._ours(), time.monotonic() + _STOP_SECONDS
+        for sender in senders:
+            sender.stop()
+        for sender in senders:
+            sender.finish(deadline)
+        return not self.stats().dropped["unsent"]
+
+    def _at_exit(self) -> None:
+        if not self.closed:
+            self.close(self.exit_timeout)
+
+    def stats(self) -> Stats:
+        parts = [sender.outbox.stats() for sender in self._ours()]
+        return Stats(
+            sent=sum(part.sent for part in parts),
+            sampled_out=sum(part.sampled_out for part in parts),
+            queued=sum(part.queued for part in parts),
+            queued_bytes=sum(part.queued_bytes for part in parts),
+            dropped={reason: sum(part.dropped[reason] for part in parts) for reason in REASONS},
+        )

@@ -12,9 +12,8 @@ from aiohttp.typedefs import Handler
 from prometheus_client.core import Metric
 
 from inferlog.agents.intake import cloudevents
-from inferlog.client.body import Body
-from inferlog.client.halves import Keyed
-from inferlog.client.labels import label_key
+from inferlog.client.halves import Body, Keyed
+from inferlog.client.messages import label_key
 from inferlog.pipeline.capture.source import CaptureSource, by_label
 from inferlog.pipeline.kafka.send import ANSWER_SECONDS
 from inferlog.pipeline.observe.server import binding

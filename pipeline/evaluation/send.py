@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 
-from inferlog.client.labels import label_key
+from inferlog.client.messages import label_key
 from inferlog.pipeline.evaluation.file import LabelFile
 from inferlog.pipeline.kafka.send import Message, send_all
 from inferlog.pipeline.settings import Settings

@@ -9,8 +9,7 @@ from typing import NamedTuple, Self
 
 from inferlog.client.halves import Keyed
 from inferlog.client.outbox import Outbox, Record
-from inferlog.client.sender import Sender
-from inferlog.client.senders import Senders
+from inferlog.client.sender import Sender, Senders
 from inferlog.pipeline.errors import Stop
 from inferlog.pipeline.kafka.connection import check_topic, client_options, run_loop
 from inferlog.pipeline.observe.counts import listed

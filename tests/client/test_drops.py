@@ -10,7 +10,7 @@ import pytest
 
 from inferlog_client import Client
 from inferlog_client.outbox import Outbox
-from inferlog_client.sender_log import SenderLog
+from inferlog_client.sender import SenderLog
 from tests.client.offline import drops
 from tests.e2e.harness import wait_until
 

@@ -38,8 +38,7 @@ def request_rows(
 
 def _body(request: Any) -> Body:
     # The client brings aiokafka, which a program that only reads shards should not load.
-    from inferlog.client.errors import Unloggable
-    from inferlog.client.json_text import dumps
+    from inferlog.client.json_text import Unloggable, dumps
     from inferlog.client.messages import request_field
 
     try:

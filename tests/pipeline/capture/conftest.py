@@ -7,7 +7,7 @@ import uvloop
 
 from inferlog.client.connection import producer_options
 from inferlog.client.recording import Recorder
-from inferlog.client.senders import Senders
+from inferlog.client.sender import Senders
 from inferlog.pipeline.capture.proxy import Relay, Traffic, Upstream
 from tests.client.conftest import nowhere  # noqa: F401
 from tests.client.halves import calls
