@@ -18,11 +18,10 @@ from .sampling import Sample, Sampler, rate_fields
 from .sender import Sender, Senders
 from .tokens import Login
 
-# The worker's limit.
-_MAX_ERROR_BYTES = 1000
 Id = str | int
 Event = dict[str, Any]
-# The worker's limit.
+# The worker's limits.
+_MAX_ERROR_BYTES = 1000
 _MAX_MESSAGE_BYTES = 32 * 2**20
 
 

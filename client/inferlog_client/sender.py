@@ -19,8 +19,8 @@ from .connection import Connection, Loop, Refused, connected, describe
 from .outbox import REASONS, Batch, Outbox, Stats
 
 _log = logging.getLogger("inferlog_client")
-_INTERVAL_SECONDS = 60
-_EXPLANATIONS = {
+_WARNING_INTERVAL_SECONDS = 60
+_DROP_EXPLANATIONS = {
     "queue_full": "Kafka is away or too slow for max_queue_bytes",
     "closed": "the client is closed",
     "unsent": "Kafka had not confirmed them when the client closed",
@@ -68,7 +68,7 @@ class SenderLog:
             new = total - self._reported.get(reason, 0)
             if new > 0 and (final or self._is_due(reason)):
                 self._reported[reason] = total
-                why = self._outbox.details.get(reason) or _EXPLANATIONS.get(reason)
+                why = self._outbox.details.get(reason) or _DROP_EXPLANATIONS.get(reason)
                 if reason in ("queue_full", "unsent") and self.cause:
                     why = f"{why} ({self.cause})"
                 _log.warning("dropped %d message(s) for %s as %s: %s", new, self._topic, reason, why)
@@ -81,7 +81,7 @@ class SenderLog:
 
     def _is_due(self, subject: str) -> bool:
         now = self._clock()
-        if now - self._warned_at.get(subject, -math.inf) < _INTERVAL_SECONDS:
+        if now - self._warned_at.get(subject, -math.inf) < _WARNING_INTERVAL_SECONDS:
             return False
         self._warned_at[subject] = now
         return True

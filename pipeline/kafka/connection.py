@@ -24,7 +24,7 @@ _CONNECT_SECONDS = 15
 _DIAL_SECONDS = 5
 _CLOSE_SECONDS = 3
 # All of a process's connections share a token: identity providers limit, and some bill, each one.
-_known: list[tuple[OAuthSettings, Tokens]] = []
+_shared_tokens: list[tuple[OAuthSettings, Tokens]] = []
 # A partition that doesn't answer by then has another trouble, which the agent waits out.
 _FIRST_FETCH_SECONDS = 10
 R = TypeVar("R")
@@ -52,14 +52,14 @@ def client_options(settings: Settings) -> dict[str, Any]:
 
 def tokens_for(oauth: OAuthSettings) -> Tokens:
     """Return the process's one source of tokens for these `[kafka.oauth]` settings."""
-    for settings, tokens in _known:
+    for settings, tokens in _shared_tokens:
         if settings == oauth:
             return tokens
     try:
         tokens = Tokens(_login(oauth))
     except (ValueError, OSError) as error:
         raise SetupError(f"wrong setting: kafka.oauth: {error}") from None
-    _known.append((oauth, tokens))
+    _shared_tokens.append((oauth, tokens))
     return tokens
 
 

@@ -27,10 +27,10 @@ from inferlog.schemas.inflate import PieceStream
 from inferlog.schemas.journal.commit_pb2 import Epoch
 from inferlog.schemas.limits import MAX_MESSAGE_BYTES
 
-_XERIAL = b"\x82SNAPPY\0"
+_XERIAL_MAGIC = b"\x82SNAPPY\0"
 # Snappy's blocks are inflated at once up to this size. Its compressors look back 64 KiB at most.
-_BLOCK_BYTES = 8 * 2**20
-_WINDOW = 2**20
+_SNAPPY_BLOCK_BYTES = 8 * 2**20
+_SNAPPY_WINDOW = 2**20
 HEAD = struct.Struct(">qiibIhiqqq6xi")
 PIECE_BYTES = 2**19
 # A larger record is not held in memory, even for its dead letter.
@@ -48,13 +48,13 @@ _ABORT_MARKER = b"\0\0"
 
 def _snappy_pieces(data: bytes) -> Iterator[Any]:
     """Java frames its blocks as xerial's library does, and librdkafka sends one bare block."""
-    framed = data.startswith(_XERIAL)
+    framed = data.startswith(_XERIAL_MAGIC)
     at = 16 if framed else 0
     while at < len(data):
         size = struct.unpack_from(">I", data, at)[0] if framed else len(data)
         at += 4 * framed
         block, at = data[at : at + size], at + size
-        if cramjam.snappy.decompress_raw_len(block) <= _BLOCK_BYTES:
+        if cramjam.snappy.decompress_raw_len(block) <= _SNAPPY_BLOCK_BYTES:
             yield cramjam.snappy.decompress_raw(block)
         else:
             yield from _large_snappy_block(block)
@@ -79,9 +79,9 @@ def _large_snappy_block(block: bytes) -> Iterator[bytes]:
         else:
             start = len(output) - number
             output += (output[start : start + size] * (size // number + 1))[:size]
-        if len(output) > 2 * _WINDOW:
-            yield bytes(output[:-_WINDOW])
-            del output[:-_WINDOW]
+        if len(output) > 2 * _SNAPPY_WINDOW:
+            yield bytes(output[:-_SNAPPY_WINDOW])
+            del output[:-_SNAPPY_WINDOW]
     yield bytes(output)
 
 

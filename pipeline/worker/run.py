@@ -206,7 +206,7 @@ async def drain(
     journal_of: Callable[[TopicPartition], Journal],
     advance: Callable[[int], None],
 ) -> None:
-    """Return once the offsets of the start are committed. `advance` is called with the number read."""
+    """Wait until all that the topics held at the start is committed, by this worker or another."""
     waiting = dict(kafka.ranges_at_start)
     total, asked_at = sum(map(len, waiting.values())), time.monotonic()
     while waiting:
@@ -228,7 +228,7 @@ async def drain(
                     del waiting[key]
                 elif not partition.committer.cuts:
                     partition.filler.cut()
-        advance(total - unread)
+        advance(total - unread)  # the number read so far
 
 
 def _committed(journal: Journal) -> int:
