@@ -9,7 +9,7 @@ from statistics import median
 import msgspec
 import psutil
 
-from inferlog.pipeline.local.jars import KAFKA_VERSION
+from inferlog.pipeline.local.broker import KAFKA_VERSION
 
 RESULTS = Path(__file__).with_name("results.json")
 _MAX_START_SHARE = 1 / 3

@@ -5,11 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from inferlog.pipeline.query.connect import connect
-    from inferlog.pipeline.training.idx_input import read_idx
-    from inferlog.pipeline.training.idx_output import write_idx
-    from inferlog.pipeline.training.reader import Batch, read_batches
+    from inferlog.pipeline.training.arrays import Batch, read_batches, write_shard
+    from inferlog.pipeline.training.idx_files import read_idx, write_idx
     from inferlog.pipeline.training.sets.features import Features, load_features
-    from inferlog.pipeline.training.writer import write_shard
     from inferlog.schemas.errors import DataError
     from inferlog.schemas.files.idx import idx_feature_names
 
@@ -28,16 +26,16 @@ __all__ = [
 
 # Loaded on first use, so that `python -m inferlog worker` doesn't carry SciPy.
 _HOMES = {
-    "Batch": "inferlog.pipeline.training.reader",
+    "Batch": "inferlog.pipeline.training.arrays",
     "DataError": "inferlog.schemas.errors",
     "Features": "inferlog.pipeline.training.sets.features",
     "connect": "inferlog.pipeline.query.connect",
     "idx_feature_names": "inferlog.schemas.files.idx",
     "load_features": "inferlog.pipeline.training.sets.features",
-    "read_batches": "inferlog.pipeline.training.reader",
-    "read_idx": "inferlog.pipeline.training.idx_input",
-    "write_idx": "inferlog.pipeline.training.idx_output",
-    "write_shard": "inferlog.pipeline.training.writer",
+    "read_batches": "inferlog.pipeline.training.arrays",
+    "read_idx": "inferlog.pipeline.training.idx_files",
+    "write_idx": "inferlog.pipeline.training.idx_files",
+    "write_shard": "inferlog.pipeline.training.arrays",
 }
 
 

@@ -1,12 +1,14 @@
-"""Converts a record of a model server's own topic into one for the events topic."""
+"""Converts a CloudEvent, or a record of MLServer's Kafka server, into a record for the events topic."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from inferlog.agents.contract import KafkaRecord, explain
-from inferlog.agents.intake import cloudevents, mlserver
-from inferlog.client.halves import Body, Keyed
+from inferlog.agents.intake import cloudevents
+from inferlog.client import naming
+from inferlog.client.halves import Body, Keyed, half
 from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.messages.half import MAX_BODY_BYTES, decode_half, is_half
 from inferlog.schemas.messages.wrapping import INTAKE_HEADER
@@ -45,10 +47,31 @@ def _read(name: str, format: Format, record: KafkaRecord, position: str) -> Keye
     body = Body(MAX_BODY_BYTES)
     body.add(value)
     if format == "mlserver":
-        return mlserver.as_half(record.key, headers, body, time_us, position, name)
+        return _mlserver_half(record.key, headers, body, time_us, position, name)
     # Some producers of the structured mode set no content type.
     if "ce_type" in headers or "ce-type" in headers:
         event = cloudevents.binary(headers, body)
     else:
         [event] = cloudevents.structured(value, False, MAX_BODY_BYTES)
     return cloudevents.as_half(event, time_us) if event.side else cloudevents.as_event(event)
+
+
+def _mlserver_half(
+    key: bytes | None, headers: Mapping[str, str], body: Body, time_us: int, position: str, service: str
+) -> Keyed:
+    """Return one of MLServer's records as a half. `service` is the model of a record that names none.
+
+    A request with no id gets its `position` in Kafka as one. No response will match, since MLServer makes up
+    another.
+    """
+    is_response = "mlserver-model" not in headers and headers.get("ce-type", "").endswith(".response")
+    model = naming.first_model(headers.get("ce-modelid" if is_response else "mlserver-model")) or service
+    # MLServer answers under the record's key, and only without one under the body's id.
+    call_id = key.decode(errors="replace") if key else body.names(want_model=False)[0]
+    call = cloudevents.pairing_key("mlserver", model, str(call_id or position))
+    id = naming.first_id(call_id, position, call.decode())
+    facts: dict[str, Any] = {"model": model, "id": id, "time_us": time_us}
+    if version := naming.first_model(headers.get("mlserver-version")):
+        facts["model_version"] = version
+    value = body.take(facts)
+    return half(is_response, call, facts, b"application/json", value)

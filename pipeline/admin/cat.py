@@ -7,12 +7,11 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from inferlog.pipeline.store.input import open_input, without_secrets
 from inferlog.pipeline.store.layout import DATA_FOLDERS, JOURNALS
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import open_store
-from inferlog.pipeline.training.shard_examples import shard_examples
-from inferlog.pipeline.training.shards import find_shards, shard_frames
+from inferlog.pipeline.store.user_files import open_input, without_secrets
+from inferlog.pipeline.training.shards import find_shards, shard_examples, shard_frames
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files import recordio
 from inferlog.schemas.files.kinds import Kind, kind_of

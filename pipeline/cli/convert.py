@@ -9,11 +9,11 @@ import msgspec
 import typer
 
 from inferlog.pipeline.catalog.catalog import Catalog
-from inferlog.pipeline.cli.label_options import LabelFileFlags
 from inferlog.pipeline.cli.options import (
     BrokerAddress,
     Config,
     InputFile,
+    LabelFileFlags,
     check_name,
     with_flag_groups,
 )
@@ -22,9 +22,8 @@ from inferlog.pipeline.local.offline import run_offline
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.observe.progress import console
 from inferlog.pipeline.settings import load_settings
-from inferlog.pipeline.store.input import read_lines
-from inferlog.pipeline.store.output import check_apart, open_output
 from inferlog.pipeline.store.store import open_store
+from inferlog.pipeline.store.user_files import check_apart, open_output, read_lines
 from inferlog.pipeline.streams import STREAMS
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal import tfrecord
@@ -59,7 +58,7 @@ def send(
     from inferlog.pipeline.capture.files import send_data_capture
     from inferlog.pipeline.evaluation.send import send_labels
     from inferlog.pipeline.kafka.send import Message, send_all
-    from inferlog.pipeline.training.example_input import read_examples
+    from inferlog.pipeline.training.shards import read_examples
 
     settings = load_settings(config, broker=broker)
     labels = file_flags.open(file if kind == "labels" else None, settings, model)
@@ -103,7 +102,7 @@ def encode(
 ) -> None:
     """Write a file of examples as one shard, leaving out those that are rejected. Needs no broker."""
     from inferlog.agents.training.examples import ExampleEncoder
-    from inferlog.pipeline.training.example_input import in_dataset
+    from inferlog.pipeline.training.shards import in_dataset
 
     settings = load_settings(config)
     check_apart([output], [file], settings.storage)

@@ -16,8 +16,8 @@ from inferlog.pipeline.cli.tables import Models
 from inferlog.pipeline.errors import SetupError, Stop
 from inferlog.pipeline.observe.progress import console, progress
 from inferlog.pipeline.settings import Settings, load_settings
-from inferlog.pipeline.store.input import open_input, without_secrets
 from inferlog.pipeline.store.store import open_store
+from inferlog.pipeline.store.user_files import open_input, without_secrets
 from inferlog.pipeline.tables.extra import require_extra
 
 if TYPE_CHECKING:

@@ -2,29 +2,49 @@
 
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from inferlog.pipeline.cli import (
-    admin,
-    capture,
-    convert,
-    dataset,
-    erase,
-    evaluate,
-    report,
-    run,
-    status,
-    tables,
-    training,
-)
+from inferlog.pipeline.cli import admin, convert, erase, quality, run, tables, training
 from inferlog.pipeline.cli.failures import EXPECTED, exit_status
-from inferlog.pipeline.cli.help import Commands
 from inferlog.pipeline.observe.logs import quiet_libraries
 from inferlog.pipeline.observe.progress import console
+
+_METAVARS = {"<path>": "PATH", "<int>": "N", "<int range>": "N", "<float>": "N", "<float range>": "N"}
+
+
+def _all_commands(command: Any) -> Iterator[Any]:
+    yield command
+    for below in getattr(command, "commands", {}).values():
+        yield from _all_commands(below)
+
+
+class Commands(TyperGroup):
+    """Puts --help in the user's terms. Typer would show Python's types, such as <bool> by a flag."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        for command in _all_commands(self):
+            context = command.context_class(command)
+            for parameter in command.get_params(context):
+                _name_value(parameter, context)
+
+
+def _name_value(parameter: Any, context: Any) -> None:
+    if parameter.param_type_name == "argument":
+        # Its metavar is its name. Typer has no setting for the type beside that.
+        parameter.display_type = lambda *_, **__: ""
+    elif parameter.is_flag:
+        parameter.metavar = ""
+    elif parameter.metavar is None:
+        shown = parameter.display_type(context)
+        choices = shown.strip("<>") if "|" in shown else None
+        parameter.metavar = choices or _METAVARS.get(shown, parameter.name.rpartition("_")[2].upper())
+
 
 app = typer.Typer(
     cls=Commands,
@@ -36,16 +56,16 @@ app = typer.Typer(
 command: Callable[..., None]
 for command in (run.demo, run.broker, run.worker):
     app.command(rich_help_panel="Run")(command)
-for command in (capture.proxy, capture.collect):
+for command in (run.proxy, run.collect):
     app.command(rich_help_panel="Capture")(command)
 for command in (convert.send, convert.shape, convert.encode, convert.cat, convert.journal):
     app.command(rich_help_panel="Files")(command)
-for command in (admin.verify, status.status, admin.replay, admin.mend):
+for command in (admin.verify, admin.status, admin.replay, admin.mend):
     app.command(rich_help_panel="Store")(command)
 app.add_typer(tables.table, name="table", rich_help_panel="Tables")
-for command in (report.report, tables.query, tables.show, erase.erase):
+for command in (quality.report, tables.query, tables.show, erase.erase):
     app.command(rich_help_panel="Tables")(command)
-for command in (evaluate.evaluate, dataset.dataset, training.manifest):
+for command in (quality.evaluate, training.dataset, training.manifest):
     app.command(rich_help_panel="Training")(command)
 app.add_typer(training.idx, name="idx", rich_help_panel="Training")
 

@@ -1,4 +1,4 @@
-"""Commands that start something: demo, broker and worker."""
+"""Commands that start a process: demo, broker, worker, proxy and collect."""
 
 import logging
 import os
@@ -6,12 +6,16 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
+from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from inferlog.pipeline.cli.failures import EXPECTED, exit_status
 from inferlog.pipeline.cli.options import BrokerAddress, Config
+from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.observe.logs import start_logging
 from inferlog.pipeline.observe.progress import console
 from inferlog.pipeline.settings import load_settings
+from inferlog.schemas.limits import MAX_MESSAGE_BYTES, MAX_NAME_BYTES
+from inferlog.schemas.messages.half import MAX_BODY_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -80,3 +84,132 @@ def worker(
         status = 1
     # A thread may hang in a call to a dead store, and a normal exit would wait for it.
     os._exit(status)
+
+
+def _size(text: str | int) -> int:
+    try:
+        size = int(TypeAdapter(ByteSize).validate_python(text))
+    except ValidationError:
+        size = 0
+    if size < 1000:
+        raise typer.BadParameter("expected a size of 1kB or more, such as 1MB or 32MiB")
+    return size
+
+
+def _body_size(text: str | int) -> int:
+    if (size := _size(text)) > MAX_MESSAGE_BYTES:
+        raise typer.BadParameter("a worker takes no more than 32MiB")
+    return size
+
+
+def model_name(name: str) -> str | None:
+    """Empty is as if not given, which is all that a template with an unset variable can say."""
+    if not name.isprintable() or len(name.encode()) > MAX_NAME_BYTES:
+        raise typer.BadParameter(f"a model's name is text of up to {MAX_NAME_BYTES} bytes")
+    return name or None
+
+
+Port = Annotated[int, typer.Option(min=1, max=65535, metavar="N", help="The port to listen on.")]
+Host = Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")]
+Model = Annotated[
+    str | None, typer.Option(parser=model_name, metavar="NAME", help="Log every call under this model.")
+]
+MaxBody = Annotated[
+    int, typer.Option(parser=_body_size, metavar="SIZE", help="A larger body is logged as its size and hash.")
+]
+MaxQueue = Annotated[
+    int, typer.Option(parser=_size, metavar="SIZE", show_default="32MiB", help="How much may wait for Kafka.")
+]
+Compression = Annotated[
+    Literal["none", "gzip", "lz4", "snappy", "zstd"],
+    typer.Option(metavar="KIND", help="On Kafka: none, gzip, lz4, snappy or zstd."),
+]
+HttpPort = Annotated[int | None, typer.Option(metavar="N", help="Serve /metrics, /healthz and /readyz here.")]
+
+
+def proxy(
+    upstream: Annotated[str, typer.Option(metavar="URL", help="The model server, as http://HOST:PORT.")],
+    port: Port,
+    broker: BrokerAddress = None,
+    model: Model = None,
+    host: Host = "127.0.0.1",
+    route: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Log only paths like this. May be repeated.")
+    ] = None,
+    tag_header: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Log this request header as a tag. May be repeated."),
+    ] = None,
+    sample_pct: Annotated[
+        float,
+        typer.Option(min=0, max=100, metavar="PCT", help="Log this share of calls, chosen by their ids."),
+    ] = 100,
+    max_body: MaxBody = MAX_BODY_BYTES,
+    max_queue: MaxQueue = 32 * 2**20,
+    compression: Compression = "gzip",
+    http_port: HttpPort = None,
+    config: Config = None,
+) -> None:
+    """Stand in front of any HTTP model server, and log its calls."""
+    import uvloop
+
+    from inferlog.client.recording import Recorder
+    from inferlog.client.sampling import Sample, Sampler
+    from inferlog.pipeline.capture.proxy import Upstream, run_proxy
+    from inferlog.pipeline.capture.source import CaptureSource
+
+    settings = load_settings(config, broker=broker, http_port=http_port)
+    server, source = Upstream(upstream), CaptureSource(settings, compression, max_queue)
+    try:
+        sampler = None if sample_pct == 100 else Sampler(Sample(sample_pct))
+        recorder = Recorder(
+            source.producer,
+            source.topic,
+            max_body,
+            lambda _: sampler,
+            model=model,
+            service="default" if server.is_local else server.host[:MAX_NAME_BYTES],
+            routes=route or (),
+            tag_headers=tag_header or (),
+        )
+    except ValueError as error:
+        raise SetupError(str(error)) from None
+    start_logging(settings.log_format)
+    uvloop.run(run_proxy(source, server, recorder, host, port))
+
+
+def collect(
+    port: Port,
+    broker: BrokerAddress = None,
+    model: Model = None,
+    host: Host = "127.0.0.1",
+    token_file: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Take only requests with the bearer token in this file."),
+    ] = None,
+    max_request: Annotated[
+        int,
+        typer.Option(parser=_size, metavar="SIZE", show_default="32MiB", help="A larger request gets 413."),
+    ] = 32 * 2**20,
+    max_body: MaxBody = MAX_BODY_BYTES,
+    max_queue: MaxQueue = 32 * 2**20,
+    compression: Compression = "gzip",
+    http_port: HttpPort = None,
+    config: Config = None,
+) -> None:
+    """Take calls from KServe's logger, and other CloudEvents over HTTP."""
+    import uvloop
+
+    from inferlog.pipeline.capture.collector import Collector
+    from inferlog.pipeline.capture.source import CaptureSource
+
+    settings = load_settings(config, broker=broker, http_port=http_port)
+    token = token_file.read_bytes().removeprefix(b"\xef\xbb\xbf").strip() if token_file else b""
+    if token_file and not token:
+        raise SetupError(f"{token_file} is empty; it must hold the token")
+    source = CaptureSource(settings, compression, max_queue)
+    collector = Collector(
+        source, model=model, token=token, max_body_bytes=max_body, max_request_bytes=max_request
+    )
+    start_logging(settings.log_format)
+    uvloop.run(collector.run(host, port))

@@ -1,40 +1,49 @@
-"""Commands for people who train: manifest, and idx encode, send and export."""
+"""Commands for people who train: manifest, dataset, and idx encode, send and export."""
 
 import functools
 import json
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
+from inferlog.agents.logs.settings import settings_of
 from inferlog.pipeline.cli.options import (
     BrokerAddress,
     Config,
+    SelectionFlags,
     Since,
     StoreUrl,
     Until,
     check_name,
+    split_commas,
+    time_option,
     time_range,
+    with_flag_groups,
 )
+from inferlog.pipeline.cli.tables import NoSync, opened_workspace
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.observe.progress import console, progress
 from inferlog.pipeline.settings import load_settings
-from inferlog.pipeline.store.output import check_apart, open_output
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import open_store
+from inferlog.pipeline.store.user_files import check_apart, open_output
 from inferlog.schemas.files.idx import IdxType
 from inferlog.schemas.tensor import ValueType
 
 if TYPE_CHECKING:
-    from inferlog.pipeline.training.idx_examples import IdxExamples
+    from inferlog.pipeline.training.idx_files import IdxExamples
 
 idx = typer.Typer(
     help="IDX files, the format of MNIST: to a shard, to Kafka, and back.", no_args_is_help=True
 )
+_SHARD_BYTES = 150 * 10**6
 
 
 def parse_size(text: str) -> int:
@@ -108,8 +117,7 @@ def _examples(
     value_type: ValueType | None,
     storage: StorageSettings,
 ) -> Iterator["IdxExamples"]:
-    from inferlog.pipeline.training.idx_examples import IdxExamples
-    from inferlog.pipeline.training.idx_input import open_pair
+    from inferlog.pipeline.training.idx_files import IdxExamples, open_pair
 
     if labels is None and column is not None:
         raise typer.BadParameter("--label-column needs LABELS")
@@ -199,7 +207,7 @@ def export(
     config: Config = None,
 ) -> None:
     """Write shards as an IDX pair, in the types and shapes that they were imported with unless set."""
-    from inferlog.pipeline.training.idx_output import Output, export_idx
+    from inferlog.pipeline.training.idx_files import Output, export_idx
     from inferlog.pipeline.training.shards import find_shards, shard_blocks
 
     if output == labels or "-" in (output, labels):
@@ -213,3 +221,92 @@ def export(
         advance = functools.partial(bar.advance, bar.add_task("Exporting", total=None))
         count = export_idx(blocks, features, Output(labels, label_type) if labels else None, storage, advance)
     console.print(f"Wrote {counted(count, 'example')} to {output}.")
+
+
+@with_flag_groups
+def dataset(
+    store: StoreUrl,
+    model: Annotated[str, typer.Argument(metavar="MODEL")],
+    selection_flags: SelectionFlags,
+    name: Annotated[str, typer.Option(metavar="NAME", callback=check_name, help="The snapshot's name.")],
+    features: Annotated[
+        str | None,
+        typer.Option(metavar="FIELDS", help="Such as age,zip:category,outputs.risk; the request unless set."),
+    ] = None,
+    features_from: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Encode as an earlier run's features.json says.")
+    ] = None,
+    split: Annotated[
+        str,
+        typer.Option(metavar="HOW", help="time:80/20, or key:FIELD:80/20; a third share is a test split."),
+    ] = "time:80/20",
+    split_batches: Annotated[
+        bool, typer.Option("--split-batches", help="Let a batch's rows go to the splits of their keys.")
+    ] = False,
+    as_of: Annotated[
+        int | None,
+        typer.Option(
+            parser=time_option, metavar="TIME", help="Ignore later labels and calls, to repeat a run."
+        ),
+    ] = None,
+    form: Annotated[
+        Literal["recordio", "parquet", "chat"],
+        typer.Option(
+            "--format", metavar="FORMAT", help="recordio, parquet, or chat for OpenAI's fine-tuning."
+        ),
+    ] = "recordio",
+    where: Annotated[
+        str | None,
+        typer.Option(metavar="SQL", help="Only these rows: FIELD=VALUE, or SQL such as label > 3."),
+    ] = None,
+    no_labels: Annotated[bool, typer.Option("--no-labels", help="Take all calls, and no labels.")] = False,
+    label_type: Annotated[
+        Literal["number", "classes"] | None, typer.Option(help="Classes if any label is text, unless set.")
+    ] = None,
+    value_type: Annotated[
+        Literal["float32", "float64"] | None, typer.Option(help="float32 unless set.")
+    ] = None,
+    shard_size: Annotated[
+        int | None, typer.Option(parser=parse_size, metavar="SIZE", help="About 150MB unless set.")
+    ] = None,
+    no_sync: NoSync = False,
+    config: Config = None,
+) -> None:
+    """Make a training set from a model's calls and labels, and print the channels for a training job."""
+    settings = load_settings(config)
+    selection = replace(selection_flags.selection(model, settings), where=where, as_of=as_of)
+    from inferlog.pipeline.training.sets.build import build
+    from inferlog.pipeline.training.sets.features import read_features
+    from inferlog.pipeline.training.sets.rows import Recipe, Splitting
+    from inferlog.pipeline.training.snapshot import Snapshot
+
+    if shard_size and form == "chat":
+        raise typer.BadParameter("a split of chats is one file", param_hint="--shard-size")
+    recipe = Recipe(
+        form=form,
+        splitting=Splitting.parse(split),
+        shard_bytes=shard_size or _SHARD_BYTES,
+        rows_from=settings_of(settings.models, model).rows_from,
+        fields=tuple(split_commas(features)),
+        features=read_features(features_from, settings.storage) if features_from else None,
+        label_type=label_type,
+        value_type=value_type,
+        no_labels=no_labels,
+        split_batches=split_batches,
+    )
+    if as_of is not None and as_of > time.time() * 1000:
+        console.print("Warning: --as-of is in the future, so the same command can give another set later.")
+    with opened_workspace(store, config, no_sync) as workspace, progress("rows") as bar:
+        workspace.tables.models([model])
+        snapshot = Snapshot(workspace.tables.store, settings.storage, model, name, bar)
+        made = build(workspace, selection, recipe, snapshot)
+    snapshot.announce(made)
+    if form == "chat":
+        print(*(one.prefix + one.shards[0].name for one in made.splits.values()), sep="\n")
+        return
+    if made.weighted:
+        where_kept = "the column weight" if form == "parquet" else "read_batches, as Batch.weights"
+        console.print(
+            f"Calls were sampled. The weights are in {where_kept}; SageMaker's algorithms ignore them."
+        )
+    print(json.dumps(snapshot.channels(made), indent=2))

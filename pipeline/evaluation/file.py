@@ -1,21 +1,27 @@
-"""Reads a user's file of labels: CSV, JSONL, Parquet, or SageMaker's ground truth."""
+"""Reads a user's file of labels: CSV, JSONL, Parquet, or SageMaker's ground truth.
+
+A cell that can be read in two ways is an error.
+"""
 
 import csv
 import io
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date, datetime
 from decimal import Decimal
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
-from inferlog.pipeline.evaluation import cells
 from inferlog.pipeline.observe.counts import counted
-from inferlog.pipeline.store.input import lines_of, open_input, without_secrets
 from inferlog.pipeline.store.settings import StorageSettings
+from inferlog.pipeline.store.user_files import lines_of, open_input, without_secrets
 from inferlog.pipeline.tables.extra import require_extra
+from inferlog.schemas.calls.times import parse_time
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.csv_reader import CsvReader, column_key, split_rows
 from inferlog.schemas.files.kinds import Kind, kind_of
@@ -24,6 +30,19 @@ from inferlog.schemas.messages.label import Label, StoredLabel, checked
 
 # A row's values by the name of the message's field. A key is absent where the row has no such value.
 _Values = dict[str, Any]
+DecimalMark = Literal[".", ","]
+# Not NA, which is also a continent and a country.
+_MISSING = {"", "nan", "null", "n/a", "#n/a", "<na>", "nat", "\\n"}
+_MISSING |= {"#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}  # where a formula failed
+_NUMBER = re.compile(r"[+-]?((0|[1-9][0-9]*)(\.[0-9]+)?|\.[0-9]+)([eE][+-]?[0-9]{1,2})?")
+_THOUSANDS = r"[+-]?[1-9][0-9]{0,2}(%s[0-9]{3})+(%s[0-9]+)?"
+_GROUPED = {
+    ".": re.compile(_THOUSANDS % ("[, '\u2019\xa0\u202f]", r"\.")),
+    ",": re.compile(_THOUSANDS % ("[. '\u2019\xa0\u202f]", ",")),
+}
+_WHOLE_NUMBER = re.compile(r"(0|-?[1-9][0-9]{0,30})[.,]0+")
+_ROUNDED = re.compile(r"-?[0-9]([.,][0-9]+)?[Ee]\+[0-9]+")
+_DAY_FIRST = re.compile(r"([0-9]{1,2})[./-]([0-9]{1,2})[./-]([0-9]{4}|[0-9]{2})\b.*")
 
 
 @dataclass(frozen=True)
@@ -35,7 +54,7 @@ class FileOptions:
     label: str | None = None
     time: str | None = None
     time_format: str | None = None
-    decimal: cells.DecimalMark | None = None
+    decimal: DecimalMark | None = None
     no_header: bool = False
 
     def columns(self, header: Iterable[str], advice: str = "") -> dict[str, int]:
@@ -109,22 +128,20 @@ class LabelFile:
             raise DataError("the label has no id")
         label = checked(msgspec.convert(values | {"model": str(model)}, Label, strict=False))
         if values.get("time") is not None:
-            label.time_ms = cells.time_of(values["time"], self._options.time_format)
+            label.time_ms = time_of(values["time"], self._options.time_format)
         return label
 
     def _csv(self, stream: io.BufferedReader) -> Iterator[_Values]:
         options = self._options
         table = CsvReader(stream, [options.id or "id", options.label or "label"], not options.no_header)
         columns = _csv_columns(table, options)
-        ids = cells.IdColumn(table.sample, columns["id"])
+        ids = IdColumn(table.sample, columns["id"])
         try:
             for row in table:
                 self._location = table.location()
-                values: _Values = {
-                    name: row[at] for name, at in columns.items() if not cells.is_missing(row[at])
-                }
+                values: _Values = {name: row[at] for name, at in columns.items() if not is_missing(row[at])}
                 if "label" in values:
-                    values["label"] = cells.label_of(values["label"], options.decimal, table.separator)
+                    values["label"] = label_of(values["label"], options.decimal, table.separator)
                     values["id"] = ids.read(row[columns["id"]])
                 yield values
         finally:
@@ -215,8 +232,87 @@ def _ground_truth(line: _GroundTruth) -> _Values:
     if encoding != "CSV":
         raise DataError("the ground truth's encoding is neither CSV nor JSON")
     rows = [
-        [None if cells.is_missing(cell.strip()) else cells.label_of(cell.strip(), ".", ",") for cell in row]
+        [None if is_missing(cell.strip()) else label_of(cell.strip(), ".", ",") for cell in row]
         for row in split_rows(io.StringIO(data, newline=""), ",", strict=False)
     ]
     labels = [row[0] if len(row) == 1 else row for row in rows]
     return values if labels in ([], [None]) else values | {"label": labels[0] if len(labels) == 1 else labels}
+
+
+class IdColumn:
+    """Reads the ids in a column of CSV. They stay text, so that 007 keeps its zeros.
+
+    pandas writes 42 as 42.0 when its column has a gap, so that is read as 42 and counted in `converted`.
+    A column whose first rows have an id such as 42.1 was never one of integers, and is left as it is.
+    """
+
+    def __init__(self, first_rows: list[list[str]], column: int) -> None:
+        first = (cell for row in first_rows for cell in row[column : column + 1])
+        self._is_text = any(re.fullmatch(r"[0-9]+[.,][0-9]*[1-9]0*", cell) for cell in first)
+        self.converted = 0
+
+    def read(self, cell: str) -> str:
+        """Return the id, or raise DataError if it has lost digits. The message doesn't quote it."""
+        whole = None if self._is_text else _WHOLE_NUMBER.fullmatch(cell)
+        if _ROUNDED.fullmatch(cell) or (whole and abs(int(whole[1])) >= 2**53):
+            raise DataError("the id was rounded by a spreadsheet or by pandas; save that column as text")
+        if whole:
+            self.converted += 1
+            return whole[1]
+        if cell.startswith('="') and cell.endswith('"'):  # how a spreadsheet is told to keep text
+            return cell[2:-1]
+        # `query` puts an apostrophe before text that a spreadsheet would run as a formula.
+        return cell[1:] if cell.startswith(("'=", "'@", "'+", "'-")) else cell
+
+
+def is_missing(cell: str) -> bool:
+    """Return whether the cell is empty, or holds a program's word for no value, such as NULL."""
+    return cell.lower() in _MISSING
+
+
+def label_of(cell: str, decimal: DecimalMark | None, separator: str) -> Any:
+    """Return the cell as a boolean, a JSON list or object, a number, or else text.
+
+    Without `decimal`, a number that differs with the decimal mark, such as 1,234, raises DataError.
+    """
+    if (word := cell.lower()) in ("true", "false"):
+        return word == "true"
+    if cell[0] in "[{":
+        with suppress(msgspec.DecodeError, RecursionError):
+            return msgspec.json.decode(cell)
+    if cell[0] not in "+-.,0123456789\u2212":
+        return cell
+    # A file that commas separate comes from a country where they are no decimal mark.
+    usual: list[DecimalMark] = ["."] if separator == "," and "," not in cell else [".", ","]
+    readings = {_number(cell, mark) for mark in ([decimal] if decimal else usual)} - {None}
+    if len(readings) > 1:
+        raise DataError(f"the label {cell} can be two numbers; give --decimal . or --decimal ,")
+    return readings.pop() if readings else cell
+
+
+def _number(cell: str, mark: DecimalMark) -> int | float | None:
+    cell = cell.replace("\u2212", "-")
+    if _GROUPED[mark].fullmatch(cell):
+        cell = re.sub(rf"[^0-9+\-{mark}]", "", cell)
+    elif ".,".replace(mark, "") in cell:
+        return None
+    if len(cell := cell.replace(",", ".")) > 100 or not _NUMBER.fullmatch(cell):
+        return None
+    return int(cell) if cell.lstrip("+-").isdecimal() else float(cell)
+
+
+def time_of(cell: object, pattern: str | None) -> int:
+    """Return a time in milliseconds since 1970. With `pattern`, text is read by strptime."""
+    if isinstance(cell, date) or type(cell) is int or type(cell) is float:
+        return parse_time(cell)
+    text = str(cell)
+    with suppress(ValueError, re.error):
+        return parse_time(datetime.strptime(text, pattern) if pattern else text)
+    if pattern:
+        problem = "doesn't fit --time-format"
+    elif (found := _DAY_FIRST.fullmatch(text)) and max(int(found[1]), int(found[2])) <= 12:
+        problem = "is ambiguous, as the day or the month may come first"
+    else:
+        problem = "is not ISO 8601, from 1970 on"
+    advice = "write it as 2026-01-31 23:59, or say how it is written, as in --time-format '%d/%m/%Y %H:%M'"
+    raise DataError(f"the time {text[:40]!r} {problem}; {advice}")

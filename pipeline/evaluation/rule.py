@@ -9,8 +9,7 @@ from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.observe.counts import listed
 from inferlog.pipeline.query.fields import Field, find_field, members_of
 from inferlog.pipeline.query.selection import SelectedRows
-from inferlog.pipeline.query.sql import LABEL_CLASS, LABEL_NUMBER, literal, literals
-from inferlog.pipeline.query.values import class_of, near_twins
+from inferlog.pipeline.query.sql import LABEL_CLASS, LABEL_NUMBER, class_of, literal, literals, near_twins
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.schemas.errors import DataError
 

@@ -1,21 +1,30 @@
-"""A real single-node Apache Kafka on loopback, for the demo, the tests and local work."""
+"""A real single-node Apache Kafka on loopback, for the demo, the tests and local work.
+
+Its jars are fetched once from Maven Central into the user's cache.
+"""
 
 import asyncio
 import re
 import shutil
 import socket
 import subprocess
+import tempfile
 import time
 import uuid
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from jgo.constants import MAVEN_CENTRAL_URL
+from jgo.maven import MavenContext
+from jgo.parse import Coordinate
+from platformdirs import user_cache_path
 
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.kafka.connection import run_loop
-from inferlog.pipeline.local.jars import kafka_jars
+from inferlog.pipeline.observe.progress import console
 from inferlog.pipeline.streams import STREAMS
 from inferlog.schemas.limits import MAX_MESSAGE_BYTES
 
@@ -23,6 +32,8 @@ _START_SECONDS = 120
 _JAVA_ADVICE = (
     "Install a JRE 17 or later, such as `apt install default-jre-headless` or `brew install openjdk`."
 )
+KAFKA_VERSION = "4.3.2"
+_COORDINATES = (f"org.apache.kafka:kafka_2.13:{KAFKA_VERSION}", "org.slf4j:slf4j-simple:1.7.36")
 
 
 def free_port() -> int:
@@ -170,3 +181,33 @@ class Broker:
                 await asyncio.sleep(0.1)
         finally:
             await admin.close()
+
+
+def kafka_jars() -> Path:
+    folder = user_cache_path("inferlog", ensure_exists=True) / f"kafka-{KAFKA_VERSION}"
+    if not folder.exists():
+        console.print(f"Fetching Apache Kafka {KAFKA_VERSION} into {folder}, once.")
+        # The folder appears whole or not at all, so an interrupted download is never used.
+        with console.status("Downloading"), tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            try:
+                _download(Path(scratch)).rename(folder)
+            except (OSError, RuntimeError, ValueError) as error:
+                if not folder.exists():  # else another process was faster
+                    raise SetupError(f"can't fetch Kafka from Maven Central: {error}") from None
+    return folder
+
+
+def _download(scratch: Path) -> Path:
+    maven = MavenContext(
+        repo_cache=scratch / "maven", local_repos=[], remote_repos={"central": MAVEN_CENTRAL_URL}, timeout=60
+    )
+    direct, transitive = maven.resolver.resolve(
+        [maven.create_dependency(Coordinate.parse(coordinate)) for coordinate in _COORDINATES]
+    )
+    needed = [*direct, *(found for found in transitive if found.scope in ("compile", "runtime"))]
+    jars = scratch / "jars"
+    jars.mkdir()
+    with ThreadPoolExecutor(8) as pool:
+        for jar in pool.map(lambda dependency: dependency.artifact.resolve(), needed):
+            shutil.copy(jar, jars)
+    return jars

@@ -11,8 +11,7 @@ import msgspec
 from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.query.fields import json_pointer
-from inferlog.pipeline.query.sql import literal
-from inferlog.pipeline.query.values import near_twins
+from inferlog.pipeline.query.sql import literal, near_twins
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.streams import LABELS
 from inferlog.pipeline.tables.sync import few_at_a_time

@@ -13,9 +13,16 @@ from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.query.fields import find_scalar
 from inferlog.pipeline.query.join import Join
 from inferlog.pipeline.query.labels import LabelSource, NoLabels, Origin, committed_before
-from inferlog.pipeline.query.sql import ALL_TIMES, LABEL_CLASS, LABEL_NUMBER, during, literal, quoted
+from inferlog.pipeline.query.sql import (
+    ALL_TIMES,
+    LABEL_CLASS,
+    LABEL_NUMBER,
+    class_of,
+    during,
+    literal,
+    quoted,
+)
 from inferlog.pipeline.query.tables import NoTable
-from inferlog.pipeline.query.values import class_of
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.schemas.calls.call import FAILED
 

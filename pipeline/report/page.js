@@ -1,4 +1,4 @@
-// Draws the charts of charts.py with Plotly, each when it first comes near the screen.
+// Draws the charts of page.py with Plotly, each when it first comes near the screen.
 "use strict";
 const data = JSON.parse(document.getElementById("data").textContent);
 const css = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();

@@ -1,21 +1,49 @@
-"""The report as one HTML file."""
+"""The report as one HTML file: its findings, and cards with the data of the charts that page.js draws."""
 
 import base64
 import gzip
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from importlib.resources import files
+from itertools import pairwise
+from typing import Any
 
 import jinja2
+import numpy as np
 
-from inferlog.pipeline.report.cards import Card, call_cards, column_cards
-from inferlog.pipeline.report.changes import pool
-from inferlog.pipeline.report.formatting import duration, number, percent
+from inferlog.pipeline.report.findings import USUAL_PERIODS, Finding, pool
+from inferlog.pipeline.report.formatting import duration, number, percent, printable, rounded
+from inferlog.pipeline.report.profiles import MIN_CALLS, Profile
 from inferlog.pipeline.report.report import Report
+from inferlog.pipeline.report.summaries import LARGEST, Mix, Share, Sketch
 from inferlog.schemas.calls.times import moment_of
 
 MAX_BYTES = 3_000_000
 _MAX_FINDINGS = 500
+_TOKENS = ("outputs.prompt_tokens", "outputs.completion_tokens")
+_MAX_PREDICTIONS = 3
+_ENOUGH_ROWS = 200  # for the latest distribution to be worth a look
+_ROLES = {
+    "id": "An identifier. Only its nulls are checked.",
+    "clock": "Follows the clock or the calendar. Only its nulls are checked.",
+    "few": "Too few calls to show its values.",
+    "text": "Free text, shown by its length.",
+}
+# `type` is bars, lines, band or stack, with a value for each period; or histogram or shares, with their `x`.
+Chart = dict[str, Any]
+_BINS, _MAX_BARS, _MAX_LAYERS = 16, 7, 6
+_OTHERS = "(others)"
+
+
+@dataclass
+class Card:
+    """A titled box of charts, with the findings that link to it."""
+
+    title: str
+    detail: str
+    charts: list[Chart]
+    findings: list[Finding] = field(default_factory=list)
 
 
 def render(report: Report) -> bytes:
@@ -79,3 +107,226 @@ def _tiles(report: Report) -> Iterator[tuple[str, str]]:
         yield percent(hits.value), "accuracy"
     elif accuracy and accuracy.misses and (misses := pool(accuracy.misses, report.judged)).whole:
         yield number(misses.value), "mean absolute error"
+
+
+def call_cards(report: Report) -> Iterator[Card]:
+    """Yield the cards for volume, errors, latency, versions, accuracy, tokens and predictions."""
+
+    def card(title: str, detail: str, chart: Chart, kind: str, *columns: str) -> Card:
+        own = [one for one in report.findings if one.kind == kind and (not columns or one.column in columns)]
+        return Card(title, detail, [chart], own)
+
+    calls = over_time("bars", {"calls": [round(one.whole) for one in report.calls]})
+    pale = [at for at, period in enumerate(report.periods) if len(period.times) < 0.9 * period.length]
+    detail = f"per {report.unit}" + ("; a pale bar covers only a part of one" if pale else "")
+    yield card("Calls", detail, calls | {"pale": pale}, "volume")
+    yield card("Errors", "share of calls that failed", shares("failed", report.calls), "errors")
+    if any(one.whole for one in report.latency):
+        ranks = {"median": 0.5, "95th percentile": 0.95}
+        lines = {name: quantile(report.latency, rank, 1000) for name, rank in ranks.items()}
+        yield card("Latency", "of calls that succeeded", over_time("lines", {**lines}, " ms"), "latency")
+    if any(one.weights for one in report.versions):
+        yield card("Versions", "share of rows", stack(report.versions), "version")
+    if (accuracy := report.accuracy) and accuracy.hits:
+        chart = shares("accuracy", accuracy.hits) | {"free": True}
+        yield card("Accuracy", f"of {accuracy.column}, by the call's {report.unit}", chart, "accuracy")
+    elif accuracy:
+        misses = [rounded(one.value) if one.whole else None for one in accuracy.misses]
+        yield card(
+            "Mean absolute error",
+            f"of {accuracy.column}",
+            over_time("lines", {"error": misses}),
+            "accuracy",
+        )
+    outputs = [one for one in report.profiles if one.feature.column.startswith("outputs.")]
+    if tokens := [one for one in outputs if one.feature.column in _TOKENS and one.numbers]:
+        medians = {one.feature.column[8:-7]: quantile(one.numbers, 0.5) for one in tokens}
+        yield card("Tokens", "of the median call", over_time("lines", {**medians}), "shift", *_TOKENS)
+    drawn = ((one, _trend(one)) for one in outputs if one.feature.column not in _TOKENS)
+    predictions = [(one, chart) for one, chart in drawn if chart and one.feature.aspect != "size"]
+    for one, chart in predictions[:_MAX_PREDICTIONS]:
+        detail = one.feature.name + (", median and middle half" if one.numbers else ", share of rows")
+        yield card("Predictions", detail, chart, "shift", one.feature.column)
+
+
+def column_cards(report: Report) -> list[Card]:
+    """Return a card for each feature: first those with findings, and last those without a chart."""
+    by_column: dict[str | None, list[Finding]] = {}
+    for finding in report.findings:
+        if finding.kind != "accuracy":
+            by_column.setdefault(finding.column, []).append(finding)
+    cards = []
+    for one in report.profiles:
+        # The cards of a list's size, norm and mean share a column.
+        own = [
+            finding
+            for finding in by_column.get(one.feature.column, [])
+            if (finding.text.startswith(one.feature.name) if finding.kind == "shift" else one.feature.keys)
+        ]
+        cards.append(_of_column(report, one, own))
+    return sorted(cards, key=lambda card: -card.findings[0].seriousness if card.findings else not card.charts)
+
+
+def _of_column(report: Report, profile: Profile, findings: list[Finding]) -> Card:
+    compared = {
+        report.span(indexes): indexes for indexes in _periods_to_compare(report, profile, findings) if indexes
+    }
+    drawn: list[Chart | None] = []
+    if profile.numbers and not profile.is_constant:
+        sketches: dict[str, Sketch] = {
+            name: pool(profile.numbers, indexes) for name, indexes in compared.items()
+        }
+        drawn.append(numbers_beside(sketches))
+    elif profile.mixes and not profile.is_constant:
+        mixes: dict[str, Mix] = {name: pool(profile.mixes, indexes) for name, indexes in compared.items()}
+        mixes = {name: mix for name, mix in mixes.items() if mix.whole}
+        drawn.append(mix_beside(mixes) if mixes else None)
+    if findings and findings[0].kind in ("nulls", "type"):
+        is_null = findings[0].kind == "nulls"
+        series = profile.nulls if is_null else report.misfits[profile.feature.column]
+        drawn.append(shares("null" if is_null else "of another type", series) | {"legend": True})
+    elif findings:
+        drawn.append((trend := _trend(profile)) and trend | {"legend": True})
+    nulls = Share.pooled(profile.nulls)
+    facts = [_constant(profile) if profile.is_constant else _ROLES.get(profile.role, "")]
+    facts.append(f"Null in {percent(nulls.value)} of rows." if nulls.part and profile.feature.keys else "")
+    title = profile.feature.column + (f" ({profile.feature.aspect})" if profile.feature.aspect else "")
+    return Card(title, " ".join(facts).strip(), [chart for chart in drawn if chart], findings)
+
+
+def _constant(profile: Profile) -> str:
+    if profile.numbers:
+        return f"Always {number(Sketch.pooled(profile.numbers).values[0], 0.01)}."
+    return f'Always "{printable(next(iter(profile.mixes[0].weights)))}".'
+
+
+def _periods_to_compare(
+    report: Report, profile: Profile, findings: list[Finding]
+) -> tuple[list[int], list[int]]:
+    """Return the usual periods, and those to draw beside them: a change's, or else the latest."""
+    for finding in findings:
+        if finding.kind in ("shift", "category"):
+            return finding.change.usual, finding.change.during
+    if report.baseline:
+        return report.baseline, report.judged
+    sizes = [one.n for one in profile.numbers or profile.mixes]
+    filled = [at for at, size in enumerate(sizes) if size]
+    start = max(len(filled) - 1, 0)
+    while start > 0 and sum(sizes[at] for at in filled[start:]) < min(
+        _ENOUGH_ROWS, max(sum(sizes) / 2, MIN_CALLS)
+    ):
+        start -= 1
+    return filled[:start][-USUAL_PERIODS:], filled[start:]
+
+
+def _trend(profile: Profile) -> Chart | None:
+    if any(one.n >= MIN_CALLS for one in profile.numbers):
+        return quartiles(profile.numbers)
+    return stack(profile.mixes) if profile.mixes else None
+
+
+def over_time(type: str, series: dict[str, Sequence[float | None]], unit: str = "") -> Chart:
+    """Return a chart whose series have a value for each period."""
+    return {"type": type, "unit": unit, "series": list(series.items())}
+
+
+def shares(name: str, series: list[Share]) -> Chart:
+    """Return a line chart of a share, in percent."""
+    return over_time("lines", {name: [_percent(one.value) if one.whole else None for one in series]}, "%")
+
+
+def quartiles(series: list[Sketch]) -> Chart:
+    """Return a chart of the quartiles. A period with few rows is blank, as it would show single calls."""
+    rows = [one.quantiles([0.25, 0.5, 0.75]).tolist() if one.n >= MIN_CALLS else None for one in series]
+    return over_time(
+        "band",
+        {
+            name: [row and _short(rounded(row[at], row[2] - row[0])) for row in rows]
+            for at, name in enumerate(("lower quartile", "median", "upper quartile"))
+        },
+    )
+
+
+def quantile(series: list[Sketch], rank: float, unit: float = 1) -> list[float | None]:
+    """Return one quantile for each period, divided by `unit`."""
+    return [_short(rounded(one.quantile(rank) / unit)) if one.whole else None for one in series]
+
+
+def stack(series: list[Mix], others: str = _OTHERS) -> Chart:
+    """Return a stacked chart of the commonest values' shares in each period."""
+    values = _commonest([one for one in series if one.whole], _MAX_LAYERS)
+    mixes = [one.only(values) for one in series]
+    layers = {printable(value): [one.share(value) for one in mixes] for value in values}
+    if any(one.others.value > 1e-9 for one in mixes):
+        layers[others] = [one.others for one in mixes]
+    return over_time("stack", {name: [_percent(one.value) for one in y] for name, y in layers.items()}, "%")
+
+
+def mix_beside(sides: dict[str, Mix]) -> Chart:
+    """Return a bar chart that shows the named mixes side by side."""
+    values = _commonest(list(sides.values()), _MAX_BARS)
+    mixes = {name: mix.only(values) for name, mix in sides.items()}
+    rest = any(mix.others.value > 1e-9 for mix in mixes.values())
+    series = [
+        (name, [_percent(one.value) for one in [*map(mix.share, values), *[mix.others] * rest]])
+        for name, mix in mixes.items()
+    ]
+    return {
+        "type": "shares",
+        "unit": "%",
+        "x": [*map(printable, values), *[_OTHERS] * rest],
+        "series": series,
+    }
+
+
+def numbers_beside(sides: dict[str, Sketch]) -> Chart | None:
+    """Return a histogram of the named sketches. The outer bins take the tails, to hide single calls."""
+    if not (sides := {name: one for name, one in sides.items() if one.n >= MIN_CALLS}):
+        return None
+    both = Sketch.pooled(list(sides.values()))
+    distinct = np.unique(both.values)
+    if len(distinct) <= _MAX_BARS:
+        common = distinct[np.diff(both.up_to(distinct), prepend=0) * both.n >= MIN_CALLS - 1e-6]
+        gap = float(np.diff(distinct).min()) if len(distinct) > 1 else 0
+        mixes = {
+            name: Mix(
+                one.whole, 0, {number(x, gap): float(one.weights[one.values == x].sum()) for x in common}
+            )
+            for name, one in sides.items()
+        }
+        return mix_beside(mixes)
+    ends = [one.quantiles([tail := max(0.01, 5 / one.n), 1 - tail]) for one in sides.values()]
+    low, high = float(np.min(ends)), float(np.max(ends))
+    is_whole = bool((distinct == np.trunc(distinct)).all())
+    width = _round_step(max((high - low) / _BINS or abs(low) or 1, 1 / LARGEST), is_whole)
+    edges = np.arange(np.floor(low / width), np.floor(high / width) + 2) * width
+    inner = edges[1:-1] - width * 1e-9  # a bin has its lower edge
+    series = [
+        (name, [_percent(b - a) for a, b in pairwise([0, *one.up_to(inner).tolist(), 1])])
+        for name, one in sides.items()
+    ]
+    start = edges[0].item() - 0.5 * (is_whole and width == 1)  # a count's bar stands on its number
+    return {"type": "histogram", "unit": "%", "from": start, "step": width, "series": series}
+
+
+def _round_step(least: float, is_whole: bool) -> float:
+    power = 10.0 ** float(np.floor(np.log10(least)))
+    step = next(power * times for times in (1, 2, 5, 10) if power * times >= least * 0.8)
+    return max(step, 1) if is_whole else step
+
+
+def _commonest(mixes: list[Mix], count: int) -> list[str]:
+    """Return the values with the largest share in any period, so that a new value is among them."""
+    peaks = {value: max(one.share(value).value for one in mixes) for value in Mix.pooled(mixes).weights}
+    chosen = sorted((value for value in peaks if peaks[value]), key=lambda value: -peaks[value])[:count]
+    if all(value.isdigit() for value in chosen):
+        return sorted(chosen, key=lambda value: (len(value), value))
+    return sorted(chosen, key=lambda value: (-sum(one.share(value).part for one in mixes), value))
+
+
+def _percent(share: float) -> float:
+    return _short(round(100 * share, 2 if share < 0.01 else 1))
+
+
+def _short(value: float) -> float:
+    return int(value) if value == int(value) and abs(value) < 1e15 else value

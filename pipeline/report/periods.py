@@ -1,13 +1,25 @@
-"""The days or hours that a report compares."""
+"""Chooses the days or hours that a report compares, from the number of calls in each minute."""
 
+import time
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import TYPE_CHECKING, Self
 
-from inferlog.schemas.calls.times import DAY_MS, moment_of
+import numpy as np
+
+from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.query.sql import ALL_TIMES
+from inferlog.pipeline.report.summaries import Share
+from inferlog.schemas.calls.call import FAILED
+from inferlog.schemas.calls.times import DAY_MS, HOUR_MS, moment_of
+
+if TYPE_CHECKING:  # `--help` imports this module, and must not load DuckDB
+    from inferlog.pipeline.query.selection import SelectedRows
 
 MINUTE_MS = 60_000
 MAX_DAYS = 366
 _MAX_GAP = 31  # empty periods in a row; one call with a wrong clock must not add decades of them
+_MAX_PAUSE = 3 * HOUR_MS
 
 
 @dataclass(frozen=True)
@@ -52,3 +64,70 @@ def span(periods: list[Period]) -> str:
     first, last = min(periods, key=lambda one: one.start), max(periods, key=lambda one: one.start)
     end = f"{moment_of(last.start):%H:%M}" if first.start // DAY_MS == last.start // DAY_MS else str(last)
     return str(first) if first.start == last.start else f"{first} to {end}"
+
+
+@dataclass
+class Traffic:
+    """Running totals by the minute, from which any time range's totals follow without another query."""
+
+    minutes: np.ndarray  # each one's start, in order
+    sums: np.ndarray  # up to each minute: the calls' weights, their squares, failed calls' weights, and rows
+
+    @classmethod
+    def read(cls, rows: "SelectedRows") -> Self:
+        """Return the traffic of the selected rows."""
+        found = rows.workspace.db.execute(f"""
+            SELECT epoch_ms(time) // {MINUTE_MS} * {MINUTE_MS} AS minute, sum(w) AS calls,
+                   sum(w * w) AS squares, sum(w * failed::INTEGER) AS failed, count(*) AS rows
+            FROM (SELECT time, CASE WHEN row = 0 THEN weight ELSE 0 END AS w, {FAILED} AS failed
+                  FROM {rows.view})
+            GROUP BY 1 ORDER BY 1
+        """).fetchnumpy()
+        minutes, *columns = (np.asarray(column) for column in found.values())
+        return cls(minutes, np.pad(np.cumsum(np.array(columns, np.float64), axis=1), ((0, 0), (1, 0))))
+
+    def _between(self, times: range) -> list[float]:
+        """Return the four sums for the minutes that start in the range."""
+        first, last = np.searchsorted(self.minutes, (times.start, times.stop))
+        return list(map(float, self.sums[:, last] - self.sums[:, first]))
+
+    def failures(self, times: range) -> Share:
+        """Return the share of calls in the range that failed. Its `whole` is the number of calls."""
+        return Share(*self._between(times)[:3])
+
+    def rows(self, times: range) -> int:
+        """Return the number of logged rows in the range."""
+        return round(self._between(times)[3])
+
+
+def choose_periods(now: Traffic, times: range, baseline: Traffic | None) -> tuple[list[Period], list[str]]:
+    """Return the baseline's periods followed by the judged ones, and notes on what was left out.
+
+    The report ends with the last call, since a day that has just begun is no drop in volume. Only an
+    --until that has passed says that the silence before it is real.
+    """
+    until = times.stop if times.stop < ALL_TIMES.stop and times.stop <= time.time() * 1000 else None
+    parts = [part for part in (baseline, now) if part and len(part.minutes)]
+    by_hour = len(now.minutes) and _is_one_day(np.concatenate([part.minutes for part in parts]), until)
+    length, periods, notes = HOUR_MS if by_hour else DAY_MS, [], []
+    for part in parts:
+        busy = np.unique(part.minutes // length)[-MAX_DAYS:] * length
+        first = int(part.minutes[np.searchsorted(part.minutes, busy[0])])
+        if first > part.minutes[0]:
+            notes.append(f"Only the last {MAX_DAYS} days with calls are read; --until chooses earlier ones.")
+        stop = int(part.minutes[-1]) + MINUTE_MS
+        stop = max(stop, until // MINUTE_MS * MINUTE_MS) if until and part is now else stop
+        periods += periods_in(busy.tolist(), range(first, stop), length, part is baseline)
+    if not len(now.minutes):
+        silent = range(times.start, until or round(time.time() * 1000))
+        if not silent:
+            raise SetupError("the time range has not begun")
+        periods += periods_in([], silent, length)
+    return periods, notes
+
+
+def _is_one_day(minutes: np.ndarray, until: int | None) -> bool:
+    """Return whether the calls lie on one date, or in one run of up to 24 hours across midnight."""
+    marks = np.sort(np.append(minutes, until - 1) if until else minutes)
+    is_run = marks[-1] - marks[0] <= DAY_MS and np.diff(marks).max(initial=0) <= _MAX_PAUSE
+    return bool(marks[0] // DAY_MS == marks[-1] // DAY_MS or is_run)

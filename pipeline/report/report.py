@@ -12,18 +12,31 @@ from inferlog.pipeline.query.fields import fields_of
 from inferlog.pipeline.query.labels import NoLabels, has_stored_labels
 from inferlog.pipeline.query.selection import Selection
 from inferlog.pipeline.query.workspace import Workspace
-from inferlog.pipeline.report import call_checks
 from inferlog.pipeline.report.accuracy import Accuracy, accuracy_of
-from inferlog.pipeline.report.column_checks import Checks, check_type
-from inferlog.pipeline.report.features import features_of, is_personal, type_of
+from inferlog.pipeline.report.checks import (
+    Checks,
+    check_accuracy,
+    check_errors,
+    check_rows,
+    check_type,
+    check_versions,
+    check_volume,
+)
 from inferlog.pipeline.report.findings import Finding
 from inferlog.pipeline.report.formatting import percent, printable
-from inferlog.pipeline.report.part_days import check_rows
-from inferlog.pipeline.report.periods import Period, span
-from inferlog.pipeline.report.profiles import MIN_CALLS, Profile, latency_of, profiles_of
-from inferlog.pipeline.report.scan import PeriodSummary, scan
+from inferlog.pipeline.report.periods import Period, Traffic, choose_periods, span
+from inferlog.pipeline.report.profiles import (
+    MIN_CALLS,
+    PeriodSummary,
+    Profile,
+    features_of,
+    is_personal,
+    latency_of,
+    profiles_of,
+    scan,
+    type_of,
+)
 from inferlog.pipeline.report.summaries import Mix, Share, Sketch
-from inferlog.pipeline.report.traffic import Traffic, choose_periods
 from inferlog.schemas.calls.times import DAY_MS
 from inferlog.schemas.errors import DataError
 
@@ -104,11 +117,11 @@ def make_report(
     hidden = _leave_out_rare_columns(report)
     checks = Checks(periods, FALSE_ALARMS / (len(report.judged) * (2 * len(report.profiles) + 5)))
     report.findings += check_rows(checks, report.latency, report.profiles, read)
-    report.findings += call_checks.check_volume(checks, own_traffic)
-    report.findings += call_checks.check_errors(checks, report.calls, features, scanned)
-    report.findings += call_checks.check_versions(checks, report.versions)
+    report.findings += check_volume(checks, own_traffic)
+    report.findings += check_errors(checks, report.calls, features, scanned)
+    report.findings += check_versions(checks, report.versions)
     if report.accuracy:
-        report.findings += call_checks.check_accuracy(checks, report.accuracy)
+        report.findings += check_accuracy(checks, report.accuracy)
     _check_types(report, checks, parts[0].schema, scanned, hidden)
     report.findings.sort(key=lambda one: (-one.seriousness, one.first.start, one.column or ""))
     _note_blind_spots(report)

@@ -1,31 +1,61 @@
-"""Freezes a checked snapshot of a dataset: a manifest for each split, and their provenance."""
+"""Freezes a checked snapshot of a dataset: a manifest for each split, and their provenance.
+
+It finds the dataset's shards in the journals, repacks them if asked, and lists them as SageMaker's channels.
+"""
 
 import functools
+import hashlib
+import itertools
 import posixpath
+import re
 import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from importlib.metadata import version
+from operator import itemgetter
 from typing import Any
 
 from rich.progress import Progress
 
+from inferlog.pipeline.catalog.catalog import Catalog, Journal
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.observe.progress import console
 from inferlog.pipeline.store.layout import encode_name
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import Store, StoreError
-from inferlog.pipeline.training.channels import input_data_config, obstacles
-from inferlog.pipeline.training.repack import repack
-from inferlog.pipeline.training.selection import SelectedShards, select
-from inferlog.pipeline.training.shards import Shard, shard_blocks
+from inferlog.pipeline.store.user_files import open_output
+from inferlog.pipeline.streams import TRAINING
+from inferlog.pipeline.training.shards import Shard, shard_blocks, shard_frames
 from inferlog.pipeline.training.survey import Survey
-from inferlog.schemas.calls.times import MAX_TIME_MS, iso_time, moment_of
+from inferlog.schemas.calls.times import MAX_TIME_MS, iso_time, moment_of, parse_time
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files import snapshot
-from inferlog.schemas.files.snapshot import PROVENANCE, Provenance, ShardEntry, Split
+from inferlog.schemas.files.snapshot import (
+    CONTENT_TYPE,
+    PROVENANCE,
+    Offsets,
+    Provenance,
+    ShardEntry,
+    Split,
+    decode_provenance,
+)
+from inferlog.schemas.journal.commit_pb2 import Commit, File
+
+_MAX_PARTS = 100_000
+# Of CreateTrainingJob.
+_MAX_CHANNELS, _MAX_NAME = 20, 64
+_XGBOOST_CHANNELS = ("train", "validation")
+
+
+@dataclass
+class SelectedShards:
+    splits: dict[str, list[File]] = field(default_factory=dict)
+    offsets: list[Offsets] = field(default_factory=list)
+    unpublished: list[File] = field(default_factory=list)
+    datasets: set[str] = field(default_factory=set)  # all that have shards in the time range
 
 
 @dataclass
@@ -156,3 +186,148 @@ def _shards(split: Split) -> list[Shard]:
 def time_text(ms: int) -> str | None:
     """Return one end of a time range as ISO 8601 text, or None for an open end."""
     return iso_time(moment_of(ms)) if 0 < ms <= MAX_TIME_MS else None
+
+
+def select(store: Store, dataset: str, times: range, advance: Callable[[int], None]) -> SelectedShards:
+    """Return the dataset's shards that were committed in a time range. `advance` counts the commits read."""
+    found, catalog = SelectedShards(), Catalog(store)
+    earlier = _EarlierSnapshots(store, dataset, times.start)
+    for journal in catalog.required_journals():
+        length = journal.length()
+        last = journal.last_commit(length)
+        if last is None or last.agent not in ("", TRAINING.name):
+            continue
+        offsets = None
+        for commit in itertools.chain(
+            earlier.missed(journal, length), journal.between(times.start, times.stop, length)
+        ):
+            advance(1)
+            shards = [file for file in commit.files if file.kind == TRAINING.name]
+            found.datasets.update(shard.name for shard in shards)
+            shards = [shard for shard in shards if shard.name == dataset]
+            if shards and commit == last and catalog.is_unpublished(commit):
+                found.unpublished += shards
+            elif shards:
+                for shard in shards:
+                    found.splits.setdefault(shard.split, []).append(shard)
+                if offsets is None:
+                    offsets = Offsets(journal.folder, commit.topic, commit.partition, commit.start_offset, 0)
+                    found.offsets.append(offsets)
+                offsets.end_offset = commit.end_offset
+    return found
+
+
+class _EarlierSnapshots:
+    """The chain of snapshots that ends at a time, each ending where the next begins.
+
+    A commit can appear after the snapshot that covers its time was taken, if its worker was slow to write or
+    publish it. The next snapshot must then include it.
+    """
+
+    def __init__(self, store: Store, dataset: str, time_ms: int) -> None:
+        self._dataset, self._since_ms, self._until_ms = dataset, time_ms, time_ms
+        self._shards: set[str] = set()
+        by_end: dict[int, list[Provenance]] = {}
+        for folder in store.folders(f"manifests/{encode_name(dataset)}") if time_ms else ():
+            with suppress(DataError):  # of another kind
+                one = decode_provenance(store.read(f"{folder}/{PROVENANCE}") or b"", folder)
+                by_end.setdefault(parse_time(one.until or 0) or -1, []).append(one)
+        while before := by_end.pop(self._since_ms, None):
+            splits = [split for one in before for split in one.splits.values()]
+            self._shards |= {shard.name for split in splits for shard in split.repacked_from or split.shards}
+            self._since_ms = max(parse_time(one.since or 0) for one in before)
+
+    def missed(self, journal: Journal, length: int) -> list[Commit]:
+        """Return the journal's commits from before the time that no snapshot of the chain has."""
+        return list(self._missed(journal, length))[::-1] if self._shards else []
+
+    def _missed(self, journal: Journal, length: int) -> Iterator[Commit]:
+        for number in reversed(range(journal.first_at(self._until_ms, length))):
+            for commit in reversed(journal.commits(number)):
+                names = {posixpath.basename(file.path) for file in commit.files if file.name == self._dataset}
+                if commit.committed_ms < self._since_ms or names & self._shards:
+                    return
+                yield commit
+
+
+def repack(
+    shards: Sequence[Shard], prefix: str, size: int, storage: StorageSettings, advance: Callable[[int], None]
+) -> Iterator[ShardEntry]:
+    """Write as few parts as keep their mean within `size`, even to two records, and yield each."""
+    total = sum(shard.size or 0 for shard in shards)
+    parts = -(-total // size)
+    if parts > _MAX_PARTS:
+        raise SetupError(
+            f"a shard size of {size} bytes gives over {_MAX_PARTS} shards; try one such as 150MB"
+        )
+    groups = itertools.groupby(_pieces(shards, total, parts, storage), itemgetter(0))
+    for number, (_, pieces) in enumerate(groups):
+        entry, digest = ShardEntry(f"part-{number:05d}.pbr", 0, 0, ""), hashlib.sha256()
+        with open_output(prefix + entry.name, storage) as file:
+            for _, records, data in pieces:
+                file.write(data)
+                digest.update(data)
+                entry.records += records
+                entry.bytes += len(data)
+                advance(records)
+        entry.sha256 = digest.hexdigest()
+        yield entry
+
+
+def _pieces(
+    shards: Sequence[Shard], total: int, parts: int, storage: StorageSettings
+) -> Iterator[tuple[int, int, bytes]]:
+    """Runs of whole frames, each with its part and its number of records."""
+    before = 0
+    for shard in shards:
+        for data, base, bounds in shard_frames(shard, storage):
+            first = 0
+            for part, run in itertools.groupby((before + base + at) * parts // total for at in bounds[:-1]):
+                count = len(list(run))
+                yield part, count, data[bounds[first] : bounds[first + count]]
+                first += count
+        before += shard.size or 0
+
+
+def input_data_config(manifests: Mapping[str, str], content_type: str = CONTENT_TYPE) -> list[dict[str, Any]]:
+    """Return a channel for each split. `manifests` has the URL of each split's manifest."""
+    return [
+        {
+            "ChannelName": _channel_name(split),
+            "ContentType": content_type,
+            "DataSource": {
+                "S3DataSource": {
+                    "S3DataType": "ManifestFile",
+                    "S3Uri": url,
+                    "S3DataDistributionType": "FullyReplicated",
+                }
+            },
+        }
+        for split, url in manifests.items()
+    ]
+
+
+def obstacles(manifests: Mapping[str, str]) -> Iterator[str]:
+    """Yield a sentence for each thing about the channels that a training job could refuse."""
+    for split in manifests:
+        if (name := _channel_name(split)) != split:
+            yield f"the split {split!r} is the channel {name}, as SageMaker takes no channel of its name"
+    if len(manifests) > _MAX_CHANNELS:
+        yield f"a SageMaker job takes {_MAX_CHANNELS} channels; leave out {len(manifests) - _MAX_CHANNELS}"
+    if others := [_channel_name(split) for split in manifests if split not in _XGBOOST_CHANNELS]:
+        yield (
+            "SageMaker's XGBoost takes only the channels train and validation; "
+            f"for it, rename or leave out {', '.join(others)}"
+        )
+    if "train" not in manifests:
+        yield "SageMaker's own algorithms need a channel named train; rename one"
+    if not all(url.startswith("s3://") for url in manifests.values()):
+        yield "SageMaker reads only s3:// URLs; for a job there, copy the store to S3 and snapshot the copy"
+
+
+def _channel_name(split: str) -> str:
+    """Return a name that SageMaker takes for a channel and a folder. A changed name ends in a hash."""
+    name = re.sub(r"[^A-Za-z0-9._-]|^\.(?=\.?$)", "_", split)
+    if name == split and len(name) <= _MAX_NAME:
+        return name
+    return f"{name[: _MAX_NAME - 9]}-{hashlib.sha256(split.encode()).hexdigest()[:8]}"

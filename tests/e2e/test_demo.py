@@ -10,9 +10,16 @@ import psutil
 import pytest
 
 from inferlog.pipeline.errors import Stop
-from inferlog.pipeline.local.demo import traffic
-from inferlog.pipeline.local.demo.churn import Churn
-from inferlog.pipeline.local.demo.customers import BROKEN_APP, DAYS, NEW_PLAN_SINCE, Customers, first_model
+from inferlog.pipeline.local.demo.customers import (
+    BROKEN_APP,
+    DAYS,
+    NEW_PLAN_SINCE,
+    Customers,
+    backdated,
+    first_model,
+    write_labels,
+)
+from inferlog.pipeline.local.demo.run import Churn
 from inferlog.pipeline.local.demo.shell import Shell
 from tests.e2e.harness import COMMAND, wait_until
 from tests.pipeline.report.weeks import Weeks
@@ -69,8 +76,8 @@ def test_the_planted_changes_are_all_that_is_found_whenever_the_demo_runs(tmp_pa
     model = first_model(customers)
     for ago in reversed(range(DAYS)):
         everyone += (new := customers.of_day(ago))
-        events += (one | {"model": "m"} for one in traffic.backdated(model, new, now - timedelta(days=ago)))
-    traffic.write_labels(tmp_path / "labels.csv", everyone)
+        events += (one | {"model": "m"} for one in backdated(model, new, now - timedelta(days=ago)))
+    write_labels(tmp_path / "labels.csv", everyone)
     found = Weeks(tmp_path / "store").commit(events).found("--labels", str(tmp_path / "labels.csv"))
     broken, since = (str(now.date() - timedelta(days=ago)) for ago in (BROKEN_APP, NEW_PLAN_SINCE))
     assert {one[:2] for one in found} == {("accuracy", since), ("errors", broken), ("category", since)}

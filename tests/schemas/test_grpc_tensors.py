@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 
 from inferlog.schemas.calls.protocols.grpc_tensors import read_grpc
-from inferlog.schemas.files.varint import varint
+from inferlog.schemas.files.record import varint
 from inferlog.schemas.json_text import PastLimit
 
 

@@ -10,12 +10,11 @@ import numpy as np
 import pytest
 
 from inferlog.schemas.errors import DataError
-from inferlog.schemas.files import record_scan
-from inferlog.schemas.files.record import RawTensor, Row, decode_row, encode_row
+from inferlog.schemas.files import record_block
+from inferlog.schemas.files.record import RawTensor, Row, decode_row, decode_varints, encode_row, varint_rows
 from inferlog.schemas.files.record_block import Form, Ragged, decode_block, encode_block
 from inferlog.schemas.files.record_pb2 import Record
 from inferlog.schemas.files.recordio import MAGIC_BYTES, read_blocks, read_frames
-from inferlog.schemas.files.varint import decode_varints, varint_rows
 from tests.schemas.records import VALUE_TYPES, framed, library_frame, library_record, mutated, random_values
 
 
@@ -34,7 +33,7 @@ def test_varints_of_every_length():
 
 @pytest.mark.parametrize("seed", range(60))
 def test_blocks_equal_the_librarys_records_both_ways(seed, monkeypatch):
-    monkeypatch.delattr(record_scan.record, "decode_row")  # the usual order must not need the slow way
+    monkeypatch.delattr(record_block.record, "decode_row")  # the usual order must not need the slow way
     rng, pick = np.random.default_rng(seed), random.Random(seed).choice
     value_type, label_width, sparse = pick(VALUE_TYPES), pick([0, 1, 3, 40]), pick([False, True])
     width = pick([200, 10**6, 2**62] if sparse else [0, 1, 31, 32, 5000])

@@ -1,26 +1,31 @@
 """Makes a training set: selects its rows, splits them, learns their features, checks and writes them."""
 
+import hashlib
 import re
+import shutil
+import uuid
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from importlib.metadata import version
-from typing import Any
+from typing import Any, BinaryIO
 
-from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.catalog.catalog import Catalog
+from inferlog.pipeline.errors import SetupError, Stop
 from inferlog.pipeline.query.fields import narrowed
 from inferlog.pipeline.query.join import AMBIGUOUS
 from inferlog.pipeline.query.labels import has_stored_labels
 from inferlog.pipeline.query.selection import Selection
 from inferlog.pipeline.query.workspace import Workspace
+from inferlog.pipeline.store.store import LocalStore
+from inferlog.pipeline.store.user_files import open_output
 from inferlog.pipeline.tables.columns import GROWING
-from inferlog.pipeline.training.sets import chat, checks
+from inferlog.pipeline.training.sets import chat
+from inferlog.pipeline.training.sets.encoding import Parquet, RecordIo, check_features, check_labels
 from inferlog.pipeline.training.sets.features import FEATURES, Features, encode_features
-from inferlog.pipeline.training.sets.folder import claimed, new_file
-from inferlog.pipeline.training.sets.formats import Parquet, RecordIo
 from inferlog.pipeline.training.sets.learn import Candidate, candidates_of, learn
-from inferlog.pipeline.training.sets.recipe import Recipe
-from inferlog.pipeline.training.sets.rows import SetRows
+from inferlog.pipeline.training.sets.rows import Recipe, SetRows
 from inferlog.pipeline.training.snapshot import Snapshot, time_text
 from inferlog.schemas.calls.times import iso_time
 from inferlog.schemas.errors import DataError
@@ -29,6 +34,7 @@ from inferlog.schemas.files.snapshot import Provenance, ShardEntry, Split
 
 _BATCH_BYTES = 2**23
 _MAX_SHARDS = 100_000
+_CLAIM = "_writing"
 
 
 class SetProvenance(Provenance):
@@ -144,8 +150,8 @@ class _Writer:
         self._snapshot.store.write(self._snapshot.path(FEATURES), encode_features(features))
         features.label_width *= has_labels
         value_type = features.value_type if recipe.form == "recordio" else "float64"
-        labels = checks.check_labels(rows, features, value_type) if has_labels else {}
-        checks.check_features(rows, features, fields, value_type)
+        labels = check_labels(rows, features, value_type) if has_labels else {}
+        check_features(rows, features, fields, value_type)
         is_parquet = recipe.form == "parquet"
         form = Parquet(features, fields, texts) if is_parquet else RecordIo(features, fields, is_weighted)
         for number, (name, count) in enumerate(rows.split_sizes().items()):
@@ -203,3 +209,41 @@ class _Writer:
         prefix = self._snapshot.store.url(self._snapshot.path(folder))
         records = sum(shard.records for shard in shards)
         return self.splits.setdefault(name, Split(f"{name}.manifest", prefix, records, None, shards, []))
+
+
+@contextmanager
+def claimed(snapshot: Snapshot) -> Iterator[None]:
+    """Reserve the snapshot's folder. Empty it again if the block fails, or if an erasure ran meanwhile."""
+    store, folder = snapshot.store, snapshot.path("").rstrip("/")
+    claim, token = snapshot.path(_CLAIM), uuid.uuid4().bytes
+    if not store.claim(claim, token):
+        raise SetupError(
+            f"another run writes {store.url(folder)}, or was killed; delete it, or choose a new --name"
+        )
+    if set(store.files(folder)) != {claim}:
+        store.delete(claim)
+        raise snapshot.taken()
+    erasures = len(Catalog(store).rewrites.done)
+    try:
+        yield
+        rewrites = Catalog(store).rewrites
+        if rewrites.pending or len(rewrites.done) != erasures:
+            raise Stop(
+                "an erasure ran meanwhile or is not finished, so the set may hold erased rows; run it again"
+            )
+    except BaseException:
+        snapshot.discard(folder)
+        if isinstance(store, LocalStore):  # where empty folders would stay
+            shutil.rmtree(store.url(folder).removeprefix("file://"), ignore_errors=True)
+        raise
+    store.delete(claim)
+
+
+@contextmanager
+def new_file(snapshot: Snapshot, folder: str, entry: ShardEntry) -> Iterator[BinaryIO]:
+    """Yield a new file of the snapshot to write to, and then fill in the entry's size and checksum."""
+    with open_output(snapshot.store.url(snapshot.path(folder + entry.name)), snapshot.storage) as file:
+        yield file
+        file.flush()
+        with open(file.name, "rb") as written:
+            entry.sha256, entry.bytes = hashlib.file_digest(written, "sha256").hexdigest(), written.tell()

@@ -1,26 +1,31 @@
-"""Reads and writes features.json, and encodes a request by it. formats.py does that for a whole table."""
+"""Reads and writes features.json, and encodes a request by it. encoding.py does that for a whole table."""
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
 
-from inferlog.pipeline.query.values import flattened, number_of, single, text_of
-from inferlog.pipeline.store.input import open_input, without_secrets
+from inferlog.pipeline.query.sql import flattened, number_of, single, text_of
 from inferlog.pipeline.store.settings import StorageSettings
-from inferlog.pipeline.training.sets.requests import request_rows
-from inferlog.schemas.calls.body import REQUEST
+from inferlog.pipeline.store.user_files import open_input, without_secrets
+from inferlog.schemas.calls.body import ANY_COUNT, REQUEST, Body, Rows, encode
+from inferlog.schemas.calls.call import Call
+from inferlog.schemas.calls.decoding import request_body
 from inferlog.schemas.calls.protocols import HOLDERS
+from inferlog.schemas.calls.rows import rows
 from inferlog.schemas.errors import DataError
+from inferlog.schemas.json_text import sound_json
 from inferlog.schemas.limits import MAX_VALUES
 from inferlog.schemas.tensor import Array
 
 FEATURES = "features.json"
 FloatType = Literal["float32", "float64"]
 _Width = Annotated[int, msgspec.Meta(ge=0, le=MAX_VALUES)]
+Row = dict[str, Any]
 
 
 class Feature(msgspec.Struct, omit_defaults=True):
@@ -148,3 +153,40 @@ def load_features(
 ) -> Features:
     """Read a training set's features.json, from a path or an fsspec URL."""
     return read_features(os.fspath(source), StorageSettings(options=dict(storage_options or {})))
+
+
+def request_rows(
+    request: Any, batch_size: int | None, rows_from: str | None, is_one_row: Callable[[Row], bool]
+) -> list[Row]:
+    """Return the rows of a list of rows, an array, a data frame, a body, or whatever else the client logs."""
+    if isinstance(request, list) and all(isinstance(row, Mapping) for row in request):
+        return [_decoded(_body(row).members) for row in request]
+    if batch_size is None and getattr(request, "ndim", 0) > 1:
+        batch_size = len(request)
+    body = _body(request)
+    if batch_size is None and is_one_row(whole := _decoded(body.members)):
+        return [whole]
+    answer = Body({}, rows=Rows(ANY_COUNT))  # there is none yet, so it agrees with any number of rows
+    found = rows(
+        Call(request=body, outputs=answer, batch_size=batch_size, rows_from=rows_from, is_captured=True)
+    ).requests
+    if batch_size not in (None, 1) and not (found.columns or found.records):
+        raise DataError(f"the request has no {batch_size} rows")
+    return [_decoded(row) for row in found.each()]
+
+
+def _body(request: Any) -> Body:
+    # The client brings aiokafka, which a program that only reads shards should not load.
+    from inferlog.client.json_text import Unloggable, dumps
+    from inferlog.client.messages import request_field
+
+    try:
+        sent = request.decode() if isinstance(request, bytes) else request
+        text = dumps(sent if isinstance(sent, str) else request_field(sent, sys.maxsize), sys.maxsize)
+        return request_body(msgspec.Raw(sound_json(text)[0]))
+    except (Unloggable, UnicodeDecodeError) as error:
+        raise DataError(f"the request can't be read: {error}") from None
+
+
+def _decoded(row: Any) -> Row:
+    return msgspec.json.Decoder(Row, float_hook=float).decode(encode(row))

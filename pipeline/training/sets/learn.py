@@ -9,11 +9,10 @@ import pyarrow as pa
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.observe.counts import listed
 from inferlog.pipeline.query.fields import Field, field_at, fields_of, find_field
-from inferlog.pipeline.query.values import near_twins, number_of
+from inferlog.pipeline.query.sql import near_twins, number_of
 from inferlog.pipeline.tables.columns import GROWING
 from inferlog.pipeline.training.sets.features import Feature, Features
-from inferlog.pipeline.training.sets.recipe import Recipe
-from inferlog.pipeline.training.sets.rows import SetRows
+from inferlog.pipeline.training.sets.rows import Recipe, SetRows
 from inferlog.schemas.errors import DataError
 
 MAX_VOCABULARY = 256

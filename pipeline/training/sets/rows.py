@@ -1,14 +1,21 @@
-"""Copies the selected rows for a training set, and gives each its split: train, validation or test."""
+"""The options of a training set, and a copy of its rows in which each has its split."""
 
 import itertools
+import math
+import re
+from dataclasses import dataclass
+from typing import Literal
 
+from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.query.fields import Field, find_scalar
 from inferlog.pipeline.query.selection import SelectedRows
 from inferlog.pipeline.query.sql import REQUEST_HASH, literal, salted_hash
-from inferlog.pipeline.training.sets.recipe import Recipe
+from inferlog.pipeline.training.sets.features import Features, FloatType
 from inferlog.schemas.errors import DataError
 
+Format = Literal["recordio", "parquet", "chat"]
+_SPLITS = ("train", "validation", "test")
 _CAUSES = {
     "repeated": "repeating an earlier call's id and request",
     "batch_spans_splits": "in a batch whose first row is in another split; --split-batches keeps them",
@@ -17,6 +24,60 @@ _CAUSES = {
     "no_chat": "with no chat and answer",
     "cut_short": "with an answer that was cut short",
 }
+
+
+@dataclass(frozen=True)
+class Splitting:
+    """The option --split, such as key:user_id:80/20."""
+
+    text: str
+    key: str | None  # None to split by time
+    shares: tuple[float, ...]  # in percent
+
+    @classmethod
+    def parse(cls, text: str) -> "Splitting":
+        share = r"[0-9]+(?:\.[0-9]+)?"
+        found = re.fullmatch(rf"(?:time|key:(.+)):({share}(?:/{share}){{0,2}})", text)
+        shares = tuple(map(float, found[2].split("/"))) if found else ()
+        if not found or not math.isclose(sum(shares), 100) or 0 in shares:
+            raise SetupError("--split is time:80/20 or key:FIELD:80/20, with 1 to 3 shares that make 100")
+        return cls(text, found[1], shares)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return _SPLITS[: len(self.shares)]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How the selected rows become a training set. Options that contradict each other are refused."""
+
+    form: Format
+    splitting: Splitting
+    shard_bytes: int
+    rows_from: str | None = None  # the model's setting, which a server needs to find a batch's rows
+    fields: tuple[str, ...] = ()  # all of the request, if empty
+    features: Features | None = None  # an earlier run's, to use in place of learning them
+    label_type: Literal["number", "classes"] | None = None
+    value_type: FloatType | None = None
+    no_labels: bool = False
+    split_batches: bool = False
+
+    def __post_init__(self) -> None:
+        learning = {
+            "--features": self.fields,
+            "--label-type": self.label_type,
+            "--value-type": self.value_type,
+        }
+        for flag, value in (learning | {"--features-from": self.features}).items():
+            if value and self.form == "chat":
+                raise SetupError(f"{flag} does nothing with --format chat")
+            if value and self.features and flag in learning:
+                raise SetupError(f"{flag} does nothing with --features-from, which settles it")
+        if self.label_type and self.no_labels:
+            raise SetupError("--label-type does nothing with --no-labels")
+        if self.split_batches and not self.splitting.key:
+            raise SetupError("--split-batches does nothing in a split by time")
 
 
 class SetRows:

@@ -21,7 +21,7 @@ from inferlog.schemas.calls.body import Body, Format, raw
 from inferlog.schemas.calls.protocols.binary_tensors import raw_values, string_values
 from inferlog.schemas.calls.tensors import Allowance, array_text
 from inferlog.schemas.errors import DataError
-from inferlog.schemas.files.varint import decode_varints, varint
+from inferlog.schemas.files.record import decode_varints, varint
 from inferlog.schemas.json_text import PastLimit
 from inferlog.schemas.limits import MAX_DIMENSIONS, MAX_ROWS
 

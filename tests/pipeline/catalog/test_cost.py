@@ -10,7 +10,7 @@ from inferlog.pipeline.admin.status import Status
 from inferlog.pipeline.admin.verify import Audit
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.store.store import open_store
-from inferlog.pipeline.training.selection import select
+from inferlog.pipeline.training.snapshot import select
 from inferlog.schemas.journal.commit import encode_segment
 from inferlog.schemas.journal.commit_pb2 import Commit, Counts, File
 

@@ -25,7 +25,7 @@ from inferlog.pipeline.kafka.records import (
     plain_pieces,
     read_batch,
 )
-from inferlog.schemas.files.varint import varint
+from inferlog.schemas.files.record import varint
 
 
 def xerial(data):

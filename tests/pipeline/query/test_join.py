@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from inferlog.pipeline.query.labels import LabelSource, NoLabels
 from inferlog.pipeline.query.selection import Selection
-from inferlog.pipeline.query.sql import ALL_TIMES, MACROS
-from inferlog.pipeline.query.values import class_of, number_of
+from inferlog.pipeline.query.sql import ALL_TIMES, MACROS, class_of, number_of
 from inferlog.pipeline.query.workspace import Workspace
 from tests.pipeline.evaluation.labelled import Labelled, call, label
 from tests.pipeline.tables.stores import DAY, NOON

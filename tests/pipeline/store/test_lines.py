@@ -10,7 +10,7 @@ import pytest
 import zstandard
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
-from inferlog.pipeline.store import input as input_module
+from inferlog.pipeline.store import user_files
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.schemas.errors import DataError
 from tests.e2e.harness import COMMAND, event, wait_until
@@ -22,7 +22,7 @@ BOM = b"\xef\xbb\xbf"
 def read(path, content=None):
     if content is not None:
         path.write_bytes(content)
-    return list(input_module.read_lines(str(path), StorageSettings()))
+    return list(user_files.read_lines(str(path), StorageSettings()))
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_a_missing_file_and_a_folder(tmp_path):
 
 
 def test_a_line_that_is_too_long_is_cut_past_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(input_module, "MAX_MESSAGE_BYTES", 100)
+    monkeypatch.setattr(user_files, "MAX_MESSAGE_BYTES", 100)
     (_, exact), (_, cut), last = read(
         tmp_path / "input", BOM + b"{" * 100 + b"\r\n" + b"y" * 2**21 + b"\n" + B
     )

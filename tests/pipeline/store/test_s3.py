@@ -11,9 +11,9 @@ from inferlog import read_batches
 from inferlog.pipeline.sink.writer import Writer
 from inferlog.pipeline.store import s3 as s3_requests
 from inferlog.pipeline.store.layout import Source
-from inferlog.pipeline.store.output import open_output
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import StoreError, open_store
+from inferlog.pipeline.store.user_files import open_output
 from inferlog.schemas.journal.commit_pb2 import Commit, File
 from tests.e2e.flaky_proxy import FlakyProxy
 from tests.e2e.harness import example

@@ -21,7 +21,7 @@ from inferlog.pipeline.sink.writer import Writer
 from inferlog.pipeline.store.layout import Source
 from inferlog.pipeline.store.store import open_store
 from inferlog.pipeline.training import snapshot
-from inferlog.pipeline.training.channels import obstacles
+from inferlog.pipeline.training.snapshot import obstacles
 from inferlog.schemas.journal.commit_pb2 import Commit
 
 
