@@ -30,7 +30,7 @@ from isal import isal_zlib
 from benchmarks.contenders.rules import HASHED, HMAC_KEY
 from benchmarks.topics import Pool
 from benchmarks.workloads import WORKLOADS, Workload
-from inferlog.agents.logs.redaction import pseudonym
+from inferlog.agents.logs.redaction import pseudonymiser
 from inferlog.agents.logs.scrub import KINDS, compile_pattern
 from inferlog.agents.logs.settings import ModelSettings
 from inferlog.agents.logs.shaping import LogShaper
@@ -105,7 +105,7 @@ def bare_steps(pool: Pool, calls: int, files: list[bytes]) -> dict[str, Step]:
     }
     if "hmac_fields" in pool.workload.rules:
         texts = [message["request"][HASHED].encode() for message in pool.workload.made(calls)]
-        digests = _each(partial(pseudonym, HMAC_KEY), texts)
+        digests = _each(pseudonymiser(HMAC_KEY), texts)
         steps |= {"HMAC": digests, "HMAC's blocks": partial(hashlib.sha256, bytes(128 * calls))}
     if "scrub" in pool.workload.rules:
         # One pass for all kinds. It would end at a match, so the text is left none.

@@ -18,9 +18,9 @@ class Output:
         self.sink, self._redacts_letters = sink, redacts_letters
         self.taken = self.halves_read = 0  # records
         self.size = 0  # bytes that may be far more than their records had
-        self._runs: dict[tuple[str, int], Run] = {}
+        self.runs: dict[tuple[str, int], Run] = {}
         # All by model.
-        self._sampled_out: dict[str, int] = defaultdict(int)  # events
+        self.sampled_out: dict[str, int] = defaultdict(int)  # events
         self.halves: dict[tuple[str, str], int] = defaultdict(int)  # also by how they ended
         self.matches: dict[str, list[str]] = defaultdict(list)  # the label of a redaction rule for each
 
@@ -30,13 +30,13 @@ class Output:
         time_ms: int,
         offset: int,
         text: bytes,
-        notes: Sequence[Note | None] = (),
+        notes: Sequence[Note | None] | None = None,
         halves: int = 0,
     ) -> Run:
         """Add a call's text as one line, and return its run. `halves` is 0 for an event, and else 1 or 2."""
-        run = self._runs.get(key := (model, time_ms // HOUR_MS))
+        run = self.runs.get(key := (model, time_ms // HOUR_MS))
         if run is None:
-            run = self._runs[key] = Run(offset)
+            run = self.runs[key] = Run(offset)
         if notes:
             line = len(run.parts) + run.extra_rows
             for note, alike in itertools.groupby(notes):
@@ -52,22 +52,29 @@ class Output:
             run.first_offset = min(offset, run.first_offset)
         return run
 
-    def add_call(self, call: Call, lines: Lines, matches: list[str] | None, offset: int, halves: int) -> None:
-        """Add any call's lines, and count what happened to its values."""
-        self.add(call.model, call.time_ms, offset, lines.text, lines.notes, halves).extra_rows += (
-            lines.size - 1
-        )
+    def add_call(
+        self,
+        call: Call,
+        lines: Lines,
+        matches: list[str] | None,
+        records: Sequence[KafkaRecord],
+        non_finite: int,
+    ) -> None:
+        """Add any call's lines, and count its rules' matches and the values that became null."""
+        halves = len(records) * call.is_captured
+        run = self.add(call.model, call.time_ms, records[0].offset, lines.text, lines.notes, halves)
+        run.extra_rows += lines.size - 1
         self.size += len(lines.text)
         if matches is not None:
             self.matches[call.model] += matches
-        if non_finite := call.request.non_finite + call.outputs.non_finite:
+        if non_finite := non_finite + call.request.non_finite + call.outputs.non_finite:
             self.sink.count(call.model, non_finite=non_finite)
 
     def sample_out(self, model: str, halves: int = 0) -> None:
         if halves:
             self.halves[model, "sampled_out"] += halves
         else:
-            self._sampled_out[model] += 1
+            self.sampled_out[model] += 1
 
     def reject(self, records: Sequence[KafkaRecord], model: str, error: Exception) -> None:
         """Make dead letters of an event, or of the halves of one call."""
@@ -79,10 +86,10 @@ class Output:
 
     def hand_over(self, models: Models) -> None:
         calls: Counter[str] = Counter()
-        for (model, hour), run in self._runs.items():
+        for (model, hour), run in self.runs.items():
             calls[model] += len(run.parts)
             self.sink.write(Route("logs", model, hour), run)
-        for model, count in self._sampled_out.items():
+        for model, count in self.sampled_out.items():
             self.sink.count(model, sampled_out=count)
         for model, labels in self.matches.items():
             self.sink.redacted(model, models.count_matches(model, calls[model], labels))

@@ -1,6 +1,6 @@
 """Puts the two halves of a captured call together. Events pass straight through."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
@@ -8,6 +8,7 @@ from inferlog.agents.contract import SLICE_BYTES, KafkaRecord
 from inferlog.agents.logs.output import Output
 from inferlog.agents.waiting import Held
 from inferlog.schemas.errors import DataError
+from inferlog.schemas.messages.event import Event
 from inferlog.schemas.messages.half import Half, decode_half, is_half
 
 
@@ -20,35 +21,42 @@ class Halves(msgspec.Struct, gc=False):
     records: list[KafkaRecord]  # in the order of their offsets
 
 
-def paired(records: Sequence[KafkaRecord], output: Output) -> Iterator[tuple[KafkaRecord, Halves | None]]:
-    """Yield each event, and each captured call that has ended, until the slice has used its time or memory.
+def paired(
+    records: Iterable[tuple[KafkaRecord, Event | None]], output: Output
+) -> Iterator[tuple[KafkaRecord, Event | Halves | None]]:
+    """Pass events on, and yield each captured call that these records complete, with its first record.
 
-    A captured call comes with its first record. A half whose other half has not come waits in the sink.
+    A half whose other half has not come waits in the sink.
     """
-    sink = output.sink
-    waiting, clock, deadline = sink.waiting, sink.clock, sink.deadline
-    for record in records:
-        if output.taken and (output.size > SLICE_BYTES or clock() > deadline):
-            break
-        output.taken += 1
-        if not (record.headers and is_half(record.headers)):
-            yield record, None
-            continue
-        output.halves_read += 1
-        try:
-            new = Held(record, decode_half(record.headers, record.value))
-        except DataError as error:
-            output.reject([record], "", error)
-            continue
-        if (other := waiting.pair(new)) is new:
-            output.halves[new.half.model, "repeated"] += 1
-        elif other and (halves := _ended(output, other, new)):
-            yield other.record, halves
-    if output.taken and (output.halves_read or waiting):
-        waiting.advance(records[output.taken - 1].timestamp)
-    while waiting.has_ending and output.size <= SLICE_BYTES and clock() <= deadline:
-        if halves := _ended(output, waiting.next_ending()):
+    for record, event in records:
+        if event or not is_half(record.headers):
+            yield record, event
+        elif halves := _met(record, output):
             yield halves.records[0], halves
+
+
+def overdue(records: Sequence[KafkaRecord], output: Output) -> Iterator[tuple[KafkaRecord, Halves]]:
+    """Yield the halves whose wait is over after the records that were taken, until the slice is full."""
+    sink = output.sink
+    if output.taken and (output.halves_read or sink.waiting):
+        sink.waiting.advance(records[output.taken - 1].timestamp)
+    while sink.waiting.has_ending and output.size <= SLICE_BYTES and sink.clock() <= sink.deadline:
+        if halves := _ended(output, sink.waiting.next_ending()):
+            yield halves.records[0], halves
+
+
+def _met(record: KafkaRecord, output: Output) -> Halves | None:
+    """Return the call that this half completes. Otherwise the half waits, repeats another or is rejected."""
+    output.halves_read += 1
+    try:
+        new = Held(record, decode_half(record.headers, record.value))
+    except DataError as error:
+        output.reject([record], "", error)
+        return None
+    if (other := output.sink.waiting.pair(new)) is new:
+        output.halves[new.half.model, "repeated"] += 1
+        return None
+    return _ended(output, other, new) if other else None
 
 
 def _ended(output: Output, first: Held, second: Held | None = None) -> Halves | None:

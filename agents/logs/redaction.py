@@ -1,9 +1,10 @@
 """Drops, hashes and scrubs a call's fields. It works on the bodies' own form, before any layout sees them."""
 
+import functools
 import hmac
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -37,19 +38,27 @@ _ALL_OUTPUTS = "drop_output:*"
 _CELL_ENDS = re.compile(rb"""[,;\t|=&"']""")
 # With one of these keys a request may be a batch, a tensor or a table.
 _SIGNS_OF_FORM = SIGNS_OF_ROWS | HEADERS | {"data"}
+_MAX_REMEMBERED_BYTES = 8192
 _BACKSLASH = ord("\\")
 
 
-def pseudonym(key: bytes, text: bytes) -> str:
-    """Return what is stored in place of a string's UTF-8, or of any other value's compact JSON."""
-    return hmac.digest(key, text, "sha256").hex()
+def pseudonymiser(key: bytes) -> Callable[[bytes], str]:
+    """Return the function that makes a pseudonym of a string's UTF-8, or of another value's compact JSON."""
+    start = hmac.new(key, digestmod="sha256").copy
+
+    def pseudonym(text: bytes) -> str:
+        digest = start()
+        digest.update(text)
+        return digest.hexdigest()
+
+    return pseudonym
 
 
 class _Changes:
     """What the rules do to one call or label, and the label of a rule for each match."""
 
-    def __init__(self, hmac_key: bytes) -> None:
-        self._hmac_key = hmac_key
+    def __init__(self, pseudonym: Callable[[bytes], str]) -> None:
+        self._pseudonym = pseudonym
         self.matches: list[str] = []
         self.pseudonyms: set[bytes] = set()  # which scrubbing must leave alone
         self.walk = Walk(self._change)
@@ -73,7 +82,7 @@ class _Changes:
             text = msgspec.json.format(text, indent=-1)
         elif text == b"null":
             return value
-        digest = pseudonym(self._hmac_key, text).encode()
+        digest = self._pseudonym(text).encode()
         self.pseudonyms.add(digest)
         return Raw(b'"%b"' % digest)
 
@@ -87,7 +96,7 @@ class Redactor:
     """Applies the rules of all the given tables. A rule's label, such as `drop:email`, names it in counts."""
 
     def __init__(self, tables: Sequence[ModelSettings], rows_from: str | None, hmac_key: bytes) -> None:
-        self._hmac_key = hmac_key
+        self._pseudonym = pseudonymiser(hmac_key)
         paths = {f"drop:{path}": path for table in tables for path in table.drop_fields}
         paths |= {f"hmac:{path}": path for table in tables for path in table.hmac_fields}
         dropped = [name for table in tables for name in table.drop_outputs]
@@ -101,11 +110,12 @@ class Redactor:
         # One of these that never matches is likely a mistake, whereas text may just have nothing to scrub.
         self.path_labels = list(paths)
         self.labels = [*paths, *[_ALL_OUTPUTS] * self._drops_outputs, *scrubber.labels]
+        self._remembered_plan = functools.lru_cache(maxsize=256)(self._plan)
         self.has_fast_path = not (self._fields.outputs or self._fields.tags or dropped or self._scrubber)
 
     def redact(self, call: Call) -> list[str]:
         """Change the call in place, and return the label of a rule for each match."""
-        changes, fields = _Changes(self._hmac_key), self._fields
+        changes, fields = _Changes(self._pseudonym), self._fields
         copies = _copied_fields(call) if call.is_captured else []
         batch_size = call.request.members.get("batch_size")
         # JSON lines that answer a batch are its rows, and not pieces of one text.
@@ -144,7 +154,7 @@ class Redactor:
 
     def redact_label(self, label: Any) -> tuple[Any, list[str]]:
         """Return a label, scrubbed and without the fields that `**.` paths name, and each match's label."""
-        changes, text = _Changes(self._hmac_key), encode(label)
+        changes, text = _Changes(self._pseudonym), encode(label)
         if self._fields.request and (anywhere := self._fields.request.top.anywhere):
             text = encode(changes.walk.replace({"": Raw(text)}, Scope(anywhere)).get("", label))
         if self._scrubber:
@@ -161,23 +171,27 @@ class Redactor:
             members: dict[str, Any] = decode_members(request)
         except msgspec.DecodeError:
             return None, []
-        assert self._fields.request
-        level, matches = self._fields.request.top, []
-        if not _SIGNS_OF_FORM.isdisjoint(members):
+        plan = self._remembered_plan if len(request) < _MAX_REMEMBERED_BYTES else self._plan
+        if (steps := plan(tuple(members))) is None:
             return None, []
-        for key in members.keys() - level.unrelated:
-            if not (step := level.step(key)):
-                continue
-            if step.below:
-                return None, []
-            matches += step.labels
-            if _drops(step.labels):
+        matches = []
+        for key, labels, drops in steps:
+            matches += labels
+            if drops:
                 del members[key]
             elif (text := encode(members[key]))[0] in b"[{n" or _BACKSLASH in text:
                 return None, []
             else:
-                members[key] = pseudonym(self._hmac_key, text.strip(b'"'))
+                members[key] = self._pseudonym(text.strip(b'"'))
         return members, matches
+
+    def _plan(self, keys: tuple[str, ...]) -> list[tuple[str, list[str], bool]] | None:
+        """Return each matching key, its rules' labels and whether it is dropped, or None if unusual."""
+        assert self._fields.request
+        steps = {key: step for key in keys if (step := self._fields.request.top.step(key))}
+        if not _SIGNS_OF_FORM.isdisjoint(keys) or any(step.below for step in steps.values()):
+            return None
+        return [(key, step.labels, _drops(step.labels)) for key, step in steps.items()]
 
 
 def without_query(route: str | None) -> str | None:

@@ -1,7 +1,8 @@
 """A request or response body as a JSON object, whatever its format was, and the rows that it may hold."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import msgspec
@@ -24,7 +25,8 @@ class Absent:
     """A type that no JSON value has, so that a decoder fails on any object that has a key of this type."""
 
 
-class Side(NamedTuple):
+@dataclass(frozen=True, eq=False, slots=True)
+class Side:
     """Tells a request from a response."""
 
     nameless: str  # the key under which we put data that has no name, such as plain text or a bare list
@@ -90,6 +92,13 @@ class Format(NamedTuple):
     marks: Mapping[Side, tuple[str, ...]] = {}
     # The dotted paths below which a row's own fields begin, so that a field path is looked for there too.
     holders: Mapping[Side, tuple[str, ...]] = {}
+
+
+def key_refuser(keys: Iterable[str]) -> Callable[[Raw | bytes], object]:
+    """Return a function that raises DecodeError unless JSON is an object with none of these keys."""
+    names = {f"key_{number}": key for number, key in enumerate(keys)}
+    fields = [(field, Absent, None) for field in names]
+    return msgspec.json.Decoder(msgspec.defstruct("Without", fields, rename=names, gc=False)).decode
 
 
 def merged(row: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:

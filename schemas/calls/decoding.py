@@ -123,7 +123,7 @@ def call_of_halves(request: Half | None, response: Half | None) -> Call:
         model=first.model,
         time_ms=first.time_ms,
         id=first.id,
-        model_version=first.model_version,
+        model_version=first.model_version or None,
         is_captured=True,
         sample_pct=first.sample_pct,
         sample_salt=first.sample_salt,
@@ -134,29 +134,27 @@ def call_of_halves(request: Half | None, response: Half | None) -> Call:
     if response:
         tags, cut_off = (response.tags or {}) | tags, cut_off or response.cut_off
         call.http_status, call.error = response.status, _shortened(response.error or "") or None
-        call.model_version = call.model_version or response.model_version
+        call.model_version = call.model_version or response.model_version or None
         call.first_token_us, call.eval_duration_us = response.first_token_us, response.duration_us
         if response.duration_us is None and response.time_us > first.time_us:
             call.eval_duration_us = response.time_us - first.time_us
-    call.tags = {name: raw(text) for name, text in tags.items()}
+    call.tags = {name: raw(text) for name, text in tags.items()} if tags else None
 
     may_be_damaged = call.failed or cut_off or not response
     if request:
         call.request = _half_body(request, REQUEST, may_be_damaged, cut_off)
     if response:
         call.outputs = _half_body(response, RESPONSE, may_be_damaged, cut_off)
-    if request and response:
+    if request and response and not (call.request.text and call.outputs.text):
         _correct_headers(call, request, response)
-    _take_error(call)
+    if has_failed(call.http_status) or "error" in call.outputs.members:
+        _take_error(call)
     if not call.error and (cut_off or not (request and response)):
         call.error = "no response" if not response else "cut off" if request else "no request"
     for body in (call.request, call.outputs):
-        if not call.model_version and type(version := scalar(body.members.get("model_version"))) in (
-            str,
-            int,
-        ):
-            call.model_version = version
-    call.model_version = None if call.model_version == "" else call.model_version
+        if call.model_version is None and "model_version" in body.members:
+            version = scalar(body.members["model_version"])
+            call.model_version = version if type(version) in (str, int) and version != "" else None
     return call
 
 

@@ -47,6 +47,7 @@ _MAY_BE_JSON = re.compile(
 )
 _LABEL = rb"""<(?:\w++:)?NAME[\s/>]|(?:["'\[]|%5b)NAME(?:["'\]]|%5d)|(?<!\w)NAME *+[=:]"""
 _PLACEHOLDER, _NULL, _BYTES = Raw(b'"[unreadable]"'), Raw(b"null"), Raw(b'"BYTES"')
+_BACKSLASH = ord("\\")
 _MAX_REMEMBERED_KEYS, _MAX_REMEMBERED_LENGTH = 4096, 200
 
 # Each entry is what is left of a path, and the label by which the caller knows that path.
@@ -122,6 +123,7 @@ class Level:
         # Any key that matches a name has its longest word. A numbered column has no key at all.
         words = {max(re.findall("[a-z0-9]*", name), key=len) * (not name.isdigit()) for name in names}
         self._words = [word.encode() for word in words if all(map(str.isascii, names))] or [b""]
+        self._words.append(b"\\u")
 
     def step(self, key: str) -> _Step | None:
         """Return the paths that end at this key or go through it, or None if there are none."""
@@ -140,7 +142,7 @@ class Level:
 
     def may_match(self, text: bytes) -> bool:
         """Return False if no path can end in this JSON, which spares parsing nearly all of it."""
-        return max(map(text.lower().find, self._words)) >= 0 or text.find(b"\\u") >= 0
+        return max(map(text.lower().find, self._words)) >= 0
 
     def may_match_in(self, string: str) -> bool:
         """Return whether a string may hold JSON that a path leads into."""
@@ -368,7 +370,11 @@ class Walk:
         if first not in (OBJECT, LIST) and not (first == STRING and _MAY_BE_JSON.match(value)):
             return value
         self.spend(1 + len(value) // 1024)
-        if not level.may_match(bytes(value)):
+        # A field lies in an object, which takes a brace even inside a string, unless that is escaped.
+        if not (
+            (OBJECT in (text := bytes(value)) or _BACKSLASH in text or first == STRING)
+            and level.may_match(text)
+        ):
             return value
         if first == STRING:
             return self._json_in_text(value, level)

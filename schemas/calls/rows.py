@@ -128,6 +128,8 @@ def _by_stated_size(call: Call, asked: list[Rows], answered: list[Rows]) -> Call
         return None
     if split := next((one for one in asked if one.count in (size, ANY_COUNT)), None):
         requests = _dealt(split, size)
+    elif not asked:
+        requests = _dealt(Rows(size, call.request.members), size)
     else:
         whole = decode_members(encode(next(_whole_request(call, asked).each())))
         is_in_a_form = any(not (one.is_nameless or one.is_guess) for one in asked)

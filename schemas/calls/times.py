@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Callable
 from datetime import UTC, date, datetime, timedelta
 
 from inferlog.schemas.errors import DataError
@@ -66,14 +67,8 @@ def iso_time(moment: datetime) -> str:
     return moment.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-class TimeWriter:
-    """Writes times in UTC with milliseconds, such as 2026-01-31T23:59:59.999Z, with little work per call."""
-
-    def __init__(self, between: str, zone: str) -> None:
-        self._second = functools.lru_cache(4096)(
-            lambda at: f"{moment_of(at * 1000):%Y-%m-%d{between}%H:%M:%S.}"
-        )
-        self._milliseconds = [f"{ms:03d}{zone}" for ms in range(1000)]
-
-    def text(self, time_ms: int) -> str:
-        return self._second(time_ms // 1000) + self._milliseconds[time_ms % 1000]
+def time_writer(between: str, zone: str) -> Callable[[int], str]:
+    """Return a quick function that writes a time in UTC with milliseconds, as in 2026-01-31T23:59:59.999Z."""
+    second = functools.lru_cache(4096)(lambda at: f"{moment_of(at * 1000):%Y-%m-%d{between}%H:%M:%S.}")
+    milliseconds = [f"{ms:03d}{zone}" for ms in range(1000)]
+    return lambda time_ms: second(time_ms // 1000) + milliseconds[time_ms % 1000]

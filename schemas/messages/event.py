@@ -1,7 +1,7 @@
 """The inference event, as model servers put it on Kafka."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Raw
@@ -10,7 +10,7 @@ from inferlog.schemas.calls.body import Members, decode_members, encode, raw, sc
 from inferlog.schemas.calls.times import MAX_TIME_MS, parse_time
 from inferlog.schemas.errors import Rejected
 from inferlog.schemas.json_text import check_text, mended
-from inferlog.schemas.limits import MAX_NAME_BYTES, MAX_PARTS
+from inferlog.schemas.limits import MAX_NAME_BYTES
 from inferlog.schemas.messages.wrapping import check_not_nested, unwrapped
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_BYTES)]
@@ -19,6 +19,9 @@ _TimeMs = Annotated[int, Meta(ge=0, le=MAX_TIME_MS)] | Annotated[float, Meta(ge=
 # Protobuf's JSON writes every int64 as a string.
 INTEGER_FIELDS = ("time_ms", "eval_duration_us", "dict_hash", "batch_size")
 INTEGER_TEXT = r"-?[0-9]{1,20}"
+
+
+_ABSENT: Any = None  # quicker to test for than an empty Raw, and msgspec can't decode `Raw | None`
 
 
 class Event(msgspec.Struct, gc=False):
@@ -39,56 +42,38 @@ class Event(msgspec.Struct, gc=False):
     sample_salt: str | None = None
     sample_key: str | None = None
     # A value of another type is ignored, since a producer may use these names for something else.
-    http_status: Raw = Raw()
-    error: Raw = Raw()
-    route: Raw = Raw()
-    tags: Raw = Raw()
+    http_status: Raw = _ABSENT
+    error: Raw = _ABSENT
+    route: Raw = _ABSENT
+    tags: Raw = _ABSENT
 
 
-_decode = msgspec.json.Decoder(Event).decode
+# The raw JSON in its result may be used only once the text has passed `check_text`.
+decode_unchecked = msgspec.json.Decoder(Event).decode
 
 
-class EventMessage(msgspec.Struct, gc=False):
-    """An event, and what decoding has found out about its message."""
-
-    model: str
-    event: Event
-    non_finite: int = 0  # how many bare NaN and Infinity tokens became null
-    # Text that must pass `check_text` before the event's raw JSON is used. Sampling out spares that check.
-    unchecked: bytes = b""
-
-
-def decode_event(value: bytes | None) -> EventMessage:
-    """Decode a Kafka record's value, or raise DataError or msgspec's DecodeError."""
+def decode_event(value: bytes | None) -> tuple[Event, int]:
+    """Return a record's event, and how many bare NaN and Infinity tokens in it became null."""
     if not value:
         raise Rejected("no_data", "the record has no value")
-    if len(value) <= MAX_PARTS:  # too short to hold too many values
-        try:
-            return EventMessage((event := _decode(value)).model, event, 0, value)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            pass
-    event, non_finite = _decode_unusual(unwrapped(value))
-    return EventMessage(event.model, event, non_finite)
-
-
-def _decode_unusual(text: bytes) -> tuple[Event, int]:
+    text = value if value.startswith(b'{"') else unwrapped(value)
     check_text(text)
     non_finite = 0
     try:
         try:
-            return _decode(text), 0
+            return decode_unchecked(text), 0
         except msgspec.ValidationError:
             raise
         except msgspec.DecodeError:
             text, non_finite = mended(text)
-            return _decode(text), non_finite
+            return decode_unchecked(text), non_finite
     except msgspec.ValidationError:
         check_not_nested(text)
         if not text[:64].lstrip().startswith(b"{"):
             raise
     if not non_finite:
         text, non_finite = mended(text)
-    return _decode(encode(_converted(decode_members(text)))), non_finite
+    return decode_unchecked(encode(_converted(decode_members(text)))), non_finite
 
 
 def _converted(fields: Members) -> Members:

@@ -14,12 +14,12 @@ REQUEST = {"user": {"email": SECRET}, "items": [{"card": SECRET, "sku": 1}]}
 def test_a_planted_secret_is_nowhere(rig, s3, monkeypatch):
     rig.use_s3(s3)
     rules = {"hmac_fields": ["user.email"], "drop_fields": ["items.card"], "drop_outputs": ["echo"]}
-    rig.settings["models"] = {"ctr": rules | {"layout": "rows"}}
+    rig.settings["models"] = {"ctr": rules}
     assert "INFERLOG_HMAC_KEY" in rig.drain(status=2).stderr
     monkeypatch.setenv("INFERLOG_HMAC_KEY", KEY)
     good = event(0, request=REQUEST, outputs={"echo": SECRET, "y": 1})
-    # Fine in the default layout, so that a change of settings and a replay can bring it in.
-    uneven = event(1, request=REQUEST, outputs={"echo": SECRET, "y": [1, 2]}, batch_size=3)
+    # Fine in the rows layout, so that a change of settings and a replay can bring it in.
+    uneven = event(1, request=REQUEST, outputs={"echo": SECRET, "y": [[1], [2]]})
     broken = [
         good[:-5],
         SECRET.encode(),
@@ -36,7 +36,7 @@ def test_a_planted_secret_is_nowhere(rig, s3, monkeypatch):
         (offset, True) for offset in (1, *range(3, 10))
     ]
 
-    rig.settings["models"] = {"ctr": rules}
+    rig.settings["models"] = {"ctr": rules | {"layout": "rows"}}
     runs += [rig.cli("replay", rig.store), rig.drain(), rig.cli("status", rig.store)]
     runs.append(rig.cli("shape", "-", stdin=b"\n".join(values).decode("latin-1"), status=1))
 
@@ -63,3 +63,12 @@ def test_a_rule_that_never_matches_is_counted_and_warned_of(rig):
     assert len(warnings) == 1 and "emial" in warnings[0]
     [model] = json.loads(rig.cli("status", rig.store, "--json").stdout)["models"]
     assert sorted(model["redacted"].values()) == [0, 3]
+
+
+def test_an_event_on_the_wrong_topic_leaves_no_value_and_a_label_is_scrubbed(rig):
+    rig.settings["models"] = {"ctr": {"drop_fields": ["user"], "scrub": ["email"]}}
+    rig.send(rig.examples, [event(0, request=REQUEST), event(1, request=REQUEST, dataset="d")])
+    rig.send(rig.labels, [json.dumps({"model": "ctr", "id": "e0", "label": "ask jo@example.org"}).encode()])
+    rig.drain()
+    assert [(letter["value"], letter["redacted"]) for letter in rig.dead_letters()] == [(None, True)] * 2
+    assert [line["label"] for line in rig.lines("labels")] == ["ask [email]"]

@@ -6,22 +6,22 @@ from typing import Any, cast
 import msgspec
 from msgspec import Raw
 
-from inferlog.agents.logs.layouts.lines import HOLE, Lines, filled, template
-from inferlog.schemas.calls.body import OBJECT, RESPONSE, Absent, Members, encode
+from inferlog.agents.logs.layouts.lines import HOLE, Lines, filled, row_numbers, template
+from inferlog.schemas.calls.body import OBJECT, RESPONSE, Members, encode, key_refuser
 from inferlog.schemas.calls.call import Call, has_failed, tag_texts
 from inferlog.schemas.calls.decoding import Outcome
 from inferlog.schemas.calls.protocols import MARKS
 from inferlog.schemas.calls.protocols.json_body import plain_object
 from inferlog.schemas.calls.rows import SIGNS_OF_ROWS, only_row, rows
 from inferlog.schemas.calls.tensors import is_packed
-from inferlog.schemas.calls.times import TimeWriter
+from inferlog.schemas.calls.times import time_writer
 from inferlog.schemas.json_text import on_one_line
 from inferlog.schemas.limits import MAX_TENSORS
 from inferlog.schemas.messages.envelope import Envelope
 from inferlog.schemas.messages.event import Event
 from inferlog.schemas.messages.half import Half
 
-_time_text = TimeWriter("T", "Z").text
+_time_text = time_writer("T", "Z")
 
 
 def envelope_lines(call: Call) -> Lines:
@@ -36,7 +36,7 @@ def envelope_lines(call: Call) -> Lines:
     found.check_size(len(encode(line)))
     (line.request, inputs), (line.outputs, results) = template(requests), template(outputs)
     line.row = cast(int, HOLE)
-    numbers = map(encode, range(requests.count))
+    numbers = row_numbers(requests.count)
     return Lines(filled(encode(line), requests.count, [numbers, *inputs, *results]), requests.count)
 
 
@@ -81,20 +81,14 @@ def _text(line: Envelope) -> bytes:
 _SHORT_RESPONSE = 2**12  # bytes, which cost little to read a second time
 _REQUEST_SIGNS, _RESPONSE_SIGNS = SIGNS_OF_ROWS | {"model_version"}, MARKS[RESPONSE] | {"model_version"}
 _one_value = re.compile(rb"\[\s*+\[\s*+([^\[\]{},]++)\]\s*+\]").fullmatch
-_refuse_rows = msgspec.json.Decoder(
-    msgspec.defstruct(
-        "OneRow",
-        [(f"key_{n}", Absent, msgspec.field(default=None, name=key)) for n, key in enumerate(SIGNS_OF_ROWS)],
-        gc=False,
-    )
-).decode
+_refuse_rows = key_refuser(SIGNS_OF_ROWS)
 
 
 def fast_event_line(
     event: Event, request: Raw | Members, outputs: Members, time_ms: int, pct: float, outcome: Outcome | None
 ) -> bytes:
-    """`request` is the event's own JSON, or members that redaction has already found to be one row."""
-    if event.batch_size is not None or event.id is None or len(outputs) > MAX_TENSORS:
+    """For an event with no batch size. `request` is its JSON, or members that redaction has checked."""
+    if event.id is None or len(outputs) > MAX_TENSORS:
         return b""
     if type(request) is Raw:
         try:

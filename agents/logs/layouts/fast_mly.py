@@ -12,7 +12,7 @@ from msgspec import UNSET, Raw
 
 from inferlog.agents.logs.layouts.flat import timestamp_text
 from inferlog.agents.logs.layouts.mly import LONG, misleading_outputs, reshaped, reshaped_text
-from inferlog.schemas.calls.body import REQUEST, Absent, Body, Members, decode_members, encode
+from inferlog.schemas.calls.body import REQUEST, Absent, Body, Members, decode_members, encode, key_refuser
 from inferlog.schemas.calls.call import tag_texts
 from inferlog.schemas.calls.decoding import Outcome, request_body
 from inferlog.schemas.calls.protocols import MARKS
@@ -32,6 +32,7 @@ _FIELD_NAME = re.compile(r'[^"\\\x00-\x1f]{1,200}')  # msgspec takes none that n
 _SIGHTINGS, _MAX_WRITERS, _MAX_OUTPUTS = 32, 4096, 64
 _NO_LINE = b"", None
 
+_refuse_marks, _refuse_outcome_keys = key_refuser(MARKS[REQUEST]), key_refuser(OUTCOME_KEYS)
 _decode_tensor = msgspec.json.Decoder(Scalar | list[Scalar | list[Scalar]] | Packed).decode
 
 
@@ -43,16 +44,15 @@ class FastWriter:
         self._roles = [OUTPUT if key in names else ROLES[key] for key in keys.values()]
         ours = [(field, Any, UNSET if key in names else None) for field, key in keys.items()]
         self._ours = msgspec.defstruct("Ours", ours, rename=keys, omit_defaults=True, gc=False)
-        # Decoding a request as this struct picks out the keys that matter, and fails on any that clashes.
-        found: dict[str, type] = dict.fromkeys(
-            ["timestamp", "batch_size", *OUTCOME_KEYS, *MARKS[REQUEST]], Raw
+        # Decoding a request as this struct picks out the two keys that it may have, and fails on any clash.
+        clashes = {
+            field: key for field, key in keys.items() if key not in ("timestamp", "batch_size", *OUTCOME_KEYS)
+        }
+        theirs: list[Any] = [("timestamp", Raw, None), ("batch_size", Raw, None)]
+        struct = msgspec.defstruct(
+            "Theirs", theirs + [(field, Absent, None) for field in clashes], rename=clashes, gc=False
         )
-        found |= {key: Absent for key in keys.values() if key in names or key not in found}
-        fields = {key if key in ROLES else f"key_{number}": key for number, key in enumerate(found)}
-        theirs: list[Any] = [(field, found[key], None) for field, key in fields.items()]
-        self._find_keys: Any = msgspec.json.Decoder(
-            msgspec.defstruct("Theirs", theirs, rename=fields, gc=False)
-        ).decode
+        self._find_keys: Any = msgspec.json.Decoder(struct).decode
 
     @staticmethod
     def suits(names: Names) -> bool:
@@ -85,7 +85,7 @@ class FastWriter:
             shaped: Any
             has_list = False
             for value in outputs.values():
-                if not (shaped := len(value) > LONG and reshaped_text(bytes(value), is_batch)):
+                if len(value) <= LONG or not (shaped := reshaped_text(bytes(value), is_batch)):
                     match _decode_tensor(value):
                         case [[number]] if not is_batch:
                             ours.append(number)
@@ -102,10 +102,10 @@ class FastWriter:
                     return _NO_LINE
                 ours.append(shaped)
                 has_list = has_list or not is_batch
-            if has_list and any(msgspec.structs.astuple(found)):
-                unpack_tensors(tensors := Body(dict(outputs)))
-                if misleading_outputs(Body(decode_members(request)), tensors.members, None):
-                    return _NO_LINE
+            if has_list and _is_misleading(request, outputs):
+                return _NO_LINE
+            if outcome:
+                _refuse_outcome_keys(request)
         except (msgspec.DecodeError, Rejected):
             return _NO_LINE
         if batch_size is not None and found.batch_size:
@@ -114,7 +114,7 @@ class FastWriter:
             batch_size = None
         ours += batch_size, event.id, event.model_version, pct if pct < 100.0 else None
         if outcome:
-            if event.id is None or found.http_status or found.error or found.route or found.tags:
+            if event.id is None:
                 return _NO_LINE
             status, error, route, tags = outcome
             ours += status, error, route or None, tag_texts(tags) if tags else None
@@ -128,6 +128,15 @@ class FastWriter:
             role for role, one in zip(self._roles, ours, strict=False) if one is not None or role == OUTPUT
         ]
         return line, Note("".join(roles), time_ms)
+
+
+def _is_misleading(request: bytes, outputs: Members) -> bool:
+    try:
+        _refuse_marks(request)
+    except msgspec.ValidationError:
+        unpack_tensors(tensors := Body(dict(outputs)))
+        return bool(misleading_outputs(Body(decode_members(request)), tensors.members, None))
+    return False
 
 
 class FastWriters(dict[Names, FastWriter | None]):

@@ -3,18 +3,18 @@
 from collections.abc import Iterable
 from typing import Any
 
-from inferlog.agents.logs.layouts.lines import HOLE, Lines, filled, template
+from inferlog.agents.logs.layouts.lines import HOLE, Lines, filled, row_numbers, template
 from inferlog.schemas.calls.body import REQUEST, RESPONSE, as_members, encode
 from inferlog.schemas.calls.call import Call, tag_texts
 from inferlog.schemas.calls.protocols import MARKS
 from inferlog.schemas.calls.rows import rows
-from inferlog.schemas.calls.times import TimeWriter
+from inferlog.schemas.calls.times import time_writer
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.line_notes import NO_HINTS, OUTCOME_KEYS, OUTPUT, ROLES, Hints, Note
 from inferlog.schemas.json_text import PastLimit, on_one_line
 from inferlog.schemas.limits import MAX_PARTS, MAX_TENSORS, MAX_UNDERSCORES
 
-timestamp_text = TimeWriter(" ", "+00").text
+timestamp_text = time_writer(" ", "+00")
 
 
 def flat_line(
@@ -87,7 +87,7 @@ def row_lines(call: Call) -> Lines:
         return joined(row_line(call, *pair, batch_size, row) for row, pair in enumerate(pairs))
     (request, inputs), (output, results) = template(requests), template(outputs)
     line, note = row_line(call, request, output, batch_size, HOLE)
-    return Lines(filled(line, count, [*inputs, *results, map(encode, range(count))]), count, [note] * count)
+    return Lines(filled(line, count, [*inputs, *results, row_numbers(count)]), count, [note] * count)
 
 
 def row_line(

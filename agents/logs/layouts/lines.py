@@ -1,7 +1,7 @@
 """What all layouts share: their result, and a quick way to write the many lines of a batch."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import repeat
+import functools
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Raw
@@ -19,19 +19,26 @@ class Lines(NamedTuple):
     notes: Sequence[Note | None] = ()  # one for each line, or none at all
 
 
-def template(rows: Rows) -> tuple[Any, list[Iterator[bytes]]]:
+def template(rows: Rows) -> tuple[Any, list[Iterable[bytes | Raw]]]:
     """Return a row with a HOLE wherever the rows differ, and each hole's JSON for every row."""
     if rows.records:
         return HOLE, [map(encode, rows.each())]
-    cells: list[Iterator[bytes]] = [map(encode, column) for column in rows.columns.values()]
+    cells: list[Any] = [
+        column if type(column[0]) is Raw else map(encode, column) for column in rows.columns.values()
+    ]
     return merged(dict.fromkeys(rows.columns, HOLE), rows.shared), cells
 
 
-def filled(line: bytes, count: int, holes: Iterable[Iterator[bytes]]) -> bytes:
+@functools.lru_cache(maxsize=16)
+def row_numbers(count: int) -> list[bytes]:
+    return list(map(encode, range(count)))
+
+
+def filled(line: bytes, count: int, holes: Iterable[Iterable[bytes | Raw]]) -> bytes:
     """Return so many lines from one that has holes, so that what they have in common is encoded only once."""
     *common, end = line.rstrip(b"\n").split(bytes(HOLE))
-    parts: list[Iterable[bytes]] = []
-    for same, own in zip(common, holes, strict=True):
-        parts += repeat(same, count), own
-    text = b"".join(map(b"".join, zip(*parts, repeat(end + bytes(HOLE), count), strict=True)))
-    return on_one_line(text).replace(bytes(HOLE), b"\n")  # only now, as raw JSON can have line breaks
+    parts: list[Any] = [end + bytes(HOLE)] * (count * (width := 2 * len(common) + 1))
+    for at, (same, own) in enumerate(zip(common, holes, strict=True)):
+        parts[2 * at :: width], parts[2 * at + 1 :: width] = [same] * count, own
+    # The lines get their ends only now, as raw JSON can have line breaks of its own.
+    return on_one_line(b"".join(parts)).replace(bytes(HOLE), b"\n")

@@ -10,7 +10,7 @@ from urllib.parse import quote_plus
 
 import msgspec
 
-from inferlog.agents.logs.redaction import pseudonym
+from inferlog.agents.logs.redaction import pseudonymiser
 from inferlog.pipeline.errors import SetupError
 from inferlog.schemas.calls.body import Body, decode_members, decode_value, encode
 from inferlog.schemas.calls.call import Call
@@ -54,9 +54,10 @@ class Target:
         self._search = FieldSearch([(field, field)], rows_from, in_rows=True)
         anywhere = ANYWHERE + re.sub(r"(?i)^(request\.|outputs\.|tags\.|\*\*\.)", "", field)
         self._wide_search = FieldSearch([(anywhere, field)], rows_from, in_rows=True)
+        pseudonym = pseudonymiser(hmac_key)
         # Each value as the user gave it, by the forms that it can have in a row.
         self._forms: dict[Any, str] = {
-            pseudonym(hmac_key, spelling.encode()): value
+            pseudonym(spelling.encode()): value
             for value in (self.values if hmac_key else ())
             for spelling in {value, *(_number_spellings(value) if _NUMBER.fullmatch(value) else ())}
         }

@@ -4,6 +4,7 @@ import json
 import pytest
 
 from inferlog.agents.labels.labels import LabelChecker
+from inferlog.agents.logs.settings import ModelSettings
 from inferlog.schemas.messages.label import decode_labels
 from tests.client.offline import parse, run_agent
 
@@ -53,3 +54,18 @@ def test_a_time_in_seconds_means_the_same_from_kafka_and_over_http(time):
 def test_a_bad_label_is_a_dead_letter(members):
     sink = stored(b'{"model":"m",%b}' % members.encode(), b"")
     assert sink.rejects == ["bad_label", "no_data"] and not sink.output.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("label", "left"),
+    [
+        ("write to jo@example.org", "write to [email]"),
+        (["a", {"note": "jo@example.org", "SSN": 1, "age": 2}], ["a", {"note": "[email]", "age": 2}]),
+        (None, None),
+        (0.5, 0.5),
+    ],
+)
+def test_a_models_rules_reach_its_labels(label, left):
+    rules = {"*": ModelSettings(scrub=["email"]), "m": ModelSettings(drop_fields=["**.ssn", "age", "label"])}
+    sink = run_agent(LabelChecker(rules), [json.dumps({"model": "M", "id": "a", "label": label}).encode()])
+    assert parse(sink)[0]["label"] == left

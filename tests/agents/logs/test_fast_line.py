@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from benchmarks.workloads import WORKLOADS
+from inferlog.agents.logs.fast_path import FastPath
 from inferlog.agents.logs.layouts.fast_mly import FastWriter, FastWriters
 from inferlog.agents.logs.layouts.mly import mly_lines, reshaped, reshaped_text
 from inferlog.agents.logs.models import Model
@@ -88,7 +89,7 @@ def test_fast_path_equals_plain(seed):
     rng, seen, forms = Random(seed), Counter(), {}
     for _ in range(3000):
         text = random_event(rng)
-        one = decode_event(text.encode()).event
+        one = decode_event(text.encode())[0]
         names, arguments = tuple(one.outputs), (rng.randrange(2**41), rng.choice([100.0, 2.5]))
         if not FastWriter.suits(names):
             continue
@@ -107,7 +108,7 @@ def test_fast_path_equals_plain(seed):
 @pytest.mark.parametrize("batch", [None, 2])
 def test_a_tensor_that_is_long_only_for_its_spaces(rows, batch):
     value = event(outputs={"y": rows}, batch_size=batch).replace(b"[", b"[" + b" " * 200)
-    one = decode_event(value).event
+    one = decode_event(value)[0]
     fast = result(lambda: fast_line(FastWriter(("y",)), one, 0, 100))
     expected = result(lambda: plain(one, 0, 100)[0])
     assert fast == ((b"", None) if expected == "rejected" else expected)
@@ -137,3 +138,22 @@ def test_a_tensor_reshaped_as_text_has_the_values_of_one_that_is_parsed(seed):
             assert json.loads(bytes(text)) == reshaped(tensor, batch)
             count += 1
     assert count > 200
+
+
+@pytest.mark.parametrize("layout", [None, "envelope"])
+@pytest.mark.parametrize("rules", [{}, {"sample_pct": 50}, {"drop_fields": ["Q"], "hmac_fields": ["é"]}])
+def test_the_agent_gives_the_same_with_and_without_its_fast_path(layout, rules, monkeypatch):
+    def plain_only(self, records, output):
+        output.taken = len(records)
+        return ((record, None) for record in records)
+
+    rng = Random(0)
+    values = [random_event(rng).encode() for _ in range(2500)]
+    values = [value for value in values if not run([value], layout=layout).rejects]
+    results = [run(values, layout=layout, **rules)]
+    monkeypatch.setattr(FastPath, "log_events", plain_only)
+    results.append(run(values, layout=layout, **rules))
+    fast, plain = (
+        ([(run.parts, run.notes) for _, run in one.runs], one.counts, one.matches) for one in results
+    )
+    assert len(results[0].texts) > 400 and fast == plain

@@ -129,3 +129,14 @@ def test_a_refusal_and_embeddings_of_another_type():
     assert "refusal" not in outputs(CHAT, refused, drop_outputs=["refusal"])[0]
     halves = {"object": "list", "data": [{"embedding": "ADwAQA=="}]}
     assert outputs({"input": "a", "embed_dtype": "float16"}, halves) == [{"embedding": "ADwAQA=="}]
+
+
+@pytest.mark.parametrize("answer", [b"[1,0]", b'{"predictions":[1,0]}', b'{"y":[1,0]}', csv(b"1\n0\n")])
+@pytest.mark.parametrize("rows", [[["good"], ["bad"]], [["gold", "eu"], ["free", "us"]]])
+def test_a_request_of_words_keeps_its_first_row(rows, answer):
+    lines = shape_call(csv("\n".join(map(",".join, rows)).encode()), answer)
+    assert [line["request"] for line in lines] == [{"input": row if row[1:] else row[0]} for row in rows]
+    assert [line["request"] for line in shape_call(csv(b"text\ngood\nbad"), answer)] == [
+        {"text": "good"},
+        {"text": "bad"},
+    ]

@@ -7,7 +7,7 @@ import pydantic
 import pytest
 
 from inferlog.agents.logs.models import PATIENCE
-from inferlog.agents.logs.redaction import pseudonym
+from inferlog.agents.logs.redaction import pseudonymiser
 from inferlog.agents.logs.settings import ModelSettings, settings_of
 from inferlog.agents.logs.shaping import LogShaper
 from inferlog.agents.record import PlainRecord
@@ -59,7 +59,7 @@ def test_paths_into_outputs_and_tags():
 def test_a_value_has_one_pseudonym_in_every_form_and_the_rest_stays(form):
     found = shape_call(REQUESTS[form](PEOPLE), RISKS, {"hmac_fields": ["age"], "drop_fields": ["plan"]})
     assert pairs(found) == [({"age": digest("30")}, RISKS[0]), ({"age": digest("41")}, RISKS[1])]
-    assert pseudonym(b"key", b"30") == digest("30")
+    assert pseudonymiser(b"key")(b"30") == digest("30")
 
 
 @pytest.mark.parametrize("answer", RESPONSES)

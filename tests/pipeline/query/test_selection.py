@@ -111,10 +111,11 @@ def test_the_scratch_folder_goes_with_the_connection(tmp_path):
 
 
 @pytest.mark.parametrize("failure", [{"http_status": 500}, {"error": "boom"}])
-def test_failed_calls_are_a_finding_and_stay_out_of_metrics_and_sets(tmp_path, failure):
+@pytest.mark.parametrize("layout", [None, "rows", "envelope"])
+def test_failed_calls_are_a_finding_and_stay_out_of_metrics_and_sets(tmp_path, failure, layout):
     """On the third day every third call fails, with an answer that would be wrong."""
     failed = {n for n in range(200, 300) if n % 3 == 0}
-    logs = Labelled(tmp_path, models={"m": {"layout": "envelope"}})
+    logs = Labelled(tmp_path, models={"m": {"layout": layout}})
     events = [
         call(n, int(n not in failed), time_ms=NOON + n // 100 * DAY, http_status=200) for n in range(300)
     ]

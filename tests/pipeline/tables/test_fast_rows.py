@@ -12,6 +12,7 @@ from tests.pipeline.tables.stores import NOON, Logs, event
 
 USUAL = {"n": 1, "x": 0.5, "text": "a", "a b": True, "deep": {"list": [1], "k": "v"}}
 KEYS = [*USUAL, "N", "y", "row", "timestamp", "eval_duration", "event_id", "batch_size", "model_version", ""]
+KEYS += ["error", "tags", "instances", "input", "predictions", "output", "object"]
 VALUES = [
     *(None, True, 0, -7, 2, 1.5, 1e300, 2**53 + 1, 2**64, "", "01234", "2026-01-31", 'é\n,"timestamp":"'),
     *(
@@ -23,6 +24,8 @@ VALUES = [
         {},
         {"list": None},
         {"list": []},
+        [{"k": 1}],
+        [[{"k": 1}]],
         {"k": 1},
         {"a": 1, "timestamp": "x"},
     ),
@@ -35,6 +38,8 @@ EXTRAS = {
     "batch_size": [1, 2],
     "http_status": [200, 500],
     "tags": [{"region": "eu"}],
+    "error": ["boom"],
+    "route": ["/p"],
 }
 
 
@@ -44,6 +49,7 @@ def call(rng):
     if rng.random() < 0.4:
         rng.choice([request, request, outputs])[rng.choice(KEYS)] = rng.choice(VALUES)
     more = {key: rng.choice(values) for key, values in EXTRAS.items() if rng.random() < 0.15}
+    more |= {"id": "x"} if "id" not in more and rng.random() < 0.6 else {}
     return event(request, outputs, time_ms=NOON + rng.randrange(1000), **more)
 
 
@@ -53,7 +59,7 @@ def test_both_paths_give_the_same_rows(tmp_path, monkeypatch, layout):
     monkeypatch.setattr(log_file, "fast_rows", lambda *given: taken.append(fast_rows(*given)) or taken[-1])
     logs = Logs(tmp_path, models={"*": {"layout": layout}})
     logs.commit(
-        [one | {"model": f"m{n}"} for n in range(30) for one in [event(USUAL), *map(call, [rng] * 3)]]
+        [one | {"model": f"m{n}"} for n in range(100) for one in [event(USUAL), *map(call, [rng] * 3)]]
     )
     catalog = logs.tables().catalog
     for file in (file for file in catalog.journals()[0].commits(0)[0].files if file.kind == "logs"):
@@ -65,3 +71,13 @@ def test_both_paths_give_the_same_rows(tmp_path, monkeypatch, layout):
             results.append(pa.concat_tables(conformed(rows, columns.schema()) for rows in tables).to_pylist())
         assert results[0] == results[1]
     assert len(taken) > 10
+
+
+def test_failed_and_tagged_calls_stay_on_the_fast_path(tmp_path, monkeypatch):
+    calls = [
+        event(USUAL, id=n, tags={"zone": "eu"}) | ({"http_status": 500} if n % 3 else {}) for n in range(9)
+    ]
+    logs = Logs(tmp_path).commit(calls)
+    logs.sql("SELECT 1")
+    monkeypatch.setattr(log_file, "typed_rows", None)
+    assert logs.commit(calls).sql("SELECT count(*), count(error), count(tags.zone) FROM m") == [(18, 12, 18)]
