@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t inferlog:0.2.0 .
+# From the repository's root: docker build -f deploy/Dockerfile -t inferlog:0.3.0 .
 FROM python:3.11.13-slim-bookworm AS build
 # "[tables,gcs]" or "[tables,azure]" for those stores; "" for a smaller image without tables.
 ARG EXTRAS="[tables]"

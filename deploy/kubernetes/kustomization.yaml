@@ -11,7 +11,7 @@ labels:
     includeSelectors: true
 images:
   - name: inferlog
-    newTag: 0.2.0
+    newTag: 0.3.0
 # The generated names hold a hash, so a change of settings rolls the workers.
 configMapGenerator:
   - name: inferlog-environment

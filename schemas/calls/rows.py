@@ -45,7 +45,7 @@ class CallRows(NamedTuple):
 
     requests: Rows
     outputs: Rows
-    batch_size: int | None  # None for a single call
+    batch_size: int | None  # None for a single call; as the event states it for a batch that stays one row
 
     def check_size(self, line_bytes: int, limit: int = MAX_ROWS_LAYOUT_BYTES) -> None:
         """Raise PastLimit if the rows repeat too much. `line_bytes` is what a line adds to each row."""
@@ -66,6 +66,9 @@ def rows(call: Call) -> CallRows:
     asked, answered = splits(call.request, REQUEST, call.outputs, call.rows_from), _response_splits(call)
     found = _by_stated_size(call, asked, answered) if call.states_batch_size else None
     found = found or _by_form(call, asked, answered)
+    if not (found.batch_size or call.is_captured) and 1 < (call.batch_size or 0) <= MAX_ROWS:
+        is_own = call.batch_size == scalar(call.request.members.get("batch_size"))
+        found = found if is_own else found._replace(batch_size=call.batch_size)  # so that it takes no label
     if found.requests.count > MAX_ROWS:
         raise PastLimit(f"the call is past the limit of {MAX_ROWS} rows")
     if call.first_token_us is not None and call.outputs.members:

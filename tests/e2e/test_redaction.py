@@ -68,6 +68,7 @@ def test_a_rule_that_never_matches_is_counted_and_warned_of(rig):
 def test_an_event_on_the_wrong_topic_leaves_no_value_and_a_label_is_scrubbed(rig):
     rig.settings["models"] = {"ctr": {"drop_fields": ["user"], "scrub": ["email"]}}
     rig.send(rig.examples, [event(0, request=REQUEST), event(1, request=REQUEST, dataset="d")])
+    rig.create_topic(rig.labels)
     rig.send(rig.labels, [json.dumps({"model": "ctr", "id": "e0", "label": "ask jo@example.org"}).encode()])
     rig.drain()
     assert [(letter["value"], letter["redacted"]) for letter in rig.dead_letters()] == [(None, True)] * 2

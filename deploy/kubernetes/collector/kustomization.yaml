@@ -7,4 +7,4 @@ resources:
   - disruption-budget.yaml
 images:
   - name: inferlog
-    newTag: 0.2.0
+    newTag: 0.3.0

@@ -4,4 +4,4 @@ kind: Component
 resources: [cronjob.yaml]
 images:
   - name: inferlog
-    newTag: 0.2.0
+    newTag: 0.3.0

@@ -6,4 +6,4 @@ patches:
     target: {kind: Deployment, labelSelector: inferlog/proxy=true}
 images:
   - name: inferlog
-    newTag: 0.2.0
+    newTag: 0.3.0

@@ -153,7 +153,6 @@ def test_the_agent_gives_the_same_with_and_without_its_fast_path(layout, rules, 
     results = [run(values, layout=layout, **rules)]
     monkeypatch.setattr(FastPath, "log_events", plain_only)
     results.append(run(values, layout=layout, **rules))
-    fast, plain = (
-        ([(run.parts, run.notes) for _, run in one.runs], one.counts, one.matches) for one in results
-    )
+    # The envelope's fast path keeps the white space between a request's members.
+    fast, plain = ((one.lines if layout else one.runs, one.counts, one.matches) for one in results)
     assert len(results[0].texts) > 400 and fast == plain

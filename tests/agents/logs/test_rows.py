@@ -51,7 +51,7 @@ def test_an_event_counts_once_and_its_lines_apart():
 @pytest.mark.parametrize(
     ("fields", "line"),
     [
-        ({"batch_size": 3, "outputs": {"y": [1, 2]}}, {"q": 1, "y": [1, 2]}),
+        ({"batch_size": 3, "outputs": {"y": [1, 2]}}, {"q": 1, "y": [1, 2], "batch_size": 3}),
         ({"outputs": {"y": [[1], [2]]}}, {"q": 1, "y": [1, 2]}),
         ({"batch_size": 0}, {"q": 1}),
         ({"batch_size": 2**40}, {"q": 1}),
