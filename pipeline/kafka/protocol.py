@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from aiokafka import AIOKafkaProducer, TopicPartition, errors
 from aiokafka.conn import create_conn
 from aiokafka.protocol import api, fetch, metadata, types
+from aiokafka.protocol.types import Boolean, Int8, Int16, Int32, Int64
 from aiokafka.structs import BrokerMetadata
 
 READ_COMMITTED = 1
@@ -15,43 +16,41 @@ _PROBLEMS = {
     errors.UnknownTopicOrPartitionError.errno: "does not exist",
     errors.TopicAuthorizationFailedError.errno: "is not open to this user",
 }
-# Metadata version 10 is the first with topic ids, which tell a recreated topic from the old one.
-_TEXT, _NODES = types.CompactString("utf-8"), types.CompactArray(types.Int32)
-_ID = (("id_high", types.Int64), ("id_low", types.Int64))
+_TEXT, _NODES = types.CompactString("utf-8"), types.CompactArray(Int32)
+_ID = {"id_high": Int64, "id_low": Int64}
 _TAGS = ("tags", types.TaggedFields)
 _CONNECTION = ("client_id", "ssl_context", "security_protocol")
 _SASL = ("sasl_mechanism", "sasl_oauth_token_provider", "sasl_plain_username", "sasl_plain_password")
 
 
+def _schema(**fields: Any) -> Any:
+    """Return a message with these fields in this order. Like each item of a list, it ends in tags."""
+    return types.Schema(*fields.items(), _TAGS)
+
+
+def _list_of(**fields: Any) -> Any:
+    return types.CompactArray(*fields.items(), _TAGS)
+
+
+# Metadata version 10 is the first with topic ids, which tell a recreated topic from the old one.
 class _MetadataResponseV10(api.Response):  # type: ignore[misc]
     API_KEY, API_VERSION = 3, 10
-    _BROKER = (("node", types.Int32), ("host", _TEXT), ("port", types.Int32), ("rack", _TEXT), _TAGS)
-    _PARTITION = (
-        *(("error", types.Int16), ("number", types.Int32), ("leader", types.Int32), ("epoch", types.Int32)),
-        *(("replicas", _NODES), ("in_sync", _NODES), ("offline", _NODES), _TAGS),
+    _BROKERS = _list_of(node=Int32, host=_TEXT, port=Int32, rack=_TEXT)
+    _PARTITIONS = _list_of(
+        error=Int16, number=Int32, leader=Int32, epoch=Int32, replicas=_NODES, in_sync=_NODES, offline=_NODES
     )
-    _TOPIC = (
-        *(("error", types.Int16), ("name", _TEXT), *_ID, ("internal", types.Boolean)),
-        *(("partitions", types.CompactArray(*_PARTITION)), ("operations", types.Int32), _TAGS),
+    _TOPICS = _list_of(
+        error=Int16, name=_TEXT, **_ID, internal=Boolean, partitions=_PARTITIONS, operations=Int32
     )
-    SCHEMA = types.Schema(
-        *(("throttle_ms", types.Int32), ("brokers", types.CompactArray(*_BROKER)), ("cluster", _TEXT)),
-        *(
-            ("controller", types.Int32),
-            ("topics", types.CompactArray(*_TOPIC)),
-            ("operations", types.Int32),
-            _TAGS,
-        ),
+    SCHEMA = _schema(
+        throttle_ms=Int32, brokers=_BROKERS, cluster=_TEXT, controller=Int32, topics=_TOPICS, operations=Int32
     )
 
 
 class _MetadataRequestV10(api.RequestStruct):  # type: ignore[misc]
     API_KEY, API_VERSION, RESPONSE_TYPE, FLEXIBLE_VERSION = 3, 10, _MetadataResponseV10, True
-    SCHEMA = types.Schema(
-        ("topics", types.CompactArray(*_ID, ("name", _TEXT), _TAGS)),
-        *((flag, types.Boolean) for flag in ("create_topics", "cluster_operations", "topic_operations")),
-        _TAGS,
-    )
+    _FLAGS = dict.fromkeys(("create_topics", "cluster_operations", "topic_operations"), Boolean)
+    SCHEMA = _schema(topics=_list_of(**_ID, name=_TEXT), **_FLAGS)
 
 
 class MetadataRequest(api.Request[metadata.MetadataRequest_v4 | _MetadataRequestV10]):  # type: ignore[misc]
@@ -89,36 +88,24 @@ def topic_states(response: Any) -> dict[str, TopicState]:
 # then says in the same answer whether its log still holds that record.
 class _FetchResponseV12(api.Response):  # type: ignore[misc]
     API_KEY, API_VERSION = 1, 12
-    _PARTITION = (
-        *(("number", types.Int32), ("error", types.Int16)),
-        *((offset, types.Int64) for offset in ("high_watermark", "stable_end", "log_start")),
-        ("aborted", types.CompactArray(("producer", types.Int64), ("first", types.Int64), _TAGS)),
-        *(("replica", types.Int32), ("records", types.CompactBytes), _TAGS),
+    _OFFSETS = dict.fromkeys(("high_watermark", "stable_end", "log_start"), Int64)
+    _ABORTED = _list_of(producer=Int64, first=Int64)
+    _PARTITIONS = _list_of(
+        number=Int32, error=Int16, **_OFFSETS, aborted=_ABORTED, replica=Int32, records=types.CompactBytes
     )
-    SCHEMA = types.Schema(
-        *(("throttle_ms", types.Int32), ("error", types.Int16), ("session", types.Int32)),
-        (
-            "topics",
-            types.CompactArray(("name", _TEXT), ("partitions", types.CompactArray(*_PARTITION)), _TAGS),
-        ),
-        _TAGS,
-    )
+    _TOPICS = _list_of(name=_TEXT, partitions=_PARTITIONS)
+    SCHEMA = _schema(throttle_ms=Int32, error=Int16, session=Int32, topics=_TOPICS)
 
 
 class _FetchRequestV12(api.RequestStruct):  # type: ignore[misc]
     API_KEY, API_VERSION, RESPONSE_TYPE, FLEXIBLE_VERSION = 1, 12, _FetchResponseV12, True
-    _PARTITION = (
-        *(("number", types.Int32), ("leader_epoch", types.Int32), ("offset", types.Int64)),
-        *(("last_epoch", types.Int32), ("log_start", types.Int64), ("max_bytes", types.Int32), _TAGS),
+    _PARTITIONS = _list_of(
+        number=Int32, leader_epoch=Int32, offset=Int64, last_epoch=Int32, log_start=Int64, max_bytes=Int32
     )
-    SCHEMA = types.Schema(
-        *((name, types.Int32) for name in ("replica", "wait_ms", "min_bytes", "max_bytes")),
-        *(("isolation", types.Int8), ("session", types.Int32), ("session_epoch", types.Int32)),
-        (
-            "topics",
-            types.CompactArray(("name", _TEXT), ("partitions", types.CompactArray(*_PARTITION)), _TAGS),
-        ),
-        *(("forgotten", _NODES), ("rack", _TEXT), _TAGS),
+    _TOPICS = _list_of(name=_TEXT, partitions=_PARTITIONS)
+    _FRONT = dict.fromkeys(("replica", "wait_ms", "min_bytes", "max_bytes"), Int32) | {"isolation": Int8}
+    SCHEMA = _schema(
+        **_FRONT, session=Int32, session_epoch=Int32, topics=_TOPICS, forgotten=_NODES, rack=_TEXT
     )
 
 
