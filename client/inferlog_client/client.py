@@ -171,7 +171,7 @@ class Client:
         tags: Mapping[str, Any] | None = None,
         log_errors: bool = True,
     ) -> Call:
-        """For a `with` block around the model, in which `outputs` is set. The request is read now."""
+        """Read the request now, and return a `Call` to use as a `with` block around the model."""
         sender = self._senders.get(self._events_topic)
         id, end = _id(id, sender), None
         try:
@@ -254,7 +254,7 @@ class Client:
         dict_hash: int | None,
         time_ms: int | None,
     ) -> Event:
-        """What is known before the model runs."""
+        """Return the fields of the event that are known before the model runs."""
         event = {
             "model": model,
             "id": id,

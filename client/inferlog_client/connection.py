@@ -205,7 +205,7 @@ class Connection:
         return led, count
 
     async def send(self, messages: Iterable[bytes | Record], partition: int) -> None:
-        """Returns once Kafka has the messages. Until then aiokafka retries, and Kafka ignores repeats."""
+        """Return once Kafka has the messages. Until then aiokafka retries, and Kafka ignores repeats."""
         builder = self._new_batch()
         for message in messages:
             if isinstance(message, bytes):
@@ -273,7 +273,7 @@ async def connected(
 
 
 def _pace_metadata(client: Any) -> None:
-    """While a partition has no leader, aiokafka asks for metadata without a pause, and hogs the GIL."""
+    """Space out aiokafka's metadata requests, which hog the GIL while a partition has no leader."""
     update, due = client._metadata_update, 0.0
 
     async def paced(*args: Any) -> Any:

@@ -58,7 +58,7 @@ class Middleware:
         await self._app(scope, receive, send)
 
     def _flushing(self, send: Send) -> Send:
-        """uvicorn ends by raising SIGTERM again, which skips the client's own flush at exit."""
+        """Flush at the app's shutdown: uvicorn ends by raising SIGTERM, which skips the flush at exit."""
 
         async def flush_first(message: Message) -> None:
             if message["type"].startswith("lifespan.shutdown."):

@@ -104,7 +104,7 @@ class Recording:
                 self._send_response()
 
     def response_began(self, status: int, headers: Headers) -> tuple[bytes, bytes]:
-        """Returns the header that tells the caller the call's id."""
+        """Note the response's head, and return the header that tells the caller the call's id."""
         self._facts["status"] = status
         self._content_type = headers.get(b"content-type")
         if encoding := headers.get(b"content-encoding"):
@@ -133,7 +133,7 @@ class Recording:
             self._send_response()
 
     def end(self, error: str) -> None:
-        """Nothing more will come. Whatever is not over has been cut off."""
+        """End the call, and log whichever of its halves is not over as cut off."""
         self.request_ended(cut_off=True)
         self.response_ended(error)
 

@@ -14,7 +14,7 @@ _SHOWN = 10
 
 
 def send_data_capture(settings: Settings, lines: Iterable[tuple[int, bytes]], model: str) -> None:
-    """A line that can't be read is named, and keeps no other from being sent."""
+    """Send each line's call to the events topic. An unreadable line is named, and the others are sent."""
     topic, unread = settings.logs.topics[0], 0
 
     def messages() -> Iterator[Message]:

@@ -47,7 +47,7 @@ _ABORT_MARKER = b"\0\0"
 
 
 def _snappy_pieces(data: bytes) -> Iterator[Any]:
-    """Java frames its blocks as xerial's library does, and librdkafka sends one bare block."""
+    """Yield decompressed data. Java frames its blocks as xerial does; librdkafka sends one bare block."""
     framed = data.startswith(_XERIAL_MAGIC)
     at = 16 if framed else 0
     while at < len(data):

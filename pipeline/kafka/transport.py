@@ -158,7 +158,7 @@ class Consumer(Part):
                 await asyncio.gather(*map(self._look_up_end, self.membership.owned - self.feed.flowing()))
 
     async def _look_up_end(self, key: TopicPartition) -> None:
-        """Keeps the lag true for a partition that is not being fetched."""
+        """Ask where a partition ends, so that its lag stays true while it is not being fetched."""
         if (node := self._cluster.leader(key)) is not None:
             with suppress(*UNREACHABLE):
                 async with asyncio.timeout(_WATCH_SECONDS):
@@ -178,7 +178,7 @@ class Consumer(Part):
         return set()
 
     def on_buffer_full(self, _: TP) -> None:
-        """The fetcher waits for the agent's queue by itself."""
+        """Do nothing, since the fetcher waits for the agent's queue by itself."""
 
     on_buffer_drop = on_buffer_full
 
@@ -257,7 +257,7 @@ class App(faust.App):
         super()._crash(reason)
 
     def _create_directories(self) -> None:
-        """A worker keeps nothing on disk."""
+        """Do nothing, since a worker keeps nothing on disk."""
 
     async def _wait_for_table_recovery_completed(self) -> bool:
         return False
