@@ -62,7 +62,8 @@ def column_name(key: str) -> str:
 
 def spellings(key: str) -> set[str]:
     """Return the names by which a path, in lower case, can mean this key."""
-    return {key.casefold(), column_name(key).casefold()}
+    is_plain = key.isascii() and key.isidentifier()
+    return {key.lower()} if is_plain else {key.casefold(), column_name(key).casefold()}
 
 
 class FieldPath(str):
@@ -116,6 +117,7 @@ class Level:
             # A key can have dots in it, so any dot of a path could be the step down.
             for at in (at for at, letter in enumerate(path) if letter == "."):
                 self._below[path[:at]].add((path[at + 1 :], label))
+        self._first_names = {*self._ends, *self._below}
         self._steps: dict[str, _Step] = {}
         self.unrelated: set[str] = set()  # keys that are known to match nothing
         names = {path.rpartition(".")[2] for path, _ in entries}
@@ -129,15 +131,17 @@ class Level:
         """Return the paths that end at this key or go through it, or None if there are none."""
         if (step := self._steps.get(key)) or key in self.unrelated:
             return step
-        names = spellings(key)
-        labels = sorted({label for name in names for label in self._ends.get(name, ())})
-        below = frozenset(entry for name in names for entry in self._below.get(name, ()))
-        step = _Step(labels, below) if labels or below else None
+        if names := spellings(key) & self._first_names:
+            labels = sorted({label for name in names for label in self._ends[name]})
+            step = _Step(labels, frozenset(entry for name in names for entry in self._below[name]))
         if len(self._steps) + len(self.unrelated) >= _MAX_REMEMBERED_KEYS:
             self._steps.clear()
             self.unrelated.clear()
         if len(key) <= _MAX_REMEMBERED_LENGTH:
-            self._steps.update({key: step}) if step else self.unrelated.add(key)
+            if step:
+                self._steps[key] = step
+            else:
+                self.unrelated.add(key)
         return step
 
     def may_match(self, text: bytes) -> bool:
@@ -299,6 +303,7 @@ class Walk:
             self._table(members, names, level, "columns", "data")
         elif not HEADERS.isdisjoint(members):
             self._other_table(members, level)
+        self.spend(len(members) // 4)
         for key in keys:
             value: Raw | None = members[key]
             labels, below = level.step(key) or ([], frozenset())
@@ -380,7 +385,7 @@ class Walk:
             return self._json_in_text(value, level)
         if first == OBJECT:
             members = decode_members(value)
-            self.spend(3 + len(members) // 4)
+            self.spend(3)
             kept = self._object(members, level, is_split=is_split)
             return None if kept is None else raw(kept)
         items = decode_items(value)

@@ -18,7 +18,6 @@ from msgspec import UNSET, Raw
 
 from inferlog.schemas.calls.body import (
     LIST,
-    OBJECT,
     REQUEST,
     RESPONSE,
     Body,
@@ -200,7 +199,7 @@ def split_further(row: Row) -> list[Row]:
                 return next(itertools.islice(split.each(), row["row"] % split.count, None))
         return body.members
 
-    with suppress(DataError):
+    with suppress(DataError, msgspec.DecodeError):
         if size := row.get("batch_size"):
             parts = {
                 "request": own_part(request, REQUEST, size),
@@ -230,7 +229,7 @@ def _mly_rows(request: Members, outputs: Members, size: int | None, hints: Hints
     try:
         (found := rows(call)).check_size(0, _MAX_REPEATED_BYTES)
         requests, results, size = found
-    except DataError:  # past a limit, for which the other layouts make a dead letter
+    except (DataError, msgspec.DecodeError):  # past a limit, for which the other layouts make a dead letter
         requests, results, size = Rows(1, request), Rows(1, outputs), None
     # Decoded together, so that what the rows share is decoded once.
     parts = decode_line(encode({"requests": requests, "outputs": results}))
@@ -256,8 +255,6 @@ def _tensor(value: Raw, is_batch: bool, is_one_row: bool) -> Raw:
 
 def _unwrapped(items: list[Raw]) -> list[Raw]:
     """In a batch, a row that is a list is written as {"output": row}."""
-    if any(first_byte(item) != OBJECT for item in items[:1]):
-        return items
     with suppress(msgspec.ValidationError):
         rows = [one.output for one in _decode_wrapped(encode(items))]
         if any(first_byte(row) == LIST for row in rows):

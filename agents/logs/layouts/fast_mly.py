@@ -95,9 +95,9 @@ class FastWriter:
                             if text.find(b"null") >= 0:  # the plain writer counts such values
                                 return _NO_LINE
                             shaped = len(text) > LONG and reshaped_text(text, is_batch)
-                            shaped = shaped or reshaped(_decode_tensor(text), is_batch)
+                            shaped = shaped or reshaped(_decode_tensor(text), text, is_batch)
                         case tensor:
-                            shaped = reshaped(tensor, is_batch)
+                            shaped = reshaped(tensor, value, is_batch)
                 if shaped is UNSET:
                     return _NO_LINE
                 ours.append(shaped)

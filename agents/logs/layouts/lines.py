@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from msgspec import Raw
@@ -37,8 +38,8 @@ def row_numbers(count: int) -> list[bytes]:
 def filled(line: bytes, count: int, holes: Iterable[Iterable[bytes | Raw]]) -> bytes:
     """Return so many lines from one that has holes, so that what they have in common is encoded only once."""
     *common, end = line.rstrip(b"\n").split(bytes(HOLE))
-    parts: list[Any] = [end + bytes(HOLE)] * (count * (width := 2 * len(common) + 1))
-    for at, (same, own) in enumerate(zip(common, holes, strict=True)):
-        parts[2 * at :: width], parts[2 * at + 1 :: width] = [same] * count, own
-    # The lines get their ends only now, as raw JSON can have line breaks of its own.
-    return on_one_line(b"".join(parts)).replace(bytes(HOLE), b"\n")
+    parts: list[Iterable[Any]] = []
+    for same, own in zip(common, holes, strict=True):
+        parts += repeat(same, count), own
+    text = b"".join(map(b"".join, zip(*parts, repeat(end + bytes(HOLE), count), strict=True)))
+    return on_one_line(text).replace(bytes(HOLE), b"\n")  # only now, as raw JSON can have line breaks

@@ -25,7 +25,7 @@ from inferlog.schemas.calls.protocols import splits
 from inferlog.schemas.calls.rows import only_row, rows, unpack_tensors
 from inferlog.schemas.errors import Rejected
 from inferlog.schemas.files.line_notes import Hints
-from inferlog.schemas.json_text import PastLimit
+from inferlog.schemas.json_text import PastLimit, on_one_line
 from inferlog.schemas.limits import MAX_OUTPUT_ROWS
 
 LONG = 128  # bytes; a shorter tensor is quicker to parse than to reshape as text
@@ -105,17 +105,19 @@ def _shaped_outputs(outputs: Body, is_batch: bool) -> dict[str, Any]:
             count += len(tensor) if is_batch and type(tensor) is list else 0
             if count > MAX_OUTPUT_ROWS:
                 raise PastLimit(f"the outputs are past the limit of {MAX_OUTPUT_ROWS} rows together")
-            shaped[name] = reshaped(tensor, is_batch)
+            shaped[name] = reshaped(tensor, value, is_batch)
     return shaped
 
 
-def reshaped(tensor: Any, is_batch: bool) -> Any:
-    """Return a decoded output as the line has it, or UNSET if it has no rows and is left out."""
+def reshaped(tensor: Any, text: Raw | bytes, is_batch: bool) -> Any:
+    """Return an output, decoded from this text, as the line has it, or UNSET if it has no rows."""
     if type(tensor) is not list:
         return [tensor] if is_batch else tensor
     if not tensor:
         return UNSET
-    if set(map(type, tensor)) != {list}:
+    if list in (kinds := set(map(type, tensor))) and len(kinds) > 1:  # no tensor, so it stays as it is
+        return Raw(on_one_line(bytes(text)))
+    if list not in kinds:
         return tensor if is_batch or len(tensor) > 1 else tensor[0]
     has_one_value = set(map(len, tensor)) == {1}
     if is_batch:

@@ -135,7 +135,7 @@ def test_a_tensor_reshaped_as_text_has_the_values_of_one_that_is_parsed(seed):
     for _ in range(3000):
         tensor, batch = random_tensor(rng), rng.random() < 0.5
         if text := reshaped_text(json.dumps(tensor).encode(), batch):
-            assert json.loads(bytes(text)) == reshaped(tensor, batch)
+            assert json.loads(bytes(text)) == reshaped(tensor, b"", batch)
             count += 1
     assert count > 200
 

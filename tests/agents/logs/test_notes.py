@@ -11,7 +11,9 @@ from inferlog.schemas.calls.times import EPOCH
 from inferlog.schemas.files.line_notes import read_notes
 from inferlog.schemas.files.log_line import LineReader
 from tests.agents.logs.running import event, run
+from tests.agents.logs.test_limits import mutate
 from tests.agents.logs.test_ordinary import vector
+from tests.pipeline.test_parts_agree import ANSWERED, ASKED, TENSORS, random_call
 
 KEYS = [
     "a",
@@ -74,3 +76,19 @@ def test_the_callers_keys_of_the_bug_report():
 def test_usual_lines_need_no_note():
     assert not read_back([event(id=1, outputs={"score": 1})] * 50)[1].line_notes
     assert not read_back([event(id=1, outputs=None, http_status=500, tags={"a": "b"})] * 50)[1].line_notes
+
+
+@pytest.mark.parametrize("layout", ["mly", "rows"])
+def test_every_line_that_is_written_can_be_read(layout):
+    """A line that could not would stop every sync of its table."""
+    rng = Random(layout)
+    calls = [random_call(rng, ASKED, ANSWERED | TENSORS) for _ in range(300)]
+    seeds = [
+        event(request=asked, outputs=answered, batch_size=rng.choice([None, n]))
+        for _, asked, answered, n in calls
+    ]
+    seeds += [event(request={"dataframe_split": {"columns": ["a"], "data": [[1]], "index": [1]}})] * 30
+    values = [mutate(rng, rng.choice(seeds)) for _ in range(6000)]
+    values = [value for value in values if not run([value], layout=layout).rejects]
+    found, file = read_back(values, layout=layout)
+    assert len(found) >= file.rows > 500
