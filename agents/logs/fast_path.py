@@ -5,7 +5,7 @@ from typing import Any
 
 from inferlog.agents.contract import SLICE_BYTES, KafkaRecord
 from inferlog.agents.logs.layouts.envelope import fast_captured_line, fast_event_line
-from inferlog.agents.logs.layouts.fast_mly import FastWriters
+from inferlog.agents.logs.layouts.mly import FastWriters
 from inferlog.agents.logs.models import Models
 from inferlog.agents.logs.output import Output
 from inferlog.agents.logs.pairing import Halves

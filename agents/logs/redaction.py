@@ -4,7 +4,8 @@ import functools
 import hmac
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -12,7 +13,6 @@ from msgspec import Raw
 
 from inferlog.agents.logs.scrub import Scrubber
 from inferlog.agents.logs.settings import ModelSettings
-from inferlog.agents.logs.streams import StreamTexts
 from inferlog.schemas.calls.body import (
     LIST,
     OBJECT,
@@ -33,6 +33,46 @@ from inferlog.schemas.calls.call import Call, status_name
 from inferlog.schemas.calls.field_path import HEADERS, FieldSearch, Level, Scope, Walk, spellings
 from inferlog.schemas.calls.protocols import digest_of, splits
 from inferlog.schemas.calls.rows import SIGNS_OF_ROWS
+
+_Path = tuple[str | int, ...]
+
+
+class StreamTexts:
+    """The texts that a stream of no known format spreads over its events, so that rules can see them whole.
+
+    The strings at one path of all events are the pieces of a text, unless they only repeat each other.
+    """
+
+    def __init__(self, stream: Body) -> None:
+        self._stream = stream
+        self._events = decode_value(stream.members.get(RESPONSE.nameless, b"[]"))
+        by_path: dict[_Path, list[tuple[Any, Any]]] = defaultdict(list)
+        for event in self._events:
+            for path, holder in _strings(event, ()):
+                by_path[path].append((holder, path[-1]))
+        self._texts = [own for own in by_path.values() if len({holder[key] for holder, key in own}) > 1]
+
+    def pieces(self) -> Iterator[tuple[str, list[str]]]:
+        """Yield each text's key and its pieces."""
+        return ((str(own[0][1]), [holder[key] for holder, key in own]) for own in self._texts)
+
+    def replace(self, texts: list[str | None]) -> None:
+        """Put each new text whole into its first event, and empty the others. None leaves a text alone."""
+        for own, text in zip(self._texts, texts, strict=True):
+            for number, (holder, key) in enumerate(own if text is not None else ()):
+                holder[key] = "" if number else text
+        if any(text is not None for text in texts):
+            self._stream.members[RESPONSE.nameless] = raw(self._events)
+
+
+def _strings(holder: Any, path: _Path) -> Iterator[tuple[_Path, Any]]:
+    if type(holder) in (dict, list):
+        for key, value in holder.items() if type(holder) is dict else enumerate(holder):
+            if type(value) is str:
+                yield (*path, key), holder
+            elif type(value) in (dict, list):
+                yield from _strings(value, (*path, key))
+
 
 _ALL_OUTPUTS = "drop_output:*"
 _CELL_ENDS = re.compile(rb"""[,;\t|=&"']""")

@@ -1,15 +1,19 @@
-"""The next version of a table, while it is being made."""
+"""Makes the next version of a table, and chooses the files to merge and to delete."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
 from datetime import date, timedelta
 from typing import Any
 
 import pyarrow.compute as pc
 
 from inferlog.pipeline.tables.columns import FIXED, Columns
-from inferlog.pipeline.tables.delta import STEP, Part, Table
-from inferlog.pipeline.tables.parts import PartWriter, read_part
+from inferlog.pipeline.tables.delta import STEP, Part, Table, step_of
+from inferlog.pipeline.tables.parts import PART_BYTES, PartWriter, read_part
 from inferlog.schemas.calls.times import DAY_MS
+
+_TINY_BYTES = 2**20
+_MIN_PARTS = 8
 
 
 def day_of(time_ms: int) -> date:
@@ -43,6 +47,7 @@ class Draft:
         return len(rows)
 
     def rewrite(self, part: Part, keep: Callable[[Any], Any] | None = None) -> None:
+        """Replace a part by its rows, or by those for which `keep` gives true."""
         self.removed.append(part)
         for rows in read_part(self.table, part):
             self.add(rows.filter(keep(rows)) if keep else rows)
@@ -63,5 +68,31 @@ class Draft:
         table.commit(self._writer.finish(schema), self.removed, schema, marks, replace or self._afresh)
 
     def _outgrows_parts(self) -> bool:
-        """Whether a column has widened that some file may hold as integers."""
+        """Return whether a column has widened that some file may hold as integers."""
         return self.columns.widened and (self._flushed or not (self._afresh or self.table.schema == FIXED))
+
+
+def parts_to_merge(parts: list[Part], today: date) -> list[Part]:
+    """Return the files to merge. A larger one waits until the others weigh as much, to save rewrites."""
+    chosen = []
+    for day, found in itertools.groupby(parts, key=lambda part: part.day):
+        small = sorted((part for part in found if part.bytes < PART_BYTES // 4), key=lambda part: part.bytes)
+        while small and small[-1].bytes > max(sum(part.bytes for part in small[:-1]), _TINY_BYTES):
+            small.pop()
+        if len(small) >= (2 if day < today else _MIN_PARTS):
+            chosen += small
+    return chosen
+
+
+def sweep(table: Table, paths: Iterable[str]) -> int:
+    """Delete those files that the table doesn't hold, but for what a running sync could still commit."""
+    held = {f"{table.folder}/{part.path}" for part in table.parts}
+    dead = [
+        path
+        for path in paths
+        if path not in held
+        and "/date=" in path.removeprefix(table.folder)
+        and (step_of(path) or 0) < table.mark(STEP)
+    ]
+    table.store.each(table.store.delete, dead)
+    return len(dead)

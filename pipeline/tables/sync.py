@@ -20,12 +20,11 @@ from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import StoreError
 from inferlog.pipeline.streams import LOGS
 from inferlog.pipeline.tables.delta import FIRST_DAY, FORMAT, KEEP_DAYS, Table
-from inferlog.pipeline.tables.draft import Draft, day_of
+from inferlog.pipeline.tables.draft import Draft, day_of, parts_to_merge, sweep
 from inferlog.pipeline.tables.index import Index
 from inferlog.pipeline.tables.log_file import LogFile, line_blocks
 from inferlog.pipeline.tables.migration import FORMAT_VERSION, is_outdated, migrated
 from inferlog.pipeline.tables.parts import read_part
-from inferlog.pipeline.tables.upkeep import parts_to_merge, sweep
 from inferlog.schemas.calls.times import DAY_MS
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal.commit_pb2 import File

@@ -219,13 +219,15 @@ class FieldSearch:
             return value
 
         walk = Walk(note, math.inf if self._in_rows else MAX_RULE_STEPS)
-        row_types = (b"[{" if self._in_rows else b"[") * call.states_batch_size
         for scope, body, side in (
             (self.request, call.request, REQUEST),
             (self.outputs, call.outputs, RESPONSE),
         ):
             if scope:
-                walk.replace(body.members, scope, row_types)
+                walk.replace(body.members, scope, b"[" * (call.states_batch_size and not self._in_rows))
+                # In a row, a batch's list has become an object. That counts if the row itself lacks the field.
+                if self._in_rows and call.states_batch_size and not found:
+                    walk.replace(body.members, scope, b"[{")
                 text = scalar(body.members.get(side.nameless), MAX_MESSAGE_BYTES) if self._in_rows else None
                 if type(text) is str and scope.top.is_labelled_in(text.encode()):
                     walk.unreadable.append(text.encode())

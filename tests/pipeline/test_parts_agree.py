@@ -305,3 +305,10 @@ def test_the_client_keeps_the_calls_that_the_worker_keeps(name):
 
 def test_the_client_knows_where_every_format_keeps_its_rows():
     assert set(HOLDERS[REQUEST]) == sample_key.HOLDERS
+
+
+def test_erasing_spares_a_row_that_has_the_value_under_a_deeper_field_of_that_name(tmp_path):
+    request = {"instances": [{"id": 1, "account": {"id": 5}}, {"id": 5, "account": {"id": 2}}]}
+    logs = store(tmp_path).commit(event(request, {"y": [1, 2]}, layout, id="a") for layout in LAYOUTS)
+    erase(logs, "--where", "request.id=5")
+    assert [logs.sql("SELECT request.id FROM m", layout) for layout in LAYOUTS] == [[(1,)]] * 3

@@ -10,8 +10,7 @@ from msgspec.structs import replace
 
 from benchmarks.workloads import WORKLOADS
 from inferlog.agents.logs.fast_path import FastPath
-from inferlog.agents.logs.layouts.fast_mly import FastWriter, FastWriters
-from inferlog.agents.logs.layouts.mly import mly_lines, reshaped, reshaped_text
+from inferlog.agents.logs.layouts.mly import FastWriter, FastWriters, mly_lines, reshaped, reshaped_text
 from inferlog.agents.logs.models import Model
 from inferlog.schemas.calls.decoding import call_of_event, event_outcome
 from inferlog.schemas.errors import DataError
