@@ -81,6 +81,8 @@ class ExampleEncoder:
 
 
 class Dataset:
+    """Checks, encodes and splits examples by one dataset's settings."""
+
     def __init__(self, settings: DatasetSettings) -> None:
         self.example_type = example_type(settings.features_field, settings.label_field)
         self.decode = ExampleDecoder(self.example_type).decode
@@ -99,7 +101,8 @@ class Dataset:
         if self._kind == ("dense" if sparse else "sparse"):
             raise DataError(f"the dataset is {self._kind}, and the example is not")
         if self._mark_empty and sparse and width and not features.values:
-            features = mark_missing(features)
+            # XGBoost's container crashes on a sparse row with no entry. A NaN still counts as missing.
+            features = RawTensor(value_type, encode_values([math.nan], value_type), varint(0), features.shape)
         label = None
         if example.label is not None:
             label = encode_label(example.label, example.label_type or value_type)
@@ -128,11 +131,6 @@ class Dataset:
             if point < 0:
                 return name
         return names[-1]
-
-
-def mark_missing(empty: RawTensor) -> RawTensor:
-    """XGBoost's container crashes on a sparse row with no entry. A NaN at key 0 still counts as missing."""
-    return RawTensor(empty.value_type, encode_values([math.nan], empty.value_type), varint(0), empty.shape)
 
 
 def encode_features(features: Features, value_type: ValueType) -> Encoded:

@@ -7,7 +7,10 @@ from typing import TYPE_CHECKING, Annotated, get_args
 
 import msgspec
 import typer
+from rich.console import Console
+from rich.live import Live
 
+from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.cli.options import (
     AsJson,
     BrokerAddress,
@@ -19,6 +22,7 @@ from inferlog.pipeline.cli.options import (
     time_range,
 )
 from inferlog.pipeline.kafka.connection import run_loop
+from inferlog.pipeline.kafka.offsets import partition_lags, read_group_offset, read_log_end
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.observe.progress import progress
 from inferlog.pipeline.settings import load_settings
@@ -26,13 +30,13 @@ from inferlog.pipeline.store.layout import Source
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.store import Store, open_store
 from inferlog.pipeline.tables.extra import TABLES, has_extra
+from inferlog.schemas.calls.times import DAY_MS
 from inferlog.schemas.errors import Reason
 
 if TYPE_CHECKING:
     from inferlog.pipeline.admin.verify import Report
 
 _REASONS = ", ".join(get_args(Reason))
-_DAY_MS = 86_400_000
 _WATCH_SECONDS = 5
 _PIPE_COLUMNS = 1000  # a row that is folded can't be found by grep
 
@@ -48,7 +52,6 @@ def verify(
 ) -> None:
     """Check that nothing is lost, doubled, changed or stray. Times are those of commits."""
     from inferlog.pipeline.admin.verify import Audit
-    from inferlog.pipeline.kafka.offsets import partition_lags
 
     settings, times = load_settings(config, broker=broker), time_range(since, until)
     with progress("files") as bar:
@@ -160,8 +163,6 @@ def mend(
     Stop them first, and give it their settings.
     """
     from inferlog.pipeline.admin.mend import Mender
-    from inferlog.pipeline.catalog.catalog import Catalog
-    from inferlog.pipeline.kafka.offsets import read_group_offset, read_log_end
 
     settings, offsets = load_settings(config, broker=broker), {}
     for text in offset or ():
@@ -198,16 +199,11 @@ def status(
     config: Config = None,
 ) -> None:
     """Show what was committed per model and dataset, in the last 24 hours unless set."""
-    from rich.console import Console
-    from rich.live import Live
-
     from inferlog.pipeline.admin.status import Status, as_tables, json_text
-    from inferlog.pipeline.kafka.offsets import partition_lags
-    from inferlog.pipeline.store.store import open_store
 
     settings, now_ms = load_settings(config, broker=broker), int(time.time() * 1000)
     if since is None:
-        since = max((now_ms if until is None else min(until, now_ms)) - _DAY_MS, 0)
+        since = max((now_ms if until is None else min(until, now_ms)) - DAY_MS, 0)
     elif since > now_ms:
         raise typer.BadParameter("--since lies in the future")
     found = Status(open_store(store, settings.storage), time_range(since, until))

@@ -14,6 +14,7 @@ from inferlog.pipeline.cli.options import (
     Config,
     InputFile,
     LabelFileFlags,
+    ShardOutput,
     check_name,
     with_flag_groups,
 )
@@ -94,12 +95,7 @@ def shape(file: InputFile, config: Config = None) -> None:
         raise typer.Exit(1)
 
 
-def encode(
-    file: InputFile,
-    output: Annotated[str, typer.Option("--output", "-o", metavar="SHARD", help="A path, a URL, or -.")],
-    dataset: DatasetName = None,
-    config: Config = None,
-) -> None:
+def encode(file: InputFile, output: ShardOutput, dataset: DatasetName = None, config: Config = None) -> None:
     """Write a file of examples as one shard, leaving out those that are rejected. Needs no broker."""
     from inferlog.agents.training.examples import ExampleEncoder
     from inferlog.pipeline.training.shards import in_dataset

@@ -99,7 +99,7 @@ def erase(
 
 
 def _wanted(where: list[str], ids: str | None, settings: Settings) -> tuple[str, list[str]]:
-    """The field and its values. No message quotes a value."""
+    """Return the field to erase by, and its values. No message quotes a value."""
     if bool(where) == bool(ids):
         raise typer.BadParameter("give either --where or --ids")
     if ids:
@@ -116,7 +116,7 @@ def _wanted(where: list[str], ids: str | None, settings: Settings) -> tuple[str,
 
 
 def _check_search(erasure: "Erasure", no_key: bool, is_first: bool, is_typed: bool) -> None:
-    """Finding nothing must not pass for having erased everything."""
+    """Refuse, or warn, where a search that found nothing could pass for a complete erasure."""
     search = erasure.search
     target, found = search.target, erasure.matches or erasure.table_rows
     given_hashed = all(re.fullmatch("[0-9a-f]{64}", value) for value in target.values)

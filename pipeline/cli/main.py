@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Annotated, Any
 
@@ -17,33 +17,28 @@ from inferlog.pipeline.observe.progress import console
 _METAVARS = {"<path>": "PATH", "<int>": "N", "<int range>": "N", "<float>": "N", "<float range>": "N"}
 
 
-def _all_commands(command: Any) -> Iterator[Any]:
-    yield command
-    for below in getattr(command, "commands", {}).values():
-        yield from _all_commands(below)
-
-
 class Commands(TyperGroup):
     """Puts --help in the user's terms. Typer would show Python's types, such as <bool> by a flag."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
-        for command in _all_commands(self):
-            context = command.context_class(command)
-            for parameter in command.get_params(context):
-                _name_value(parameter, context)
+        _name_values(self)
 
 
-def _name_value(parameter: Any, context: Any) -> None:
-    if parameter.param_type_name == "argument":
-        # Its metavar is its name. Typer has no setting for the type beside that.
-        parameter.display_type = lambda *_, **__: ""
-    elif parameter.is_flag:
-        parameter.metavar = ""
-    elif parameter.metavar is None:
-        shown = parameter.display_type(context)
-        choices = shown.strip("<>") if "|" in shown else None
-        parameter.metavar = choices or _METAVARS.get(shown, parameter.name.rpartition("_")[2].upper())
+def _name_values(command: Any) -> None:
+    context = command.context_class(command)
+    for parameter in command.get_params(context):
+        if parameter.param_type_name == "argument":
+            # Its metavar is its name. Typer has no setting for the type beside that.
+            parameter.display_type = lambda *_, **__: ""
+        elif parameter.is_flag:
+            parameter.metavar = ""
+        elif parameter.metavar is None:
+            shown = parameter.display_type(context)
+            choices = shown.strip("<>") if "|" in shown else None
+            parameter.metavar = choices or _METAVARS.get(shown, parameter.name.rpartition("_")[2].upper())
+    for below in getattr(command, "commands", {}).values():
+        _name_values(below)
 
 
 app = typer.Typer(

@@ -7,11 +7,13 @@ import functools
 import inspect
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import astuple, dataclass, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
+from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from inferlog.agents.logs.settings import settings_of
 from inferlog.pipeline.settings import Settings
@@ -60,6 +62,14 @@ def time_option(text: str) -> int:
         raise typer.BadParameter(f"expected a time from 1970 on: {_TIME_HELP}") from None
 
 
+def size_option(text: str | int, least: int = 1, expected: str = "a size such as 150MB or 128MiB") -> int:
+    """Return the number of bytes that an option such as 150MB stands for."""
+    with suppress(ValidationError):
+        if (size := int(TypeAdapter(ByteSize).validate_python(text))) >= least:
+            return size
+    raise typer.BadParameter(f"expected {expected}")
+
+
 def split_commas(text: str | None) -> list[str]:
     """Return the items of an option such as "a, b,c"."""
     return [name.strip() for name in (text or "").split(",") if name.strip()]
@@ -95,6 +105,7 @@ StoreUrl = Annotated[str, typer.Argument(metavar="STORE", help="A folder or an f
 InputFile = Annotated[
     str, typer.Argument(metavar="FILE", help="JSONL: a path, a URL, or - for standard input.")
 ]
+ShardOutput = Annotated[str, typer.Option("--output", "-o", metavar="SHARD", help="A path, a URL, or -.")]
 Since = Annotated[
     int | None, typer.Option(parser=time_option, metavar="TIME", help=f"From this time: {_TIME_HELP}")
 ]
@@ -187,7 +198,6 @@ class OutputFlags:
     ] = None
 
     def hints(self) -> "OutputHints":
-        """Return the flags as `find_rule` takes them."""
         from inferlog.pipeline.evaluation.rule import OutputHints
 
         classes = tuple(split_commas(self.classes))

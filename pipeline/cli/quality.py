@@ -178,7 +178,6 @@ def _kinds(text: str | None) -> set[str]:
 
 
 def _baseline_times(text: str) -> range:
-    """Return the milliseconds that --baseline names."""
     start, dots, stop = text.replace("/", "..").partition("..")
     try:
         first = time_option(start) if start else 0

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
-from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from inferlog.pipeline.cli.failures import EXPECTED, exit_status
-from inferlog.pipeline.cli.options import BrokerAddress, Config
+from inferlog.pipeline.cli.options import BrokerAddress, Config, size_option
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.observe.logs import start_logging
 from inferlog.pipeline.observe.progress import console
@@ -18,6 +17,41 @@ from inferlog.schemas.limits import MAX_MESSAGE_BYTES, MAX_NAME_BYTES
 from inferlog.schemas.messages.half import MAX_BODY_BYTES
 
 log = logging.getLogger(__name__)
+
+
+def _size(text: str | int) -> int:
+    return size_option(text, 1000, "a size of 1kB or more, such as 1MB or 32MiB")
+
+
+def _body_size(text: str | int) -> int:
+    if (size := _size(text)) > MAX_MESSAGE_BYTES:
+        raise typer.BadParameter("a worker takes no more than 32MiB")
+    return size
+
+
+def _model_name(name: str) -> str | None:
+    """An empty name counts as none, because a template with an unset variable can't leave the flag out."""
+    if not name.isprintable() or len(name.encode()) > MAX_NAME_BYTES:
+        raise typer.BadParameter(f"a model's name is text of up to {MAX_NAME_BYTES} bytes")
+    return name or None
+
+
+Port = Annotated[int, typer.Option(min=1, max=65535, metavar="N", help="The port to listen on.")]
+Host = Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")]
+Model = Annotated[
+    str | None, typer.Option(parser=_model_name, metavar="NAME", help="Log every call under this model.")
+]
+MaxBody = Annotated[
+    int, typer.Option(parser=_body_size, metavar="SIZE", help="A larger body is logged as its size and hash.")
+]
+MaxQueue = Annotated[
+    int, typer.Option(parser=_size, metavar="SIZE", show_default="32MiB", help="How much may wait for Kafka.")
+]
+Compression = Annotated[
+    Literal["none", "gzip", "lz4", "snappy", "zstd"],
+    typer.Option(metavar="KIND", help="On Kafka: none, gzip, lz4, snappy or zstd."),
+]
+HttpPort = Annotated[int | None, typer.Option(metavar="N", help="Serve /metrics, /healthz and /readyz here.")]
 
 
 def demo() -> None:
@@ -59,7 +93,7 @@ def worker(
         list[str] | None,
         typer.Option(metavar="NAME", help="logs, training or labels; can be repeated. All unless set."),
     ] = None,
-    http_port: Annotated[int | None, typer.Option(help="Serve /metrics, /healthz and /readyz here.")] = None,
+    http_port: HttpPort = None,
     log_format: Annotated[Literal["plain", "json"] | None, typer.Option(help="Plain unless set.")] = None,
 ) -> None:
     """Store events as logs, examples as shards and labels as lines, exactly once."""
@@ -84,47 +118,6 @@ def worker(
         status = 1
     # A thread may hang in a call to a dead store, and a normal exit would wait for it.
     os._exit(status)
-
-
-def _size(text: str | int) -> int:
-    try:
-        size = int(TypeAdapter(ByteSize).validate_python(text))
-    except ValidationError:
-        size = 0
-    if size < 1000:
-        raise typer.BadParameter("expected a size of 1kB or more, such as 1MB or 32MiB")
-    return size
-
-
-def _body_size(text: str | int) -> int:
-    if (size := _size(text)) > MAX_MESSAGE_BYTES:
-        raise typer.BadParameter("a worker takes no more than 32MiB")
-    return size
-
-
-def model_name(name: str) -> str | None:
-    """Empty is as if not given, which is all that a template with an unset variable can say."""
-    if not name.isprintable() or len(name.encode()) > MAX_NAME_BYTES:
-        raise typer.BadParameter(f"a model's name is text of up to {MAX_NAME_BYTES} bytes")
-    return name or None
-
-
-Port = Annotated[int, typer.Option(min=1, max=65535, metavar="N", help="The port to listen on.")]
-Host = Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")]
-Model = Annotated[
-    str | None, typer.Option(parser=model_name, metavar="NAME", help="Log every call under this model.")
-]
-MaxBody = Annotated[
-    int, typer.Option(parser=_body_size, metavar="SIZE", help="A larger body is logged as its size and hash.")
-]
-MaxQueue = Annotated[
-    int, typer.Option(parser=_size, metavar="SIZE", show_default="32MiB", help="How much may wait for Kafka.")
-]
-Compression = Annotated[
-    Literal["none", "gzip", "lz4", "snappy", "zstd"],
-    typer.Option(metavar="KIND", help="On Kafka: none, gzip, lz4, snappy or zstd."),
-]
-HttpPort = Annotated[int | None, typer.Option(metavar="N", help="Serve /metrics, /healthz and /readyz here.")]
 
 
 def proxy(

@@ -43,7 +43,6 @@ def opened_tables(store: str, config: Path | None) -> Iterator["Tables"]:
 
 @contextmanager
 def opened_workspace(store: str, config: Path | None, no_sync: bool) -> Iterator["Workspace"]:
-    """Yield a workspace on a store's tables, and close it when the block ends."""
     with opened_tables(store, config) as tables:
         from inferlog.pipeline.query.workspace import Workspace
 

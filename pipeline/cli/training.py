@@ -6,22 +6,23 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
-from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from inferlog.agents.logs.settings import settings_of
 from inferlog.pipeline.cli.options import (
     BrokerAddress,
     Config,
     SelectionFlags,
+    ShardOutput,
     Since,
     StoreUrl,
     Until,
     check_name,
+    size_option,
     split_commas,
     time_option,
     time_range,
@@ -46,16 +47,6 @@ idx = typer.Typer(
 _SHARD_BYTES = 150 * 10**6
 
 
-def parse_size(text: str) -> int:
-    try:
-        size = int(TypeAdapter(ByteSize).validate_python(text))
-    except ValidationError:
-        size = 0
-    if size < 1:
-        raise typer.BadParameter("expected a size such as 150MB or 128MiB")
-    return size
-
-
 def _row_shape(text: str) -> tuple[int, ...]:
     try:
         return tuple(map(int, text.split(",")))
@@ -75,7 +66,7 @@ def manifest(
     shard_size: Annotated[
         int | None,
         typer.Option(
-            parser=parse_size, metavar="SIZE", help="Copy the records into even shards, such as 150MB."
+            parser=size_option, metavar="SIZE", help="Copy the records into even shards, such as 150MB."
         ),
     ] = None,
     allow_empty_rows: Annotated[
@@ -95,61 +86,54 @@ def manifest(
     print(json.dumps(snapshot.channels(frozen), indent=2))
 
 
-Features = Annotated[
-    str, typer.Argument(metavar="FEATURES", help="Plain or compressed: a path, a URL, or -.")
-]
-Labels = Annotated[str | None, typer.Argument(metavar="LABELS", help="An IDX file with as many examples.")]
-Sparse = Annotated[bool, typer.Option("--sparse", help="Keep only the non-zero values.")]
-LabelColumn = Annotated[
-    int | None, typer.Option(min=0, metavar="N", help="Take only this column of the labels, counted from 0.")
-]
-AsType = Annotated[
-    ValueType | None, typer.Option(help="Of features and labels; unless set, one that holds each exactly.")
-]
+@dataclass
+class IdxInput:
+    """A pair of IDX files, and how they become examples."""
 
+    features: Annotated[
+        str, typer.Argument(metavar="FEATURES", help="Plain or compressed: a path, a URL, or -.")
+    ]
+    labels: Annotated[
+        str | None, typer.Argument(metavar="LABELS", help="An IDX file with as many examples.")
+    ] = None
+    sparse: Annotated[bool, typer.Option("--sparse", help="Keep only the non-zero values.")] = False
+    label_column: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="N", help="Take only this column of the labels, counted from 0."),
+    ] = None
+    value_type: Annotated[
+        ValueType | None,
+        typer.Option(help="Of features and labels; unless set, one that holds each exactly."),
+    ] = None
 
-@contextmanager
-def _examples(
-    features: str,
-    labels: str | None,
-    sparse: bool,
-    column: int | None,
-    value_type: ValueType | None,
-    storage: StorageSettings,
-) -> Iterator["IdxExamples"]:
-    from inferlog.pipeline.training.idx_files import IdxExamples, open_pair
+    @contextmanager
+    def examples(self, storage: StorageSettings) -> Iterator["IdxExamples"]:
+        from inferlog.pipeline.training.idx_files import IdxExamples, open_pair
 
-    if labels is None and column is not None:
-        raise typer.BadParameter("--label-column needs LABELS")
-    if features == labels == "-":
-        raise typer.BadParameter("only one of FEATURES and LABELS can be standard input")
-    with progress("bytes") as bar:
-        advance = functools.partial(bar.advance, bar.add_task("Checking", total=None))
-        with open_pair(features, labels, column, storage, advance) as pair:
-            bar.stop()
-            if pair.labels and pair.features.header.width == 1 < pair.labels.header.width:
-                console.print(
-                    f"Warning: an example has one feature and {pair.labels.header.width} labels. "
-                    "Are the files swapped? FEATURES comes first."
-                )
-            yield IdxExamples(pair, sparse, value_type)
+        if self.labels is None and self.label_column is not None:
+            raise typer.BadParameter("--label-column needs LABELS")
+        if self.features == self.labels == "-":
+            raise typer.BadParameter("only one of FEATURES and LABELS can be standard input")
+        with progress("bytes") as bar:
+            advance = functools.partial(bar.advance, bar.add_task("Checking", total=None))
+            with open_pair(self.features, self.labels, self.label_column, storage, advance) as pair:
+                bar.stop()
+                if pair.labels and pair.features.header.width == 1 < pair.labels.header.width:
+                    console.print(
+                        f"Warning: an example has one feature and {pair.labels.header.width} labels. "
+                        "Are the files swapped? FEATURES comes first."
+                    )
+                yield IdxExamples(pair, self.sparse, self.value_type)
 
 
 @idx.command()
-def encode(
-    features: Features,
-    output: Annotated[str, typer.Option("--output", "-o", metavar="SHARD", help="A path, a URL, or -.")],
-    labels: Labels = None,
-    sparse: Sparse = False,
-    label_column: LabelColumn = None,
-    value_type: AsType = None,
-    config: Config = None,
-) -> None:
+@with_flag_groups
+def encode(output: ShardOutput, files: IdxInput, config: Config = None) -> None:
     """Write an IDX pair as one shard. Needs no broker."""
     storage = load_settings(config).storage
-    check_apart([output], [features, labels], storage)
+    check_apart([output], [files.features, files.labels], storage)
     with (
-        _examples(features, labels, sparse, label_column, value_type, storage) as examples,
+        files.examples(storage) as examples,
         nullcontext(sys.stdout.buffer) if output == "-" else open_output(output, storage) as shard,
         progress("examples") as bar,
     ):
@@ -161,17 +145,15 @@ def encode(
 
 
 @idx.command()
+@with_flag_groups
 def send(
-    features: Features,
     dataset: Annotated[str, typer.Option(metavar="NAME", callback=check_name, help="The dataset's name.")],
-    labels: Labels = None,
     split: Annotated[
         str | None,
         typer.Option(metavar="NAME", callback=check_name, help="Unless set, the dataset's settings decide."),
     ] = None,
-    sparse: Sparse = False,
-    label_column: LabelColumn = None,
-    value_type: AsType = None,
+    *,
+    files: IdxInput,
     broker: BrokerAddress = None,
     config: Config = None,
 ) -> None:
@@ -180,10 +162,7 @@ def send(
 
     settings = load_settings(config, broker=broker)
     topic = settings.training.topics[0]
-    with (
-        _examples(features, labels, sparse, label_column, value_type, settings.storage) as examples,
-        progress("examples") as bar,
-    ):
+    with files.examples(settings.storage) as examples, progress("examples") as bar:
         rules = settings.datasets.get(dataset) or settings.datasets.get("*")
         values = bar.track(examples.messages(dataset, split, rules), examples.count, description="Sending")
         # One key is one partition, so the shards keep the file's order.
@@ -267,7 +246,7 @@ def dataset(
         Literal["float32", "float64"] | None, typer.Option(help="float32 unless set.")
     ] = None,
     shard_size: Annotated[
-        int | None, typer.Option(parser=parse_size, metavar="SIZE", help="About 150MB unless set.")
+        int | None, typer.Option(parser=size_option, metavar="SIZE", help="About 150MB unless set.")
     ] = None,
     no_sync: NoSync = False,
     config: Config = None,

@@ -8,7 +8,7 @@ import io
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, datetime
@@ -88,10 +88,13 @@ class LabelFile:
 
     def __iter__(self) -> Iterator[StoredLabel]:
         count = 0
+        readers = {Kind.CSV: self._csv, Kind.TEXT: self._csv, Kind.PARQUET: self._parquet}
+        readers |= {Kind.JSONL: self._jsonl, Kind.EMPTY: self._jsonl}
         with open_input(self.url, self._storage) as stream:
-            rows = self._reader(kind_of(stream.peek()))(stream)
+            if (kind := kind_of(stream.peek())) not in readers:
+                raise DataError(f"{self.name}: expected CSV, JSONL or Parquet, but the file is {kind}")
             try:
-                for values in rows:
+                for values in readers[kind](stream):
                     if label := self._label(values):
                         count += 1
                         yield label
@@ -104,15 +107,6 @@ class LabelFile:
         """Return sentences on what was skipped or read in a special way, once the file has been read."""
         counts = (self._empty, "with an empty label"), (self._others, "of other models")
         return self._csv_notes + [f"Passed over {counted(n, 'row')} {which}." for n, which in counts if n]
-
-    def _reader(self, kind: Kind) -> Callable[[io.BufferedReader], Iterator[_Values]]:
-        if kind in (Kind.CSV, Kind.TEXT):
-            return self._csv
-        if kind in (Kind.JSONL, Kind.EMPTY):
-            return self._jsonl
-        if kind is Kind.PARQUET:
-            return self._parquet
-        raise DataError(f"{self.name}: expected CSV, JSONL or Parquet, but the file is {kind}")
 
     def _label(self, values: _Values) -> StoredLabel | None:
         model = values.get("model") or self._model

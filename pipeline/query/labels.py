@@ -138,7 +138,6 @@ def committed_before(committed: list[tuple[int, File]], as_of: int | None) -> li
 
 
 def has_stored_labels(catalog: Catalog, model: str) -> bool:
-    """Return whether any label of the model has been committed."""
     return any(file.name == model for _, file in _label_files(catalog))
 
 

@@ -110,11 +110,9 @@ def _condition(where: str, schema: Any) -> str:
             return f"class_of(scalar_of(label_json)) = {as_class}"
         with suppress(SetupError):
             field = find_scalar(schema, path)
-            return (
-                f"{field.as_class} = {as_class}"
-                if field.holds_numbers
-                else f"{field.text} = {literal(value)}"
-            )
+            if field.holds_numbers:
+                return f"{field.as_class} = {as_class}"
+            return f"{field.text} = {literal(value)}"
     return f"({where}\n)"  # the line break ends a comment
 
 

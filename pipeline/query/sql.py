@@ -17,7 +17,7 @@ REQUEST_HASH = "hash(request, batch_size, rescued -> 'request')"
 LABEL_CLASS = "class_of(scalar_of(label))"
 LABEL_NUMBER = "number_of(scalar_of(label))"
 
-# The rules of values.py in SQL, for text `t`, a number `x` or JSON `j`. A property test compares the two.
+# The functions below in SQL, for text `t`, a number `x` or JSON `j`. A property test compares the two.
 # `t >= ':'` is a quick way out, since digits and the minus sign sort before the colon.
 # DuckDB copies a macro's argument for each use and plans every copy, so a list of one acts as a variable.
 MACROS = rf"""
@@ -54,7 +54,7 @@ CREATE MACRO numbers_of(j) AS CASE WHEN starts_with(j, '[') THEN [
 
 
 def number_of(value: Any) -> float | None:
-    """Return the finite number that a value is or spells, with true as 1, or None."""
+    """Return the finite number that a value is or holds as text, with true as 1, or None."""
     if isinstance(value, str) and not _is_number(value):
         return {"true": 1.0, "false": 0.0}.get(value.lower())
     if not isinstance(value, str | int | float):
@@ -84,16 +84,6 @@ def near_twins(some: Collection[str], others: Collection[str]) -> tuple[str, str
     folded = {other.strip().casefold(): other for other in sorted(others)}
     pairs = ((one, folded.get(one.strip().casefold(), one)) for one in sorted(some))
     return next((pair for pair in pairs if pair[0] != pair[1]), None)
-
-
-def flattened(value: Any) -> list[Any]:
-    """Return the items of nested lists as one list. Any other value gives a list of one."""
-    return [item for part in value for item in flattened(part)] if isinstance(value, list) else [value]
-
-
-def single(value: Any) -> Any:
-    """Return the only item of a value such as [[0.5]], or None if it has several."""
-    return items[0] if len(items := flattened(value)) == 1 else None
 
 
 def quoted(name: str) -> str:

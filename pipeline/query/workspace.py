@@ -1,4 +1,4 @@
-"""The place where a command runs its SQL."""
+"""The DuckDB connection on which a command runs its SQL."""
 
 import functools
 import glob
@@ -29,8 +29,8 @@ _MAX_THREADS = 4
 class Workspace:
     """A DuckDB connection to a store's tables, with a scratch folder that lasts as long as the connection.
 
-    Tables and views get numbered names in the schema `_work`, and macros lie in `_macros`. So any
-    number of selections can share a workspace, and the schema `main` is free for views named after models.
+    Tables and views get numbered names in the schema `_work`, which `create_table` and `create_view` return.
+    So any number of selections can share a workspace, and `main` is free for views named after models.
     """
 
     def __init__(self, tables: Tables, sync: bool = True, limit_memory: bool = True) -> None:
@@ -66,12 +66,10 @@ class Workspace:
         return f"{purpose}_{next(self._numbers)}"
 
     def create_view(self, purpose: str, query: str) -> str:
-        """Create a view of the query, and return its name."""
         self.db.execute(f"CREATE VIEW {(name := '_work.' + self.new_name(purpose))} AS {query}")
         return name
 
     def create_table(self, purpose: str, query: str, *parameters: Any) -> str:
-        """Create a table of the query's result, and return its name."""
         self.db.execute(f"CREATE TABLE {(name := '_work.' + self.new_name(purpose))} AS {query}", parameters)
         return name
 
@@ -94,7 +92,6 @@ class Workspace:
         return self.create_view("rows", f"FROM {rows} WHERE {during(times)}")
 
     def rows(self, query: str) -> list[tuple[Any, ...]]:
-        """Run the query, and return all of its result."""
         return self.db.execute(query).fetchall()
 
     def row(self, query: str) -> tuple[Any, ...]:

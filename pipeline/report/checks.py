@@ -302,9 +302,8 @@ def check_latency(checks: Checks, series: list[Sketch]) -> Iterator[Finding]:
         limit, late, was_late = slow(now, before)
         if (by_medians := of_medians(now, before).is_change) and new > old:
             text = f"the median call took {duration(new)}, up from {duration(old)}"
-            yield checks.finding(
-                "latency", "eval_duration_us", text, change, "log_ratio", 0.7 * (1 - old / new)
-            )
+            harm = 0.7 * (1 - old / new)
+            yield checks.finding("latency", "eval_duration_us", text, change, "log_ratio", harm)
         elif not by_medians and late.value > was_late.value:
             text = f"latency was over {duration(limit)} in about {moved(late.value, was_late.value, 'calls')}"
             yield checks.finding("latency", "eval_duration_us", text, change, "cohens_h", late.value)
@@ -320,9 +319,8 @@ def check_versions(checks: Checks, series: list[Mix]) -> Iterator[Finding]:
             names = listed(map(printable, new), 3)
             share = sum(mix.share(one).value for one in new)
             text = f"version{'s' * (len(new) > 1)} {names} first seen, {percent(share)} of rows"
-            yield checks.finding(
-                "version", "model_version", text, Change([at], [], Effect(0, 1), True), "", 0
-            )
+            change = Change([at], [], Effect(0, 1), is_over=True)
+            yield checks.finding("version", "model_version", text, change, "", 0)
 
 
 def check_accuracy(checks: Checks, accuracy: Accuracy) -> Iterator[Finding]:
@@ -330,9 +328,8 @@ def check_accuracy(checks: Checks, accuracy: Accuracy) -> Iterator[Finding]:
     for change, now, before in checks.of_share(accuracy.hits, LEAST_ACCURACY, better=UP):
         if now < before:
             text = f"accuracy was {percent(now)}, down from {percent(before)}"
-            yield checks.finding(
-                "accuracy", accuracy.column, text, change, "cohens_h", math.sqrt(before - now)
-            )
+            harm = math.sqrt(before - now)
+            yield checks.finding("accuracy", accuracy.column, text, change, "cohens_h", harm)
     if misses := accuracy.misses:
         compare = comparing(misses, lambda now, then: measures.of_means(now, then, LEAST_MISS, checks.alpha))
         for change in checks.changes(compare, better=DOWN):

@@ -21,7 +21,6 @@ def rounded(value: float, spread: float = 0) -> float:
 
 
 def number(value: float, spread: float = 0) -> str:
-    """Return the value as text, rounded as by `rounded`."""
     if abs(value) >= LARGEST:
         return f"beyond {math.copysign(LARGEST, value):g}"
     value = rounded(value, spread)

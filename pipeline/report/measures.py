@@ -83,7 +83,6 @@ def _floored(gap: float, least: float, z: float, alpha: float) -> Effect:
 
 
 def of_shares(now: Share, before: Share, least: float, alpha: float) -> Effect:
-    """Compare two shares by Cohen's h."""
     size = cohens_h(now, before)
     by_count = critical_z(alpha) * math.sqrt(1 / now.n + 1 / before.n)
     if size < least / 2:

@@ -3,7 +3,7 @@
 import base64
 import gzip
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
 from itertools import pairwise
@@ -55,7 +55,7 @@ def render(report: Report) -> bytes:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     template = environment.from_string((own / "page.html").read_text("utf-8"))
-    calls, columns = list(call_cards(report)), column_cards(report)
+    calls, columns = list(_call_cards(report)), _column_cards(report)
     fixed = {
         "report": report,
         "year": moment_of(report.periods[-1].start).year,
@@ -109,39 +109,34 @@ def _tiles(report: Report) -> Iterator[tuple[str, str]]:
         yield number(misses.value), "mean absolute error"
 
 
-def call_cards(report: Report) -> Iterator[Card]:
-    """Yield the cards for volume, errors, latency, versions, accuracy, tokens and predictions."""
+def _call_cards(report: Report) -> Iterator[Card]:
 
     def card(title: str, detail: str, chart: Chart, kind: str, *columns: str) -> Card:
         own = [one for one in report.findings if one.kind == kind and (not columns or one.column in columns)]
         return Card(title, detail, [chart], own)
 
-    calls = over_time("bars", {"calls": [round(one.whole) for one in report.calls]})
+    calls = _time_chart("bars", {"calls": [round(one.whole) for one in report.calls]})
     pale = [at for at, period in enumerate(report.periods) if len(period.times) < 0.9 * period.length]
     detail = f"per {report.unit}" + ("; a pale bar covers only a part of one" if pale else "")
     yield card("Calls", detail, calls | {"pale": pale}, "volume")
-    yield card("Errors", "share of calls that failed", shares("failed", report.calls), "errors")
+    yield card("Errors", "share of calls that failed", _share_chart("failed", report.calls), "errors")
     if any(one.whole for one in report.latency):
         ranks = {"median": 0.5, "95th percentile": 0.95}
-        lines = {name: quantile(report.latency, rank, 1000) for name, rank in ranks.items()}
-        yield card("Latency", "of calls that succeeded", over_time("lines", {**lines}, " ms"), "latency")
+        lines = {name: _quantiles(report.latency, rank, 1000) for name, rank in ranks.items()}
+        yield card("Latency", "of calls that succeeded", _time_chart("lines", lines, " ms"), "latency")
     if any(one.weights for one in report.versions):
-        yield card("Versions", "share of rows", stack(report.versions), "version")
+        yield card("Versions", "share of rows", _stacked_chart(report.versions), "version")
     if (accuracy := report.accuracy) and accuracy.hits:
-        chart = shares("accuracy", accuracy.hits) | {"free": True}
+        chart = _share_chart("accuracy", accuracy.hits) | {"free": True}
         yield card("Accuracy", f"of {accuracy.column}, by the call's {report.unit}", chart, "accuracy")
     elif accuracy:
         misses = [rounded(one.value) if one.whole else None for one in accuracy.misses]
-        yield card(
-            "Mean absolute error",
-            f"of {accuracy.column}",
-            over_time("lines", {"error": misses}),
-            "accuracy",
-        )
+        chart = _time_chart("lines", {"error": misses})
+        yield card("Mean absolute error", f"of {accuracy.column}", chart, "accuracy")
     outputs = [one for one in report.profiles if one.feature.column.startswith("outputs.")]
     if tokens := [one for one in outputs if one.feature.column in _TOKENS and one.numbers]:
-        medians = {one.feature.column[8:-7]: quantile(one.numbers, 0.5) for one in tokens}
-        yield card("Tokens", "of the median call", over_time("lines", {**medians}), "shift", *_TOKENS)
+        medians = {one.feature.column[8:-7]: _quantiles(one.numbers, 0.5) for one in tokens}
+        yield card("Tokens", "of the median call", _time_chart("lines", medians), "shift", *_TOKENS)
     drawn = ((one, _trend(one)) for one in outputs if one.feature.column not in _TOKENS)
     predictions = [(one, chart) for one, chart in drawn if chart and one.feature.aspect != "size"]
     for one, chart in predictions[:_MAX_PREDICTIONS]:
@@ -149,7 +144,7 @@ def call_cards(report: Report) -> Iterator[Card]:
         yield card("Predictions", detail, chart, "shift", one.feature.column)
 
 
-def column_cards(report: Report) -> list[Card]:
+def _column_cards(report: Report) -> list[Card]:
     """Return a card for each feature: first those with findings, and last those without a chart."""
     by_column: dict[str | None, list[Finding]] = {}
     for finding in report.findings:
@@ -173,18 +168,16 @@ def _of_column(report: Report, profile: Profile, findings: list[Finding]) -> Car
     }
     drawn: list[Chart | None] = []
     if profile.numbers and not profile.is_constant:
-        sketches: dict[str, Sketch] = {
-            name: pool(profile.numbers, indexes) for name, indexes in compared.items()
-        }
-        drawn.append(numbers_beside(sketches))
+        sketches = {name: pool(profile.numbers, indexes) for name, indexes in compared.items()}
+        drawn.append(_histogram(sketches))
     elif profile.mixes and not profile.is_constant:
         mixes: dict[str, Mix] = {name: pool(profile.mixes, indexes) for name, indexes in compared.items()}
         mixes = {name: mix for name, mix in mixes.items() if mix.whole}
-        drawn.append(mix_beside(mixes) if mixes else None)
+        drawn.append(_mix_chart(mixes) if mixes else None)
     if findings and findings[0].kind in ("nulls", "type"):
         is_null = findings[0].kind == "nulls"
         series = profile.nulls if is_null else report.misfits[profile.feature.column]
-        drawn.append(shares("null" if is_null else "of another type", series) | {"legend": True})
+        drawn.append(_share_chart("null" if is_null else "of another type", series) | {"legend": True})
     elif findings:
         drawn.append((trend := _trend(profile)) and trend | {"legend": True})
     nulls = Share.pooled(profile.nulls)
@@ -212,57 +205,54 @@ def _periods_to_compare(
     sizes = [one.n for one in profile.numbers or profile.mixes]
     filled = [at for at, size in enumerate(sizes) if size]
     start = max(len(filled) - 1, 0)
-    while start > 0 and sum(sizes[at] for at in filled[start:]) < min(
-        _ENOUGH_ROWS, max(sum(sizes) / 2, MIN_CALLS)
-    ):
+    enough = min(_ENOUGH_ROWS, max(sum(sizes) / 2, MIN_CALLS))
+    while start > 0 and sum(sizes[at] for at in filled[start:]) < enough:
         start -= 1
     return filled[:start][-USUAL_PERIODS:], filled[start:]
 
 
 def _trend(profile: Profile) -> Chart | None:
     if any(one.n >= MIN_CALLS for one in profile.numbers):
-        return quartiles(profile.numbers)
-    return stack(profile.mixes) if profile.mixes else None
+        return _quartile_chart(profile.numbers)
+    return _stacked_chart(profile.mixes) if profile.mixes else None
 
 
-def over_time(type: str, series: dict[str, Sequence[float | None]], unit: str = "") -> Chart:
+def _time_chart(type: str, series: Mapping[str, Sequence[float | None]], unit: str = "") -> Chart:
     """Return a chart whose series have a value for each period."""
     return {"type": type, "unit": unit, "series": list(series.items())}
 
 
-def shares(name: str, series: list[Share]) -> Chart:
+def _share_chart(name: str, series: list[Share]) -> Chart:
     """Return a line chart of a share, in percent."""
-    return over_time("lines", {name: [_percent(one.value) if one.whole else None for one in series]}, "%")
+    return _time_chart("lines", {name: [_percent(one.value) if one.whole else None for one in series]}, "%")
 
 
-def quartiles(series: list[Sketch]) -> Chart:
+def _quartile_chart(series: list[Sketch]) -> Chart:
     """Return a chart of the quartiles. A period with few rows is blank, as it would show single calls."""
     rows = [one.quantiles([0.25, 0.5, 0.75]).tolist() if one.n >= MIN_CALLS else None for one in series]
-    return over_time(
-        "band",
-        {
-            name: [row and _short(rounded(row[at], row[2] - row[0])) for row in rows]
-            for at, name in enumerate(("lower quartile", "median", "upper quartile"))
-        },
-    )
+    lines = {
+        name: [row and _short(rounded(row[at], row[2] - row[0])) for row in rows]
+        for at, name in enumerate(("lower quartile", "median", "upper quartile"))
+    }
+    return _time_chart("band", lines)
 
 
-def quantile(series: list[Sketch], rank: float, unit: float = 1) -> list[float | None]:
+def _quantiles(series: list[Sketch], rank: float, unit: float = 1) -> list[float | None]:
     """Return one quantile for each period, divided by `unit`."""
     return [_short(rounded(one.quantile(rank) / unit)) if one.whole else None for one in series]
 
 
-def stack(series: list[Mix], others: str = _OTHERS) -> Chart:
+def _stacked_chart(series: list[Mix]) -> Chart:
     """Return a stacked chart of the commonest values' shares in each period."""
     values = _commonest([one for one in series if one.whole], _MAX_LAYERS)
     mixes = [one.only(values) for one in series]
     layers = {printable(value): [one.share(value) for one in mixes] for value in values}
     if any(one.others.value > 1e-9 for one in mixes):
-        layers[others] = [one.others for one in mixes]
-    return over_time("stack", {name: [_percent(one.value) for one in y] for name, y in layers.items()}, "%")
+        layers[_OTHERS] = [one.others for one in mixes]
+    return _time_chart("stack", {name: [_percent(one.value) for one in y] for name, y in layers.items()}, "%")
 
 
-def mix_beside(sides: dict[str, Mix]) -> Chart:
+def _mix_chart(sides: dict[str, Mix]) -> Chart:
     """Return a bar chart that shows the named mixes side by side."""
     values = _commonest(list(sides.values()), _MAX_BARS)
     mixes = {name: mix.only(values) for name, mix in sides.items()}
@@ -271,15 +261,11 @@ def mix_beside(sides: dict[str, Mix]) -> Chart:
         (name, [_percent(one.value) for one in [*map(mix.share, values), *[mix.others] * rest]])
         for name, mix in mixes.items()
     ]
-    return {
-        "type": "shares",
-        "unit": "%",
-        "x": [*map(printable, values), *[_OTHERS] * rest],
-        "series": series,
-    }
+    names = [*map(printable, values), *[_OTHERS] * rest]
+    return {"type": "shares", "unit": "%", "x": names, "series": series}
 
 
-def numbers_beside(sides: dict[str, Sketch]) -> Chart | None:
+def _histogram(sides: dict[str, Sketch]) -> Chart | None:
     """Return a histogram of the named sketches. The outer bins take the tails, to hide single calls."""
     if not (sides := {name: one for name, one in sides.items() if one.n >= MIN_CALLS}):
         return None
@@ -294,7 +280,7 @@ def numbers_beside(sides: dict[str, Sketch]) -> Chart | None:
             )
             for name, one in sides.items()
         }
-        return mix_beside(mixes)
+        return _mix_chart(mixes)
     ends = [one.quantiles([tail := max(0.01, 5 / one.n), 1 - tail]) for one in sides.values()]
     low, high = float(np.min(ends)), float(np.max(ends))
     is_whole = bool((distinct == np.trunc(distinct)).all())

@@ -59,13 +59,6 @@ def periods_in(busy: list[int], times: range, length: int, is_baseline: bool = F
     ]
 
 
-def span(periods: list[Period]) -> str:
-    """Return the periods' extent as text, such as "5 Jan to 18 Jan"."""
-    first, last = min(periods, key=lambda one: one.start), max(periods, key=lambda one: one.start)
-    end = f"{moment_of(last.start):%H:%M}" if first.start // DAY_MS == last.start // DAY_MS else str(last)
-    return str(first) if first.start == last.start else f"{first} to {end}"
-
-
 @dataclass
 class Traffic:
     """Running totals by the minute, from which any time range's totals follow without another query."""
@@ -75,7 +68,6 @@ class Traffic:
 
     @classmethod
     def read(cls, rows: "SelectedRows") -> Self:
-        """Return the traffic of the selected rows."""
         found = rows.workspace.db.execute(f"""
             SELECT epoch_ms(time) // {MINUTE_MS} * {MINUTE_MS} AS minute, sum(w) AS calls,
                    sum(w * w) AS squares, sum(w * failed::INTEGER) AS failed, count(*) AS rows
@@ -96,7 +88,6 @@ class Traffic:
         return Share(*self._between(times)[:3])
 
     def rows(self, times: range) -> int:
-        """Return the number of logged rows in the range."""
         return round(self._between(times)[3])
 
 

@@ -133,11 +133,6 @@ class FeatureSummary:
     ends: set[float] = field(default_factory=set)  # two of the numbers, unless all are the same
     null_in_failed: float = 0  # the weight of the failed calls' rows that had none
 
-    def add_numbers(self, sketch: Sketch) -> None:
-        self.numbers.append(sketch)
-        if len(self.numbers) > _MAX_PIECES:
-            self.numbers = [Sketch.pooled(self.numbers).thinned()]
-
 
 @dataclass
 class PeriodSummary:
@@ -272,7 +267,9 @@ def _column(block: Any, at: int, feature: Feature) -> Any:
 def _add_numbers(seen: FeatureSummary, values: Floats, rows: _Rows) -> None:
     if (present := np.isfinite(values)).any():
         finite = values if present.all() else values[present]
-        seen.add_numbers(Sketch.of(finite, *rows.kept(present, values)))
+        seen.numbers.append(Sketch.of(finite, *rows.kept(present, values)))
+        if len(seen.numbers) > _MAX_PIECES:
+            seen.numbers = [Sketch.pooled(seen.numbers).thinned()]
         if len(seen.ends) < 2:
             seen.ends |= {finite.min(), finite.max()}
 
@@ -327,7 +324,6 @@ def latency_of(scanned: list[PeriodSummary]) -> list[Sketch]:
 
 
 def profiles_of(features: list[Feature], scanned: list[PeriodSummary]) -> list[Profile]:
-    """Return a profile for each feature that was scanned."""
     return [_profile(one, [period.features[at] for period in scanned]) for at, one in enumerate(features)]
 
 
@@ -366,9 +362,7 @@ def _profile(feature: Feature, seen: list[FeatureSummary]) -> Profile:
 
 
 def _may_show(value: str, calls: int) -> bool:
-    if calls < MIN_CALLS or len(value.split()) > _MAX_WORDS:
-        return False
-    return not is_personal(value)
+    return calls >= MIN_CALLS and len(value.split()) <= _MAX_WORDS and not is_personal(value)
 
 
 def _are_serial_numbers(numbers: Sketch) -> bool:

@@ -24,7 +24,7 @@ from inferlog.pipeline.report.checks import (
 )
 from inferlog.pipeline.report.findings import Finding
 from inferlog.pipeline.report.formatting import percent, printable
-from inferlog.pipeline.report.periods import Period, Traffic, choose_periods, span
+from inferlog.pipeline.report.periods import Period, Traffic, choose_periods
 from inferlog.pipeline.report.profiles import (
     MIN_CALLS,
     PeriodSummary,
@@ -37,7 +37,7 @@ from inferlog.pipeline.report.profiles import (
     type_of,
 )
 from inferlog.pipeline.report.summaries import Mix, Share, Sketch
-from inferlog.schemas.calls.times import DAY_MS
+from inferlog.schemas.calls.times import DAY_MS, moment_of
 from inferlog.schemas.errors import DataError
 
 # The chance of any false alarm in a report, which is shared out among its comparisons.
@@ -74,7 +74,11 @@ class Report:
         return "day" if self.periods[0].length == DAY_MS else "hour"
 
     def span(self, indexes: list[int]) -> str:
-        return span([self.periods[at] for at in indexes])
+        """Return the extent of these periods as text, such as "5 Jan to 18 Jan"."""
+        periods = [self.periods[at] for at in indexes]
+        first, last = min(periods, key=lambda one: one.start), max(periods, key=lambda one: one.start)
+        end = f"{moment_of(last.start):%H:%M}" if first.start // DAY_MS == last.start // DAY_MS else str(last)
+        return str(first) if first.start == last.start else f"{first} to {end}"
 
     @property
     def method(self) -> str:

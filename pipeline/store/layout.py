@@ -23,7 +23,7 @@ _MAX_SEGMENT = 240  # of a user's name, since a template may add to it
 
 @functools.lru_cache(maxsize=8192)
 def encode_name(name: str) -> str:
-    """A user's name as one path segment that no reader takes for hidden."""
+    """Return a user's name as one path segment that no reader takes for hidden."""
     text = re.sub(r"^[._]|~", lambda match: f"%{ord(match[0]):02X}", quote(name, safe=""))
     return _shortened(text[:200].rpartition("%")[0], name) if len(text) > _MAX_SEGMENT else text
 
@@ -66,7 +66,7 @@ class Source:
 
     @property
     def name(self) -> str:
-        """Of the topic's generation, in paths."""
+        """The topic's name in paths, which ends in its generation from the second on."""
         return encode_name(self.topic) + (f"~{self.generation}" if self.generation > 1 else "")
 
     def folder(self, top: str) -> str:
@@ -83,7 +83,7 @@ class Source:
 
 
 def file_origin(path: str) -> tuple[str, int, int] | None:
-    """The source's name, the partition and the first offset in a data file's name, if it is one of ours."""
+    """Return the source's name, the partition and the first offset in a data file's name, if it is ours."""
     found = _FILE_NAME.fullmatch(path.rpartition("/")[2])
     return (found[1], int(found[2]), int(found[3])) if found else None
 
@@ -94,7 +94,7 @@ def source_named(name: str, partition: int | str) -> Source:
 
 
 def file_subject(path: str, log_folder: str) -> tuple[str, str, str]:
-    """A data file's kind, its model or dataset, and its split, as far as its folders tell."""
+    """Return a data file's kind, its model or dataset, and its split, as far as its folders tell."""
     kind, *folders, _ = path.split("/")
     if kind == LOGS.name:
         pattern = re.escape(log_folder).replace(r"\{model\}", "([^/]+)", 1)

@@ -63,7 +63,6 @@ def check_batch_size(batch_size: int) -> None:
 
 
 def as_batch(block: Block) -> Batch:
-    """Return a block of records as arrays."""
     form, (values, offsets) = block.form, block.values
     shape = len(block.location), form.width
     if form.sparse:
@@ -178,7 +177,7 @@ def encode_rows(
     uids: Sequence[str | None] | None = None,
     metadata: str | list[str] | None = None,
 ) -> bytes:
-    """The records of a dense or CSR block of at least one row."""
+    """Return the records of a dense or CSR block of at least one row."""
     count, keys = features.shape[0], None
     if sparse.issparse(features):
         _check_keys(features)

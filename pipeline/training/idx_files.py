@@ -36,7 +36,7 @@ from inferlog.schemas.files.kinds import kind_of
 from inferlog.schemas.files.record_block import Block
 from inferlog.schemas.tensor import Array, ValueType, pack
 
-Path = str | os.PathLike[str]
+Url = str | os.PathLike[str]
 _BLOCK_VALUES = 2**18
 
 
@@ -69,8 +69,8 @@ class Pair(NamedTuple):
 
 
 def read_idx(
-    features: Path,
-    labels: Path | None = None,
+    features: Url,
+    labels: Url | None = None,
     batch_size: int = 1024,
     *,
     sparse: bool = False,
@@ -86,22 +86,18 @@ def read_idx(
 
 @contextmanager
 def open_pair(
-    features_url: Path,
-    labels_url: Path | None,
+    features_url: Url,
+    labels_url: Url | None,
     column: int | None,
     storage: StorageSettings,
     advance: Callable[[int], None] = lambda _: None,
 ) -> Iterator[Pair]:
     """Fetch and check both files, and yield them. `advance` is told the number of bytes fetched."""
-    with ExitStack() as stack:
-
-        def checked(url: Path) -> IdxFile:
-            return _checked(
-                os.fspath(url), stack.enter_context(tempfile.NamedTemporaryFile()), storage, advance
-            )
-
-        features = checked(features_url)
-        labels = None if labels_url is None else checked(labels_url)
+    with tempfile.NamedTemporaryFile() as features_copy, tempfile.NamedTemporaryFile() as labels_copy:
+        features = _checked(os.fspath(features_url), features_copy, storage, advance)
+        labels = (
+            None if labels_url is None else _checked(os.fspath(labels_url), labels_copy, storage, advance)
+        )
         if labels and labels.header.shape[0] != features.header.shape[0]:
             raise DataError(
                 f"different counts: expected a label for each of the {features.header.shape[0]} examples "
@@ -136,6 +132,8 @@ def _checked(url: str, copy: IO[bytes], storage: StorageSettings, advance: Calla
 
 @dataclass
 class IdxExamples:
+    """The examples of an IDX pair, as records or as messages from which a worker makes the same records."""
+
     pair: Pair
     sparse: bool
     value_type: ValueType | None  # None: the type that holds the file's values exactly
@@ -145,7 +143,7 @@ class IdxExamples:
         return self.pair.features.header.shape[0]
 
     def records(self) -> Iterator[tuple[int, bytes]]:
-        """Blocks of records, each with their number."""
+        """Yield blocks of encoded records, each after the number of records in it."""
         provenance = idx.encode_import(self.pair.origin).decode()
         for batch in self._batches():
             yield len(batch), encode_rows(batch.features, batch.labels, *self._types(), batch.ids, provenance)
@@ -198,7 +196,7 @@ def _labels(batch: Batch) -> Iterator[Any]:
 
 
 def write_idx(
-    path: str | os.PathLike[str],
+    path: Url,
     values: Any,
     idx_type: idx.IdxType | None = None,
     *,
@@ -222,6 +220,7 @@ def write_idx(
 
 @contextmanager
 def _open(url: str, header: idx.Header, storage: StorageSettings) -> Iterator[BinaryIO]:
+    """Yield a new IDX file after its header. A name that ends in .gz or .xz is compressed so."""
     start = idx.encode_header(header, url)
     with ExitStack() as stack:
         file: Any = stack.enter_context(open_output(url, storage))
@@ -245,12 +244,7 @@ class _Export:
     """The values wait in a temporary file, because the header before them holds their count."""
 
     def __init__(
-        self,
-        file: Output,
-        source: idx.SourceFile | None,
-        value_type: ValueType,
-        width: int,
-        body: BinaryIO,
+        self, file: Output, source: idx.SourceFile | None, value_type: ValueType, width: int, body: BinaryIO
     ) -> None:
         self.url, self.body, self._values = file.url, body, 0
         self.type = file.type or (source.type if source else idx.TYPE_OF_DTYPE[value_type])
@@ -281,18 +275,13 @@ def export_idx(
     if first is None:
         raise DataError("the shards hold no records, and an IDX file needs at least one")
     form, origin, count = first.form, idx.decode_import(first.metadata()[0]), 0
-    with ExitStack() as stack:
-
-        def start(file: Output, source: idx.SourceFile | None, value_type: ValueType, width: int) -> _Export:
-            return _Export(file, source, value_type, width, stack.enter_context(tempfile.TemporaryFile()))
-
-        exports = [start(features, origin.features if origin else None, form.value_type, form.width)]
+    of_features, of_labels = (origin.features, origin.labels) if origin else (None, None)
+    with tempfile.TemporaryFile() as values, tempfile.TemporaryFile() as label_values, ExitStack() as stack:
+        exports = [_Export(features, of_features, form.value_type, form.width, values)]
         if labels:
             if not form.label_type:
                 raise first.location.error(0, "the records have no labels to export")
-            exports.append(
-                start(labels, origin.labels if origin else None, form.label_type, form.label_width)
-            )
+            exports.append(_Export(labels, of_labels, form.label_type, form.label_width, label_values))
         step = rows_per_block(form.width)
         for block in itertools.chain([first], blocks):
             rows = as_batch(block).features

@@ -18,7 +18,6 @@ from inferlog.pipeline.store.store import open_store
 from inferlog.pipeline.store.user_files import lines_of, open_input, without_secrets
 from inferlog.pipeline.streams import TRAINING
 from inferlog.schemas.errors import DataError
-from inferlog.schemas.files import recordio
 from inferlog.schemas.files.kinds import Kind, kind_of
 from inferlog.schemas.files.record import (
     RawTensor,
@@ -29,7 +28,7 @@ from inferlog.schemas.files.record import (
     decode_varints,
 )
 from inferlog.schemas.files.record_block import Block, Form, decode_block
-from inferlog.schemas.files.recordio import Frames, read_blocks
+from inferlog.schemas.files.recordio import Frames, payload, read_blocks
 from inferlog.schemas.files.snapshot import PROVENANCE, decode_manifest, decode_provenance
 from inferlog.schemas.tensor import pack
 
@@ -109,7 +108,7 @@ def shard_blocks(
             yield block
 
 
-def shard_examples(name: str, blocks: Iterable[recordio.Frames]) -> Iterator[dict[str, Any]]:
+def shard_examples(name: str, blocks: Iterable[Frames]) -> Iterator[dict[str, Any]]:
     """Yield each record as an example. Records name no dataset or split, so the shard's path does."""
     path = PurePosixPath(name)
     destination = {"dataset": "shard" if name == "-" else path.stem[:50]}
@@ -118,7 +117,7 @@ def shard_examples(name: str, blocks: Iterable[recordio.Frames]) -> Iterator[dic
     for data, base, bounds in blocks:
         for start in bounds[:-1]:
             try:
-                yield destination | _example(decode_row(recordio.payload(data, start)))
+                yield destination | _example(decode_row(payload(data, start)))
             except DataError as error:
                 raise DataError(f"{name}: byte {base + start}: {error}") from None
 
@@ -178,7 +177,7 @@ def read_examples(
             yield from ((f"line {number}", line) for number, line in lines)
             return
         default = datasets.get("*") or DatasetSettings()
-        for number, example in enumerate(shard_examples(name, recordio.read_blocks(stream, name)), 1):
+        for number, example in enumerate(shard_examples(name, read_blocks(stream, name)), 1):
             example["dataset"] = dataset or example["dataset"]
             rules = datasets.get(example["dataset"], default)
             fields = {"features": rules.features_field, "label": rules.label_field}

@@ -33,19 +33,11 @@ from inferlog.pipeline.training.survey import Survey
 from inferlog.schemas.calls.times import MAX_TIME_MS, iso_time, moment_of, parse_time
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files import snapshot
-from inferlog.schemas.files.snapshot import (
-    CONTENT_TYPE,
-    PROVENANCE,
-    Offsets,
-    Provenance,
-    ShardEntry,
-    Split,
-    decode_provenance,
-)
+from inferlog.schemas.files.snapshot import PROVENANCE, Offsets, Provenance, ShardEntry, Split
 from inferlog.schemas.journal.commit_pb2 import Commit, File
 
 _MAX_PARTS = 100_000
-# Of CreateTrainingJob.
+# The limits of SageMaker's CreateTrainingJob.
 _MAX_CHANNELS, _MAX_NAME = 20, 64
 _XGBOOST_CHANNELS = ("train", "validation")
 
@@ -105,7 +97,20 @@ class Snapshot:
         }
         for obstacle in obstacles(manifests):
             console.print(f"Warning: {obstacle}.")
-        return input_data_config(manifests, provenance.content_type)
+        return [
+            {
+                "ChannelName": _channel_name(split),
+                "ContentType": provenance.content_type,
+                "DataSource": {
+                    "S3DataSource": {
+                        "S3DataType": "ManifestFile",
+                        "S3Uri": url,
+                        "S3DataDistributionType": "FullyReplicated",
+                    }
+                },
+            }
+            for split, url in manifests.items()
+        ]
 
     def _select(self, times: range) -> SelectedShards:
         task = self.bar.add_task("Reading commits", total=None)
@@ -159,14 +164,11 @@ class Snapshot:
         )
 
     def _repack(self, provenance: Provenance, folder: str, size: int) -> None:
-        task = self.bar.add_task(
-            "Repacking", total=sum(split.records for split in provenance.splits.values())
-        )
+        total = sum(split.records for split in provenance.splits.values())
+        advance = functools.partial(self.bar.advance, self.bar.add_task("Repacking", total=total))
         for name, split in provenance.splits.items():
             prefix = self.store.url(f"{folder}/{encode_name(name)}") + "/"
-            parts = list(
-                repack(_shards(split), prefix, size, self.storage, functools.partial(self.bar.advance, task))
-            )
+            parts = list(repack(_shards(split), prefix, size, self.storage, advance))
             split.prefix, split.shards, split.repacked_from = prefix, parts, split.shards
 
     def discard(self, folder: str) -> None:
@@ -230,7 +232,7 @@ class _EarlierSnapshots:
         by_end: dict[int, list[Provenance]] = {}
         for folder in store.folders(f"manifests/{encode_name(dataset)}") if time_ms else ():
             with suppress(DataError):  # of another kind
-                one = decode_provenance(store.read(f"{folder}/{PROVENANCE}") or b"", folder)
+                one = snapshot.decode_provenance(store.read(f"{folder}/{PROVENANCE}") or b"", folder)
                 by_end.setdefault(parse_time(one.until or 0) or -1, []).append(one)
         while before := by_end.pop(self._since_ms, None):
             splits = [split for one in before for split in one.splits.values()]
@@ -239,21 +241,20 @@ class _EarlierSnapshots:
 
     def missed(self, journal: Journal, length: int) -> list[Commit]:
         """Return the journal's commits from before the time that no snapshot of the chain has."""
-        return list(self._missed(journal, length))[::-1] if self._shards else []
-
-    def _missed(self, journal: Journal, length: int) -> Iterator[Commit]:
-        for number in reversed(range(journal.first_at(self._until_ms, length))):
+        found: list[Commit] = []
+        for number in reversed(range(journal.first_at(self._until_ms, length) if self._shards else 0)):
             for commit in reversed(journal.commits(number)):
                 names = {posixpath.basename(file.path) for file in commit.files if file.name == self._dataset}
                 if commit.committed_ms < self._since_ms or names & self._shards:
-                    return
-                yield commit
+                    return found[::-1]
+                found.append(commit)
+        return found[::-1]
 
 
 def repack(
     shards: Sequence[Shard], prefix: str, size: int, storage: StorageSettings, advance: Callable[[int], None]
 ) -> Iterator[ShardEntry]:
-    """Write as few parts as keep their mean within `size`, even to two records, and yield each."""
+    """Copy the records, in order, into as few even parts as keep their mean within `size`. Yield each."""
     total = sum(shard.size or 0 for shard in shards)
     parts = -(-total // size)
     if parts > _MAX_PARTS:
@@ -277,7 +278,7 @@ def repack(
 def _pieces(
     shards: Sequence[Shard], total: int, parts: int, storage: StorageSettings
 ) -> Iterator[tuple[int, int, bytes]]:
-    """Runs of whole frames, each with its part and its number of records."""
+    """Yield runs of whole frames, each after the number of its part and its count of records."""
     before = 0
     for shard in shards:
         for data, base, bounds in shard_frames(shard, storage):
@@ -287,24 +288,6 @@ def _pieces(
                 yield part, count, data[bounds[first] : bounds[first + count]]
                 first += count
         before += shard.size or 0
-
-
-def input_data_config(manifests: Mapping[str, str], content_type: str = CONTENT_TYPE) -> list[dict[str, Any]]:
-    """Return a channel for each split. `manifests` has the URL of each split's manifest."""
-    return [
-        {
-            "ChannelName": _channel_name(split),
-            "ContentType": content_type,
-            "DataSource": {
-                "S3DataSource": {
-                    "S3DataType": "ManifestFile",
-                    "S3Uri": url,
-                    "S3DataDistributionType": "FullyReplicated",
-                }
-            },
-        }
-        for split, url in manifests.items()
-    ]
 
 
 def obstacles(manifests: Mapping[str, str]) -> Iterator[str]:

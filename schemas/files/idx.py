@@ -73,12 +73,12 @@ class _Provenance(msgspec.Struct):
 
 
 def encode_import(origin: Import) -> bytes:
-    """As an example's provenance."""
+    """Return the import as an example's provenance."""
     return msgspec.json.encode(_Provenance(origin))
 
 
 def decode_import(provenance: str | None) -> Import | None:
-    """None for the provenance of an example that came some other way."""
+    """Return the import that a provenance records, or None for an example that came some other way."""
     try:
         return msgspec.json.decode(provenance or "", type=_Provenance).idx
     except (msgspec.DecodeError, RecursionError):
@@ -123,7 +123,7 @@ def check_width(width: int, name: str) -> None:
 
 
 def read_rows(stream: Readable, header: Header, rows: int) -> Iterator[Array]:
-    """Blocks of flattened examples, from data that has passed check_data."""
+    """Yield blocks of flattened examples, from data that has passed check_data."""
     dtype = header.dtype
     for start in range(0, header.shape[0], rows):
         data = stream.read(min(rows, header.shape[0] - start) * header.width * dtype.itemsize)
@@ -137,7 +137,7 @@ def encode_header(header: Header, name: str) -> bytes:
 
 
 def encode_values(values: Array, idx_type: IdxType, name: str, first: int = 0) -> bytes:
-    """Refuses a value that would change. `first` is the number in the file of the first value."""
+    """Return the values' bytes, or refuse one that would change. `first` is the position of the first."""
     values, dtype = values.ravel(), Header(idx_type, ()).dtype
     with np.errstate(all="ignore"):
         stored = values.astype(dtype)

@@ -97,7 +97,7 @@ def _entry(tag: bytes, tensor: RawTensor) -> tuple[bytes, ...]:
 def _entry_layout(
     tag: bytes, value_type: ValueType, values: int, keys: int, shape: bytes
 ) -> tuple[bytes, ...]:
-    """The bytes of a map entry before its values, before its keys, and after them."""
+    """Return the bytes of a map entry before its values, before its keys, and after them."""
     head = VALUES + varint(values) if values else b""
     before_keys = KEYS + varint(keys) if keys else b""
     tail = SHAPE + varint(len(shape)) + shape if shape else b""

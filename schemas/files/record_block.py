@@ -38,7 +38,7 @@ class Spans(NamedTuple):
         return [data[start:stop] for start, stop in zip(self.start.tolist(), self.stop.tolist(), strict=True)]
 
     def joined(self, data: bytes) -> Array:
-        """The spans' bytes, one after the other, in memory of their own."""
+        """Return the spans' bytes, one after the other, in memory of their own."""
         sizes = self.stop - self.start
         if (sizes == sizes[0]).all():
             windows = np.lib.stride_tricks.sliding_window_view(np.frombuffer(data, np.uint8), int(sizes[0]))
@@ -77,7 +77,7 @@ def scan(frames: Frames, name: str) -> Scan:
 
 
 def _scan(data: bytes, bounds: list[int]) -> tuple[Scan, Array]:
-    """The fields, and which records have the usual order. The spans of the others mean nothing."""
+    """Return the fields, and which records have the usual order. The spans of the others mean nothing."""
     octets = np.frombuffer(data, np.uint8)
     at = np.array(bounds[:-1]) + HEADER_BYTES
     end = at + np.frombuffer(data, "<u4", bounds[-1] // 4)[at // 4 - 1]
@@ -106,7 +106,7 @@ def _tensor(octets: Array, entry: Spans) -> tuple[TensorSpans, Array]:
 
 
 def _field(octets: Array, tag: int | Array, at: Array, end: Array) -> Spans:
-    """The length-delimited field at `at`, in the records where it has this tag."""
+    """Return the length-delimited field at `at`, in the records where it has this tag."""
     present = (at < end) & (octets.take(at, mode="clip") == tag)
     start, size, more = at + present, np.zeros_like(at), present
     for shift in range(0, 35, 7):
@@ -144,7 +144,7 @@ class Ragged(NamedTuple):
         return cls(matrix.ravel(), np.arange(len(matrix) + 1) * matrix.shape[1])
 
     def rows_with(self, wanted: Array) -> Array:
-        """The row of each value that a mask over `flat` selects."""
+        """Return the row of each value that a mask over `flat` selects."""
         return np.searchsorted(self.offsets, np.flatnonzero(wanted), "right") - 1
 
 

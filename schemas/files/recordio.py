@@ -32,7 +32,7 @@ class Frames(NamedTuple):
 
 
 def around(size: int) -> tuple[bytes, bytes]:
-    """What goes before and after a payload. A record is never split: not all of AWS's readers can join it."""
+    """Return a payload's header and padding. It is never split, as not all of AWS's readers can join it."""
     if size > MAX_PAYLOAD:
         raise DataError(f"the record has {size} bytes; the format's limit is {MAX_PAYLOAD}")
     return _HEADER.pack(MAGIC, size), _PADDING[size & 3]
@@ -44,7 +44,7 @@ def frame(*parts: bytes) -> bytes:
 
 
 def payload(data: bytes, start: int) -> bytes:
-    """The parts of a multipart record are joined with nothing between them, as AWS's ml-io does it."""
+    """Return the payload at `start`. A multipart one is joined with nothing between, as AWS's ml-io does."""
     parts = []
     while True:
         part, size = divmod(_HEADER.unpack_from(data, start)[1], MAX_PAYLOAD + 1)
@@ -55,7 +55,7 @@ def payload(data: bytes, start: int) -> bytes:
 
 
 def _measure_parts(data: bytes, start: int) -> tuple[int, str]:
-    """The bytes of a multipart record, as far as the data shows them, and its damage."""
+    """Return a multipart record's size, as far as the data shows it, and what damage it has."""
     at = start
     while len(data) - at >= HEADER_BYTES:
         magic, length = _HEADER.unpack_from(data, at)
@@ -71,14 +71,14 @@ def _measure_parts(data: bytes, start: int) -> tuple[int, str]:
 
 
 def read_frames(stream: Readable, name: str) -> Iterator[tuple[int, bytes]]:
-    """Each frame's position and payload."""
+    """Yield each frame's position and payload."""
     for data, base, bounds in read_blocks(stream, name):
         for start in bounds[:-1]:
             yield base + start, payload(data, start)
 
 
 def read_blocks(stream: Readable, name: str) -> Iterator[Frames]:
-    """A shard's frames, a few megabytes at a time. Those before any damage come before its error."""
+    """Yield a shard's frames, a few megabytes at a time. Those before any damage come before its error."""
     data, base, needed = b"", 0, HEADER_BYTES
     unpack = _HEADER.unpack_from
     # Reads grow with what has arrived, so a damaged length allocates no more than the file holds.

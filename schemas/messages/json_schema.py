@@ -22,8 +22,8 @@ def _ignored_unless(what: str) -> Any:
     return Annotated[Any, msgspec.Meta(description=f"Ignored unless it is {what}.")]
 
 
-# The worker keeps some fields as text and takes others in several spellings; a schema says what they hold.
-_SpelledOut = msgspec.defstruct(
+# The worker keeps some fields as text and takes others in several forms; a schema says what they hold.
+_EventSchema = msgspec.defstruct(
     "Event",
     [
         ("request", _Object | _List | Annotated[str, msgspec.Meta(min_length=1)] | int | float | bool),
@@ -55,7 +55,7 @@ _NEEDS_VALUES = {"anyOf": [{"required": ["dtype", "base64"]}, {"required": ["val
 def write_schemas(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, kind in (
-        ("inference-event", _SpelledOut),
+        ("inference-event", _EventSchema),
         ("training-example", Example),
         ("label", Label),
         ("envelope", Envelope),
@@ -63,7 +63,7 @@ def write_schemas(folder: Path) -> None:
         schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **msgspec.json.schema(kind)}
         if kind is Example:
             schema["$defs"]["Structured"] |= _NEEDS_VALUES
-        if kind is _SpelledOut:
+        if kind is _EventSchema:
             schema["$defs"]["Event"] |= _SAYS_OUTCOME
         (folder / f"{name}.schema.json").write_text(json.dumps(schema, indent=2) + "\n")
 

@@ -33,7 +33,7 @@ class Customer:
 
 
 class Customers:
-    """The same ones in every run."""
+    """Makes the same customers in every run."""
 
     def __init__(self) -> None:
         self._random, self._numbers = random.Random(1), itertools.count(1)
@@ -62,7 +62,7 @@ class Customers:
 
 
 def first_model(customers: Customers) -> Model:
-    """Trained before there was a new plan."""
+    """Return a model that was trained before there was a new plan."""
 
     def encode(row: Row) -> list[float]:
         return [*(row[name] for name in _NUMBERS), *(row["plan"] == plan for plan in _PLANS)]
@@ -73,7 +73,7 @@ def first_model(customers: Customers) -> Model:
 
 
 def call(port: int, version: str, customers: Iterable[Customer]) -> list[int]:
-    """Returns the status of each call."""
+    """Ask the server about each customer, and return the status of each call."""
     statuses = []
     with closing(HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
         for one in customers:
@@ -89,7 +89,7 @@ def call(port: int, version: str, customers: Iterable[Customer]) -> list[int]:
 
 
 def backdated(model: Model, customers: Iterable[Customer], time: datetime) -> Iterator[Row]:
-    """Events with the server's own answers. They have no duration, since no HTTP call was made."""
+    """Yield events with the server's own answers. They have no duration, since no HTTP call was made."""
     for one in customers:
         request = {"instances": [one.row]}
         status, answer = predict(model, request)

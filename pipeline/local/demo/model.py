@@ -45,7 +45,7 @@ class Classifier:
 
 
 def read_split(path: Path) -> tuple[Array, Array]:
-    """The features and labels in a folder of shards, or in a manifest's."""
+    """Return the features and labels of a manifest or a folder of shards."""
     (batch,) = read_batches(path, batch_size=10**6)
     assert batch.labels is not None
     return batch.features, batch.labels
@@ -56,7 +56,7 @@ def route(version: str) -> str:
 
 
 def predict(model: Model, body: Row) -> tuple[int, Row]:
-    """The status and the body of the answer."""
+    """Return the status and the body of the answer."""
     rows = body["instances"]
     if empty := [name for row in rows for name, value in row.items() if value is None]:
         return 400, {"error": f"{empty[0]} must not be null"}
@@ -65,7 +65,7 @@ def predict(model: Model, body: Row) -> tuple[int, Row]:
 
 @contextmanager
 def serving(versions: Mapping[str, Model]) -> Iterator[str]:
-    """Gives the server's URL. Versions can be added while it runs."""
+    """Yield the server's URL. Versions can be added while it runs."""
 
     class Handler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"

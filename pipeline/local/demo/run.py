@@ -39,7 +39,7 @@ from inferlog.schemas.tensor import Array
 
 _MARKER = ".made-by-inferlog-demo"
 SETTINGS = '[models.churn]\nlayout = "envelope"\ndrop_fields = ["email"]\n'
-FILES = ("events.jsonl", "examples.jsonl")
+_DIGIT_FILES = ("events.jsonl", "examples.jsonl")
 _CREDIT = "by E. Alpaydin and C. Kaynak, UCI Machine Learning Repository, CC BY 4.0"
 _CALL_SIZES = (1, 1, 1, 4)
 _FIRST_IMAGES = 100
@@ -63,7 +63,7 @@ def run_demo(folder: Path) -> None:
             churn.report()
             churn.retrain()
             churn.compare()
-        log_and_train(shell)
+        _log_digits(shell)
         _verify(shell, churn.sent)
     heading("Next")
     if has_extra():
@@ -87,13 +87,15 @@ def _empty(folder: Path) -> None:
 def _verify(shell: Shell, churn_records: int) -> None:
     heading("Check that nothing was lost or doubled")
     found = shell.run("verify store --deep")
-    sent = churn_records + sum(len((shell.folder / name).read_bytes().splitlines()) for name in FILES)
+    sent = churn_records + sum(len((shell.folder / name).read_bytes().splitlines()) for name in _DIGIT_FILES)
     expect(f" {sent:,} records read" in found, f"the store accounts for all {sent:,} records")
     expect(", 1 rejected" in found, "only the request that was cut on purpose is rejected")
     say(f"The demo sent {sent:,} records. The one rejected is the cut request, kept in store/dead-letters.")
 
 
 class Churn:
+    """The first story, a method for each step."""
+
     def __init__(self, shell: Shell) -> None:
         self.sent = 0  # records on Kafka
         self._shell, self._now = shell, datetime.now(UTC)
@@ -188,7 +190,7 @@ class Churn:
         say(f"Accuracy went from {before:.1%} to {after:.1%}.")
 
     def _serve(self, customers: list[Customer]) -> list[int]:
-        """Asks each version about each customer. A proxy that has stopped has sent all to Kafka."""
+        """Ask each version about each customer. Return the statuses once the proxy has sent all to Kafka."""
         port, statuses = free_port(), []
         with (
             serving(self._versions) as url,
@@ -211,14 +213,16 @@ class Churn:
         return self._now - timedelta(days=ago)
 
 
-def log_and_train(shell: Shell) -> None:
+def _log_digits(shell: Shell) -> None:
     heading("A server can also write to Kafka itself")
     say(f"This one reads handwritten digits ({_CREDIT}).")
     say("It sends an event for each call, one of them cut on purpose, and each image as a training example.")
-    images, digits = _load()
+    with as_file(files(__package__) / "digits.csv.gz") as path:
+        table = np.loadtxt(path, np.int64, delimiter=",")
+    images, digits = table[:, :-1], table[:, -1]
     served = Classifier(images[:_FIRST_IMAGES], digits[:_FIRST_IMAGES])
     images, digits = images[_FIRST_IMAGES:], digits[_FIRST_IMAGES:]
-    for name, values in zip(FILES, (_events(served, images), _examples(images, digits)), strict=True):
+    for name, values in zip(_DIGIT_FILES, (_events(served, images), _examples(images, digits)), strict=True):
         write_jsonl(shell.folder / name, values)
         shell.run(f"send {name.removesuffix('.jsonl')} {name}")
     shell.run(DRAIN)
@@ -242,36 +246,27 @@ def log_and_train(shell: Shell) -> None:
     )
 
 
-def _load() -> tuple[Array, Array]:
-    with as_file(files("inferlog.pipeline.local.demo") / "digits.csv.gz") as path:
-        table = np.loadtxt(path, np.int64, delimiter=",")
-    return table[:, :-1], table[:, -1]
-
-
 def _events(model: Classifier, images: Array) -> Iterator[Row]:
-    """Single and batched calls over all the images, and last a broken one, to show a dead letter."""
+    """Yield single and batched calls over all the images, and last a broken one, to show a dead letter."""
     start, sizes = 0, itertools.cycle(_CALL_SIZES)
     while len(rows := images[start : start + next(sizes)]):
         began = time.perf_counter_ns()
         scores = model.scores(rows)
         duration_us = (time.perf_counter_ns() - began) // 1000
         pixels = rows.tolist()
-        yield (
-            {
-                "model": "digits",
-                "id": f"call-{start}",
-                "request": {"pixels": pixels, "batch_size": len(rows)}
-                if len(rows) > 1
-                else {"pixels": pixels[0]},
-                "outputs": {
-                    "digit": scores.argmax(axis=1, keepdims=True).tolist(),
-                    "confidence": scores.max(axis=1, keepdims=True).round(4).tolist(),
-                },
-                "eval_duration_us": duration_us,
-            }
-        )
+        request = {"pixels": pixels, "batch_size": len(rows)} if len(rows) > 1 else {"pixels": pixels[0]}
+        yield {
+            "model": "digits",
+            "id": f"call-{start}",
+            "request": request,
+            "outputs": {
+                "digit": scores.argmax(axis=1, keepdims=True).tolist(),
+                "confidence": scores.max(axis=1, keepdims=True).round(4).tolist(),
+            },
+            "eval_duration_us": duration_us,
+        }
         start += len(rows)
-    yield ({"model": "digits", "request": '{"pixels": [0, 0, 5', "outputs": {}})
+    yield {"model": "digits", "request": '{"pixels": [0, 0, 5', "outputs": {}}
 
 
 def _examples(images: Array, digits: Array) -> Iterator[Row]:

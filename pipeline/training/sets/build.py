@@ -165,10 +165,7 @@ class _Writer:
         if parts > _MAX_SHARDS:
             raise SetupError(f"--shard-size gives over {_MAX_SHARDS} shards; try one such as 150MB")
         rows = self._rows
-        query = (
-            f"SELECT {', '.join(form.columns)} FROM {rows.view} WHERE split = {split} ORDER BY {rows.order}"
-        )
-        batches = rows.workspace.batches(query, _BATCH_BYTES // form.row_bytes + 1)
+        batches = rows.workspace.batches(rows.query(split, form.columns), _BATCH_BYTES // form.row_bytes + 1)
         held: Any = ()
 
         def take(wanted: int) -> Iterator[Any]:
@@ -190,12 +187,12 @@ class _Writer:
 
     def write_chats(self, roots: list[str]) -> None:
         """Write one file of chats for each split, as OpenAI takes it."""
-        rows, columns = self._rows, ", ".join(["id", "row", "weight", "rescued", *roots])
+        rows = self._rows
         for number, name in enumerate(self._recipe.splitting.names):
             entry, ids_entry = (
                 ShardEntry(name + suffix, 0, 0, "") for suffix in (chat.SUFFIX, chat.IDS_SUFFIX)
             )
-            query = f"SELECT {columns} FROM {rows.view} WHERE split = {number} ORDER BY {rows.order}"
+            query = rows.query(number, ["id", "row", "weight", "rescued", *roots])
             with new_file(self._snapshot, "", entry) as file, new_file(self._snapshot, "", ids_entry) as ids:
                 counts = chat.write_chats(rows.workspace.records(query), rows.schema, file, ids)
             entry.records = counts.pop("written", 0)

@@ -26,13 +26,11 @@ def write_chats(rows: Iterable[Row], schema: Any, file: BinaryIO, ids: BinaryIO)
     for row in rows:
         logged = as_logged(row, schema)
         try:
-            file.write(
-                _encode(_with_whole_numbers(_chat(logged.get("request", {}), logged.get("outputs", {}))))
-                + b"\n"
-            )
+            chat = _chat(logged.get("request", {}), logged.get("outputs", {}))
         except Unusable as cause:
             counts[str(cause)] += 1
             continue
+        file.write(_encode(_with_whole_numbers(chat)) + b"\n")
         ids.write(_encode({key: row[key] for key in ("id", "row", "weight")}) + b"\n")
         counts["written"] += 1
     return counts
@@ -55,7 +53,7 @@ def _chat(request: Row, outputs: Row) -> Row:
 
 
 def _answer(outputs: Row) -> Row:
-    """Return the answer, which the envelope layout has at the top and the mly layout in `choices`."""
+    """Return the answer. It is still inside `choices` in an event whose outputs were read as tensors."""
     choice = outputs.get("choices")
     choice = choice[0] if isinstance(choice, list) and choice else choice
     if isinstance(choice, dict) and isinstance(choice.get("message"), dict):

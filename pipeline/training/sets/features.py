@@ -3,18 +3,19 @@
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
 
-from inferlog.pipeline.query.sql import flattened, number_of, single, text_of
+from inferlog.pipeline.query.sql import number_of, text_of
 from inferlog.pipeline.store.settings import StorageSettings
 from inferlog.pipeline.store.user_files import open_input, without_secrets
 from inferlog.schemas.calls.body import ANY_COUNT, REQUEST, Body, Rows, encode
 from inferlog.schemas.calls.call import Call
 from inferlog.schemas.calls.decoding import request_body
+from inferlog.schemas.calls.field_path import flattened
 from inferlog.schemas.calls.protocols import HOLDERS
 from inferlog.schemas.calls.rows import rows
 from inferlog.schemas.errors import DataError
@@ -50,10 +51,10 @@ class Feature(msgspec.Struct, omit_defaults=True):
 
     def encode(self, value: Any) -> list[float]:
         """Return the columns for one value: one-hot for a category, and NaN for what is no number."""
-        if self.kind == "category":
-            text = text_of(single(value))
-            return [float(text is not None and one == text) for one in self.vocabulary]
         items = flattened(value)
+        if self.kind == "category":
+            text = text_of(items[0]) if len(items) == 1 else None
+            return [float(text is not None and one == text) for one in self.vocabulary]
         numbers = map(number_of, items if len(items) == self.width else [None] * self.width)
         return [math.nan if number is None else number for number in numbers]
 
@@ -99,13 +100,28 @@ class Features(msgspec.Struct, kw_only=True):
         for feature in self.features:
             if beside.get(root := feature.path[0], True) is None:
                 raise DataError(f"{feature.name} is a feature, so `{root}` must be given")
-        rows = [
-            beside | {"request": row}
-            for row in request_rows(request, batch_size, self.rows_from, self._is_one_row)
-        ]
-        matrix = np.array([list(self._encode(row)) for row in rows]).reshape(len(rows), len(self.names))
+        encoded = [list(self._encode(beside | {"request": row})) for row in self._rows(request, batch_size)]
+        matrix = np.array(encoded).reshape(len(encoded), len(self.names))
         with np.errstate(over="ignore"):
             return matrix.astype(self.value_type)
+
+    def _rows(self, request: Any, batch_size: int | None) -> list[Row]:
+        """Split a list, an array, a data frame or a body into rows, in the way that the logs do."""
+        if isinstance(request, list) and all(isinstance(row, Mapping) for row in request):
+            return [_decoded(_body(row).members) for row in request]
+        if batch_size is None and getattr(request, "ndim", 0) > 1:
+            batch_size = len(request)
+        body = _body(request)
+        if batch_size is None and self._is_one_row(whole := _decoded(body.members)):
+            return [whole]
+        answer = Body({}, rows=Rows(ANY_COUNT))  # there is none yet, so it agrees with any number of rows
+        call = Call(
+            request=body, outputs=answer, batch_size=batch_size, rows_from=self.rows_from, is_captured=True
+        )
+        found = rows(call).requests
+        if batch_size not in (None, 1) and not (found.columns or found.records):
+            raise DataError(f"the request has no {batch_size} rows")
+        return [_decoded(row) for row in found.each()]
 
     def _is_one_row(self, body: Mapping[str, Any]) -> bool:
         """Return whether a list that looks like a batch is really one row's vector feature."""
@@ -153,26 +169,6 @@ def load_features(
 ) -> Features:
     """Read a training set's features.json, from a path or an fsspec URL."""
     return read_features(os.fspath(source), StorageSettings(options=dict(storage_options or {})))
-
-
-def request_rows(
-    request: Any, batch_size: int | None, rows_from: str | None, is_one_row: Callable[[Row], bool]
-) -> list[Row]:
-    """Return the rows of a list of rows, an array, a data frame, a body, or whatever else the client logs."""
-    if isinstance(request, list) and all(isinstance(row, Mapping) for row in request):
-        return [_decoded(_body(row).members) for row in request]
-    if batch_size is None and getattr(request, "ndim", 0) > 1:
-        batch_size = len(request)
-    body = _body(request)
-    if batch_size is None and is_one_row(whole := _decoded(body.members)):
-        return [whole]
-    answer = Body({}, rows=Rows(ANY_COUNT))  # there is none yet, so it agrees with any number of rows
-    found = rows(
-        Call(request=body, outputs=answer, batch_size=batch_size, rows_from=rows_from, is_captured=True)
-    ).requests
-    if batch_size not in (None, 1) and not (found.columns or found.records):
-        raise DataError(f"the request has no {batch_size} rows")
-    return [_decoded(row) for row in found.each()]
 
 
 def _body(request: Any) -> Body:

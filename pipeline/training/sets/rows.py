@@ -92,24 +92,15 @@ class SetRows:
         self.note = selected.workspace.tables.warn
         self.left_out: dict[str, int] = {}  # by cause
         self.keys: list[Field] = []  # by which the rows are joined or split
-        self.order = "time, id, row"
+        self._order = "time, id, row"
         join, splitting = selected.join, recipe.splitting
-        columns = [
-            "id",
-            "row",
-            "time",
-            "weight",
-            "batch_size",
-            "rescued",
-            "class_of(label_text) AS truth",
-            *roots,
-        ]
+        columns = ["id, row, time, weight, batch_size, rescued, class_of(label_text) AS truth", *roots]
         self._is_joined_by_field = bool(join and not join.is_by_id)
         if join and self._is_joined_by_field:
             self.keys.append(join.key)
             columns.append(f"{join.key.text} AS label_id")
         if may_repeat := not (join and join.has_unique_ids):
-            self.order += ", file, line"
+            self._order += ", file, line"
             request_hash = REQUEST_HASH if "request" in self.schema.names else "hash(file, line)"
             columns += ["file", "line", f"{request_hash} AS request_hash"]
         if splitting.key:
@@ -143,6 +134,10 @@ class SetRows:
         if self._is_joined_by_field:
             self._keep_together("label_spans_splits", ("label_id",), "truth IS NOT NULL", split)
 
+    def query(self, split: int, columns: list[str]) -> str:
+        """Return the SQL that reads a split's rows, in an order that is the same in every run."""
+        return f"SELECT {', '.join(columns)} FROM {self.view} WHERE split = {split} ORDER BY {self._order}"
+
     def delete(self, cause: str, condition: str) -> None:
         """Delete the rows that fit the end of a DELETE statement, and report them under `cause`."""
         self.leave_out(cause, *self.workspace.row(f"DELETE FROM {self.table} {condition}"))
@@ -171,7 +166,7 @@ class SetRows:
             f"""WHERE rowid IN (
                 SELECT rowid FROM {self.table}
                 WHERE id IN (SELECT id FROM {self.table} GROUP BY id, row HAVING count(*) > 1)
-                QUALIFY row_number() OVER (PARTITION BY id, row, request_hash ORDER BY {self.order}) > 1)""",
+                QUALIFY row_number() OVER (PARTITION BY id, row, request_hash ORDER BY {self._order}) > 1)""",
         )
 
     def _cut_by_time(self, percent: float) -> str:
