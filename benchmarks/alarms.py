@@ -25,8 +25,7 @@ from inferlog.pipeline.query.tables import Tables
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.report.findings import Finding
 from inferlog.pipeline.report.report import make_report
-from inferlog.pipeline.store.settings import StorageSettings
-from inferlog.pipeline.store.store import open_store
+from inferlog.pipeline.store.store import StorageSettings, open_store
 from inferlog.pipeline.tables.columns import FIXED
 from inferlog.pipeline.tables.delta import Table
 from inferlog.schemas.calls.times import DAY_MS

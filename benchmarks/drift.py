@@ -21,8 +21,7 @@ from benchmarks.alarms import DAYS, FIRST_DAY, draw_features
 from benchmarks.peers import peer_python
 from benchmarks.querying import make_store
 from benchmarks.usage import Usage, measure
-from inferlog.pipeline.store.settings import StorageSettings
-from inferlog.pipeline.store.store import open_store
+from inferlog.pipeline.store.store import StorageSettings, open_store
 from inferlog.pipeline.tables.columns import FIXED
 from inferlog.pipeline.tables.delta import Part, Table, part_path
 from inferlog.schemas.calls.times import DAY_MS

@@ -24,8 +24,7 @@ from inferlog.agents.contract import Route, Run
 from inferlog.pipeline.sink.buffer import OpenFile
 from inferlog.pipeline.store.compression import CODECS
 from inferlog.pipeline.store.layout import DEFAULT_LOG_FOLDER, JOURNALS, Source, folder_of
-from inferlog.pipeline.store.settings import StorageSettings
-from inferlog.pipeline.store.store import open_store
+from inferlog.pipeline.store.store import StorageSettings, open_store
 from inferlog.schemas.journal.commit import encode_segment
 from inferlog.schemas.journal.commit_pb2 import Commit
 

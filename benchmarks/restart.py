@@ -25,8 +25,7 @@ from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.kafka.send import Message, send_all
 from inferlog.pipeline.local.broker import free_port
 from inferlog.pipeline.settings import Settings
-from inferlog.pipeline.store.settings import StorageSettings
-from inferlog.pipeline.store.store import Store, open_store
+from inferlog.pipeline.store.store import StorageSettings, Store, open_store
 from inferlog.pipeline.streams import LOGS
 from inferlog.schemas.calls.times import MAX_TIME_MS
 

@@ -26,7 +26,7 @@ from inferlog.agents.logs.settings import ModelSettings
 from inferlog.agents.training.settings import DatasetSettings
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.store.layout import DEFAULT_LOG_FOLDER, Source, check_log_folder
-from inferlog.pipeline.store.settings import StorageSettings
+from inferlog.pipeline.store.store import StorageSettings
 from inferlog.pipeline.streams import LABELS, LOGS, STREAMS, TRAINING, AgentName
 
 log = logging.getLogger(__name__)

@@ -8,8 +8,7 @@ from typing import Any, BinaryIO
 import msgspec
 
 from inferlog.pipeline.store.layout import DATA_FOLDERS, JOURNALS
-from inferlog.pipeline.store.settings import StorageSettings
-from inferlog.pipeline.store.store import open_store
+from inferlog.pipeline.store.store import StorageSettings, open_store
 from inferlog.pipeline.store.user_files import open_input, without_secrets
 from inferlog.pipeline.training.shards import find_shards, shard_examples, shard_frames
 from inferlog.schemas.errors import DataError

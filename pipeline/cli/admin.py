@@ -27,8 +27,7 @@ from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.observe.progress import progress
 from inferlog.pipeline.settings import load_settings
 from inferlog.pipeline.store.layout import Source
-from inferlog.pipeline.store.settings import StorageSettings
-from inferlog.pipeline.store.store import Store, open_store
+from inferlog.pipeline.store.store import StorageSettings, Store, open_store
 from inferlog.pipeline.tables.extra import TABLES, has_extra
 from inferlog.schemas.calls.times import DAY_MS
 from inferlog.schemas.errors import Reason

@@ -32,8 +32,7 @@ from inferlog.pipeline.cli.tables import NoSync, opened_workspace
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.observe.progress import console, progress
 from inferlog.pipeline.settings import load_settings
-from inferlog.pipeline.store.settings import StorageSettings
-from inferlog.pipeline.store.store import open_store
+from inferlog.pipeline.store.store import StorageSettings, open_store
 from inferlog.pipeline.store.user_files import check_apart, open_output
 from inferlog.schemas.files.idx import IdxType
 from inferlog.schemas.tensor import ValueType

@@ -18,7 +18,7 @@ from typing import Any, Literal
 import msgspec
 
 from inferlog.pipeline.observe.counts import counted
-from inferlog.pipeline.store.settings import StorageSettings
+from inferlog.pipeline.store.store import StorageSettings
 from inferlog.pipeline.store.user_files import lines_of, open_input, without_secrets
 from inferlog.pipeline.tables.extra import require_extra
 from inferlog.schemas.calls.times import parse_time

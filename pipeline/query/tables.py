@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.observe.counts import counted, listed
-from inferlog.pipeline.store.settings import StorageSettings
-from inferlog.pipeline.store.store import Store
+from inferlog.pipeline.store.store import StorageSettings, Store
 from inferlog.pipeline.tables.delta import Table
 from inferlog.pipeline.tables.index import Index
 from inferlog.pipeline.tables.migration import is_outdated

@@ -1,5 +1,7 @@
 """Whole objects in a folder of any fsspec file system. Every call may block."""
 
+import io
+import logging
 import os
 import re
 import uuid
@@ -7,19 +9,34 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
-from typing import Any, BinaryIO, TypeVar, cast
+from typing import Any, BinaryIO, Literal, TypeVar, cast
 
 import fsspec
+from fsspec.asyn import sync
 from fsspec.implementations.local import LocalFileSystem
+from pydantic import BaseModel, ConfigDict, Field
 
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.store import disk, s3
+from inferlog.pipeline.store import disk
 from inferlog.pipeline.store.layout import STAGING
-from inferlog.pipeline.store.settings import StorageSettings
 
 T = TypeVar("T")
 R = TypeVar("R")
 _THREADS = 16
+log = logging.getLogger(__name__)
+
+
+class StorageSettings(BaseModel):
+    """The settings under [storage]."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    endpoint_url: str | None = None
+    region: str | None = None
+    sse: Literal["AES256", "aws:kms", "aws:kms:dsse"] | None = None
+    sse_kms_key_id: str | None = None
+    options: dict[str, Any] = Field({}, repr=False)
+    accept_weak_guarantee: bool = False
 
 
 class StoreError(OSError):
@@ -194,18 +211,55 @@ class Store:
             raise StoreError(f"can't {verb} {self.url(path)}: {error or type(error).__name__}") from error
 
 
-class S3Store(Store):
-    def _size(self, full: str) -> int:
-        return s3.size(self.fs, full)
+class _Body(io.BytesIO):
+    def getbuffer(self) -> memoryview:
+        """Return the bytes uncopied. aiohttp calls this to measure a body, at every retry."""
+        return memoryview(self.getvalue())
 
-    def _write(self, full: str, data: bytes) -> None:
-        s3.put(self.fs, full, data)
+
+class S3Store(Store):
+    """A store on S3. These calls bypass s3fs, so that each is one request and never multipart."""
+
+    def _size(self, full: str) -> int:
+        """Make one HEAD request. For a missing object s3fs would also list a folder."""
+        return int(self.fs.call_s3("head_object", **self._address(full))["ContentLength"])
+
+    def _write(self, full: str, data: bytes, **condition: str) -> None:
+        """Upload with botocore, as s3fs retries without rewinding the body and stores an empty object."""
+        from botocore.exceptions import ClientError
+        from s3fs.errors import translate_boto_error
+
+        fs, address = self.fs, self._address(full)
+
+        async def request() -> None:
+            await fs.set_session()
+            method = (await fs.get_s3(address["Bucket"])).put_object
+            await method(**fs._get_s3_method_kwargs(method, **address, Body=_Body(data), **condition))
+
+        try:
+            sync(fs.loop, request)
+        except ClientError as error:
+            raise translate_boto_error(error) from error
 
     def _create(self, full: str, data: bytes) -> None:
-        s3.put(self.fs, full, data, IfNoneMatch="*")
+        self._write(full, data, IfNoneMatch="*")
 
     def _copy_if_absent(self, source: str, full: str) -> None:
-        s3.copy(self.fs, source, full)
+        """Amazon S3 and SeaweedFS honour a copy's condition, MinIO ignores it, and some servers refuse it."""
+        request = self._address(full) | {"CopySource": self._address(source)}
+        try:
+            self.fs.call_s3("copy_object", **request, IfNoneMatch="*")
+        except OSError as error:
+            code = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
+            if code == "PreconditionFailed":
+                raise FileExistsError(full) from None
+            if code != "NotImplemented":
+                raise
+            self.fs.call_s3("copy_object", **request)
+
+    def _address(self, full: str) -> dict[str, Any]:
+        bucket, key, _ = self.fs.split_path(full)
+        return {"Bucket": bucket, "Key": key}
 
 
 class GoogleStore(Store):
@@ -252,7 +306,7 @@ def locate(url: str | os.PathLike[str], settings: StorageSettings) -> tuple[Any,
     """Return a URL's fsspec file system, and its path there."""
     url = os.fspath(url)
     protocol = fsspec.core.split_protocol(url)[0]
-    options = s3.options(url, settings) if protocol in ("s3", "s3a") else settings.options
+    options = s3_options(url, settings) if protocol in ("s3", "s3a") else settings.options
     try:
         # A cached listing would hide what other workers have written.
         fs, path = fsspec.url_to_fs(url, **({"use_listings_cache": False} | options if protocol else {}))
@@ -274,3 +328,32 @@ def open_store(url: str | os.PathLike[str], settings: StorageSettings) -> Store:
         return LocalStore(fs, root)
     kind = S3Store if "s3" in fs.protocol else GoogleStore if "gcs" in fs.protocol else Store
     return kind(fs, root, absolute_url(url, fs, root))
+
+
+def s3_options(url: str, settings: StorageSettings) -> dict[str, Any]:
+    """Return s3fs's options. `storage.options` is merged key by key, so that encryption stays on."""
+    if re.match(r"\w+://[^/@]*:[^@]*@", url):  # every message would repeat them
+        raise SetupError("an s3:// URL can't hold keys; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
+    merged: dict[str, Any] = {"endpoint_url": settings.endpoint_url} | settings.options
+    tables: dict[str, dict[str, Any]] = {
+        "client_kwargs": {"region_name": settings.region},
+        "s3_additional_kwargs": {
+            "ServerSideEncryption": settings.sse,
+            "SSEKMSKeyId": settings.sse_kms_key_id,
+        },
+        # s3fs retries time-outs and SlowDown, but no other 500 or 503. The worker goes on without end.
+        "config_kwargs": {
+            "retries": {"mode": "standard", "total_max_attempts": 3},
+            "read_timeout": 60,
+            "max_pool_connections": 32,
+        },
+    }
+    for name, ours in tables.items():
+        theirs = settings.options.get(name) or {}
+        if not isinstance(theirs, dict):
+            raise SetupError(f"storage.options.{name} must be a table")
+        merged[name] = {key: value for key, value in ours.items() if value} | theirs
+        for key, value in ours.items():
+            if name != "config_kwargs" and value and value != merged[name][key]:
+                log.warning("storage.options.%s.%s overrides what [storage] sets", name, key)
+    return merged

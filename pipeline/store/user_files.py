@@ -19,8 +19,7 @@ from fsspec.implementations.local import LocalFileSystem
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.observe.progress import progress
 from inferlog.pipeline.store import disk
-from inferlog.pipeline.store.settings import StorageSettings
-from inferlog.pipeline.store.store import StoreError, absolute_url, locate
+from inferlog.pipeline.store.store import StorageSettings, StoreError, absolute_url, locate
 from inferlog.schemas.calls.times import iso_time
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.kinds import Kind, kind_of

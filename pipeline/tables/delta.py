@@ -23,8 +23,7 @@ from deltalake.transaction import AddAction, RemoveAction
 
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.store.layout import encode_name
-from inferlog.pipeline.store.settings import StorageSettings
-from inferlog.pipeline.store.store import Store, StoreError
+from inferlog.pipeline.store.store import StorageSettings, Store, StoreError
 from inferlog.pipeline.tables.columns import FIXED
 from inferlog.pipeline.tables.extra import TABLES
 

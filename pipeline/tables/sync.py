@@ -16,8 +16,7 @@ import pyarrow.compute as pc
 
 from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.catalog.rewrites import REWRITES, Rewrite
-from inferlog.pipeline.store.settings import StorageSettings
-from inferlog.pipeline.store.store import StoreError
+from inferlog.pipeline.store.store import StorageSettings, StoreError
 from inferlog.pipeline.streams import LOGS
 from inferlog.pipeline.tables.delta import FIRST_DAY, FORMAT, KEEP_DAYS, Table
 from inferlog.pipeline.tables.draft import Draft, day_of, parts_to_merge, sweep

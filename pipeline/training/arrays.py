@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from scipy import sparse
 
-from inferlog.pipeline.store.settings import StorageSettings
+from inferlog.pipeline.store.store import StorageSettings
 from inferlog.pipeline.store.user_files import open_output
 from inferlog.pipeline.training.shards import find_shards, shard_blocks
 from inferlog.schemas.errors import DataError

@@ -19,7 +19,7 @@ from isal import igzip
 from scipy.sparse import csr_array
 
 from inferlog.agents.training.settings import DatasetSettings
-from inferlog.pipeline.store.settings import StorageSettings
+from inferlog.pipeline.store.store import StorageSettings
 from inferlog.pipeline.store.user_files import describe, open_input, open_output, without_secrets
 from inferlog.pipeline.training.arrays import (
     Batch,

@@ -13,8 +13,7 @@ import numpy as np
 import orjson
 
 from inferlog.agents.training.settings import DatasetSettings
-from inferlog.pipeline.store.settings import StorageSettings
-from inferlog.pipeline.store.store import open_store
+from inferlog.pipeline.store.store import StorageSettings, open_store
 from inferlog.pipeline.store.user_files import lines_of, open_input, without_secrets
 from inferlog.pipeline.streams import TRAINING
 from inferlog.schemas.errors import DataError

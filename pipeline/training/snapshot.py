@@ -24,8 +24,7 @@ from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.observe.progress import console
 from inferlog.pipeline.store.layout import encode_name
-from inferlog.pipeline.store.settings import StorageSettings
-from inferlog.pipeline.store.store import Store, StoreError
+from inferlog.pipeline.store.store import StorageSettings, Store, StoreError
 from inferlog.pipeline.store.user_files import open_output
 from inferlog.pipeline.streams import TRAINING
 from inferlog.pipeline.training.shards import Shard, shard_blocks, shard_frames

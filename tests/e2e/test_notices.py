@@ -16,8 +16,7 @@ from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.sink.notices import Notifier, open_receiver
 from inferlog.pipeline.store.layout import Source
-from inferlog.pipeline.store.settings import StorageSettings
-from inferlog.pipeline.store.store import open_store
+from inferlog.pipeline.store.store import StorageSettings, open_store
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal.commit import encode_segment
 from inferlog.schemas.journal.commit_pb2 import Commit

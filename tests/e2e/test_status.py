@@ -11,8 +11,7 @@ import pytest
 from rich.console import Console
 
 from inferlog.pipeline.admin.status import STEPS, Status, as_tables, json_text
-from inferlog.pipeline.store.settings import StorageSettings
-from inferlog.pipeline.store.store import open_store
+from inferlog.pipeline.store.store import StorageSettings, open_store
 from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.journal.commit import encode_segment
 from inferlog.schemas.journal.commit_pb2 import Commit, Counts, OffsetRange

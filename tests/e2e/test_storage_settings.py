@@ -13,8 +13,7 @@ import pytest
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.local.broker import free_port
 from inferlog.pipeline.settings import Settings, load_settings
-from inferlog.pipeline.store.settings import StorageSettings
-from inferlog.pipeline.store.store import StoreError, open_store
+from inferlog.pipeline.store.store import StorageSettings, StoreError, open_store
 from tests.e2e.harness import event, example
 
 OPERATIONS = Path(__file__).parents[2] / "docs" / "operations.md"

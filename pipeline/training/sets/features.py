@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from inferlog.pipeline.query.sql import number_of, text_of
-from inferlog.pipeline.store.settings import StorageSettings
+from inferlog.pipeline.store.store import StorageSettings
 from inferlog.pipeline.store.user_files import open_input, without_secrets
 from inferlog.schemas.calls.body import ANY_COUNT, REQUEST, Body, Rows, encode
 from inferlog.schemas.calls.call import Call

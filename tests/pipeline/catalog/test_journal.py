@@ -10,8 +10,7 @@ from typer.testing import CliRunner
 from inferlog.pipeline.catalog.catalog import Catalog, Journal
 from inferlog.pipeline.cli.main import app
 from inferlog.pipeline.sink.writer import Writer
-from inferlog.pipeline.store.settings import StorageSettings
-from inferlog.pipeline.store.store import open_store
+from inferlog.pipeline.store.store import StorageSettings, open_store
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal import tfrecord
 from inferlog.schemas.journal.commit import decode_segment, encode_segment

@@ -6,7 +6,7 @@ import pandas
 import pytest
 
 from inferlog.pipeline.evaluation.file import FileOptions, LabelFile
-from inferlog.pipeline.store.settings import StorageSettings
+from inferlog.pipeline.store.store import StorageSettings
 from inferlog.schemas.errors import DataError
 from tests.pipeline.tables.stores import NOON
 

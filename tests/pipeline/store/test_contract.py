@@ -12,8 +12,7 @@ from inferlog import read_batches, write_shard
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.store.layout import encode_name
-from inferlog.pipeline.store.settings import StorageSettings
-from inferlog.pipeline.store.store import Exists, LocalStore, StoreError, locate, open_store
+from inferlog.pipeline.store.store import Exists, LocalStore, StorageSettings, StoreError, locate, open_store
 from inferlog.pipeline.worker.run import checked_store
 from tests.pipeline.store import emulators
 

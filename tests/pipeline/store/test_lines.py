@@ -11,7 +11,7 @@ import zstandard
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
 from inferlog.pipeline.store import user_files
-from inferlog.pipeline.store.settings import StorageSettings
+from inferlog.pipeline.store.store import StorageSettings
 from inferlog.schemas.errors import DataError
 from tests.e2e.harness import COMMAND, event, wait_until
 

@@ -9,10 +9,8 @@ import pytest
 
 from inferlog import read_batches
 from inferlog.pipeline.sink.writer import Writer
-from inferlog.pipeline.store import s3 as s3_requests
 from inferlog.pipeline.store.layout import Source
-from inferlog.pipeline.store.settings import StorageSettings
-from inferlog.pipeline.store.store import StoreError, open_store
+from inferlog.pipeline.store.store import StorageSettings, StoreError, open_store, s3_options
 from inferlog.pipeline.store.user_files import open_output
 from inferlog.schemas.journal.commit_pb2 import Commit, File
 from tests.e2e.flaky_proxy import FlakyProxy
@@ -50,7 +48,7 @@ def test_options_are_merged_into_our_tables(s3):
 
 def test_an_option_that_contradicts_a_setting_is_warned_of(caplog):
     options = {"s3_additional_kwargs": {"ServerSideEncryption": "AES256"}}
-    s3_requests.options("s3://bucket", StorageSettings(sse="aws:kms", options=options))
+    s3_options("s3://bucket", StorageSettings(sse="aws:kms", options=options))
     assert "ServerSideEncryption overrides" in caplog.text
 
 

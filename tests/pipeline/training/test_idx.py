@@ -15,7 +15,7 @@ from scipy import sparse
 
 from inferlog import DataError, idx_feature_names, read_batches, read_idx, write_idx, write_shard
 from inferlog.agents.training.settings import DatasetSettings
-from inferlog.pipeline.store.settings import StorageSettings
+from inferlog.pipeline.store.store import StorageSettings
 from inferlog.pipeline.training.idx_files import IdxExamples, open_pair
 from tests.agents.training.running import process
 from tests.schemas.records import VECTORS, mutated, numbers
