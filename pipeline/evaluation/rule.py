@@ -82,7 +82,7 @@ def find_rule(rows: SelectedRows, hints: OutputHints) -> Rule:
     if any(text[:1] in ("[", "{") for text in labels.texts):
         raise DataError(
             "some labels are lists or objects. --label-field takes one member of an object; "
-            "a list is dealt out to a batch's rows only if the call gave its batch_size"
+            "a list is dealt out to a batch's rows only if the call was split into them"
         )
     if scores:
         rule = _for_score_lists(rows, output, *scores, labels)

@@ -225,7 +225,7 @@ class FieldSearch:
         ):
             if scope:
                 walk.replace(body.members, scope, b"[" * (call.states_batch_size and not self._in_rows))
-                # In a row, a batch's list has become an object. That counts if the row itself lacks the field.
+                # In a row, a batch's list has become an object. That counts if the row lacks the field.
                 if self._in_rows and call.states_batch_size and not found:
                     walk.replace(body.members, scope, b"[{")
                 text = scalar(body.members.get(side.nameless), MAX_MESSAGE_BYTES) if self._in_rows else None

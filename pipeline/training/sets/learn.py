@@ -161,7 +161,7 @@ def _learn_label(rows: SetRows, recipe: Recipe) -> tuple[list[str | None] | None
         ):
             raise DataError(
                 "some labels are objects, or lists that are not all numbers of one length. --label-field "
-                "takes a member of an object; a list goes to a batch's rows only if the call gave batch_size"
+                "takes a member of an object; a list goes to a batch's rows only if the call was split"
             )
         return None, width
     if recipe.label_type == "number" or (text is None and not recipe.label_type):
