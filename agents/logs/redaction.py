@@ -2,8 +2,6 @@
 
 import functools
 import hmac
-import itertools
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -30,7 +28,7 @@ from inferlog.schemas.calls.body import (
     scalar,
 )
 from inferlog.schemas.calls.call import Call, status_name
-from inferlog.schemas.calls.field_path import HEADERS, FieldSearch, Level, Scope, Walk, spellings
+from inferlog.schemas.calls.field_path import HEADERS, FieldSearch, Level, Scope, Walk
 from inferlog.schemas.calls.protocols import digest_of, splits
 from inferlog.schemas.calls.rows import SIGNS_OF_ROWS
 
@@ -75,7 +73,6 @@ def _strings(holder: Any, path: _Path) -> Iterator[tuple[_Path, Any]]:
 
 
 _ALL_OUTPUTS = "drop_output:*"
-_CELL_ENDS = re.compile(rb"""[,;\t|=&"']""")
 # With one of these keys a request may be a batch, a tensor or a table.
 _SIGNS_OF_FORM = SIGNS_OF_ROWS | HEADERS | {"data"}
 _MAX_REMEMBERED_BYTES = 8192
@@ -250,23 +247,11 @@ def _copied_fields(call: Call) -> list[tuple[Side, str, Raw]]:
 
 def _redacted(body: Body, side: Side, scope: Scope, walk: Walk, lists_are_rows: bool) -> Body:
     text = body.prose
-    if text and (body.is_garbled or _begins_with_names(text, scope.top) or scope.top.is_labelled_in(text)):
+    if text and (body.is_garbled or scope.top.is_labelled_in(text)):
         return digest_of(text, side)  # it may have a named field that no path can find
     # The original text goes even if nothing matched, since it could hide a field behind a repeated key.
     body.members, body.text = walk.replace(body.members, scope, b"[" * lists_are_rows), None
     return body
-
-
-def _begins_with_names(text: bytes, level: Level) -> bool:
-    """Return whether the text looks like CSV or a form that names a field, perhaps below a title."""
-    lines = text[: 2**16].lstrip().split(b"\n", 9)[:9]
-    cells = _CELL_ENDS.split(lines[0])
-    for above, line in itertools.pairwise(lines):
-        if _CELL_ENDS.search(above.strip().rstrip(b",;")):
-            break
-        cells += _CELL_ENDS.split(line)
-    names = {cell.strip().decode(errors="replace") for cell in cells}
-    return any(not spellings(name).isdisjoint(level.names) for name in names)
 
 
 def _join_json(stream: StreamTexts, level: Level) -> None:

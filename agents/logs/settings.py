@@ -64,8 +64,15 @@ def settings_of(models: Mapping[str, ModelSettings], name: str) -> ModelSettings
 def rules_of(models: Mapping[str, ModelSettings], name: str) -> list[ModelSettings]:
     """Return the tables whose redaction rules all apply to a model, even if its name is spelled otherwise."""
     keys = tables_of(models, name, loosely=True)
-    least = max((_narrowness(key) for key in keys if not models[key].inherit), default=0)
-    return [models[key] for key in keys if _narrowness(key) >= least]
+    # A table is wider than another if it matches all that the other does, and so the other's very name.
+    wider = {
+        other
+        for key in keys
+        if not models[key].inherit
+        for other in tables_of(keys, key, loosely=True)
+        if _narrowness(other) < _narrowness(key)
+    }
+    return [models[key] for key in keys if key not in wider]
 
 
 def tables_of(models: Collection[str], name: str, loosely: bool = False) -> tuple[str, ...]:

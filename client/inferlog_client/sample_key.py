@@ -15,6 +15,7 @@ from typing import Any
 HOLDERS = {"dataframe_records", "dataframe_split", "instances", "inputs", "input", "examples"}
 _HEADERS = ("columns", "names", "fields", "feature_names", "column_names")
 _CELLS = ("data", "ndarray", "values", "rows")
+_FENCED_JSON = re.compile(r"```(?i:json)?\s*([\[{].*?)(?:\n```|\Z)", re.DOTALL)
 
 
 def sample_key(request: Any, path: str, is_batch: bool) -> str | int | None:
@@ -37,11 +38,10 @@ def _values(node: Any, path: str) -> Iterator[Any]:
             yield from _values(item, path)
     elif not path:
         yield node
-    elif type(node) is str and (text := re.sub(r"^```.*|```$", "", node.strip()).strip()).startswith(
-        ("{", "[")
-    ):
-        with suppress(ValueError):
-            yield from _values(json.loads(text), path)
+    elif type(node) is str:
+        for text in [node] if node.lstrip().startswith(("{", "[")) else _FENCED_JSON.findall(node):
+            with suppress(ValueError):
+                yield from _values(json.loads(text), path)
     elif type(node) is dict:
         for key, member in _named_members(node):
             for name in _spellings(key):
@@ -66,4 +66,5 @@ def _named_members(node: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 def _spellings(key: str) -> set[str]:
     """A path may have a key, or its column's name in a table, in any case."""
     column = re.sub(r"\W+", "_", unicodedata.normalize("NFKC", key))
-    return {key.casefold(), (column if column == key else column.strip("_")).casefold()}
+    dotted = key.replace("[]", "").replace("[", ".").replace("]", "")
+    return {key.casefold(), (column if column == key else column.strip("_")).casefold(), dotted.casefold()}

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 import typer
 
+from inferlog.agents.logs.settings import tables_of
 from inferlog.pipeline.admin.erasure.ids import read_ids
 from inferlog.pipeline.catalog.rewrites import REWRITES
 from inferlog.pipeline.cli.failures import EXPECTED
@@ -64,7 +65,10 @@ def erase(
     tables = Tables(open_store(store, settings.storage), settings.storage, console.print)
     bar = progress("files")
     task = bar.add_task("searching", total=None)
-    search = Search(target, tables.models(model) if model else [], tables.store.read)
+    # As for redaction, `churn` also means `Churn`.
+    alike = {name: [one for one in tables.models() if tables_of([name], one, True)] for name in model or ()}
+    models = tables.models(one for name in alike for one in alike[name] or [name]) if model else []
+    search = Search(target, models, tables.store.read)
     erasure = Erasure(tables, search, lambda n: bar.advance(task, n))
     with bar:
         if not dry_run:

@@ -4,6 +4,7 @@ Redaction, sampling and erasure all search with `FieldSearch`, so whatever one o
 """
 
 import functools
+import itertools
 import math
 import re
 import unicodedata
@@ -42,12 +43,14 @@ UNREADABLE = ""  # a label that no path has
 # Where tables keep their names and their rows: those of pandas, Seldon, Watson, H2O and home-made ones.
 HEADERS = frozenset({"columns", "names", "fields", "feature_names", "column_names"})
 _CELLS = ("data", "ndarray", "values", "rows")
-_MAY_BE_JSON = re.compile(
-    rb'"(?: |\\[nrt]|\\ufeff|\xef\xbb\xbf)*+(?:[\[{]|\\"[\[{]|```(?:json)?(?: |\\[nr])++[\[{])'
-)
+# These take a string as JSON writes it, with its quotes and escapes.
+_START = rb'"(?: |\\[nrt]|\\ufeff|\xef\xbb\xbf)*+'
+_IS_JSON = re.compile(_START + rb'(?:\\")?[\[{]')
+_IS_XML_OR_FORM = re.compile(_START + rb"(?:<|\\u003[cC]|[\w%.\[\]+-]++=[^ ]*+$)")
+_FENCED_JSON = re.compile(rb"(```(?i:json)?\s*+)([\[{].*?)(\r?\n```|\Z)", re.DOTALL)
+_CELL_ENDS = re.compile(rb"""[,;\t|=&"']""")
 _LABEL = rb"""<(?:\w++:)?NAME[\s/>]|(?:["'\[]|%5b)NAME(?:["'\]]|%5d)|(?<!\w)NAME *+[=:]"""
 _PLACEHOLDER, _NULL, _BYTES = Raw(b'"[unreadable]"'), Raw(b"null"), Raw(b'"BYTES"')
-_BACKSLASH = ord("\\")
 _MAX_REMEMBERED_KEYS, _MAX_REMEMBERED_LENGTH = 4096, 200
 
 # Each entry is what is left of a path, and the label by which the caller knows that path.
@@ -62,8 +65,10 @@ def column_name(key: str) -> str:
 
 def spellings(key: str) -> set[str]:
     """Return the names by which a path, in lower case, can mean this key."""
-    is_plain = key.isascii() and key.isidentifier()
-    return {key.lower()} if is_plain else {key.casefold(), column_name(key).casefold()}
+    if key.isascii() and key.isidentifier():
+        return {key.lower()}
+    dotted = key.replace("[]", "").replace("[", ".").replace("]", "")  # a form nests as user[email]
+    return {key.casefold(), column_name(key).casefold(), dotted.casefold()}
 
 
 class FieldPath(str):
@@ -111,13 +116,16 @@ class Level:
     def __init__(self, entries: _Entries) -> None:
         self.anywhere = frozenset(entry for entry in entries if entry[0].startswith(ANYWHERE))
         self._ends, self._below = defaultdict[str, set[str]](set), defaultdict[str, set[tuple[str, str]]](set)
-        for path, label in entries:
+        # A key can have dots in it. So `**.email` also matches the end of a key, as `.email`.
+        tails = {(path.removeprefix("**"), label) for path, label in self.anywhere}
+        for path, label in entries | tails:
             path = path.removeprefix(ANYWHERE)
             self._ends[path].add(label)
-            # A key can have dots in it, so any dot of a path could be the step down.
-            for at in (at for at, letter in enumerate(path) if letter == "."):
+            # Likewise any dot of a path could be the step down.
+            for at in (at for at, letter in enumerate(path) if at and letter == "."):
                 self._below[path[:at]].add((path[at + 1 :], label))
         self._first_names = {*self._ends, *self._below}
+        self._tails = [name for name in self._first_names if tails and name.startswith(".")]
         self._steps: dict[str, _Step] = {}
         self.unrelated: set[str] = set()  # keys that are known to match nothing
         names = {path.rpartition(".")[2] for path, _ in entries}
@@ -131,7 +139,9 @@ class Level:
         """Return the paths that end at this key or go through it, or None if there are none."""
         if (step := self._steps.get(key)) or key in self.unrelated:
             return step
-        if names := spellings(key) & self._first_names:
+        own = spellings(key)
+        tails = {tail for tail in self._tails for name in own if name.endswith(tail)}
+        if names := own & self._first_names | tails:
             labels = sorted({label for name in names for label in self._ends[name]})
             step = _Step(labels, frozenset(entry for name in names for entry in self._below[name]))
         if len(self._steps) + len(self.unrelated) >= _MAX_REMEMBERED_KEYS:
@@ -150,13 +160,30 @@ class Level:
 
     def may_match_in(self, string: str) -> bool:
         """Return whether a string may hold JSON that a path leads into."""
-        return _MAY_BE_JSON.match(text := encode(string)) is not None and self.may_match(text)
+        return _may_hold_json(text := encode(string)) and self.may_match(text)
 
     def is_labelled_in(self, text: bytes) -> bool:
-        """Return whether a path's last name labels something in the text, as in XML, YAML or a form."""
+        """Return whether a path's last name labels something in the text, as in XML, YAML, a form or CSV."""
+        if any(not spellings(name).isdisjoint(self.names) for name in _first_cells(text)):
+            return True
         text = text.lower()
         found = b"|".join(re.escape(name) for name in map(str.encode, self.names) if name in text)
         return bool(found) and re.search(_LABEL.replace(b"NAME", b"(?:%b)" % found), text) is not None
+
+
+def _first_cells(text: bytes) -> set[str]:
+    """Return what would be the column names if the text were CSV or a form, perhaps below a title."""
+    lines = text[: 2**16].lstrip().split(b"\n", 9)[:9]
+    cells = _CELL_ENDS.split(lines[0])
+    for above, line in itertools.pairwise(lines):
+        if _CELL_ENDS.search(above.strip().rstrip(b",;")):
+            break
+        cells += _CELL_ENDS.split(line)
+    return {cell.strip().decode(errors="replace") for cell in cells}
+
+
+def _may_hold_json(string: bytes) -> bool:
+    return _IS_JSON.match(string) is not None or b"```" in string
 
 
 @functools.lru_cache(maxsize=4096)
@@ -200,6 +227,8 @@ class FieldSearch:
             holders = [*HOLDERS[side], *declared]
             if in_rows:
                 entries |= _renamed(entries, [(holder, "") for holder in holders])
+                # A member that all rows share gets an underscore where a row has its own of that name.
+                entries |= {(re.sub(r"[^.*](?=\.|$)", r"\g<0>_", path, count=1), at) for path, at in entries}
             scopes.append(Scope(entries, holders) if entries else None)
         (self.request, self.outputs), self._in_rows = scopes, in_rows
         self.tags = Scope(tags) if tags else None
@@ -228,9 +257,11 @@ class FieldSearch:
                 # In a row, a batch's list has become an object. That counts if the row lacks the field.
                 if self._in_rows and call.states_batch_size and not found:
                     walk.replace(body.members, scope, b"[{")
-                text = scalar(body.members.get(side.nameless), MAX_MESSAGE_BYTES) if self._in_rows else None
-                if type(text) is str and scope.top.is_labelled_in(text.encode()):
-                    walk.unreadable.append(text.encode())
+                if self._in_rows:
+                    texts = scalar(body.members.get(side.nameless), MAX_MESSAGE_BYTES), call.error, call.route
+                    walk.unreadable += filter(
+                        scope.top.is_labelled_in, (text.encode() for text in texts if type(text) is str)
+                    )
         if self.tags and call.tags:
             walk.replace(call.tags, self.tags)
         return found | {UNREADABLE: walk.unreadable} if walk.unreadable else found
@@ -373,18 +404,15 @@ class Walk:
 
     def _inside(self, value: Raw, level: Level, is_split: bool = False) -> Raw | None:
         """Follow the paths into a value. A list takes no step of a path: each of its items is searched."""
-        first = first_byte(value)
-        if first not in (OBJECT, LIST) and not (first == STRING and _MAY_BE_JSON.match(value)):
+        if (first := first_byte(value)) == STRING:
+            return self._inside_text(value, level)
+        if first not in (OBJECT, LIST):
             return value
         self.spend(1 + len(value) // 1024)
-        # A field lies in an object, which takes a brace even inside a string, unless that is escaped.
-        if not (
-            (OBJECT in (text := bytes(value)) or _BACKSLASH in text or first == STRING)
-            and level.may_match(text)
-        ):
+        # A field takes one of these signs, even inside a string. A list of numbers or words has none.
+        text = bytes(value)
+        if not (any(map(text.__contains__, b"{<=\\")) and level.may_match(text)):
             return value
-        if first == STRING:
-            return self._json_in_text(value, level)
         if first == OBJECT:
             members = decode_members(value)
             self.spend(3)
@@ -394,21 +422,33 @@ class Walk:
         self.spend(2 + len(items))
         return raw([left for item in items if (left := self._inside(item, level)) is not None])
 
-    def _json_in_text(self, value: Raw, level: Level) -> Raw | None:
-        """Gateways and tool calls send JSON in a string, and language models add a Markdown fence."""
+    def _inside_text(self, value: Raw, level: Level) -> Raw:
+        """Follow the paths into a string that is JSON, or has some in Markdown's fences.
+
+        XML, a form or broken JSON that may hold such a field is replaced whole.
+        """
+        string = bytes(value)
+        is_xml_or_form = _IS_XML_OR_FORM.match(string)
+        if not ((is_xml_or_form or _may_hold_json(string)) and level.may_match(string)):
+            return value
         self.spend(12 + len(value) // 32)
         text = msgspec.json.decode(value, type=str).encode()
-        before = text[: text.find(b"\n") + 1] if text.lstrip().startswith(b"```") else b""
-        after = b"\n```" if before else b""
+        pieces = [b"", b"", text] if _IS_JSON.match(string) else _FENCED_JSON.split(text)
+        is_unreadable, is_changed = is_xml_or_form and level.is_labelled_in(text), False
         try:
-            inner = Raw(sound_json(text[len(before) :].rstrip().removesuffix(after[1:]))[0])
-            kept = self._inside(inner, level)
-            return value if kept is inner else kept and raw((before + bytes(kept) + after).decode())
+            for at in range(2, len(pieces), 4):  # the JSON between each pair of fences
+                self.spend(12)
+                inner = Raw(sound_json(pieces[at].rstrip())[0])
+                if (kept := self._inside(inner, level)) is not inner:
+                    pieces[at], is_changed = bytes(kept or _NULL), True
         except msgspec.DecodeError:
             folded = text.decode().casefold()
-            if not any(name + quote in folded for name in level.names for quote in ('"', "'", '\\"')):
-                return value
+            if any(name + quote in folded for name in level.names for quote in ('"', "'", '\\"')):
+                is_unreadable = True
         except (PastLimit, RecursionError):
             self.spend(0)  # which raises again if it was the limit of steps
-        self.unreadable.append(text)
-        return _PLACEHOLDER
+            is_unreadable = True
+        if is_unreadable:
+            self.unreadable.append(text)
+            return _PLACEHOLDER
+        return raw(b"".join(pieces).decode()) if is_changed else value

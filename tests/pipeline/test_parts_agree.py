@@ -181,9 +181,12 @@ def test_a_call_has_the_same_rows_whichever_way_it_came_in(tmp_path):
         client.log_inference("client", request, response, id=key)
         through_middleware(client, "middleware", key, request, response)
     logs = Logs(tmp_path, models={"producer": {"layout": "envelope"}, "client": {"layout": "rows"}})
-    logs.commit([*events, *as_records(client.take())])
+    ways = "producer", "client", "middleware"
+    # In a column of lists, 0.5 and [0.5] would look the same. So these come first, and decide the types.
+    scalars = {"age": 1, "plan": "", "rate": 0.5}, {"score": 0.5, "predictions": 0.5, "p": 0.5}
+    logs.commit([*(event(*scalars, way) for way in ways), *events, *as_records(client.take())])
     client.close(0)
-    found = [table_rows(logs, way) for way in ("producer", "client", "middleware")]
+    found = [table_rows(logs, way) for way in ways]
     for key, call in forms.items():
         first, *others = ([(row.get("request"), row.get("outputs")) for row in way[key]] for way in found)
         if len(others[1]) == 1 and call[0][1] in ("a flat list", "bare predictions", "pairs"):
@@ -214,6 +217,27 @@ HIDING = {name: (form, USER) for name, form in REQUESTS.items()} | {
     "levels": (lambda rows: split(rows) | {"columns": [["a", key] for key in rows[0]]}, USER),
     "JSON in text": (lambda rows: {"body": json.dumps(rows)}, ["request.body.user_id", "**.user_id"]),
     "a fence": (lambda rows: {"body": f"```json\n{json.dumps(rows[0])}\n```"}, ["request.body.user_id"]),
+    "fences in prose": (
+        lambda rows: {"body": "".join(f"Here:\n```json\n{json.dumps(row)}\n```\nBye." for row in rows)},
+        ["request.body.user_id", "**.user_id"],
+    ),
+    "XML in text": (
+        lambda rows: {"body": [f"<a><user_id>{row['User Id']}</user_id></a>" for row in rows]},
+        ["request.body.user_id", "**.user_id"],
+    ),
+    "a form in text": (lambda rows: {"body": f"n=1&user_id={rows[0]['User Id']}"}, ["request.body.user_id"]),
+    "brackets": (lambda rows: {"who[user_id]": rows[0]["User Id"]}, ["who.user_id", "**.user_id"]),
+    "a dotted key": (lambda rows: {"who.user_id": rows[0]["User Id"]}, ["who.user_id", "**.user_id"]),
+    "an object": (lambda rows: {"User Id": {"name": rows[0]["User Id"]}}, USER),
+    "an object in text": (lambda rows: {"User Id": json.dumps([rows[0]["User Id"]])}, USER),
+    "beside the rows' own": (
+        lambda rows: {"instances": [{"User Id": "x"}] * len(rows), "User Id": rows[0]["User Id"]},
+        USER,
+    ),
+    "CSV whose header has a number": (
+        lambda rows: "\n".join(["User Id,2026", *(f"{row['User Id']},1" for row in rows)]).encode(),
+        USER,
+    ),
     "cut JSON in text": (lambda rows: {"body": json.dumps(rows[0])[:-1]}, ["request.body.user id"]),
     "YAML": (lambda rows: f"---\nUser Id: {rows[0]['User Id']}\n".encode(), ["request.user id"]),
     "lists of a batch": (lambda rows: {"batch_size": len(rows), "items": rows}, USER),

@@ -84,6 +84,8 @@ class Logs(FileKind):
     ) -> list[Row]:
         """Return the rows to erase. All go if the value is in a part of the line that no row has."""
         found = list(filter(matches, rows))
+        if self._target.is_hidden_in(line):
+            return rows
         if not found and is_flat(members := decode_members(line)):
             request, outputs, fields = flat_parts(members, (note or reader.note(members)).roles)
             values = (
@@ -146,7 +148,13 @@ def table_only_matches(
 ) -> dict[str, list[tuple[int, int]]]:
     """Return the line and row of each match in a table, by log file, leaving out the `stored` files."""
     target = search.target
-    parts = ["rescued", "id", *(f"to_json({root})" for root in GROWING if root in table.schema.names)]
+    parts = [
+        "rescued",
+        "id",
+        "error",
+        "route",
+        *(f"to_json({root})" for root in GROWING if root in table.schema.names),
+    ]
     text = f"concat({', '.join(parts)})"
     needles = [needle.decode() for needle in (*(target.needles or [b""]), target.escape)]
     hints = " OR ".join([f"contains({text}, ?)"] * len(needles))

@@ -12,9 +12,9 @@ import msgspec
 
 from inferlog.agents.logs.redaction import pseudonymiser
 from inferlog.pipeline.errors import SetupError
-from inferlog.schemas.calls.body import Body, decode_members, decode_value, encode
+from inferlog.schemas.calls.body import REQUEST, Body, decode_members, decode_value, encode
 from inferlog.schemas.calls.call import Call
-from inferlog.schemas.calls.field_path import ANYWHERE, UNREADABLE, FieldSearch, column_name
+from inferlog.schemas.calls.field_path import ANYWHERE, UNREADABLE, FieldSearch, column_name, flattened
 from inferlog.schemas.files.log_line import Row
 
 _FEW = 32  # values that are worth searching for one by one
@@ -106,7 +106,9 @@ class Target:
     def found_in(self, row: Row, anywhere: bool = False) -> list[Any]:
         """Return what the row has in the field, or with `anywhere` in such a field at any depth.
 
-        Text that names the field and can't be parsed, such as XML, counts if it has a value as a word.
+        Where no path can tell, a value that is too long to turn up by chance counts as found. That is in
+        text which names the field but can't be parsed, inside an object in the field, in the error or the
+        query that all rows of a batch repeat, and as a cell of a row that has no column names.
         """
         if self.field == "id":
             return [row["id"]] if "id" in row else []
@@ -114,14 +116,25 @@ class Target:
             decode_members(encode(row.get(key, {}))) for key in ("request", "outputs", "tags")
         )
         call = Call(request=Body(request), outputs=Body(outputs), tags=tags, batch_size=row.get("batch_size"))
+        call.error, call.route = row.get("error"), row.get("route")
         found = (self._wide_search if anywhere else self._search).find(call)
-        mentioned = [
-            word for text in found.get(UNREADABLE, ()) for word in self._distinct_words.found_in(text)
-        ]
-        return found.get(self.field, []) + mentioned
+        values, texts = found.get(self.field, []), found.get(UNREADABLE, [])
+        texts += (encode(one) for one in values if type(one) is dict or str(one).startswith(("{", "[")))
+        if call.batch_size:
+            texts.append(f"{call.error or ''} {str(call.route).partition('?')[2]}".encode())
+        if not values and (nameless := request.get(REQUEST.nameless)) and self.is_mentioned(bytes(nameless)):
+            cells = (cell for cell in flattened(decode_value(nameless)) if type(cell) is str)
+            values += (cell for cell in cells if len(cell) >= _DISTINCT and cell in self.texts)
+        return values + [word for text in texts for word in self._distinct_words.found_in(text)]
 
     def matches(self, row: Row) -> bool:
         return any(map(self.is_value, self.found_in(row)))
+
+    def is_hidden_in(self, line: bytes) -> bool:
+        """Return whether a value is in a JSON line only under a repeated key, which parsing overwrites."""
+        return self.is_mentioned(line) and not self.is_mentioned(
+            encode(json.loads(line, parse_float=str, parse_int=str))
+        )
 
     def mentioning_fields(self, row: Row) -> Iterator[str]:
         """Yield the paths that mention a value. A path ends above a key that may be someone's data."""

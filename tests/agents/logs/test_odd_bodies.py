@@ -98,7 +98,7 @@ def test_the_rows_of_a_batch_are_no_pieces():
 
 def test_json_in_a_fence():
     answer = {"reply": '```json\n{"email": "jo", "a": 1}\n```\n'}
-    assert outputs({}, answer, drop_fields=["outputs.reply.email"]) == [{"reply": '```json\n{"a":1}\n```'}]
+    assert outputs({}, answer, drop_fields=["outputs.reply.email"]) == [{"reply": '```json\n{"a":1}\n```\n'}]
 
 
 def test_a_column_goes_from_any_table_and_prose_stays():

@@ -234,3 +234,16 @@ def test_other_unknown_variables_warn(monkeypatch, caplog):
 def test_a_header_that_was_not_taken_for_one_hides_nothing(kind, top):
     [line] = shape_call(Captured(top + b"\n30,a@b.org\n", kind), b"1", {"drop_fields": ["email"]})
     assert line["request"] == {"age": 30} or line["request"]["input"].keys() == {"bytes", "sha256"}
+
+
+def test_a_table_that_does_not_inherit_stops_only_tables_that_are_wider():
+    own = {"drop_fields": ["c"], "inherit": False}
+    models = tables(**{"*": {"drop_fields": ["a"]}, "*-eu": {"drop_fields": ["b"]}, "ranker-*": own})
+    [line] = process(models, [event(model="ranker-eu", request=dict.fromkeys("abcd", 1))])[0].lines
+    assert list(line) == ["a", "d", "timestamp"]
+
+
+def test_prose_that_only_names_a_field_stays():
+    request = {"chat": ["Which email: work or home?", "if a < b, email=on", "<b>my email</b>"]}
+    models = tables(m={"drop_fields": ["**.email"]})
+    assert process(models, [event(request=request)])[0].lines[0]["chat"] == request["chat"]

@@ -85,3 +85,35 @@ def test_an_erasure_that_dies_before_the_tables_still_gets_its_receipt(tmp_path,
         erase(logs)
     assert erase(logs)["rows"] == {"logs": 1}
     assert "_rewrites/0.json" in logs.run("erase", *WHERE).stderr
+
+
+@pytest.mark.parametrize("layout", ["mly", "rows", "envelope"])
+@pytest.mark.parametrize("expired", [False, True])
+def test_an_error_or_a_query_that_repeats_the_value(tmp_path, layout, expired):
+    batch = {"instances": [{"user": GONE}, {"user": "ann"}]}
+    logs = Logs(tmp_path, models={"m": {"layout": layout}}).commit(
+        [
+            event(batch, {"y": [1, 2]}, http_status=422, error=f"no such user: {GONE}"),
+            event(batch, {"y": [1, 2]}, route=f"/predict?first={GONE}"),
+            event({"n": 1}, route=f"/predict?user={GONE}"),
+            event({"instances": [{"user": "bob"}] * 2}, {"y": [1, 2]}, error="no such user: bob"),
+        ]
+    )
+    assert len(users(logs)) == 7
+    if expired:
+        shutil.rmtree(tmp_path / "logs")
+    erase(logs)
+    assert users(logs) == ["bob", "bob"] and holders(logs) == []
+
+
+def test_a_model_is_searched_however_its_name_was_spelled(tmp_path):
+    logs = Logs(tmp_path).commit(event({"user": GONE}, model=name) for name in ("churn", "Churn", "other"))
+    assert erase(logs, *WHERE, "--model", "churn")["rows"] == {"logs": 2}
+    with pytest.raises(SetupError, match="no logs of 'chrun'"):
+        erase(logs, *WHERE, "--model", "chrun")
+
+
+def test_a_value_under_a_key_that_the_request_repeats(tmp_path):
+    request = f'{{"user":"{GONE}","user":"ann"}}'
+    logs = Logs(tmp_path).commit([event(request), event({"user": "bob", "friend": GONE + "s"})])
+    assert holders(logs) and erase(logs)["rows"] == {"logs": 1} and users(logs) == ["bob"]
