@@ -121,7 +121,10 @@ class Column:
                 try:
                     typed[column.name] = column.fit(value)
                 except Misfit:
-                    rest[key] = value
+                    try:  # a column of lists takes a lone item as a list of one
+                        typed[column.name] = column.fit([value])
+                    except Misfit:
+                        rest[key] = value
         return typed, rest
 
     def walk(self) -> Iterator["Column"]:
@@ -152,6 +155,8 @@ class Columns:
 
     def learn(self, column: Column, value: Any) -> None:
         """Make room for a value, as far as the rules allow."""
+        if column.kind is list and type(value) is not list:
+            value = [value]
         kind = type(value)
         if column.kind not in (None, kind) and (column.kind, kind) != (int, float):
             return

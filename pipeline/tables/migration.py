@@ -9,7 +9,8 @@ from inferlog.pipeline.tables.columns import Columns, may_hold_rows
 from inferlog.pipeline.tables.delta import FORMAT, Table
 from inferlog.pipeline.tables.rows import as_logged, typed_rows, with_derived_columns
 from inferlog.schemas.calls.body import REQUEST, RESPONSE
-from inferlog.schemas.files.log_line import split_further
+from inferlog.schemas.calls.protocols import MARKS
+from inferlog.schemas.files.log_line import Row, split_further
 
 FORMAT_VERSION = 3
 
@@ -31,5 +32,12 @@ def migrated(rows: Any, table: Table, columns: Columns) -> Iterator[Any]:
             numbered = []
             for row in own:
                 line, _ = row.pop("line"), row.pop("file")
-                numbered += [(line, one) for one in split_further(row)]
+                numbered += [(line, one) for one in split_further(row, _is_whole(row, columns))]
             yield from (with_derived_columns(one, table.model, path) for one in typed_rows(numbered, columns))
+
+
+def _is_whole(row: Row, columns: Columns) -> bool:
+    """Return whether the row's list of instances is nested deeper than in the rows that were read again."""
+    request = columns.roots["request"]
+    _, misfits = request.split(row.get("request", {}))
+    return any(key in request.members for key in MARKS[REQUEST] & misfits.keys())

@@ -136,7 +136,9 @@ class LineReader:
         size = size if note.hints.batch_size is UNSET else note.hints.batch_size
         row = fields | decode_line(encode({"request": request, "outputs": outputs}))
         row |= {"batch_size": size} if type(size) is int else {}
-        return [row] if note.hints.is_split else split_further(row)
+        # Before format version 3, this layout split the bodies of captured calls but not those of events.
+        is_event = "route" not in row and "http_status" not in row
+        return [row] if note.hints.is_split else split_further(row, is_event)
 
     def note(self, members: Members) -> Note:
         """Return what the order of a flat line's members says."""
@@ -185,8 +187,12 @@ def flat_parts(members: Members, roles: str) -> tuple[Members, Members, Row]:
     return request, outputs, decode_line(encode(fields))
 
 
-def split_further(row: Row) -> list[Row]:
-    """Finish splitting a row from before format version 3, which may hold a whole data frame or its like."""
+def split_further(row: Row, is_whole: bool) -> list[Row]:
+    """Finish splitting a row from before format version 3, which may hold a whole data frame or its like.
+
+    A list without names, as in {"instances": [1, 2]}, could be one row's vector just as well. It is split
+    only if the caller knows that the row `is_whole`.
+    """
     asked, answered = row.get("request", {}), row.get("outputs", {})
     if MARKS[REQUEST].isdisjoint(asked) and MARKS[RESPONSE].isdisjoint(answered):
         return [row]
@@ -206,7 +212,7 @@ def split_further(row: Row) -> list[Row]:
                 "outputs": own_part(outputs, RESPONSE, size),
             }
             return [row | decode_line(encode(parts))]
-        if not any(split.is_nameless for split in splits(request, REQUEST, outputs)):
+        if is_whole or not any(split.is_nameless for split in splits(request, REQUEST, outputs)):
             return [row | one for one in _mly_rows(request.members, outputs.members, None, NO_HINTS)]
     return [row]
 

@@ -11,7 +11,7 @@ import pytest
 
 from inferlog.pipeline.tables import delta
 from tests.pipeline.admin.erasure.test_erase import Killed, erase, holders
-from tests.pipeline.tables.stores import Logs
+from tests.pipeline.tables.stores import Logs, event
 from tests.stored.frames import events
 
 AGES = [10, 11, 20, 21, 30, 31, 40, 41]
@@ -86,3 +86,15 @@ def test_erasing_a_row_leaves_it_in_no_frame_that_other_rows_repeated(logs, pref
     assert [holders(logs, user) for user in gone] == [[]] * 4 and problems(logs) == []
     for model in ("mly", "rows"):
         assert rows_of(logs, model) == [row for row in expected("new", "old") if row[3]["user"] not in gone]
+
+
+@MODELS
+def test_instances_without_names_are_split_too(tmp_path, model):
+    """version-2-matrices/ was made as version-2-frames/ was, of calls with the matrix below."""
+    logs = Logs(shutil.copytree(Path(__file__).parent / "version-2-matrices", tmp_path / "store"))
+    logs.commit([event({"instances": [[1, 2, 3], [4, 5, 6]]}, {"y": [0.1, 0.2]}, model, id="next")], 1)
+    assert rows_of(logs, model) == [
+        (call, row, 2, {"instances": vector}, {"y": y}, None)
+        for call in ("new", "next", "old")
+        for row, (vector, y) in enumerate([([1, 2, 3], 0.1), ([4, 5, 6], 0.2)])
+    ]

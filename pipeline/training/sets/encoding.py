@@ -157,7 +157,11 @@ def check_labels(rows: SetRows, features: Features, value_type: str) -> dict[int
 
 
 def check_features(rows: SetRows, features: Features, fields: list[Field], value_type: str) -> None:
-    """Tell the user of values that become NaN or 0, or lose digits. Raise DataError if one would overflow."""
+    """Tell the user of values that become NaN or 0, or lose digits.
+
+    Raise DataError if one would overflow, or if no feature has any value.
+    """
+    absent = 0
     for feature, field in zip(features.features, fields, strict=True):
         fits, largest = "value NOTNULL", "value"
         if feature.kind == "category":
@@ -173,6 +177,8 @@ def check_features(rows: SetRows, features: Features, fields: list[Field], value
         _check_size(rows, feature.name, value_type, *large)
         if not present:
             rows.note(f"Warning: {feature.name} has no value in any row.")
+            if (absent := absent + 1) == len(fields):
+                raise DataError("no feature has a value in any row; were they learnt from other columns?")
         if unfit:
             what = {
                 "category": "a value outside the vocabulary, so 0 in all its columns",

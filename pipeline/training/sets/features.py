@@ -3,7 +3,7 @@
 import math
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -49,6 +49,10 @@ class Feature(msgspec.Struct, omit_defaults=True):
         # XGBoost takes no brackets in a name.
         return [self.name] if self.kind == "number" else [f"{self.name}.{at}" for at in range(self.width)]
 
+    def fits(self, value: Any) -> bool:
+        """Return whether there is a value, and it has as many items as the feature takes."""
+        return value is not None and len(flattened(value)) == (self.width if self.kind == "vector" else 1)
+
     def encode(self, value: Any) -> list[float]:
         """Return the columns for one value: one-hot for a category, and NaN for what is no number."""
         items = flattened(value)
@@ -58,14 +62,16 @@ class Feature(msgspec.Struct, omit_defaults=True):
         numbers = map(number_of, items if len(items) == self.width else [None] * self.width)
         return [math.nan if number is None else number for number in numbers]
 
+    def keys_in(self, members: Container[str]) -> list[str]:
+        """Return the keys that lead to the feature in a request, outputs or tags that has these members."""
+        first, *rest = self.path[1:]
+        # Tables before format version 3 had a row of {"instances": [...]} under that key.
+        return rest if rest and first in HOLDERS[REQUEST] and first not in members else [first, *rest]
+
     def find(self, row: Mapping[str, Any]) -> Any:
         """Return the feature's value in a row that has `request`, `outputs` and `tags`, or None."""
-        root, *keys = self.path
-        value = row.get(root)
-        # Tables before format version 3 had a row of {"instances": [...]} under that key.
-        if len(keys) > 1 and keys[0] in HOLDERS[REQUEST] and keys[0] not in (value or ()):
-            del keys[0]
-        for key in keys:
+        value = row.get(self.path[0])
+        for key in self.keys_in(value or ()):
             value = value.get(key) if isinstance(value, Mapping) else None
         return value
 
@@ -125,19 +131,17 @@ class Features(msgspec.Struct, kw_only=True):
 
     def _is_one_row(self, body: Mapping[str, Any]) -> bool:
         """Return whether a list that looks like a batch is really one row's vector feature."""
-        vectors = (one for one in self.features if one.kind == "vector" and one.path[1] in HOLDERS[REQUEST])
-        return any(len(flattened(one.find({"request": body}))) == one.width for one in vectors)
+        fitting = [one for one in self.features if one.fits(one.find({"request": body}))]
+        vectors = {one.path[1] for one in fitting if one.kind == "vector"}
+        return bool(vectors) and (fitting == self.features or not vectors.isdisjoint(HOLDERS[REQUEST]))
 
     def _encode(self, row: Mapping[str, Any]) -> Iterator[float]:
         values = [feature.find(row) for feature in self.features]
         present = [
             (one, value) for one, value in zip(self.features, values, strict=True) if value is not None
         ]
-        widths = [
-            len(flattened(value)) == (one.width if one.kind == "vector" else 1) for one, value in present
-        ]
         # A row of nothing but NaN would silently get a prediction, so it is refused.
-        if present and not any(widths):
+        if present and not any(one.fits(value) for one, value in present):
             raise DataError(
                 f"{present[0][0].name} has the wrong number of values; for a batch, give batch_size"
             )

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.observe.counts import listed
-from inferlog.pipeline.query.fields import Field, field_at, fields_of, find_field
+from inferlog.pipeline.query.fields import Field, field_at, fields_of, find_field, members_of
 from inferlog.pipeline.query.sql import near_twins, number_of
 from inferlog.pipeline.tables.columns import GROWING
 from inferlog.pipeline.training.sets.features import Feature, Features
@@ -48,7 +48,11 @@ def candidates_of(schema: Any, recipe: Recipe) -> list[Candidate]:
     """Return the fields that the recipe asks for, in its order. An object's members are sorted by key."""
     found: dict[tuple[str, ...], Candidate] = {}
     if recipe.features:
-        return [Candidate(field_at(schema, tuple(feature.path))) for feature in recipe.features.features]
+        members = {root: {one.keys[1] for one in members_of(schema, (root,))} for root in GROWING}
+        paths = (
+            (one.path[0], *one.keys_in(members.get(one.path[0], ()))) for one in recipe.features.features
+        )
+        return [Candidate(field_at(schema, path)) for path in paths]
     for text in recipe.fields or ["request"] * ("request" in schema.names):
         path, kind = re.fullmatch(r"(?s)(.*?)(?::(number|category))?", text).groups()  # type: ignore[union-attr]
         field = find_field(schema, path, ("request",))

@@ -39,6 +39,16 @@ def test_keys_become_columns_with_plain_names(logs):
     ]
 
 
+def test_a_column_of_lists_takes_a_lone_item(logs):
+    logs.commit([event({"v": [1, 2], "w": [[1, 2]]})])
+    logs.commit([event({"v": 0.5, "w": [3, 4]}), event({"v": "text"})])
+    assert values(logs, "(request.v, request.w)") == [
+        (([1, 2], [[1, 2]]), None),
+        (([0.5], [[3, 4]]), None),
+        ((None, None), {"request": {"v": "text"}}),
+    ]
+
+
 def test_integers_widen_when_a_fraction_comes_in_a_later_sync(logs):
     logs.commit([event({"n": 5, "deep": [{"v": [1]}]})])
     assert logs.sql("SELECT typeof(request.n) FROM m") == [("BIGINT",)]

@@ -124,6 +124,19 @@ def test_a_later_run_takes_an_earlier_runs_features(tmp_path):
     assert later.split().labels.tolist() == [1, 1]
 
 
+def test_features_from_a_table_that_kept_instances_whole(tmp_path):
+    logs, path = store(tmp_path / "a", [{"age": 1}, {"age": 2}]), tmp_path / "features.json"
+
+    def made_with(*keys):
+        feature = {"name": "age", "path": ["request", *keys], "kind": "number", "width": 1}
+        path.write_text(json.dumps({"value_type": "float32", "features": [feature]}))
+        return Made(logs, "--features-from", path, *ALL, name=keys[0])
+
+    assert made_with("instances", "age").split().features.tolist() == [[1], [2]]
+    with pytest.raises(DataError, match="no feature has a value"):
+        made_with("dataframe_split", "data")
+
+
 def test_float32_never_falsifies_without_a_word(tmp_path):
     logs = store(tmp_path, [{"at": 2**24 + 1, "huge": 1e39}], [2**24 + 1])
     with pytest.raises(DataError, match="huge has numbers that float32 would make infinite"):
