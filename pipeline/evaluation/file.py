@@ -198,6 +198,8 @@ def _csv_columns(table: CsvReader, options: FileOptions) -> dict[str, int]:
         widest = max(table.sample, key=lambda row: sum(map(bool, row)), default=[])
         options.columns(widest, ", or --no-header if the file has no header")
         raise DataError("the header is not in the first 20 lines")
+    if any({"id", "label"} <= set(map(column_key, row)) for row in table.sample):
+        raise DataError("the file has a header with id and label, so leave out --no-header")
     if len(table.names) == 2 and not (options.id or options.label):
         return options.columns(["id", "label"])
     return options.columns(table.names, " with its number")

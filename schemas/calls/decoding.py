@@ -34,6 +34,7 @@ from inferlog.schemas.messages.half import Half
 
 Outcome = tuple[int | None, str | None, str | None, Members | None]  # status, error, route and tags
 _STATUSES = {spelling: status for status in range(100, 1000) for spelling in (status, str(status))}
+_HEADERLESS = "text/csv; header=absent"
 _ADVICE = 'this layout needs a JSON object, and layout = "envelope" takes any request'
 
 
@@ -70,6 +71,8 @@ def call_of_event(event: Event, kafka_ms: int, needs_object: bool) -> Call:
     elif outputs not in (None, []):
         key = RESPONSE.tensors if is_tensor_list(value := raw(outputs)) else RESPONSE.nameless
         call.outputs = Body({key: value}, is_list=type(outputs) is list)
+    if not call.request.text and _took_row_for_header(call.request, REQUEST, call.outputs):
+        call.request = protocols.read_text(_string_bytes(event.request), REQUEST, _HEADERLESS)
     return call
 
 
@@ -100,7 +103,7 @@ def request_body(request: Raw, needs_object: bool = False) -> Body:
         if needs_object and first_byte(request) != OBJECT:
             raise Rejected("bad_request", f"the request is a list or a bare value: {_ADVICE}")
         return json_body(request, REQUEST)
-    text = decode_value(request).encode().removeprefix(BOM_UTF8)
+    text = _string_bytes(request)
     if needs_object and b"}" not in text:
         what = "has no closing brace" if text.lstrip().startswith(b"{") else f"is text: {_ADVICE}"
         raise Rejected("no_end", f"the request {what}")
@@ -111,6 +114,10 @@ def request_body(request: Raw, needs_object: bool = False) -> Body:
     if needs_object and body.text is None:
         raise Rejected("bad_request", f"the request is text that is not a JSON object: {_ADVICE}")
     return body
+
+
+def _string_bytes(string: Raw) -> bytes:
+    return msgspec.json.decode(string, type=str).encode().removeprefix(BOM_UTF8)
 
 
 def call_of_halves(request: Half | None, response: Half | None) -> Call:
@@ -146,7 +153,8 @@ def call_of_halves(request: Half | None, response: Half | None) -> Call:
     if response:
         call.outputs = _half_body(response, RESPONSE, may_be_damaged, cut_off)
     if request and response and not (call.request.text and call.outputs.text):
-        _correct_headers(call, request, response)
+        call.outputs = _corrected(response, RESPONSE, call.outputs, call.request)
+        call.request = _corrected(request, REQUEST, call.request, call.outputs)
     if has_failed(call.http_status) or "error" in call.outputs.members:
         _take_error(call)
     if not call.error and (cut_off or not (request and response)):
@@ -169,25 +177,23 @@ def _half_body(half: Half, side: Side, may_be_damaged: bool, cut_off: bool) -> B
         raise DataError(f"in the {'request' if side is REQUEST else 'response'}: {error}") from None
 
 
-def _correct_headers(call: Call, request: Half, response: Half) -> None:
-    """Read CSV of words alone again, as having no header, where the other side has one row more than it."""
+def _corrected(half: Half, side: Side, body: Body, other: Body) -> Body:
+    """Return the half's body, read again if its first row was wrongly taken for a header."""
+    if "header=" in (half.content_type or "") or not _took_row_for_header(body, side, other):
+        return body
+    return protocols.read_body(half.body, side, _HEADERLESS, half.content_encoding, True)
 
-    def corrected(half: Half, side: Side, body: Body, other: Body) -> Body:
-        if body.text or body.members.keys() != {"columns", "data"} or "header=" in (half.content_type or ""):
-            return body
-        cells = decode_value(body.members["data"])
-        if any(type(cell) in (int, float) for row in cells for cell in row):
-            return body
-        counts = [
-            rows.count for rows in protocols.splits(other, RESPONSE if side is REQUEST else REQUEST, body)
-        ]
-        lists = [value for value in map(decode_value, other.members.values()) if type(value) is list]
-        if (counts or list(map(len, lists)))[:1] != [len(cells) + 1]:
-            return body
-        return protocols.read_body(half.body, side, "text/csv; header=absent", half.content_encoding, True)
 
-    call.outputs = corrected(response, RESPONSE, call.outputs, call.request)
-    call.request = corrected(request, REQUEST, call.request, call.outputs)
+def _took_row_for_header(body: Body, side: Side, other: Body) -> bool:
+    """Return whether a body is CSV of words alone, and has one row less than the call's other side."""
+    if body.text or body.members.keys() != {"columns", "data"}:
+        return False
+    cells = decode_value(body.members["data"])
+    if any(type(cell) in (int, float) for row in cells for cell in row):
+        return False
+    counts = [rows.count for rows in protocols.splits(other, RESPONSE if side is REQUEST else REQUEST, body)]
+    lists = [value for value in map(decode_value, other.members.values()) if type(value) is list]
+    return (counts or list(map(len, lists)))[:1] == [len(cells) + 1]
 
 
 def _take_error(call: Call) -> None:

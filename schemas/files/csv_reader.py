@@ -38,8 +38,14 @@ class Header(NamedTuple):
         return not shapes or _shape(row[columns[0]]) in shapes
 
     def data_above(self, columns: Sequence[int]) -> list[int]:
-        """Return the numbers of the lines above the header that could be data."""
-        return [number for number, row in self.above.items() if self.could_hold(row, columns)]
+        """Return the numbers of the lines above the header that could be data.
+
+        Those are the lines that look like the rows below, or else several that have one word for a key.
+        """
+        alike = [number for number, row in self.above.items() if self.could_hold(row, columns)]
+        filled = {n: row for n, row in self.above.items() if all(any(row[at : at + 1]) for at in columns)}
+        words = [n for n, row in filled.items() if not re.search(r"\s|:$", row[columns[0]])]
+        return alike or (words if len(words) > 1 else [])
 
 
 class CsvReader:

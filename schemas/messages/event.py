@@ -81,6 +81,8 @@ def _converted(fields: Members) -> Members:
     for name in INTEGER_FIELDS:
         if type(text := scalar(fields.get(name))) is str and re.fullmatch(INTEGER_TEXT, text):
             fields[name] = raw(int(text))
+    if type(number := scalar(fields.get("id"))) is float and number.is_integer() and abs(number) < 2**53:
+        fields["id"] = raw(int(number))
     if type(scalar(fields.get("model_version"))) is float:
         fields["model_version"] = raw(bytes(fields["model_version"]).decode())  # 1.10 is not 1.1
     if type(time := scalar(fields.get("time_ms"))) in (str, int, float):

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from inferlog.schemas.calls.protocols.csv_text import read_csv
+from tests.agents.logs.running import event, run
 
 
 def read(text, content_type="text/csv"):
@@ -34,3 +35,10 @@ def test_what_could_be_data_is_not_dropped_as_a_title(text):
 
 def test_a_separator_inside_quotes_is_text():
     assert read('"a,b,c";n\nx;1\n') == {"columns": ["a,b,c", "n"], "data": [["x", 1]]}
+
+
+def test_an_event_whose_csv_has_only_words_keeps_its_first_row():
+    value = event(request="red,small\nblue,large\ngreen,big", outputs={"y": [1, 2, 3]}, id=42.0)
+    lines = run([value], layout="envelope").lines
+    assert [line["request"]["input"][0] for line in lines] == ["red", "blue", "green"]
+    assert {str(line["id"]) for line in lines} == {"42"}

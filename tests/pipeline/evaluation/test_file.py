@@ -67,6 +67,17 @@ def test_the_hint_for_a_file_without_a_header_leads_to_all_its_rows(read, separa
     assert "line 1 was taken for the header" in read.notes
 
 
+def test_a_header_is_not_read_as_a_label(read):
+    with pytest.raises(DataError, match="leave out --no-header"):
+        read("ID,Label\na1,cat\n", no_header=True)
+
+
+def test_rows_above_the_header_whose_ids_look_unlike_the_others(read):
+    with pytest.raises(DataError, match="line 1: this looks like data"):
+        read("ann,cat\nbob,dog\nid,label\na1,cat\n")
+    assert len(read("Export:,labels\nOwner:,ops\nid,label\na1,cat\n")) == 1
+
+
 def test_more_columns_without_a_header_are_named_by_number(read):
     content = "0,5;a1;2026-01-31 12:00\n1;a2\n"
     with pytest.raises(DataError, match="--id-column with its number"):

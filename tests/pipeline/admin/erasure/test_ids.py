@@ -46,6 +46,7 @@ def test_what_is_skipped_or_converted_is_said(content, ids, note):
         ("u777,ann\nu778,bob\n", "several columns"),
         ("id,ID\nu777,u778\n", "several columns"),
         ("u777\nu778\nu779\nid\nu770\n", "line 1: this looks like data"),
+        ("ann\nbob\nid\nu770\n", "line 1: this looks like data"),
         ("id\nu777\nu778;ann\n", "line 3: there are more cells"),
         ("id\n7.77E+17\n", "line 2: the id was rounded"),
         ('id\n"u777\nu778\n', "unexpected end"),
