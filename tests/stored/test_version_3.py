@@ -38,7 +38,8 @@ def test_the_journals_account_for_every_file_and_table(stored):
     assert {name: report[name] for name in counts} == counts
 
 
-def test_dead_letters_shards_and_training_sets_open(stored, s3):
+def test_labels_dead_letters_shards_and_training_sets_open(stored, s3):
+    assert [label["label"] for label in cat(stored, "labels/mly")] == [[0, 1], [0, None], [0, 1], [0, 1]]
     assert [letter["reason"] for letter in cat(stored, "dead-letters")] == ["bad_event"]
     assert len(cat(stored, "training")) == 3
     manifest = f"{stored.store}/manifests/mly/first/train.manifest"
@@ -54,7 +55,7 @@ def test_the_tables_and_the_logs_have_the_same_rows(logs, from_logs):
     answered = [(f"e{n // 2}", n % 2, 20 + n, [0.25, 0.75][n % 2], "eu", None) for n in KEPT]
     for model in LAYOUTS:
         assert logs.sql(query, model) == [*answered, ("e4", 0, 99, None, None, "boom")]
-        assert json.loads(logs.run("evaluate", model, "--json").stdout)["matched"] == len(KEPT)
+        assert json.loads(logs.run("evaluate", model, "--json").stdout)["groups"][0]["accuracy"] == 1
     query = "SELECT request.age, outputs FROM m ORDER BY row"
     assert logs.sql(query, "jobs") == [(1, {"y": 0.25}), (2, {"y": 0.75})]
     assert logs.sql(query, "captured") == [(1, {"p": [0.5]}), (2, {"p": [0.25]})]
