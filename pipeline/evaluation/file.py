@@ -34,6 +34,7 @@ DecimalMark = Literal[".", ","]
 # Not NA, which is also a continent and a country.
 _MISSING = {"", "nan", "null", "n/a", "#n/a", "<na>", "nat", "\\n"}
 _MISSING |= {"#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}  # where a formula failed
+_MISSING |= {"#nv", "#n/d", "#n/b", "#wert!", "#bezug!", "#zahl!", "#valeur!"}  # the same in other languages
 _NUMBER = re.compile(r"[+-]?((0|[1-9][0-9]*)(\.[0-9]+)?|\.[0-9]+)([eE][+-]?[0-9]{1,2})?")
 _THOUSANDS = r"[+-]?[1-9][0-9]{0,2}(%s[0-9]{3})+(%s[0-9]+)?"
 _GROUPED = {

@@ -46,10 +46,15 @@ _CELLS = ("data", "ndarray", "values", "rows")
 # These take a string as JSON writes it, with its quotes and escapes.
 _START = rb'"(?: |\\[nrt]|\\ufeff|\xef\xbb\xbf)*+'
 _IS_JSON = re.compile(_START + rb'(?:\\")?[\[{]')
-_IS_XML_OR_FORM = re.compile(_START + rb"(?:<|\\u003[cC]|[\w%.\[\]+-]++=[^ ]*+$)")
+_IS_XML_OR_FORM = re.compile(_START + rb"(?:<|\\u003[cC]|--|[\w%.\[\]+-]++=)")
 _FENCED_JSON = re.compile(rb"(```(?i:json)?\s*+)([\[{].*?)(\r?\n```|\Z)", re.DOTALL)
 _CELL_ENDS = re.compile(rb"""[,;\t|=&"']""")
 _LABEL = rb"""<(?:\w++:)?NAME[\s/>]|(?:["'\[]|%5b)NAME(?:["'\]]|%5d)|(?<!\w)NAME *+[=:]"""
+# Stricter than a label: an element or attribute of XML, or a field of a form or query, and then its value.
+_NAMED_VALUE = (
+    rb"""(?i)(?:<(?:\w++:)?NAME(?:\s[^<>]*+)?>|\sNAME=["']|(?:^|[&?.\[]|%5b)NAME(?:\]|%5d)?=|; name="NAME")"""
+    rb"""\s*+([^<&"'\r\n]*+)"""
+)
 _PLACEHOLDER, _NULL, _BYTES = Raw(b'"[unreadable]"'), Raw(b"null"), Raw(b'"BYTES"')
 _MAX_REMEMBERED_KEYS, _MAX_REMEMBERED_LENGTH = 4096, 200
 
@@ -169,6 +174,12 @@ class Level:
         text = text.lower()
         found = b"|".join(re.escape(name) for name in map(str.encode, self.names) if name in text)
         return bool(found) and re.search(_LABEL.replace(b"NAME", b"(?:%b)" % found), text) is not None
+
+
+def named_values(text: bytes, names: Iterable[str]) -> list[str]:
+    """Return the values that XML, a form or a URL's query has under any of these names."""
+    pattern = _NAMED_VALUE.replace(b"NAME", b"(?:%b)" % "|".join(map(re.escape, sorted(names))).encode())
+    return [value.decode(errors="replace").strip() for value in re.findall(pattern, text)]
 
 
 def _first_cells(text: bytes) -> set[str]:
@@ -434,7 +445,7 @@ class Walk:
         self.spend(12 + len(value) // 32)
         text = msgspec.json.decode(value, type=str).encode()
         pieces = [b"", b"", text] if _IS_JSON.match(string) else _FENCED_JSON.split(text)
-        is_unreadable, is_changed = is_xml_or_form and level.is_labelled_in(text), False
+        is_unreadable, is_changed = bool(is_xml_or_form and named_values(text, level.names)), False
         try:
             for at in range(2, len(pieces), 4):  # the JSON between each pair of fences
                 self.spend(12)

@@ -225,7 +225,10 @@ HIDING = {name: (form, USER) for name, form in REQUESTS.items()} | {
         lambda rows: {"body": [f"<a><user_id>{row['User Id']}</user_id></a>" for row in rows]},
         ["request.body.user_id", "**.user_id"],
     ),
-    "a form in text": (lambda rows: {"body": f"n=1&user_id={rows[0]['User Id']}"}, ["request.body.user_id"]),
+    "a form in text": (
+        lambda rows: {"body": f"n=a b&user_id={rows[0]['User Id']}"},
+        ["request.body.user_id"],
+    ),
     "brackets": (lambda rows: {"who[user_id]": rows[0]["User Id"]}, ["who.user_id", "**.user_id"]),
     "a dotted key": (lambda rows: {"who.user_id": rows[0]["User Id"]}, ["who.user_id", "**.user_id"]),
     "an object": (lambda rows: {"User Id": {"name": rows[0]["User Id"]}}, USER),

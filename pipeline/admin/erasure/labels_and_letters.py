@@ -16,6 +16,7 @@ from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.dead_letter import DeadLetter, from_content
 from inferlog.schemas.inflate import inflated
 from inferlog.schemas.journal.commit_pb2 import File
+from inferlog.schemas.json_text import split_strings, unmasked
 from inferlog.schemas.messages.half import is_half
 from inferlog.schemas.messages.label import decode_stored, encode_label
 
@@ -57,10 +58,13 @@ class Labels(FileKind):
                 if all(item is None for item in label.label):
                     return b""
                 line = encode_label(label)
-        is_mentioned = self._target.may_be_in(line) and self._target.is_mentioned(
-            msgspec.json.encode(label.label)
-        )
-        return b"" if is_mentioned else line
+        return b"" if self._target.may_be_in(line) and self._has_value(label.label) else line
+
+    def _has_value(self, label: Any) -> bool:
+        """A number counts only under the field's name, since a price may well equal someone's id."""
+        target, texts = self._target, unmasked(b" ".join(split_strings(encode(label))[1::2]))
+        found = target.found_in({"request": {"": label}}, anywhere=True)
+        return target.is_mentioned(texts) or any(map(target.is_value, found))
 
 
 class DeadLetters(FileKind):

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from decimal import Decimal
 from typing import Any
-from urllib.parse import quote_plus
+from urllib.parse import quote_plus, unquote_plus
 
 import msgspec
 
@@ -14,7 +14,14 @@ from inferlog.agents.logs.redaction import pseudonymiser
 from inferlog.pipeline.errors import SetupError
 from inferlog.schemas.calls.body import REQUEST, Body, decode_members, decode_value, encode
 from inferlog.schemas.calls.call import Call
-from inferlog.schemas.calls.field_path import ANYWHERE, UNREADABLE, FieldSearch, column_name, flattened
+from inferlog.schemas.calls.field_path import (
+    ANYWHERE,
+    UNREADABLE,
+    FieldSearch,
+    column_name,
+    flattened,
+    named_values,
+)
 from inferlog.schemas.files.log_line import Row
 
 _FEW = 32  # values that are worth searching for one by one
@@ -107,8 +114,8 @@ class Target:
         """Return what the row has in the field, or with `anywhere` in such a field at any depth.
 
         Where no path can tell, a value that is too long to turn up by chance counts as found. That is in
-        text which names the field but can't be parsed, inside an object in the field, in the error or the
-        query that all rows of a batch repeat, and as a cell of a row that has no column names.
+        text which names the field but can't be parsed, inside an object in the field, in the error
+        that all rows of a batch repeat, and as a cell of a row that has no column names.
         """
         if self.field == "id":
             return [row["id"]] if "id" in row else []
@@ -119,9 +126,11 @@ class Target:
         call.error, call.route = row.get("error"), row.get("route")
         found = (self._wide_search if anywhere else self._search).find(call)
         values, texts = found.get(self.field, []), found.get(UNREADABLE, [])
+        named = [one for text in texts for one in named_values(text, [self.field.rpartition(".")[2]])]
+        values += self.texts.intersection([*named, *map(unquote_plus, named)])
         texts += (encode(one) for one in values if type(one) is dict or str(one).startswith(("{", "[")))
-        if call.batch_size:
-            texts.append(f"{call.error or ''} {str(call.route).partition('?')[2]}".encode())
+        if call.batch_size and call.error:
+            texts.append(call.error.encode())
         if not values and (nameless := request.get(REQUEST.nameless)) and self.is_mentioned(bytes(nameless)):
             cells = (cell for cell in flattened(decode_value(nameless)) if type(cell) is str)
             values += (cell for cell in cells if len(cell) >= _DISTINCT and cell in self.texts)

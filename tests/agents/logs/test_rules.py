@@ -245,5 +245,6 @@ def test_a_table_that_does_not_inherit_stops_only_tables_that_are_wider():
 
 def test_prose_that_only_names_a_field_stays():
     request = {"chat": ["Which email: work or home?", "if a < b, email=on", "<b>my email</b>"]}
+    request["chat"] += ["<|user|>Sum up this email: noon", '<div class="email">Hi</div>', "medium=email&x=1"]
     models = tables(m={"drop_fields": ["**.email"]})
     assert process(models, [event(request=request)])[0].lines[0]["chat"] == request["chat"]

@@ -8,6 +8,7 @@ import pytest
 
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.tables.delta import Table
+from tests.e2e.harness import parse_lines
 from tests.pipeline.admin.erasure.test_erase import GONE, WHERE, Killed, erase, holders, users, verified
 from tests.pipeline.evaluation.labelled import Labelled, label
 from tests.pipeline.tables.stores import NOON, Logs, event
@@ -94,7 +95,7 @@ def test_an_error_or_a_query_that_repeats_the_value(tmp_path, layout, expired):
     logs = Logs(tmp_path, models={"m": {"layout": layout}}).commit(
         [
             event(batch, {"y": [1, 2]}, http_status=422, error=f"no such user: {GONE}"),
-            event(batch, {"y": [1, 2]}, route=f"/predict?first={GONE}"),
+            event(batch, {"y": [1, 2]}, route=f"/predict?user={GONE}"),
             event({"n": 1}, route=f"/predict?user={GONE}"),
             event({"instances": [{"user": "bob"}] * 2}, {"y": [1, 2]}, error="no such user: bob"),
         ]
@@ -117,3 +118,24 @@ def test_a_value_under_a_key_that_the_request_repeats(tmp_path):
     request = f'{{"user":"{GONE}","user":"ann"}}'
     logs = Logs(tmp_path).commit([event(request), event({"user": "bob", "friend": GONE + "s"})])
     assert holders(logs) and erase(logs)["rows"] == {"logs": 1} and users(logs) == ["bob"]
+
+
+def test_a_short_value_that_a_form_or_xml_has_under_the_fields_name(tmp_path):
+    forms = ["user=%s&x=1", "<r><user>%s</user></r>", '<r user="%s"/>', '--x\nform-data; name="user"\n\n%s\n']
+    calls = [event({"body": form % user}, id=user) for form in forms for user in ("u17", "u170")]
+    calls += [
+        event({"n": [1, 2]}, id=id, route=f"/p?{key}=u17") for id, key in (("u17", "user"), ("u170", "ad"))
+    ]
+    logs = Logs(tmp_path).commit(calls)
+    erase(logs, "--where", "**.user=u17")
+    assert logs.sql("SELECT id FROM m") == [("u170",)] * 5
+
+
+def test_a_label_that_only_equals_the_value_stays(tmp_path):
+    logs = Labelled(tmp_path)
+    logs.commit([event({"user": 250000}, id="gone"), *(event({"user": 1}, id=call) for call in "abcd")])
+    labels = [250000, {"price": 250000}, {"user": 250000}, "as user 250000 said"]
+    logs.label([label(call, one) for call, one in zip("abcd", labels, strict=True)])
+    assert erase(logs, "--where", "request.user=250000")["rows"] == {"logs": 1, "labels": 2}
+    [path] = tmp_path.glob("labels/**/*.gz")
+    assert [line["id"] for line in parse_lines(path.name, path.read_bytes())] == ["a", "b"]
