@@ -137,7 +137,10 @@ def test_a_restored_disk(tmp_path, running):
         rig.drain()
         assert sorted(line["n"] for line in rig.lines("logs/ctr")) == list(range(180))
         calls = {line["id"]: line.get("error") for line in rig.lines("logs/captured")}
-        assert calls == {"c1": None} | ({"c2": "no response"} if running else {})
-        report = json.loads(rig.cli("verify", rig.store, "--deep", "--json", status=int(not running)).stdout)
+        # The restored broker doesn't know the worker, which forgets its waiting halves when it joins again.
+        # If that comes before it has noticed the cut, the lost request is on record as for a new worker.
+        kept = running and "no longer has 1 halves" not in worker.log
+        assert calls == {"c1": None} | ({"c2": "no response"} if kept else {})
+        report = json.loads(rig.cli("verify", rig.store, "--deep", "--json", status=int(not kept)).stdout)
         assert "from offset 102 to 51" in report["events"][0]["detail"]
-        assert [problem["kind"] for problem in report["problems"]] == ([] if running else ["expired"])
+        assert [problem["kind"] for problem in report["problems"]] == ([] if kept else ["expired"])
