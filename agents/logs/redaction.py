@@ -247,7 +247,7 @@ def _copied_fields(call: Call) -> list[tuple[Side, str, Raw]]:
 
 def _redacted(body: Body, side: Side, scope: Scope, walk: Walk, lists_are_rows: bool) -> Body:
     text = body.prose
-    if text and (body.is_garbled or scope.top.is_labelled_in(text)):
+    if text and (body.is_garbled or scope.top.is_named_in(text)):
         return digest_of(text, side)  # it may have a named field that no path can find
     # The original text goes even if nothing matched, since it could hide a field behind a repeated key.
     body.members, body.text = walk.replace(body.members, scope, b"[" * lists_are_rows), None

@@ -4,7 +4,6 @@ Redaction, sampling and erasure all search with `FieldSearch`, so whatever one o
 """
 
 import functools
-import itertools
 import math
 import re
 import unicodedata
@@ -35,6 +34,7 @@ from inferlog.schemas.calls.call import Call
 from inferlog.schemas.calls.protocols import HOLDERS, openai
 from inferlog.schemas.calls.protocols.frames import SPLIT, column_names
 from inferlog.schemas.calls.protocols.open_inference import DESCRIPTION, tensor_name
+from inferlog.schemas.calls.text import first_cells, has_field_name, named_values
 from inferlog.schemas.json_text import PastLimit, sound_json
 from inferlog.schemas.limits import MAX_MESSAGE_BYTES, MAX_RULE_STEPS
 
@@ -48,13 +48,6 @@ _START = rb'"(?: |\\[nrt]|\\ufeff|\xef\xbb\xbf)*+'
 _IS_JSON = re.compile(_START + rb'(?:\\")?[\[{]')
 _IS_XML_OR_FORM = re.compile(_START + rb"(?:<|\\u003[cC]|--|[\w%.\[\]+-]++=)")
 _FENCED_JSON = re.compile(rb"(```(?i:json)?\s*+)([\[{].*?)(\r?\n```|\Z)", re.DOTALL)
-_CELL_ENDS = re.compile(rb"""[,;\t|=&"']""")
-_LABEL = rb"""<(?:\w++:)?NAME[\s/>]|(?:["'\[]|%5b)NAME(?:["'\]]|%5d)|(?<!\w)NAME *+[=:]"""
-# Stricter than a label: an element or attribute of XML, or a field of a form or query, and then its value.
-_NAMED_VALUE = (
-    rb"""(?i)(?:<(?:\w++:)?NAME(?:\s[^<>]*+)?>|\sNAME=["']|(?:^|[&?.\[]|%5b)NAME(?:\]|%5d)?=|; name="NAME")"""
-    rb"""\s*+([^<&"'\r\n]*+)"""
-)
 _PLACEHOLDER, _NULL, _BYTES = Raw(b'"[unreadable]"'), Raw(b"null"), Raw(b'"BYTES"')
 _MAX_REMEMBERED_KEYS, _MAX_REMEMBERED_LENGTH = 4096, 200
 
@@ -167,30 +160,10 @@ class Level:
         """Return whether a string may hold JSON that a path leads into."""
         return _may_hold_json(text := encode(string)) and self.may_match(text)
 
-    def is_labelled_in(self, text: bytes) -> bool:
-        """Return whether a path's last name labels something in the text, as in XML, YAML, a form or CSV."""
-        if any(not spellings(name).isdisjoint(self.names) for name in _first_cells(text)):
-            return True
-        text = text.lower()
-        found = b"|".join(re.escape(name) for name in map(str.encode, self.names) if name in text)
-        return bool(found) and re.search(_LABEL.replace(b"NAME", b"(?:%b)" % found), text) is not None
-
-
-def named_values(text: bytes, names: Iterable[str]) -> list[str]:
-    """Return the values that XML, a form or a URL's query has under any of these names."""
-    pattern = _NAMED_VALUE.replace(b"NAME", b"(?:%b)" % "|".join(map(re.escape, sorted(names))).encode())
-    return [value.decode(errors="replace").strip() for value in re.findall(pattern, text)]
-
-
-def _first_cells(text: bytes) -> set[str]:
-    """Return what would be the column names if the text were CSV or a form, perhaps below a title."""
-    lines = text[: 2**16].lstrip().split(b"\n", 9)[:9]
-    cells = _CELL_ENDS.split(lines[0])
-    for above, line in itertools.pairwise(lines):
-        if _CELL_ENDS.search(above.strip().rstrip(b",;")):
-            break
-        cells += _CELL_ENDS.split(line)
-    return {cell.strip().decode(errors="replace") for cell in cells}
+    def is_named_in(self, text: bytes) -> bool:
+        """Return whether unparsed text, such as XML, YAML or CSV, may have a field of a path's last name."""
+        is_column = any(not spellings(cell).isdisjoint(self.names) for cell in first_cells(text))
+        return is_column or has_field_name(text, self.names)
 
 
 def _may_hold_json(string: bytes) -> bool:
@@ -239,7 +212,7 @@ class FieldSearch:
             if in_rows:
                 entries |= _renamed(entries, [(holder, "") for holder in holders])
                 # A member that all rows share gets an underscore where a row has its own of that name.
-                entries |= {(re.sub(r"[^.*](?=\.|$)", r"\g<0>_", path, count=1), at) for path, at in entries}
+                entries |= {(_underscored(path), label) for path, label in entries}
             scopes.append(Scope(entries, holders) if entries else None)
         (self.request, self.outputs), self._in_rows = scopes, in_rows
         self.tags = Scope(tags) if tags else None
@@ -271,7 +244,7 @@ class FieldSearch:
                 if self._in_rows:
                     texts = scalar(body.members.get(side.nameless), MAX_MESSAGE_BYTES), call.error, call.route
                     walk.unreadable += filter(
-                        scope.top.is_labelled_in, (text.encode() for text in texts if type(text) is str)
+                        scope.top.is_named_in, (text.encode() for text in texts if type(text) is str)
                     )
         if self.tags and call.tags:
             walk.replace(call.tags, self.tags)
@@ -281,6 +254,11 @@ class FieldSearch:
 @functools.lru_cache(maxsize=256)
 def _search_of(path: str, rows_from: str | None) -> FieldSearch:
     return FieldSearch([(path, path)], [rows_from])
+
+
+def _underscored(path: str) -> str:
+    """Return the path with an underscore after its first name: `user.id` becomes `user_.id`."""
+    return re.sub(r"[^.*](?=\.|$)", r"\g<0>_", path, count=1)
 
 
 def _renamed(entries: set[tuple[str, str]], prefixes: list[tuple[str, str]]) -> set[tuple[str, str]]:
@@ -420,7 +398,7 @@ class Walk:
         if first not in (OBJECT, LIST):
             return value
         self.spend(1 + len(value) // 1024)
-        # A field takes one of these signs, even inside a string. A list of numbers or words has none.
+        # JSON, XML and forms each have one of these characters, perhaps escaped. A list of numbers has none.
         text = bytes(value)
         if not (any(map(text.__contains__, b"{<=\\")) and level.may_match(text)):
             return value
@@ -444,10 +422,11 @@ class Walk:
             return value
         self.spend(12 + len(value) // 32)
         text = msgspec.json.decode(value, type=str).encode()
+        # Splitting gives prose, an opening fence, JSON and a closing fence, in turns.
         pieces = [b"", b"", text] if _IS_JSON.match(string) else _FENCED_JSON.split(text)
         is_unreadable, is_changed = bool(is_xml_or_form and named_values(text, level.names)), False
         try:
-            for at in range(2, len(pieces), 4):  # the JSON between each pair of fences
+            for at in range(2, len(pieces), 4):
                 self.spend(12)
                 inner = Raw(sound_json(pieces[at].rstrip())[0])
                 if (kept := self._inside(inner, level)) is not inner:

@@ -1,6 +1,8 @@
-"""Tells text from other bytes, and writes it as JSON."""
+"""Tells text from other bytes, looks for field names in text that no format reads, and writes it as JSON."""
 
+import itertools
 import re
+from collections.abc import Iterable
 
 from msgspec import Raw
 
@@ -8,6 +10,14 @@ from inferlog.schemas.json_text import first_bad_byte
 
 # Prose may well begin with a bracket, as in "[INST] Hello".
 _STRUCTURED = re.compile(rb'\s*+(?:\{|\[\s*+[\[{"]|<\?xml|<[\w:]++[^<>]*+>\s*+<|--\S++\r\n|data:|event:)')
+_CELL_ENDS = re.compile(rb"""[,;\t|=&"']""")
+# In these two, NAME stands for the names that are looked for.
+_FIELD_NAME = rb"""<(?:\w++:)?NAME[\s/>]|(?:["'\[]|%5b)NAME(?:["'\]]|%5d)|(?<!\w)NAME *+[=:]"""
+# This one is stricter: an element or attribute of XML, or a field of a form or query, and then its value.
+_NAMED_VALUE = (
+    rb"""(?i)(?:<(?:\w++:)?NAME(?:\s[^<>]*+)?>|\sNAME=["']|(?:^|[&?.\[]|%5b)NAME(?:\]|%5d)?=|; name="NAME")"""
+    rb"""\s*+([^<&"'\r\n]*+)"""
+)
 _CONTROLS = bytes(set(range(32)) - set(b"\t\n\r"))
 _ESCAPES = ((b"\\", b"\\\\"), (b'"', b'\\"'), (b"\n", b"\\n"), (b"\r", b"\\r"), (b"\t", b"\\t"))
 
@@ -22,6 +32,30 @@ def is_text(data: bytes) -> bool:
 def looks_structured(text: bytes) -> bool:
     """Return whether the text begins as JSON, XML, a multipart form or server-sent events do."""
     return _STRUCTURED.match(text) is not None
+
+
+def has_field_name(text: bytes, names: Iterable[str]) -> bool:
+    """Return whether a lower-case name stands in the text as a field's does: `email:`, `<email>`, "email"."""
+    text = text.lower()
+    found = b"|".join(re.escape(name) for name in map(str.encode, names) if name in text)
+    return bool(found) and re.search(_FIELD_NAME.replace(b"NAME", b"(?:%b)" % found), text) is not None
+
+
+def named_values(text: bytes, names: Iterable[str]) -> list[str]:
+    """Return the values that XML, a form or a URL's query has under any of these names."""
+    pattern = _NAMED_VALUE.replace(b"NAME", b"(?:%b)" % "|".join(map(re.escape, sorted(names))).encode())
+    return [value.decode(errors="replace").strip() for value in re.findall(pattern, text)]
+
+
+def first_cells(text: bytes) -> set[str]:
+    """Return what would be the column names if the text were CSV or a form, perhaps below a title."""
+    lines = text[: 2**16].lstrip().split(b"\n", 9)[:9]
+    cells = _CELL_ENDS.split(lines[0])
+    for above, line in itertools.pairwise(lines):
+        if _CELL_ENDS.search(above.strip().rstrip(b",;")):
+            break
+        cells += _CELL_ENDS.split(line)
+    return {cell.strip().decode(errors="replace") for cell in cells}
 
 
 def quoted(text: bytes) -> Raw:

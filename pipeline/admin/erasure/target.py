@@ -14,14 +14,8 @@ from inferlog.agents.logs.redaction import pseudonymiser
 from inferlog.pipeline.errors import SetupError
 from inferlog.schemas.calls.body import REQUEST, Body, decode_members, decode_value, encode
 from inferlog.schemas.calls.call import Call
-from inferlog.schemas.calls.field_path import (
-    ANYWHERE,
-    UNREADABLE,
-    FieldSearch,
-    column_name,
-    flattened,
-    named_values,
-)
+from inferlog.schemas.calls.field_path import ANYWHERE, UNREADABLE, FieldSearch, column_name, flattened
+from inferlog.schemas.calls.text import named_values
 from inferlog.schemas.files.log_line import Row
 
 _FEW = 32  # values that are worth searching for one by one
