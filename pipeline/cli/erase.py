@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -65,9 +66,7 @@ def erase(
     tables = Tables(open_store(store, settings.storage), settings.storage, console.print)
     bar = progress("files")
     task = bar.add_task("searching", total=None)
-    # As for redaction, `churn` also means `Churn`.
-    alike = {name: [one for one in tables.models() if tables_of([name], one, True)] for name in model or ()}
-    models = tables.models(one for name in alike for one in alike[name] or [name]) if model else []
+    models = tables.models(_spellings(model, tables.models())) if model else []
     search = Search(target, models, tables.store.read)
     erasure = Erasure(tables, search, lambda n: bar.advance(task, n))
     with bar:
@@ -100,6 +99,12 @@ def erase(
         console.print(line)
     if receipt:
         receipt.write_text(text + "\n")
+
+
+def _spellings(names: list[str], stored: list[str]) -> Iterator[str]:
+    """Yield the stored models that each name means, as in redaction: `churn` also means `Churn`."""
+    for name in names:
+        yield from [one for one in stored if tables_of([name], one, loosely=True)] or [name]
 
 
 def _wanted(where: list[str], ids: str | None, settings: Settings) -> tuple[str, list[str]]:

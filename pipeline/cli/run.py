@@ -2,6 +2,7 @@
 
 import logging
 import os
+from codecs import BOM_UTF8
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -197,7 +198,7 @@ def collect(
     from inferlog.pipeline.capture.source import CaptureSource
 
     settings = load_settings(config, broker=broker, http_port=http_port)
-    token = token_file.read_bytes().removeprefix(b"\xef\xbb\xbf").strip() if token_file else b""
+    token = token_file.read_bytes().removeprefix(BOM_UTF8).strip() if token_file else b""
     if token_file and not token:
         raise SetupError(f"{token_file} is empty; it must hold the token")
     source = CaptureSource(settings, compression, max_queue)

@@ -1,5 +1,6 @@
 """Small summaries of a period's rows. They are weighted for sampling, and can be pooled over periods."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -14,7 +15,7 @@ LARGEST = 1e100
 
 
 @dataclass(slots=True)
-class Summary:
+class Summary(ABC):
     """What every summary knows: how many rows it stands for."""
 
     whole: float  # the sum of the rows' weights
@@ -26,9 +27,9 @@ class Summary:
         return self.whole**2 / self.squares if self.squares else 0.0
 
     @classmethod
+    @abstractmethod
     def pooled(cls, parts: Sequence[Self]) -> Self:
         """Return the summary of all the parts' rows together."""
-        raise NotImplementedError
 
 
 def _totals(parts: Sequence[Summary]) -> tuple[float, float]:

@@ -39,5 +39,6 @@ def migrated(rows: Any, table: Table, columns: Columns) -> Iterator[Any]:
 def _is_whole(row: Row, columns: Columns) -> bool:
     """Return whether the row's list of instances is nested deeper than in the rows that were read again."""
     request = columns.roots["request"]
-    _, misfits = request.split(row.get("request", {}))
-    return any(key in request.members for key in MARKS[REQUEST] & misfits.keys())
+    known = MARKS[REQUEST] & request.members.keys()
+    _, misfits = request.split({key: value for key, value in row.get("request", {}).items() if key in known})
+    return bool(misfits)

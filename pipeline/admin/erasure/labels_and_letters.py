@@ -61,10 +61,14 @@ class Labels(FileKind):
         return b"" if self._target.may_be_in(line) and self._has_value(label.label) else line
 
     def _has_value(self, label: Any) -> bool:
-        """A number counts only under the field's name, since a price may well equal someone's id."""
+        """Return whether a value is in the label's text, or in a member that has the field's name.
+
+        A number elsewhere doesn't count, since a price may well equal someone's id.
+        """
         target, texts = self._target, unmasked(b" ".join(split_strings(encode(label))[1::2]))
-        found = target.found_in({"request": {"": label}}, anywhere=True)
-        return target.is_mentioned(texts) or any(map(target.is_value, found))
+        if target.is_mentioned(texts):
+            return True
+        return any(map(target.is_value, target.found_in({"request": {"": label}}, anywhere=True)))
 
 
 class DeadLetters(FileKind):

@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+from codecs import BOM_UTF8
 from collections.abc import Container, Iterator, Mapping
 from typing import Annotated, Any, Literal
 
@@ -131,9 +132,11 @@ class Features(msgspec.Struct, kw_only=True):
 
     def _is_one_row(self, body: Mapping[str, Any]) -> bool:
         """Return whether a list that looks like a batch is really one row's vector feature."""
-        fitting = [one for one in self.features if one.fits(one.find({"request": body}))]
-        vectors = {one.path[1] for one in fitting if one.kind == "vector"}
-        return bool(vectors) and (fitting == self.features or not vectors.isdisjoint(HOLDERS[REQUEST]))
+        row = {"request": body}
+        vectors = {one.path[1] for one in self.features if one.kind == "vector" and one.fits(one.find(row))}
+        if not vectors.isdisjoint(HOLDERS[REQUEST]):
+            return True
+        return bool(vectors) and all(one.fits(one.find(row)) for one in self.features)
 
     def _encode(self, row: Mapping[str, Any]) -> Iterator[float]:
         values = [feature.find(row) for feature in self.features]
@@ -158,7 +161,7 @@ def encode_features(features: Features) -> bytes:
 
 def decode_features(data: bytes, name: str) -> Features:
     try:
-        return msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=Features)
+        return msgspec.json.decode(data.removeprefix(BOM_UTF8), type=Features)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise DataError(f"{name} is not a features.json that this release reads: {error}") from None
 
