@@ -9,6 +9,7 @@ from inferlog.agents.record import KafkaRecord as KafkaRecord
 from inferlog.agents.waiting import Waiting
 from inferlog.schemas.errors import DataError, Reason, Rejected
 from inferlog.schemas.files.line_notes import Note
+from inferlog.schemas.journal.commit_pb2 import Loss
 from inferlog.schemas.limits import MAX_NAME_BYTES
 
 # What bad input is known to raise. Their messages describe a record without quoting it.
@@ -56,7 +57,10 @@ class Sink(Protocol):
         """Count how often each of a model's rules matched. A rule that was tried in vain has 0."""
 
     def count_halves(self, read: int, outcomes: Mapping[tuple[str, str], int]) -> None:
-        """Count halves by model and outcome: "paired", "unpaired", "repeated" or "sampled_out"."""
+        """Count halves by model and outcome: "paired", "unpaired" or "sampled_out"."""
+
+    def lose(self, loss: Loss) -> None:
+        """Put on record that calls are missing."""
 
     def reject(self, records: Records, name: str, reason: Reason, detail: str, redact: bool) -> None:
         """Write dead letters for one record, or both halves of a call. `redact` leaves out their content."""

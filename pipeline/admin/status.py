@@ -44,6 +44,8 @@ class Totals:
     paired: int = 0
     unpaired: int = 0
     repeated: int = 0
+    erased: int = 0
+    lost: int = 0
     redacted: Counter[str] = field(default_factory=Counter)
     files: int = 0
     bytes: int = 0
@@ -78,6 +80,11 @@ class Status:
     def waiting(self) -> int:
         """The number of halves that waited at each partition's latest commit, summed."""
         return sum(len(commit.waiting) for commit in self.last_commits.values())
+
+    @property
+    def lost(self) -> int:
+        """The number of calls, labels and examples that their senders had to drop."""
+        return sum(totals.lost for totals in self.totals.values())
 
     def volume(self, totals: Totals) -> list[int]:
         """Return the number of records read in each of the latest 24 steps of time, oldest first."""
@@ -118,6 +125,10 @@ class Status:
             totals.redacted.update(dict(counts.redacted))
             totals.last_commit_ms = max(totals.last_commit_ms, commit.committed_ms)
             totals.read_by_step[self._step(commit.committed_ms)] += read
+        for loss in commit.lost:
+            totals = self._totals(commit.agent, loss.name)
+            totals.lost += loss.count
+            totals.last_commit_ms = max(totals.last_commit_ms, commit.committed_ms)
         for file in commit.files:
             if file.kind != DEAD_LETTERS:  # those are a topic's, not a model's
                 totals = self._totals(commit.agent, file.name)
@@ -149,6 +160,7 @@ def json_text(status: Status, lags: list[Lag] | None) -> str:
             "step_ms": status.step_ms,
             "commits": status.commits,
             "expired_offsets": status.expired_offsets,
+            "lost": status.lost,
             "journal_gaps": status.journal_gaps,
             "waiting": status.waiting,
             "models": [row(totals) for totals in _of(status, LOGS.name)],
@@ -172,9 +184,11 @@ def as_tables(status: Status, lags: list[Lag] | None, width: int) -> Group:
         parts.append(_rejects_table(status))
     if any(totals.redacted for totals in status.totals.values()):
         parts.append(_rules_table(status))
-    if captured := [one for one in _of(status, LOGS.name) if one.paired or one.unpaired or one.repeated]:
+    if captured := [one for one in _of(status, LOGS.name) if one.paired or one.unpaired]:
         parts.append(_halves_table(captured))
         parts.append(Text("A captured call counts as two above: its request and its response."))
+    if any(totals.repeated or totals.erased or totals.lost for totals in status.totals.values()):
+        parts.append(_left_out_table(status))
     if status.waiting:
         parts.append(
             Text(f"{counted(status.waiting, 'half of a call waits', 'halves of calls wait')} for the other.")
@@ -183,6 +197,8 @@ def as_tables(status: Status, lags: list[Lag] | None, width: int) -> Group:
         parts.append(_lag_table(lags))
     if status.expired_offsets:
         parts.append(Text(f"Kafka deleted {status.expired_offsets:,} offsets before they were read.", "red"))
+    if status.lost:
+        parts.append(Text(f"Senders lost {status.lost:,} before Kafka; `verify` says when and why.", "red"))
     if status.journal_gaps:
         parts.append(Text("These counts leave out commits that were lost; `verify` shows the gaps.", "red"))
     if not status.commits and status.last_commits:
@@ -238,9 +254,17 @@ def _rules_table(status: Status) -> Table:
 
 
 def _halves_table(rows: list[Totals]) -> Table:
-    table = _table(["halves of"], ["paired", "unpaired", "repeated"])
+    table = _table(["halves of"], ["paired", "unpaired"])
     for totals in rows:
-        table.add_row(_name(totals), *(f"{n:,}" for n in (totals.paired, totals.unpaired, totals.repeated)))
+        table.add_row(_name(totals), *(f"{n:,}" for n in (totals.paired, totals.unpaired)))
+    return table
+
+
+def _left_out_table(status: Status) -> Table:
+    table = _table(["not stored of", "agent"], ["repeated", "erased", "lost"])
+    for _, totals in sorted(status.totals.items()):
+        if any(counts := (totals.repeated, totals.erased, totals.lost)):
+            table.add_row(_name(totals), totals.agent, *(f"{count:,}" for count in counts))
     return table
 
 

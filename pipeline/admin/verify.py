@@ -15,7 +15,7 @@ from inferlog.pipeline.streams import DEAD_LETTERS, TRAINING
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.recordio import read_frames
 from inferlog.schemas.inflate import PieceStream, decompressed
-from inferlog.schemas.journal.commit import ENDS, records_ended
+from inferlog.schemas.journal.commit import ENDS, describe_loss, records_ended
 from inferlog.schemas.journal.commit_pb2 import Commit, File
 
 _BLOCK = 2**20
@@ -42,7 +42,7 @@ def commit_events(url: str, commit: Commit) -> Iterator[Finding]:
 
 
 def commit_problems(url: str, commit: Commit, previous: Commit | None) -> Iterator[Finding]:
-    """Yield the gaps, overlaps, expired offsets and wrong counts of a commit that follows `previous`."""
+    """Yield the gaps, overlaps, losses and wrong counts of a commit that follows `previous`."""
 
     def offsets(start: int, end: int) -> str:
         return f"offsets {start} to {end - 1} of {commit.topic}/{commit.partition}"
@@ -57,6 +57,7 @@ def commit_problems(url: str, commit: Commit, previous: Commit | None) -> Iterat
         when = "while they waited" if lost.end_offset <= joins_at else "before they were read"
         detail = f"Kafka deleted {offsets(lost.start_offset, lost.end_offset)} {when}"
         yield Finding("expired", url, detail)
+    yield from (Finding("lost", url, describe_loss(loss)) for loss in commit.lost)
     if commit.journal_gap:  # its counts were lost
         return
     written = sum(counts.written for counts in commit.counts)
@@ -64,7 +65,8 @@ def commit_problems(url: str, commit: Commit, previous: Commit | None) -> Iterat
     rejected = sum(sum(counts.rejected.values()) for counts in commit.counts)
     letters = sum(file.records for file in commit.files if file.kind == DEAD_LETTERS)
     kept = sum(file.records for file in commit.files) - letters
-    ended, waited = sum(map(records_ended, commit.counts)) + commit.lost_halves, commit.waited
+    ended = sum(map(records_ended, commit.counts)) + commit.lost_halves + commit.loss_notices
+    waited = commit.waited
     if previous and not previous.journal_gap:
         waited = len(previous.waiting)
     adds_up = ended + len(commit.waiting) - waited == commit.records_read <= end - start
@@ -123,6 +125,8 @@ class Report:
     paired: int = 0
     unpaired: int = 0
     repeated: int = 0
+    erased: int = 0
+    lost: int = 0
     waiting: int = 0
     files: int = 0
     bytes: int = 0
@@ -234,6 +238,7 @@ class Audit:
         report = self._report
         report.commits += 1
         report.records_read += commit.records_read
+        report.lost += sum(loss.count for loss in commit.lost)
         report.files += len(commit.files)
         report.bytes += sum(file.bytes for file in commit.files)
         for counts in commit.counts:

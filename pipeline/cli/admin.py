@@ -73,11 +73,13 @@ def verify(
             print(note)
         for lag in report.lag or ():
             print(f"{lag.topic}/{lag.partition} is {counted(lag.behind, 'offset')} behind")
-        if report.paired or report.unpaired or report.repeated or report.waiting:
+        if report.paired or report.unpaired or report.waiting:
             print(
                 f"Halves of calls: {report.paired:,} paired, {report.unpaired:,} unpaired, "
-                f"{report.repeated:,} repeated, {report.waiting:,} waiting"
+                f"{report.waiting:,} waiting"
             )
+        if report.repeated or report.erased:
+            print(f"Left out: {report.repeated:,} repeated, {report.erased:,} covered by an erasure")
         print(
             f"{'OK' if report.ok else f'FAILED, {len(report.problems):,} found'}: "
             f"{counted(report.commits, 'commit')} in {counted(report.journals, 'journal')}, "

@@ -9,6 +9,7 @@ from inferlog.agents.contract import Records, Route, Run, Sink
 from inferlog.agents.record import PlainRecord
 from inferlog.agents.waiting import Waiting
 from inferlog.schemas.errors import Reason
+from inferlog.schemas.journal.commit_pb2 import Loss
 
 
 class Agent(Protocol):
@@ -35,6 +36,9 @@ class StreamSink:
 
     def count_halves(self, read: int, outcomes: Mapping[tuple[str, str], int]) -> None:
         """A file has no halves."""
+
+    def lose(self, loss: Loss) -> None:
+        """Nor can it lose one."""
 
     def reject(self, records: Records, name: str, reason: Reason, detail: str, redact: bool) -> None:
         self.rejected += 1

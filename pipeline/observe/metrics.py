@@ -48,8 +48,10 @@ class Metrics:
             "non_finite": counter("non_finite_values", "NaN and infinities written as null.", *named),
             "paired": counter("halves_paired", "Halves written with their other half.", *named),
             "unpaired": counter("halves_unpaired", "Halves written alone.", *named),
-            "repeated": counter("halves_repeated", "Halves left out, as the same one was waiting.", *named),
+            "repeated": counter("halves_repeated", "Records left out, as they came before.", *named),
         }
+        self._erased = counter("records_erased", "Records left out at a commit, for an erasure.", *named)
+        self._lost = counter("lost", "Calls, labels and examples that senders had to drop.", *named)
         self._rejected = counter("records_rejected", "Dead letters.", *named, "reason")
         self._redacted = counter("redaction_matches", "Matches of a redaction rule.", *named, "rule")
         self._files = counter("files", "Files published.", *named, "kind")
@@ -112,6 +114,10 @@ class Metrics:
             self._redacted.labels(agent, self._label(agent, name), rule).inc(count)
 
     def committed(self, agent: str, commit: Commit) -> None:
+        for loss in commit.lost:
+            self._lost.labels(agent, self._label(agent, loss.name)).inc(loss.count)
+        for counts in (counts for counts in commit.counts if counts.erased):
+            self._erased.labels(agent, self._label(agent, counts.name)).inc(counts.erased)
         for file in commit.files:
             # Dead letters are named for their topic, which is a setting and needs no cap.
             name = file.name if file.kind == DEAD_LETTERS else self._label(agent, file.name)
@@ -153,7 +159,7 @@ class Metrics:
             if len(names) >= MAX_NAMES:
                 return OTHER
             names.add(name)
-            for counter in self._outcomes.values():
+            for counter in (*self._outcomes.values(), self._erased, self._lost):
                 counter.labels(agent, name)
             for reason in STREAMS[agent].reasons:
                 self._rejected.labels(agent, name, reason)

@@ -20,9 +20,10 @@ from inferlog.schemas.errors import Reason
 from inferlog.schemas.files.dead_letter import DeadLetter, is_replayed, to_content
 from inferlog.schemas.files.line_notes import NoteWriter
 from inferlog.schemas.journal.commit import COUNTED
-from inferlog.schemas.journal.commit_pb2 import Commit, Counts, File
+from inferlog.schemas.journal.commit_pb2 import Commit, Counts, File, Loss
 
 _OBJECT_BYTES = 1500  # these objects, and the file's entry in its commit
+_LOSSES_TO_MERGE = 100
 _encode = msgspec.json.Encoder().encode
 
 
@@ -173,6 +174,18 @@ class Buffer:
         self.commit.halves_read += read
         for key, number in outcomes.items():
             self._fresh.outcomes[key] += number
+
+    def count_repeat(self, name: str) -> None:
+        self._fresh.outcomes[name, "repeated"] += 1
+
+    def lose(self, loss: Loss) -> None:
+        for known in self.commit.lost[-_LOSSES_TO_MERGE:]:
+            if (known.name, known.reason) == (loss.name, loss.reason):
+                known.count += loss.count
+                known.first_ms = min(known.first_ms, loss.first_ms)
+                known.last_ms = max(known.last_ms, loss.last_ms)
+                return
+        self.commit.lost.append(loss)
 
     def redacted(self, name: str, matches: Mapping[str, int]) -> None:
         for rule, number in matches.items():

@@ -30,7 +30,10 @@ from inferlog.schemas.journal.commit_pb2 import Commit
 log = logging.getLogger(__name__)
 _FINISH_SECONDS = 3
 # Fields of a commit that only workers need.
-_INTERNAL = ("epochs", "truncations", "reused_until", "lost_segments", "waiting_since_ms")
+_INTERNAL = (
+    *("epochs", "truncations", "reused_until", "lost_segments"),
+    *("waiting_since_ms", "senders", "recent_offsets"),
+)
 
 
 class Receiver(Protocol):

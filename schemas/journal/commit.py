@@ -4,20 +4,28 @@ from typing import Any
 
 from google.protobuf.message import DecodeError, Message
 
+from inferlog.schemas.calls.times import iso_time, moment_of
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal import tfrecord
-from inferlog.schemas.journal.commit_pb2 import Commit, Counts
+from inferlog.schemas.journal.commit_pb2 import Commit, Counts, Loss
 
 # Every new commit has this format version. A reader accepts it and all lower ones.
 LATEST_VERSION = 3
 # The integer fields of Counts. A record that was not rejected is counted in exactly one of ENDS.
-ENDS = ("written", "sampled_out", "repeated")
+ENDS = ("written", "sampled_out", "repeated", "erased")
 COUNTED = (*ENDS, "paired", "unpaired", "non_finite")
 
 
 def records_ended(counts: Counts) -> int:
-    """Return how many Kafka records were written, sampled out, skipped as repeats or rejected."""
+    """Return how many Kafka records were written, sampled out, repeated, erased or rejected."""
     return sum(getattr(counts, name) for name in ENDS) + sum(counts.rejected.values())
+
+
+def describe_loss(loss: Loss) -> str:
+    """Return a sentence such as "12 of 'churn' never reached Kafka, from … to … (queue_full)"."""
+    first, last = (iso_time(moment_of(ms)) for ms in (loss.first_ms, loss.last_ms))
+    what = f"{loss.count:,} of {loss.name!r}" if loss.name else f"{loss.count:,} of an unknown name"
+    return f"{what} never reached Kafka, from {first} to {last} ({loss.reason})"
 
 
 def encode_segment(commit: Commit) -> bytes:

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Commit(_message.Message):
-    __slots__ = ("format_version", "attempt_id", "topic", "partition", "start_offset", "end_offset", "records_read", "counts", "files", "expired", "committed_ms", "topic_id", "agent", "epochs", "truncated_from", "truncations", "reused_until", "journal_gap", "lost_segments", "halves_read", "waited", "waiting", "waiting_since_ms", "lost_halves")
+    __slots__ = ("format_version", "attempt_id", "topic", "partition", "start_offset", "end_offset", "records_read", "counts", "files", "expired", "committed_ms", "topic_id", "agent", "epochs", "truncated_from", "truncations", "reused_until", "journal_gap", "lost_segments", "halves_read", "waited", "waiting", "waiting_since_ms", "lost_halves", "lost", "loss_notices", "senders", "recent_offsets")
     FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_ID_FIELD_NUMBER: _ClassVar[int]
     TOPIC_FIELD_NUMBER: _ClassVar[int]
@@ -32,6 +32,10 @@ class Commit(_message.Message):
     WAITING_FIELD_NUMBER: _ClassVar[int]
     WAITING_SINCE_MS_FIELD_NUMBER: _ClassVar[int]
     LOST_HALVES_FIELD_NUMBER: _ClassVar[int]
+    LOST_FIELD_NUMBER: _ClassVar[int]
+    LOSS_NOTICES_FIELD_NUMBER: _ClassVar[int]
+    SENDERS_FIELD_NUMBER: _ClassVar[int]
+    RECENT_OFFSETS_FIELD_NUMBER: _ClassVar[int]
     format_version: int
     attempt_id: str
     topic: str
@@ -56,10 +60,40 @@ class Commit(_message.Message):
     waiting: _containers.RepeatedScalarFieldContainer[int]
     waiting_since_ms: _containers.RepeatedScalarFieldContainer[int]
     lost_halves: int
-    def __init__(self, format_version: _Optional[int] = ..., attempt_id: _Optional[str] = ..., topic: _Optional[str] = ..., partition: _Optional[int] = ..., start_offset: _Optional[int] = ..., end_offset: _Optional[int] = ..., records_read: _Optional[int] = ..., counts: _Optional[_Iterable[_Union[Counts, _Mapping]]] = ..., files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., expired: _Optional[_Iterable[_Union[OffsetRange, _Mapping]]] = ..., committed_ms: _Optional[int] = ..., topic_id: _Optional[str] = ..., agent: _Optional[str] = ..., epochs: _Optional[_Iterable[_Union[Epoch, _Mapping]]] = ..., truncated_from: _Optional[int] = ..., truncations: _Optional[int] = ..., reused_until: _Optional[int] = ..., journal_gap: _Optional[bool] = ..., lost_segments: _Optional[int] = ..., halves_read: _Optional[int] = ..., waited: _Optional[int] = ..., waiting: _Optional[_Iterable[int]] = ..., waiting_since_ms: _Optional[_Iterable[int]] = ..., lost_halves: _Optional[int] = ...) -> None: ...
+    lost: _containers.RepeatedCompositeFieldContainer[Loss]
+    loss_notices: int
+    senders: _containers.RepeatedCompositeFieldContainer[Sender]
+    recent_offsets: int
+    def __init__(self, format_version: _Optional[int] = ..., attempt_id: _Optional[str] = ..., topic: _Optional[str] = ..., partition: _Optional[int] = ..., start_offset: _Optional[int] = ..., end_offset: _Optional[int] = ..., records_read: _Optional[int] = ..., counts: _Optional[_Iterable[_Union[Counts, _Mapping]]] = ..., files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., expired: _Optional[_Iterable[_Union[OffsetRange, _Mapping]]] = ..., committed_ms: _Optional[int] = ..., topic_id: _Optional[str] = ..., agent: _Optional[str] = ..., epochs: _Optional[_Iterable[_Union[Epoch, _Mapping]]] = ..., truncated_from: _Optional[int] = ..., truncations: _Optional[int] = ..., reused_until: _Optional[int] = ..., journal_gap: _Optional[bool] = ..., lost_segments: _Optional[int] = ..., halves_read: _Optional[int] = ..., waited: _Optional[int] = ..., waiting: _Optional[_Iterable[int]] = ..., waiting_since_ms: _Optional[_Iterable[int]] = ..., lost_halves: _Optional[int] = ..., lost: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ..., loss_notices: _Optional[int] = ..., senders: _Optional[_Iterable[_Union[Sender, _Mapping]]] = ..., recent_offsets: _Optional[int] = ...) -> None: ...
+
+class Loss(_message.Message):
+    __slots__ = ("name", "count", "first_ms", "last_ms", "reason")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    FIRST_MS_FIELD_NUMBER: _ClassVar[int]
+    LAST_MS_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    count: int
+    first_ms: int
+    last_ms: int
+    reason: str
+    def __init__(self, name: _Optional[str] = ..., count: _Optional[int] = ..., first_ms: _Optional[int] = ..., last_ms: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class Sender(_message.Message):
+    __slots__ = ("id", "number", "seen_minute", "source_ms")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    SEEN_MINUTE_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_MS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    number: int
+    seen_minute: int
+    source_ms: int
+    def __init__(self, id: _Optional[int] = ..., number: _Optional[int] = ..., seen_minute: _Optional[int] = ..., source_ms: _Optional[int] = ...) -> None: ...
 
 class Counts(_message.Message):
-    __slots__ = ("name", "written", "sampled_out", "rejected", "non_finite", "paired", "unpaired", "repeated", "redacted")
+    __slots__ = ("name", "written", "sampled_out", "rejected", "non_finite", "paired", "unpaired", "repeated", "redacted", "erased")
     class RejectedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -83,6 +117,7 @@ class Counts(_message.Message):
     UNPAIRED_FIELD_NUMBER: _ClassVar[int]
     REPEATED_FIELD_NUMBER: _ClassVar[int]
     REDACTED_FIELD_NUMBER: _ClassVar[int]
+    ERASED_FIELD_NUMBER: _ClassVar[int]
     name: str
     written: int
     sampled_out: int
@@ -92,7 +127,8 @@ class Counts(_message.Message):
     unpaired: int
     repeated: int
     redacted: _containers.ScalarMap[str, int]
-    def __init__(self, name: _Optional[str] = ..., written: _Optional[int] = ..., sampled_out: _Optional[int] = ..., rejected: _Optional[_Mapping[str, int]] = ..., non_finite: _Optional[int] = ..., paired: _Optional[int] = ..., unpaired: _Optional[int] = ..., repeated: _Optional[int] = ..., redacted: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    erased: int
+    def __init__(self, name: _Optional[str] = ..., written: _Optional[int] = ..., sampled_out: _Optional[int] = ..., rejected: _Optional[_Mapping[str, int]] = ..., non_finite: _Optional[int] = ..., paired: _Optional[int] = ..., unpaired: _Optional[int] = ..., repeated: _Optional[int] = ..., redacted: _Optional[_Mapping[str, int]] = ..., erased: _Optional[int] = ...) -> None: ...
 
 class File(_message.Message):
     __slots__ = ("staged_path", "path", "kind", "name", "split", "records", "rows", "bytes", "sha256", "min_time_ms", "max_time_ms", "line_notes")
