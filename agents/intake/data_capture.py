@@ -34,8 +34,11 @@ class _Line(msgspec.Struct, rename="camel"):
     event_metadata: _Metadata
 
 
-def halves(line: bytes, model: str, max_body_bytes: int) -> list[Keyed]:
-    """Return a line's request and response. One that was not captured is empty, so that the other pairs."""
+def halves(line: bytes, model: str, max_body_bytes: int, sample_pct: float = 100) -> list[Keyed]:
+    """Return a line's request and response. One that was not captured is empty, so that the other pairs.
+
+    `sample_pct` is the percentage of its calls that the endpoint captures, which no line states.
+    """
     try:
         call = msgspec.json.decode(line, type=_Line)
     except msgspec.DecodeError as error:
@@ -46,7 +49,10 @@ def halves(line: bytes, model: str, max_body_bytes: int) -> list[Keyed]:
     key = pairing_key(model, about.event_id)
     # The id by which SageMaker's ground truth names a call.
     id = naming.first_id(about.inference_id, about.event_id, key.decode())
-    shared = {"model": model, "id": id, "time_us": time_us(about.inference_time), "route": "/invocations"}
+    shared: dict[str, Any] = {"model": model, "id": id, "route": "/invocations"}
+    shared["time_us"] = time_us(about.inference_time)
+    if sample_pct < 100:
+        shared["sample_pct"] = sample_pct
     return [
         _half(is_response, key, dict(shared), side or _Side(), max_body_bytes)
         for is_response, side in ((False, sides.endpoint_input), (True, sides.endpoint_output))

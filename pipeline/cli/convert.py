@@ -52,6 +52,10 @@ def send(
         str | None,
         typer.Option(metavar="NAME", callback=check_name, help="For labels and data-capture that name none."),
     ] = None,
+    sample_pct: Annotated[
+        float | None,
+        typer.Option(metavar="PCT", help="For data-capture: the share of calls that the endpoint captures."),
+    ] = None,
     broker: BrokerAddress = None,
     config: Config = None,
 ) -> None:
@@ -61,6 +65,10 @@ def send(
     from inferlog.pipeline.kafka.send import Message, send_all
     from inferlog.pipeline.training.shards import read_examples
 
+    if sample_pct is not None and not (form == "data-capture" and 0 < sample_pct <= 100):
+        raise typer.BadParameter(
+            "it goes with --format data-capture, and is above 0 and at most 100", param_hint="--sample-pct"
+        )
     settings = load_settings(config, broker=broker)
     labels = file_flags.open(file if kind == "labels" else None, settings, model)
     if labels and form == "jsonl" and not dataset:
@@ -69,7 +77,7 @@ def send(
     if form == "data-capture":
         if kind != "events" or model is None or dataset:
             raise typer.BadParameter("data-capture goes with events and --model", param_hint="--format")
-        return send_data_capture(settings, read_lines(file, settings.storage), model)
+        return send_data_capture(settings, read_lines(file, settings.storage), model, sample_pct)
     if model is not None and not labels:
         raise typer.BadParameter("only labels and --format data-capture take one", param_hint="--model")
     topic = settings.of(next(s.name for s in STREAMS.values() if s.messages == kind)).topics[0]

@@ -50,7 +50,16 @@ def test_a_file_of_data_capture_becomes_lines_and_a_broken_line_is_named(rig):
         "send", "events", "-", "--format", "data-capture", "--model", "churn", stdin=text, status=1
     )
     assert "line 1: not SageMaker Data Capture" in done.stderr and "Sent 1 call" in done.stdout
+    assert "--sample-pct" in done.stderr
     rig.drain("--agent", "logs")
     [line] = rig.lines()
     assert (line["model"], line["id"], line["time"]) == ("churn", "order-7", "2020-01-31T23:59:59.000Z")
     assert (line["request"], line["outputs"]) == ({"input": ["gold", 30]}, {"output": 0.25})
+    assert "sample_pct" not in line
+
+    send = "send", "events", "-", "--format", "data-capture", "--model", "churn", "--sample-pct"
+    text = json.dumps({"captureData": sides, "eventMetadata": about | {"eventId": "e2", "inferenceId": "8"}})
+    assert "above 0" in rig.cli(*send, "0", stdin=text, status=2).stderr
+    assert "--sample-pct" not in rig.cli(*send, "20", stdin=text).stderr
+    rig.drain("--agent", "logs")
+    assert {line["id"]: line.get("sample_pct") for line in rig.lines()} == {"order-7": None, "8": 20}
