@@ -110,6 +110,11 @@ class Store:
         with self._call("delete", path) as full, suppress(FileNotFoundError):
             self.fs.rm_file(full)
 
+    def delete_old_versions(self, folder: str) -> None:
+        """Delete what a versioned bucket has kept of the overwritten and deleted objects below a folder."""
+        with self._call("delete the old versions in", folder) as full:
+            self._delete_old_versions(full + "/")
+
     def files(self, folder: str) -> dict[str, int]:
         """Return the size of every object below a folder, by its path."""
         with self._call("list", folder) as full:
@@ -200,6 +205,9 @@ class Store:
         """fsspec's copy takes no condition, and on Azure returns when the copy has only started."""
         self._create(full, self.fs.cat_file(source))
 
+    def _delete_old_versions(self, prefix: str) -> None:
+        """A plain file system keeps none."""
+
     def _full(self, path: str) -> str:
         return f"{self._root}/{path}" if path else self._root
 
@@ -215,6 +223,10 @@ class _Body(io.BytesIO):
     def getbuffer(self) -> memoryview:
         """Return the bytes uncopied. aiohttp calls this to measure a body, at every retry."""
         return memoryview(self.getvalue())
+
+
+def _s3_code(error: OSError) -> str | None:
+    return cast(str | None, getattr(error.__cause__, "response", {}).get("Error", {}).get("Code"))
 
 
 class S3Store(Store):
@@ -250,12 +262,49 @@ class S3Store(Store):
         try:
             self.fs.call_s3("copy_object", **request, IfNoneMatch="*")
         except OSError as error:
-            code = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
-            if code == "PreconditionFailed":
+            if _s3_code(error) == "PreconditionFailed":
                 raise FileExistsError(full) from None
-            if code != "NotImplemented":
+            if _s3_code(error) != "NotImplemented":
                 raise
             self.fs.call_s3("copy_object", **request)
+
+    def _delete_old_versions(self, prefix: str) -> None:
+        bucket, _, key = prefix.partition("/")
+        try:
+            versions, markers = self._old_versions(bucket, key)
+        except OSError as error:
+            is_refused = isinstance(error, PermissionError)
+            if (is_refused or _s3_code(error) == "NotImplemented") and not self._keeps_versions():
+                return
+            if is_refused:
+                raise PermissionError(f"{error} (it needs the right s3:ListBucketVersions)") from error
+            raise
+        try:
+            for some in (versions, markers):  # a marker that went first would bring its object back
+                self.each(lambda one: self.fs.call_s3("delete_object", Bucket=bucket, **one), some)
+        except PermissionError as error:
+            raise PermissionError(f"{error} (it needs the right s3:DeleteObjectVersion)") from error
+
+    def _old_versions(self, bucket: str, prefix: str) -> tuple[list[Any], list[Any]]:
+        """Return the key and the id of each noncurrent version, and of each delete marker."""
+        versions, markers, start = list[Any](), list[Any](), dict[str, str]()
+        while True:
+            page = self.fs.call_s3("list_object_versions", Bucket=bucket, Prefix=prefix, **start)
+            for found, name in ((versions, "Versions"), (markers, "DeleteMarkers")):
+                # While versioning is suspended, an object written later would take over the id "null".
+                found += (
+                    {"Key": one["Key"], "VersionId": one["VersionId"]}
+                    for one in page.get(name, ())
+                    if not one["IsLatest"] or (found is markers and one["VersionId"] != "null")
+                )
+            if not page["IsTruncated"]:
+                return versions, markers
+            start = {name: at for name in ("KeyMarker", "VersionIdMarker") if (at := page.get(f"Next{name}"))}
+
+    def _keeps_versions(self) -> bool:
+        """Return whether versioning is or was on, by trying it, since asking would need another right."""
+        self._write(full := self._full(f"{STAGING}/probe-{uuid.uuid4().hex}"), b"")
+        return bool(self.fs.call_s3("delete_object", **self._address(full)).get("DeleteMarker"))
 
     def _address(self, full: str) -> dict[str, Any]:
         bucket, key, _ = self.fs.split_path(full)
@@ -276,6 +325,21 @@ class GoogleStore(Store):
                 headers={"Content-Type": "application/json"},
                 json_out=True,
             )
+
+    def _delete_old_versions(self, prefix: str) -> None:
+        bucket, _, key = prefix.partition("/")
+        old: list[Any] = []
+        page: dict[str, Any] = {"nextPageToken": None}
+        while "nextPageToken" in page:
+            query = {"prefix": key, "versions": "true", "pageToken": page["nextPageToken"]}
+            page = self.fs.call("GET", "b/{}/o", bucket, json_out=True, **query)
+            old += ((one["name"], one["generation"]) for one in page.get("items", ()) if "timeDeleted" in one)
+
+        def delete(version: tuple[str, str]) -> None:
+            with suppress(FileNotFoundError):
+                self.fs.call("DELETE", "b/{}/o/{}", bucket, version[0], generation=version[1])
+
+        self.each(delete, old)
 
 
 class LocalStore(Store):
