@@ -1,7 +1,8 @@
 """The journal of erasures, which are the only changes to published files.
 
 Rewrite N stages its files, takes `_rewrites/N.json` if that is free, replaces the files in place, and writes
-`N.done`. It holds checksums and counts, and nothing of what was erased.
+`N.done`. It holds checksums and counts, and nothing of what was erased. The run of `erase` around it writes
+`<attempt>.begun` before its first change, and `<attempt>.ended` once tables and old versions are clean too.
 """
 
 import threading
@@ -76,6 +77,7 @@ class Rewrites:
         self._all: list[Rewrite] = []
         self._done: int | None = None
         self._latest: dict[str, tuple[int, Replacement]] = {}
+        self._attempts: dict[str, bool] = {}
 
     def refresh(self) -> None:
         with self._lock:
@@ -84,6 +86,8 @@ class Rewrites:
                 rewrite = self._read(len(self._all))
                 self._latest |= {file.path: (len(self._all), file) for file in rewrite.files}
                 self._all.append(rewrite)
+            begun = (path.removesuffix(".begun") for path in listed if path.endswith(".begun"))
+            self._attempts = {path.rpartition("/")[2]: f"{path}.ended" in listed for path in begun}
             count = len(self._all)
             self._done = count - (count > 0 and f"{REWRITES}/{count - 1}.done" not in listed)
 
@@ -99,6 +103,22 @@ class Rewrites:
         """The erasure that is committed but not finished, if any. Only the last one can be."""
         with self._lock:
             return self._all[-1] if len(self.done) < len(self._all) else None
+
+    @property
+    def attempts(self) -> dict[str, bool]:
+        """Whether each run of `erase` that has begun to change the store has ended, by its id."""
+        with self._lock:
+            if self._done is None:
+                self.refresh()
+            return self._attempts
+
+    @property
+    def unfinished(self) -> bool:
+        """Whether an erasure is running or was cut off, at any step."""
+        return self.pending is not None or not all(self.attempts.values())
+
+    def marker_path(self, attempt_id: str, has_ended: bool = False) -> str:
+        return f"{REWRITES}/{attempt_id}.{'ended' if has_ended else 'begun'}"
 
     def versions(self, file: File) -> list[File]:
         """Return what the file may hold now: its newest content and, during a rewrite, the one before."""
