@@ -3,68 +3,76 @@
 import itertools
 import time
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import msgspec
 
-from inferlog.agents.record import KafkaRecord
+from inferlog.agents.pages import Page, Pager
+from inferlog.agents.record import KafkaRecord, PlainRecord
 from inferlog.schemas.files.dead_letter import is_replayed
-from inferlog.schemas.messages.half import Half
+from inferlog.schemas.messages.half import Half, decode_half
 
-MAX_HALVES = 50_000
+MAX_HALVES = 100_000
+# How long a half waits whose sender has promised the other. It may be down, with that one in its spool.
+FOLLOWED_MS = 24 * 3_600_000
 _OBJECT_BYTES = 2000  # a record, its headers and its half, with their entries here
+_PAGED_BYTES = 900  # what is left of those once the record is on disk
 _OVER = -1  # as the start of a wait that is over, though the half is not written yet
-_Identity = tuple[int, bytes, str | None]
+_ANY_ID = object()
+# A key, whether these are its responses, and their bodies' id.
+_Slot = tuple[bytes, bool, object]
 
 
 class Held(msgspec.Struct, gc=False):
-    """A half that waits, with its Kafka record."""
+    """A half that waits, with its Kafka record. While it has a `page`, both lack all but what pairs them."""
 
     record: KafkaRecord
     half: Half
     since_ms: int = 0
     size: int = 0
+    page: Page | None = None
 
-    @property
-    def identity(self) -> _Identity:
-        return self.half.time_us, self.half.body, self.half.sha256
+    def slots(self) -> tuple[_Slot, ...]:
+        key, side, body_id = self.half.key, self.half.is_response, self.half.body_id
+        return ((key, side, None),) if body_id is None else ((key, side, body_id), (key, side, _ANY_ID))
 
 
 class Waiting:
     """Waits are timed by the partition's record timestamps, so reading a backlog times nothing out."""
 
     def __init__(self, timeout_ms: int) -> None:
-        self._timeout_ms, self._clock_ms = timeout_ms, 0
-        self._by_offset: OrderedDict[int, Held] = OrderedDict()
-        # By key, then first in, first out. Only one side of a key ever waits.
-        self._by_key: dict[bytes, OrderedDict[_Identity, Held]] = {}
+        # Both by whether a half `is_followed`. Each of these dictionaries is by offset, oldest first.
+        self._timeouts_ms = timeout_ms, max(timeout_ms, FOLLOWED_MS)
+        self._queues: tuple[OrderedDict[int, Held], ...] = OrderedDict(), OrderedDict()
+        self._by_slot: dict[_Slot, OrderedDict[int, Held]] = {}
+        self._in_memory: OrderedDict[int, Held] = OrderedDict()
         self._ending: deque[Held] = deque()
+        self._pager, self._clock_ms = Pager(), 0
         self.memory = 0
         self.crowded_out = 0  # so many have ended before their time
 
     def __len__(self) -> int:
-        return len(self._by_offset) + len(self._ending)
+        return len(self._queues[0]) + len(self._queues[1]) + len(self._ending)
 
     def __iter__(self) -> Iterator[Held]:
-        return itertools.chain(self._ending, self._by_offset.values())
+        return itertools.chain(self._ending, *(queue.values() for queue in self._queues))
 
     def pair(self, new: Held) -> Held | None:
-        """Return the matching half, or `new` itself if it repeats a waiting one, or None if it now waits."""
-        own, timestamp = self._by_key.get(new.half.key), new.record.timestamp
-        while own:
-            first = next(iter(own.values()))
-            # Callers reuse keys, so one that is overdue must not take a later call's half.
-            due = first.since_ms + self._timeout_ms
-            if due <= self._clock_ms or (due <= timestamp and due <= _past(timestamp)):
-                self._end(first)
-            elif first.half.is_response != new.half.is_response:
-                self._remove(first)
-                self.memory -= first.size
-                return first
-            elif new.identity in own:
-                return new
-            else:
-                break
+        """Return the matching half, or None if this one now waits.
+
+        That is the oldest of the key's other side. Where both bodies have an id, they must have the same.
+        """
+        half, timestamp = new.half, new.record.timestamp
+        for body_id in (None, _ANY_ID) if half.body_id is None else (half.body_id, None):
+            while others := self._by_slot.get((half.key, not half.is_response, body_id)):
+                first = next(iter(others.values()))
+                # Callers reuse keys, so one that is overdue must not take a later call's half.
+                due = first.since_ms + self._timeouts_ms[first.half.is_followed]
+                if due <= self._clock_ms or (due <= timestamp and due <= _past(timestamp)):
+                    self._end(first)
+                else:
+                    self._remove(first)
+                    return self._released(first)
         now_ms = time.time_ns() // 1_000_000
         if timestamp > now_ms or is_replayed(new.record.headers):
             new.since_ms = now_ms
@@ -83,30 +91,48 @@ class Waiting:
         self.memory += size
         if held.since_ms == _OVER:
             return self._ending.append(held)
-        self._by_offset[record.offset] = held
-        own = self._by_key.get(held.half.key)
-        if own is None:
-            own = self._by_key[held.half.key] = OrderedDict()
-        own[held.identity] = held
-        if len(self._by_offset) > MAX_HALVES:
+        self._in_memory[record.offset] = self._queues[held.half.is_followed][record.offset] = held
+        for slot in held.slots():
+            if (alike := self._by_slot.get(slot)) is None:
+                alike = self._by_slot[slot] = OrderedDict()
+            alike[record.offset] = held
+        if len(self._queues[0]) + len(self._queues[1]) > MAX_HALVES:
             self.crowd_out(1)
 
     def advance(self, time_ms: int) -> None:
         """Move the clock to a record's time, or to when the partition was caught up, and end old waits."""
         self._clock_ms = max(self._clock_ms, _past(time_ms))
-        latest = self._clock_ms - self._timeout_ms
-        self._end_all(itertools.takewhile(lambda held: held.since_ms <= latest, self._by_offset.values()))
+        for queue, timeout_ms in zip(self._queues, self._timeouts_ms, strict=True):
+            while queue and (held := next(iter(queue.values()))).since_ms + timeout_ms <= self._clock_ms:
+                self._end(held)
+
+    def page_out(self, size: int) -> bool:
+        """Move records to a temporary file until `size` bytes are free. Return False if none could go."""
+        goal, before = self.memory - size, self.memory
+        while self.memory > goal and self._in_memory:
+            held = next(iter(self._in_memory.values()))
+            record, half = held.record, held.half
+            if not (page := self._pager.write(record)):
+                break
+            del self._in_memory[record.offset]
+            held.page, held.record = page, PlainRecord(record.offset, record.timestamp)
+            held.half = Half("", 0, 0, is_followed=half.is_followed, body_id=half.body_id)
+            held.half.key, held.half.is_response = half.key, half.is_response
+            self.memory -= held.size - _PAGED_BYTES
+            held.size = _PAGED_BYTES
+        return self.memory < before
 
     def crowd_out(self, size: int) -> None:
         """End the oldest waits early, until `size` bytes will be freed."""
-        while size > 0 and self._by_offset:
-            held = next(iter(self._by_offset.values()))
-            self._end(held)
-            size -= held.size
-            self.crowded_out += 1
+        for queue in self._queues:
+            while size > 0 and queue:
+                self._end(held := next(iter(queue.values())))
+                size -= held.size
+                self.crowded_out += 1
 
     def end_from(self, offset: int) -> None:
-        self._end_all(held for held in self._by_offset.values() if held.record.offset >= offset)
+        for held in [held for queue in self._queues for at, held in queue.items() if at >= offset]:
+            self._end(held)
 
     @property
     def has_ending(self) -> bool:
@@ -114,18 +140,21 @@ class Waiting:
         return bool(self._ending)
 
     def next_ending(self) -> Held:
-        held = self._ending.popleft()
-        self.memory -= held.size
-        return held
+        return self._released(self._ending.popleft())
 
     def clear(self) -> None:
-        for holder in (self._by_offset, self._by_key, self._ending):
+        self._queues = OrderedDict(), OrderedDict()
+        for holder in (self._by_slot, self._in_memory, self._ending):
             holder.clear()
-        self.memory = 0
+        self.memory, self._pager = 0, Pager()
 
-    def _end_all(self, some: Iterable[Held]) -> None:
-        for held in list(some):
-            self._end(held)
+    def _released(self, held: Held) -> Held:
+        """Return a half that has stopped waiting, with its whole record."""
+        self.memory -= held.size
+        if held.page:
+            record = held.page.read()
+            held.record, held.half, held.page = record, decode_half(record.headers, record.value), None
+        return held
 
     def _end(self, held: Held) -> None:
         self._remove(held)
@@ -133,13 +162,14 @@ class Waiting:
         self._ending.append(held)
 
     def _remove(self, held: Held) -> None:
-        del self._by_offset[held.record.offset]
-        own = self._by_key[held.half.key]
-        if len(own) == 1:
-            own.clear()
-            del self._by_key[held.half.key]
-        else:
-            del own[held.identity]
+        offset = held.record.offset
+        del self._queues[held.half.is_followed][offset]
+        self._in_memory.pop(offset, None)
+        for slot in held.slots():
+            if len(alike := self._by_slot[slot]) == 1:
+                del self._by_slot[slot]
+            else:
+                del alike[offset]
 
 
 def _past(time_ms: int) -> int:

@@ -2,6 +2,7 @@ import os
 import signal
 import sys
 import tempfile
+import uuid
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
@@ -49,6 +50,12 @@ def pytest_collection_modifyitems(items):
     secure = {item.path for item in items if "secure_broker" in item.fixturenames}
     for item in items:
         item.add_marker(pytest.mark.xdist_group("secure" if item.path in secure else item.path.stem))
+
+
+@pytest.fixture(autouse=True)
+def own_spool(tmp_path_factory, monkeypatch):
+    """Otherwise one test's sender would adopt what another's has left."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state" / uuid.uuid4().hex))
 
 
 @pytest.fixture(scope="session")

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from datetime import timedelta
 from hashlib import blake2b
 from typing import Any
-from urllib.parse import unquote
 
 import msgspec
 from msgspec import Raw
 
 from inferlog.client import naming
 from inferlog.client.halves import Body, Keyed, half
+from inferlog.client.stamps import ONCE, digest
 from inferlog.schemas.calls.times import EPOCH, parse_moment
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.json_text import mended
@@ -24,6 +24,8 @@ from inferlog.schemas.messages.wrapping import unwrapped
 STRUCTURED, BATCH = "application/cloudevents+json", "application/cloudevents-batch+json"
 _MAX_ATTRIBUTE_BYTES = 2**16
 _MAX_BATCH = 1000
+# Attributes that may differ from one delivery of an event to the next.
+_OF_THE_ATTEMPT = ("traceparent", "tracestate", "knativearrivaltime", "knativebrokerttl", "datacontenttype")
 _members = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
@@ -43,6 +45,15 @@ class CloudEvent:
         last = self.attributes["type"].rpartition(".")[2]
         return last if last in ("request", "response") else None
 
+    def once(self) -> tuple[str, bytes]:
+        """Return the header by which a worker knows this event if it is sent again.
+
+        By the standard, source and id would do. But KServe takes the id from callers, who may reuse one.
+        """
+        facts = {name: value for name, value in self.attributes.items() if name not in _OF_THE_ATTEMPT}
+        body = self.data.take(facts)
+        return ONCE, digest(ascii(sorted(facts.items())), body)
+
 
 def media_type(content_type: str) -> str:
     return content_type.partition(";")[0].strip().lower()
@@ -51,10 +62,11 @@ def media_type(content_type: str) -> str:
 def binary(headers: Mapping[str, str], data: Body) -> CloudEvent:
     """Return the event in a message of the binary mode, whose header names must be in lower case.
 
-    HTTP's headers (ce-id) have percent-encoded values, and Kafka's (ce_id) don't.
+    HTTP's headers (ce-id) have percent-encoded values, but for KServe's, and Kafka's (ce_id) don't.
     """
+    is_plain = headers.get("ce-type", "").startswith("org.kubeflow.serving.")
     attributes = {
-        name[3:]: unquote(value) if name[2] == "-" else value
+        name[3:]: value if is_plain or name[2] == "_" else naming.attribute(value)
         for name, value in headers.items()
         if name.startswith(("ce-", "ce_"))
     }
@@ -122,9 +134,9 @@ def as_half(event: CloudEvent, now_us: int, model: str | None = None) -> Keyed:
     if encoding := get("contentencoding"):
         facts["content_encoding"] = encoding[:100]
     body = event.data.take(facts)
-    return half(
-        event.side == "response", key, facts, event.content_type[:1000].encode(errors="replace"), body
-    )
+    content_type = event.content_type[:1000].encode(errors="replace")
+    record = half(event.side == "response", key, facts, content_type, body)
+    return record._replace(headers=[*record.headers, event.once()])
 
 
 def as_event(event: CloudEvent) -> Keyed:
@@ -134,7 +146,7 @@ def as_event(event: CloudEvent) -> Keyed:
             "its type ends in neither .request nor .response, and its data is not an inference event "
             f"of up to {event.data.limit} bytes"
         )
-    return Keyed(pairing_key(event.attributes["id"]), event.data.take({}), [])
+    return Keyed(pairing_key(event.attributes["id"]), event.data.take({}), [event.once()])
 
 
 def pairing_key(*parts: str) -> bytes:

@@ -9,6 +9,7 @@ from inferlog.agents.contract import KafkaRecord, explain
 from inferlog.agents.intake import cloudevents
 from inferlog.client import naming
 from inferlog.client.halves import Body, Keyed, half
+from inferlog.client.stamps import LOSSES, ONCE, STAMP, digest
 from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.messages.half import MAX_BODY_BYTES, decode_half, is_half
 from inferlog.schemas.messages.wrapping import INTAKE_HEADER
@@ -41,8 +42,12 @@ def _read(name: str, format: Format, record: KafkaRecord, position: str) -> Keye
     value, time_us = record.value or b"", min(max(record.timestamp, 0), MAX_TIME_MS) * 1000
     # A half that a capture source wrote, as from a topic that mirrors another cluster's.
     if is_half(record.headers):
-        kept = [(header, text) for header, text in record.headers if text is not None]
-        return Keyed(decode_half(record.headers, value).key, value, kept)
+        kept = {header: text for header, text in record.headers if text is not None and header != STAMP}
+        key = decode_half(record.headers, value).key
+        kept.setdefault(ONCE, digest(key, kept["ce_type"], kept["ce_call"], value))
+        return Keyed(key, value, list(kept.items()))
+    if losses := dict(record.headers).get(LOSSES):
+        return Keyed(cloudevents.pairing_key(position), value, [(LOSSES, losses)])
     headers = {header.lower(): text.decode(errors="replace") for header, text in record.headers if text}
     body = Body(MAX_BODY_BYTES)
     body.add(value)
@@ -64,13 +69,19 @@ def _mlserver_half(
     A request with no id gets its `position` in Kafka as one. No response will match, since MLServer makes up
     another.
     """
-    is_response = "mlserver-model" not in headers and headers.get("ce-type", "").endswith(".response")
-    model = naming.first_model(headers.get("ce-modelid" if is_response else "mlserver-model")) or service
+    model = headers.get("mlserver-model")
+    body_id, in_body = body.names(want_model=not model)
+    # A model that sets headers of its own may leave out MLServer's. Only a response's body names the model.
+    kind = headers.get("ce-type", ".response" if in_body else "")
+    is_response = not model and kind.endswith(".response")
+    model = naming.first_model(*((headers.get("ce-modelid"), in_body) if is_response else [model])) or service
     # MLServer answers under the record's key, and only without one under the body's id.
-    call_id = key.decode(errors="replace") if key else body.names(want_model=False)[0]
+    call_id = key.decode(errors="replace") if key else body_id
     call = cloudevents.pairing_key("mlserver", model, str(call_id or position))
     id = naming.first_id(call_id, position, call.decode())
     facts: dict[str, Any] = {"model": model, "id": id, "time_us": time_us}
+    if (own_id := naming.first_id(body_id)) is not None and str(own_id) != str(call_id):
+        facts["body_id"] = str(own_id)
     if version := naming.first_model(headers.get("mlserver-version")):
         facts["model_version"] = version
     value = body.take(facts)

@@ -8,6 +8,8 @@ from inferlog.agents.contract import SLICE_BYTES, KafkaRecord
 from inferlog.agents.logs.output import Output
 from inferlog.agents.waiting import Held
 from inferlog.schemas.errors import DataError
+from inferlog.schemas.files.dead_letter import is_replayed
+from inferlog.schemas.journal.commit_pb2 import Loss
 from inferlog.schemas.messages.event import Event
 from inferlog.schemas.messages.half import Half, decode_half, is_half
 
@@ -46,16 +48,14 @@ def overdue(records: Sequence[KafkaRecord], output: Output) -> Iterator[tuple[Ka
 
 
 def _met(record: KafkaRecord, output: Output) -> Halves | None:
-    """Return the call that this half completes. Otherwise the half waits, repeats another or is rejected."""
+    """Return the call that this half completes. Otherwise the half waits, or is rejected."""
     output.halves_read += 1
     try:
         new = Held(record, decode_half(record.headers, record.value))
     except DataError as error:
         output.reject([record], "", error)
         return None
-    if (other := output.sink.waiting.pair(new)) is new:
-        output.halves[new.half.model, "repeated"] += 1
-        return None
+    other = output.sink.waiting.pair(new)
     return _ended(output, other, new) if other else None
 
 
@@ -67,4 +67,19 @@ def _ended(output: Output, first: Held, second: Held | None = None) -> Halves | 
     if request and request.is_probe:
         output.sample_out(request.model, len(records))
         return None
+    if other is None and one.is_followed:
+        _lose(output, first)
+        return None
+    if request and response and request.body_id is not None and request.body_id == response.body_id:
+        request.id = request.body_id
     return Halves((request or one).model, request, response, records)
+
+
+def _lose(output: Output, held: Held) -> None:
+    """Record a call whose other half we lost. A line with an error would blame the model."""
+    half = held.half
+    missing = "request" if half.is_response else "response"
+    output.reject([held.record], half.model, DataError(f"its {missing} was lost before it was read"))
+    if not is_replayed(held.record.headers):
+        ms = half.time_ms
+        output.sink.lose(Loss(name=half.model, count=1, first_ms=ms, last_ms=ms, reason="half_missing"))

@@ -1,5 +1,6 @@
 """What a model server calls. Nothing on the serving path waits for Kafka or raises."""
 
+import os
 import re
 import ssl
 from collections.abc import Callable, Mapping
@@ -13,13 +14,17 @@ from orjson import Fragment
 from .connection import producer_options
 from .json_text import TooLarge, Unloggable, dumps
 from .messages import features_field, is_whole_float, label_field, label_record, outputs_field, request_field
-from .outbox import OVERHEAD_BYTES, Stats
+from .outbox import Stats
 from .sampling import Sample, Sampler, rate_fields
 from .sender import Sender, Senders
+from .spool import DEFAULT_MAX_BYTES, Folder, SpoolSettings, spool_root
+from .spooling import ANY_PARTITION, BY_KEY, SpoolingOutbox
 from .tokens import Login
 
 Id = str | int
 Event = dict[str, Any]
+_Sender = Sender[SpoolingOutbox]
+_MIN_QUEUE_BYTES = 64
 # The worker's limits.
 _MAX_ERROR_BYTES = 1000
 _MAX_MESSAGE_BYTES = 32 * 2**20
@@ -87,7 +92,8 @@ def _error_text(error: object) -> str:
 class Client:
     """One for the whole server: it is safe across threads, on an event loop and across a fork.
 
-    It connects in the background on first use. Wrong settings raise ValueError here.
+    It connects in the background on first use, or at once to send what a dead process left in the spool.
+    Wrong settings raise ValueError here.
     """
 
     def __init__(
@@ -98,6 +104,8 @@ class Client:
         examples_topic: str = "training-examples",
         labels_topic: str = "inference-labels",
         sampling: Mapping[str, Sample] | None = None,
+        spool: Folder | bool | None = True,
+        max_spool_bytes: int = DEFAULT_MAX_BYTES,
         max_queue_bytes: int = 32 * 2**20,
         max_message_bytes: int = 1_000_000,
         compression: str | None = "gzip",
@@ -112,19 +120,24 @@ class Client:
         topics = events_topic, examples_topic, labels_topic
         if not all(re.fullmatch(r"[A-Za-z0-9._-]{1,249}", topic) for topic in topics):
             raise ValueError("a topic's name is 1 to 249 letters, digits, dots, dashes and underscores")
-        if max_queue_bytes <= OVERHEAD_BYTES:
-            raise ValueError(f"max_queue_bytes must be above {OVERHEAD_BYTES}")
+        if min(max_queue_bytes, max_spool_bytes) <= _MIN_QUEUE_BYTES:
+            raise ValueError(f"max_queue_bytes and max_spool_bytes must be above {_MIN_QUEUE_BYTES}")
+        if not isinstance(spool, str | os.PathLike | bool | None) or spool == "":
+            raise ValueError("spool is a folder, True for the usual one, or False for none")
         if not 0 < max_message_bytes <= _MAX_MESSAGE_BYTES:
             raise ValueError(f"max_message_bytes is from 1 to {_MAX_MESSAGE_BYTES}")
         if not all(isinstance(sample, Sample) for sample in (sampling or {}).values()):
             raise ValueError('sampling maps a model\'s name, or "*", to a Sample')
         self._events_topic, self._examples_topic, self._labels_topic = topics
-        self._max_bytes = min(max_message_bytes, max_queue_bytes - OVERHEAD_BYTES)
+        self._max_bytes = min(max_message_bytes, max_queue_bytes - _MIN_QUEUE_BYTES)
         self._samplers = {
             model: Sampler(sample) if sample.pct < 100 else None for model, sample in (sampling or {}).items()
         }
         self._default_sampler = self._samplers.get("*")
-        self._senders = Senders(options, max_queue_bytes, float(exit_timeout))
+        spooling = SpoolSettings(spool_root(spool), max_spool_bytes)
+        self._senders = Senders(options, max_queue_bytes, float(exit_timeout), spooling)
+        for topic in set(topics):
+            self._senders.resume(topic)
 
     def log_inference(
         self,
@@ -155,7 +168,7 @@ class Client:
                 event = self._begin(model, request, id, model_version, dict_hash, time_ms) | rate | outcome
                 self._end(sender, event, outputs, failed, eval_duration_us, batch_size)
         except Exception as problem:
-            self._drop(sender, problem)
+            _drop(sender, model, problem)
         return id
 
     def timed(
@@ -187,7 +200,7 @@ class Client:
                 event["request"] = Fragment(dumps(event["request"], self._max_bytes))
                 end = partial(self._end_block, event, rate, log_errors, keep_errors)
         except Exception as error:
-            self._drop(sender, error)
+            _drop(sender, model, error)
         return Call(id, batch_size, route, tags, end)
 
     def log_example(
@@ -211,9 +224,9 @@ class Client:
                 example["split"] = split
             if provenance is not None:
                 example["provenance"] = provenance
-            self._put(sender, example)
+            self._put(sender, dataset, dumps(example, self._max_bytes))
         except Exception as error:
-            self._drop(sender, error)
+            _drop(sender, dataset, error)
         return id
 
     def log_label(
@@ -223,10 +236,9 @@ class Client:
         sender = self._senders.get(self._labels_topic)
         try:
             record = label_record(model, id, label, row, time_ms, self._max_bytes)
-            if self._admits(sender, record.value):
-                sender.outbox.put_keyed(record)
+            self._put(sender, model, record.value, record.key)
         except Exception as error:
-            self._drop(sender, error)
+            _drop(sender, model, error)
 
     def flush(self, timeout: float = 10.0) -> bool:
         """Block until nothing logged before this call is still queued. False if the time ran out."""
@@ -288,11 +300,11 @@ class Client:
             else:
                 self._end(sender, event | rate | outcome, call.outputs, failed, duration_us, call.batch_size)
         except Exception as error:
-            self._drop(sender, error)
+            _drop(sender, event["model"], error)
 
     def _end(
         self,
-        sender: Sender,
+        sender: _Sender,
         event: Event,
         outputs: Any,
         failed: bool,
@@ -306,31 +318,25 @@ class Client:
             event["batch_size"] = batch_size
         elif rows > 1:
             event["batch_size"] = rows
-        self._put(sender, event)
+        self._put(sender, event["model"], dumps(event, self._max_bytes))
 
-    def _put(self, sender: Sender, fields: dict[str, Any]) -> None:
-        if self._admits(sender, message := dumps(fields, self._max_bytes)):
-            sender.outbox.put(message)
-
-    def _admits(self, sender: Sender, message: bytes) -> bool:
+    def _put(self, sender: _Sender, name: str, message: bytes, key: bytes | None = None) -> None:
         if len(message) > self._max_bytes:
             raise TooLarge(f"a message has {len(message)} bytes, and the limit is {self._max_bytes}")
-        if self._senders.closed:
-            sender.outbox.drop("closed", "")
-            # The thread that would warn has ended.
-            sender.log.report_drops()
-            return False
-        return True
-
-    def _drop(self, sender: Sender, error: Exception) -> None:
-        if isinstance(error, Unloggable):
-            sender.outbox.drop(error.reason, str(error))
-        else:
-            # Its text may quote the payload.
-            sender.outbox.drop("invalid", f"{type(error).__name__} while reading the values")
+        partition = ANY_PARTITION if key is None else BY_KEY
+        if not sender.outbox.put(name, [(key, message, [])], partition) and self._senders.closed:
+            sender.log.report_drops()  # the thread that would warn has ended
 
 
-def _id(id: Any, sender: Sender) -> Id:
+def _drop(sender: _Sender, name: str, error: Exception) -> None:
+    if isinstance(error, Unloggable):
+        sender.outbox.drop(name, error.reason, str(error))
+    else:
+        # Its text may quote the payload.
+        sender.outbox.drop(name, "invalid", f"{type(error).__name__} while reading the values")
+
+
+def _id(id: Any, sender: _Sender) -> Id:
     if type(id) is str or type(id) is int:
         return id
     if id is not None:

@@ -24,6 +24,7 @@ _MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512")
 _METADATA_GAP_SECONDS = 0.1
 _CLOSE_SECONDS = 0.2
 _TIMEOUT_MS = 30_000
+_METADATA_AGE_MS = 30_000  # after which added partitions are used
 _LOGIN_OPTIONS = ("security_", "ssl_", "sasl_")
 _ADDRESS = re.compile(r"(?:[\w.-]+|\[[\w:.%]+\])(?::(?P<port>[0-9]{1,5}))?")
 # Batches are cut before they get here.
@@ -160,6 +161,7 @@ class Connection:
             enable_idempotence=True,
             request_timeout_ms=_TIMEOUT_MS,
             retry_backoff_ms=250,
+            metadata_max_age_ms=_METADATA_AGE_MS,
             max_batch_size=_ANY_SIZE,
         )
         gzip = options.get("compression_type") == "gzip"
@@ -204,15 +206,12 @@ class Connection:
             self._client.force_metadata_update()
         return led, count
 
-    async def send(self, messages: Iterable[bytes | Record], partition: int) -> None:
-        """Return once Kafka has the messages. Until then aiokafka retries, and Kafka ignores repeats."""
+    async def send(self, records: Iterable[Record], partition: int) -> None:
+        """Return once Kafka has the records. Until then aiokafka retries, and Kafka ignores repeats."""
         builder = self._new_batch()
-        for message in messages:
-            if isinstance(message, bytes):
-                builder.append(key=None, value=message, timestamp=None)
-            else:
-                key, value, headers = message.key, message.value, list(message.headers)
-                builder.append(key=key, value=value, timestamp=message.timestamp_ms, headers=headers)
+        for record in records:
+            key, value, headers = record.key, record.value, list(record.headers)
+            builder.append(key=key, value=value, timestamp=record.timestamp_ms, headers=headers)
         builder.close()
         self._codes.pop(partition, None)
         try:

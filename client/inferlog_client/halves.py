@@ -17,7 +17,7 @@ _REQUEST, _RESPONSE = (
 
 
 class Keyed(NamedTuple):
-    """A Kafka record whose key chooses its partition."""
+    """A Kafka record that has a key."""
 
     key: bytes
     value: bytes
@@ -70,20 +70,29 @@ class Body:
             return
         edge = naming.EDGE_BYTES
         if not self._hash:
-            self._hash, self.tail = sha256(self.data), bytes(self.data[-edge:])
-            self.data = (self.data[:edge] + chunk[:edge])[:edge]
+            start = self.kept()
+            self._hash, self.tail = sha256(start), start[-edge:]
+            self.data = bytearray(start[:edge] + chunk[:edge])[:edge]
         self._hash.update(chunk)
         self.tail = (self.tail + chunk[-edge:])[-edge:]
 
+    @property
+    def is_left_out(self) -> bool:
+        return self._hash is not None
+
+    def kept(self) -> bytes:
+        """Return the whole body, or past the limit its start."""
+        return bytes(self.data)
+
     def names(self, want_model: bool) -> tuple[Any, Any]:
         """Return the call's id and model as the body gives them, or None for each."""
-        data = bytes(self.data)
+        data = self.kept()
         return naming.in_edges(data, self.tail) if self._hash else naming.in_body(data, want_model)
 
     def take(self, facts: dict[str, Any], keep: bool = True) -> bytes:
-        """Return the half's value and forget it. For a body left out, add its size and hash to `facts`."""
-        data, self.data = self.data, bytearray()
+        """Return the half's value. For a body left out, add its size and hash to `facts`."""
+        data = self.kept()
         if keep and not self._hash:
-            return bytes(data)
+            return data
         facts["size"], facts["sha256"] = self.size, (self._hash or sha256(data)).hexdigest()
         return b""

@@ -33,7 +33,7 @@ class Middleware:
         routes: Iterable[str] = (),
         tag_headers: Iterable[str] = (),
     ) -> None:
-        self._app, self._client = app, client
+        self._app, self._client, self._read_ahead_bytes = app, client, 0
         self._recorder = Recorder(
             client._senders,
             client._events_topic,
@@ -50,12 +50,23 @@ class Middleware:
             return await self._app(scope, receive, self._flushing(send))
         if scope["type"] == "http":
             headers = dict(scope["headers"])
-            if recording := self._recorder.begin(scope["method"], _as_sent(scope["path"]), headers):
-                length = headers.get(b"content-length", b"x" if b"transfer-encoding" in headers else b"0")
-                is_small = length.isdigit() and float(length) <= self._recorder.max_body_bytes
-                call = _Call(recording, receive, send)
-                return await call.run(self._app, scope, read_ahead=is_small and b"expect" not in headers)
+            path, root = _as_sent(scope["path"]), _as_sent(scope.get("root_path") or "").rstrip("/")
+            if recording := self._recorder.begin(scope["method"], path, headers, root):
+                size = self._size_to_read_ahead(headers, scope.get("http_version", "1.1"))
+                self._read_ahead_bytes += size or 0
+                try:
+                    return await _Call(recording, receive, send).run(self._app, scope, size is not None)
+                finally:
+                    self._read_ahead_bytes -= size or 0
         await self._app(scope, receive, send)
+
+    def _size_to_read_ahead(self, headers: dict[bytes, bytes], version: str) -> int | None:
+        """Return the request's size if it is known, and memory allows to read it before the app does."""
+        # From HTTP/2 on, a body of any size needs no header.
+        has_no_body = version.startswith("1") and b"transfer-encoding" not in headers
+        length = headers.get(b"content-length", b"0" if has_no_body else b"")[:20]
+        room = min(self._recorder.room.max_bytes - self._read_ahead_bytes, self._recorder.max_body_bytes)
+        return int(length) if length.isdigit() and int(length) <= room and b"expect" not in headers else None
 
     def _flushing(self, send: Send) -> Send:
         """Flush at the app's shutdown: uvicorn ends by raising SIGTERM, which skips the flush at exit."""

@@ -36,6 +36,7 @@ _FLAT = rb"(?:" + _STRING + rb'|[^"{}\[\]])'
 _TRAILING = re.compile(
     rb'"model"\s*+:\s*+' + _STRING + rb"(?:" + _FLAT + rb"|[{\[]" + _FLAT + rb"*+[}\]])*+\}\s*+$"
 )
+_PERCENT_ENCODED = re.compile(r"(?:[!#$&-~]|%[0-9A-Fa-f]{2})*+")
 EDGE_BYTES = 2048
 
 
@@ -138,3 +139,13 @@ def tag(value: str) -> str:
 
 def text(header: bytes | None) -> str:
     return header.decode(errors="replace") if header else ""
+
+
+def attribute(header: str) -> str:
+    """Return a CloudEvent's attribute from its HTTP header, which the sender should have percent-encoded.
+
+    Go's SDK, and so KServe, doesn't. A value that no encoder could have written is therefore kept as it is.
+    """
+    with suppress(UnicodeDecodeError):
+        return unquote(header, errors="strict") if _PERCENT_ENCODED.fullmatch(header) else header
+    return header

@@ -1,22 +1,20 @@
-"""The queue of one topic's messages, from the caller until Kafka confirms them. It is bounded in bytes."""
+"""The queue of one topic's records in memory, in batches by partition, until Kafka confirms them."""
 
 import threading
 from bisect import insort_left
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import cast
 
 from .halves import Keyed, partition_of, without_body
 
 REASONS = ("queue_full", "too_large", "invalid", "closed", "unsent", "refused")
-# What Python spends on each queued message besides its text.
-OVERHEAD_BYTES = 64
-# What it spends on the objects of a Record, its key and its headers.
-_RECORD_BYTES = 400
+# What Python spends on the objects of a Record, its key and its headers.
+_RECORD_BYTES = 300
 _MAX_IN_FLIGHT = 8
-# Sorting messages into batches holds the GIL, so a backlog is sorted a part at a time.
+# Sorting records into batches holds the GIL, so a backlog is sorted a part at a time.
 _SORT_AT_ONCE = 8192
 # Called in the sender's thread, with None once Kafka has the record, or with the reason for dropping it.
 OnSettled = Callable[[str | None], object]
@@ -36,7 +34,7 @@ class Stats:
 
 @dataclass(slots=True)
 class Record:
-    """A message with more than a value. Unless it names a partition, its key chooses one."""
+    """A Kafka record. Unless it names a partition, its key chooses one, and with no key any will do."""
 
     key: bytes | None
     value: bytes
@@ -45,6 +43,8 @@ class Record:
     partition: int | None = None
     timestamp_ms: int | None = None
     may_drop_body: bool = False  # if it is half of a call, and too large for the topic
+    number: int = 0  # which rises from each record of an outbox to the next
+    name: str | None = None  # the model or dataset that loses a call with it
     size: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -52,186 +52,162 @@ class Record:
         for name, value in self.headers:
             self.size += len(name) + len(value or b"")
 
-    def __len__(self) -> int:
-        return self.size
-
 
 @dataclass(slots=True, eq=False)
 class Batch:
-    """Messages that go to Kafka in one request. Events are plain bytes, which cost a caller least."""
+    """Records that go to Kafka in one request."""
 
-    first: int  # at least this many messages were accepted before any in this batch
+    first: int  # the number of its first record
     partition: int | None  # None if any will do
-    partitions: int  # how many the topic had
-    messages: list[bytes | Record] = field(default_factory=list)
+    records: list[Record] = field(default_factory=list)
     size: int = 0
-
-    def numbered(self) -> Iterator[tuple[int, bytes | Record]]:
-        return ((self.first, message) for message in self.messages)
-
-
-_Queues = defaultdict[int | None, list[Batch]]
 
 
 class Outbox:
-    """Any thread may put and drop messages. Only the sender's thread takes, gives back and settles batches.
+    """Any thread may add and drop records. Only the sender's thread takes, gives back and settles batches.
 
-    Each partition has a queue of its own, so one without a leader holds up no other.
+    Each partition has a queue of its own, so one without a leader holds up no other. Its batches leave one at
+    a time and in order, which stamps rely on.
     """
 
-    def __init__(self, max_bytes: float) -> None:
-        self._max_bytes = max_bytes
-        # Held for a few additions, never for I/O. Re-entrant, since a signal handler may log.
+    def __init__(self) -> None:
+        # Re-entrant, since a signal handler may log.
         self._lock = threading.RLock()
-        self._incoming: deque[bytes | Record] = deque()
-        self._queues: _Queues = defaultdict(list)
+        self._incoming: deque[Record] = deque()
+        self._queues: defaultdict[int | None, list[Batch]] = defaultdict(list)
         self._in_flight: set[Batch] = set()
-        self._partitions = self._sorted = self._queued = self._sent = self._sampled_out = 0
+        self._queued = self._sent = self._sampled_out = 0
         self._dropped = dict.fromkeys(REASONS, 0)
         self._abandoned = False
         self.details: dict[str, str] = {}  # the latest explanation of each reason for dropping
-        self.accepted = self.queued_bytes = 0
-        self.settled = 0  # the first so many of the accepted messages have all been sent or dropped
+        self.memory = 0  # the size of the records that it holds
+        # Every record has a number below `accepted`. Those below `settled` have been sent or dropped.
+        self.accepted = self.settled = self._sorted = 0
         self.bodies_refused = 0  # halves that were sent without their body, which Kafka found too large
 
-    def put(self, message: bytes) -> None:
-        """Queue a value with no key, for any partition."""
-        # orjson's result keeps its whole work buffer, many times the size of a small message.
-        self.admit(b"%b" % message, self._max_bytes)
-
-    def put_keyed(self, record: Keyed, share: float = 1, on_settled: OnSettled | None = None) -> bool:
-        """Queue a record. Return False if it was dropped, as it would fill over `share` of the queue."""
-        return self.admit(Record(*record, on_settled, may_drop_body=True), self._max_bytes * share)
-
-    def admit(self, message: bytes | Record, max_bytes: float) -> bool:
-        """Queue a message unless the queue would then pass `max_bytes`, and return whether it was queued."""
-        size = len(message) + OVERHEAD_BYTES
-        # No call is made under the lock, so no other thread and no signal handler runs while it is held.
+    def add(self, record: Record) -> None:
         with self._lock:
-            if self._abandoned:
-                self._dropped["closed"] += 1
-                return False
-            if self.queued_bytes + size > max_bytes:
-                self._dropped["queue_full"] += 1
-                return False
-            self.queued_bytes += size
+            record.number, self.accepted = self.accepted, self.accepted + 1
+            self.memory += record.size
             self._queued += 1
-            self.accepted += 1
-            self._incoming += (message,)
-        return True
+            self._incoming.append(record)
 
-    def drop(self, reason: str, detail: str) -> None:
-        """Count a message that was dropped before it could be queued."""
-        self.details[reason] = detail
+    def sample_out(self, messages: int = 1) -> None:
         with self._lock:
-            self._dropped[reason] += 1
+            self._sampled_out += messages
 
-    def sample_out(self) -> None:
-        with self._lock:
-            self._sampled_out += 1
+    @property
+    def disk_trouble(self) -> str | None:
+        """Why records that should be on disk are only in memory, if they are."""
+        return None
+
+    def tend(self) -> None:
+        """Do what is due whether Kafka answers or not. The sender calls this at every tick."""
+
+    def with_adopted(self) -> Sequence["Outbox"]:
+        """Return this outbox, and any whose sender has died and whose records are to be sent now."""
+        return [self]
 
     def has_waiting(self) -> bool:
         return bool(self._incoming) or any(self._queues.values())
 
-    def take(self, idle: list[int], partitions: int, max_bytes: int) -> Iterator[tuple[int, Batch]]:
-        """Yield each `idle` partition that has work, with its oldest batch. That counts as queued still."""
+    def take(
+        self, idle: list[int], led: Collection[int], partitions: int, max_bytes: int
+    ) -> Iterator[tuple[int, Batch]]:
+        """Yield each `idle` partition that has work, with its oldest batch. That counts as queued still.
+
+        The topic has so many `partitions`, and those in `led` have a leader.
+        """
         if not partitions:
             return
-        self._sort(partitions, max_bytes)
+        self._sort(self._new_records(led, partitions), partitions, max_bytes)
+        self._update_settled()
+        # A topic that was made again may have fewer partitions.
+        gone = [number for number in self._queues if number is not None and number >= partitions]
         for partition in idle:
-            shared = self._queues[None] if len(self._in_flight) < _MAX_IN_FLIGHT else []
-            if queues := [queue for queue in (self._queues[partition], shared) if queue]:
+            own = [partition, *(number for number in gone if number % partitions == partition)]
+            shared = [None] if len(self._in_flight) < _MAX_IN_FLIGHT else []
+            if queues := [queue for number in (*own, *shared) if (queue := self._queues[number])]:
                 queue = min(queues, key=lambda queue: queue[0].first)
                 # The limit falls when Kafka refuses a batch.
-                if (batch := queue[0]).size > max_bytes and len(batch.messages) > 1:
-                    parts: _Queues = defaultdict(list)
-                    _add(parts, batch.numbered(), partitions, max_bytes)
-                    queue[:1] = parts[batch.partition]
+                if (batch := queue[0]).size > max_bytes and len(batch.records) > 1:
+                    parts: list[Batch] = []
+                    for record in batch.records:
+                        _append(parts, record, batch.partition, max_bytes)
+                    queue[:1] = parts
                 self._in_flight.add(batch := queue.pop(0))
                 yield partition, batch
 
-    def _sort(self, partitions: int, max_bytes: int) -> None:
-        """Move new messages to their partitions' queues, and all of them if the topic has changed."""
-        queues, incoming = self._queues, self._incoming
-        if partitions != self._partitions:
-            batches = sorted((batch for queue in queues.values() for batch in queue), key=_first)
-            self._partitions = partitions
-            queues.clear()
-            for batch in batches:
-                _add(queues, batch.numbered(), partitions, max_bytes)
-        new = [incoming.popleft() for _ in range(min(len(incoming), _SORT_AT_ONCE))]
-        _add(queues, enumerate(new, self._sorted), partitions, max_bytes)
+    def _new_records(self, led: Collection[int], partitions: int) -> Iterable[Record]:
+        new = [self._incoming.popleft() for _ in range(min(len(self._incoming), _SORT_AT_ONCE))]
         self._sorted += len(new)
+        return new
+
+    def _sort(self, records: Iterable[Record], partitions: int, max_bytes: int) -> None:
+        for record in records:
+            if (partition := record.partition) is None and record.key is not None:
+                partition = partition_of(record.key, partitions)
+            _append(self._queues[partition], record, partition, max_bytes)
 
     def give_back(self, batch: Batch) -> None:
-        """Queue a batch again, ahead of all later messages."""
+        """Queue a batch again, ahead of all later records."""
         self._in_flight.remove(batch)
         insort_left(self._queues[batch.partition], batch, key=_first)
-        if batch.partitions != self._partitions:  # the topic changed meanwhile, so all is sorted again
-            self._partitions = 0
 
     def too_large(self, batch: Batch) -> None:
-        """Drop the batch's one message, which Kafka refuses. Half of a call is queued without its body."""
-        [record] = batch.messages
-        if isinstance(record, bytes) or not record.may_drop_body:
+        """Drop the batch's one record, which Kafka refuses. Half of a call is queued without its body."""
+        [record] = batch.records
+        if not (record.may_drop_body and (smaller := without_body(cast(Keyed, record)))):
             return self.settle(batch, dropped_as="too_large")
-        if not (smaller := without_body(cast(Keyed, record))):
-            return self.settle(batch, dropped_as="too_large")
-        batch.messages[0] = Record(*smaller, record.on_settled)
-        saved = len(record) - len(batch.messages[0])
+        batch.records[0] = replace(record, value=smaller.value, headers=smaller.headers)
+        saved = record.size - batch.records[0].size
         with self._lock:
-            self.queued_bytes -= 0 if self._abandoned else saved
+            self.memory -= saved
         batch.size -= saved
         self.bodies_refused += 1
         self.give_back(batch)
 
     def settle(self, batch: Batch, dropped_as: str | None = None) -> None:
         """Count a batch as sent, or as dropped for that reason, and free its room."""
-        count = len(batch.messages)
         with self._lock:
             if self._abandoned:
                 return
+            count = self._forget(batch, dropped_as)
             self._queued -= count
-            self.queued_bytes -= batch.size
+            self.memory -= batch.size
             if dropped_as:
                 self._dropped[dropped_as] += count
             else:
                 self._sent += count
-        for message in batch.messages:
-            if not isinstance(message, bytes) and message.on_settled:
-                message.on_settled(dropped_as)
+        for record in batch.records:
+            if record.on_settled:
+                record.on_settled(dropped_as)
         self._in_flight.remove(batch)
+        self._update_settled()
+
+    def _forget(self, batch: Batch, dropped_as: str | None) -> int:
+        """Return how many of a settled batch's records count in `Stats`."""
+        return len(batch.records)
+
+    def _update_settled(self) -> None:
         oldest = [*self._in_flight, *(queue[0] for queue in self._queues.values() if queue)]
         self.settled = min(map(_first, oldest), default=self._sorted)
 
     def abandon(self) -> None:
-        """Count all that is queued as unsent, and accept no more."""
+        """Count all that is queued as unsent, and settle no more."""
         with self._lock:
             self._abandoned = True
             self._dropped["unsent"] += self._queued
-            self._queued = self.queued_bytes = 0
-        self._incoming, self._queues = deque(), defaultdict(list)
+            self._queued = self.memory = 0
 
     def stats(self) -> Stats:
         with self._lock:
-            counts = self._sent, self._sampled_out, self._queued, self.queued_bytes, {**self._dropped}
-        return Stats(*counts)
+            return Stats(self._sent, self._sampled_out, self._queued, self.memory, {**self._dropped})
 
 
-def _partition(record: Record, partitions: int) -> int | None:
-    if record.partition is not None and record.partition < partitions:
-        return record.partition
-    return None if record.key is None else partition_of(record.key, partitions)
-
-
-def _add(
-    queues: _Queues, numbered: Iterable[tuple[int, bytes | Record]], partitions: int, max_bytes: int
-) -> None:
-    """Append each message to the last batch for its partition, or to a new one if that is full."""
-    for number, message in numbered:
-        partition = None if isinstance(message, bytes) else _partition(message, partitions)
-        queue, size = queues[partition], len(message) + OVERHEAD_BYTES
-        if not queue or (batch := queue[-1]).size + size > max_bytes:
-            queue.append(batch := Batch(number, partition, partitions))
-        batch.messages.append(message)
-        batch.size += size
+def _append(queue: list[Batch], record: Record, partition: int | None, max_bytes: int) -> None:
+    """Append the record to the queue's last batch, or to a new one if that is full."""
+    if not queue or (batch := queue[-1]).size + record.size > max_bytes:
+        queue.append(batch := Batch(record.number, partition))
+    batch.records.append(record)
+    batch.size += record.size

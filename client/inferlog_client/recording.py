@@ -1,7 +1,12 @@
-"""Turns an HTTP call into its two halves as it passes. The proxy and the middleware both use this."""
+"""Turns an HTTP call into its two halves as it passes. The proxy and the middleware both use this.
+
+Both halves are queued together when the call ends, so they meet however long it took.
+"""
 
 import re
+import threading
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from fnmatch import translate
 from functools import lru_cache
 from time import perf_counter_ns, time_ns
@@ -9,24 +14,29 @@ from typing import Any
 from urllib.parse import quote
 
 from . import naming
-from .halves import Body, half
+from .bodies import Room, SpillingBody
+from .halves import half
 from .sampling import Sampler
 from .sender import Senders
+from .spooling import Message
 
 # Names in lower case.
 Headers = Mapping[bytes, bytes]
 ID_HEADER = b"x-inferlog-id"
-# The rest of the queue is kept for responses, so that a full one drops whole calls.
-_REQUESTS_SHARE = 0.75
+# A call that lasts longer gets a file in the spool, so that it is logged even if this process is killed.
+_PARK_AFTER_US = 100_000
+_KILLED = "the process that captured the call was killed"
 # A stream of tokens repeats itself so much that it fits a topic at many times the size.
 _STREAM_FACTOR = 8
 _STREAMS = (b"text/event-stream", b"application/x-ndjson", b"application/jsonl")
-# Their bodies are credentials. The prefixes are spelled out, since /predict/login may well be a model.
-_LOGINS = (
-    r"(?:/api)?(?:/v\d+)?(?:/(?:auth|oauth2?|jwt|login))*"
-    r"/(?:auth|login|sign-?in|sign-?up|token|access-token|refresh-token|token/refresh)"
+# Their bodies are credentials. The same words can be a model's name, as in /predict/login.
+_LOGIN = re.compile(
+    r"(?!.*/(?:models|deployments|predictions|predict|infer|score|classify)/[^/]+/?$)"
+    r".*/(?:auth|authenticate|log-?in|log-?on|sign[-_]?in|sign[-_]?up|(?:access[-_]|refresh[-_])?token"
+    r"|token/refresh|auth/(?:register|refresh)|(?:reset|change|forgot)[-_]password|password[-_/]reset)/?$",
+    re.IGNORECASE,
 )
-_NOT_CALLS = rf"(?!.*/v2/repository/|(?:/(?:ping|health|healthz|livez|readyz)|{_LOGINS})/?$)"
+_HOUSEKEEPING = re.compile(r".*/v2/repository/|/(?:ping|health|healthz|livez|readyz)/?$")
 _SESSION = re.compile(r";jsessionid=[^/;]*", re.IGNORECASE)  # Java's servers put their cookie in the path
 _MAX_ROUTE = 1024
 _UNQUOTED = bytes(range(0x21, 0x7F))
@@ -58,50 +68,77 @@ class Recorder:
         self.max_body_bytes = min(max_body_bytes, roomy)
         self.max_stream_bytes = min(max_body_bytes * _STREAM_FACTOR, roomy)
         self.bodies_left_out = 0
-        self._is_call = lru_cache(256)(re.compile("|".join(map(translate, routes)) or _NOT_CALLS).match)
+        self.room = Room(senders.max_queue_bytes)
+        self._routes, self._pattern = routes, re.compile("|".join(map(translate, routes)))
+        self._is_call = lru_cache(256)(self._matches)
 
-    def begin(self, method: str, path: str, headers: Headers) -> "Recording | None":
-        """Return a new recording, or None if this is no model call. `path` must be without its query."""
+    def begin(self, method: str, path: str, headers: Headers, root: str = "") -> "Recording | None":
+        """Return a new recording, or None if this is no model call.
+
+        `path` must be without its query. `root` is the prefix below which the server is mounted.
+        """
         if ";" in path:
             path = _SESSION.sub("", path)
-        if method in ("POST", "PUT") and self._is_call(path := path[:_MAX_ROUTE]):
+        if method in ("POST", "PUT") and self._is_call(path := path[:_MAX_ROUTE], root):
             return Recording(self, path, headers)
         return None
 
+    def _matches(self, path: str, root: str) -> bool:
+        paths = {path, root + path, path.removeprefix(root)}
+        if not paths.isdisjoint(self._routes):
+            return True
+        if _LOGIN.match(path):
+            return False
+        return (
+            any(map(self._pattern.match, paths)) if self._routes else not any(map(_HOUSEKEEPING.match, paths))
+        )
+
 
 class Recording:
-    """One call. No method waits or raises, and each may come in any order that HTTP allows."""
+    """One call. No method raises, and each may come in any order that HTTP allows.
+
+    Tell it of each part of the response before the caller gets that part: the last one spools the call.
+    """
 
     def __init__(self, recorder: Recorder, path: str, headers: Headers) -> None:
         self._started_ns, self._time_us = perf_counter_ns(), time_ns() // 1000
         self._recorder, self._path, self._headers = recorder, path, headers
-        self._sender = recorder.senders.get(recorder.topic)
+        sender = recorder.senders.get(recorder.topic)
+        self._outbox = sender.outbox
         # Callers reuse ids, so the halves pair on a key of ours.
-        self._key = b"%032x" % self._sender.random.getrandbits(128)
-        self._request, self._response = Body(recorder.max_body_bytes), Body(recorder.max_body_bytes)
+        self._key = b"%032x" % sender.random.getrandbits(128)
+        limit, backlog, name = recorder.max_body_bytes, self._outbox.backlog, self._key.decode()
+        self._request = SpillingBody(limit, recorder.room, backlog, f"{name}-request")
+        self._response = SpillingBody(limit, recorder.room, backlog, f"{name}-response")
         self._id: str | int | None = None
         self._shared: dict[str, Any] = {}
+        self._request_facts: dict[str, Any] = {"time_us": self._time_us}
         self._facts: dict[str, Any] = {}
         self._content_type: bytes | None = None
-        self._is_stream = False
-        # Why the request was not queued, if so. Its response goes the same way.
-        self._skipped: str | None = None
+        self._length: int | None = None
+        self._last_bytes, self._is_stream, self._keeps_request = b"", False, True
+        self._is_sampled_out, self._problem = False, ""
+        # Keeps the sender's thread from parking a call that is ending.
+        self._lock = threading.Lock()
+        self._unpark: Callable[[], None] | None = None
         self.request_over = self.response_over = False
 
     def request_data(self, chunk: bytes) -> None:
         if not self.request_over:
-            self._request.add(chunk)
+            self._add(self._request, chunk)
 
     def request_ended(self, cut_off: bool = False) -> None:
-        if not self.request_over:
-            self.request_over = True
-            try:
-                self._send_request(cut_off)
-            except Exception as error:
-                self._skipped = "invalid"
-                self._sender.outbox.drop("invalid", f"{type(error).__name__} while reading a request")
-            if self.response_over:
-                self._send_response()
+        if self.request_over:
+            return
+        self.request_over = True
+        try:
+            self._read_request(cut_off)
+        except Exception as error:
+            self._note(error)
+        if self.response_over:
+            self._finish()
+        elif not (self._is_sampled_out or self._problem):
+            self._outbox.under_way[self._key] = self._park_if_slow
 
     def response_began(self, status: int, headers: Headers) -> tuple[bytes, bytes]:
         """Note the response's head, and return the header that tells the caller the call's id."""
@@ -111,14 +148,25 @@ class Recording:
             self._facts["content_encoding"] = naming.text(encoding[:100])
         if self._content_type and self._content_type.lower().startswith(_STREAMS):
             self._is_stream, self._response.limit = True, self._recorder.max_stream_bytes
-        id = str(self._settle_id(None if self.request_over else self._request.names(False)[0]))
+        in_body = None
+        with suppress(OSError):
+            in_body = None if self.request_over else self._request.names(False)[0]
+        id = str(self._settle_id(in_body))
+        if (length := b"0" if status in (204, 304) else headers.get(b"content-length", b"")[:20]).isdigit():
+            self._length = int(length)
+            self.response_data(b"")
         return ID_HEADER, (id if id.isascii() and id.isalnum() else quote(id, _UNQUOTED)).encode()
 
     def response_data(self, chunk: bytes) -> None:
-        if chunk and not self._skipped and not self.response_over:
+        if self._is_sampled_out or self.response_over:
+            return
+        if chunk:
             if self._is_stream and not self._response.size:
                 self._facts["first_token_us"] = self._elapsed_us()
-            self._response.add(chunk)
+            self._add(self._response, chunk)
+            self._last_bytes = (self._last_bytes + chunk[-16:])[-16:]
+        if self._response.size == self._length:  # the caller will not wait for more
+            self.response_ended()
 
     def response_ended(self, error: str | None = None) -> None:
         """End the response. `error` says why it ended early, and must not quote a body."""
@@ -127,10 +175,10 @@ class Recording:
         self.response_over = True
         self._facts["duration_us"] = self._elapsed_us()
         # OpenAI's clients hang up at this event, without waiting for the body's end.
-        if error and not (self._response.tail or self._response.data)[-16:].rstrip().endswith(b"[DONE]"):
+        if error and not self._last_bytes.rstrip().endswith(b"[DONE]"):
             self._facts |= {"error": error, "cut_off": self._response.size > 0}
         if self.request_over:
-            self._send_response()
+            self._finish()
 
     def end(self, error: str) -> None:
         """End the call, and log whichever of its halves is not over as cut off."""
@@ -140,15 +188,27 @@ class Recording:
     def _elapsed_us(self) -> int:
         return (perf_counter_ns() - self._started_ns) // 1000
 
+    def _add(self, body: SpillingBody, chunk: bytes) -> None:
+        try:
+            body.add(chunk)
+        except OSError as error:
+            self._note(error)
+
+    def _note(self, error: Exception) -> None:
+        self._problem = f"{type(error).__name__} while reading a call"  # its text may quote a body
+
     def _settle_id(self, in_body: Any) -> str | int:
         if self._id is None:
-            given = self._headers.get(b"x-request-id"), self._headers.get(b"ce-id")
-            id = naming.first_id(in_body, *map(naming.text, filter(None, given)))
+            given = [naming.text(self._headers.get(b"x-request-id"))]
+            if event_id := self._headers.get(b"ce-id"):
+                given.append(naming.attribute(naming.text(event_id)))
+            id = naming.first_id(in_body, *given)
             self._id = self._key.decode() if id is None else id
         return self._id
 
-    def _send_request(self, cut_off: bool) -> None:
-        recorder, headers, outbox = self._recorder, self._headers, self._sender.outbox
+    def _read_request(self, cut_off: bool) -> None:
+        """Find the call's model, id and tags, and whether it is in the sample."""
+        recorder, headers = self._recorder, self._headers
         in_path, version = naming.in_path(self._path)
         named = recorder.model or in_path
         id, in_body = self._request.names(want_model=not named)
@@ -158,30 +218,60 @@ class Recording:
             self._shared["model_version"] = version
         if recorder.tag_headers and (tags := naming.tags_of(headers, recorder.tag_headers)):
             self._shared["tags"] = tags
-        facts: dict[str, Any] = {"time_us": self._time_us}
         if cut_off:
-            facts["cut_off"] = True
+            self._request_facts["cut_off"] = True
         if encoding := headers.get(b"content-encoding"):
-            facts["content_encoding"] = naming.text(encoding[:100])
+            self._request_facts["content_encoding"] = naming.text(encoding[:100])
         # The part that never came may have named a model whose rules would redact the part that did.
-        body = self._request.take(facts, keep=bool(named) or not cut_off)
+        self._keeps_request = bool(named) or not cut_off
         if sampler := recorder.sampler_of(self._shared["model"]):
-            if (drawn := sampler.draw(self._shared["id"], body)) is None:
-                self._skipped = "sampled_out"
-                return outbox.sample_out()
-            self._shared |= drawn
-        recorder.bodies_left_out += "sha256" in facts
-        record = half(False, self._key, self._shared | facts, headers.get(b"content-type"), body)
-        if not outbox.put_keyed(record, _REQUESTS_SHARE):
-            self._skipped = "closed" if recorder.senders.closed else "queue_full"
+            drawn = sampler.draw(self._shared["id"], self._request.take({}, self._keeps_request))
+            self._is_sampled_out = drawn is None
+            self._shared |= drawn or {}
 
-    def _send_response(self) -> None:
-        outbox, facts = self._sender.outbox, self._facts
-        if self._skipped == "sampled_out":
-            return outbox.sample_out()
-        if self._skipped:
-            return outbox.drop(self._skipped, outbox.details.get(self._skipped, ""))
-        facts["time_us"] = self._time_us + facts["duration_us"]
-        body = self._response.take(facts)
-        self._recorder.bodies_left_out += "sha256" in facts
-        outbox.put_keyed(half(True, self._key, self._shared | facts, self._content_type, body))
+    def _halves(self, facts: dict[str, Any], content_type: bytes | None, body: bytes) -> list[Message]:
+        """Return the request's record, and that of the response which these describe."""
+        shared = self._shared | {"is_followed": True}
+        asked = shared | self._request_facts
+        request = self._request.take(asked, self._keeps_request)
+        answered = shared | facts | {"time_us": self._time_us + facts["duration_us"]}
+        # As plain tuples, which is all that the spool can write.
+        return [
+            half(False, self._key, asked, self._headers.get(b"content-type"), request)[:],
+            half(True, self._key, answered, content_type, body)[:],
+        ]
+
+    def _park_if_slow(self) -> None:
+        """This runs in the sender's thread."""
+        if (duration_us := self._elapsed_us()) > _PARK_AFTER_US:
+            with self._lock, suppress(OSError):
+                if self._outbox.under_way.pop(self._key, None):
+                    halves = self._halves({"duration_us": duration_us, "error": _KILLED}, None, b"")
+                    self._unpark = self._outbox.park(self._key, self._shared["model"], halves)
+
+    def _finish(self) -> None:
+        outbox, model = self._outbox, self._shared.get("model") or self._recorder.model
+        with self._lock:
+            outbox.under_way.pop(self._key, None)
+        try:
+            if self._is_sampled_out:
+                outbox.sample_out(2)
+            elif not self._problem:
+                halves = self._halves(self._facts, self._content_type, self._response.take(self._facts))
+                left_out = self._request.is_left_out or not self._keeps_request, self._response.is_left_out
+                self._recorder.bodies_left_out += sum(left_out)
+                # In this order a kill can't double the call, and can only lose one that is not answered yet.
+                self._forget_files()
+                outbox.put(model, halves)
+        except Exception as error:
+            self._note(error)
+        if self._problem:
+            outbox.drop(model, "invalid", self._problem, 2)
+        self._forget_files()
+
+    def _forget_files(self) -> None:
+        unpark, self._unpark = self._unpark, None
+        if unpark:
+            unpark()
+        self._request.discard()
+        self._response.discard()

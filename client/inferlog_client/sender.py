@@ -11,22 +11,25 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from aiokafka.errors import MessageSizeTooLargeError, RecordListTooLargeError
 
+from .backlog import Backlog
 from .connection import Connection, Loop, Refused, connected, describe
 from .outbox import REASONS, Batch, Outbox, Stats
+from .spool import SpoolSettings
+from .spooling import SpoolingOutbox
 
 _log = logging.getLogger("inferlog_client")
 _WARNING_INTERVAL_SECONDS = 60
 _DROP_EXPLANATIONS = {
-    "queue_full": "Kafka is away or too slow for max_queue_bytes",
+    "queue_full": "Kafka is away or too slow, and the spool is full",
     "closed": "the client is closed",
-    "unsent": "Kafka had not confirmed them when the client closed",
+    "unsent": "Kafka had not confirmed them at the end, and they were not in the spool",
 }
 _this_thread = threading.local()
-# The thread polls, so that callers make no system call: each would hand the GIL to another thread.
+# The thread polls, which spares callers from waking it and gathers their messages into batches.
 _TICK_SECONDS = 0.05
 # Building a batch holds the GIL. At this size it takes under a millisecond.
 _BATCH_BYTES = 256 * 2**10
@@ -40,6 +43,7 @@ _STOP_SECONDS = 1.0
 _Key = tuple[int, int, str]  # the process id, the count of forks and the topic
 # The process id alone could come round again. The count alone misses a fork made in C, as uWSGI's is.
 _forks = 0
+AnyOutbox = TypeVar("AnyOutbox", bound=Outbox)
 
 
 class SenderLog:
@@ -64,6 +68,8 @@ class SenderLog:
             _log.info("sending to %s works again", self._topic)
 
     def report_drops(self, *, final: bool = False) -> None:
+        if (trouble := self._outbox.disk_trouble) and self._is_due("disk"):
+            _log.warning("can't write the spool for %s, so messages wait in memory: %s", self._topic, trouble)
         for reason, total in self._outbox.stats().dropped.items():
             new = total - self._reported.get(reason, 0)
             if new > 0 and (final or self._is_due(reason)):
@@ -99,15 +105,15 @@ def _outside_our_threads(_: logging.LogRecord) -> bool:
     return not hasattr(_this_thread, "is_ours")
 
 
-class Sender:
+class Sender(Generic[AnyOutbox]):
     """Sends what is put into its outbox, and connects again after any failure.
 
-    A new connection sends unconfirmed batches again, which can double them. With `give_up_seconds` it
-    never does: it ends at the first failure, or when Kafka has been silent for so long, and sets `failure`.
+    A new connection sends unconfirmed batches again, which a worker knows by their stamps. For records that
+    have none, `give_up_seconds` ends it at the first failure or after so long a silence, and sets `failure`.
     """
 
     def __init__(
-        self, topic: str, options: dict[str, Any], outbox: Outbox, give_up_seconds: float | None = None
+        self, topic: str, options: dict[str, Any], outbox: AnyOutbox, give_up_seconds: float | None = None
     ) -> None:
         self.outbox, self._give_up_seconds = outbox, give_up_seconds
         self.has_connected = False
@@ -131,8 +137,8 @@ class Sender:
             self._wake()
 
     def flush(self, accepted: int, deadline: float) -> bool:
-        """Wait until the first `accepted` messages are sent or dropped. Return False at the deadline."""
-        while self.outbox.settled < accepted:
+        """Wait until the records below `accepted` and all adopted ones are settled, or return False."""
+        while self.outbox.settled < accepted or len(self.outbox.with_adopted()) > 1:
             if time.monotonic() >= deadline or not self._thread.is_alive():
                 return False
             time.sleep(0.002)
@@ -142,11 +148,13 @@ class Sender:
         self._stopping = True
 
     def finish(self, deadline: float) -> None:
-        """After `stop`, wait for the thread until the deadline, and count what is left as unsent."""
+        """After `stop`, wait for the thread until the deadline, and abandon what is left."""
         if self._thread.is_alive():
             self._thread.join(max(0, deadline - time.monotonic()))
         self.outbox.abandon()
         self.log.report_drops(final=True)
+        if left := self.outbox.stats().queued:
+            _log.warning("%d message(s) for %s stay in the spool, for the next process", left, self._topic)
 
     def _run(self) -> None:
         quiet_aiokafka()
@@ -166,18 +174,25 @@ class Sender:
                 backoff = min(backoff + _TICK_SECONDS, _MAX_BACKOFF_SECONDS)
                 resume = time.monotonic() + backoff * self.random.uniform(0.5, 1)
                 while not self._stopping and time.monotonic() < resume:
-                    self.log.report_drops()
+                    self._tend()
                     time.sleep(_TICK_SECONDS)
+
+    def _tend(self) -> None:
+        self.outbox.tend()
+        self.log.report_drops()
+
+    def _progress(self) -> list[int]:
+        return [outbox.settled for outbox in self.outbox.with_adopted()]
 
     async def _one_connection(self) -> None:
         pump = asyncio.create_task(self._pump())
-        settled, since = self.outbox.settled, time.monotonic()
+        settled, since = self._progress(), time.monotonic()
         while not (self._stopping or pump.done()):
             await asyncio.wait([pump], timeout=_TICK_SECONDS)
-            self.log.report_drops()
-            is_idle = self.has_connected and settled == self.outbox.accepted
-            if self.outbox.settled != settled or is_idle:
-                settled, since = self.outbox.settled, time.monotonic()
+            self._tend()
+            is_idle = all(outbox.settled >= outbox.accepted for outbox in self.outbox.with_adopted())
+            if self._progress() != settled or (is_idle and self.has_connected):
+                settled, since = self._progress(), time.monotonic()
             elif self._give_up_seconds and time.monotonic() - since > self._give_up_seconds:
                 raise TimeoutError("Kafka does not answer")
             elif time.monotonic() - since > _RECONNECT_AFTER_SECONDS:
@@ -205,11 +220,14 @@ class Sender:
                 hurried.clear()
                 in_flight = {partition: task for partition, task in in_flight.items() if not task.done()}
                 led, count = connection.partitions()
-                idle = list(led - in_flight.keys())
-                self.random.shuffle(idle)
-                for partition, batch in self.outbox.take(idle, count, self._batch_bytes):
-                    in_flight[partition] = asyncio.create_task(self._send(connection, batch, partition))
-                if self.outbox.has_waiting():
+                outboxes = self.outbox.with_adopted()
+                for outbox in self.random.sample(outboxes, len(outboxes)):
+                    idle = list(led - in_flight.keys())
+                    self.random.shuffle(idle)
+                    for partition, batch in outbox.take(idle, led, count, self._batch_bytes):
+                        sending = self._send(connection, outbox, batch, partition)
+                        in_flight[partition] = asyncio.create_task(sending)
+                if any(outbox.has_waiting() for outbox in outboxes):
                     for task in in_flight.values():
                         task.remove_done_callback(wake)  # so that a stuck one doesn't collect them
                         task.add_done_callback(wake)
@@ -222,39 +240,39 @@ class Sender:
                     self.log.note(describe(error))
                     raise error
 
-    async def _send(self, connection: Connection, batch: Batch, partition: int) -> None:
+    async def _send(self, connection: Connection, outbox: Outbox, batch: Batch, partition: int) -> None:
         if self._is_known_too_large(batch):
-            self.outbox.too_large(batch)
+            outbox.too_large(batch)
             return
         try:
-            await connection.send(batch.messages, partition)
+            await connection.send(batch.records, partition)
         except _TOO_LARGE:
-            self._learn_size_limit(batch)
+            self._learn_size_limit(outbox, batch)
             raise
         except Refused as refusal:
-            self.outbox.details["refused"] = str(refusal)
-            self.outbox.settle(batch, dropped_as="refused")
+            outbox.details["refused"] = str(refusal)
+            outbox.settle(batch, dropped_as="refused")
             raise
         except BaseException:
-            self.outbox.give_back(batch)
+            outbox.give_back(batch)
             raise
-        self.outbox.settle(batch)
+        outbox.settle(batch)
         self.log.note_success()
 
-    def _learn_size_limit(self, batch: Batch) -> None:
-        size = sum(map(len, batch.messages))
-        self._batch_bytes = min(self._batch_bytes, size // 2)
-        if len(batch.messages) > 1:
-            self.outbox.give_back(batch)
+    def _learn_size_limit(self, outbox: Outbox, batch: Batch) -> None:
+        self._batch_bytes = min(self._batch_bytes, batch.size // 2)
+        if len(batch.records) > 1:
+            outbox.give_back(batch)
             return
         # Each refusal costs a new producer, so a run of such messages would starve the others.
-        self._refused_bytes, self._refused_until = size, time.monotonic() + _REMEMBER_REFUSAL_SECONDS
-        self.outbox.details["too_large"] = f"Kafka refused {size} bytes; see the topic's max.message.bytes"
-        self.outbox.too_large(batch)
+        self._refused_bytes, self._refused_until = batch.size, time.monotonic() + _REMEMBER_REFUSAL_SECONDS
+        size = len(batch.records[0].value)
+        outbox.details["too_large"] = f"Kafka refused {size} bytes; see the topic's max.message.bytes"
+        outbox.too_large(batch)
 
     def _is_known_too_large(self, batch: Batch) -> bool:
         """Return whether Kafka lately refused a message of this size. Such a one is alone in its batch."""
-        return len(batch.messages[0]) >= self._refused_bytes and time.monotonic() < self._refused_until
+        return batch.records[0].size >= self._refused_bytes and time.monotonic() < self._refused_until
 
 
 def _count_fork() -> None:
@@ -273,22 +291,44 @@ class Senders:
     will send. It does keep them, since collecting them would close connections that the parent is using.
     """
 
-    def __init__(self, options: dict[str, Any], max_queue_bytes: int, exit_timeout: float) -> None:
+    def __init__(
+        self,
+        options: dict[str, Any],
+        max_queue_bytes: int,
+        exit_timeout: float,
+        spool: SpoolSettings,
+        tells_of_losses: bool = True,
+    ) -> None:
         self._options, self.max_queue_bytes, self.exit_timeout = options, max_queue_bytes, exit_timeout
-        self._senders: dict[_Key, Sender] = {}
+        self._spool, self._tells_of_losses = spool, tells_of_losses
+        self._senders: dict[_Key, Sender[SpoolingOutbox]] = {}
         self._closed_in: tuple[int, int] | None = None
 
-    def get(self, topic: str) -> Sender:
+    def get(self, topic: str) -> Sender[SpoolingOutbox]:
         """Return this process's sender for the topic, and start it if it is new."""
         key = (os.getpid(), _forks, topic)
-        return self._senders.get(key) or self._start(key)
+        return self._senders.get(key) or self._start(key, self._new_outbox(topic))
+
+    def resume(self, topic: str) -> None:
+        """Start the topic's sender now if a dead process has left messages for it. Call this before `get`."""
+        (outbox := self._new_outbox(topic)).adopt()
+        if len(outbox.with_adopted()) > 1:
+            self._start((os.getpid(), _forks, topic), outbox)
 
     @property
     def closed(self) -> bool:
         return self._closed_in is not None and self._closed_in == (os.getpid(), _forks)
 
-    def _start(self, key: _Key) -> Sender:
-        new = Sender(key[2], self._options, Outbox(self.max_queue_bytes))
+    def _new_outbox(self, topic: str) -> SpoolingOutbox:
+        folder = self._spool.folder(self._options["bootstrap_servers"], topic)
+        backlog = Backlog(folder, self._spool.max_bytes, self.max_queue_bytes)
+        outbox = SpoolingOutbox(backlog, self.max_queue_bytes, self._tells_of_losses)
+        if self.closed:
+            outbox.abandon()
+        return outbox
+
+    def _start(self, key: _Key, outbox: SpoolingOutbox) -> Sender[SpoolingOutbox]:
+        new = Sender(key[2], self._options, outbox)
         # setdefault picks one winner among threads, with no lock that a fork could find held.
         sender = self._senders.setdefault(key, new)
         if sender is new and not self.closed:
@@ -301,24 +341,29 @@ class Senders:
                 sender.log.report_trouble(f"the sending thread did not start, and will not: {error}")
         return sender
 
-    def _ours(self) -> list[Sender]:
+    def _ours(self) -> list[Sender[SpoolingOutbox]]:
         process = (os.getpid(), _forks)
         return [sender for key, sender in self._senders.copy().items() if key[:2] == process]
 
     def flush(self, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
+        for sender in self._ours():
+            sender.outbox.tell_of_losses()
         goals = [(sender, sender.outbox.accepted) for sender in self._ours()]
         return all(sender.flush(accepted, deadline) for sender, accepted in goals)
 
     def close(self, timeout: float) -> bool:
         self._closed_in = (os.getpid(), _forks)
-        self.flush(timeout)
+        deadline = time.monotonic() + timeout
+        if self.flush(timeout):
+            self.flush(deadline - time.monotonic())  # for a notice of what Kafka refused meanwhile
         senders, deadline = self._ours(), time.monotonic() + _STOP_SECONDS
         for sender in senders:
             sender.stop()
         for sender in senders:
             sender.finish(deadline)
-        return not self.stats().dropped["unsent"]
+        stats = self.stats()
+        return not (stats.queued or stats.dropped["unsent"])
 
     def _at_exit(self) -> None:
         if not self.closed:

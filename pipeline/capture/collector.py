@@ -4,7 +4,7 @@ import asyncio
 import hmac
 import logging
 import time
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 
 from aiohttp import web
@@ -15,14 +15,20 @@ from inferlog.agents.intake import cloudevents
 from inferlog.client.halves import Body, Keyed
 from inferlog.client.messages import label_key
 from inferlog.pipeline.capture.source import CaptureSource, by_label
-from inferlog.pipeline.kafka.send import ANSWER_SECONDS
+from inferlog.pipeline.kafka.send import ANSWER_SECONDS, Outgoing
 from inferlog.pipeline.observe.server import binding
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.messages.label import decode_labels, encode_label
+from inferlog.schemas.messages.losses import name_of
 
 log = logging.getLogger(__name__)
 _READ_SECONDS = 60
 _WARN_SECONDS = 60
+# The rest of the spool is kept for responses, so that a full one refuses whole calls.
+_REQUESTS_SHARE = 0.9
+_MAX_REFUSED = 50_000
+# KServe's logger puts all the headers and annotations that it passes on into one header.
+_MAX_HEADER_BYTES = 2**17
 
 
 class Collector:
@@ -41,12 +47,14 @@ class Collector:
         self._answers: Counter[int] = Counter()
         self._warned_at: dict[int, float] = {}
         self._bodies_left_out = 0
+        self._refused: OrderedDict[bytes, None] = OrderedDict()  # the keys of requests that found no room
 
     async def run(self, host: str, port: int) -> None:
         runner = web.AppRunner(
             self.app(),
             access_log=None,
             auto_decompress=False,
+            max_field_size=_MAX_HEADER_BYTES,
             shutdown_timeout=self._source.drain_seconds / 2,
         )
         await runner.setup()
@@ -65,9 +73,9 @@ class Collector:
         app.router.add_post("/{path:.*}", self._events)
         return app
 
-    async def _deliver(self, topic: str, records: list[Keyed]) -> web.Response:
+    async def _deliver(self, topic: str, answers: list[asyncio.Future[str | None]]) -> web.Response:
         """Return 200 once Kafka has all the records, and otherwise raise 413 or 503."""
-        reason = await self._source.producer.deliver(topic, records)
+        reason = await self._source.producer.confirmed(topic, answers)
         if reason == "too_large":
             raise web.HTTPRequestEntityTooLarge(0, 0, text=f"too large for the topic {topic}\n")
         if reason:
@@ -112,6 +120,9 @@ class Collector:
             )
 
     async def _events(self, request: web.Request) -> web.Response:
+        return await self._deliver(self._source.topic, self._queue(await self._read_events(request)))
+
+    async def _read_events(self, request: web.Request) -> list[cloudevents.CloudEvent]:
         kind = cloudevents.media_type(request.headers.get("Content-Type", ""))
         if kind in (cloudevents.STRUCTURED, cloudevents.BATCH):
             events = cloudevents.structured(
@@ -126,14 +137,38 @@ class Collector:
             async for chunk in request.content.iter_any():
                 data.add(chunk)
                 self._check_size(data.size)
-        return await self._deliver(self._source.topic, [self._record(event) for event in events])
+        return events
 
     async def _labels(self, request: web.Request) -> web.Response:
         if any(name.lower().startswith("ce-") for name in request.headers):  # a logger's URL can be any
             return await self._events(request)
         labels = decode_labels(await request.read())
-        records = [Keyed(label_key(label.id), encode_label(label)[:-1], []) for label in labels]
-        return await self._deliver(self._source.labels_topic, records)
+        producer, topic = self._source.producer, self._source.labels_topic
+        records = (
+            Outgoing(Keyed(label_key(one.id), encode_label(one)[:-1], []), one.model) for one in labels
+        )
+        return await self._deliver(topic, [producer.queue(topic, record) for record in records])
+
+    def _queue(self, events: list[cloudevents.CloudEvent]) -> list[asyncio.Future[str | None]]:
+        """Queue the events, or none if one can't be read, and return the futures of their answers."""
+        source, answers = self._source, []
+        for event, record in zip(events, [self._record(event) for event in events], strict=True):
+            if event.side == "response" and record.key in self._refused:
+                # Alone it would be a failed call. Its request's loss is on record.
+                answers.append(answer := asyncio.Future[str | None]())
+                answer.set_result("queue_full")
+                continue
+            # Every collector sends both halves of a call, and each repeat of them, to one partition.
+            partition = source.settings.logs.partition_of(record.key)
+            share = 1 if event.side == "response" else _REQUESTS_SHARE
+            outgoing = Outgoing(record, name_of(record.headers, record.value), partition, share)
+            answers.append(answer := source.producer.queue(source.topic, outgoing))
+            self._refused.pop(record.key, None)
+            if event.side == "request" and answer.done() and answer.result():
+                self._refused[record.key] = None
+                if len(self._refused) > _MAX_REFUSED:
+                    self._refused.popitem(last=False)
+        return answers
 
     def _record(self, event: cloudevents.CloudEvent) -> Keyed:
         if event.side:

@@ -1,14 +1,17 @@
 """`inferlog proxy`: relays each caller's connection to one upstream server, and records the calls."""
 
 import asyncio
+import fcntl
 import ipaddress
 import logging
 import re
 import ssl
 import sys
+import termios
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import cast
@@ -24,11 +27,17 @@ from inferlog.pipeline.observe.server import binding
 
 log = logging.getLogger(__name__)
 _CONNECT_SECONDS = 10
+_HUNG_UP = "the caller hung up"
 _ORIGIN = re.compile(rb"^[A-Za-z][\w+.-]*://[^/?]*/?")
 # For a new caller's first head, and for the rest of a request whose server is gone.
 _WAIT_SECONDS = 30
 # How long a call may wait for the sending thread to let go of the GIL. The default is 5 ms.
 _SWITCH_SECONDS = 0.0002
+_IDEMPOTENT = (b"GET", b"HEAD", b"OPTIONS", b"TRACE", b"PUT", b"DELETE")
+# Copies of requests, for when the server turns out to have closed the connection: of one, and of all.
+_COPY_BYTES, _ALL_COPIES_BYTES = 2**20, 2**24
+# A connection that was closed as idle is reset within a round trip. A later reset may follow a crash.
+_RESET_SECONDS = 0.5
 
 
 class Upstream:
@@ -45,7 +54,12 @@ class Upstream:
             raise wrong
         self.host, self.address = parts.hostname, parts.netloc
         self._tls = ssl.create_default_context() if parts.scheme == "https" else None
-        self._prefix = parts.path.rstrip("/").encode()
+        self.root, self._prefix = parts.path.rstrip("/"), parts.path.rstrip("/").encode()
+        host = re.escape(f"[{self.host}]" if ":" in self.host else self.host)
+        port = f"(?::{self.port})" + "?" * (self.port in (80, 443))
+        self._own_url = re.compile(
+            f"(?i:(?:https?:)?//{host}{port})?{re.escape(self.root)}(?=/[^/\\\\]|/$)".encode()
+        )
         try:
             self.is_local, self._is_named = ipaddress.ip_address(self.host).is_loopback, False
         except ValueError:
@@ -56,18 +70,29 @@ class Upstream:
         async with asyncio.timeout(_CONNECT_SECONDS):
             await asyncio.get_running_loop().create_connection(protocol, self.host, self.port, ssl=self._tls)
 
-    def direct(self, request: Head) -> str:
+    def direct(self, request: Head, caller: bytes) -> str:
         """Address the request to this server, whatever host it names, and return its path."""
         target = request.text if request.text.startswith(b"/") else _ORIGIN.sub(b"/", request.text, count=1)
         request.text = self._prefix + target if target.startswith(b"/") else target
         # A server that is reached by name may share its address with others.
         if self._is_named:
             request.replace(b"host", self.address.encode())
+        # The server sees only our address. As nginx does, add the caller's after any that it claims.
+        claimed = [value for name, value in request.fields if name.lower() == b"x-forwarded-for"]
+        if claimed:
+            request.replace(b"x-forwarded-for", None)
+        request.fields.append((b"x-forwarded-for", b", ".join([*claimed, caller])))
         # Past a switch to HTTP/2 no call would be seen. Callers that offer it do without.
         if request.named.get(b"upgrade", b"").lower().startswith(b"h2"):
             for name in (b"upgrade", b"http2-settings", b"connection"):
                 request.replace(name, None)
         return request.text.partition(b"?")[0].decode(errors="replace")
+
+    def redirect(self, response: Head) -> None:
+        """Turn a redirect to this server into a path, so that the caller follows it through the proxy."""
+        found = self._own_url.match(location := response.named[b"location"])
+        if found and found.end():
+            response.replace(b"location", location[found.end() :])
 
 
 @dataclass
@@ -78,6 +103,7 @@ class Traffic:
     recorder: Recorder
     relays: set["Relay"] = field(default_factory=set)
     answers: Counter[int] = field(default_factory=Counter)
+    copied_bytes: int = 0
 
 
 @dataclass(slots=True)
@@ -89,6 +115,9 @@ class _Exchange:
     response: Head | None = None
     response_chunked: bool = False
     response_over: bool = False
+    # All that was sent on a connection that had been idle, until the server's first byte.
+    copy: bytearray | None = None
+    began_at: float = 0
 
 
 class Relay(asyncio.Protocol):
@@ -105,13 +134,14 @@ class Relay(asyncio.Protocol):
         self._exchange: _Exchange | None = None
         self._server: asyncio.Transport | None = None
         self._connecting: asyncio.Task[None] | None = None
-        self._server_gone = self._server_full = self._tunnel = self._last_call = False
+        self._server_gone = self._server_full = self._tunnel = self._last_call = self._caller_ended = False
 
     # The caller's side.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._caller = cast(asyncio.Transport, transport)
         self._timer = asyncio.get_running_loop().call_later(_WAIT_SECONDS, transport.close)
+        self._address = str((transport.get_extra_info("peername") or ["unknown"])[0]).encode()
         self._traffic.relays.add(self)
 
     def data_received(self, data: bytes) -> None:
@@ -120,6 +150,17 @@ class Relay(asyncio.Protocol):
         else:
             self._pending += self._requests.feed(data)
             self._advance()
+
+    def eof_received(self) -> bool:
+        """A caller may close its sending side and still wait. Pass that on, for the server to interpret."""
+        exchange, server = self._exchange, self._server
+        # One that does so in the middle of a stream has heard enough.
+        is_waiting = exchange and exchange.request_over and not exchange.response_chunked
+        if is_waiting and server and server.can_write_eof():
+            self._caller_ended = self._last_call = True
+            self._drop_copy()
+            server.write_eof()
+        return self._caller_ended
 
     def pause_writing(self) -> None:
         if self._server:
@@ -132,7 +173,7 @@ class Relay(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._traffic.relays.discard(self)
         self._timer.cancel()
-        self._stop("the caller hung up")
+        self._stop(_HUNG_UP)
 
     def finish(self) -> None:
         """Close after the call that is under way, if any."""
@@ -147,6 +188,7 @@ class Relay(asyncio.Protocol):
     def _stop(self, why: str) -> None:
         if self._exchange and self._exchange.recording:
             self._exchange.recording.end(why)
+        self._drop_copy()
         server, self._server, self._exchange = self._server, None, None
         self._pending.clear()
         self._requests.close()
@@ -178,26 +220,28 @@ class Relay(asyncio.Protocol):
         self._pace()
 
     def _pace(self) -> None:
-        if not self._caller.is_closing():
+        if not (self._caller.is_closing() or self._caller_ended):
             is_held = self._server_full or self._pending
             self._caller.pause_reading() if is_held else self._caller.resume_reading()
 
     def _begin(self, request: Head) -> None:
         if request.method == b"CONNECT":
             return self._refuse(405, "this proxy forwards only to its upstream")
-        path = self._traffic.upstream.direct(request)
-        recording = self._traffic.recorder.begin(request.method.decode(), path, request.named)
-        self._exchange = _Exchange(request, recording, request.chunked)
+        upstream = self._traffic.upstream
+        path = upstream.direct(request, self._address)
+        recording = self._traffic.recorder.begin(request.method.decode(), path, request.named, upstream.root)
+        self._exchange = exchange = _Exchange(request, recording, request.chunked)
         if self._server:
-            self._server.write(request.written())
+            exchange.copy, exchange.began_at = bytearray(), time.monotonic()
+            self._to_server(request.written())
         else:
             self._timer.cancel()
-            self._connecting = asyncio.create_task(self._connect(request))
+            self._connecting = asyncio.create_task(self._connect(request.written()))
 
-    async def _connect(self, request: Head) -> None:
+    async def _connect(self, start: bytes) -> None:
         try:
             await self._traffic.upstream.connect(lambda: _ServerSide(self))
-            self._to_server(request.written())
+            self._to_server(start)
         except OSError as error:
             self.server_lost(f"the upstream server can't be reached ({type(error).__name__})")
         self._connecting = None
@@ -206,6 +250,16 @@ class Relay(asyncio.Protocol):
     def _to_server(self, data: bytes) -> None:
         if self._server and data and not self._server.is_closing():
             self._server.write(data)
+        if self._exchange and (copy := self._exchange.copy) is not None:
+            copy += data
+            self._traffic.copied_bytes += len(data)
+            if len(copy) > _COPY_BYTES or self._traffic.copied_bytes > _ALL_COPIES_BYTES:
+                self._drop_copy()
+
+    def _drop_copy(self) -> None:
+        if self._exchange and self._exchange.copy is not None:
+            self._traffic.copied_bytes -= len(self._exchange.copy)
+            self._exchange.copy = None
 
     def _next_if_over(self, exchange: _Exchange) -> None:
         if exchange.request_over and exchange.response_over:
@@ -226,16 +280,18 @@ class Relay(asyncio.Protocol):
         fields = [(b"content-type", b"text/plain"), (b"content-length", b"%d" % len(body))]
         head = Head(b"1.1", b"", status, HTTPStatus(status).phrase.encode(), fields, {}, keep_alive=False)
         self._last_call = True
-        self._send_head(head)
+        self._send_head(head, why)
         if not (self._exchange and self._exchange.request.method == b"HEAD"):
             self._caller.write(body)
 
-    def _send_head(self, response: Head) -> None:
+    def _send_head(self, response: Head, error: str | None = None) -> None:
         self._traffic.answers[response.status] += 1
         if exchange := self._exchange:
             exchange.response, exchange.response_chunked = response, response.chunked
             if exchange.recording:
                 response.fields.append(exchange.recording.response_began(response.status, response.named))
+                if error:
+                    exchange.recording.response_ended(error)
         if self._last_call:
             response.replace(b"connection", b"close")
         self._caller.write(response.written())
@@ -254,6 +310,7 @@ class Relay(asyncio.Protocol):
             return
         if self._tunnel:
             return self._caller.write(data)
+        self._drop_copy()
         for event in self._responses.feed(data):
             exchange = self._exchange
             if not exchange or exchange.response_over or isinstance(event, Broken):
@@ -281,6 +338,8 @@ class Relay(asyncio.Protocol):
         if response.status < 200:
             self._caller.write(response.written())
             return True
+        if b"location" in response.named:
+            self._traffic.upstream.redirect(response)
         self._send_head(response)
         # The head of these may describe a body, but none follows.
         if exchange.request.method == b"HEAD" or response.status in (204, 304):
@@ -292,17 +351,32 @@ class Relay(asyncio.Protocol):
         return True
 
     def _pass_body(self, exchange: _Exchange, event: bytes | End) -> None:
+        # The recording comes first, so that a call is in the spool before its caller has the whole answer.
+        if recording := exchange.recording:
+            recording.response_ended() if isinstance(event, End) else recording.response_data(event)
         self._caller.write(framed(event, exchange.response_chunked))
         if isinstance(event, End):
             self._end_response(exchange, None)
-        elif exchange.recording:
-            exchange.recording.response_data(event)
 
     def _end_response(self, exchange: _Exchange, error: str | None) -> None:
         exchange.response_over = True
         if exchange.recording:
             exchange.recording.response_ended(error)
         self._next_if_over(exchange)
+
+    def server_closed(self, *, was_reset: bool, is_unread: bool) -> None:
+        """Send the request again if it met a connection that was closed as idle, and if that is safe."""
+        exchange = self._exchange
+        if exchange and (copy := exchange.copy) is not None and not self._caller.is_closing():
+            is_unread |= was_reset and time.monotonic() < exchange.began_at + _RESET_SECONDS
+            self._drop_copy()
+            if is_unread or exchange.request.method in _IDEMPOTENT:
+                self._server, self._server_full = None, False
+                self._connecting = asyncio.create_task(self._connect(bytes(copy)))
+                return
+        self.server_lost(
+            _HUNG_UP if self._caller_ended else "the upstream server hung up", cleanly=not was_reset
+        )
 
     def server_lost(self, why: str, *, cleanly: bool = False) -> None:
         if self._server_gone or self._caller.is_closing():
@@ -314,7 +388,8 @@ class Relay(asyncio.Protocol):
         if not exchange or self._tunnel:
             return self._caller.close()
         if not (response := exchange.response):
-            self._answer(502, why)
+            if not self._caller_ended:
+                self._answer(502, why)
             self._end_response(exchange, why)
         elif not exchange.response_over:
             ends_by_closing = not response.chunked and b"content-length" not in response.named
@@ -327,9 +402,10 @@ class Relay(asyncio.Protocol):
 
 class _ServerSide(asyncio.Protocol):
     def __init__(self, relay: Relay) -> None:
-        self._relay = relay
+        self._relay, self._is_unread = relay, False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = transport
         self._relay.server_made(cast(asyncio.Transport, transport))
 
     def data_received(self, data: bytes) -> None:
@@ -341,8 +417,14 @@ class _ServerSide(asyncio.Protocol):
     def resume_writing(self) -> None:
         self._relay.server_full(False)
 
+    def eof_received(self) -> None:
+        """Bytes that the server has not acknowledged by now came after it had closed."""
+        with suppress(OSError, AttributeError):
+            unacknowledged = fcntl.ioctl(self._transport.get_extra_info("socket"), termios.TIOCOUTQ, bytes(4))
+            self._is_unread = any(unacknowledged)
+
     def connection_lost(self, exc: Exception | None) -> None:
-        self._relay.server_lost("the upstream server hung up", cleanly=exc is None)
+        self._relay.server_closed(was_reset=exc is not None, is_unread=self._is_unread)
 
 
 async def run_proxy(

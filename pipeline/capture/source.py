@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from inferlog.client.spool import SpoolSettings
 from inferlog.pipeline.kafka.send import Producer
 from inferlog.pipeline.observe.server import monitoring
 from inferlog.pipeline.settings import Settings
@@ -20,10 +21,13 @@ _FLUSH_SECONDS = 5.0
 class CaptureSource:
     """A process that puts captured calls on the events topic: the proxy or the collector."""
 
-    def __init__(self, settings: Settings, compression: str, max_queue_bytes: int) -> None:
-        self.producer = Producer(settings, None if compression == "none" else compression, max_queue_bytes)
+    def __init__(
+        self, settings: Settings, compression: str, max_queue_bytes: int, spool: SpoolSettings
+    ) -> None:
+        codec = None if compression == "none" else compression
+        self.producer = Producer(settings, codec, max_queue_bytes, spool)
         self.topic, self.labels_topic = settings.logs.topics[0], settings.labels.topics[0]
-        self._settings = settings
+        self.settings = settings
         self._flush_seconds = min(_FLUSH_SECONDS, settings.shutdown_timeout / 2)
         # How long calls that are under way at a signal may take to finish.
         self.drain_seconds = settings.shutdown_timeout - self._flush_seconds
@@ -40,11 +44,13 @@ class CaptureSource:
         registry.register(self)
         ProcessCollector(registry=registry)
         async with monitoring(
-            self._settings.http_host, self._settings.http_port, registry, unready=self._unready
+            self.settings.http_host, self.settings.http_port, registry, unready=self._unready
         ):
             try:
-                # Connects now, so that a wrong address or login is warned of before the first call.
-                self.producer.get(self.topic)
+                # Connects now, so that a wrong address, login or spool is warned of before the first call.
+                for topic in (self.topic, self.labels_topic):
+                    self.producer.resume(topic)
+                self.producer.get(self.topic).outbox.backlog.opened()
                 yield
             finally:
                 await asyncio.to_thread(self.producer.close, self._flush_seconds)
@@ -61,6 +67,8 @@ class CaptureSource:
         yield counter("sampled_out", "Halves left out by sampling.", stats.sampled_out)
         yield by_label("dropped", "Halves that did not reach Kafka.", "reason", stats.dropped.items())
         yield GaugeMetricFamily("inferlog_capture_queued_bytes", "Waiting for Kafka.", stats.queued_bytes)
+        is_failing = self.producer.get(self.topic).outbox.disk_trouble is not None
+        yield GaugeMetricFamily("inferlog_capture_spool_failing", "1 if it can't be written.", is_failing)
         yield from self._own_metrics()
 
     def bodies_left_out(self, by_size: int) -> Metric:

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from inferlog.client.spool import DEFAULT_MAX_BYTES, SpoolSettings, spool_root
 from inferlog.pipeline.cli.failures import EXPECTED, exit_status
 from inferlog.pipeline.cli.options import BrokerAddress, Config, size_option
 from inferlog.pipeline.errors import SetupError
@@ -46,7 +47,16 @@ MaxBody = Annotated[
     int, typer.Option(parser=_body_size, metavar="SIZE", help="A larger body is logged as its size and hash.")
 ]
 MaxQueue = Annotated[
-    int, typer.Option(parser=_size, metavar="SIZE", show_default="32MiB", help="How much may wait for Kafka.")
+    int, typer.Option(parser=_size, metavar="SIZE", show_default="32MiB", help="How much may wait in memory.")
+]
+Spool = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="DIR", show_default="~/.local/state/inferlog/spool", help="Where messages wait for Kafka."
+    ),
+]
+MaxSpool = Annotated[
+    int, typer.Option(parser=_size, metavar="SIZE", show_default="1GiB", help="How much may wait there.")
 ]
 Compression = Annotated[
     Literal["none", "gzip", "lz4", "snappy", "zstd"],
@@ -138,6 +148,8 @@ def proxy(
         float,
         typer.Option(min=0, max=100, metavar="PCT", help="Log this share of calls, chosen by their ids."),
     ] = 100,
+    spool: Spool = None,
+    max_spool: MaxSpool = DEFAULT_MAX_BYTES,
     max_body: MaxBody = MAX_BODY_BYTES,
     max_queue: MaxQueue = 32 * 2**20,
     compression: Compression = "gzip",
@@ -153,7 +165,10 @@ def proxy(
     from inferlog.pipeline.capture.source import CaptureSource
 
     settings = load_settings(config, broker=broker, http_port=http_port)
-    server, source = Upstream(upstream), CaptureSource(settings, compression, max_queue)
+    server = Upstream(upstream)
+    source = CaptureSource(
+        settings, compression, max_queue, SpoolSettings(spool_root(spool or True), max_spool)
+    )
     try:
         sampler = None if sample_pct == 100 else Sampler(Sample(sample_pct))
         recorder = Recorder(
@@ -185,6 +200,8 @@ def collect(
         int,
         typer.Option(parser=_size, metavar="SIZE", show_default="32MiB", help="A larger request gets 413."),
     ] = 32 * 2**20,
+    spool: Spool = None,
+    max_spool: MaxSpool = DEFAULT_MAX_BYTES,
     max_body: MaxBody = MAX_BODY_BYTES,
     max_queue: MaxQueue = 32 * 2**20,
     compression: Compression = "gzip",
@@ -201,7 +218,9 @@ def collect(
     token = token_file.read_bytes().removeprefix(BOM_UTF8).strip() if token_file else b""
     if token_file and not token:
         raise SetupError(f"{token_file} is empty; it must hold the token")
-    source = CaptureSource(settings, compression, max_queue)
+    source = CaptureSource(
+        settings, compression, max_queue, SpoolSettings(spool_root(spool or True), max_spool)
+    )
     collector = Collector(
         source, model=model, token=token, max_body_bytes=max_body, max_request_bytes=max_request
     )

@@ -1,7 +1,6 @@
 """Sends records to Kafka through the client's sender, for commands and for servers."""
 
 import asyncio
-import math
 import time
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -10,6 +9,9 @@ from typing import NamedTuple, Self
 from inferlog.client.halves import Keyed
 from inferlog.client.outbox import Outbox, Record
 from inferlog.client.sender import Sender, Senders
+from inferlog.client.spool import SpoolSettings
+from inferlog.client.spooling import BY_KEY
+from inferlog.client.stamps import ONCE
 from inferlog.pipeline.errors import Stop
 from inferlog.pipeline.kafka.connection import check_topic, client_options, run_loop
 from inferlog.pipeline.observe.counts import listed
@@ -19,6 +21,7 @@ from inferlog.schemas.limits import MAX_MESSAGE_BYTES
 _GIVE_UP_SECONDS = 60
 _POLL_SECONDS = 0.005
 _READ_AHEAD_BYTES = 4 * 2**20
+_MAX_REMEMBERED = 10_000
 ANSWER_SECONDS = 10.0
 
 
@@ -38,7 +41,7 @@ class Upload:
     """
 
     def __init__(self, settings: Settings, topic: str) -> None:
-        self._topic, self._outbox = topic, Outbox(math.inf)
+        self._topic, self._outbox = topic, Outbox()
         self._sender = Sender(topic, client_options(settings), self._outbox, _GIVE_UP_SECONDS)
         self.too_large: list[str] = []  # the names of those that the topic refused for their size
 
@@ -56,10 +59,10 @@ class Upload:
         name, value, key, partition, timestamp_ms, headers = message
         if len(value) > MAX_MESSAGE_BYTES + 2**20:  # a broker would hang up rather than refuse it
             return self.too_large.append(name)
-        while self._outbox.queued_bytes > _READ_AHEAD_BYTES or self._sender.failure:
+        while self._outbox.memory > _READ_AHEAD_BYTES or self._sender.failure:
             self._wait()
         on_settled = partial(self._settled, name)
-        self._outbox.admit(Record(key, value, headers, on_settled, partition, timestamp_ms), math.inf)
+        self._outbox.add(Record(key, value, headers, on_settled, partition, timestamp_ms))
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
@@ -101,33 +104,52 @@ def send_all(settings: Settings, topic: str, messages: Iterable[Message]) -> int
     return upload.sent
 
 
+class Outgoing(NamedTuple):
+    record: Keyed
+    name: str = ""  # the model that loses a call or a label if the record is dropped
+    partition: int = BY_KEY
+    share: float = 1  # of the room for messages, past which it is refused
+
+
 class Producer(Senders):
     """The senders of a long-running process. They outlast any outage, and a coroutine can await them."""
 
-    def __init__(self, settings: Settings, compression: str | None, max_queue_bytes: int) -> None:
-        super().__init__(client_options(settings) | {"compression_type": compression}, max_queue_bytes, 0)
+    def __init__(
+        self, settings: Settings, compression: str | None, max_queue_bytes: int, spool: SpoolSettings | None
+    ) -> None:
+        """With no `spool` at all, its topics are not a worker's, and get no notices of losses."""
+        brokers = [address.strip() for address in settings.broker.split(",")]
+        options = client_options(settings) | {"compression_type": compression, "bootstrap_servers": brokers}
+        super().__init__(options, max_queue_bytes, 0, spool or SpoolSettings(None), spool is not None)
         # A caller that gave up waiting may try again while its first copy is still queued.
-        self._queued: dict[object, asyncio.Future[str | None]] = {}
+        self._queued: dict[bytes, asyncio.Future[str | None]] = {}
 
-    async def deliver(self, topic: str, records: list[Keyed]) -> str | None:
+    async def deliver(self, topic: str, records: Iterable[Outgoing]) -> str | None:
         """Return None once Kafka has all the records, or else a reason such as "too_large" or "no answer"."""
-        answers = [self._queue(topic, record) for record in records]
+        return await self.confirmed(topic, [self.queue(topic, one) for one in records])
+
+    async def confirmed(self, topic: str, answers: list[asyncio.Future[str | None]]) -> str | None:
+        """Wait for what `queue` returned, and return what `deliver` does."""
         self.get(topic).hurry()
         if answers:
             await asyncio.wait(answers, timeout=ANSWER_SECONDS)
         return next(filter(None, (one.result() if one.done() else "no answer" for one in answers)), None)
 
-    def _queue(self, topic: str, record: Keyed) -> asyncio.Future[str | None]:
-        identity = (topic, record.key, record.value, *record.headers)
-        if identity in self._queued:
-            return self._queued[identity]
+    def queue(self, topic: str, outgoing: Outgoing) -> asyncio.Future[str | None]:
+        """Return a future of None, or of the reason for which the record was dropped."""
+        record, name, partition, share = outgoing
+        if (once := dict(record.headers).get(ONCE, b"")) in self._queued:
+            return self._queued[once]
         running = asyncio.get_running_loop()
-        answer = self._queued[identity] = running.create_future()
+        answer: asyncio.Future[str | None] = running.create_future()
+        if once and len(self._queued) < _MAX_REMEMBERED:
+            self._queued[once] = answer
 
         def settle(dropped_as: str | None) -> None:
-            self._queued.pop(identity).set_result(dropped_as)
+            self._queued.pop(once, None)
+            answer.set_result(dropped_as)
 
-        outbox = self.get(topic).outbox
-        if not outbox.put_keyed(record, on_settled=lambda why: running.call_soon_threadsafe(settle, why)):
+        outbox, later = self.get(topic).outbox, running.call_soon_threadsafe
+        if not outbox.put(name, [record[:]], partition, share, lambda why: later(settle, why)):
             settle("queue_full")
         return answer

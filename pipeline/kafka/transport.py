@@ -7,7 +7,7 @@ own and fixes how much is fetched ahead. Its work per event also costs many time
 import asyncio
 import logging
 import tempfile
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import aclosing, suppress
 from typing import Any, cast
 
@@ -15,6 +15,7 @@ import faust
 import faust.transport.base
 import mode
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
+from aiokafka.coordinator.assignors.roundrobin import RoundRobinPartitionAssignor
 from aiokafka.errors import KafkaError
 from faust.app.base import BootStrategy
 from faust.types import TP, Message
@@ -43,6 +44,15 @@ def group_options(settings: Settings, group: str) -> dict[str, Any]:
         "rebalance_timeout_ms": _REBALANCE_SECONDS * 1000,
         "metadata_max_age_ms": 5000,  # how soon added partitions are seen
     }
+
+
+class AllToOne(RoundRobinPartitionAssignor):  # type: ignore[misc]
+    """Gives all partitions to one member of the group. The others stand by."""
+
+    @classmethod
+    def assign(cls, cluster: Any, members: Mapping[str, Any]) -> Any:
+        idle = {member: cls.metadata([]) for member in members}
+        return super().assign(cluster, idle | {min(members): members[min(members)]})
 
 
 class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
@@ -123,16 +133,23 @@ class Consumer(Part):
         self.unacked = self._unacked_messages = set[Message]()
 
     def set_up(
-        self, name: str, settings: Settings, topics: list[str], reader: Reader, fetch_bytes: int
+        self,
+        name: str,
+        settings: Settings,
+        topics: list[str],
+        reader: Reader,
+        fetch_bytes: int,
+        **options: Any,
     ) -> None:
-        """Say what to read and who takes it. Call this before the app starts."""
+        """Say what to read, who takes it, and any `options` of the group. Call this before the app starts."""
+        self._options = options
         self.name, self._settings, self._topics = name, settings, topics
         self._reader, self._fetch_bytes = reader, fetch_bytes
 
     async def on_start(self) -> None:
         settings, topics = self._settings, self._topics
         # An app's id is its group, so each agent scales and rebalances alone.
-        options = group_options(settings, self.app.conf.id)
+        options = group_options(settings, self.app.conf.id) | self._options
         client = await self.add_async_context(connected_consumer(settings, topics, **options))
         self._cluster = Cluster(internals := ClientInternals(client), topics)
         self._cluster.topics = await internals.topics(topics)

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from inferlog.agents.contract import KafkaRecord, Process, Sink
@@ -15,11 +15,13 @@ from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.sink.budget import Budget
 from inferlog.pipeline.sink.buffer import Buffer, Tally
+from inferlog.pipeline.sink.repeats import Repeats
 from inferlog.pipeline.store.layout import Source
 from inferlog.pipeline.streams import Stream
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal.commit_pb2 import Commit, Epoch
 from inferlog.schemas.messages.half import decode_half, is_half
+from inferlog.schemas.messages.losses import decode_losses, name_of
 
 log = logging.getLogger(__name__)
 MAX_OPEN_FILES = 4096
@@ -37,6 +39,7 @@ class Position:
         self.epochs: Sequence[Epoch] = list(last.epochs)
         self._truncations, self._reused_until, self._truncated_from = last.truncations, last.reused_until, 0
         self.waiting = Waiting(int(pair_timeout * 1000))
+        self.repeats = Repeats(last, int(pair_timeout * 1000))
         # Halves that wait, and are not fetched again yet: since when, by offset. No commit holds their bytes.
         self._missing = OrderedDict(zip(last.waiting, last.waiting_since_ms, strict=True))
         self._waited, self._lowest_waited = len(last.waiting), min(last.waiting, default=None)
@@ -47,14 +50,21 @@ class Position:
         return len(self.waiting) + len(self._missing)
 
     @property
+    def memory(self) -> int:
+        return self.waiting.memory + self.repeats.memory
+
+    @property
     def first_missing(self) -> int | None:
-        return next(iter(self._missing), None)
+        """The first offset that must be fetched again before reading goes on."""
+        offsets = next(iter(self._missing), None), self.repeats.first_wanted
+        return min((offset for offset in offsets if offset is not None), default=None)
 
     def bookmark(self) -> Bookmark:
         return Bookmark(self.offset, epochs_before(self.epochs, self.offset or 0), self.first_missing)
 
-    def restore(self, records: Iterable[KafkaRecord]) -> None:
+    def restore(self, records: Sequence[KafkaRecord]) -> None:
         """Let the halves among these records wait again, as they did at the last commit."""
+        self.repeats.restore(records)
         missing = self._missing
         for record in records:
             if record.offset in missing and is_half(record.headers):
@@ -71,6 +81,7 @@ class Position:
 
     def go_back(self, offset: int) -> None:
         assert self.offset is not None
+        self.repeats.go_back(offset)
         self._truncations += 1
         self._truncated_from, self._reused_until = self.offset, max(self._reused_until, self.offset)
         self.offset, self.epochs = offset, epochs_before(self.epochs, offset)
@@ -86,7 +97,8 @@ class Position:
         return commit
 
     def complete(self, commit: Commit) -> None:
-        """Add the fields that are known only at the cut: the epochs and the waiting halves."""
+        """Add the fields that are known only at the cut: the epochs, the senders and the waiting halves."""
+        self.repeats.complete(commit)
         commit.epochs.extend(epochs_before(self.epochs, commit.end_offset))
         halves = sorted(
             [*((held.record.offset, held.since_ms) for held in self.waiting), *self._missing.items()]
@@ -139,7 +151,7 @@ class Filler:
         self.buffer: Buffer | None = None
         self.waiting_bytes = 0
         self.process: Process | None = None  # the agent's, from its first batch on
-        self._clock, self._warned = clock, False
+        self._clock, self._warned, self._warned_of_loss = clock, False, False
         self.begin(None)
 
     def begin(self, last: Commit | None) -> None:
@@ -155,9 +167,40 @@ class Filler:
         room = max(limits.max_bytes - buffer.largest, limits.max_bytes // 16) // average + 1
         room = min(room, MAX_OPEN_FILES - len(buffer.files))
         room = min(room, limits.max_records - buffer.records_kept) if limits.max_records else room
-        done = self._run(self.process, records[:room])
+        done = self._run(self._process_new, records[:room])
         self._budget.relieve()
         return done
+
+    def _process_new(self, records: Sequence[KafkaRecord], buffer: Buffer) -> int:
+        """Give the agent the records before the first repeat or notice, or else take a run of those."""
+        assert self.process
+        repeats = self.position.repeats
+        scan = repeats.scan(records)
+        if scan.size or not records:
+            if done := self.process(records[: scan.size], buffer):
+                taken = scan if done == scan.size else repeats.scan(records[:done])
+                repeats.remember(taken, records[done - 1].timestamp)
+            return done
+        for done, record in enumerate(records):
+            if done and (repeats.scan([record]).size or buffer.clock() > buffer.deadline):
+                return done
+            if repeats.is_new_notice(record):
+                self._take_losses(record, buffer)
+            else:
+                buffer.count_repeat(name_of(record.headers, record.value))
+        return len(records)
+
+    def _take_losses(self, record: KafkaRecord, buffer: Buffer) -> None:
+        try:
+            losses = decode_losses(record.value)
+        except DataError as error:
+            return buffer.reject([record], "", self._stream.reasons[0], str(error), True)
+        buffer.commit.loss_notices += 1
+        for loss in losses:
+            buffer.lose(loss)
+        if not self._warned_of_loss:
+            self._warned_of_loss = True
+            log.error("%s: a sender had to drop messages; `inferlog verify` lists all", self._source)
 
     def reject(self, unread: Unread) -> None:
         def reject(records: Sequence[KafkaRecord], sink: Sink) -> int:
@@ -192,7 +235,7 @@ class Filler:
 
     def restore(self, records: Sequence[KafkaRecord]) -> None:
         self.position.restore(records)
-        self._count_waiting(self.position.waiting.memory)
+        self._count_waiting(self.position.memory)
         self._budget.relieve()
 
     def lose_halves(self, start: int, end: int) -> None:
@@ -211,9 +254,15 @@ class Filler:
                 buffer.expire(offset, offset + 1)
 
     def crowd_out(self, size: int) -> None:
-        if not self.position.waiting.has_ending:
-            self.position.waiting.crowd_out(size)
-        self._run(self.process, [])
+        """Free some of `size` bytes. Halves end before their time only if nothing else helps."""
+        waiting, repeats = self.position.waiting, self.position.repeats
+        if repeats.memory > waiting.memory:
+            repeats.forget_oldest()
+        elif waiting.has_ending or not waiting.page_out(size):
+            if not waiting.has_ending:
+                waiting.crowd_out(size)
+            self._run(self._process_new, [])
+        self._count_waiting(self.position.memory)
 
     def cut(self) -> None:
         """Close the buffer, if there is one, and pass it on to be committed."""
@@ -236,8 +285,9 @@ class Filler:
             )
         return self.buffer
 
-    def _run(self, process: Process | None, records: Sequence[KafkaRecord]) -> int:
-        assert process
+    def _run(
+        self, process: Callable[[Sequence[KafkaRecord], Buffer], int], records: Sequence[KafkaRecord]
+    ) -> int:
         buffer, position, limits = self._open(), self.position, self.limits
         before, started = buffer.memory, time.perf_counter()
         buffer.clock, buffer.deadline = self._clock, self._clock() + _SLICE_SECONDS
@@ -247,7 +297,7 @@ class Filler:
                 buffer.oldest_ms = records[0].timestamp
         tally = buffer.advance(position.offset or 0, done)
         self._budget.open += buffer.memory - before
-        self._count_waiting(position.waiting.memory)
+        self._count_waiting(position.memory)
         self._metrics.processed(self.name, tally.outcomes, tally.matches, time.perf_counter() - started)
         self._reject_limit.note(self._source.topic, done, tally)
         if position.waiting.crowded_out and not self._warned:

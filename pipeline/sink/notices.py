@@ -18,7 +18,7 @@ import tenacity
 from inferlog.client.halves import Keyed
 from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.kafka.connection import check_topic
-from inferlog.pipeline.kafka.send import Producer
+from inferlog.pipeline.kafka.send import Outgoing, Producer
 from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.store.layout import Source
@@ -46,7 +46,7 @@ class _Topic:
         self._producer, self._topic = producer, topic
 
     async def send(self, key: str, notice_id: str, body: bytes) -> None:
-        if reason := await self._producer.deliver(self._topic, [Keyed(key.encode(), body, [])]):
+        if reason := await self._producer.deliver(self._topic, [Outgoing(Keyed(key.encode(), body, []))]):
             raise ConnectionError(reason)
 
 
@@ -74,7 +74,7 @@ async def open_receiver(settings: Settings) -> AsyncIterator[Receiver | None]:
     if notices.topic:
         await check_topic(settings, notices.topic)
         # Uncompressed, a notice of thousands of files would pass a topic's usual limit of 1 MiB.
-        producer = Producer(settings, "gzip", max_queue_bytes=32 * 2**20)
+        producer = Producer(settings, "gzip", max_queue_bytes=32 * 2**20, spool=None)
         try:
             yield _Topic(producer, notices.topic)
         finally:

@@ -100,6 +100,7 @@ class Partition:
             return False
         filler.skip_to(fetched.end, fetched.jump == "expired")
         filler.position.waiting.advance(fetched.caught_up_ms)
+        filler.position.repeats.advance(fetched.caught_up_ms)
         return await self._end_halves(bookmark)
 
     async def _end_halves(self, bookmark: Bookmark | None) -> bool:
@@ -110,12 +111,13 @@ class Partition:
         return self.bookmark is bookmark
 
     async def _restore(self, fetched: Fetched, bookmark: Bookmark | None) -> None:
-        """Take the halves that the last commit left waiting, and skip all between them."""
+        """Take the halves that the last commit left waiting, and the recent records that may come again."""
         for piece in fetched.slices():
             if not await self._wait_for_room(bookmark):
                 return
             if not isinstance(piece, Unread):
                 self.filler.restore(piece[0])
+        self.filler.position.repeats.restore([], fetched.end)
         self.filler.lose_halves(0, fetched.end)
         if self.bookmark is bookmark and self.filler.position.first_missing != fetched.end:
             self.bookmark = self.filler.position.bookmark()

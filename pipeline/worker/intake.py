@@ -1,7 +1,8 @@
 """Runs one `[intake.NAME]`: forwards its records to the events topic in transactions that hold their offset.
 
 Opening a writer fences every earlier one of that partition, and ends the transaction that it left open. Only
-then is the offset read, so no two writers can commit the same records.
+then is the offset read, so no two writers can commit the same records. Each copy is also stamped with its
+origin, so the logs agent knows it again if the group's offsets are lost.
 """
 
 import asyncio
@@ -20,16 +21,17 @@ from aiokafka.errors import CoordinatorNotAvailableError, KafkaError, MessageSiz
 
 from inferlog.agents.intake.agent import Rekey, add_agent
 from inferlog.agents.intake.rekeying import unreadable
-from inferlog.client.halves import Keyed, partition_of, without_body
+from inferlog.client.halves import Keyed, without_body
+from inferlog.client.stamps import digest, stamp_header
 from inferlog.pipeline.catalog.safeguards import TopicReplaced
 from inferlog.pipeline.errors import SetupError, Stop
 from inferlog.pipeline.kafka.connection import client_options, connected
 from inferlog.pipeline.kafka.feed import Bookmark, Delivery, GroupOffset, epochs_before
 from inferlog.pipeline.kafka.offsets import read_offset_ranges
 from inferlog.pipeline.kafka.records import Fetched, Unread
-from inferlog.pipeline.kafka.transport import App, Consumer
+from inferlog.pipeline.kafka.transport import AllToOne, App, Consumer
 from inferlog.pipeline.observe.metrics import Metrics
-from inferlog.pipeline.settings import Settings
+from inferlog.pipeline.settings import LogsSettings, Settings
 from inferlog.pipeline.worker.health import AgentHealth
 from inferlog.schemas.journal.commit_pb2 import Epoch
 from inferlog.schemas.limits import MAX_MESSAGE_BYTES
@@ -48,7 +50,7 @@ _FORBIDDEN = (
 _TRANSIENT = (errors.KafkaError, errors.IllegalOperation, OSError, AssertionError)
 # An open transaction holds up the logs agent, so that of a frozen worker must not last long.
 TRANSACTION_SECONDS = 20
-_RECORD_OVERHEAD = 30
+_RECORD_OVERHEAD = 90  # with its stamp
 # In a backlog, a partition may get this far ahead of the slowest one, plus one fetch.
 _LEAD_MS = 2000
 _FETCH_BYTES = 2**20
@@ -71,9 +73,9 @@ class Writer:
     """A transactional producer for one input partition. It is useless after any error."""
 
     def __init__(
-        self, producer: Any, topic: str, group: str, key: TopicPartition, limits: SizeLimits
+        self, producer: Any, logs: LogsSettings, group: str, key: TopicPartition, limits: SizeLimits
     ) -> None:
-        self._producer, self._topic, self._limits = producer, topic, limits
+        self._producer, self._logs, self._topic, self._limits = producer, logs, logs.topics[0], limits
         self._group, self._key = group, key
         self._pending: list[asyncio.Future[Any]] = []
         self._pending_bytes = 0
@@ -83,17 +85,17 @@ class Writer:
         await self._producer.begin_transaction()
         self._partitions = len(await self._producer.partitions_for(self._topic))
 
-    async def write(self, record: Keyed, origin: str) -> None:
+    async def write(self, record: Keyed, origin: str, stamp: tuple[str, bytes]) -> None:
         if (size := _size(record)) > self._limits.record_bytes:
             record = without_body(record) or unreadable(origin, f"too large for {self._topic}").record
             if (size := _size(record)) > self._limits.record_bytes:
                 raise Stop(f"{self._topic} takes no record of {size} bytes; raise its max.message.bytes")
         if self._pending_bytes + size > self._limits.batch_bytes:
             await self._settle()
-        partition = partition_of(record.key, self._partitions)
+        partition, headers = self._logs.partition_of(record.key) % self._partitions, [*record.headers, stamp]
         self._pending_bytes += size
         self._pending.append(
-            await self._producer.send(self._topic, record.value, record.key, partition, None, record.headers)
+            await self._producer.send(self._topic, record.value, record.key, partition, None, headers)
         )
 
     async def commit(self, end: Bookmark) -> None:
@@ -133,7 +135,7 @@ async def open_writer(
         max_request_size=MAX_MESSAGE_BYTES + 2**20,
     )
     async with connected(producer, settings, [topic]):
-        yield Writer(producer, topic, group, key, limits)
+        yield Writer(producer, settings.logs, group, key, limits)
 
 
 async def committed_bookmark(settings: Settings, group: str, key: TopicPartition) -> Bookmark:
@@ -166,12 +168,14 @@ class Transactions:
         name: str,
         group: str,
         key: TopicPartition,
+        topic_id: str,
         settings: Settings,
         limits: SizeLimits,
         metrics: Metrics,
     ) -> None:
         self._name, self._group, self._key, self._settings = name, group, key, settings
         self._limits, self._metrics = limits, metrics
+        self._sender = int(digest(topic_id, key.topic, str(key.partition))[:16], 16)
         self._writer: Writer | None = None
         self._broken: asyncio.Future[BaseException] = asyncio.Future()
         self._warned = False
@@ -252,7 +256,8 @@ class Transactions:
                         log.warning(
                             "%s goes to the dead letters, as will others like it: %s", origin, out.problem
                         )
-                    await writer.write(out.record, origin)
+                    stamp = stamp_header(self._sender, record.offset, max(record.timestamp, 1))
+                    await writer.write(out.record, origin, stamp)
                     tally["unreadable" if out.problem else "forwarded"] += 1
                     size += len(out.record.value) + 500
                     self.behind_at_ms = record.timestamp
@@ -348,12 +353,16 @@ class Intake(AgentHealth):
             on_crash(error)
 
         def new_transactions(key: TopicPartition) -> Transactions:
-            return Transactions(name, self._group, key, settings, limits, metrics)
+            return Transactions(
+                name, self._group, key, self._kafka.topic_ids[key.topic], settings, limits, metrics
+            )
 
         self.app = App(self._group, crashed)
         super().__init__(self.app.kafka, metrics)
         self._partitions = InputPartitions(agent, new_transactions, self._kafka.add_future)
-        self._kafka.set_up(agent, settings, own.topics, self._partitions, _FETCH_BYTES)
+        # Only within one worker can requests and responses be kept in step.
+        sharing = {"partition_assignment_strategy": [AllToOne]}
+        self._kafka.set_up(agent, settings, own.topics, self._partitions, _FETCH_BYTES, **sharing)
         add_agent(self.app, name, own.topics, own.format, self._partitions)
         metrics.start_intake(name, own.topics)
 

@@ -45,6 +45,10 @@ class Half(msgspec.Struct, gc=False):
     sha256: str | None = None
     # The body is only what had come when the caller or the server hung up.
     cut_off: bool = False
+    # Its sender queued both halves together, so if the other never comes, it was lost on the way.
+    is_followed: bool = False
+    # The body's own id, where calls may share a key.
+    body_id: str | None = None
     # The rest are a response's. KServe's logger and MLServer's topics tell none of them.
     status: Annotated[int, Meta(ge=100, le=999)] | None = None
     # What the capture source saw go wrong, in its own words. A server's complaint is in the body.

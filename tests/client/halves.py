@@ -1,18 +1,16 @@
 """Reads the halves that a capture source has queued, with the worker's reader, while Kafka is away."""
 
 from inferlog.schemas.messages.half import decode_half, is_half
+from tests.client.offline import take
 from tests.e2e.harness import wait_until
 
 
 def queued(senders, topic="inference-events"):
-    """Does the sending thread's job, which it can't begin without a connection."""
-    outbox, halves = senders.get(topic).outbox, []
-    for _, batch in outbox.take([0], 1, 2**40):
-        for record in batch.messages:
-            assert is_half(record.headers)
-            halves.append(decode_half(record.headers, record.value))
-            assert halves[-1].key == record.key
-        outbox.settle(batch)
+    records = take(senders, topic)
+    halves = [decode_half(record.headers, record.value) for record in records]
+    assert all(
+        is_half(one.headers) and half.key == one.key for one, half in zip(records, halves, strict=True)
+    )
     return halves
 
 

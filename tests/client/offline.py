@@ -8,6 +8,7 @@ from inferlog.agents.logs.shaping import LogShaper
 from inferlog.agents.record import PlainRecord
 from inferlog.agents.training.examples import ExampleEncoder
 from inferlog_client import Client
+from inferlog_client.stamps import LOSSES
 from tests.agents.logs.running import Sink
 from tests.e2e.harness import parse_records
 
@@ -53,16 +54,19 @@ def parse(sink):
     return [json.loads(line, parse_constant=_refuse) for line in sink.output.getvalue().splitlines()]
 
 
+def take(senders, topic="inference-events", notices=False):
+    """Does the sending thread's job, which it can't begin without a connection."""
+    outbox, records = senders.get(topic).outbox, []
+    while outbox.has_waiting():
+        for _, batch in outbox.take([0], [0], 1, 2**40):
+            outbox.settle(batch)
+            records += batch.records
+    return [record for record in records if notices or LOSSES not in dict(record.headers)]
+
+
 class OfflineClient(Client):
     def take(self, topic="inference-events"):
-        """Does the sending thread's job, which it can't begin without a connection."""
-        outbox = self._senders.get(topic).outbox
-        messages = []
-        while outbox.has_waiting():
-            for _, batch in outbox.take([0], 1, 2**40):
-                outbox.settle(batch)
-                messages += batch.messages
-        return messages
+        return [record.value for record in take(self._senders, topic)]
 
     def lines(self, **settings):
         return parse(shape(self.take(), **settings))

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from inferlog_client import Client
-from inferlog_client.outbox import Outbox
+from inferlog_client.backlog import Backlog
 from inferlog_client.sender import SenderLog
+from inferlog_client.spooling import SpoolingOutbox
 from tests.client.offline import drops
 from tests.e2e.harness import wait_until
 
@@ -61,8 +62,8 @@ def test_no_argument_makes_a_call_raise(client):
     assert client.stats().queued + drops(client)["invalid"] == calls
 
 
-def test_the_queue_is_bounded_in_real_memory(new_client):
-    client = new_client(max_queue_bytes=200_000)
+def test_with_no_spool_the_queue_is_bounded_in_real_memory(new_client):
+    client = new_client(max_queue_bytes=200_000, spool=False)
     client.log_inference("m", {}, {})
     wait_until(lambda: client._senders.get("inference-events").log.cause)
     tracemalloc.start()
@@ -71,11 +72,12 @@ def test_the_queue_is_bounded_in_real_memory(new_client):
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     stats = client.stats()
-    assert 199_000 < stats.queued_bytes <= 200_000 and held < 300_000
+    assert 199_000 < stats.queued_bytes <= 201_000 and held < 300_000
     assert drops(client) == {"queue_full": 3001 - stats.queued}
     # The oldest are kept, the other topic has room of its own, and room comes back.
     client.log_example("d", [1])
     assert [line["n"] for line in client.lines()[1:]] == list(range(stats.queued - 1))
+    wait_until(lambda: not client._senders.get("inference-events").outbox.backlog.segments)
     client.log_inference("m", {}, {})
     assert client.stats().queued == 2
 
@@ -102,7 +104,7 @@ def test_a_huge_array_is_refused_before_it_is_copied(client):
 
 
 def test_counts_add_up_across_threads(new_client):
-    client = new_client(max_queue_bytes=500_000)
+    client = new_client(max_spool_bytes=500_000)
     start = threading.Barrier(8)
 
     def work():
@@ -127,7 +129,7 @@ def test_calls_return_while_the_broker_accepts_and_never_answers():
             assert connection.recv(4)
             client.log_inference("m", {}, {})
             assert client.stats().queued == 2 and not client.flush(0.01) and not client.close(0)
-    assert drops(client) == {"unsent": 2}
+    assert client.stats().queued == 2 and not drops(client)
 
 
 def test_an_outage_is_one_warning_with_its_cause_and_none_from_aiokafka(client, caplog, nowhere, monkeypatch):
@@ -143,12 +145,12 @@ def test_an_outage_is_one_warning_with_its_cause_and_none_from_aiokafka(client, 
 
 
 def test_drops_are_warned_of_once_a_minute_for_each_reason_and_none_is_left_out(caplog):
-    now, outbox = 0, Outbox(100)
+    now, outbox = 0, SpoolingOutbox(Backlog(None, 100, 100), 100)
     log = SenderLog("t", outbox, lambda: now)
     for now in range(130):
-        outbox.put(bytes(100))
+        outbox.put("m", [(None, bytes(100), [])])
         if now == 30:
-            outbox.drop("invalid", "why")
+            outbox.drop("m", "invalid", "why")
         log.report_drops()
     log.report_drops(final=True)
     assert [int(text.split()[1]) for text in warnings(caplog, "queue_full")] == [1, 60, 60, 9]
@@ -156,14 +158,15 @@ def test_drops_are_warned_of_once_a_minute_for_each_reason_and_none_is_left_out(
 
 
 def test_a_flood_of_drops_is_warned_of_while_the_client_runs(new_client, caplog):
-    client = new_client(max_queue_bytes=1000)
+    client = new_client(max_spool_bytes=1000)
     for _ in range(2000):
         client.log_inference("m", {}, {})
     wait_until(lambda: warnings(caplog, "queue_full"))
     assert len(warnings(caplog, "queue_full")) == 1
 
 
-def test_close_counts_what_is_left_and_ends_its_threads(client, caplog):
+def test_close_counts_what_is_left_and_ends_its_threads(new_client, caplog):
+    client = new_client(spool=False)
     before = set(threading.enumerate())
     client.log_inference("m", {}, {})
     ours = set(threading.enumerate()) - before
@@ -187,6 +190,7 @@ def test_a_client_that_was_never_used_has_no_thread(client):
         *[{"broker": text} for text in ("", "kafka://a:1", "a:port", "a:70000", "a:1,", "a:1 b:1", ["a:1"])],
         {"events_topic": "a b"},
         {"max_queue_bytes": 0},
+        {"spool": ""},
         {"max_message_bytes": 2**30},
         {"compression": "brotli"},
         {"tls": "ca.pem"},

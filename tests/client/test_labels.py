@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from inferlog.agents.labels.labels import LabelChecker
-from tests.client.offline import drops, parse, run_agent
+from tests.client.offline import drops, parse, run_agent, take
 
 
 def test_labels_are_keyed_and_nan_withdraws_none(client):
@@ -10,7 +10,7 @@ def test_labels_are_keyed_and_nan_withdraws_none(client):
     client.log_label("m", 7, None, row=np.int64(1), time_ms=6)
     client.log_label("m", 7, float("nan"))
     client.log_label("m", None, 1)
-    records = client.take("inference-labels")
+    records = take(client._senders, "inference-labels")
     assert drops(client) == {"invalid": 2} and {record.key for record in records} == {b"7"}
     lines = parse(run_agent(LabelChecker({}), [record.value for record in records]))
     assert [(one["id"], one["label"], one.get("row")) for one in lines] == [
@@ -23,5 +23,5 @@ def test_labels_are_keyed_and_nan_withdraws_none(client):
 def test_a_call_and_its_label_get_the_same_id_whatever_its_type(client, id):
     assert str(client.log_inference("m", {}, {}, id=id)) == "42"
     client.log_label("m", id, 1)
-    [record] = client.take("inference-labels")
+    [record] = take(client._senders, "inference-labels")
     assert record.key == b"42" and parse(run_agent(LabelChecker({}), [record.value]))[0]["id"] == "42"

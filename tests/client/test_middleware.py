@@ -103,11 +103,11 @@ def test_a_sample_keeps_or_drops_both_halves(new_client):
 
 
 def test_a_full_queue_drops_whole_calls_and_fails_none(new_client):
-    client = new_client(max_queue_bytes=10_000)
+    client = new_client(max_spool_bytes=10_000)
     web = serve(client)
     assert all(web.post("/predict", json={"age": 1}).is_success for _ in range(20))
     stats = client.stats()
-    assert drops(client) == {"queue_full": 40 - stats.queued} and stats.queued_bytes <= 10_000
+    assert drops(client) == {"queue_full": 40 - stats.queued} and 0 < stats.queued_bytes <= 10_000
     assert calls(client._senders, stats.queued // 2)
 
 
@@ -152,3 +152,31 @@ def test_the_lifespans_end_flushes(client, monkeypatch):
 def test_wrong_settings_are_refused(client, wrong):
     with pytest.raises(ValueError):
         Middleware(None, client, **wrong)
+
+
+@pytest.mark.parametrize("path", ["/shop/predict", "/predict"])
+def test_routes_and_logins_are_found_below_a_root_path(client, path):
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 204})
+
+    async def receive():
+        return {"type": "http.request", "body": b"{}"}
+
+    for routes, own in ((["/predict"], path), ([], path.replace("predict", "login"))):
+        scope = {"type": "http", "method": "POST", "path": own, "root_path": "/shop", "headers": []}
+        asyncio.run(Middleware(app, client, routes=routes)(scope, receive, lambda _: asyncio.sleep(0)))
+    assert [request.route for request, _ in calls(client._senders, 1)] == [path]
+
+
+def test_an_upload_of_unknown_size_is_not_read_ahead(client):
+    async def app(scope, receive, send):
+        assert not received
+        await send({"type": "http.response.start", "status": 413})
+
+    async def receive():
+        received.append(1)
+        return {"type": "http.request", "body": bytes(1000), "more_body": len(received) < 100}
+
+    received, scope = [], {"type": "http", "http_version": "2", "method": "POST", "path": "/", "headers": []}
+    asyncio.run(Middleware(app, client)(scope, receive, lambda _: asyncio.sleep(0)))
+    assert calls(client._senders, 1)[0][1].status == 413

@@ -14,7 +14,8 @@ def messages(rig, topic=None):
         ) as consumer:
             ends = await consumer.end_offsets(list(consumer.assignment()))
             assert ends
-            return [json.loads((await consumer.getone()).value) for _ in range(sum(ends.values()))]
+            records = [await consumer.getone() for _ in range(sum(ends.values()))]
+            return [json.loads(one.value) for one in records if "inferlog-losses" not in dict(one.headers)]
 
     return asyncio.run(read())
 

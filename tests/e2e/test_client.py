@@ -74,7 +74,7 @@ def test_compression(rig, proxy):
 
 
 def test_kafka_down_at_start_then_up_then_down_and_up_again(rig, proxy, caplog):
-    with client_of(rig, proxy.address, max_queue_bytes=50_000) as client:
+    with client_of(rig, proxy.address, max_spool_bytes=50_000) as client:
         log(client, range(1000))
         wait_until(lambda: "can't send" in caplog.text and "queue_full" in caplog.text)
         kept = client.stats().queued

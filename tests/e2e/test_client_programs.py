@@ -69,12 +69,12 @@ def test_a_crash_still_flushes(rig):
     assert ids(rig) == ids(rig, rig.examples)
 
 
-def test_an_exit_with_kafka_down_says_what_was_lost_and_nothing_else(broker):
+def test_an_exit_with_kafka_down_says_what_is_left_and_nothing_else(broker):
     with Proxy(broker.address) as down:
         client = f"inferlog_client.Client({down.address!r}, exit_timeout=0.1)"
         done = run(sys.executable, "-c", f"import inferlog_client; {client}.log_example('d', [1])")
     *others, last = done.stderr.splitlines()
-    assert last.startswith("dropped 1 message(s) for training-examples as unsent")
+    assert last.startswith("1 message(s) for training-examples stay in the spool")
     assert all(line.startswith("can't send") for line in others)
 
 

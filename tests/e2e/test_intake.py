@@ -90,3 +90,18 @@ def test_kills_and_freezes_under_load_double_and_lose_nothing(rig, topics):
     rig.drain()
     assert_each_once(rig, sent)
     assert sorted(line["id"] for line in rig.lines()) == sorted(f"c{n}" for n in range(sent))
+
+
+def test_one_of_several_workers_runs_an_intake_and_a_new_name_stores_nothing_again(rig, topics):
+    rig.settings["memory"] = "16MiB"  # of which the requests take more than waiting halves may
+    workers = [rig.worker().wait_ready() for _ in range(2)]
+    wait_until(lambda: sum("intake-shop: assigned 0" in worker.log for worker in workers))
+    send_calls(rig, topics, range(1000), "x" * 10_000)
+    wait_until(lambda: sum(worker.metric("halves_paired_total") for worker in workers) == 2000)
+    assert sorted(worker.metric("intake_records_total") for worker in workers) == [0, 2000]
+    assert [worker.stop() for worker in workers] == [0, 0]
+    rig.settings["intake"] = {"renamed": rig.settings["intake"]["shop"]}
+    send_calls(rig, topics, [1000])
+    rig.drain()
+    assert sorted(line["id"] for line in rig.lines()) == sorted(f"c{n}" for n in range(1001))
+    assert json.loads(rig.cli("verify", rig.store, "--json").stdout)["repeated"] == 2000

@@ -104,7 +104,7 @@ def test_a_notice_on_a_topic_describes_its_commit(rig):
     logs, training = notices[f"{rig.events}/1"], notices[f"{rig.examples}/0"]
     assert (logs["start_offset"], logs["end_offset"]) == (0, 3)
     assert (logs["min_time_ms"], logs["max_time_ms"]) == (1000, 9_000_000)
-    zeros = dict.fromkeys(["sampled_out", "non_finite", "paired", "unpaired", "repeated"], 0)
+    zeros = dict.fromkeys(["sampled_out", "non_finite", "paired", "unpaired", "repeated", "erased"], 0)
     assert training["counts"] == [
         {"name": "digits", "written": 1, "rejected": {"bad_example": 1}, "redacted": {}} | zeros
     ]

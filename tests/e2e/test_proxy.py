@@ -49,7 +49,7 @@ def test_calls_pass_while_kafka_is_away_and_a_signal_lets_the_last_one_finish(ri
     rig.settings["logs"]["topics"] = [rig.events]
     large = random.Random(1).randbytes(30_000)
     with KafkaGate(rig.address) as gate, httpx.Client() as web, ThreadPoolExecutor(1) as pool:
-        flags = ["--upstream", echo.url, "--model", "m", "--broker", gate.address, "--max-queue", "160kB"]
+        flags = ["--upstream", echo.url, "--model", "m", "--broker", gate.address, "--max-spool", "110kB"]
         with capture_source(rig, "proxy", *flags) as proxy:
             assert web.post(proxy.url, content=large).content == large
             assert all(web.post(proxy.url, json={"id": n}).json() == {"id": n} for n in range(100))

@@ -5,6 +5,7 @@ import pytest
 
 from inferlog.agents.intake.rekeying import rekeyed
 from inferlog.agents.record import PlainRecord
+from inferlog.client.stamps import ONCE
 from inferlog.schemas.messages.half import decode_half, is_half
 from tests.agents.logs.running import rejection, run
 from tests.e2e.capture import captured, value_of
@@ -47,7 +48,7 @@ def test_both_modes_of_cloudevents_give_the_same_half_and_a_half_stays_one():
 
 def test_a_cloudevent_may_hold_a_whole_event():
     out = through("cloudevents", b'{"id": "1", "type": "scored", "data": {"model": "m"}}')
-    assert (out.record.value, out.record.headers, out.problem) == (b'{"model": "m"}', [], None)
+    assert (out.record.value, [*dict(out.record.headers)], out.problem) == (b'{"model": "m"}', [ONCE], None)
 
 
 @pytest.mark.parametrize("value", [b"planted", b'{"id": "1", "type": "x", "data": "planted"}'])
@@ -78,3 +79,22 @@ def test_no_credential_becomes_a_tag():
     given = dict.fromkeys(secret, "planted") | {"Referer": ["https://u:planted@app/a?key=planted"]}
     out = through("cloudevents", json.dumps(CALL | {"metadata": json.dumps(given)}).encode())
     assert half_of(out).tags == {"referer": "https://app/a"}
+
+
+def test_a_response_of_mlserver_is_known_without_its_headers():
+    asked = half_of(through("mlserver", b'{"id": "a", "inputs": []}', [("mlserver-model", "m")], b"k"))
+    answered = half_of(through("mlserver", b'{"model_name": "m", "id": "a", "outputs": []}', key=b"k"))
+    assert (answered.is_response, answered.key, answered.body_id) == (True, asked.key, asked.body_id)
+
+
+@pytest.mark.parametrize(
+    ("kind", "sent", "read"),
+    [
+        ("shop.request", "caf%C3%A9%20%25", "café %"),
+        ("shop.request", "50% of a%20b", "50% of a%20b"),
+        ("shop.request", "a%ff", "a%ff"),
+        (CALL["type"], "a%20b", "a%20b"),
+    ],
+)
+def test_an_http_header_is_percent_decoded_only_if_it_was_encoded(kind, sent, read):
+    assert half_of(through("cloudevents", b"[1]", [("ce-type", kind), ("ce-id", sent)])).id == read

@@ -8,6 +8,7 @@ import uvloop
 from inferlog.client.connection import producer_options
 from inferlog.client.recording import Recorder
 from inferlog.client.sender import Senders
+from inferlog.client.spool import SpoolSettings, spool_root
 from inferlog.pipeline.capture.proxy import Relay, Traffic, Upstream
 from tests.client.conftest import nowhere  # noqa: F401
 from tests.client.halves import calls
@@ -51,7 +52,8 @@ class Bench:
     def __init__(self, on_loop, broker, upstream, max_body=10_000, **settings):
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.listener.settimeout(10)
-        self.senders = Senders(producer_options(broker, None, False, None, None, "PLAIN", None), 2**22, 0)
+        options = producer_options(broker, None, False, None, None, "PLAIN", None)
+        self.senders = Senders(options, 2**22, 0, SpoolSettings(spool_root(True)))
         settings = {"model": None, "service": "default"} | settings
         recorder = Recorder(self.senders, "inference-events", max_body, lambda _: None, **settings)
         self.traffic = Traffic(Upstream(upstream.format(port=self.listener.getsockname()[1])), recorder)

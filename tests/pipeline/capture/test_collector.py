@@ -3,17 +3,22 @@
 import base64
 import hashlib
 import json
+from collections import Counter
 from types import SimpleNamespace
 
 import httpx
 import pytest
 from aiohttp import web
 
+from inferlog.client.spool import SpoolSettings, spool_root
+from inferlog.client.stamps import ONCE
 from inferlog.pipeline.capture.collector import Collector
 from inferlog.pipeline.capture.source import CaptureSource
 from inferlog.pipeline.settings import Settings
+from inferlog.schemas.messages.half import is_half
 from tests.client.proxy import Proxy as KafkaGate
 from tests.e2e.capture import halves_on, records_on
+from tests.e2e.harness import wait_until
 
 KSERVE = {
     "Ce-Id": "c1",
@@ -21,13 +26,15 @@ KSERVE = {
     "Ce-Inferenceservicename": "churn",
     "Ce-Time": "2026-01-31T23:59:59.999999999Z",
 }
+SIDES = "request", "response"
 STRUCTURED = {"Content-Type": "application/cloudevents+json; charset=utf-8"}
 
 
 @pytest.fixture
 def site(rig, on_loop):
     with KafkaGate(rig.address) as gate:
-        source = CaptureSource(Settings(broker=gate.address, logs={"topics": [rig.events]}), "gzip", 2**20)
+        settings = Settings(broker=gate.address, logs={"topics": [rig.events]})
+        source = CaptureSource(settings, "gzip", 2**20, SpoolSettings(spool_root(True), 100_000))
         collector = Collector(source, model=None, token=b"t0ken", max_body_bytes=1000, max_request_bytes=5000)
         runner = web.AppRunner(collector.app(), auto_decompress=False)
         on_loop(runner.setup())
@@ -65,7 +72,8 @@ def test_all_modes_give_the_same_halves(site, rig):
     )
     assert all(reply.is_success for reply in replies)
     found = [(half.key, half.model, half.id, half.time_us, half.body) for half in halves_on(rig)]
-    assert found == [(found[0][0], "churn", "c1", 1_769_903_999_999_999, body)] * 7
+    assert set(found) == {(found[0][0], "churn", "c1", 1_769_903_999_999_999, body)}
+    assert len({dict(record.headers)[ONCE] for record in records_on(rig)}) == 1
 
 
 def test_limits_and_refusals(site, rig):
@@ -95,4 +103,26 @@ def test_limits_and_refusals(site, rig):
         hashlib.sha256(bytes(5000)).hexdigest(),
         {"x-tenant": "a"},
     )
-    assert [record.value for record in records_on(rig) if not record.headers] == [b'{"model": "m"}']
+    assert [record.value for record in records_on(rig) if not is_half(record.headers)] == [b'{"model": "m"}']
+
+
+def test_a_full_spool_refuses_whole_calls(site, rig, monkeypatch):
+    def post(number, side):
+        return site.post(
+            KSERVE | {"Ce-Id": f"c{number}", "Ce-Type": f"a.{side}"},
+            b"x" * 900 if side == "request" else b"1",
+        )
+
+    with monkeypatch.context() as patch:
+        patch.setattr("inferlog.pipeline.kafka.send.ANSWER_SECONDS", 0)
+        refused = [
+            number
+            for number in range(70)
+            if {"queue_full" in post(number, side).text for side in SIDES} == {True}
+        ]
+    site.gate.listen()
+    wait_until(lambda: post("last", "response").is_success)
+    sides = Counter(half.id for half in halves_on(rig))
+    assert refused and sides == {f"c{number}": 2 for number in range(70) if number not in refused} | {
+        "clast": 1
+    }

@@ -2,7 +2,9 @@
 
 import hashlib
 import random
+import socket
 import threading
+import time
 from itertools import pairwise
 
 import pytest
@@ -27,10 +29,14 @@ def post(body=b"{}", path=b"/predict", more=b"", length=None):
     )
 
 
+def forwarded(request):
+    return request.replace(b"\r\n\r\n", b"\r\nx-forwarded-for: 127.0.0.1\r\n\r\n", 1)
+
+
 def begin(bench, request=None):
     request = request or post()
     caller, server = bench.caller(request), bench.server()
-    server.expect(request)
+    server.expect(forwarded(request))
     return caller, server
 
 
@@ -175,11 +181,11 @@ def test_pipelined_calls_keep_their_order_and_only_calls_are_logged(bench):
     same_id = post(more=b"X-Request-Id: same\r\n")
     caller, server = bench.caller(b"".join(request for request, _ in others) + same_id * 2), bench.server()
     for request, response in others:
-        server.expect(request)
+        server.expect(forwarded(request))
         server.send(response)
         caller.expect(response)
     for _ in range(2):
-        server.expect(same_id)
+        server.expect(forwarded(same_id))
         server.send(OK)
         assert b"x-inferlog-id: same" in caller.head() and caller.read(2) == b"{}"
     assert [request.id for request, _ in calls(bench.senders, 2)] == ["same", "same"]
@@ -214,7 +220,7 @@ def test_a_websocket_passes(bench):
 def test_an_offer_of_http2_is_declined_and_its_body_is_not_lost(bench):
     offer = b"Connection: Upgrade, HTTP2-Settings\r\nHTTP2-Settings: AA\r\nUpgrade: h2c\r\n"
     caller, server = bench.caller(post(b"[1]", more=offer)), bench.server()
-    server.expect(post(b"[1]"))
+    server.expect(forwarded(post(b"[1]")))
     server.send(OK)
     assert caller.head() and bench.call()[0].body == b"[1]"
 
@@ -222,15 +228,15 @@ def test_an_offer_of_http2_is_declined_and_its_body_is_not_lost(bench):
 def test_a_request_that_names_another_host_still_goes_to_the_upstream(new_bench, nowhere):
     bench = new_bench("http://127.0.0.1:{port}/base/")
     caller = bench.caller(b"GET http://%b/a?b HTTP/1.1\r\n\r\n" % nowhere.encode())
-    bench.server().expect(b"GET /base/a?b HTTP/1.1\r\n\r\n")
+    bench.server().expect(forwarded(b"GET /base/a?b HTTP/1.1\r\n\r\n"))
     caller.close()
     assert bench.caller(b"CONNECT %b HTTP/1.1\r\n\r\n" % nowhere.encode()).read().startswith(b"HTTP/1.1 405 ")
 
 
 def test_an_upstream_with_a_name_is_asked_for_by_that_name():
     [request, _] = Reader(requests=True).feed(b"GET / HTTP/1.1\r\nHost: proxy\r\n\r\n")
-    Upstream("http://model.test:81").direct(request)
-    assert request.written() == b"GET / HTTP/1.1\r\nhost: model.test:81\r\n\r\n"
+    Upstream("http://model.test:81").direct(request, b"::1")
+    assert request.written() == b"GET / HTTP/1.1\r\nhost: model.test:81\r\nx-forwarded-for: ::1\r\n\r\n"
 
 
 @pytest.mark.parametrize(
@@ -275,11 +281,124 @@ def test_a_wrong_upstream_is_refused(url):
 def test_logins_pass_unlogged_and_no_url_brings_a_credential(new_bench):
     bench = new_bench(tag_headers=["Referer"])
     caller, server = begin(bench, post(b"password=planted", b"/token"))
-    for path in (b"/api/v1/auth/login/", b"/oauth2/token", b"/predict/login;JSESSIONID=planted"):
+    for path in (
+        b"/shop/api/v1/auth/login/",
+        b"/a/oauth2/token",
+        b"/SignIn",
+        b"/predict/login;JSESSIONID=planted",
+    ):
         server.send(OK)
         caller.expect(OK)
         caller.send(request := post(path=path, more=b"Referer: http://app/a?key=planted\r\n"))
-        server.expect(request)
+        server.expect(forwarded(request))
     server.send(OK)
     request, _ = bench.call()
     assert (request.route, request.tags) == ("/predict/login", {"referer": "http://app/a"})
+
+
+@pytest.mark.parametrize(
+    ("routes", "logged"),
+    [
+        (["/predict"], ["/predict"]),
+        (["/shop/*"], ["/predict", "/ping"]),
+        ([], ["/predict"]),
+        (["/token"], ["/token"]),
+    ],
+)
+def test_routes_match_with_or_without_the_upstreams_path_and_a_login_only_by_its_name(
+    new_bench, routes, logged
+):
+    bench = new_bench("http://127.0.0.1:{port}/shop", routes=routes)
+    for path in (b"/predict", b"/auth/login", b"/token", b"/ping"):
+        caller, server = bench.caller(post(path=path)), bench.server()
+        server.head()
+        server.send(OK)
+        caller.head()
+    assert [request.route for request, _ in calls(bench.senders, len(logged))] == [
+        "/shop" + p for p in logged
+    ]
+
+
+def test_the_callers_address_follows_those_that_it_claims(bench):
+    _ = bench.caller(post(more=b"X-Forwarded-For: 10.0.0.1\r\nx-forwarded-for: 10.0.0.2\r\n"))
+    head = bench.server().head().lower()
+    assert head.count(b"x-forwarded-for") == 1 and b": 10.0.0.1, 10.0.0.2, 127.0.0.1\r\n" in head
+
+
+@pytest.mark.parametrize(
+    ("upstream", "location", "passed"),
+    [
+        ("http://model.test:81", b"http://Model.test:81/a/?b", b"/a/?b"),
+        ("https://model.test/shop", b"https://model.test/shop/a", b"/a"),
+        ("https://model.test/shop", b"/shop/", b"/"),
+        ("https://model.test/shop", b"/shopping/a", None),
+        ("http://model.test:81", b"http://model.test:810/a", None),
+        ("http://model.test:81", b"http://model.test:81//other.test/a", None),
+        ("http://model.test:81", b"http://model.test:81/\\other.test/a", None),
+    ],
+)
+def test_a_redirect_to_the_upstream_leads_through_the_proxy(upstream, location, passed):
+    [response] = Reader(requests=False).feed(b"HTTP/1.1 307 \r\nlocation: %b\r\n\r\n" % location)
+    Upstream(upstream).redirect(response)
+    assert response.fields == [(b"location", passed or location)]
+
+
+def test_a_caller_that_closes_its_sending_side_still_gets_its_answer(bench):
+    caller, server = begin(bench)
+    caller.socket.shutdown(socket.SHUT_WR)
+    assert server.read() == b""
+    server.send(OK)
+    assert caller.read().endswith(b"{}") and bench.call()[1].error is None
+
+
+def test_a_server_that_takes_that_for_a_hang_up_is_not_blamed(bench):
+    caller, server = begin(bench)
+    caller.close()
+    assert server.read() == b""
+    server.close()
+    response = bench.call()[1]
+    assert (response.status, response.error) == (None, "the caller hung up")
+
+
+def idle(bench):
+    caller, server = begin(bench, b"GET / HTTP/1.1\r\n\r\n")
+    server.send(OK)
+    caller.expect(OK)
+    return caller, server
+
+
+@pytest.mark.parametrize("closed", ["before it came", "with it unread"])
+def test_a_request_that_meets_a_closed_idle_connection_is_sent_again(bench, on_loop, monkeypatch, closed):
+    async def both_at_once():
+        """The proxy's loop is held, so that it sees the request before the close."""
+        [relay] = bench.traffic.relays
+        server.close()
+        time.sleep(0.05)
+        relay.data_received(post())
+
+    monkeypatch.setattr("inferlog.pipeline.capture.proxy._RESET_SECONDS", 30)
+    caller, server = idle(bench)
+    if closed == "before it came":
+        on_loop(both_at_once())
+    else:
+        caller.send(post())
+        server.socket.recv(1, socket.MSG_PEEK)
+        server.close()
+    server = bench.server()
+    server.expect(forwarded(post()))
+    server.send(OK)
+    assert caller.head().startswith(b"HTTP/1.1 200") and bench.call()[1].status == 200
+    assert not bench.traffic.copied_bytes
+
+
+def test_what_the_server_has_read_is_sent_again_only_if_it_is_idempotent(bench):
+    caller, server = idle(bench)
+    for request in (b"GET /a HTTP/1.1\r\n\r\n", post()):
+        caller.send(request)
+        server.expect(forwarded(request))
+        server.close()
+        if request.startswith(b"GET"):
+            (server := bench.server()).expect(forwarded(request))
+            server.send(OK)
+            caller.expect(OK)
+    assert caller.read().startswith(b"HTTP/1.1 502 ")

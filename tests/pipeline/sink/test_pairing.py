@@ -5,10 +5,11 @@ import json
 import random
 import time
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
-from inferlog.agents import waiting
+from inferlog.agents import pages, waiting
 from inferlog.agents.record import PlainRecord
 from inferlog.client.halves import Keyed
 from inferlog.pipeline.admin.verify import Audit, commit_problems
@@ -87,6 +88,23 @@ def test_a_reused_key_pairs_first_in_first_out_and_a_repeat_is_left_out(tmp_path
     assert calls(tmp_path) == paired(1, 2) and verified(tmp_path).repeated == 1
 
 
+def test_calls_that_share_a_key_pair_by_the_ids_in_their_bodies(tmp_path):
+    asked, answered = ([side(n, b"k", body_id=f"b{n}") for n in range(4)] for side in (request, response))
+    run(tmp_path, log_of(*asked[:3], answered[3], answered[2], answered[0], response(1, b"k"), asked[3]))
+    assert calls(tmp_path) == paired(0, 1, 2, 3)
+    assert {line["id"] for line in lines(tmp_path)} == {"b0", "c1", "b2", "b3"}
+
+
+def test_a_half_whose_sender_has_the_other_outlasts_the_timeout_and_never_looks_failed(tmp_path):
+    followed = [side(n, is_followed=True) for side, n in ((request, 1), (request, 2), (response, 1))]
+    records = log_of(*followed[:2], (event(0), 4000), (followed[2], 5000))
+    run(tmp_path, records[:3])
+    run(tmp_path, records, caught_up_ms=START_MS + waiting.FOLLOWED_MS)
+    [problem] = Audit(HookedStore(tmp_path), range(2**62), True, lambda _: None).run().problems
+    assert problem.kind == "lost" and "1 of 'captured'" in problem.detail
+    assert calls(tmp_path) == paired(1) and len(lines(tmp_path, "dead-letters")) == 1
+
+
 def test_a_backlog_goes_by_its_own_clock_and_an_overdue_request_takes_no_later_response(tmp_path):
     records = log_of(
         request(1, b"k"),
@@ -136,7 +154,8 @@ def test_a_health_check_is_no_call(tmp_path):
     assert not lines(tmp_path) and verified(tmp_path).sampled_out == 2
 
 
-def test_a_flood_of_requests_stays_in_the_budget(tmp_path, monkeypatch):
+@pytest.mark.parametrize("has_disk", [True, False])
+def test_a_flood_of_requests_stays_in_the_budget_and_waits_on_disk(tmp_path, monkeypatch, has_disk):
     def note(*_):
         held.append(lane.budget.waiting)
 
@@ -146,12 +165,15 @@ def test_a_flood_of_requests_stays_in_the_budget(tmp_path, monkeypatch):
                 await give_records(partition, records, size=20)
 
     records = log_of(*(request(n, body=json.dumps({"n": n, "x": "x" * 20_000}).encode()) for n in range(600)))
+    records += [replace(one, offset=600 + one.offset) for one in log_of(*map(response, range(600)))]
+    monkeypatch.setattr(pages, "MAX_BYTES", pages.MAX_BYTES * has_disk)
     lane, held = new_lane(HookedStore(tmp_path), memory="16MiB"), []
     monkeypatch.setattr(lane.metrics, "processed", note)
     asyncio.run(turn())
     report = verified(tmp_path)
-    assert 3 * 2**20 < max(held) < 5 * 2**20 and report.unpaired + report.waiting == 1200
-    assert (0, None, "no response") in calls(tmp_path) and (599, None, "no response") not in calls(tmp_path)
+    assert 3 * 2**20 < max(held) < 5 * 2**20 and report.written + report.waiting == 2400
+    assert (calls(tmp_path) == paired(*range(600), *range(600))) == has_disk
+    assert ((0, None, "no response") in calls(tmp_path)) != has_disk and calls(tmp_path)[599, 599, None] == 2
 
 
 def test_past_their_count_the_oldest_end(tmp_path, monkeypatch):

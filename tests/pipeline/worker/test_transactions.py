@@ -24,7 +24,7 @@ async def owner(rig, *partitions):
     settings, keys = Settings(**rig.settings), [TopicPartition(rig.examples, number) for number in partitions]
     partitions = InputPartitions(
         "i",
-        lambda key: Transactions("i", settings.group, key, settings, SizeLimits(), Metrics()),
+        lambda key: Transactions("i", settings.group, key, "", settings, SizeLimits(), Metrics()),
         asyncio.create_task,
     )
     partitions.assign(keys, None)
