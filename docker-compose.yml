@@ -35,6 +35,7 @@ x-traffic: &traffic
 x-capture: &capture
   <<: *inferlog
   profiles: [capture]
+  volumes: ["spool:/var/spool/inferlog"]
   # A capture source needs Kafka, and no key to the store.
   environment:
     INFERLOG_BROKER: kafka:29092
@@ -168,7 +169,8 @@ services:
 
   proxy:
     <<: *capture
-    command: [proxy, --upstream, "http://127.0.0.1:8500", --host, 0.0.0.0, --port, "8000"]
+    command:
+      [proxy, --upstream, "http://127.0.0.1:8500", --host, 0.0.0.0, --port, "8000", --spool, /var/spool/inferlog]
     ports: ["127.0.0.1:8000:8000"]
 
   # Put your own server here. It shares the proxy's network, as in a pod, so no call can go round.
@@ -183,10 +185,11 @@ services:
 
   collector:
     <<: *capture
-    command: [collect, --host, 0.0.0.0, --port, "8001"]
+    command: [collect, --host, 0.0.0.0, --port, "8001", --spool, /var/spool/inferlog]
     ports: ["127.0.0.1:8001:8001"]
 
 volumes:
   kafka:
   seaweedfs:
   prometheus:
+  spool:

@@ -7,6 +7,7 @@ machine slows all three. Calls leave on a schedule, whether or not earlier ones 
 
 import argparse
 import asyncio
+import os
 import subprocess
 import sys
 import tempfile
@@ -29,7 +30,7 @@ from inferlog.pipeline.local.broker import Broker, free_port
 from inferlog_client import Client, Middleware
 from inferlog_client.middleware import Message
 
-MEDIAN_MS, P99_MS, MIDDLEWARE_US = 1, 5, 100
+MEDIAN_MS, P99_MS, MIDDLEWARE_US = 0.3, 5, 100
 _TURN_SECONDS = 0.5
 # Per path: calls a second, what ends the timing, and what ends the response.
 _LOADS = {"/predict": (500, ANSWER, ANSWER), "/stream": (100, TOKEN, LAST + b"\r\n0\r\n\r\n")}
@@ -209,6 +210,7 @@ def main() -> None:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         broker = arguments.broker or stack.enter_context(Broker(folder / "kafka", free_port())).address
         topic = stack.enter_context(own_topic(broker))
+        os.environ["XDG_STATE_HOME"] = str(folder)  # for the spools
         met = {"proxy": proxies(stack, folder, broker, topic, arguments.turns)}
         met["middleware"] = uvloop.run(middleware(broker, topic, arguments.turns * 150))
     verdicts = {name: "met" if good else "missed" for name, good in met.items()}

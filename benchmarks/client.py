@@ -122,7 +122,10 @@ def run_case(state: str, kind: str, address: str, topic: str, calls: int, compre
     calls, gap_us = (calls // 20, 2000) if large else (calls, 100)
     # With the broker down the queue must hold the whole run, or the figure would be that of dropping.
     room = 2**16 if full else (2 * calls + 300) * 2**15
-    client = Client(address, events_topic=topic, max_queue_bytes=room, compression=compression)
+    spool = tempfile.TemporaryDirectory()
+    client = Client(
+        address, events_topic=topic, spool=spool.name, max_spool_bytes=room, compression=compression
+    )
     measure(client, kind, 200, 0)
     if state == "up" and not client.flush(30):
         sys.exit(f"nothing reached the broker at {address}")
@@ -134,6 +137,7 @@ def run_case(state: str, kind: str, address: str, topic: str, calls: int, compre
     if not full and any(client.stats().dropped.values()):
         sys.exit(f"{state}, {kind}: messages were dropped: {client.stats()}")
     client.close(0)
+    spool.cleanup()
     accepted = after.sent + after.queued - before.sent - before.queued
     if accepted != (0 if full else calls) or (state == "up" and after.queued):
         sys.exit(f"{state}, {kind}: the queue was not in the state that this row is for: {after}")

@@ -7,7 +7,8 @@ RUN python -m venv /opt/inferlog \
     && /opt/inferlog/bin/pip install --no-cache-dir -c /source/constraints.txt "/source${EXTRAS}"
 
 FROM python:3.11.13-slim-bookworm
-RUN useradd --uid 10001 --no-create-home --home-dir /tmp inferlog
+RUN useradd --uid 10001 --no-create-home --home-dir /tmp inferlog \
+    && install -d -o inferlog -m 700 /var/spool/inferlog
 COPY --from=build /opt/inferlog /opt/inferlog
 ENV PATH=/opt/inferlog/bin:$PATH
 # A number, so that Kubernetes can check runAsNonRoot.

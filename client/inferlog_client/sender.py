@@ -319,6 +319,10 @@ class Senders:
     def closed(self) -> bool:
         return self._closed_in is not None and self._closed_in == (os.getpid(), _forks)
 
+    @property
+    def has_disk_trouble(self) -> bool:
+        return any(sender.outbox.disk_trouble for sender in self._ours())
+
     def _new_outbox(self, topic: str) -> SpoolingOutbox:
         folder = self._spool.folder(self._options["bootstrap_servers"], topic)
         backlog = Backlog(folder, self._spool.max_bytes, self.max_queue_bytes)

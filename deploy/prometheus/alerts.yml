@@ -56,6 +56,31 @@ groups:
         annotations:
           summary: "Kafka deleted records of {{ $labels.topic }} before they were read."
 
+      # A worker counts what senders tell it, once Kafka is back. A name's series may begin above 0.
+      - alert: InferlogCallsLost
+        expr: |
+          sum by (agent, name) (
+            increase(inferlog_lost_total[1h]) > 0
+            or (inferlog_lost_total > 0 unless inferlog_lost_total offset 1h)
+          )
+        labels: {severity: critical}
+        annotations:
+          summary: "Senders have dropped messages that were meant for the {{ $labels.agent }} agent."
+
+      - alert: InferlogSenderDropping
+        expr: sum by (instance, reason) (increase(inferlog_capture_dropped_total[5m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} is dropping calls from the log ({{ $labels.reason }})."
+
+      # A quarter of the default --max-spool.
+      - alert: InferlogSpoolAtRisk
+        expr: inferlog_capture_queued_bytes > 2^28 or inferlog_capture_spool_failing == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "The spool of {{ $labels.instance }} is filling up, or can't be written."
+
       - alert: InferlogManyRejects
         expr: |
           sum by (agent, name) (rate(inferlog_records_rejected_total[5m]))

@@ -24,7 +24,9 @@ def send_data_capture(
         for number, line in lines:
             try:
                 for key, value, headers in halves(line, model, MAX_BODY_BYTES, sample_pct or 100):
-                    yield Message(f"line {number}", value, key, headers=headers)
+                    yield Message(
+                        f"line {number}", value, key, settings.logs.partition_of(key), None, headers
+                    )
             except DataError as error:
                 if (unread := unread + 1) <= _SHOWN:
                     console.print(f"line {number}: {error}")

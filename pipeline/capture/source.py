@@ -67,7 +67,7 @@ class CaptureSource:
         yield counter("sampled_out", "Halves left out by sampling.", stats.sampled_out)
         yield by_label("dropped", "Halves that did not reach Kafka.", "reason", stats.dropped.items())
         yield GaugeMetricFamily("inferlog_capture_queued_bytes", "Waiting for Kafka.", stats.queued_bytes)
-        is_failing = self.producer.get(self.topic).outbox.disk_trouble is not None
+        is_failing = self.producer.has_disk_trouble
         yield GaugeMetricFamily("inferlog_capture_spool_failing", "1 if it can't be written.", is_failing)
         yield from self._own_metrics()
 

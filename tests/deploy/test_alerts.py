@@ -7,7 +7,10 @@ import pytest
 import yaml
 from prometheus_client import generate_latest
 
+from inferlog.client.spool import SpoolSettings
+from inferlog.pipeline.capture.source import CaptureSource
 from inferlog.pipeline.observe.metrics import Metrics
+from inferlog.pipeline.settings import Settings
 
 ROOT = Path(__file__).parents[2]
 ALERTS = ROOT / "deploy" / "prometheus" / "alerts.yml"
@@ -25,6 +28,10 @@ HEALTHY = {
     'inferlog_fencings_total{agent="logs"}': "0+0x50 1+0x9",
     'inferlog_rebalances_total{agent="logs"}': "1+0x50 2+1x9",
     "inferlog_notice_errors_total": "0+0x56 5+0x3",
+    'inferlog_lost_total{agent="logs",name="ctr"}': "0+0x60",
+    'inferlog_capture_dropped_total{reason="queue_full"}': "9+0x60",
+    "inferlog_capture_queued_bytes": "0+100000x60",
+    "inferlog_capture_spool_failing": "0+0x60",
 }
 TROUBLE = [
     ("InferlogNoWorker", "inferlog_ready", "1+0x30"),
@@ -35,6 +42,11 @@ TROUBLE = [
     ("InferlogPartitionStalled", "inferlog_stalled_seconds", "0+0x50 60+60x9"),
     ("InferlogRecordsExpired", "inferlog_expired_offsets_total", "0+0x50 7+0x9"),
     ("InferlogRecordsExpired", "inferlog_expired_offsets_total", "_x50 7+0x10"),
+    ("InferlogCallsLost", "inferlog_lost_total", "0+0x50 7+0x9"),
+    ("InferlogCallsLost", "inferlog_lost_total", "_x50 7+0x10"),
+    ("InferlogSenderDropping", "inferlog_capture_dropped_total", "0+0x58 4 8"),
+    ("InferlogSpoolAtRisk", "inferlog_capture_queued_bytes", "0+10000000x60"),
+    ("InferlogSpoolAtRisk", "inferlog_capture_spool_failing", "0+0x50 1+0x9"),
     ("InferlogManyRejects", "inferlog_records_rejected_total", "0+20x60"),
     ("InferlogRepeatedFencing", "inferlog_fencings_total", "0+1x60"),
     ("InferlogRepeatedRebalances", "inferlog_rebalances_total", "0+1x60"),
@@ -71,7 +83,9 @@ def test_each_trouble_fires_its_alert_and_no_other(tool, tmp_path):
 
 
 def test_the_rules_use_metrics_that_exist():
-    exposed = re.findall(r"^# TYPE (\w+)", generate_latest(Metrics().registry).decode(), re.M)
+    registry = Metrics().registry
+    registry.register(CaptureSource(Settings(), "gzip", 2**20, SpoolSettings(None)))
+    exposed = re.findall(r"^# TYPE (\w+)", generate_latest(registry).decode(), re.M)
     assert set(re.findall(r"inferlog_\w+", ALERTS.read_text())) <= set(exposed)
 
 

@@ -65,6 +65,9 @@ def test_the_components_fit_kubernetes_and_the_base(objects):
         == container["image"]
         == pod(objects, "inferlog-logs")["spec"]["containers"][0]["image"]
     )
+    for one, template in ((sidecar, pod(objects, "churn")), (container, collector)):
+        [mount], [volume] = one["volumeMounts"], template["spec"]["volumes"]
+        assert mount["name"] == volume["name"] and one["args"][-1].endswith(mount["mountPath"])
     assert "initContainers" not in pod(objects, "inferlog-logs")["spec"]
 
 
@@ -98,6 +101,7 @@ def test_calls_reach_kafka_through_both_sources(kind, services, objects, rig, tm
     ports = [free_port() for _ in parts]
     places = {str(part[2]): str(port) for part, port in zip(parts, ports, strict=True)}
     places |= {"kafka:29092": rig.address, "0.0.0.0": "127.0.0.1", "/deploy/": f"{DEPLOY}/"}
+    places["/var/spool/inferlog"] = str(tmp_path / "spool")
     own = {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.defpath])}
     own["INFERLOG_LOGS__TOPICS"] = json.dumps([rig.events])
 
@@ -119,4 +123,5 @@ def test_calls_reach_kafka_through_both_sources(kind, services, objects, rig, tm
         for process in running:
             process.terminate()
         assert [process.wait(30) for process in running] == [0, 0, 0]
+    assert list((tmp_path / "spool").iterdir())
     assert sorted(half.model for half in halves_on(rig)) == ["logged", "sum", "sum"]

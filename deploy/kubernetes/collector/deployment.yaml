@@ -25,7 +25,7 @@ spec:
       containers:
         - name: collector
           image: inferlog
-          args: [collect, --host, 0.0.0.0, --port, "8080", --http-port, "9464"]
+          args: [collect, --host, 0.0.0.0, --port, "8080", --http-port, "9464", --spool, /var/spool/inferlog]
           env:
             - {name: INFERLOG_HTTP_HOST, value: 0.0.0.0}
             - {name: INFERLOG_LOG_FORMAT, value: json}
@@ -56,3 +56,9 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: spool, mountPath: /var/spool/inferlog}
+      # It outlasts a crash of the container. To outlast the pod too, replace it by a persistent volume.
+      volumes:
+        - name: spool
+          emptyDir: {sizeLimit: 3Gi}

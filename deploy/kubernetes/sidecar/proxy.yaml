@@ -17,6 +17,7 @@ spec:
             - --host=0.0.0.0
             - --port=9480
             - --http-port=9464
+            - --spool=/var/spool/inferlog
           env:
             - name: UPSTREAM
               valueFrom:
@@ -50,3 +51,9 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: inferlog-spool, mountPath: /var/spool/inferlog}
+      # It outlasts a crash of the container. To outlast the pod too, replace it by a persistent volume.
+      volumes:
+        - name: inferlog-spool
+          emptyDir: {sizeLimit: 2Gi}

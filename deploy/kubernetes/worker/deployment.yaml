@@ -63,5 +63,6 @@ spec:
       volumes:
         - name: settings
           configMap: {name: inferlog-settings}
+        # Halves of calls wait here when memory is short.
         - name: tmp
-          emptyDir: {sizeLimit: 16Mi}
+          emptyDir: {sizeLimit: 3Gi}

@@ -194,7 +194,7 @@ class Churn:
         port, statuses = free_port(), []
         with (
             serving(self._versions) as url,
-            self._shell.serving(f"proxy --upstream {url} --port {port}", port),
+            self._shell.serving(f"proxy --upstream {url} --port {port} --spool spool", port),
         ):
             for version in self._versions:
                 prompt(f"# {len(customers):,} times: POST http://127.0.0.1:{port}{route(version)}")
