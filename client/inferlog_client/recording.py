@@ -244,7 +244,7 @@ class Recording:
     def _park_if_slow(self) -> None:
         """This runs in the sender's thread."""
         if (duration_us := self._elapsed_us()) > _PARK_AFTER_US:
-            with self._lock, suppress(OSError):
+            with self._lock, suppress(Exception):
                 if self._outbox.under_way.pop(self._key, None):
                     halves = self._halves({"duration_us": duration_us, "error": _KILLED}, None, b"")
                     self._unpark = self._outbox.park(self._key, self._shared["model"], halves)

@@ -305,8 +305,10 @@ class SpoolingOutbox(Outbox):
             self._dropped["unsent"] += unsent
             self._queued -= unsent
             if spool := self.backlog.spool:
-                is_needed = self.backlog.segments or self._losses or spool.sizes(PARKED)
-                spool.unlock() if is_needed else spool.remove()
+                with suppress(OSError):
+                    if not (self.backlog.segments or self._losses or spool.sizes(PARKED)):
+                        spool.remove()
+                spool.unlock()
 
     def stats(self) -> Stats:
         with self._lock:

@@ -4,14 +4,17 @@ import asyncio
 import hmac
 import logging
 import time
+import uuid
 from collections import Counter, OrderedDict
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client.core import Metric
 
 from inferlog.agents.intake import cloudevents
+from inferlog.client.bodies import Room, SpillingBody
 from inferlog.client.halves import Body, Keyed
 from inferlog.client.messages import label_key
 from inferlog.pipeline.capture.source import CaptureSource, by_label
@@ -24,6 +27,7 @@ from inferlog.schemas.messages.losses import name_of
 log = logging.getLogger(__name__)
 _READ_SECONDS = 60
 _WARN_SECONDS = 60
+_RETRY = {"Retry-After": "1"}
 # The rest of the spool is kept for responses, so that a full one refuses whole calls.
 _REQUESTS_SHARE = 0.9
 _MAX_REFUSED = 50_000
@@ -44,6 +48,7 @@ class Collector:
         self._source, self._model, self._token = source, model, token
         self._max_body_bytes = min(max_body_bytes, source.producer.max_queue_bytes // 4)
         self._max_request_bytes = max_request_bytes
+        self._room = Room(source.producer.max_queue_bytes)
         self._answers: Counter[int] = Counter()
         self._warned_at: dict[int, float] = {}
         self._bodies_left_out = 0
@@ -68,7 +73,7 @@ class Collector:
                 await runner.cleanup()
 
     def app(self) -> web.Application:
-        app = web.Application(middlewares=[self._guard], client_max_size=self._max_request_bytes + 1)
+        app = web.Application(middlewares=[self._guard])
         app.router.add_post("/labels", self._labels)
         app.router.add_post("/{path:.*}", self._events)
         return app
@@ -80,7 +85,7 @@ class Collector:
             raise web.HTTPRequestEntityTooLarge(0, 0, text=f"too large for the topic {topic}\n")
         if reason:
             text = f"Kafka has not taken it ({reason}); try again\n"
-            raise web.HTTPServiceUnavailable(text=text, headers={"Retry-After": "1"})
+            raise web.HTTPServiceUnavailable(text=text, headers=_RETRY)
         return web.Response()
 
     @web.middleware
@@ -119,30 +124,41 @@ class Collector:
                 limit, size, text=f"the limit is {limit} bytes (--max-request)\n"
             )
 
-    async def _events(self, request: web.Request) -> web.Response:
-        return await self._deliver(self._source.topic, self._queue(await self._read_events(request)))
+    @asynccontextmanager
+    async def _body(self, request: web.Request, limit: int) -> AsyncIterator[Body]:
+        """Read a request's body, which waits in the spool while memory is short."""
+        backlog = self._source.producer.get(self._source.topic).outbox.backlog
+        body = SpillingBody(limit, self._room, backlog, uuid.uuid4().hex)
+        try:
+            async for chunk in request.content.iter_any():
+                body.add(chunk)
+                self._check_size(body.size)
+            if body.is_left_out and body.size <= limit:
+                raise web.HTTPServiceUnavailable(text="no room for it; try again\n", headers=_RETRY)
+            yield body
+        finally:
+            body.discard()
 
-    async def _read_events(self, request: web.Request) -> list[cloudevents.CloudEvent]:
+    async def _events(self, request: web.Request) -> web.Response:
         kind = cloudevents.media_type(request.headers.get("Content-Type", ""))
         if kind in (cloudevents.STRUCTURED, cloudevents.BATCH):
-            events = cloudevents.structured(
-                await request.read(), kind == cloudevents.BATCH, self._max_body_bytes
-            )
+            async with self._body(request, self._max_request_bytes) as body:
+                is_batch = kind == cloudevents.BATCH
+                answers = self._queue(cloudevents.structured(body.kept(), is_batch, self._max_body_bytes))
         else:
             headers = {
                 name.decode("latin-1").lower(): value.decode(errors="replace")
                 for name, value in request.raw_headers
             }
-            events = [cloudevents.binary(headers, data := Body(self._max_body_bytes))]
-            async for chunk in request.content.iter_any():
-                data.add(chunk)
-                self._check_size(data.size)
-        return events
+            async with self._body(request, self._max_body_bytes) as body:
+                answers = self._queue([cloudevents.binary(headers, body)])
+        return await self._deliver(self._source.topic, answers)
 
     async def _labels(self, request: web.Request) -> web.Response:
         if any(name.lower().startswith("ce-") for name in request.headers):  # a logger's URL can be any
             return await self._events(request)
-        labels = decode_labels(await request.read())
+        async with self._body(request, self._max_request_bytes) as body:
+            labels = decode_labels(body.kept())
         producer, topic = self._source.producer, self._source.labels_topic
         records = (
             Outgoing(Keyed(label_key(one.id), encode_label(one)[:-1], []), one.model) for one in labels
@@ -172,7 +188,7 @@ class Collector:
 
     def _record(self, event: cloudevents.CloudEvent) -> Keyed:
         if event.side:
-            self._bodies_left_out += event.data.size > event.data.limit
+            self._bodies_left_out += event.data.is_left_out
             return cloudevents.as_half(event, time.time_ns() // 1000, self._model)
         return cloudevents.as_event(event)
 

@@ -84,7 +84,7 @@ def test_limits_and_refusals(site, rig):
         (KSERVE | {"Authorization": "t0ken"}, b"{}", 401, "token"),
         (KSERVE, bytes(5001), 413, "5000"),
         (KSERVE, iter([bytes(3000)] * 2), 413, "5000"),
-        (STRUCTURED, iter([bytes(3000)] * 2), 413, "size"),
+        (STRUCTURED, iter([bytes(3000)] * 2), 413, "5000"),
         ({}, b"{}", 400, "no ce- headers, and its content type is not application/cloudevents+json"),
         ({"Ce-Source": "s"}, b"{}", 400, "no id and no type"),
         (KSERVE | {"Ce-Time": "planted"}, b"{}", 400, "its time"),
