@@ -1,8 +1,9 @@
 """The command that removes a person from a store."""
 
+import functools
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,6 +12,7 @@ import typer
 
 from inferlog.agents.logs.settings import tables_of
 from inferlog.pipeline.admin.erasure.ids import read_ids
+from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.catalog.rewrites import REWRITES
 from inferlog.pipeline.cli.failures import EXPECTED
 from inferlog.pipeline.cli.options import AsJson, Config, StoreUrl
@@ -21,9 +23,10 @@ from inferlog.pipeline.settings import Settings, load_settings
 from inferlog.pipeline.store.store import open_store
 from inferlog.pipeline.store.user_files import open_input, without_secrets
 from inferlog.pipeline.tables.extra import require_extra
+from inferlog.schemas.journal.commit_pb2 import Commit
 
 if TYPE_CHECKING:
-    from inferlog.pipeline.admin.erasure.erasure import Erasure
+    from inferlog.pipeline.admin.erasure.erasure import Erasure, Receipt
 
 
 def erase(
@@ -39,6 +42,10 @@ def erase(
     model: Models = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count.")] = False,
     yes: Annotated[bool, typer.Option("--yes", help="Don't ask.")] = False,
+    block: Annotated[
+        bool | None,
+        typer.Option("--block/--unblock", help="Keep later calls out too, or end that.", show_default=False),
+    ] = None,
     receipt: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the receipt there, as JSON.")
     ] = None,
@@ -51,7 +58,7 @@ def erase(
     as_json: AsJson = False,
     config: Config = None,
 ) -> None:
-    """Remove matching rows for good from logs, tables, dead letters, shards and snapshots."""
+    """Remove matching rows for good from logs, tables, labels and training sets, and keep them out."""
     require_extra()
     from inferlog.pipeline.admin.erasure.erasure import Erasure, make_receipt
     from inferlog.pipeline.admin.erasure.search import Search
@@ -60,48 +67,75 @@ def erase(
 
     settings = load_settings(config, broker=broker)
     holders = [path for one in settings.models.values() if (path := getattr(one, "rows_from", None))]
-    target = Target(*_wanted(where or [], ids, settings), settings.read_hmac_key(if_given=True), holders)
+    field, values = _wanted(where or [], ids, settings)
+    if not values or "" in values:
+        raise SetupError("there is no value to erase, or an empty one")
+    target = Target(field, values, key := settings.read_hmac_key(if_given=True), holders)
     if receipt and (receipt.is_dir() or not receipt.parent.is_dir()):
         raise typer.BadParameter("expected a file in a folder that exists", param_hint="--receipt")
-    tables = Tables(open_store(store, settings.storage), settings.storage, console.print)
+    catalog = Catalog(open_store(store, settings.storage))
+    tables = functools.cache(lambda: Tables(catalog.store, settings.storage, console.print))
     bar = progress("files")
     task = bar.add_task("searching", total=None)
-    models = tables.models(_spellings(model, tables.models())) if model else []
-    search = Search(target, models, tables.store.read)
-    erasure = Erasure(tables, search, lambda n: bar.advance(task, n))
+    is_empty, named = not catalog.journals(), tuple(sorted(set(model or ())))
+    models = tables().models(_spellings(named, tables().models())) if named and not is_empty else list(named)
+    erasure = Erasure(
+        catalog, tables, Search(target, models, catalog.store.read), key, lambda n: bar.advance(task, n)
+    )
+    erasure.log.refresh()
+    if key:  # hashes under a second key would stop every worker
+        erasure.log.check_key()
+    unblocks = dict(erasure.log.blocks(target, named)) if block is False else {}
+    if block is False and not unblocks:
+        raise SetupError("no block has these values; give the field, --model and the key as for the block")
     with bar:
         if not dry_run:
             erasure.prepare()
         erasure.find()
-    earlier = tables.catalog.rewrites.done
+    earlier = catalog.rewrites.done
     is_first = all(one.field != target.field for one in earlier)
     _check_search(erasure, no_key, is_first, is_typed=bool(where))
-    uncommitted = _uncommitted(settings, erasure)
-    made = make_receipt(erasure, tables.store.url(), None, [])
+    if is_empty:
+        console.print(f"No worker has committed anything to {catalog.store.url()}. Is it the right store?")
+    made = make_receipt(erasure, catalog.store.url(), None, [])
     if not dry_run:
-        if made.rows and not yes:
-            _confirm(list(made.summary()))
+        if (made.rows or block or is_empty) and not yes:
+            _confirm(
+                [*made.summary(), f"what workers have yet to commit, up to {'--unblock' if block else 'now'}"]
+            )
         bar.reset(task, description="erasing")
         with bar:
+            erasure.begin(named, bool(block), unblocks)
             done = [rewrite for rewrite in (erasure.resumed, erasure.rewrite()) if rewrite]
-            made = make_receipt(erasure, made.store, done, erasure.clean_tables())
-    made.uncommitted_records = uncommitted
+            cleaned = erasure.clean_tables()
+            erasure.end()
+        made = make_receipt(erasure, made.store, done, cleaned)
+    made.uncommitted_records = _uncommitted(settings, list(erasure.last_commits.values()))
     text = msgspec.json.format(msgspec.json.encode(made)).decode()
-    verdict = ("Would erase:" if dry_run else "Erased:") if made.rows else "Nothing matches."
-    print(text if as_json else "\n  ".join([verdict, *made.summary()]))
-    if not (made.rows or is_first):
+    print(text if as_json else "\n  ".join([_verdict(made), *made.summary()]))
+    if not (made.rows or is_first or made.unfinished):
         number = max(at for at, one in enumerate(earlier) if one.field == target.field)
-        url = tables.store.url(f"{REWRITES}/{number}.json")
+        url = catalog.store.url(f"{REWRITES}/{number}.json")
         console.print(
             f"If an earlier run erased these rows: {url} lists the files of the last by this field."
         )
     for line in made.limits():
         console.print(line)
+    if any(erasure.log.blocks(target, named)):
+        console.print("Later calls are blocked too, until this is run with --unblock.")
     if receipt:
         receipt.write_text(text + "\n")
 
 
-def _spellings(names: list[str], stored: list[str]) -> Iterator[str]:
+def _verdict(made: "Receipt") -> str:
+    verdict = ("Would erase:" if made.dry_run else "Erased:") if made.rows else "Nothing matches."
+    if not made.unfinished:
+        return verdict
+    warning = "An earlier erasure is unfinished, so rows may be left. If it is not running, run it again."
+    return warning if made.dry_run and not made.rows else f"{warning}\n{verdict}"
+
+
+def _spellings(names: Sequence[str], stored: list[str]) -> Iterator[str]:
     """Yield the stored models that each name means, as in redaction: `churn` also means `Churn`."""
     for name in names:
         yield from [one for one in stored if tables_of([name], one, loosely=True)] or [name]
@@ -144,19 +178,20 @@ def _check_search(erasure: "Erasure", no_key: bool, is_first: bool, is_typed: bo
             f"{target.field} holds HMACs. Under another key than the workers', nothing would match."
         )
     if not (search.field_seen or found or target.field == "id"):
-        if is_first:  # else an earlier run may have erased all that had it
+        # An earlier run may have erased all that had it, and with no logs at all it may be yet to come.
+        if is_first and (erasure.log_files or search.expired):
             raise SetupError(f"no log line has the field {target.field}; is it spelled as in the table?")
         console.print(f"No log line has the field {target.field}.")
 
 
-def _uncommitted(settings: Settings, erasure: "Erasure") -> int | None:
+def _uncommitted(settings: Settings, last_commits: list[Commit]) -> int | None:
     from inferlog.pipeline.kafka.offsets import partition_lags
 
     if "broker" not in settings.model_fields_set:
         return None
     try:
-        unread = sum(max(lag.behind, 0) for lag in partition_lags(settings, erasure.last_commits))
-        return unread + sum(len(commit.waiting) for commit in erasure.last_commits)
+        unread = sum(max(lag.behind, 0) for lag in partition_lags(settings, last_commits))
+        return unread + sum(len(commit.waiting) for commit in last_commits)
     except EXPECTED as error:  # the store can be cleaned all the same
         console.print(f"Kafka could not be asked: {error}")
         return None

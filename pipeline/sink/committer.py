@@ -5,8 +5,8 @@ import gc
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol, TypeVar
 
 import tenacity
 
@@ -25,6 +25,16 @@ R = TypeVar("R")
 _HANGING_SECONDS = 30
 
 
+class Erasures(Protocol):
+    """Applies the store's erasures to cuts. Both methods block, and may be tried again after a StoreError."""
+
+    def refresh(self) -> int:
+        """Look for new erasures, and return a number that grows with each."""
+
+    def apply(self, commit: Commit, contents: list[bytes]) -> bool:
+        """Take what they cover out of a commit and its files' contents. Return whether there was any."""
+
+
 class Committer:
     def __init__(
         self,
@@ -35,8 +45,14 @@ class Committer:
         budget: Budget,
         metrics: Metrics,
         notifier: Notifier | None,
+        erasures: Erasures,
+        wait_for_calls: Callable[[], Awaitable[None]] | None,
     ) -> None:
-        """`template` has the fields that all its commits share."""
+        """`template` has the fields that all its commits share.
+
+        `wait_for_calls` holds a cut of labels back until it is known which of their calls are erased.
+        """
+        self._erasures, self._wait_for_calls = erasures, wait_for_calls
         self._template, self._source, self._orphans = template, source, orphans
         self._budget, self._metrics, self._notifier = budget, metrics, notifier
         self._writer = Writer(store, source, self._retry)
@@ -79,8 +95,11 @@ class Committer:
         """Commit the oldest cut and return its commit. Raise Fenced, or StoreError after `give_up`."""
         if self._recovered_at is not None and self.last is None:
             await self.check_for_lost_commits()
+        known = await self._in_thread(self._retry, self._erasures.refresh) if self.cuts[0].files else 0
+        if self._wait_for_calls:
+            await self._wait_for_calls()
         with self._metrics.commit_seconds.labels(self._template.agent).time():
-            commit = self.last = await self._in_thread(self._commit, self.cuts[0])
+            commit = self.last = await self._in_thread(self._commit, self.cuts[0], known)
         self._recovered_at = None
         self._budget.release(self.cuts.popleft().memory)
         self._metrics.committed(commit.agent, commit)
@@ -119,12 +138,20 @@ class Committer:
         if self._notifier:
             self._retry(self._notifier.recover, self._writer.slot)
 
-    def _commit(self, cut: Buffer) -> Commit:
+    def _commit(self, cut: Buffer, known: int) -> Commit:
         commit, contents = cut.close()
         commit.MergeFrom(self._template)
         if self._recovered_at is not None:
             self._retry(self._orphans.refuse_among, self._source, self._writer.slot, commit.files)
-        self._writer.commit(commit, contents)
+        # Before staging too, since a versioned bucket keeps what was staged.
+        self._retry(self._erasures.apply, commit, contents)
+
+        def revise() -> bool:
+            nonlocal known
+            before, known = known, self._retry(self._erasures.refresh)
+            return known != before and self._retry(self._erasures.apply, commit, contents)
+
+        self._writer.commit(commit, contents, revise)
         return commit
 
     def _retry(self, step: Callable[..., R], /, *args: Any) -> R:

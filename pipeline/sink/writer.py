@@ -6,6 +6,7 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 from inferlog.pipeline.catalog.catalog import Journal
@@ -51,12 +52,25 @@ class Writer:
         self._retry(self._sweep)
         return last.end_offset if last else None
 
-    def commit(self, commit: Commit, contents: Sequence[bytes]) -> None:
-        """Stage the files, create the next segment and publish them. Raise Fenced if it is taken."""
-        commit.format_version, commit.attempt_id = LATEST_VERSION, uuid.uuid4().hex
-        self._stage(commit, contents)
+    def commit(
+        self, commit: Commit, contents: Sequence[bytes], revise: Callable[[], bool] = lambda: False
+    ) -> None:
+        """Stage the files, create the next segment and publish them. Raise Fenced if it is taken.
+
+        `revise` is called once the files are staged. It applies new erasures to the commit and the contents,
+        and returns whether it changed them. An erasure that comes after that finds the staged files.
+        """
+        while True:
+            commit.format_version, commit.attempt_id = LATEST_VERSION, uuid.uuid4().hex
+            self._stage(commit, contents)
+            staged = [file.staged_path for file in commit.files]
+            if not (staged and revise()):
+                break
+            self._discard(staged)
+            with suppress(StoreError):  # a worker may lack the right; the next erasure deletes them then
+                self._store.delete_old_versions(self._staging)
         if not self._retry(self._take_slot, commit):
-            self._store.each(lambda file: self._retry(self._store.delete, file.staged_path), commit.files)
+            self._discard(staged)
             raise Fenced
         self._publish(commit, self.slot)
         self.slot += 1
@@ -71,6 +85,9 @@ class Writer:
         self._store.each(lambda pair: self._retry(self._store.stage, *pair), pairs)
         if contents:
             self._retry(self._store.settle, self._staging)
+
+    def _discard(self, staged: list[str]) -> None:
+        self._store.each(lambda path: self._retry(self._store.delete, path), staged)
 
     def _take_slot(self, commit: Commit) -> bool:
         """Create the next segment, and return whether it holds our commit and not another writer's."""
@@ -123,7 +140,7 @@ class Writer:
             if found and int(found[0]) < self.slot:
                 staged[int(found[0])].append(path)
         for slot, paths in staged.items():
-            if not (commits := self.journal.read(slot)):
+            if (commits := self.journal.read(slot)) is None:
                 continue
             winners = {file.staged_path: file for commit in commits for file in commit.files}
             self._store.each(self._store.delete, [path for path in paths if path not in winners])

@@ -10,7 +10,7 @@ import posixpath
 import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -20,7 +20,8 @@ from typing import Any
 from rich.progress import Progress
 
 from inferlog.pipeline.catalog.catalog import Catalog, Journal
-from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.catalog.rewrites import Rewrites
+from inferlog.pipeline.errors import SetupError, Stop
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.observe.progress import console
 from inferlog.pipeline.store.layout import encode_name
@@ -64,19 +65,20 @@ class Snapshot:
         """Check every record that was committed in `times`, then write the snapshot and return it."""
         if self.store.size(self.path(PROVENANCE)) is not None:
             raise self.taken()
-        provenance = self._check(self._select(times), times, Survey(allow_empty_rows))
         # A folder of this run's own: another run with the same name must not overwrite what is in it.
-        repacked = self.path(f"shards-{uuid.uuid4().hex[:8]}")
+        ours = repacked = self.path(f"shards-{uuid.uuid4().hex[:8]}")
         try:
-            if shard_size:
-                self._repack(provenance, repacked, shard_size)
+            with no_erasure(self.store):
+                provenance = self._check(self._select(times), times, Survey(allow_empty_rows))
+                if shard_size:
+                    self._repack(provenance, repacked, shard_size)
+                # Whoever creates the provenance has the name, and alone goes on to write manifests.
+                if not self.store.claim(self.path(PROVENANCE), snapshot.encode_provenance(provenance)):
+                    raise self.taken()
+                ours = self.path("").rstrip("/")
         except BaseException:
-            self.discard(repacked)
+            self.discard(ours)
             raise
-        # Whoever creates the provenance has the name, and alone goes on to write manifests.
-        if not self.store.claim(self.path(PROVENANCE), snapshot.encode_provenance(provenance)):
-            self.discard(repacked)
-            raise self.taken()
         for split in provenance.splits.values():
             self.store.write(self.path(split.manifest), snapshot.encode_manifest(split))
         return provenance
@@ -173,11 +175,30 @@ class Snapshot:
     def discard(self, folder: str) -> None:
         with suppress(StoreError):  # the error that led here says more
             self.store.each(self.store.delete, self.store.files(folder))
+            self.store.delete_old_versions(folder)
 
     def taken(self) -> SetupError:
         return SetupError(
             f"{self.store.url(self.path(''))} exists, and snapshots never change; choose a new --name"
         )
+
+
+@contextmanager
+def no_erasure(store: Store) -> Iterator[None]:
+    """Raise Stop if an erasure is at work at any time during the block, which must write all that has rows.
+
+    An erasure that begins later finds what the block wrote.
+    """
+
+    def count() -> tuple[int, int] | None:
+        rewrites = Rewrites(store)
+        return None if rewrites.unfinished else (len(rewrites.attempts), len(rewrites.done))
+
+    if (before := count()) is None:
+        raise Stop("an erasure is running or is not finished; run this again once it is")
+    yield
+    if count() != before:
+        raise Stop("an erasure ran meanwhile, so the set may hold erased rows; run it again")
 
 
 def _shards(split: Split) -> list[Shard]:

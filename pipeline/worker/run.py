@@ -9,9 +9,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
 from importlib import import_module
+from weakref import WeakSet
 
 from aiokafka import TopicPartition
 
+from inferlog.pipeline.admin.erasure.cut_filter import CutFilter
+from inferlog.pipeline.admin.erasure.erased import ErasureLog
 from inferlog.pipeline.catalog.catalog import Catalog, Journal
 from inferlog.pipeline.catalog.safeguards import Orphans, TopicGone, claim_topic
 from inferlog.pipeline.errors import SetupError, Stop
@@ -27,8 +30,8 @@ from inferlog.pipeline.sink.notices import Notifier, Receiver, open_receiver
 from inferlog.pipeline.sink.partition import Partition, PartitionSinks
 from inferlog.pipeline.store.layout import MAX_FILE_NAME, STAGING, Source
 from inferlog.pipeline.store.store import Store, StoreError, open_store
-from inferlog.pipeline.streams import LOGS, STREAMS, Stream
-from inferlog.pipeline.worker.health import SinkHealth, serve_health
+from inferlog.pipeline.streams import LABELS, LOGS, STREAMS, Stream
+from inferlog.pipeline.worker.health import AgentHealth, SinkHealth, serve_health
 from inferlog.pipeline.worker.intake import Intake
 from inferlog.schemas.journal.commit_pb2 import Commit
 
@@ -50,6 +53,8 @@ class StreamFactory:
         self.budget, self.metrics = Budget(settings.memory), Metrics()
         self._orphans = Orphans(Catalog(store))
         self._reject_limits = {name: RejectLimit(settings.max_reject_pct) for name in STREAMS}
+        self.erasures = ErasureLog(store, settings.read_hmac_key(if_given=True))
+        self._of_logs: WeakSet[Partition] = WeakSet()
 
     def app(self, stream: Stream, on_crash: Callable[[BaseException], None]) -> tuple[App, PartitionSinks]:
         """Return a stream's Faust app, not yet started, and the sinks that its agent fills."""
@@ -68,10 +73,24 @@ class StreamFactory:
         source, budget, metrics = self.settings.source(*key), self.budget, self.metrics
         notifier = Notifier(self.store, source, self.receiver, metrics) if self.receiver else None
         template = Commit(agent=stream.name, topic_id=topic_id)
-        committer = Committer(template, source, self.store, self._orphans, budget, metrics, notifier)
+        erasing = CutFilter(self.erasures), self._wait_for_erased_calls if stream is LABELS else None
+        committer = Committer(
+            template, source, self.store, self._orphans, budget, metrics, notifier, *erasing
+        )
         limit = self._reject_limits[stream.name]
         filler = Filler(stream, source, self.settings, budget, metrics, limit, committer.add, self.clock)
-        return Partition(source, filler, committer, budget, metrics, on_trial)
+        partition = Partition(source, filler, committer, budget, metrics, on_trial)
+        if stream is LOGS:
+            self._of_logs.add(partition)
+        return partition
+
+    async def _wait_for_erased_calls(self) -> None:
+        """Wait for the commit of the calls read so far that an erasure may cover, which records their ids."""
+        until_ms = self.erasures.until_ms
+        old = (one for one in self._of_logs if one.oldest_ms is not None and one.oldest_ms <= until_ms)
+        read = [(partition, partition.offset or 0) for partition in old]
+        while not all(partition.is_committed_through(offset) for partition, offset in read):
+            await asyncio.sleep(0.05)
 
 
 def checked_store(settings: Settings) -> Store:
@@ -109,6 +128,7 @@ class Worker:
         self._settings = settings
         self._apps: dict[App, PartitionSinks] = {}
         self._intakes: list[Intake] = []
+        self._health: list[AgentHealth] = []
         self._ending = asyncio.Event()
         self._failure: BaseException | None = None
 
@@ -132,10 +152,7 @@ class Worker:
                 # Nearly all later objects die by reference count; don't walk the modules again and again.
                 gc.freeze()
                 gc.set_threshold(50_000)
-                for app in self._all_apps:
-                    app.begin()
-                if until_drained:
-                    app.add_future(self._drain(Catalog(store)))
+                self._begin(factory, until_drained)
                 await self._ending.wait()
             finally:
                 await asyncio.gather(*(app.stop() for app in self._all_apps))
@@ -148,6 +165,7 @@ class Worker:
 
     async def _start(self, factory: StreamFactory, stack: AsyncExitStack) -> None:
         settings, metrics = self._settings, factory.metrics
+        await asyncio.to_thread(CutFilter(factory.erasures).refresh)  # which stops a worker that lacks a key
         read = {topic for name in STREAMS for topic in settings.of(name).topics}
         for topic in settings.generations.keys() - read:
             log.warning("[generations] names %s, which no agent reads", topic)
@@ -167,28 +185,50 @@ class Worker:
         for name in settings.intake if LOGS.name in settings.agents else ():
             self._intakes.append(intake := Intake(name, settings, metrics, self._fail))
             await intake.app.start()
-        agents = [
-            *self._intakes,
-            *(SinkHealth(app.kafka, sinks, metrics) for app, sinks in self._apps.items()),
-        ]
-        await stack.enter_async_context(serve_health(settings, agents, metrics, factory.budget))
+        await stack.enter_async_context(serve_health(settings, self._health, metrics, factory.budget))
+
+    def _begin(self, factory: StreamFactory, until_drained: bool) -> None:
+        """Start reading. Where a backlog may hold erased calls, their labels and examples must come after."""
+        catalog = Catalog(factory.store)
+        logs = next((app for app in self._apps if app.kafka.name == LOGS.name), None)
+        later = [app for app in self._apps if app is not logs] if logs and factory.erasures.erasures else []
+
+        def begin(app: App) -> None:
+            app.begin()
+            self._health.append(SinkHealth(app.kafka, self._apps[app], factory.metrics))
+
+        async def begin_later(logs: App) -> None:
+            log.info("the store has erasures, so the other agents begin once the logs have caught up")
+            await self._drain_app(logs, catalog, lambda _: None)
+            for app in later:
+                begin(app)
+
+        for intake in self._intakes:
+            intake.app.begin()
+            self._health.append(intake)
+        for app in self._apps:
+            if app not in later:
+                begin(app)
+        if logs and later:
+            logs.add_future(begin_later(logs))
+        if until_drained:
+            (logs or app).add_future(self._drain(catalog))
 
     async def _drain(self, catalog: Catalog) -> None:
         with progress("offsets") as bar:
 
-            async def one(app: App, sinks: PartitionSinks) -> None:
+            async def one(app: App) -> None:
                 for intake in self._intakes if app.kafka.name == LOGS.name else ():
                     await intake.drain_into(app.kafka)
                 task = bar.add_task(app.kafka.name, total=sum(map(len, app.kafka.ranges_at_start.values())))
-                await drain(
-                    app.kafka,
-                    sinks,
-                    lambda key: catalog.journal(self._settings.source(*key)),
-                    lambda done: bar.update(task, completed=done),
-                )
+                await self._drain_app(app, catalog, lambda done: bar.update(task, completed=done))
 
-            await asyncio.gather(*map(one, self._apps, self._apps.values()))
+            await asyncio.gather(*map(one, self._apps))
         self._ending.set()
+
+    async def _drain_app(self, app: App, catalog: Catalog, advance: Callable[[int], None]) -> None:
+        source = self._settings.source
+        await drain(app.kafka, self._apps[app], lambda key: catalog.journal(source(*key)), advance)
 
     def _fail(self, error: BaseException) -> None:
         """Any part's failure ends the worker, which must never sit alive and idle."""

@@ -1,38 +1,47 @@
 """One erasure: a search that writes nothing, the rewrite, and the receipt. docs/erasing.md has the steps."""
 
 import hashlib
-import re
+import json
 import time
+import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import product
 
 import msgspec
 
+from inferlog.pipeline.admin.erasure.erased import ANY_TIME, Entry, Erased, ErasureLog, Rule
+from inferlog.pipeline.admin.erasure.hashes import Hasher
 from inferlog.pipeline.admin.erasure.labels_and_letters import DeadLetters, Labels
-from inferlog.pipeline.admin.erasure.logs import Logs, table_only_matches
-from inferlog.pipeline.admin.erasure.search import MAX_OTHER_FIELDS, FileKind, Search
+from inferlog.pipeline.admin.erasure.logs import Logs
+from inferlog.pipeline.admin.erasure.search import FOREVER, MAX_OTHER_FIELDS, FileKind, Search, StreamKind
+from inferlog.pipeline.admin.erasure.shards import Shards
+from inferlog.pipeline.admin.erasure.staged import settle_staged
+from inferlog.pipeline.admin.erasure.tables import table_only_matches
+from inferlog.pipeline.admin.erasure.target import DISTINCT
 from inferlog.pipeline.admin.erasure.training_sets import (
+    MANIFESTS,
     ChatIds,
     Chats,
     ParquetSets,
     Provenances,
-    Shards,
     SnapshotShards,
     Vocabularies,
 )
 from inferlog.pipeline.catalog.catalog import Catalog
-from inferlog.pipeline.catalog.rewrites import Content, Replacement, Rewrite
+from inferlog.pipeline.catalog.rewrites import REWRITES, Content, Replacement, Rewrite
 from inferlog.pipeline.errors import Stop
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.query.tables import Tables
-from inferlog.pipeline.store.layout import JOURNALS, STAGING
-from inferlog.pipeline.store.store import Exists
+from inferlog.pipeline.store.layout import DATA_FOLDERS, STAGING, file_origin
+from inferlog.pipeline.store.store import StoreError
 from inferlog.pipeline.tables.columns import key_of
 from inferlog.pipeline.tables.delta import Table
 from inferlog.pipeline.tables.draft import sweep
+from inferlog.pipeline.tables.extra import TABLES
 from inferlog.pipeline.tables.sync import few_at_a_time
 from inferlog.schemas.calls.times import MAX_TIME_MS, iso_time
 from inferlog.schemas.errors import DataError
@@ -61,53 +70,117 @@ class Match:
     rows: int
 
 
+class Begun(msgspec.Struct):
+    """The content of an erasure's first marker, by which a later run knows that it does the same."""
+
+    field: str
+    models: tuple[str, ...]
+    values: str  # one hash of them all
+
+
 class Erasure:
-    def __init__(self, tables: Tables, search: Search, advance: Callable[[int], None]) -> None:
-        self._tables, self.search, self._advance = tables, search, advance
-        self._catalog, self._store = tables.catalog, tables.store
+    def __init__(
+        self,
+        catalog: Catalog,
+        open_tables: Callable[[], Tables],
+        search: Search,
+        hmac_key: bytes,
+        advance: Callable[[int], None],
+    ) -> None:
+        """`open_tables` is called only once the store has a journal."""
+        self._catalog, self._store, self._open_tables = catalog, catalog.store, open_tables
+        self.search, self._key, self._advance = search, hmac_key, advance
+        self.log = ErasureLog(self._store, hmac_key)
         self.matches: dict[str, Match] = {}  # by path
         self.table_rows: dict[str, dict[str, list[tuple[int, int]]]] = {}
-        self.last_commits: list[Commit] = []
+        self.last_commits: dict[str, Commit] = {}  # by journal
         self.resumed: Rewrite | None = None
-        self._number = 0  # of the rewrite, as of the search
-        self.staged = 0  # files of commits that are not made yet
+        self.staged = 0  # files that no commit names, and that could not be fenced
+        self.log_files: list[str] = []  # that were searched
+        self._id = uuid.uuid4().hex
+        self._finishes = [self._id]  # the attempts whose work this one does
+        self._number = 0  # of the rewrite, as of the first search
+        self._files: dict[str, File] = {}  # that have been searched, by path
+        self._searched_with: object = None
+        self._recalled = 0
+
+    @property
+    def unfinished(self) -> bool:
+        """Whether an erasure is running or was cut off. Only a table shows that of an earlier release."""
+        self._catalog.rewrites.refresh()
+        return self._catalog.rewrites.unfinished or bool(self._unapplied())
 
     def prepare(self) -> None:
         """Finish what workers and an earlier erasure have left half done."""
-        self.staged = settle_staged(self._catalog)
+        settle_staged(self._store, fence=False)
+        rewrites, unapplied = self._catalog.rewrites, self._unapplied()
         # An erasure that died after its files were replaced has given no receipt either.
-        behind = (one for table in self._stored_tables() for one in self._tables.sync.unapplied(table))
-        last = self._catalog.rewrites.done[-1:]
-        self.resumed = self._catalog.rewrites.pending or next((one for one in behind if one in last), None)
-        self._catalog.rewrites.finish()
+        last = rewrites.done[-1] if rewrites.done else None
+        is_cut_off = last and (last in unapplied or rewrites.attempts.get(last.attempt_id) is False)
+        self.resumed = rewrites.pending or (last if is_cut_off else None)
+        rewrites.finish()
+        self._finishes += (
+            one.attempt_id for one in rewrites.done if rewrites.attempts.get(one.attempt_id) is False
+        )
         self.clean_tables()
 
     def find(self) -> None:
-        """Search the logs, the tables and then each of FILE_KINDS, and fill `matches` and `table_rows`."""
-        search = self.search
-        self._number = len(self._catalog.rewrites.done)
-        files = self._files()
-        search.paths = {file.path for file in files}
-        tables = [table for table in self._stored_tables() if search.covers(table.model)]
-        for table in tables:
+        """Search the logs, the tables and then each of FILE_KINDS, and fill `matches` and `table_rows`.
+
+        When it is called again, it searches the new files, and the others only for calls that are new.
+        """
+        search, is_first = self.search, self._searched_with is None
+        if is_first:
+            self._number = len(self._catalog.rewrites.done)
+        new = self._new_files(is_first)
+        files = [self._files[path] for path in sorted(self._files)]
+        search.paths = set(self._files)
+        tables = [one for one in self._stored_tables() if search.covers(one[1].model)] if is_first else []
+        for _, table in tables:
             if "outputs" in table.schema.names:
                 search.known_outputs[table.model] = set(map(key_of, table.schema.field("outputs").type))
-        present = self._search(logs := Logs(search), files)
-        search.expired = sum(file.kind == logs.folder and logs.takes(file) for file in files) - len(present)
-        for table in tables:
-            if found := table_only_matches(self._tables, table, search, present):
+        self.log_files += (present := self._search(logs := Logs(search), new))
+        search.expired += sum(file.kind == logs.folder and logs.takes(file) for file in new) - len(present)
+        for opened, table in tables:
+            if found := table_only_matches(opened, table, search, present):
                 self.table_rows[table.model] = found
+        self._recall_kept_out(files)
         for kind in FILE_KINDS:
-            self._search(kind(search), files)
+            self._search(kind(search), new if self._searched_with == self._state() else files)
+        self._searched_with = self._state()
+
+    def begin(self, models: tuple[str, ...], block: bool, unblocks: dict[str, list[str]]) -> None:
+        """Have workers keep the rows out from now on, and search what they have committed until now."""
+        rewrites, target, hasher = self._catalog.rewrites, self.search.target, self.log.hasher()
+        rewrites.refresh()
+        cut_off = (attempt for attempt, has_ended in rewrites.attempts.items() if not has_ended)
+        self._finishes += [attempt for attempt in cut_off if self._does_all_of(attempt, models)]
+        begun = Begun(target.field, models, self._hash_of_values(self._key, self._id))
+        self._store.write(rewrites.marker_path(self._id), msgspec.json.encode(begun))
+        until_ms = FOREVER if block else int(time.time() * 1000)
+        rule = Rule(self._id, target.field, models, target.rows_from, until_ms, hasher.salt, hasher.key_check)
+        erased = Erased(rule, hasher)
+        entry = erased.additions(self.search) or Entry(rule=rule)
+        entry.values, entry.unblocks = erased.hashes_of(target), unblocks
+        self.log.append(entry)
+        # The first round can find calls that have just been committed, and the second their labels.
+        for _ in range(2):
+            self.staged = settle_staged(self._store, fence=True)
+            self.find()
+            if not (more := self.log.erasures[self._id].additions(self.search)):
+                break
+            self.log.append(more)
 
     def rewrite(self) -> Rewrite | None:
         """Replace the files that match, and return the rewrite. Once committed, any run can finish it."""
         if not (self.matches or self.table_rows):
             return None
         rewrites = self._catalog.rewrites
-        rewrite = Rewrite(field=self.search.target.field, table_rows=self.table_rows)
+        rewrite = Rewrite(attempt_id=self._id, field=self.search.target.field, table_rows=self.table_rows)
         for match in self.matches.values():
             found = self._content(match.file)
+            if found is None and match.file.kind == MANIFESTS:  # a set that saw this erasure, and gave up
+                continue
             if found is None:
                 raise Stop(f"{self._store.url(match.file.path)} has just expired; run the erasure again")
             file, data = found
@@ -129,30 +202,86 @@ class Erasure:
 
     def clean_tables(self) -> list[Table]:
         """Apply the rewrites to the tables, delete their older versions' files, and return the tables."""
-        self._tables.index.update()
         cleaned = []
-        for table in self._stored_tables():
-            if self.search.covers(table.model) or self._tables.sync.unapplied(table):
-                cleaned.append(table := self._tables.sync.run(table.model, catch_up=False).table)
+        for tables, table in self._stored_tables():
+            if self.search.covers(table.model) or tables.sync.unapplied(table) or len(self._finishes) > 1:
+                cleaned.append(table := tables.sync.run(table.model, catch_up=False).table)
                 sweep(table, self._store.files(table.folder))
         return cleaned
 
-    def _stored_tables(self) -> Iterator[Table]:
-        return filter(None, map(self._tables.stored, self._tables.models()))
+    def end(self) -> None:
+        """Delete the bucket's old versions, and put on record that the erasure is finished."""
+        try:
+            # All of them: a file that has expired or was deleted can't be searched, and may have had rows.
+            for folder in (*DATA_FOLDERS, MANIFESTS, TABLES, STAGING, REWRITES):
+                self._store.delete_old_versions(folder)
+        except StoreError as error:
+            raise Stop(
+                f"{error}. They may hold the rows, so the erasure is unfinished; run it again."
+            ) from None
+        for attempt in set(self._finishes):
+            self._store.write(self._catalog.rewrites.marker_path(attempt, has_ended=True), b"")
 
-    def _files(self) -> list[File]:
-        """Return the committed files, and any others in the searched folders."""
-        listed = self._catalog.stored_files({Logs.folder, *(kind.folder for kind in FILE_KINDS)})
+    def _stored_tables(self) -> Iterator[tuple[Tables, Table]]:
+        if self._store.folders(TABLES) and self._catalog.journals():
+            tables = self._open_tables()
+            tables.index.update()
+            tables.catalog.rewrites.refresh()
+            yield from ((tables, table) for table in map(tables.stored, tables.models()) if table)
+
+    def _unapplied(self) -> list[Rewrite]:
+        return [one for tables, table in self._stored_tables() for one in tables.sync.unapplied(table)]
+
+    def _hash_of_values(self, key: bytes, attempt: str) -> str:
+        return Hasher(key, attempt).hash(json.dumps(sorted(self.search.target.values)))
+
+    def _does_all_of(self, attempt: str, models: tuple[str, ...]) -> bool:
+        with suppress(msgspec.DecodeError):
+            data = self._store.read(self._catalog.rewrites.marker_path(attempt))
+            begun = msgspec.json.decode(data or b"", type=Begun)
+            is_same = begun.values in (self._hash_of_values(key, attempt) for key in (self._key, b""))
+            return is_same and begun.field == self.search.target.field and models in ((), begun.models)
+        return False
+
+    def _new_files(self, is_first: bool) -> list[File]:
+        """Return the committed files, and any others in the searched folders, that are not searched yet."""
+        listed = self._catalog.stored_files([*DATA_FOLDERS, MANIFESTS] if is_first else [MANIFESTS])
         files = {
             path: File(path=path, kind=path.partition("/")[0], bytes=size, max_time_ms=MAX_TIME_MS)
             for path, size in listed.items()
         }
-        for journal in self._catalog.required_journals():
-            commit = None
-            for commit in journal.between(0, 2**63, journal.length()):
+        for journal in self._catalog.journals():
+            since_ms = self.last_commits.get(journal.folder, Commit()).committed_ms
+            for commit in journal.between(since_ms, 2**63, journal.length()):
                 files |= {file.path: file for file in commit.files}
-            self.last_commits += [commit] if commit else []
-        return [files[path] for path in sorted(files)]
+                self.last_commits[journal.folder] = commit
+        new = [files[path] for path in sorted(files) if path not in self._files]
+        self._files |= files
+        return new
+
+    def _state(self) -> object:
+        """Return what the result of searching a file depends on, besides that file."""
+        sets = {(file.path, file.bytes) for file in self._files.values() if file.kind == MANIFESTS}
+        return len(self.search.calls), len(self.search.pairs), len(self.matches), sets
+
+    def _recall_kept_out(self, files: list[File]) -> None:
+        """Add the calls that workers have kept out, if their labels or examples had come before them."""
+        self.log.refresh()
+        erasures = [erased for erased in self.log.erasures.values() if erased.kept_out]
+        if (count := sum(len(erased.kept_out) for erased in erasures)) == self._recalled:
+            return
+        self._recalled = count
+        kinds: dict[str, type[StreamKind]] = {kind.folder: kind for kind in (Labels, Shards)}
+        found: dict[str, str] = {}
+        for some in few_at_a_time([file for file in files if file.kind in kinds and file_origin(file.path)]):
+            for file, data, _ in filter(None, self._store.each(self._readable, some)):
+                for (_, ids), finders in product(kinds[file.kind].ids(file, data), self.log.finders.values()):
+                    found |= finders.ids.find(ids, ANY_TIME)
+        for erased in erasures:
+            # A short id may have been used again since, so only the same person's erasure goes by it.
+            is_same = not erased.values.isdisjoint(erased.hashes_of(self.search.target))
+            own = (key for key in erased.kept_out & found.keys() if is_same or len(found[key]) >= DISTINCT)
+            erased.add_calls(self.search, {key: found[key] for key in own})
 
     def _search(self, kind: FileKind, files: list[File]) -> list[str]:
         """Search the files of one kind, and return the paths of those that have not expired."""
@@ -195,28 +324,6 @@ class Erasure:
         return Content(len(data), hashlib.sha256(data).hexdigest(), 0, notes).applied_to(file), data
 
 
-def settle_staged(catalog: Catalog) -> int:
-    """Publish or delete what workers have staged, lest it outlive the erasure. Return how many files stay."""
-    store, left = catalog.store, 0
-    for path in store.files(STAGING):
-        found = re.fullmatch(rf"{STAGING}/(.+)/([0-9]+)-\w+-[^/]+", path)
-        if not found:
-            continue
-        commits = catalog.journal_in(f"{JOURNALS}/{found[1]}").read(int(found[2]))
-        if commits is None:
-            left += 1
-            continue
-        for file in (file for commit in commits for file in commit.files if file.staged_path == path):
-            try:
-                with suppress(Exists):
-                    store.copy(path, file.path)
-            except OSError:
-                if store.size(path) is not None:  # else its worker was quicker
-                    raise
-        store.delete(path)
-    return left
-
-
 class ErasedFile(msgspec.Struct):
     path: str
     kind: str
@@ -242,6 +349,7 @@ class Receipt(msgspec.Struct):
     near_matches: int
     expired_files: int
     staged_files: int
+    unfinished: bool  # of another erasure, which is running or was cut off
     uncommitted_records: int | None = None  # None where Kafka was not asked
 
     def summary(self) -> Iterator[str]:
@@ -269,11 +377,10 @@ class Receipt(msgspec.Struct):
                 "training sets."
             )
         if self.staged_files:
-            yield f"Not looked at: {counted(self.staged_files, 'staged file')}, not yet committed."
-        if self.uncommitted_records is None:
-            yield "Records in Kafka that are not yet committed were not looked at; --broker counts them."
-        elif self.uncommitted_records:
-            yield f"Not looked at: {counted(self.uncommitted_records, 'uncommitted record')} in Kafka."
+            yield f"Not looked at: {counted(self.staged_files, 'staged file')} whose journal has a hole."
+        if self.uncommitted_records:
+            records = counted(self.uncommitted_records, "uncommitted record")
+            yield f"Workers apply the erasure to {records} in Kafka before they commit."
 
 
 def make_receipt(erasure: Erasure, url: str, done: list[Rewrite] | None, tables: list[Table]) -> Receipt:
@@ -306,4 +413,5 @@ def make_receipt(erasure: Erasure, url: str, done: list[Rewrite] | None, tables:
         near_matches=erasure.search.near_matches,
         expired_files=erasure.search.expired,
         staged_files=erasure.staged,
+        unfinished=erasure.unfinished,
     )

@@ -1,29 +1,34 @@
 """Erases labels and dead letters, by the calls that they belong to and by what they mention."""
 
+import hashlib
 import itertools
+import re
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
-from inferlog.pipeline.admin.erasure.search import Cleaned, FileKind, Search, compressed, lines_in
+from inferlog.pipeline.admin.erasure.search import Cleaned, Search, StreamKind, compressed, ids_in, lines_in
 from inferlog.pipeline.store.layout import file_origin
 from inferlog.pipeline.streams import DEAD_LETTERS, LABELS
 from inferlog.schemas.calls.body import REQUEST, RESPONSE, decode_value, encode
 from inferlog.schemas.calls.protocols import read_body
 from inferlog.schemas.calls.text import is_text
+from inferlog.schemas.calls.times import parse_time
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.dead_letter import DeadLetter, from_content
 from inferlog.schemas.inflate import inflated
 from inferlog.schemas.journal.commit_pb2 import File
 from inferlog.schemas.json_text import split_strings, unmasked
 from inferlog.schemas.messages.half import is_half
-from inferlog.schemas.messages.label import decode_stored, encode_label
+from inferlog.schemas.messages.label import StoredLabel, decode_stored, encode_label
 
 _decode = msgspec.json.Decoder(DeadLetter).decode
+_OWN_TIME = re.compile(rb'"time_ms"\s*+:\s*+"?([0-9][-+:.0-9TZ]{0,40})')
 
 
-class Labels(FileKind):
+class Labels(StreamKind):
     folder = LABELS.name
 
     def __init__(self, search: Search) -> None:
@@ -43,7 +48,7 @@ class Labels(FileKind):
         if not search.covers(label.model):
             return line
         if label.id in self._ids:
-            if label.id in self._target.texts and call not in search.namesakes:
+            if label.id in self._target.texts and call not in search.namesakes and self._take(label):
                 return b""
             size = search.batch_sizes.get(call)
             if size and label.row is not None:
@@ -58,7 +63,17 @@ class Labels(FileKind):
                 if all(item is None for item in label.label):
                     return b""
                 line = encode_label(label)
-        return b"" if self._target.may_be_in(line) and self._has_value(label.label) else line
+        has_value = self._target.may_be_in(line) and self._has_value(label.label)
+        return b"" if has_value and self._take(label) else line
+
+    def _take(self, label: StoredLabel) -> bool:
+        """Return whether the erasure reaches a label that has a value, and if so note its id."""
+        search, time_ms = self._search, min(label.time_ms or 0, label.kafka_ms or 0)
+        # Labels that join on a user's id share it, so one that states a later time is a new one.
+        is_new = time_ms > search.until_ms and label.time_ms != label.kafka_ms and self._target.field != "id"
+        if goes := not is_new and search.reaches(time_ms, label.id, label.model):
+            search.note(label.id, label.model)
+        return goes
 
     def _has_value(self, label: Any) -> bool:
         """Return whether a value is in the label's text, or in a member that has the field's name.
@@ -71,7 +86,7 @@ class Labels(FileKind):
         return any(map(target.is_value, target.found_in({"request": {"": label}}, anywhere=True)))
 
 
-class DeadLetters(FileKind):
+class DeadLetters(StreamKind):
     """No reader could make sense of these records, so they are searched more widely than logs."""
 
     folder = DEAD_LETTERS
@@ -82,12 +97,33 @@ class DeadLetters(FileKind):
         self._ids = search.ids()
         self._longer = [text.encode() for text in search.target.texts if len(text) > 3]
 
+    @staticmethod
+    def ids(file: File, data: bytes) -> Iterator[tuple[int, bytes]]:
+        if letters := list(letters_in(file, data)):
+            ids = (
+                _fingerprint(one).encode() + b" " + ids_in(from_content(one.value) or b"") for one in letters
+            )
+            yield min(map(_time_of, letters)), b" ".join(ids)
+
+    @staticmethod
+    def texts(file: File, data: bytes) -> Iterator[bytes]:
+        texts = bytearray()
+        for letter in letters_in(file, data):
+            parts, facts, body, members = _opened(letter)
+            texts += b" ".join(
+                [*parts, letter.detail.encode(), encode([facts, members]), body, _bare(body), b""]
+            )
+            if len(texts) > 2**20:
+                yield bytes(texts)
+                texts.clear()
+        yield bytes(texts)
+
     def takes(self, file: File) -> bool:
         return file_origin(file.path) is not None
 
     def count(self, file: File, data: bytes) -> int | None:
-        for line in lines_in(file, data):
-            if (key := _pair_key(letter := _decode(line))) and self._holds(letter):
+        for letter in letters_in(file, data):
+            if (key := _pair_key(letter)) and self._holds(letter):
                 self._search.pairs.add(key)
         return sum(map(self._is_erased, lines_in(file, data))) or None
 
@@ -96,38 +132,81 @@ class DeadLetters(FileKind):
 
     def _is_erased(self, line: bytes) -> bool:
         letter = _decode(line)
-        return _pair_key(letter) in self._search.pairs or self._holds(letter)
+        if is_erased := _pair_key(letter) in self._search.pairs or self._holds(letter):
+            self._search.other_ids.add(_fingerprint(letter))
+        return is_erased
 
     def _holds(self, letter: DeadLetter) -> bool:
-        headers = {name: from_content(content) or b"" for name, content in letter.headers}
-        target, parts = self._target, [from_content(letter.key) or b"", *headers.values()]
+        search, opened = self._search, _opened(letter)
+        if self._is_of_a_call(opened.facts) or self._is_of_a_call(opened.members or {}):
+            return True
+        if search.was_erased(_fingerprint(letter)):
+            return True
+        return _time_of(letter) <= search.until_ms and self._has_value(opened, letter.detail)
+
+    def _is_of_a_call(self, members: dict[str, Any]) -> bool:
+        if type(call_id := members.get("id")) not in (str, int):
+            return False
+        by_id = self._target.field == "id" or "model" not in members  # as an example has none
+        return (by_id and str(call_id) in self._ids) or (
+            str(members.get("model")),
+            str(call_id),
+        ) in self._calls
+
+    def _has_value(self, opened: "_Opened", detail: str) -> bool:
+        target, (parts, facts, data, members) = self._target, opened
         if any(target.is_value(part.decode(errors="replace")) for part in parts):
             return True
-        if any(map(target.is_mentioned, [*parts, letter.detail.encode()])):
+        if any(map(target.is_mentioned, [*parts, detail.encode()])) or self._is_in(facts):
             return True
-        facts = _members(headers.get("ce_call", b""), {}) or {}
-        data = from_content(letter.value) or b""
-        with suppress(DataError):
-            data = inflated(data, str(facts.get("content_encoding")), cut_off=True)
-        if self._is_in(facts):
-            return True
-        if (members := _members(data, headers)) is not None:
-            spellings = (data, encode(members))
-            return self._is_in(members) or any(map(target.is_mentioned, spellings))
-        # In protobuf the bytes around a text can be letters, and UTF-16 has zeros between them.
-        bare = b"" if is_text(data) else data.replace(b"\0", b"")
-        return target.is_mentioned(data, distinct_only=False) or (
-            bool(bare) and any(text in bare for text in self._longer)
-        )
+        if members is not None:
+            return self._is_in(members) or any(map(target.is_mentioned, (data, encode(members))))
+        bare = _bare(data)
+        return target.is_mentioned(data, distinct_only=False) or any(text in bare for text in self._longer)
 
     def _is_in(self, members: dict[str, Any]) -> bool:
-        target = self._target
-        if type(call_id := members.get("id")) in (str, int):
-            by_id = target.field == "id" or "model" not in members  # as an example has none
-            call = str(members.get("model")), str(call_id)
-            if (by_id and str(call_id) in self._ids) or call in self._calls:
-                return True
-        return any(map(target.is_value, target.found_in({"request": members}, anywhere=True)))
+        return any(map(self._target.is_value, self._target.found_in({"request": members}, anywhere=True)))
+
+
+def letters_in(file: File, data: bytes) -> Iterator[DeadLetter]:
+    return map(_decode, lines_in(file, data))
+
+
+class _Opened(NamedTuple):
+    """A dead letter's record, decoded as far as it can be."""
+
+    parts: list[bytes]  # its key and the values of its headers
+    facts: dict[str, Any]  # what the headers of a half say about its call
+    body: bytes  # its value, inflated
+    members: dict[str, Any] | None  # of the body
+
+
+def _opened(letter: DeadLetter) -> _Opened:
+    headers = {name: from_content(content) or b"" for name, content in letter.headers}
+    facts = _members(headers.get("ce_call", b""), {}) or {}
+    data = from_content(letter.value) or b""
+    with suppress(DataError):
+        data = inflated(data, str(facts.get("content_encoding")), cut_off=True)
+    return _Opened([from_content(letter.key) or b"", *headers.values()], facts, data, _members(data, headers))
+
+
+def _bare(data: bytes) -> bytes:
+    """Return binary data without its zeros, which UTF-16 has between letters, and nothing for text."""
+    return b"" if is_text(data) else data.replace(b"\0", b"")
+
+
+def _fingerprint(letter: DeadLetter) -> str:
+    """Return what stands for a letter's id: a record that is sent again has the same key and value."""
+    own = [letter.key, letter.value] if letter.value else [letter.key, letter.headers, letter.timestamp_ms]
+    return hashlib.sha256(encode(own)).hexdigest()
+
+
+def _time_of(letter: DeadLetter) -> int:
+    """Return the record's time in Kafka, or the one that it states if that is earlier."""
+    with suppress(DataError):
+        if found := _OWN_TIME.search(from_content(letter.value) or b""):
+            return min(parse_time(found[1].decode()), letter.timestamp_ms)
+    return letter.timestamp_ms
 
 
 def _members(data: bytes, headers: dict[str, bytes]) -> dict[str, Any] | None:

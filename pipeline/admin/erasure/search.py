@@ -1,20 +1,27 @@
 """What an erasure has found so far, and what it asks of each kind of file that can hold a person's data."""
 
+import hashlib
 import io
 import itertools
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from inferlog.pipeline.admin.erasure.target import Target
+from inferlog.pipeline.admin.erasure.target import DISTINCT, Target
 from inferlog.pipeline.catalog.rewrites import Content
 from inferlog.pipeline.store.compression import CODECS
 from inferlog.pipeline.store.layout import file_origin
-from inferlog.pipeline.tables.log_file import line_blocks
+from inferlog.pipeline.store.lines import line_blocks
+from inferlog.schemas.calls.body import encode
+from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.journal.commit_pb2 import File
 
 MAX_OTHER_FIELDS = 10
+FOREVER = MAX_TIME_MS
+# The value of any member whose key ends in `id`, less its closing quote.
+_find_ids = re.compile(rb"""id_*+": ?("[^"\\]*+(?:\\.[^"\\]*+)*+|[0-9-]++)""").findall
 
 
 @dataclass
@@ -24,6 +31,9 @@ class Search:
     target: Target
     models: list[str]  # all, if empty
     read: Callable[[str], bytes | None]  # from the store
+    # A worker's search spares the records after this time, unless one with their id was erased.
+    until_ms: int = FOREVER
+    was_erased: Callable[[str], bool] = frozenset[str]().__contains__
     paths: set[str] = field(default_factory=set)  # of all files that may be searched
     matched: set[str] = field(default_factory=set)  # those that have a match
     staged: dict[str, str] = field(default_factory=dict)  # where their new content waits, once it does
@@ -31,6 +41,7 @@ class Search:
     calls: set[tuple[str, str, int]] = field(default_factory=set)  # the model, id and row of each match
     batch_sizes: dict[tuple[str, str], int] = field(default_factory=dict)  # of those calls, by model and id
     namesakes: set[tuple[str, str]] = field(default_factory=set)  # other calls, whose id is a value
+    other_ids: set[str] = field(default_factory=set)  # by which the matches are known when sent again
     # By the old SHA-256 of each file that has a match; its new content once that is staged.
     changed: dict[str, Content | None] = field(default_factory=dict)
     pairs: set[bytes] = field(default_factory=set)  # the keys of matching halves among the dead letters
@@ -50,10 +61,27 @@ class Search:
         """Return whether a model is searched. The empty name, of a file that no commit names, always is."""
         return not (self.models and model) or model in self.models
 
+    def reaches(self, time_ms: int, record_id: str, context: object) -> bool:
+        """Return whether a matching record goes: it is from before the erasure, or a copy of one that went.
+
+        A short id, such as 17, may be used again for something else, so its `context` must be the same too.
+        """
+        return time_ms <= self.until_ms or self.was_erased(_identity(record_id, context))
+
+    def note(self, record_id: str, context: object) -> None:
+        """Note a record that goes, so that `reaches` will know a copy of it."""
+        self.other_ids |= {record_id, _identity(record_id, context)}
+
     def ids(self) -> set[str]:
         """Return the ids of the calls that match, and those that the user gave."""
         named = self.target.texts if self.target.field == "id" else set()
         return named | {call_id for _, call_id, _ in self.calls}
+
+
+def _identity(record_id: str, context: object) -> str:
+    return (
+        record_id if len(record_id) >= DISTINCT else hashlib.sha256(encode([record_id, context])).hexdigest()
+    )
 
 
 class Cleaned(NamedTuple):
@@ -82,6 +110,25 @@ class FileKind(ABC):
     @abstractmethod
     def clean(self, file: File, data: bytes) -> Cleaned:
         """Return the file's content without those rows."""
+
+
+class StreamKind(FileKind):
+    """A kind of file that workers write. They know only hashes, so they first look for what has those."""
+
+    @staticmethod
+    def ids(file: File, data: bytes) -> Iterator[tuple[int, bytes]]:
+        """Yield, for some records at a time, the oldest one's time and a text that has all their ids."""
+        return ((file.min_time_ms, ids_in(block)) for block in blocks_of(file, data))
+
+    @staticmethod
+    def texts(file: File, data: bytes) -> Iterator[bytes]:
+        """Yield all the text in which `count` could find a value."""
+        return blocks_of(file, data)
+
+
+def ids_in(text: bytes) -> bytes:
+    """Return the ids in JSON, and perhaps other values, far more quickly than parsing it would."""
+    return b" ".join(_find_ids(text))
 
 
 def blocks_of(file: File, data: bytes) -> Iterator[bytes]:

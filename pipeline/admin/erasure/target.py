@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from decimal import Decimal
 from typing import Any
-from urllib.parse import quote_plus, unquote_plus
+from urllib.parse import quote, quote_plus, unquote_plus
 
 import msgspec
 
@@ -19,7 +19,7 @@ from inferlog.schemas.calls.text import named_values
 from inferlog.schemas.files.log_line import Row
 
 _FEW = 32  # values that are worth searching for one by one
-_DISTINCT = 6  # a shorter value turns up by chance
+DISTINCT = 6  # a shorter value turns up by chance
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?")
 _PLAIN_KEY = re.compile(r"[^\W\d][\w -]{0,63}")
 _RUNS = bytes(byte if bytes([byte]).isalnum() else ord(" ") for byte in range(256))
@@ -46,10 +46,9 @@ class Target:
         self, field: str, values: Iterable[str], hmac_key: bytes, rows_from: Collection[str] = ()
     ) -> None:
         self.field, self.values, self.has_key = field, set(values), bool(hmac_key)
+        self.rows_from = tuple(rows_from)
         if not field or field.startswith("$.") or field in ("request", "outputs", "tags"):
             raise SetupError("the field must be id, or a path such as request.user.id")
-        if not self.values or "" in self.values:
-            raise SetupError("there is no value to erase, or an empty one")
         if any(re.search("[\ud800-\udfff]", value) for value in self.values):
             raise SetupError("a value is not text in UTF-8")
         self._search = FieldSearch([(field, field)], rows_from, in_rows=True)
@@ -67,11 +66,14 @@ class Target:
         self._forms |= {decode_value(value): value for value in self.values if _NUMBER.fullmatch(value)}
         self.unseen = set(self.values)  # that `is_value` has not met
         # 42.0 may be spelled 42, and 1.50 as 1.5.
-        stems = {
+        self.stems = stems = {
             text.rstrip("0").rstrip(".") if _NUMBER.fullmatch(text) and "." in text else text
             for text in self.texts
         }
-        self.needles = [stem.encode() for stem in stems] if len(stems) <= _FEW else None
+        stems = stems | {
+            quoted(stem, safe="") for stem in stems for quoted in (quote, quote_plus)
+        }  # in a URL
+        self.needles = [stem.encode() for stem in stems] if len(self.stems) <= _FEW else None
         # Bytes change their case only in ASCII.
         cased = {
             one.encode().lower() for stem in stems for one in (stem, stem.lower(), stem.upper(), stem.title())
@@ -83,7 +85,7 @@ class Target:
         self.escape = b"\\u" if plain else b"\\"
         self._stems = Words(one.decode() for one in cased)
         self._words = Words(self.texts)
-        self._distinct_words = Words(text for text in self.texts if len(text) >= _DISTINCT)
+        self._distinct_words = Words(text for text in self.texts if len(text) >= DISTINCT)
 
     def may_be_in(self, text: bytes) -> bool:
         """Return False if no value can be in the text, which spares parsing nearly all lines."""
@@ -127,7 +129,7 @@ class Target:
             texts.append(call.error.encode())
         if not values and (nameless := request.get(REQUEST.nameless)) and self.is_mentioned(bytes(nameless)):
             cells = (cell for cell in flattened(decode_value(nameless)) if type(cell) is str)
-            values += (cell for cell in cells if len(cell) >= _DISTINCT and cell in self.texts)
+            values += (cell for cell in cells if len(cell) >= DISTINCT and cell in self.texts)
         return values + [word for text in texts for word in self._distinct_words.found_in(text)]
 
     def matches(self, row: Row) -> bool:

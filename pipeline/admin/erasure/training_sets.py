@@ -17,6 +17,7 @@ import pyarrow.compute
 import pyarrow.parquet
 
 from inferlog.pipeline.admin.erasure.search import Cleaned, FileKind, Search, compressed, lines_in
+from inferlog.pipeline.admin.erasure.shards import Shards
 from inferlog.pipeline.store.layout import encode_name
 from inferlog.pipeline.streams import TRAINING
 from inferlog.pipeline.tables.columns import GROWING
@@ -25,9 +26,8 @@ from inferlog.pipeline.training.sets.features import FEATURES, Features, decode_
 from inferlog.pipeline.training.survey import LabelTally
 from inferlog.schemas.calls.field_path import flattened
 from inferlog.schemas.errors import DataError
-from inferlog.schemas.files.record import decode_row
 from inferlog.schemas.files.record_block import Block, decode_block
-from inferlog.schemas.files.recordio import frame, read_blocks, read_frames
+from inferlog.schemas.files.recordio import read_blocks
 from inferlog.schemas.files.snapshot import PROVENANCE, Labels
 from inferlog.schemas.journal.commit_pb2 import File
 from inferlog.schemas.tensor import Array
@@ -54,37 +54,6 @@ class SetRows:
 
     def has(self, call_id: str, row: int) -> bool:
         return call_id in self._ids or (call_id, row) in self._rows
-
-
-class Shards(FileKind):
-    """The training agent's shards, whose records are matched by their ids alone."""
-
-    folder = TRAINING.name
-
-    def __init__(self, search: Search) -> None:
-        super().__init__(search)
-        self._ids = search.ids()
-        self._needles = [one.encode() for one in self._ids] if len(self._ids) <= 32 else None
-
-    def takes(self, file: File) -> bool:
-        return bool(self._ids) and file.path.endswith(TRAINING.suffix)
-
-    def count(self, file: File, data: bytes) -> int | None:
-        if self._needles and not any(needle in data for needle in self._needles):
-            return None
-        return sum(is_erased for is_erased, _ in self._records(file, data)) or None
-
-    def clean(self, file: File, data: bytes) -> Cleaned:
-        kept = [frame(payload) for is_erased, payload in self._records(file, data) if not is_erased]
-        return Cleaned(b"".join(kept), len(kept))
-
-    def _records(self, file: File, data: bytes) -> Iterator[tuple[bool, bytes]]:
-        is_erased = self._erases(file)
-        for _, payload in read_frames(io.BytesIO(data), file.path):
-            yield is_erased(decode_row(payload).uid or ""), payload
-
-    def _erases(self, file: File) -> Callable[[str], bool]:
-        return self._ids.__contains__
 
 
 class SnapshotShards(Shards):

@@ -11,8 +11,7 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any, BinaryIO
 
-from inferlog.pipeline.catalog.catalog import Catalog
-from inferlog.pipeline.errors import SetupError, Stop
+from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.query.fields import narrowed
 from inferlog.pipeline.query.join import AMBIGUOUS
 from inferlog.pipeline.query.labels import has_stored_labels
@@ -26,7 +25,7 @@ from inferlog.pipeline.training.sets.encoding import Parquet, RecordIo, check_fe
 from inferlog.pipeline.training.sets.features import FEATURES, Features, encode_features
 from inferlog.pipeline.training.sets.learn import Candidate, candidates_of, learn
 from inferlog.pipeline.training.sets.rows import Recipe, SetRows
-from inferlog.pipeline.training.snapshot import Snapshot, time_text
+from inferlog.pipeline.training.snapshot import Snapshot, no_erasure, time_text
 from inferlog.schemas.calls.times import iso_time
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files import snapshot as files
@@ -220,14 +219,9 @@ def claimed(snapshot: Snapshot) -> Iterator[None]:
     if set(store.files(folder)) != {claim}:
         store.delete(claim)
         raise snapshot.taken()
-    erasures = len(Catalog(store).rewrites.done)
     try:
-        yield
-        rewrites = Catalog(store).rewrites
-        if rewrites.pending or len(rewrites.done) != erasures:
-            raise Stop(
-                "an erasure ran meanwhile or is not finished, so the set may hold erased rows; run it again"
-            )
+        with no_erasure(store):
+            yield
     except BaseException:
         snapshot.discard(folder)
         if isinstance(store, LocalStore):  # where empty folders would stay

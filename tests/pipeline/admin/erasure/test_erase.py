@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pyarrow.parquet
 import pytest
@@ -11,11 +12,14 @@ import zstandard
 
 import inferlog
 from inferlog.agents.training.examples import ExampleEncoder
+from inferlog.pipeline.catalog.rewrites import Rewrites
 from inferlog.pipeline.errors import SetupError, Stop
 from inferlog.pipeline.store.store import LocalStore
 from inferlog.pipeline.tables import delta, draft
 from inferlog.schemas.errors import DataError
+from tests.e2e.flaky_proxy import FlakyProxy
 from tests.e2e.harness import parse_lines
+from tests.pipeline.store.test_versions import set_versioning
 from tests.pipeline.tables.stores import DAY, NOON, Logs, event
 
 GONE = "erika.example"
@@ -48,6 +52,11 @@ def erase(logs, *arguments):
 
 def verified(logs):
     return json.loads(logs.run("verify", "--deep", "--json").stdout)
+
+
+def faults(logs):
+    """What `verify` finds, apart from an erasure that is unfinished."""
+    return [one for one in verified(logs)["problems"] if one["kind"] != "unfinished_erasure"]
 
 
 def users(logs, **options):
@@ -84,6 +93,36 @@ def test_no_byte_of_the_store_holds_the_value(where, tmp_path, request, monkeypa
     assert erase(logs)["files"] == []
     assert erase(logs, "--where", "request.user=ann")["rows"] == {"logs": 3}
     assert users(logs) == [] and verified(logs)["ok"]
+
+
+@pytest.mark.tools
+def test_a_versioned_bucket_keeps_no_old_version(minio, monkeypatch):
+    def old_versions():
+        listed = minio.fs.call_s3("list_object_versions", Bucket=url[5:])["Versions"]
+        return {one["Key"].partition("/")[0] for one in listed if not one["IsLatest"]}
+
+    url = set_versioning(minio, minio.new_bucket())
+    logs = filled(url, storage={"endpoint_url": minio.endpoint})
+    logs.store.delete(min(logs.store.files("logs")))  # as a lifecycle rule does
+    with FlakyProxy(minio.port) as proxy:
+        monkeypatch.setenv("INFERLOG_STORAGE__ENDPOINT_URL", proxy.endpoint)
+        proxy.fault = lambda request: 403 if "versionId" in request else None
+        with pytest.raises(Stop, match="s3:DeleteObjectVersion"):
+            erase(logs)
+        assert old_versions() == {"logs", "dead-letters", "tables", "_staging", "_rewrites"}
+        assert erase(logs, *WHERE, "--dry-run")["unfinished"]
+        proxy.fault = lambda request: None
+        assert erase(logs)["rows"] == {"logs": 3, "dead-letters": 1, "tables": 1}
+    assert old_versions() == set() and holders(logs) == [] and not Rewrites(logs.store).unfinished
+
+
+def test_only_the_same_erasure_finishes_one_that_had_replaced_nothing(tmp_path, monkeypatch):
+    logs = filled(tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(Rewrites, "commit", mock.Mock(side_effect=Killed))
+        erase(logs)
+    assert erase(logs, "--where", "request.user=ann")["unfinished"]
+    assert not erase(logs)["unfinished"] and holders(logs) == []
 
 
 def test_nothing_changes_without_a_yes(tmp_path):
@@ -123,7 +162,7 @@ def test_a_kill_in_the_middle_of_a_write_leaves_nothing_among_the_logs(tmp_path,
     with monkeypatch.context() as patch, pytest.raises(Killed):
         patch.setattr(os, "replace", dying)
         erase(logs)
-    assert verified(logs)["problems"] == [] and list(tmp_path.rglob("*.tmp"))
+    assert faults(logs) == [] and list(tmp_path.rglob("*.tmp"))
     erase(logs)
     assert holders(logs) == [] and not list(tmp_path.rglob("*.tmp"))
 
@@ -154,8 +193,11 @@ def test_an_erasure_that_is_killed_at_any_write_finishes_when_run_again(tmp_path
             break
         except Killed:
             kill_at = -1
-        assert verified(logs)["problems"] == []
-        erase(logs)
+        assert faults(logs) == []
+        has_begun = bool(logs.store.files("_rewrites"))
+        assert Rewrites(logs.store).unfinished == has_begun
+        assert ("is unfinished" in logs.run("erase", *WHERE, "--dry-run").stdout) == has_begun
+        assert not erase(logs)["unfinished"]
         assert holders(logs) == [] and users(logs) == ["ann"]
         assert not logs.store.files("_rewrites/staged")
     assert number > 9
