@@ -3,10 +3,11 @@
 import io
 import lzma
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, cast
 
 import brotli
+import cramjam
 import zstandard
 from isal import igzip, isal_zlib
 
@@ -15,6 +16,7 @@ from inferlog.schemas.json_text import PastLimit
 from inferlog.schemas.limits import MAX_MESSAGE_BYTES, MAX_ROWS
 
 _GZIP, _ZSTD, _XZ = b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ\0"
+_ZLIB = b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda"  # one for each level of compression
 _DAMAGE: Any = (EOFError, igzip.BadGzipFile, isal_zlib.error, zstandard.ZstdError, lzma.LZMAError)
 _ROOM = MAX_MESSAGE_BYTES + 1
 _PIECE = 2**14
@@ -71,20 +73,23 @@ def decompressed(stream: BinaryIO, name: str) -> Iterator[io.BufferedReader]:
 def inflated(data: bytes, encoding: str | None = None, cut_off: bool = False) -> bytes:
     """Return a message or a body decompressed, or as it is. Raises DataError for damage, and PastLimit.
 
-    gzip and zstd are told by their first bytes; deflate and brotli have none, and need HTTP's `encoding`.
-    With `cut_off`, the data may end early.
+    gzip, zstd and deflate are told by their first bytes, since KServe's logger passes on no `encoding`.
+    Brotli and deflate without its header need one. With `cut_off`, the data may end early.
     """
     encoding = (encoding or "").strip().lower()
     try:
         if data.startswith(_GZIP):
             data = _deflated(data, 31, cut_off)
         elif data.startswith(_ZSTD):
-            data = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True).read(_ROOM)
+            data = _zstd(data, cut_off)
         elif encoding == "deflate" and data[:1] not in b"{[":
             has_header = data[0] & 15 == 8 and int.from_bytes(data[:2]) % 31 == 0
             data = _deflated(data, 15 if has_header else -15, cut_off)
         elif encoding == "br":
             data = _brotli(data, cut_off)
+        elif data.startswith(_ZLIB):
+            with suppress(*_DAMAGE):  # other data can begin so, such as the text x^2
+                data = _deflated(data, 15, cut_off=False)
     except _DAMAGE as error:
         raise DataError(f"the compressed data is damaged: {error}") from None
     if len(data) > MAX_MESSAGE_BYTES:
@@ -104,8 +109,19 @@ def _deflated(data: bytes, wbits: int, cut_off: bool) -> bytes:
         output.write(stream.decompress(piece, _ROOM - output.tell()))
         rest = stream.unused_data
     if not (stream.eof or cut_off or output.tell() >= _ROOM):
-        raise DataError("the compressed data ends early")
+        raise EOFError("it ends early")
     return output.getvalue()
+
+
+def _zstd(data: bytes, cut_off: bool) -> bytes:
+    """zstandard can stop at a size, but ends quietly where the data is cut. cramjam does the opposite."""
+    output = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True).read(_ROOM)
+    if not cut_off and len(output) < _ROOM:
+        try:
+            cramjam.zstd.decompress(data)
+        except cramjam.DecompressionError:
+            raise EOFError("it ends early") from None
+    return output
 
 
 def _brotli(data: bytes, cut_off: bool) -> bytes:

@@ -25,6 +25,7 @@ _MODULES = (
     "open_inference",
     "instances",
     "frames",
+    "tf_examples",
     "openai",
 )
 FORMATS: list[Format] = [import_module(f"{__name__}.{name}").FORMAT for name in _MODULES]

@@ -54,8 +54,8 @@ def _split(body: Body, side: Side, other: Body) -> list[Rows]:
     shared = without(frame, "columns", "data", "index") | (without(body.members, SPLIT) if is_split else {})
     rows = Rows(len(cells), shared, dict(zip(names, zip(*cells, strict=True), strict=True)))
     index = decode_value(frame.get("index", b"[]"))
-    # pandas sends row numbers unasked. An index of dates or names is data.
-    if type(index) is not list or any(type(one) is not int for one in index):
+    # pandas numbers the rows from 0 unasked. Any other index, such as ids or dates, is data.
+    if index not in ([], list(range(rows.count))):
         if type(index) is list and len(index) == rows.count and "index" not in names:
             rows.columns["index"] = index
         else:

@@ -111,4 +111,4 @@ def _blocks(value: Raw, shared: Members) -> Rows | None:
 
 
 _MARKS = {side: (*keys, side.nameless) for side, keys in _KEYS.items()}
-FORMAT = Format(split=_split, marks=_MARKS, holders=_MARKS | {REQUEST: (*_MARKS[REQUEST], "examples")})
+FORMAT = Format(split=_split, marks=_MARKS, holders=_MARKS)

@@ -1,10 +1,11 @@
 """The Open Inference Protocol in JSON, as KServe, Triton and MLServer speak it."""
 
 import itertools
-from typing import Any
+import math
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Raw
+from msgspec import Meta, Raw
 
 from inferlog.schemas.calls.body import (
     ANY_COUNT,
@@ -25,7 +26,7 @@ from inferlog.schemas.calls.body import (
 from inferlog.schemas.calls.tensors import WORTH_CUTTING, Allowance, innermost_lists, nested
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.json_text import PastLimit
-from inferlog.schemas.tensor import Shape
+from inferlog.schemas.limits import MAX_DIMENSIONS
 
 # These say what a tensor is, and hold none of its data.
 DESCRIPTION = ("name", "shape", "datatype")
@@ -42,7 +43,7 @@ class Tensor(msgspec.Struct, gc=False):
     """One tensor as the Open Inference Protocol has it."""
 
     name: str
-    shape: Shape
+    shape: Annotated[list[Annotated[int, Meta(ge=-1)]], Meta(max_length=MAX_DIMENSIONS)]
     datatype: str
     data: Raw
 
@@ -81,24 +82,39 @@ def read_tensors(value: Raw, allowance: Allowance, squeeze: bool = False) -> dic
     """
     tensors, by_name = _decode_tensors(value), {}
     for tensor in tensors:
+        if -1 in tensor.shape:
+            tensor.shape = _inferred_shape(tensor)
         size = allowance.admit(tensor.shape)
         if squeeze and (lists := innermost_lists(tensor.data, tensor.shape)):
             by_name[tensor.name] = nested(lists, tensor.shape[:-1])
             continue
-        values = decode_value(tensor.data)
-        if type(values) is not list:
-            raise DataError("a tensor's data is not a list")
-        # The data is row-major, flat or nested; the shape is what counts.
-        while (kinds := set(map(type, values))) == {list}:
-            values = list(itertools.chain.from_iterable(values))
-        if list in kinds:
-            raise DataError("a tensor's data mixes lists and bare values")
+        values = _flat_values(tensor)
         if len(values) != size:
             raise DataError(f"a tensor's shape needs {size} values, found {len(values)}")
         by_name[tensor.name] = values if squeeze and tensor.shape[1:] == [1] else nested(values, tensor.shape)
     if len(by_name) < len(tensors):
         raise DataError("two tensors have one name")
     return by_name
+
+
+def _flat_values(tensor: Tensor) -> list[Any]:
+    """The data is row-major, flat or nested; the shape is what counts."""
+    values = decode_value(tensor.data)
+    if type(values) is not list:
+        raise DataError("a tensor's data is not a list")
+    while (kinds := set(map(type, values))) == {list}:
+        values = list(itertools.chain.from_iterable(values))
+    if list in kinds:
+        raise DataError("a tensor's data mixes lists and bare values")
+    return values
+
+
+def _inferred_shape(tensor: Tensor) -> list[int]:
+    """KServe and MLServer reshape with NumPy, which takes -1 for the size that the data needs."""
+    if tensor.shape.count(-1) > 1 or 0 in tensor.shape:
+        raise DataError("a tensor's shape has a -1 whose size can't be told")
+    size = len(_flat_values(tensor)) // -math.prod(tensor.shape)
+    return [size if one == -1 else one for one in tensor.shape]
 
 
 def _shared_members(members: Members, key: str) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """Streams and tables as servers beyond the usual ones write them."""
 
 import json
+import zlib
 
 import pytest
+import zstandard
 
-from tests.agents.logs.running import Captured, shape_call
+from tests.agents.logs.running import Captured, pairs, run_call, shape_call
 
 CHAT = {"model": "m", "messages": []}
 PIECES = ["to jo@ex", "ample", ".org now"]
@@ -140,3 +142,49 @@ def test_a_request_of_words_keeps_its_first_row(rows, answer):
         {"text": "good"},
         {"text": "bad"},
     ]
+
+
+def requests(request, response, **settings):
+    return [line["request"] for line in shape_call(request, response, settings)]
+
+
+@pytest.mark.parametrize(("index", "kept"), [([0, 1], False), ([1042, 7], True), (["a", "b"], True)])
+def test_a_frames_index_is_kept_unless_it_only_numbers_the_rows(index, kept):
+    frame = {"dataframe_split": {"index": index, "columns": ["x"], "data": [[1], [2]]}}
+    found = requests(frame, {"predictions": [0, 1]})
+    assert [row.get("index") for row in found] == (index if kept else [None, None])
+
+
+@pytest.mark.parametrize(("shape", "rows"), [([-1], [1, 2, 3, 4]), ([-1, 2], [[1, 2], [3, 4]])])
+def test_a_shape_of_minus_one_takes_its_size_from_the_data(shape, rows):
+    tensors = [{"name": "x", "shape": shape, "datatype": "INT32", "data": [1, 2, 3, 4]}]
+    lines = shape_call({"inputs": tensors}, {"outputs": tensors})
+    assert pairs(lines) == [({"x": row}, {"x": row}) for row in rows]
+
+
+def test_deflate_needs_no_header_to_say_so():
+    for level in (1, 5, 6, 9):
+        assert requests(zlib.compress(b'{"a":1}', level), {}) == [{"a": 1}]
+    assert requests(b"x^2 + 1", {}) == [{"input": "x^2 + 1"}]
+
+
+def test_a_cut_zstd_body_is_not_taken_for_a_whole_one():
+    cut = zstandard.compress(b"word " * 100_000)[:-3]
+    [(_, detail), *_] = run_call(cut, {}).rejects
+    assert "ends early" in detail
+    assert shape_call(cut, {}, cut_off=True)[0]["request"]["input"].startswith("word word")
+
+
+@pytest.mark.parametrize("results", [[3.5, 4.0], [[["a", 0.9], ["b", 0.1]], [["a", 0.2], ["b", 0.8]]]])
+def test_tensorflow_servings_examples_are_rows(results):
+    shared = {"signature_name": "s", "context": {"shop": 7}}
+    for count in (1, 2):
+        request = shared | {"examples": [{"x": x} for x in range(count)]}
+        lines = shape_call(request, {"results": results[:count]})
+        assert pairs(lines) == [({"x": x} | shared, {"results": results[x]}) for x in range(count)]
+
+
+def test_the_examples_of_a_prompt_are_no_rows():
+    for other in ({"question": "why"}, {"context": "some text"}):
+        request = other | {"examples": [{"x": 1}, {"x": 2}]}
+        assert requests(request, {"answers": ["a", "b"]}) == [request]
