@@ -26,10 +26,9 @@ class LabelChecker:
                 if not record.value:
                     raise Rejected("no_data", "the record has no value")
                 label = decode_label(record.value)
-                if redactor := self._models[label.model].redactor:
-                    label.label, matches = redactor.redact_label(label.label)
-                    if matches:
-                        sink.redacted(label.model, self._models.count_matches(label.model, 0, matches))
+                label.label, matches = self._models[label.model].redact_label(label.label)
+                if matches:
+                    sink.redacted(label.model, self._models.count_matches(label.model, 0, matches))
                 label.kafka_ms, label.offset = min(max(record.timestamp, 0), MAX_TIME_MS), record.offset
                 if label.time_ms is None:
                     label.time_ms = label.kafka_ms

@@ -3,8 +3,12 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from typing import Any
+
+from msgspec import Raw
 
 from inferlog.agents.contract import check_name
+from inferlog.agents.logs.credentials.masking import LABEL, Masker
 from inferlog.agents.logs.layouts.envelope import envelope_lines
 from inferlog.agents.logs.layouts.flat import row_lines
 from inferlog.agents.logs.layouts.lines import Lines
@@ -12,6 +16,8 @@ from inferlog.agents.logs.layouts.mly import mly_lines
 from inferlog.agents.logs.redaction import Redactor
 from inferlog.agents.logs.sampling import Sampler
 from inferlog.agents.logs.settings import RULES, ModelSettings, rules_of, settings_of, tables_of
+from inferlog.agents.logs.stream_texts import StreamTexts, has_stream
+from inferlog.schemas.calls.body import encode
 from inferlog.schemas.calls.call import Call
 
 _MAX_NAMES, _MAX_WARNINGS = 16_384, 100
@@ -28,8 +34,12 @@ class Model:
         settings, rules = settings_of(tables, name), rules_of(tables, name)
         self.layout, self.rows_from = settings.layout, settings.rows_from
         self.sampler = Sampler(settings) if settings.sample_pct < 100 else None
+        hashed = [path for table in rules for path in table.hmac_fields]
+        self.masker = None if settings.keep_secrets else Masker(hashed)
         self.redactor = (
-            Redactor(rules, self.rows_from, hmac_key) if any(one.redacts for one in rules) else None
+            Redactor(rules, self.rows_from, hmac_key, self.masker)
+            if any(one.redacts for one in rules)
+            else None
         )
         self.calls = 0  # that were redacted
         self.idle_rules = list(self.redactor.path_labels if self.redactor else ())
@@ -37,6 +47,30 @@ class Model:
         self.has_fast_events = is_simple and (not self.redactor or self.redactor.has_fast_path)
         self.has_fast_batches = self.layout != "envelope" and not self.redactor
         self.has_fast_halves = is_simple and self.layout != "mly" and not (self.sampler or self.redactor)
+
+    def redact(self, call: Call) -> list[str] | None:
+        """Apply the model's rules to a call, and return the label of each match, or None with no rules.
+
+        Credentials are masked later, in the lines, but for those that a stream has cut into pieces.
+        """
+        matches: list[str] = []
+        if (masker := self.masker) and has_stream(call):
+
+            def masked(text: bytes) -> bytes | None:
+                text, count = masker.masked(text)
+                matches.extend([LABEL] * count)
+                return text if count else None
+
+            StreamTexts(call.outputs).rewrite(masked)
+        return matches + self.redactor.redact(call) if self.redactor else matches or None
+
+    def redact_label(self, label: Any) -> tuple[Any, list[str]]:
+        """Return a label's value after the model's rules and masking, and the label of each match."""
+        label, matches = self.redactor.redact_label(label) if self.redactor else (label, [])
+        if self.masker and type(label) not in (int, float, bool):
+            text, count = self.masker.masked(encode(label))
+            return Raw(text), matches + [LABEL] * count
+        return label, matches
 
     def write(self, call: Call) -> Lines:
         return _LAYOUTS[self.layout or ("envelope" if call.is_captured else "mly")](call)
@@ -72,13 +106,12 @@ class Models(dict[str, Model]):
     def count_matches(self, name: str, calls: int, labels: Iterable[str]) -> dict[str, int]:
         """Take the label of each match in so many calls, and return a count for each of the model's rules."""
         model, counts = self[name], Counter(labels)
-        assert model.redactor
         if model.idle_rules:
             model.idle_rules = [label for label in model.idle_rules if label not in counts]
             model.calls += calls
             if model.calls >= PATIENCE:
                 self.warn_of_idle_rules(PATIENCE)
-        return {label: counts[label] for label in model.redactor.labels}
+        return dict.fromkeys(model.redactor.labels if model.redactor else (), 0) | counts
 
     def warn_of_idle_rules(self, least_calls: int = 1) -> None:
         """Warn once of each rule that has matched nothing, for models that have had enough calls."""

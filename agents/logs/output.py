@@ -1,10 +1,12 @@
 """Collects what the logs agent makes of one slice of records, and hands it to the sink in a few calls."""
 
+import bisect
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from inferlog.agents.contract import KafkaRecord, Route, Run, Sink, explain
+from inferlog.agents.logs.credentials.masking import LABEL, suspects
 from inferlog.agents.logs.layouts.lines import Lines
 from inferlog.agents.logs.models import Models
 from inferlog.schemas.calls.call import Call
@@ -83,6 +85,20 @@ class Output:
             detail = f"an intake could not read {origin[:600].decode(errors='replace')}"
         self.sink.reject(records, model, reason, detail, self._redacts_letters)
         self.size += sum(len(record.value or b"") for record in records)
+
+    def mask_credentials(self, models: Models) -> None:
+        """Mask the finished lines. That covers every layout and fast path, with one screening a slice."""
+        runs = [
+            (name, run, masker) for (name, _), run in self.runs.items() if (masker := models[name].masker)
+        ]
+        if found := suspects([part for _, run, _ in runs for part in run.parts]):
+            starts = [0, *itertools.accumulate(len(run.parts) for _, run, _ in runs)]
+            for index in found:
+                number = bisect.bisect(starts, index) - 1
+                (name, run, masker), at = runs[number], index - starts[number]
+                run.parts[at], count = masker.masked_lines(run.parts[at])
+                if count:
+                    self.matches[name] += [LABEL] * count
 
     def hand_over(self, models: Models) -> None:
         calls: Counter[str] = Counter()

@@ -2,15 +2,16 @@
 
 import functools
 import hmac
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 
+from inferlog.agents.logs.credentials.masking import LABEL, Masker
 from inferlog.agents.logs.scrub import Scrubber
 from inferlog.agents.logs.settings import ModelSettings
+from inferlog.agents.logs.stream_texts import StreamTexts, has_stream
 from inferlog.schemas.calls.body import (
     LIST,
     OBJECT,
@@ -31,46 +32,6 @@ from inferlog.schemas.calls.call import Call, status_name
 from inferlog.schemas.calls.field_path import HEADERS, FieldSearch, Level, Scope, Walk
 from inferlog.schemas.calls.protocols import digest_of, splits
 from inferlog.schemas.calls.rows import SIGNS_OF_ROWS
-
-_Path = tuple[str | int, ...]
-
-
-class StreamTexts:
-    """The texts that a stream of no known format spreads over its events, so that rules can see them whole.
-
-    The strings at one path of all events are the pieces of a text, unless they only repeat each other.
-    """
-
-    def __init__(self, stream: Body) -> None:
-        self._stream = stream
-        self._events = decode_value(stream.members.get(RESPONSE.nameless, b"[]"))
-        by_path: dict[_Path, list[tuple[Any, Any]]] = defaultdict(list)
-        for event in self._events:
-            for path, holder in _strings(event, ()):
-                by_path[path].append((holder, path[-1]))
-        self._texts = [own for own in by_path.values() if len({holder[key] for holder, key in own}) > 1]
-
-    def pieces(self) -> Iterator[tuple[str, list[str]]]:
-        """Yield each text's key and its pieces."""
-        return ((str(own[0][1]), [holder[key] for holder, key in own]) for own in self._texts)
-
-    def replace(self, texts: list[str | None]) -> None:
-        """Put each new text whole into its first event, and empty the others. None leaves a text alone."""
-        for own, text in zip(self._texts, texts, strict=True):
-            for number, (holder, key) in enumerate(own if text is not None else ()):
-                holder[key] = "" if number else text
-        if any(text is not None for text in texts):
-            self._stream.members[RESPONSE.nameless] = raw(self._events)
-
-
-def _strings(holder: Any, path: _Path) -> Iterator[tuple[_Path, Any]]:
-    if type(holder) in (dict, list):
-        for key, value in holder.items() if type(holder) is dict else enumerate(holder):
-            if type(value) is str:
-                yield (*path, key), holder
-            elif type(value) in (dict, list):
-                yield from _strings(value, (*path, key))
-
 
 _ALL_OUTPUTS = "drop_output:*"
 # With one of these keys a request may be a batch, a tensor or a table.
@@ -132,8 +93,14 @@ def _drops(labels: list[str]) -> bool:
 class Redactor:
     """Applies the rules of all the given tables. A rule's label, such as `drop:email`, names it in counts."""
 
-    def __init__(self, tables: Sequence[ModelSettings], rows_from: str | None, hmac_key: bytes) -> None:
-        self._pseudonym = pseudonymiser(hmac_key)
+    def __init__(
+        self,
+        tables: Sequence[ModelSettings],
+        rows_from: str | None,
+        hmac_key: bytes,
+        masker: Masker | None = None,
+    ) -> None:
+        self._pseudonym, self._masker = pseudonymiser(hmac_key), masker
         paths = {f"drop:{path}": path for table in tables for path in table.drop_fields}
         paths |= {f"hmac:{path}": path for table in tables for path in table.hmac_fields}
         dropped = [name for table in tables for name in table.drop_outputs]
@@ -155,11 +122,7 @@ class Redactor:
         changes, fields = _Changes(self._pseudonym), self._fields
         copies = _copied_fields(call) if call.is_captured else []
         batch_size = call.request.members.get("batch_size")
-        # JSON lines that answer a batch are its rows, and not pieces of one text.
-        is_stream = call.outputs.is_stream and not (
-            call.outputs.is_list and splits(call.request, REQUEST, Body({}), call.rows_from)
-        )
-        is_batch = call.states_batch_size
+        is_stream, is_batch = has_stream(call), call.states_batch_size
         if fields.request:
             call.request = _redacted(call.request, REQUEST, fields.request, changes.walk, is_batch)
         if self._drops_outputs:
@@ -176,9 +139,9 @@ class Redactor:
             call.error = status_name(call.http_status)
         call.route = without_query(call.route)
         if self._scrubber:
-            _scrub(call, self._scrubber, changes)
-            if is_stream:
-                _scrub_across(StreamTexts(call.outputs), self._scrubber, changes)
+            _scrub(call, scrubbed := functools.partial(self._scrubbed, changes))
+            if is_stream:  # its pieces were scrubbed first, so that two matches don't run into one
+                StreamTexts(call.outputs).rewrite(scrubbed, {one.decode() for one in changes.pseudonyms})
 
         for side, name, before in copies:
             members = (call.request if side is REQUEST else call.outputs).members
@@ -195,8 +158,15 @@ class Redactor:
         if self._fields.request and (anywhere := self._fields.request.top.anywhere):
             text = encode(changes.walk.replace({"": Raw(text)}, Scope(anywhere)).get("", label))
         if self._scrubber:
-            text = self._scrubber.scrubbed(text, changes.pseudonyms, changes.matches) or text
+            text = self._scrubbed(changes, text) or text
         return Raw(text), changes.matches
+
+    def _scrubbed(self, changes: _Changes, text: bytes) -> bytes | None:
+        """Credentials are masked first: scrubbing could change a part of one, and so hide the rest."""
+        assert self._scrubber
+        text, count = self._masker.masked(text) if self._masker else (text, 0)
+        changes.matches += [LABEL] * count
+        return self._scrubber.scrubbed(text, changes.pseudonyms, changes.matches) or (text if count else None)
 
     def redact_top_level(self, request: Raw) -> tuple[Members | None, list[str]]:
         """Return the members of a single call's redacted request, and each match's label.
@@ -262,24 +232,10 @@ def _join_json(stream: StreamTexts, level: Level) -> None:
     stream.replace([text if text and level.may_match_in(text) else None for text in texts])
 
 
-def _scrub(call: Call, scrubber: Scrubber, changes: _Changes) -> None:
-    def scrubbed(value: Any) -> bytes | None:
-        return scrubber.scrubbed(encode(value), changes.pseudonyms, changes.matches)
-
+def _scrub(call: Call, scrubbed: Callable[[bytes], bytes | None]) -> None:
     for body in (call.request, call.outputs):
-        if body.members and (text := scrubbed(body.members)):
+        if body.members and (text := scrubbed(encode(body.members))):
             body.members = decode_members(text)
         body.text = None  # which could hide a string behind a repeated key
-    if (call.route or call.tags) and (text := scrubbed((call.route, call.tags))):
+    if (call.route or call.tags) and (text := scrubbed(encode((call.route, call.tags)))):
         call.route, call.tags = msgspec.json.decode(text, type=tuple[str | None, dict[str, Raw] | None])
-
-
-def _scrub_across(stream: StreamTexts, scrubber: Scrubber, changes: _Changes) -> None:
-    """Scrub each text joined. Its pieces were scrubbed first, so that two matches don't run into one."""
-    texts = [
-        {key: "".join(own) if changes.pseudonyms.isdisjoint(map(str.encode, own)) else None}
-        for key, own in stream.pieces()
-    ]
-    if scrubbed := scrubber.scrubbed(encode(texts), changes.pseudonyms, changes.matches):
-        pairs = zip(texts, decode_value(scrubbed), strict=True)
-        stream.replace([None if new == old else new.popitem()[1] for old, new in pairs])

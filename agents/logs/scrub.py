@@ -1,6 +1,7 @@
 """Replaces what looks like personal data in text. RE2 takes linear time, whatever the pattern."""
 
 import itertools
+import re
 from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -124,4 +125,18 @@ def _passes_luhn(number: bytes) -> bool:
     return (sum(digits[-1::-2]) + sum(2 * digit - 9 * (digit > 4) for digit in digits[-2::-2])) % 10 == 0
 
 
-_CHECKS = {KINDS["card"]: _passes_luhn}
+_VERSION_OR_PICTURE = re.compile(
+    rb".*@(?:v?\d+(?:\.(?:\d+|x)){1,2}(?:-[\w.-]+|[a-z]+\d+)?|\dx\.(?:png|jpe?g|gif|webp|svg))"
+)
+_DECIMAL = re.compile(rb"\+\d+\.(?:\d{5}|\d+$)")
+_DOTTED_PHONE = re.compile(rb"\+[17]\.\d{10}|\+[2-9]\d{1,2}\.\d{9,11}")  # as domain registries write one
+# The blocks of IPv6 that are in use: global, translated, private, local and multicast.
+_IPV6_START = re.compile(rb"(?i)(?:[23]...|64|f[cd]..|fe[89c]0|ff\d.):")
+
+# What a match must pass besides its pattern, so that lodash@4.17.21, +12.345678 and Add::Face stay.
+_CHECKS: dict[str, Callable[[bytes], bool]] = {
+    KINDS["email"]: lambda text: not _VERSION_OR_PICTURE.fullmatch(text),
+    KINDS["card"]: _passes_luhn,
+    KINDS["ip"]: lambda text: b"::" not in text or bool(_IPV6_START.match(text)),
+    KINDS["phone"]: lambda text: not _DECIMAL.match(text) or bool(_DOTTED_PHONE.fullmatch(text)),
+}

@@ -40,6 +40,7 @@ class ModelSettings(BaseModel):
     scrub: list[Kind] = []
     scrub_patterns: dict[_MarkName, _Pattern] | list[_Pattern] = {}
     inherit: bool = True  # whether the redaction rules of wider tables apply too
+    keep_secrets: bool = False  # whether credentials are stored as they came
 
     @property
     def redacts(self) -> bool:
@@ -52,6 +53,12 @@ def any_redacts(models: Mapping[str, ModelSettings]) -> bool:
     A record that is broken, or on the wrong topic, may hold what any model's rules remove.
     """
     return any(settings.redacts for settings in models.values())
+
+
+def keeps_secrets(models: Mapping[str, ModelSettings], name: str) -> bool:
+    """Return whether a model's credentials are stored. A record with no name may be of any model."""
+    chosen = [table.keep_secrets for table in models.values() if "keep_secrets" in table.model_fields_set]
+    return any(chosen) and settings_of(models, name).keep_secrets and (bool(name) or all(chosen))
 
 
 def settings_of(models: Mapping[str, ModelSettings], name: str) -> ModelSettings:

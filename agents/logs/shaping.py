@@ -39,11 +39,12 @@ class LogShaper:
                 if model.sampler and not model.sampler.keeps(call):  # 3. sample
                     output.sample_out(name, len(own) if halves else 0)
                     continue
-                matches = model.redactor.redact(call) if model.redactor else None  # 4. redact
+                matches = model.redact(call)  # 4. redact
                 lines = model.write(call)  # 5. write
                 output.add_call(call, lines, matches, own, non_finite)
             except Exception as error:  # no record may stop the worker
                 output.reject(own, name, error)
+        output.mask_credentials(self.models)
         output.hand_over(self.models)
         return output.taken
 

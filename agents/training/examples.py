@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from inferlog.agents.contract import SLICE_BYTES, KafkaRecord, Route, Run, Sink, check_name, explain
+from inferlog.agents.logs.credentials.masking import Masker
 from inferlog.agents.training.settings import DatasetSettings, SplitName
 from inferlog.schemas.errors import DataError, Rejected
 from inferlog.schemas.files.record import RawTensor, Row, encode_row, encode_values, varint, varints
@@ -28,6 +29,7 @@ from inferlog.schemas.messages.wrapping import unwrapped
 from inferlog.schemas.tensor import Array, Packed, ValueType, dense_size, unpack
 
 _NUMBER = (float, bool)
+_MASKER = Masker()
 # The tensor, its width, and whether it is sparse.
 Encoded = tuple[RawTensor, int, bool]
 
@@ -109,8 +111,9 @@ class Dataset:
         if self._label_required and not (label and label.values):
             raise DataError("the dataset needs a label")
         provenance = example.provenance
-        if isinstance(provenance, dict):
-            provenance = msgspec.json.encode(provenance).decode()
+        if provenance is not None:
+            text, _ = _MASKER.masked(msgspec.json.encode(provenance))
+            provenance = text.decode() if isinstance(provenance, dict) else msgspec.json.decode(text)
         return encode_row(Row(features, label, None if example.id is None else str(example.id), provenance))
 
     def split(self, example: Example) -> str:

@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping
 import msgspec
 
 from inferlog.agents.contract import Records, Route, Run
+from inferlog.agents.logs.credentials.records import holds_credential
+from inferlog.agents.logs.settings import keeps_secrets
 from inferlog.agents.waiting import Waiting
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.store.compression import CODECS, Codec, Compressor
@@ -145,7 +147,7 @@ class Buffer:
     ) -> None:
         """`commit` is filled in as records come, and is returned by `close`."""
         self.topic, self.partition = source.topic, source.partition
-        self._source, self._logs = source, settings.logs
+        self._source, self._logs, self._models = source, settings.logs, settings.models
         self.commit, self.waiting = commit, Waiting(0) if waiting is None else waiting
         commit.topic, commit.partition = source.topic, source.partition
         self.clock: Callable[[], float] = time.monotonic
@@ -193,6 +195,8 @@ class Buffer:
 
     def reject(self, records: Records, name: str, reason: Reason, detail: str, redact: bool) -> None:
         run = Run(records[0].offset)
+        if not (redact or keeps_secrets(self._models, name if self.topic in self._logs.topics else "")):
+            redact = any(map(holds_credential, records))
         for record, other in zip(records, reversed(records), strict=True):
             letter = DeadLetter(
                 reason, detail, self.topic, self.partition, record.offset, record.timestamp, None, [], None

@@ -1,5 +1,6 @@
 """Makes a `Call` of what Kafka carries: an event, or the two halves of a captured call."""
 
+import re
 from codecs import BOM_UTF8
 
 import msgspec
@@ -34,6 +35,7 @@ from inferlog.schemas.messages.half import Half
 
 Outcome = tuple[int | None, str | None, str | None, Members | None]  # status, error, route and tags
 _STATUSES = {spelling: status for status in range(100, 1000) for spelling in (status, str(status))}
+_IS_ERROR_FLAG_OR_LIST = re.compile(rb'true|\[\s*+(?:"[^"]|\{\s*+")')  # a number may well be a residual
 _HEADERLESS = "text/csv; header=absent"
 _ADVICE = 'this layout needs a JSON object, and layout = "envelope" takes any request'
 
@@ -89,6 +91,8 @@ def event_outcome(event: Event) -> Outcome:
         error = _shortened(decode_value(event.error))
     elif event.error and first_byte(event.error) == OBJECT:  # as OpenAI's and Google's APIs have it
         error = _shortened(_complaint(Body(decode_members(event.error)), is_error=False))
+    elif event.error and _IS_ERROR_FLAG_OR_LIST.match(event.error):
+        error = status_name(status) if scalar(event.error) else _shortened(bytes(event.error).decode())
     if event.tags and first_byte(event.tags) == OBJECT:
         tags = decode_members(event.tags)
         if len(tags) > MAX_TENSORS:

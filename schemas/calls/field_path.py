@@ -48,6 +48,7 @@ _START = rb'"(?: |\\[nrt]|\\ufeff|\xef\xbb\xbf)*+'
 _IS_JSON = re.compile(_START + rb'(?:\\")?[\[{]')
 _IS_XML_OR_FORM = re.compile(_START + rb"(?:<|\\u003[cC]|--|[\w%.\[\]+-]++=)")
 _FENCED_JSON = re.compile(rb"(```(?i:json)?\s*+)([\[{].*?)(\r?\n```|\Z)", re.DOTALL)
+_ESCAPED_LETTER = re.compile(rb"%[3-7][0-9A-Fa-f][\w%+.\[\]-]{0,200}+=")  # in the name of a form's field
 _PLACEHOLDER, _NULL, _BYTES = Raw(b'"[unreadable]"'), Raw(b"null"), Raw(b'"BYTES"')
 _MAX_REMEMBERED_KEYS, _MAX_REMEMBERED_LENGTH = 4096, 200
 
@@ -101,7 +102,7 @@ class FieldPath(str):
         return "" in rests
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
     """What one key of an object means to the paths."""
 
     labels: list[str]  # of the paths that end at it, sorted
@@ -124,7 +125,7 @@ class Level:
                 self._below[path[:at]].add((path[at + 1 :], label))
         self._first_names = {*self._ends, *self._below}
         self._tails = [name for name in self._first_names if tails and name.startswith(".")]
-        self._steps: dict[str, _Step] = {}
+        self._steps: dict[str, Step] = {}
         self.unrelated: set[str] = set()  # keys that are known to match nothing
         names = {path.rpartition(".")[2] for path, _ in entries}
         self.names = names  # the last one of each path
@@ -133,7 +134,7 @@ class Level:
         self._words = [word.encode() for word in words if all(map(str.isascii, names))] or [b""]
         self._words.append(b"\\u")
 
-    def step(self, key: str) -> _Step | None:
+    def step(self, key: str) -> Step | None:
         """Return the paths that end at this key or go through it, or None if there are none."""
         if (step := self._steps.get(key)) or key in self.unrelated:
             return step
@@ -141,7 +142,7 @@ class Level:
         tails = {tail for tail in self._tails for name in own if name.endswith(tail)}
         if names := own & self._first_names | tails:
             labels = sorted({label for name in names for label in self._ends[name]})
-            step = _Step(labels, frozenset(entry for name in names for entry in self._below[name]))
+            step = Step(labels, frozenset(entry for name in names for entry in self._below[name]))
         if len(self._steps) + len(self.unrelated) >= _MAX_REMEMBERED_KEYS:
             self._steps.clear()
             self.unrelated.clear()
@@ -154,7 +155,7 @@ class Level:
 
     def may_match(self, text: bytes) -> bool:
         """Return False if no path can end in this JSON, which spares parsing nearly all of it."""
-        return max(map(text.lower().find, self._words)) >= 0
+        return max(map(text.lower().find, self._words)) >= 0 or bool(_ESCAPED_LETTER.search(text))
 
     def may_match_in(self, string: str) -> bool:
         """Return whether a string may hold JSON that a path leads into."""
@@ -315,16 +316,9 @@ class Walk:
     ) -> Members | None:
         """Change an object in place. Return None if it is a tensor that is dropped."""
         keys = set(members) if level.anywhere or row_types else members.keys() - level.unrelated
-        if "data" in members and (name := tensor_name(members)) is not None:
-            if (data := self._named(name, members["data"], level)) is None:
-                return None
-            if data is not members["data"]:
-                members["data"], members["datatype"] = data, _BYTES
-            keys.difference_update(DESCRIPTION)
-        elif "data" in members and (names := column_names(members, is_split)):
-            self._table(members, names, level, "columns", "data")
-        elif not HEADERS.isdisjoint(members):
-            self._other_table(members, level)
+        if (described := self._columns(members, level, is_split)) is None:
+            return None
+        keys.difference_update(described)
         self.spend(len(members) // 4)
         for key in keys:
             value: Raw | None = members[key]
@@ -341,6 +335,20 @@ class Walk:
             else:
                 members[key] = value
         return members
+
+    def _columns(self, members: Members, level: Level, is_split: bool = False) -> Sequence[str] | None:
+        """Change a tensor or a table in place. Return the keys that only describe it, or None to drop it."""
+        if "data" in members and (name := tensor_name(members)) is not None:
+            if (data := self._named(name, members["data"], level)) is None:
+                return None
+            if data is not members["data"]:
+                members["data"], members["datatype"] = data, _BYTES
+            return DESCRIPTION
+        if "data" in members and (names := column_names(members, is_split)):
+            self._table(members, names, level, "columns", "data")
+        elif not HEADERS.isdisjoint(members):
+            self._other_table(members, level)
+        return ()
 
     def _named(self, name: str, value: Raw, level: Level) -> Raw | None:
         """Change a value whose name is not its key: a tensor's data, or a cell of a table."""

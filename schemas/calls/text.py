@@ -3,10 +3,12 @@
 import itertools
 import re
 from collections.abc import Iterable
+from urllib.parse import unquote_to_bytes
 
 from msgspec import Raw
 
 from inferlog.schemas.json_text import first_bad_byte
+from inferlog.schemas.limits import MAX_PARTS
 
 # Prose may well begin with a bracket, as in "[INST] Hello".
 _STRUCTURED = re.compile(rb'\s*+(?:\{|\[\s*+[\[{"]|<\?xml|<[\w:]++[^<>]*+>\s*+<|--\S++\r\n|data:|event:)')
@@ -18,6 +20,7 @@ _NAMED_VALUE = (
     rb"""(?i)(?:<(?:\w++:)?NAME(?:\s[^<>]*+)?>|\sNAME=["']|(?:^|[&?.\[]|%5b)NAME(?:\]|%5d)?=|; name="NAME")"""
     rb"""\s*+([^<&"'\r\n]*+)"""
 )
+_ESCAPED_NAME = re.compile(rb"(?<![\w%+.\[\]-])[\w.\[\]-]*+[%+][\w%+.\[\]-]*+(?==)")
 _CONTROLS = bytes(set(range(32)) - set(b"\t\n\r"))
 _ESCAPES = ((b"\\", b"\\\\"), (b'"', b'\\"'), (b"\n", b"\\n"), (b"\r", b"\\r"), (b"\t", b"\\t"))
 
@@ -36,20 +39,29 @@ def looks_structured(text: bytes) -> bool:
 
 def has_field_name(text: bytes, names: Iterable[str]) -> bool:
     """Return whether a lower-case name stands in the text as a field's does: `email:`, `<email>`, "email"."""
-    text = text.lower()
+    text = _with_names_unescaped(text).lower()
     found = b"|".join(re.escape(name) for name in map(str.encode, names) if name in text)
     return bool(found) and re.search(_FIELD_NAME.replace(b"NAME", b"(?:%b)" % found), text) is not None
 
 
 def named_values(text: bytes, names: Iterable[str]) -> list[str]:
     """Return the values that XML, a form or a URL's query has under any of these names."""
-    pattern = _NAMED_VALUE.replace(b"NAME", b"(?:%b)" % "|".join(map(re.escape, sorted(names))).encode())
-    return [value.decode(errors="replace").strip() for value in re.findall(pattern, text)]
+    wanted = "|".join(map(re.escape, sorted(names))).encode()
+    pattern = _NAMED_VALUE.replace(b"NAME", b"(?:%b)" % wanted)
+    values = re.findall(pattern, _with_names_unescaped(text)) if wanted else []
+    return [value.decode(errors="replace").strip() for value in values]
+
+
+def _with_names_unescaped(text: bytes) -> bytes:
+    """Decode the names of a form's fields, in which any letter may be escaped: `e%6Dail=` is `email=`."""
+    if b"%" not in text and b"+" not in text:
+        return text
+    return _ESCAPED_NAME.sub(lambda name: unquote_to_bytes(name[0].replace(b"+", b" ")), text, MAX_PARTS)
 
 
 def first_cells(text: bytes) -> set[str]:
     """Return what would be the column names if the text were CSV or a form, perhaps below a title."""
-    lines = text[: 2**16].lstrip().split(b"\n", 9)[:9]
+    lines = _with_names_unescaped(text[: 2**16]).lstrip().split(b"\n", 9)[:9]
     cells = _CELL_ENDS.split(lines[0])
     for above, line in itertools.pairwise(lines):
         if _CELL_ENDS.search(above.strip().rstrip(b",;")):

@@ -6,6 +6,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
+from inferlog.agents.logs.credentials.masking import Masker
 from inferlog.pipeline.tables.rows import as_logged
 from inferlog.schemas.files.log_line import Row
 
@@ -13,6 +14,7 @@ from inferlog.schemas.files.log_line import Row
 SUFFIX, IDS_SUFFIX, CONTENT_TYPE = ".jsonl", ".ids", "application/jsonl"
 _OF_MESSAGE = ("role", "content", "name", "tool_calls", "tool_call_id", "function_call")
 _PART_TYPES = {"input_text": "text", "output_text": "text"}
+_MASKER = Masker()
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 
 
@@ -30,7 +32,8 @@ def write_chats(rows: Iterable[Row], schema: Any, file: BinaryIO, ids: BinaryIO)
         except Unusable as cause:
             counts[str(cause)] += 1
             continue
-        file.write(_encode(_with_whole_numbers(chat)) + b"\n")
+        # A model would learn a credential by heart, and older logs or those with keep_secrets have them.
+        file.write(_MASKER.masked(_encode(_with_whole_numbers(chat)))[0] + b"\n")
         ids.write(_encode({key: row[key] for key in ("id", "row", "weight")}) + b"\n")
         counts["written"] += 1
     return counts

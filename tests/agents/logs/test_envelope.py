@@ -217,6 +217,9 @@ def test_flat_lines_end_with_how_the_call_went(layout):
 def test_other_spellings_of_a_failure():
     assert lines(event(id=1, http_status="503"))[0]["error"] == "Service Unavailable"
     assert lines(event(id=1, error={"code": 7, "message": "boom"}))[0]["error"] == "boom"
+    assert [lines(event(id=1, error=one))[0].get("error") for one in (True, ["boom"], False, [], [0.1])] == [
+        *("failed", '["boom"]', None, None, None)
+    ]
 
 
 def test_call_fields_of_a_wrong_type_are_ignored():

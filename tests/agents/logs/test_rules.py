@@ -103,6 +103,9 @@ def test_sampling_finds_fields_in_rows(form):
         ("from 192.0.2.44 and 2001:db8::7", "from [ip] and [ip]"),
         ("see AC-1234", "see [account]"),
         *((text, text) for text in ("4111111111111112", "2026-01-31 23:59:59", "v1.2.3", "1769903999999")),
+        *((text, text) for text in ("lodash@4.17.21", "vue@3.0.0-rc.10", "logo@2x.png", "Add::Face a[1::2]")),
+        *((text, text) for text in ("+12.345678", "+52.520008 +13.404954", "+1234567.50")),
+        ("jo@163.com +1.4155550134 +49.30.1234567 fe80::1", "[email] [phone] [phone] [ip]"),
     ],
 )
 def test_scrub(before, after):
@@ -248,3 +251,12 @@ def test_prose_that_only_names_a_field_stays():
     request["chat"] += ["<|user|>Sum up this email: noon", '<div class="email">Hi</div>', "medium=email&x=1"]
     models = tables(m={"drop_fields": ["**.email"]})
     assert process(models, [event(request=request)])[0].lines[0]["chat"] == request["chat"]
+
+
+@pytest.mark.parametrize(
+    "form", ["e%6Dail=jo.miller&x", "a=b c&%45MAIL=jo.miller", "x&user%5Be%6dail%5D=jo.miller"]
+)
+def test_a_malformed_form_cannot_hide_a_name_by_escaping_it(form):
+    for request, path in ((form.encode(), "email"), ({"body": f"n=1&{form}"}, "**.email")):
+        assert "jo.miller" in str(shape_call(request, {}))
+        assert "jo.miller" not in str(shape_call(request, {}, {"drop_fields": [path]}))

@@ -139,3 +139,9 @@ def test_a_label_that_only_equals_the_value_stays(tmp_path):
     assert erase(logs, "--where", "request.user=250000")["rows"] == {"logs": 1, "labels": 2}
     [path] = tmp_path.glob("labels/**/*.gz")
     assert [line["id"] for line in parse_lines(path.name, path.read_bytes())] == ["a", "b"]
+
+
+def test_a_malformed_form_that_escapes_a_letter_of_the_fields_name(tmp_path):
+    logs = Logs(tmp_path, models={"m": {"layout": "envelope"}})
+    logs.commit(event(f"us%65r={user}&x") for user in ("u1", "u2"))
+    assert erase(logs, "--where", "request.user=u1")["rows"] == {"logs": 1}

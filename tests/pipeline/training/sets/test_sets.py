@@ -138,6 +138,12 @@ def test_chats_are_as_openai_takes_them(tmp_path, layout):
     assert json.loads((liked.folder / "train.ids").read_text()) == {"id": "b", "row": 0, "weight": 1}
 
 
+def test_chats_leave_out_the_credentials_that_logs_still_have(tmp_path):
+    logs = Labelled(tmp_path, models={"m": {"keep_secrets": True}}).commit([chat("a", "use api_key=abc123")])
+    text = (Made(logs, "--format", "chat", "--split", "time:100").folder / "train.jsonl").read_text()
+    assert json.loads(text)["messages"][0]["content"] == "use api_key=[secret]"
+
+
 def test_a_refusal_leaves_nothing_and_a_snapshot_never_changes(tmp_path):
     logs = store(tmp_path, [{"x": 1}])
     for flags, message in [

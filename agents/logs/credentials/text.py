@@ -1,0 +1,150 @@
+"""Masks credentials in text that has no fields to go by: prose, code, URLs, XML, and JSON that is broken."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+from urllib.parse import unquote_to_bytes
+
+from inferlog.agents.logs.credentials.patterns import (
+    KEY_FORMS,
+    MASK,
+    NAME,
+    WORD_START,
+    compiled,
+    is_credential_name,
+    is_credential_value,
+    pattern_set,
+)
+from inferlog.schemas.calls.field_path import HEADERS
+from inferlog.schemas.json_text import PastLimit
+from inferlog.schemas.limits import MAX_REPLACEMENTS
+
+_Spans = Iterator[tuple[int, int]]
+_Finder = Callable[[bytes], _Spans]
+_MIN_KEY_BYTES = 20
+_CSV_BYTES = 2**14  # in which a header is looked for, perhaps below a title
+
+_KEY = compiled(WORD_START + rb"(%b)" % KEY_FORMS)
+_PRIVATE_KEY = compiled(
+    rb"(-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?:[\w\s:,\\/+=]|-\w)*(?:-----END [A-Z ]+-----)?)"
+)
+_BEARER = compiled(WORD_START + rb"(?i:bearer) +([\w.~+/=-]{7,}[\w+/=-])")
+_LOGIN = compiled(rb""":\\*/\\*/([^\s/?#"@:]*:[^\s/?#"]+)@""")
+_SIGNED_URL = compiled(rb"[?&;](?:token|sig)=([\w.%~+/=-]{16,})")
+_ESCAPED_PARAMETER = compiled(rb"""([^\s&?"']*%[[:xdigit:]]{2}[^\s&"']*)""")
+_NAME = compiled(rb"[\w.-]*%b_*\b" % NAME)
+# What may stand between a name and its value, with a group for each way to write the value.
+_VALUE = re.compile(
+    rb"""(?x) (?:\[\]|\]|%5[dD])? (?:
+        = (?P<parameter> [^\s&"'<>\\=] [^\s&"'<>\\]*+ )
+      | > (?P<element> [^<\n]++ ) </
+      | "\r\n\r\n (?P<part> [^\r\n]++ )
+      | (?: \\*+["'] (?: \] | ,\s*+\\*+["']value\\*+["'] )? )? \ *+ (?:=>|[:=]) \ *+ (?:
+          \[?b? (?:
+              " (?P<double> (?![\s),;}\]]) (?:[^"\\\n]|\\.)++ )
+            | ' (?P<single> (?![\s),;}\]]) [^'\n]++ )
+            | \\++" (?P<escaped> [^"\\\n]++ ) )
+        | (?i:basic|token|digest|apikey) \ (?P<scheme> [\w.~+/=-]{12,}+ )
+        | (?P<word> [^\s"'<>\\,}]{6,}+ ) ) )"""
+)
+# A call or an index, a variable that ends an argument, or an attribute of a usual object.
+_CODE = re.compile(
+    rb"[A-Za-z_][\w.]*+[(\[]|[A-Za-z_.]++[,)]++$|(?:self|os|args|config|settings|process|req|request)\."
+)
+_DIGIT = re.compile(rb"\d")
+# The start of CSV, and the name of a tensor or the columns of a table in JSON.
+_CSV = re.compile(rb"(?m)^(\w[\w .-]*+(?:([,;\t|])\w[\w .-]*+)++)\r?\n([^\n]++)")
+_COLUMNS = compiled(
+    rb'"name\\*": *\\*"([^"\\]+)\\*",\s*\\*"(?:shape|data)|"(?:%b)\\*": *\[([^\]]+)'
+    % "|".join(sorted(HEADERS)).encode()
+)
+
+
+def masked_text(text: bytes) -> tuple[bytes, int]:
+    """Return the text with MASK for each credential, and their number. Raises PastLimit for too many."""
+    count = 0
+    for find in (*_finders_for(text), _escaped_parameters, _unread_columns):
+        kept: list[bytes] = []
+        at = 0
+        for start, end in find(text):
+            kept += text[at:start], MASK
+            at, count = end, count + 1
+        if kept:
+            text = b"".join([*kept, text[at:]])
+    return text, count
+
+
+def _matches(pattern: Any, text: bytes) -> Iterator[Any]:
+    matches = pattern.finditer(text)
+    yield from itertools.islice(matches, MAX_REPLACEMENTS)
+    if any(matches):
+        raise PastLimit(f"the text is past the limit of {MAX_REPLACEMENTS} matches")
+
+
+def _confirmed(pattern: Any, confirms: Callable[[bytes], object] = bool) -> tuple[Any, _Finder]:
+    return pattern, lambda text: (found.span(1) for found in _matches(pattern, text) if confirms(found[1]))
+
+
+def _is_token(word: bytes) -> bool:
+    """Tell what follows `Bearer` in a header from what does in "bearer instruments"."""
+    return len(word) >= _MIN_KEY_BYTES or bool(_DIGIT.search(word) and word.lower() != word.upper())
+
+
+def _named_values(text: bytes) -> _Spans:
+    """Find the values in `password=…`, `"password": "…"`, `<password>…` and their like."""
+    at = 0
+    for found in _matches(_NAME, text):
+        name, start = found[0].decode(), found.start()
+        if start < at or not is_credential_name(name) or not (after := _VALUE.match(text, found.end())):
+            continue
+        kind, before = after.lastgroup or "", text[max(start - 1, 0) : start]
+        value, at = after[kind], after.end(kind)
+        if kind == "element" and before not in (b"<", b":"):
+            continue
+        # Outside a URL, a value without quotes may be code or prose: password=password, "Password: required".
+        if kind == "word" or (kind == "parameter" and before not in b"?&"):
+            is_code, value = bool(_CODE.match(value)), value.rstrip(b",;.)")
+            is_code = is_code or is_credential_name(value.decode(errors="replace"))
+            if is_code or (kind == "word" and not _DIGIT.search(value)):
+                continue
+        if is_credential_value(name, value):
+            yield after.start(kind), after.start(kind) + len(value)
+
+
+_FINDERS = (
+    _confirmed(_PRIVATE_KEY, lambda block: len(block.split(b"-----")[2].strip()) >= _MIN_KEY_BYTES),
+    _confirmed(_KEY, lambda key: len(key) >= _MIN_KEY_BYTES),
+    _confirmed(_BEARER, _is_token),
+    _confirmed(_LOGIN, lambda login: is_credential_value("", login.partition(b":")[2])),
+    _confirmed(_SIGNED_URL),
+    (_NAME, _named_values),
+)
+_matching_finders = pattern_set([pattern.pattern for pattern, _ in _FINDERS])
+
+
+def _finders_for(text: bytes) -> list[_Finder]:
+    """Return those whose pattern is in the text. One search for all is far quicker than one for each."""
+    return [_FINDERS[number][1] for number in sorted(_matching_finders(text) or ())]
+
+
+def _escaped_parameters(text: bytes) -> _Spans:
+    """Find the values of a query or a form that show a credential once their percent signs are decoded."""
+    for found in _matches(_ESCAPED_PARAMETER, text) if b"%" in text else ():
+        decoded = unquote_to_bytes(found[1])
+        if MASK not in decoded and any(any(find(decoded)) for find in _finders_for(decoded)):
+            yield found.start() + found[1].find(b"=") + 1, found.end()
+
+
+def _unread_columns(text: bytes) -> _Spans:
+    """Find all that follows the name of such a column in CSV or broken JSON, where cells can't be told."""
+    if (table := _CSV.search(text, 0, _CSV_BYTES)) and table[1].count(table[2]) == table[3].count(table[2]):
+        headers = [(table[1].split(table[2]), table.start(3))]
+    elif text.startswith((b'{"', b'[{"', b"{\n")):
+        headers = [((one[1] or one[2]).split(b'"'), one.end()) for one in _matches(_COLUMNS, text)]
+    else:
+        return
+    for names, end in headers:
+        if any(is_credential_name(name.decode(errors="replace").rstrip("\\")) for name in names):
+            yield end, len(text)
+            return
