@@ -41,6 +41,8 @@ class Model:
             if any(one.redacts for one in rules)
             else None
         )
+        # Scrubbing has masked a call before its lines are written.
+        self.line_masker = None if self.redactor and self.redactor.scrubs else self.masker
         self.calls = 0  # that were redacted
         self.idle_rules = list(self.redactor.path_labels if self.redactor else ())
         is_simple = not self.rows_from and self.layout != "rows"

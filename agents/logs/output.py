@@ -89,7 +89,9 @@ class Output:
     def mask_credentials(self, models: Models) -> None:
         """Mask the finished lines. That covers every layout and fast path, with one screening a slice."""
         runs = [
-            (name, run, masker) for (name, _), run in self.runs.items() if (masker := models[name].masker)
+            (name, run, masker)
+            for (name, _), run in self.runs.items()
+            if (masker := models[name].line_masker)
         ]
         if found := suspects([part for _, run, _ in runs for part in run.parts]):
             starts = [0, *itertools.accumulate(len(run.parts) for _, run, _ in runs)]

@@ -114,6 +114,7 @@ class Redactor:
         # One of these that never matches is likely a mistake, whereas text may just have nothing to scrub.
         self.path_labels = list(paths)
         self.labels = [*paths, *[_ALL_OUTPUTS] * self._drops_outputs, *scrubber.labels]
+        self.scrubs = bool(self._scrubber)
         self._remembered_plan = functools.lru_cache(maxsize=256)(self._plan)
         self.has_fast_path = not (self._fields.outputs or self._fields.tags or dropped or self._scrubber)
 

@@ -73,3 +73,21 @@ def test_an_event_on_the_wrong_topic_leaves_no_value_and_a_label_is_scrubbed(rig
     rig.drain()
     assert [(letter["value"], letter["redacted"]) for letter in rig.dead_letters()] == [(None, True)] * 2
     assert [line["label"] for line in rig.lines("labels")] == ["ask [email]"]
+
+
+def test_with_no_setting_a_credential_is_nowhere_and_its_dead_letter_can_be_replayed(rig):
+    request = {"parameters": {"headers": {"authorization": f"Bearer {SECRET}"}}}
+    uneven = {"y": [[1], [2]]}
+    values = [event(0, request=request), event(1, request=request, outputs=uneven), event(2, outputs=uneven)]
+    rig.send(rig.events, values, partition=0)
+    rig.drain()
+    assert [letter["value"] is None for letter in rig.dead_letters()] == [True, False]
+    rig.settings["models"] = {"ctr": {"layout": "rows"}}
+    rig.cli("replay", rig.store)
+    rig.drain()
+    assert [line.get("parameters") for line in rig.lines()] == [
+        *[{"headers": {"authorization": "[secret]"}}] * 2,
+        None,
+    ]
+    [model] = json.loads(rig.cli("status", rig.store, "--json").stdout)["models"]
+    assert model["redacted"] == {"secret": 2}

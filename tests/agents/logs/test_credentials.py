@@ -124,6 +124,7 @@ def test_what_is_masked_and_what_stays(layout):
     named = [({name: WORD}, {name: S}) for name in NAMES]
     for before, after in [*named, *TEXTS, *FIELDS, *zip(ORDINARY, ORDINARY, strict=True)]:
         assert logged(before, layout=layout) == after
+        assert logged(before, layout=layout, scrub_patterns=["absent"]) == after
         assert logged(before, layout=layout, keep_secrets=True) == before
 
 
