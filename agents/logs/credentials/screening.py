@@ -29,7 +29,7 @@ _FRAGMENTS = rb"""
     .://.  :\\[/\\][/\\].  \\u00[4-7]  .%[4-7][\da-f].
 """.split()
 _PLACES = np.arange(5).reshape(5, 1)
-_SHORT = 2**13  # bytes, which RE2 has read before NumPy is under way
+_SHORT = 2**15  # bytes, below which NumPy gains less than it costs to start
 _PIECE = 2**16  # pairs of bytes, whose arrays stay in the processor's cache
 _PIECES = 4  # whose rough places are checked together
 _BLOCK, _REACH = 32, 128  # a sign lies within these many bytes before and after its fragment's block
