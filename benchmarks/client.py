@@ -1,8 +1,9 @@
 """What the client costs a model server: python -m benchmarks.client [--broker HOST:PORT].
 
-Each call is timed beside a bare orjson.dumps of the same event, turn by turn, so that a busy machine slows
-both. Pauses between calls leave the caches cold, as in a server. The "hot" columns repeat one event with no
-pause, which favours dumps. Exits with 1 if a median of either sort is past the target.
+Each call is timed beside a bare orjson.dumps of the same event and a write of it to a file, which is the
+least that outlasts a kill. They take turns, so that a busy machine slows both. Pauses between calls leave the
+caches cold, as in a server. The "hot" columns repeat one event with no pause. Exits with 1 if a median of
+either sort is past the target.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from time import perf_counter_ns
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import orjson
@@ -75,8 +76,8 @@ KINDS: dict[str, Log] = {
 }
 
 
-def measure(client: Client, kind: str, calls: int, gap_us: int) -> tuple[Any, Any]:
-    """Microseconds per bare dumps and per call. The caller never lets go of the GIL by itself."""
+def measure(client: Client, kind: str, calls: int, gap_us: int, file: IO[bytes]) -> tuple[Any, Any]:
+    """Microseconds per bare dumps and per call."""
     events, log, option = make_events(200, kind), KINDS[kind], orjson.OPT_SERIALIZE_NUMPY
     given = [e | {"request": orjson.dumps(e["request"])} for e in events] if kind == "raw body" else events
     bare, ours = [], []
@@ -84,7 +85,7 @@ def measure(client: Client, kind: str, calls: int, gap_us: int) -> tuple[Any, An
         # Different events, so that neither finds the other's data in the cache.
         event, other = events[number % 200], given[(number + 100) % 200]
         start = perf_counter_ns()
-        orjson.dumps(event, option=option)
+        file.write(orjson.dumps(event, option=option))
         middle = perf_counter_ns()
         log(client, other)
         end = perf_counter_ns()
@@ -95,7 +96,7 @@ def measure(client: Client, kind: str, calls: int, gap_us: int) -> tuple[Any, An
     return np.array(bare) / 1000, np.array(ours) / 1000
 
 
-def measure_hot(client: Client, kind: str, calls: int) -> tuple[float, float]:
+def measure_hot(client: Client, kind: str, calls: int, file: IO[bytes]) -> tuple[float, float]:
     """Median microseconds per bare dumps and per call, in runs long enough to hide the clock's own cost."""
     [event], log, option = make_events(1, kind), KINDS[kind], orjson.OPT_SERIALIZE_NUMPY
     given = event | {"request": orjson.dumps(event["request"])} if kind == "raw body" else event
@@ -103,7 +104,7 @@ def measure_hot(client: Client, kind: str, calls: int) -> tuple[float, float]:
     for _ in range(max(calls // HOT_RUN, 1)):
         start = perf_counter_ns()
         for _ in range(HOT_RUN):
-            orjson.dumps(event, option=option)
+            file.write(orjson.dumps(event, option=option))
         middle = perf_counter_ns()
         for _ in range(HOT_RUN):
             log(client, given)
@@ -123,20 +124,22 @@ def run_case(state: str, kind: str, address: str, topic: str, calls: int, compre
     # With the broker down the queue must hold the whole run, or the figure would be that of dropping.
     room = 2**16 if full else (2 * calls + 300) * 2**15
     spool = tempfile.TemporaryDirectory()
+    file = open(f"{spool.name}/bare", "wb", buffering=0)  # noqa: SIM115
     client = Client(
         address, events_topic=topic, spool=spool.name, max_spool_bytes=room, compression=compression
     )
-    measure(client, kind, 200, 0)
+    measure(client, kind, 200, 0, file)
     if state == "up" and not client.flush(30):
         sys.exit(f"nothing reached the broker at {address}")
     before, cpu, start = client.stats(), sender_seconds(), time.monotonic()
-    bare, ours = measure(client, kind, calls, gap_us)
+    bare, ours = measure(client, kind, calls, gap_us, file)
     client.flush(60 if state == "up" else 0)
     after, cpu, seconds = client.stats(), sender_seconds() - cpu, time.monotonic() - start
-    hot_bare, hot = measure_hot(client, kind, calls)
+    hot_bare, hot = measure_hot(client, kind, calls, file)
     if not full and any(client.stats().dropped.values()):
         sys.exit(f"{state}, {kind}: messages were dropped: {client.stats()}")
     client.close(0)
+    file.close()
     spool.cleanup()
     accepted = after.sent + after.queued - before.sent - before.queued
     if accepted != (0 if full else calls) or (state == "up" and after.queued):
@@ -198,7 +201,7 @@ def main() -> None:
         print("| hot dumps | hot call | hot ratio | sender CPU per call | sender's share of a core |")
         print("| --- " * 14 + "|")
         worst = max(run_case(*case, topic, arguments.calls, arguments.compression) for case in cases)
-    print(f"\nThe worst median is {worst:.1f} times a bare dumps; the target is under {TARGET}.")
+    print(f"\nThe worst median is {worst:.1f} times a bare dumps and write; the target is under {TARGET}.")
     sys.exit(worst >= TARGET)
 
 

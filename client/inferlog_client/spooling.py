@@ -104,6 +104,8 @@ class SpoolingOutbox(Outbox):
                 self._callbacks[position] = on_settled
             self._queued += len(messages)
             self.accepted = self.backlog.end
+            if self.backlog.trouble:
+                self._save()
         return True
 
     def drop(self, name: Any, reason: str, detail: str, messages: int = 1) -> None:
@@ -112,6 +114,8 @@ class SpoolingOutbox(Outbox):
         with self._lock:
             self._dropped[reason] += messages
             self._lose(name if is_name(name) else "", reason, 1)
+            if self.backlog.spool or self.backlog.opened():
+                self._save()
 
     def park(self, key: bytes, name: str, messages: Sequence[Message]) -> Callable[[], None]:
         """Store what is to be sent for a call if this process dies. Return the function that undoes it."""
@@ -213,11 +217,15 @@ class SpoolingOutbox(Outbox):
         return records
 
     def _plan(self, partitions: int, down: list[int]) -> None:
-        """Route what is not read yet by the topic as it is now. An adopted spool may have been read whole."""
+        """Route what is not read yet by the topic as it is now, and save that before any of it is sent.
+
+        An adopted spool keeps its plans, since its dead owner may have sent any of its messages.
+        """
         if not self._plans:
             self._plans.append(Plan(0, int.from_bytes(os.urandom(8)), partitions, down))
+        if self._plans[-1][2:] == (partitions, down) or self._is_adopted:
             self._save()
-        elif self._plans[-1][2:] != (partitions, down) and not self._is_adopted:
+        else:
             self._plans.append(Plan(self._sorted, self._plans[-1].sender, partitions, down))
             # A new owner that followed the old plan would break the order of a partition's numbers.
             if not self._save():

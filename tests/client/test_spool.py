@@ -148,7 +148,6 @@ def test_on_a_full_disk_messages_wait_in_memory_and_a_kill_is_on_record(tmp_path
     with monkeypatch.context() as patch:
         patch.setattr(backlog, "write_all", fail)
         kept = sum(put(outbox, *range(1, 21)))
-        outbox.tend()
     assert "No space left" in outbox.disk_trouble
     kill(outbox)
     (topic := Topic()).drain(new_outbox(tmp_path))
