@@ -36,6 +36,7 @@ from inferlog.pipeline.worker.intake import Intake
 from inferlog.schemas.journal.commit_pb2 import Commit
 
 log = logging.getLogger(__name__)
+_FETCH_SECONDS = 0.5  # a call that was sent just before its label may be fetched that much later
 
 
 class StreamFactory:
@@ -85,10 +86,11 @@ class StreamFactory:
         return partition
 
     async def _wait_for_erased_calls(self) -> None:
-        """Wait for the commit of the calls read so far that an erasure may cover, which records their ids."""
-        until_ms = self.erasures.until_ms
-        old = (one for one in self._of_logs if one.oldest_ms is not None and one.oldest_ms <= until_ms)
-        read = [(partition, partition.offset or 0) for partition in old]
+        """Wait for the commit of the calls read so far, which records the ids of those that are kept out."""
+        if not self.erasures.erasures:
+            return
+        await asyncio.sleep(_FETCH_SECONDS)
+        read = [(partition, partition.offset or 0) for partition in self._of_logs]
         while not all(partition.is_committed_through(offset) for partition, offset in read):
             await asyncio.sleep(0.05)
 

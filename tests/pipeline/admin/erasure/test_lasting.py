@@ -22,7 +22,7 @@ from inferlog.pipeline.streams import LABELS
 from tests.e2e.harness import parse_lines, parse_records, request, response
 from tests.pipeline.admin.erasure.test_erase import GONE, WHERE, erase, holders, users, verified
 from tests.pipeline.evaluation.labelled import Labelled, label
-from tests.pipeline.sink.running import HookedStore, assigned, give, new_lane, until
+from tests.pipeline.sink.running import HookedStore, assigned, give, give_records, new_lane
 from tests.pipeline.tables.stores import DAY, NOON, event
 
 LATER = int(time.time() * 1000) + DAY
@@ -298,14 +298,15 @@ def test_a_cut_of_labels_waits_for_the_calls_that_the_worker_holds(tmp_path):
     async def work():
         lane = new_lane(logs.store)
         async with assigned(lane) as calls:
-            await give(calls, [json.dumps(event({"user": GONE}, id="held")).encode()])
+            history = json.dumps(event({"user": GONE}, id="held")).encode()
+            await give_records(calls, [sent_later(history)])
             erase(logs)
             lane.stream, lane.agent = LABELS, LabelChecker({})
             async with assigned(lane) as labels:
                 await give(labels, [json.dumps(label(one, 1)).encode() for one in ("held", "other")])
                 labels.filler.cut()
-                await until(lambda: lane.erasures.length)
-                await asyncio.sleep(0.2)
+                await asyncio.sleep(0.8)
+                assert labels.committer.cuts
                 calls.filler.cut()
 
     asyncio.run(work())
