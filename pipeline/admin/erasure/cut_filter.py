@@ -39,7 +39,7 @@ class CutFilter:
         filtered, kept = Commit(), []
         filtered.CopyFrom(commit)  # which stays as it is if the store fails, so that this can be tried again
         for file, data in zip(filtered.files, contents, strict=True):
-            for finders in log.finders.values():
+            for finders in log.finders.values() if file.kind in KINDS else ():
                 found = self._find(finders, file, data)
                 for erased in finders.owners(found):
                     data = self._clean(erased, found, filtered, file, data)

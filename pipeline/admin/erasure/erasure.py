@@ -278,10 +278,11 @@ class Erasure:
                 for (_, ids), finders in product(kinds[file.kind].ids(file, data), self.log.finders.values()):
                     found |= finders.ids.find(ids, ANY_TIME)
         for erased in erasures:
+            ids_found = {key: found[key] for key in erased.kept_out & found.keys()}
             # A short id may have been used again since, so only the same person's erasure goes by it.
-            is_same = not erased.values.isdisjoint(erased.hashes_of(self.search.target))
-            own = (key for key in erased.kept_out & found.keys() if is_same or len(found[key]) >= DISTINCT)
-            erased.add_calls(self.search, {key: found[key] for key in own})
+            if ids_found and erased.values.isdisjoint(erased.hashes_of(self.search.target)):
+                ids_found = {key: one for key, one in ids_found.items() if len(one) >= DISTINCT}
+            erased.add_calls(self.search, ids_found)
 
     def _search(self, kind: FileKind, files: list[File]) -> list[str]:
         """Search the files of one kind, and return the paths of those that have not expired."""
