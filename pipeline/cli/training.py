@@ -250,7 +250,7 @@ def dataset(
     no_sync: NoSync = False,
     config: Config = None,
 ) -> None:
-    """Make a training set from a model's calls and labels, and print the channels for a training job."""
+    """Make a training set from a model's calls and labels, and print where a training job finds it."""
     settings = load_settings(config)
     selection = replace(selection_flags.selection(model, settings), where=where, as_of=as_of)
     from inferlog.pipeline.training.sets.build import build
@@ -282,9 +282,16 @@ def dataset(
     if form == "chat":
         print(*(one.prefix + one.shards[0].name for one in made.splits.values()), sep="\n")
         return
+    if form == "parquet":
+        # SageMaker's XGBoost takes the first column for the label, and needs numbers in all the others.
+        if made.weighted:
+            console.print("Calls were sampled. The weights are in the column weight.")
+        console.print("For a SageMaker channel, use --format recordio; its XGBoost can't read these files.")
+        print(*(one.prefix for one in made.splits.values()), sep="\n")
+        return
     if made.weighted:
-        where_kept = "the column weight" if form == "parquet" else "read_batches, as Batch.weights"
         console.print(
-            f"Calls were sampled. The weights are in {where_kept}; SageMaker's algorithms ignore them."
+            "Calls were sampled. The weights are in read_batches, as Batch.weights; "
+            "SageMaker's algorithms ignore them."
         )
     print(json.dumps(snapshot.channels(made), indent=2))

@@ -111,7 +111,9 @@ def test_parquet_has_the_values_as_they_are_and_needs_no_labels(tmp_path):
     logs = store(
         tmp_path, [{"id": n, "plan": "ab"[n % 2], "text": f"t{n}", "v": [n, 1]} for n in range(30)], []
     )
-    frame = pandas.read_parquet(Made(logs, "--format", "parquet").folder / "train")
+    made = Made(logs, "--format", "parquet")
+    assert made.result.stdout.split() == [f"file://{made.folder}/{one}/" for one in ("train", "validation")]
+    frame = pandas.read_parquet(made.folder / "train")
     assert (
         list(frame) == ["id", "row", "time", "weight", "request.id", "plan", "v", "text"] and len(frame) == 24
     )
