@@ -5,6 +5,8 @@ The last commit of each filling adopts the files that the lost commits wrote.
 """
 
 import itertools
+import math
+import re
 import time
 import uuid
 from collections import defaultdict
@@ -19,6 +21,7 @@ from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.store.layout import STAGING, Source, file_origin, file_subject, source_named
 from inferlog.pipeline.streams import LOGS, STREAMS
 from inferlog.schemas.calls.times import MAX_TIME_MS
+from inferlog.schemas.inflate import decompressed
 from inferlog.schemas.journal.commit import LATEST_VERSION, encode_segment
 from inferlog.schemas.journal.commit_pb2 import Commit, File
 
@@ -26,6 +29,9 @@ from inferlog.schemas.journal.commit_pb2 import Commit, File
 GroupOffset = Callable[[str, Source], int | None]
 # Where Kafka's log of a partition ends, if it has that partition.
 LogEnd = Callable[[Source], int | None]
+_LATER_ROW = re.compile(rb'"row_*":[1-9]')  # of a batch, whose first row has counted its record
+# A line of a sampled or a captured call stands for more records than one.
+_MORE_RECORDS = re.compile(rb'"(sample_pct|route|http_status)_*":')
 
 
 @dataclass
@@ -68,8 +74,11 @@ class Mender:
         self._group_offset, self._log_end = group_offset, log_end
         self._sizes = catalog.stored_files()
 
-    def plan(self, offsets: Mapping[Source, int]) -> list[Filling]:
-        """Return what to fill. `offsets` says where to go on, for partitions where the group doesn't know."""
+    def plan(self, offsets: Mapping[Source, int], force: bool = False) -> list[Filling]:
+        """Return what to fill. `offsets` says where to go on, for partitions where the group doesn't know.
+
+        With `force`, such an offset may pass over records that no file accounts for.
+        """
         paths: dict[Source, list[str]] = defaultdict(list)
         for path in self._sizes:
             if origin := file_origin(path):
@@ -83,6 +92,9 @@ class Mender:
             for filling in self._fillings(source, paths[source], offsets.get(source))
         ]
         _refuse_guesses(fillings)
+        for filling in fillings:
+            if filling.at_end and not filling.by_group and not filling.commit.truncated_from:
+                self._check_against_files(filling, force)
         store = self._catalog.store
         if any(filling.at_end and filling.commit.files for filling in fillings) and store.folders("tables"):
             raise Stop(
@@ -92,7 +104,7 @@ class Mender:
         return fillings
 
     def _fillings(self, source: Source, paths: list[str], offset: int | None) -> Iterator[Filling]:
-        journal = self._catalog.journal(source)
+        journal = self._catalog.journal(source, with_expired=True)
         numbers = journal.numbers()
         segments = dict(zip(numbers, self._catalog.store.each(journal.commits, numbers), strict=True))
         commits = {number: found[-1] for number, found in segments.items() if found}
@@ -137,6 +149,49 @@ class Mender:
                 f"the journal of {source} is at offset {last.end_offset}, so going back to {offset} would "
                 "store records twice. If Kafka's log was cut back, a worker finds that by itself."
             )
+
+    def _check_against_files(self, filling: Filling, force: bool) -> None:
+        """Refuse a given offset that would store some of the files' records again, or pass over others."""
+        commit, offset = filling.commit, filling.commit.end_offset
+        source = source_named(*filling.journal.folder.split("/")[-2:])
+        counts = self._catalog.store.each(self._records_in, commit.files)
+        least, records = commit.start_offset, 0
+        # A file's records lie at or after the offset in its name, and so do those of all later files.
+        for file, (count, _) in zip(reversed(commit.files), reversed(counts), strict=True):
+            truncations, start = position(file.path)
+            if truncations == position(commit.files[-1].path)[0]:
+                least = max(least, start + (records := records + count))
+        if offset < least:
+            raise Stop(
+                f"the files of {source} hold records up to offset {least - 1} at least, so going on at "
+                f"{offset} would store some twice. Give the first offset that is not in the store."
+            )
+        if force:
+            return
+        most = max(least, commit.start_offset + sum(count for _, count in counts))
+        if offset > most:
+            raise Stop(
+                f"the store accounts for {source} only before offset {most}, so going on at {offset} would "
+                "lose what lies between. If nothing there is to be stored, as with transactions, a model "
+                "that is sampled at 0% or files that have expired, add --force."
+            )
+        group = self._group_offset(commit.agent, source) if least < most else None
+        if group is not None and group != offset and least <= group <= most:
+            raise Stop(
+                f"the files of {source} don't show where they end, and the group says at {group}, not at "
+                f"{offset}. If the group was reset or the store is from a backup, add --force."
+            )
+
+    def _records_in(self, file: File) -> tuple[int, float]:
+        """Return the least and the most Kafka records that a file can stand for."""
+        if file.kind != LOGS.name:
+            return file.rows, file.rows
+        least, is_bounded = 0, True
+        with self._catalog.store.open(file.path) as stored, decompressed(stored, file.path) as lines:
+            for line in lines:
+                least += not _LATER_ROW.search(line)
+                is_bounded = is_bounded and not _MORE_RECORDS.search(line)
+        return least, file.rows if is_bounded else math.inf
 
     def _end_at(self, gap: Commit, source: Source, paths: list[str], offset: int | None) -> bool:
         """Set where the gap at a journal's end stops, and return whether a commit is needed there."""

@@ -1,5 +1,6 @@
 """Checks a store against its journals: each commit, and each file. It is safe beside running workers."""
 
+import functools
 import hashlib
 import posixpath
 from collections.abc import Callable, Iterator, Sequence
@@ -8,10 +9,13 @@ from dataclasses import dataclass, field
 from typing import BinaryIO, cast
 
 from inferlog.pipeline.catalog.catalog import Catalog, Journal
+from inferlog.pipeline.catalog.expiry import Expiry
+from inferlog.pipeline.catalog.rewrites import REWRITES
 from inferlog.pipeline.kafka.offsets import Lag
 from inferlog.pipeline.store.layout import JOURNALS, file_origin
-from inferlog.pipeline.store.store import Store
+from inferlog.pipeline.store.store import Store, StoreError
 from inferlog.pipeline.streams import DEAD_LETTERS, TRAINING
+from inferlog.schemas.calls.times import DAY_MS
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.recordio import read_frames
 from inferlog.schemas.inflate import PieceStream, decompressed
@@ -41,23 +45,33 @@ def commit_events(url: str, commit: Commit) -> Iterator[Finding]:
         yield Finding("journal_gap", url, detail)
 
 
+def _offsets(commit: Commit, start: int, end: int) -> str:
+    return f"offsets {start} to {end - 1} of {commit.topic}/{commit.partition}"
+
+
+def commit_losses(url: str, commit: Commit, expiry: Expiry) -> Iterator[Finding]:
+    """Yield what a commit records as lost, but for what `expire` would have deleted by now anyway."""
+    for lost in commit.expired:
+        if commit.committed_ms >= expiry.first_day(None) * DAY_MS:
+            waited = lost.end_offset <= (commit.truncated_from or commit.start_offset)
+            when = "while they waited" if waited else "before they were read"
+            offsets = _offsets(commit, lost.start_offset, lost.end_offset)
+            yield Finding("expired", url, f"Kafka deleted {offsets} {when}")
+    for loss in commit.lost:
+        model = None if commit.agent == TRAINING.name else loss.name
+        if loss.last_ms >= expiry.first_day(model) * DAY_MS:
+            yield Finding("lost", url, describe_loss(loss))
+
+
 def commit_problems(url: str, commit: Commit, previous: Commit | None) -> Iterator[Finding]:
-    """Yield the gaps, overlaps, losses and wrong counts of a commit that follows `previous`."""
-
-    def offsets(start: int, end: int) -> str:
-        return f"offsets {start} to {end - 1} of {commit.topic}/{commit.partition}"
-
+    """Yield the gaps, overlaps and wrong counts of a commit that follows `previous`."""
+    offsets = functools.partial(_offsets, commit)
     start, end = commit.start_offset, commit.end_offset
     joins_at = commit.truncated_from or start
     if previous and previous.end_offset < joins_at:
         yield Finding("gap", url, f"no commit holds {offsets(previous.end_offset, joins_at)}")
     if previous and previous.end_offset > joins_at:
         yield Finding("overlap", url, f"two commits hold {offsets(start, min(end, previous.end_offset))}")
-    for lost in commit.expired:
-        when = "while they waited" if lost.end_offset <= joins_at else "before they were read"
-        detail = f"Kafka deleted {offsets(lost.start_offset, lost.end_offset)} {when}"
-        yield Finding("expired", url, detail)
-    yield from (Finding("lost", url, describe_loss(loss)) for loss in commit.lost)
     if commit.journal_gap:  # its counts were lost
         return
     written = sum(counts.written for counts in commit.counts)
@@ -157,15 +171,20 @@ class Audit:
 
     def run(self) -> Report:
         report, catalog = self._report, self._catalog
-        for journal in catalog.journals() if self._unclaimed else catalog.required_journals():
+        find_journals = catalog.journals if self._unclaimed else catalog.required_journals
+        for journal in find_journals(with_expired=True):
             report.journals += 1
             self._check_journal(journal)
         if not self._whole:
             self._allow_for_later_commits()
         for path in sorted(filter(self._should_be_claimed, self._unclaimed.keys() - self._claimed)):
             self._fault("stray_file", path, "no commit names this file")
-        if catalog.rewrites.pending:
-            report.notes.append("An erasure is not finished; if it is not running, run it again.")
+        catalog.rewrites.refresh()
+        if catalog.rewrites.unfinished:
+            detail = "an erasure is not finished; if it is not running, run it again"
+            self._fault("unfinished_erasure", REWRITES, detail)
+        if catalog.expiry.refresh().unfinished:
+            report.notes.append("`expire` has not finished deleting; if it is not running, run it again.")
         report.ok = not report.problems
         return report
 
@@ -202,6 +221,7 @@ class Audit:
         for path, commits in self._segments(journal, [n for n in numbers if first <= n < stop]):
             for commit in commits:
                 self._report.problems += commit_problems(self._store.url(path), commit, previous)
+                self._report.problems += commit_losses(self._store.url(path), commit, self._catalog.expiry)
                 self._report.events += commit_events(self._store.url(path), commit)
                 self._count(commit)
                 previous = commit
@@ -224,13 +244,21 @@ class Audit:
         for start in range(0, len(numbers), _READ_AHEAD):
             some = numbers[start : start + _READ_AHEAD]
             segments = self._store.each(read, some)
-            files = [file for commits in segments for commit in commits for file in commit.files]
+            files = [
+                (number, file)
+                for number, commits in zip(some, segments, strict=True)
+                for commit in commits
+                for file in commit.files
+            ]
             if not self._whole:
-                folders = {posixpath.dirname(file.path) for file in files} - self._listed
+                folders = {posixpath.dirname(file.path) for _, file in files} - self._listed
                 self._unclaimed |= self._catalog.stored_files(folders)
                 self._listed |= folders
-                self._claimed.update(file.path for file in files)
-            self._store.each(self._check_file, files)
+                self._claimed.update(file.path for _, file in files)
+            checked = self._store.each(lambda one: self._check_file(journal, *one), files)
+            sizes = [file.bytes for (_, file), is_kept in zip(files, checked, strict=True) if is_kept]
+            self._report.files += len(sizes)
+            self._report.bytes += sum(sizes)
             self._advance(len(files))
             yield from zip(map(journal.path, some), segments, strict=True)
 
@@ -239,26 +267,41 @@ class Audit:
         report.commits += 1
         report.records_read += commit.records_read
         report.lost += sum(loss.count for loss in commit.lost)
-        report.files += len(commit.files)
-        report.bytes += sum(file.bytes for file in commit.files)
         for counts in commit.counts:
             for name in (*ENDS, "paired", "unpaired"):
                 setattr(report, name, getattr(report, name) + getattr(counts, name))
             report.rejected += sum(counts.rejected.values())
 
-    def _check_file(self, file: File) -> None:
+    def _check_file(self, journal: Journal, segment: int, file: File) -> bool:
+        """Check a committed file, and return True, unless it has expired."""
+        size, expiry = self._unclaimed.pop(file.path, None), self._catalog.expiry
+        if expiry.covers(journal.folder, segment, file):
+            return False
+        try:
+            problem = self._file_problem(file, size)
+        except StoreError:
+            if self._store.size(file.path) is not None:
+                raise
+            problem = self._file_problem(file, None)
+        if problem:
+            expiry.refresh()  # it may have begun since
+            if expiry.covers(journal.folder, segment, file):
+                return False
+            self._report.problems.append(problem)
+        return True
+
+    def _file_problem(self, file: File, size: int | None) -> Finding | None:
         store = self._store
-        size = self._unclaimed.pop(file.path, None)
         if size is None:
             # In this order, because a worker copies the file before it deletes the staged one.
             staged, size = store.size(file.staged_path), store.size(file.path)
             if size is None and staged == file.bytes:
                 self._report.unpublished.append(store.url(file.path))
-                return
+                return None
         if size is None:
-            self._fault("missing_file", file.path, "committed, but not in the store")
-        elif (problem := self._problem(file, size)) and not self._is_being_erased(file):
-            self._report.problems.append(problem)
+            return Finding("missing_file", store.url(file.path), "committed, but not in the store")
+        problem = self._problem(file, size)
+        return problem if problem and not self._is_being_erased(file) else None
 
     def _problem(self, file: File, size: int | None) -> Finding | None:
         if size != file.bytes:

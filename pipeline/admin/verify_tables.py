@@ -1,17 +1,23 @@
-"""Checks, for `verify`, that each table has exactly the log lines that the journals name."""
+"""Checks, for `verify`, that each table has exactly the log lines that the journals name, less repeats."""
 
 import hashlib
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 import duckdb
 
 from inferlog.pipeline.catalog.rewrites import REWRITES
 from inferlog.pipeline.query.tables import Tables
 from inferlog.pipeline.query.workspace import Workspace
+from inferlog.pipeline.tables.columns import Columns
 from inferlog.pipeline.tables.delta import FIRST_DAY, Part, Table, checksum_of
 from inferlog.pipeline.tables.draft import day_of
+from inferlog.pipeline.tables.log_file import LogFile, line_blocks
+from inferlog.pipeline.tables.repeats import Comparer
+from inferlog.pipeline.tables.sync import few_at_a_time
 from inferlog.schemas.calls.times import DAY_MS, EPOCH, MAX_TIME_MS
+from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal.commit_pb2 import File
 
 Problem = tuple[str, str, str]  # its kind, URL and detail
@@ -20,9 +26,10 @@ Problem = tuple[str, str, str]  # its kind, URL and detail
 def table_problems(tables: Tables, table: Table, times: range, deep: bool) -> list[Problem]:
     """Return the table's problems with the commits of a time range. Being behind the logs is not one."""
     problems = list(_problems(tables, table, times, deep))
-    if problems:  # an erasure deletes the files of older versions at once
+    if problems:  # `erase` and `expire` delete the files of older versions at once
         tables.index.update()
         tables.catalog.rewrites.refresh()
+        tables.catalog.expiry.refresh()
         if (latest := tables.stored(table.model)) and latest.version != table.version:
             return table_problems(tables, latest, times, deep)
     return problems
@@ -30,9 +37,11 @@ def table_problems(tables: Tables, table: Table, times: range, deep: bool) -> li
 
 def _problems(tables: Tables, table: Table, times: range, deep: bool) -> Iterator[Problem]:
     tables.index.update()  # the table may be newer
+    if table.parts and tables.sync.unapplied(table):
+        yield "unfinished_erasure", table.url, "it still holds erased rows; run the erasure again"
     files = _covered_files(tables, table, times)
-    first_ms = table.mark(FIRST_DAY) * DAY_MS
-    parts = table.parts
+    first_ms = max(table.mark(FIRST_DAY), tables.catalog.expiry.first_day(table.model)) * DAY_MS
+    parts = [part for part in table.parts if part.day >= day_of(first_ms)]
     if times.start > 0:
         spans = {(day_of(file.min_time_ms), day_of(file.max_time_ms)) for file in files.values()}
         parts = [part for part in parts if any(first <= part.day <= last for first, last in spans)]
@@ -47,7 +56,7 @@ def _problems(tables: Tables, table: Table, times: range, deep: bool) -> Iterato
             yield "wrong_table", table.url, str(error)
             return
     tables.catalog.rewrites.refresh()
-    changed = _changed_since(tables, table)
+    changed, short = _changed_since(tables, table), []
     for path in sorted((files.keys() | lines.keys()) - changed):
         file = tables.catalog.rewrites.versions(files[path])[0] if path in files else None
         if file is None:
@@ -56,7 +65,30 @@ def _problems(tables: Tables, table: Table, times: range, deep: bool) -> Iterato
         elif doubled[path]:
             yield "wrong_table", table.url, f"it has {doubled[path]:,} rows of {path} twice"
         elif file.min_time_ms >= first_ms and lines[path] != file.rows:
-            yield "wrong_table", table.url, f"it has {lines[path]:,} of the {file.rows:,} lines of {path}"
+            short.append(file)
+    for some in few_at_a_time(short):
+        try:
+            held = _held_lines(tables, table, [file for file in some if lines[file.path] < file.rows])
+        except (OSError, DataError) as error:
+            yield "wrong_table", table.url, f"it can't be compared with the logs: {error}"
+            return
+        for file in some:
+            if (count := held.get(file.path, lines[file.path])) != file.rows:
+                yield "wrong_table", table.url, f"it has {count:,} of the {file.rows:,} lines of {file.path}"
+
+
+def _held_lines(tables: Tables, table: Table, files: list[File]) -> dict[str, int]:
+    """Read log files again, and count each one's lines whose rows the table has, under whichever file."""
+    stored = list(filter(None, table.store.each(tables.catalog.content, files)))
+    read_as, compared_as = (Columns(table.schema, lambda path: True) for _ in range(2))
+
+    def rows_of(file: File, data: bytes) -> Iterator[Any]:
+        log_file = LogFile(file, url := table.store.url(file.path), read_as)
+        return (rows for block in line_blocks(data, url) for rows in log_file.tables(block))
+
+    lines = Comparer(table, compared_as).lacking_lines(rows for one in stored for rows in rows_of(*one))
+    lacking = Counter(path for path, _ in lines)
+    return {file.path: file.rows - lacking[file.path] for file, _ in stored}
 
 
 def _covered_files(tables: Tables, table: Table, times: range) -> dict[str, File]:

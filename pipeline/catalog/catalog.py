@@ -2,15 +2,16 @@
 
 import bisect
 import hashlib
-import itertools
+import os
 import re
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 
+from inferlog.pipeline.catalog.expiry import Expiry
 from inferlog.pipeline.catalog.rewrites import Rewrites
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.store.layout import DATA_FOLDERS, JOURNALS, Source, file_origin
-from inferlog.pipeline.store.store import Store
+from inferlog.pipeline.store.store import GoogleStore, LocalStore, S3Store, Store, StoreError
 from inferlog.pipeline.streams import DEAD_LETTERS
 from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.errors import Damaged, DataError
@@ -19,7 +20,12 @@ from inferlog.schemas.journal.commit_pb2 import Commit, File
 
 _READ_AHEAD = 64
 _ONE_LISTING = 1000  # names in one answer of S3's
+_SEGMENT_NAME = re.compile(r"journal_(0|[1-9][0-9]*)")
 _PROBES = (1, 2, 4, 8, 16, *(4**power for power in range(3, 9)))
+
+
+def _numbers_in(names: Iterable[str]) -> list[int]:
+    return sorted(int(found[1]) for found in map(_SEGMENT_NAME.fullmatch, names) if found)
 
 
 class Journal:
@@ -53,16 +59,25 @@ class Journal:
             low, high = high, 2 * high + 1
         length = bisect.bisect(range(high), False, lo=low + 1, key=lambda number: not self._exists(number))
         # At a hole a writer would double records, and a reader leave some out. A lifecycle rule takes the
-        # oldest segments first, which a listing shows; one further on shows in probes. `verify` finds any.
-        probes = (length + distance for distance in _PROBES)
-        later = self.numbers() if length < _ONE_LISTING else list(filter(self._exists, probes))
-        if later == list(range(len(later))):  # a listing with no hole, or no probe that found anything
+        # oldest segments first, which a listing shows. Of a long journal only the part after the supposed end
+        # is listed, and probes look further on. `verify` lists all of it.
+        if length < _ONE_LISTING:
+            later = self.numbers()
+        else:
+            probes = (length + distance for distance in _PROBES)
+            later = sorted({*self._listed_from(length), *filter(self._exists, probes)})
+        if later == list(range(len(later))):  # a listing with no hole, or nothing after the end
             return max(length, len(later))
         if later[-1] > length:
             if not self._exists(length):
                 raise self._missing(length)
             return self.length()  # another writer was at work
         return length
+
+    def ends_at(self, length: int) -> bool:
+        """Return whether a listing confirms that this is still the length, which is cheaper than a search."""
+        found = self.numbers() if length < _ONE_LISTING else self._listed_from(length - 1)
+        return max(found, default=-1) == length - 1
 
     def span(self) -> range:
         """Return the segment numbers, without a full listing of a long journal."""
@@ -76,10 +91,7 @@ class Journal:
 
     def numbers(self) -> list[int]:
         """Return the segment numbers that a listing shows."""
-        names = (path[len(self.folder) :].lstrip("/") for path in self._store.files(self.folder))
-        return sorted(
-            int(found[1]) for name in names if (found := re.fullmatch(r"journal_(0|[1-9][0-9]*)", name))
-        )
+        return _numbers_in(path[len(self.folder) :].lstrip("/") for path in self._store.files(self.folder))
 
     def segments(self) -> Iterator[tuple[str, bytes]]:
         """Yield the URL and the bytes of each segment, in order."""
@@ -98,15 +110,34 @@ class Journal:
 
         return bisect.bisect_left(range(length), time_ms, key=time_of) if time_ms else 0
 
+    def numbered(self, numbers: range) -> Iterator[tuple[int, list[Commit]]]:
+        """Yield each of these segments' number and commits."""
+        for start in range(0, len(numbers), _READ_AHEAD):
+            some = numbers[start : start + _READ_AHEAD]
+            yield from zip(some, self._store.each(self.commits, some), strict=True)
+
     def between(self, since_ms: int, until_ms: int, length: int) -> Iterator[Commit]:
         """Yield the commits of a time range, without reading older segments."""
-        for start in range(self.first_at(since_ms, length), length, _READ_AHEAD):
-            numbers = range(start, min(start + _READ_AHEAD, length))
-            for commit in itertools.chain.from_iterable(self._store.each(self.commits, numbers)):
+        for _, commits in self.numbered(range(self.first_at(since_ms, length), length)):
+            for commit in commits:
                 if commit.committed_ms >= until_ms:
                     return
                 if commit.committed_ms >= since_ms:
                     yield commit
+
+    def _listed_from(self, first: int) -> list[int]:
+        """Return segment numbers from `first` on: all on a disk, and at least the next 2,000 in a bucket."""
+        store, url, names = self._store, self._store.url(self.folder), []
+        try:
+            if isinstance(store, LocalStore):
+                names = os.listdir(url.removeprefix("file://"))
+            elif isinstance(store, S3Store | GoogleStore):
+                prefixes = [f"journal_{first // 1000 + ahead}" for ahead in range(3)]  # of 1,000 numbers each
+                found = store.each(lambda prefix: store.fs.find(url, prefix=prefix), prefixes)
+                names = [path.rpartition("/")[2] for paths in found for path in paths]
+        except Exception as error:  # each backend has exceptions of its own
+            raise StoreError(f"can't list {url}: {error}") from error
+        return [number for number in _numbers_in(names) if number >= first]
 
     def _exists(self, number: int) -> bool:
         return self._store.size(self.path(number)) is not None
@@ -119,16 +150,19 @@ class Journal:
 
 
 class _CurrentJournal(Journal):
-    """A journal whose commits describe their files as erasures have left them."""
+    """A journal whose commits describe their files as erasures have left them, less those in `expiry`."""
 
-    def __init__(self, store: Store, folder: str, rewrites: Rewrites) -> None:
+    def __init__(self, store: Store, folder: str, rewrites: Rewrites, expiry: Expiry | None) -> None:
         super().__init__(store, folder)
-        self._rewrites = rewrites
+        self._rewrites, self._expiry = rewrites, expiry
 
     def read(self, number: int) -> list[Commit] | None:
         commits = super().read(number)
         for commit in commits or ():
             self._check_folder(commit)
+            for at in reversed(range(len(commit.files))):
+                if self._expiry and self._expiry.covers(self.folder, number, commit.files[at]):
+                    del commit.files[at]
         for file in (file for commit in commits or () for file in commit.files):
             if (current := self._rewrites.versions(file)[0]) is not file:
                 file.CopyFrom(current)
@@ -146,25 +180,28 @@ class _CurrentJournal(Journal):
 
 
 class Catalog:
-    """Finds a store's journals and committed files. Every method blocks."""
+    """Finds a store's journals and committed files. Every method blocks.
+
+    A journal's commits leave out the files that `expire` has deleted, unless it is asked for `with_expired`.
+    """
 
     def __init__(self, store: Store) -> None:
-        self.store, self.rewrites = store, Rewrites(store)
+        self.store, self.rewrites, self.expiry = store, Rewrites(store), Expiry(store)
 
-    def journal(self, source: Source) -> Journal:
-        return self.journal_in(source.folder(JOURNALS))
+    def journal(self, source: Source, with_expired: bool = False) -> Journal:
+        return self.journal_in(source.folder(JOURNALS), with_expired)
 
-    def journal_in(self, folder: str) -> Journal:
-        return _CurrentJournal(self.store, folder, self.rewrites)
+    def journal_in(self, folder: str, with_expired: bool = False) -> Journal:
+        return _CurrentJournal(self.store, folder, self.rewrites, None if with_expired else self.expiry)
 
-    def journals(self) -> list[Journal]:
+    def journals(self, with_expired: bool = False) -> list[Journal]:
         folders = [folder for topic in self.store.folders(JOURNALS) for folder in self.store.folders(topic)]
         folders = [folder for folder in folders if folder.rpartition("/")[2].isdecimal()]
         folders.sort(key=lambda folder: (folder.rpartition("/")[0], len(folder), folder))
-        return [self.journal_in(folder) for folder in folders]
+        return [self.journal_in(folder, with_expired) for folder in folders]
 
-    def required_journals(self) -> list[Journal]:
-        if found := self.journals():
+    def required_journals(self, with_expired: bool = False) -> list[Journal]:
+        if found := self.journals(with_expired):
             return found
         raise SetupError(f"{self.store.url()} has no journal: no worker has committed anything there")
 

@@ -39,6 +39,7 @@ class TopicReplaced(TopicGone):
 
 def claim_topic(store: Store, source: Source, topic_id: str) -> None:
     """Tie a generation's journals to one topic id, also for partitions that have no commit yet."""
+    _refuse_a_lost_generation(store, source)
     if not topic_id:
         return
     _refuse_a_second_reading(store, source, topic_id)
@@ -85,6 +86,27 @@ def _refuse_a_second_reading(store: Store, source: Source, topic_id: str) -> Non
             f"the topic {source.topic} is still the one that generation {in_use} reads, so generation "
             f"{source.generation} would store all its records a second time. Under [generations], {setting}."
         )
+
+
+def _refuse_a_lost_generation(store: Store, source: Source) -> None:
+    """Refuse to begin a generation while another has files but no journal to tell which topic it read."""
+
+    def has_begun(generation: Source) -> bool:
+        if _written_claim(store, generation) is not None:
+            return True
+        return any(Journal(store, one).numbers() for one in store.folders(f"{JOURNALS}/{generation.name}"))
+
+    if has_begun(source):
+        return
+    names = {origin[0] for origin in map(file_origin, Catalog(store).stored_files()) if origin}
+    for other in (source_named(name, 0) for name in sorted(names - {source.name})):
+        if other.name == Source(source.topic, 0, other.generation).name and not has_begun(other):
+            raise Stop(
+                f"{store.url()} has files of generation {other.generation} of {source.topic}, but not their "
+                f"journal, so generation {source.generation} might store the same records again. Restore "
+                f"{JOURNALS}/{other.name}, or run `inferlog mend STORE`. Then go on with generation "
+                f"{other.generation}, unless the topic was deleted and made again."
+            )
 
 
 def position(path: str) -> tuple[int, int]:

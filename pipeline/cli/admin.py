@@ -1,4 +1,4 @@
-"""Commands on a whole store: verify, replay, mend and status."""
+"""Commands on a whole store: verify, expire, replay, mend and status."""
 
 import functools
 import re
@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.live import Live
 
 from inferlog.pipeline.catalog.catalog import Catalog
+from inferlog.pipeline.catalog.expiry import first_kept_day
 from inferlog.pipeline.cli.options import (
     AsJson,
     BrokerAddress,
@@ -106,9 +107,48 @@ def _check_tables(store: Store, storage: StorageSettings, times: range, deep: bo
     for table in filter(None, map(tables.stored, tables.models())):
         report.tables += 1
         report.problems += [Finding(*problem) for problem in table_problems(tables, table, times, deep)]
-        if lag := tables.lag(table):
+        if not tables.sync.unapplied(table) and (lag := tables.lag(table)):
             report.notes.append(f"The table of {table.model!r} {lag}.")
     report.ok = not report.problems
+
+
+def expire(
+    store: StoreUrl,
+    keep_days: Annotated[
+        int, typer.Option(metavar="N", help="Keep today and the N - 1 days before it, in UTC.")
+    ],
+    model: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Only this model's logs, labels and table.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count.")] = False,
+    config: Config = None,
+) -> None:
+    """Delete older logs, labels, dead letters and table rows, and record that they are gone."""
+    from inferlog.pipeline.admin.expire import Expirer
+
+    if keep_days < 1:
+        raise typer.BadParameter("expected 1 or more; 1 keeps only today", param_hint="--keep-days")
+    if model and len(model) > 1:
+        raise typer.BadParameter("give one model, or none for all", param_hint="--model")
+    storage = load_settings(config).storage
+    opened = open_store(store, storage)
+    with progress("files") as bar:
+        task = bar.add_task("expiring", total=None)
+        expirer = Expirer(opened, storage, lambda n: bar.advance(task, n))
+        plan = expirer.plan(first_kept_day(keep_days, time.time()), model[0] if model else None)
+        if not dry_run:
+            bar.update(task, total=len(plan.files))
+            expirer.run(plan)
+    if plan.files or any(plan.table_rows.values()):
+        print(f"{'Would delete' if dry_run else 'Deleted'}, from before {plan.first_date}:")
+    else:
+        print(f"Nothing to delete from before {plan.first_date}.")
+    for line in plan.summary():
+        print(line)
+    if model:
+        print("Dead letters belong to no model, and expire only without --model.")
+    if any(map(opened.folders, ("training", "manifests"))):
+        print("Training shards, snapshots and sets stay.")
 
 
 def replay(
@@ -155,6 +195,9 @@ def mend(
             metavar="TOPIC/PARTITION=N", help="Go on at this offset, and not at the group's; can be repeated."
         ),
     ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Take an --offset that the files or the group don't bear out.")
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it would do.")] = False,
     broker: BrokerAddress = None,
     config: Config = None,
@@ -179,7 +222,7 @@ def mend(
     with progress("gaps") as bar:
         reading = bar.add_task("reading", total=None)
         mender = Mender(catalog, settings, *kafka)
-        fillings = mender.plan(offsets)
+        fillings = mender.plan(offsets, force)
         bar.remove_task(reading)
         for filling in bar.track(fillings, description="mending"):
             if not dry_run:

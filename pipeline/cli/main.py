@@ -55,7 +55,7 @@ for command in (run.proxy, run.collect):
     app.command(rich_help_panel="Capture")(command)
 for command in (convert.send, convert.shape, convert.encode, convert.cat, convert.journal):
     app.command(rich_help_panel="Files")(command)
-for command in (admin.verify, admin.status, admin.replay, admin.mend):
+for command in (admin.verify, admin.status, admin.expire, admin.replay, admin.mend):
     app.command(rich_help_panel="Store")(command)
 app.add_typer(tables.table, name="table", rich_help_panel="Tables")
 for command in (quality.report, tables.query, tables.show, erase.erase):

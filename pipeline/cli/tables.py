@@ -97,11 +97,12 @@ def _sync_once(
                 console.print(f"inferlog: {error}")
                 status = exit_status(error)
                 continue
-            if synced.added or not follow:
+            if synced.added or synced.repeats or not follow:
                 rows = sum(part.rows for part in synced.table.parts)
                 name = model if model.isprintable() else ascii(model)
                 added = counted(synced.added, "row")
-                lines.append(f"{name}: {added} added, {rows:,} in version {synced.table.version}")
+                repeats = f", {synced.repeats:,} left out as repeats" if synced.repeats else ""
+                lines.append(f"{name}: {added} added{repeats}, {rows:,} in version {synced.table.version}")
         if tables.index.changed and not status:
             tables.index.save()
     for line in lines if known or follow else ["No logs have been committed yet."]:

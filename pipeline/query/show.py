@@ -9,8 +9,10 @@ import msgspec
 from inferlog.pipeline.query.labels import labels_of
 from inferlog.pipeline.query.selection import select_each
 from inferlog.pipeline.query.workspace import Workspace
+from inferlog.pipeline.tables.delta import FIRST_DAY
+from inferlog.pipeline.tables.draft import day_of
 from inferlog.pipeline.tables.rows import as_logged
-from inferlog.schemas.calls.times import iso_time, moment_of
+from inferlog.schemas.calls.times import DAY_MS, iso_time, moment_of
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.messages.label import StoredLabel
 
@@ -36,10 +38,19 @@ def find_call(workspace: Workspace, call_id: str, models: list[str], times: rang
         )
     ]
     if not rows:
-        raise DataError("no call has this id; it may have been sampled out, or not be committed yet")
+        raise DataError(f"no call has this id; {_why_absent(workspace, models, times)}")
     catalog = workspace.tables.catalog
     files = [catalog.store.url(path) for path in dict.fromkeys(row["file"] for row in rows)]
     return FoundCall(call_id, rows, files, labels_of(catalog, {row["model"] for row in rows}, call_id))
+
+
+def _why_absent(workspace: Workspace, models: list[str], times: range) -> str:
+    tables = workspace.tables
+    days = [tables.catalog.expiry.first_day(model) for model in models]
+    days += [table.mark(FIRST_DAY) for table in map(tables.stored, models) if table]
+    if (first_ms := max(days, default=0) * DAY_MS) > max(times.start, 0):
+        return f"it may have expired, as calls from before {day_of(first_ms)} have, or not be stored yet"
+    return "it may have been sampled out, or not be committed yet"
 
 
 def as_lines(found: FoundCall) -> Iterator[str]:

@@ -8,6 +8,7 @@ from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.observe.counts import counted, listed
 from inferlog.pipeline.store.store import StorageSettings, Store
 from inferlog.pipeline.tables.delta import Table
+from inferlog.pipeline.tables.draft import files_before, sweep
 from inferlog.pipeline.tables.index import Index
 from inferlog.pipeline.tables.migration import is_outdated
 from inferlog.pipeline.tables.sync import ReadOnly, Sync
@@ -64,6 +65,16 @@ class Tables:
         if lag := self.lag(table):
             self.warn(f"The table of {model!r} {lag}, and {cause}.")
         return table
+
+    def delete_expired_days(self) -> list[str]:
+        """Delete the rows and files of the days that have expired, and return the tables' folders."""
+        folders = []
+        for model in self.models():
+            if (first_day := self.catalog.expiry.first_day(model)) and self.stored(model):
+                table = self.sync.run(model, catch_up=False).table
+                sweep(table, files_before(table, first_day))
+                folders.append(table.folder)
+        return folders
 
     def lag(self, table: Table) -> str | None:
         """Return how the table is out of date, as words that follow "The table", or None if it is not."""

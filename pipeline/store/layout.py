@@ -3,8 +3,9 @@
 import functools
 import hashlib
 import re
+from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from urllib.parse import quote, unquote
 
 from inferlog.agents.contract import Route
@@ -105,6 +106,14 @@ def file_subject(path: str, log_folder: str) -> tuple[str, str, str]:
     if kind == DEAD_LETTERS:
         return kind, "", ""
     return kind, unquote(folders[0]), "" if STREAMS[kind].holds_lines else unquote(folders[-1])
+
+
+def folder_day(path: str) -> int | None:
+    """Return the day since 1970 that a folder such as dt=2026-01-31 in the path names, if there is one."""
+    found = re.search(r"/dt=([0-9]{4}-[0-9]{2}-[0-9]{2})/", path)
+    with suppress(ValueError):
+        return (date.fromisoformat(found[1]) - date(1970, 1, 1)).days if found else None
+    return None
 
 
 def file_truncations(path: str) -> int:

@@ -6,7 +6,6 @@ on top of another, so a writer that read an outdated version is always refused.
 
 import functools
 import hashlib
-import os
 import re
 import time
 import uuid
@@ -20,19 +19,23 @@ import pyarrow as pa
 from deltalake import CommitProperties, DeltaTable, Schema, Transaction
 from deltalake.exceptions import DeltaError, TableNotFoundError
 from deltalake.transaction import AddAction, RemoveAction
+from fsspec.asyn import sync
 
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.store.layout import encode_name
 from inferlog.pipeline.store.store import StorageSettings, Store, StoreError
 from inferlog.pipeline.tables.columns import FIXED
 from inferlog.pipeline.tables.extra import TABLES
+from inferlog.schemas.calls.times import EPOCH
 
 # Application transactions, beside one for each journal, which holds the number of its next segment.
 STEP = "_step"  # counts our commits of files
 FORMAT = "_format"  # the format version by whose rules the calls were split into rows
+DISTINCT = "_distinct"  # 1 once the table holds no row twice
 KEEP_DAYS = "_keep_days"
 FIRST_DAY = "_first_day"  # since the epoch; earlier ones have been dropped
 _PART_NAME = re.compile(r"/part-([0-9]+)-[0-9a-f]{16}([0-9a-f]{16})\.parquet")
+_ALL_US = range(2**62)
 _PROPERTIES = {
     # Statistics of other columns would keep erased values in the log.
     "delta.dataSkippingStatsColumns": "time",
@@ -51,6 +54,7 @@ class Part:
     bytes: int
     rows: int
     stats: str = ""
+    times_us: range = _ALL_US  # that its rows lie in
 
 
 def table_folder(model: str) -> str:
@@ -74,23 +78,32 @@ def part_path(day: date, step: int, data: bytes) -> str:
     return f"date={day}/part-{step}-{uuid.uuid4().hex[:16]}{hashlib.sha256(data).hexdigest()[:16]}.parquet"
 
 
+async def _s3_access(fs: Any) -> tuple[Any, dict[str, str | None]]:
+    """Return s3fs's client, and the keys that it signs with now: its own, a profile's or a role's."""
+    client = await fs.set_session()
+    names = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token")
+    keys = (fs.key, fs.secret, fs.token) if fs.key else tuple(map(fs.client_kwargs.get, names))
+    if not (fs.anon or keys[0]) and (credentials := await fs.session.get_credentials()):
+        frozen = await credentials.get_frozen_credentials()
+        keys = frozen.access_key, frozen.secret_key, frozen.token
+    is_signed = keys[0] and not fs.anon
+    return client, dict(zip(names, keys, strict=True)) if is_signed else {"aws_skip_signature": "true"}
+
+
 def storage_options(store: Store, settings: StorageSettings) -> dict[str, str]:
-    """The store's settings, in the words of deltalake's own client."""
+    """Return the options for deltalake's own client. On S3 it is given all that s3fs has found by itself."""
     options = settings.options
     if "s3" not in store.fs.protocol:
         return {key: value for key, value in options.items() if isinstance(value, str)}
-    client, extra = options.get("client_kwargs", {}), options.get("s3_additional_kwargs", {})
-    endpoint = options.get("endpoint_url") or client.get("endpoint_url") or settings.endpoint_url
-    endpoint = endpoint or os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    client, keys = sync(store.fs.loop, _s3_access, store.fs)
+    endpoint, region = client.meta.endpoint_url, client.meta.region_name
+    is_usual = re.fullmatch(r"https://s3(\.[a-z0-9-]+)?\.amazonaws\.com", endpoint)
+    extra = options.get("s3_additional_kwargs", {})
     found = {
-        "aws_endpoint_url": endpoint,
-        "allow_http": "true" if endpoint and endpoint.startswith("http:") else None,
-        "aws_region": client.get("region_name") or settings.region,
-        "aws_access_key_id": options.get("key"),
-        "aws_secret_access_key": options.get("secret"),
-        "aws_session_token": options.get("token"),
-        "aws_profile": options.get("profile"),
-        "aws_skip_signature": "true" if options.get("anon") else None,
+        "aws_endpoint_url": None if is_usual else endpoint,
+        "allow_http": "true" if endpoint.startswith("http:") else None,
+        "aws_region": "us-east-1" if region == "aws-global" else region,
+        **keys,
         "aws_server_side_encryption": extra.get("ServerSideEncryption") or settings.sse,
         "aws_sse_kms_key_id": extra.get("SSEKMSKeyId") or settings.sse_kms_key_id,
     }
@@ -106,10 +119,12 @@ def _call(verb: str, url: str) -> Iterator[None]:
 
 
 class Table:
-    def __init__(self, store: Store, model: str, delta: DeltaTable) -> None:
-        self.store, self.model, self._delta = store, model, delta
-        self.folder, self.version = table_folder(model), delta.version()
+    def __init__(self, store: Store, settings: StorageSettings, model: str, options: dict[str, str]) -> None:
+        self.store, self.model, self._settings, self._options = store, model, settings, options
+        self.folder = table_folder(model)
         self.url = store.url(self.folder)
+        self._delta = delta = DeltaTable(self.url.removeprefix("file://"), storage_options=options)
+        self.version = delta.version()
         self.schema = pa.schema(delta.schema().to_arrow())
         self._marks: dict[str, int] = {}
         self.drafted: list[str] = []  # the files that were written for the next version
@@ -124,7 +139,7 @@ class Table:
         url = url.removeprefix("file://")
         with _call("open", url):
             try:
-                return cls(store, model, DeltaTable(url, storage_options=options))
+                return cls(store, settings, model, options)
             except TableNotFoundError:
                 if not create:
                     return None
@@ -140,7 +155,7 @@ class Table:
             except DeltaError:
                 if not DeltaTable.is_deltatable(url, options):  # else another sync came first
                     raise
-            return cls(store, model, DeltaTable(url, storage_options=options))
+            return cls(store, settings, model, options)
 
     def mark(self, name: str) -> int:
         """The version of an application transaction, or 0."""
@@ -155,8 +170,18 @@ class Table:
             if not self._delta.file_uris():
                 return []
             found = pa.table(self._delta.get_add_actions(flatten=True))
-        listed = found.select(["path", "partition.date", "size_bytes", "num_records"]).to_pylist()
-        return sorted((Part(*one.values()) for one in listed), key=lambda part: (part.day, part.path))
+        columns = [found[name] for name in ("path", "partition.date", "size_bytes", "num_records")]
+        columns += [found[name].cast(pa.int64()) for name in ("min.time", "max.time")]
+        parts = (
+            # Delta keeps these times only to the millisecond.
+            Part(path, day, size, rows, times_us=_ALL_US if last is None else range(first, last + 1000))
+            for path, day, size, rows, first, last in zip(*(one.to_pylist() for one in columns), strict=True)
+        )
+        return sorted(parts, key=lambda part: (part.day, part.path))
+
+    def parts_before(self, day: int) -> list[Part]:
+        """Return the parts of the days before this one, which is counted from 1970."""
+        return [part for part in self.parts if (part.day - EPOCH.date()).days < day]
 
     def commit(
         self, added: list[Part], removed: list[Part], schema: Any, marks: dict[str, int], replace: bool
@@ -170,6 +195,9 @@ class Table:
             actions += [RemoveAction(p.path, True, now, p.bytes, {"date": str(p.day)}) for p in removed]
         wanted = Schema.from_arrow(schema)
         with _call("commit to", self.url):
+            # A role's keys are temporary, and may have been replaced while the parts were written.
+            if (options := storage_options(self.store, self._settings)) != self._options:
+                self._delta, self._options = DeltaTable(self.url, self.version, options), options
             known = self._delta.schema().fields
             if not replace and (grown := [field for field in wanted.fields if field not in known]):
                 self._delta.alter.add_columns(grown, commit_properties=CommitProperties(max_commit_retries=0))

@@ -5,12 +5,15 @@ from collections.abc import Callable, Iterable
 from datetime import date, timedelta
 from typing import Any
 
+import numpy as np
 import pyarrow.compute as pc
 
 from inferlog.pipeline.tables.columns import FIXED, Columns
 from inferlog.pipeline.tables.delta import STEP, Part, Table, step_of
 from inferlog.pipeline.tables.parts import PART_BYTES, PartWriter, read_part
+from inferlog.pipeline.tables.repeats import Comparer
 from inferlog.schemas.calls.times import DAY_MS
+from inferlog.schemas.tensor import Array
 
 _TINY_BYTES = 2**20
 _MIN_PARTS = 8
@@ -34,7 +37,8 @@ class Draft:
         )
         self._writer = PartWriter(table)
         self.removed = list(table.parts) if afresh else []
-        self.rows, self._flushed = 0, False
+        self.rows, self.repeats, self._flushed = 0, 0, False
+        self.may_repeat = False  # whether the commit must look for repeats among the rows that were added
 
     def add(self, rows: Any) -> int:
         """Add the rows that are recent enough to be kept, and return how many those are."""
@@ -62,10 +66,38 @@ class Draft:
                 *earlier.finish(schema),
             ]:
                 self.rewrite(part)
-            earlier.discard()
+            earlier.discard(earlier.written)
+        added = self._writer.finish(schema)
+        if self.may_repeat:
+            added = self._without_repeats([part for part in table.parts if part not in self.removed], added)
         marks = self.marks | dict.fromkeys(map(_exact_mark, self.columns.exact_paths()), 1)
         marks[STEP] = table.mark(STEP) + 1
-        table.commit(self._writer.finish(schema), self.removed, schema, marks, replace or self._afresh)
+        table.commit(added, self.removed, schema, marks, replace or self._afresh)
+
+    def drop_repeats(self) -> None:
+        """Rewrite the table's parts that hold repeats, without them."""
+        for part, positions in Comparer(self.table, self.columns).repeats([], self.table.parts).items():
+            self._rewrite_without(part, positions)
+            self.removed.append(part)
+
+    def _without_repeats(self, old: list[Part], new: list[Part]) -> list[Part]:
+        """Return the new parts, of which those that hold repeats are written again."""
+        if not (repeats := Comparer(self.table, self.columns).repeats(old, new)):
+            return new
+        self._writer = PartWriter(self.table)
+        for part, positions in repeats.items():
+            self._rewrite_without(part, positions)
+            self.repeats += len(positions)
+        rewritten = self._writer.finish(self.columns.schema())
+        self._writer.discard(repeats)
+        return [*(part for part in new if part not in repeats), *rewritten]
+
+    def _rewrite_without(self, part: Part, positions: Array) -> None:
+        is_kept, start = np.ones(part.rows, bool), 0
+        is_kept[positions] = False
+        for rows in read_part(self.table, part) if is_kept.any() else ():
+            self.add(rows.filter(is_kept[start : start + len(rows)]))
+            start += len(rows)
 
     def _outgrows_parts(self) -> bool:
         """Return whether a column has widened that some file may hold as integers."""
@@ -82,6 +114,13 @@ def parts_to_merge(parts: list[Part], today: date) -> list[Part]:
         if len(small) >= (2 if day < today else _MIN_PARTS):
             chosen += small
     return chosen
+
+
+def files_before(table: Table, day: int) -> list[str]:
+    """Return the files of all the table's versions in the days before this one, counted from 1970."""
+    prefix, store = f"{table.folder}/date=", table.store
+    old = [one for one in store.folders(table.folder) if prefix < one < f"{prefix}{day_of(day * DAY_MS)}"]
+    return [path for found in store.each(store.files, old) for path in found]
 
 
 def sweep(table: Table, paths: Iterable[str]) -> int:

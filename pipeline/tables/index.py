@@ -42,11 +42,9 @@ class Index:
         return {folder: range(*span) for folder, span in self._saved.models.get(model, {}).items()}
 
     def update(self) -> None:
-        size = self._catalog.store.size
-
         def unread(folder: str) -> range:
             journal, start = self._catalog.journal_in(folder), self._saved.read.get(folder, 0)
-            if start and size(journal.path(start)) is None and size(journal.path(start - 1)) is not None:
+            if start and journal.ends_at(start):
                 return range(start, start)
             span = journal.span()
             return range(max(start, span.start), span.stop)
@@ -66,9 +64,11 @@ class Index:
         self.changed = False
 
     def files(self, model: str, folder: str, numbers: range) -> Iterator[tuple[int, int, list[File]]]:
-        """For each segment its number, its time and the model's log files."""
+        """For each segment its number, its time and the model's log files that have not expired."""
+        expiry = self._catalog.expiry
         for number, commits in self._segments(folder, numbers):
             files = [f for commit in commits for f in commit.files if (f.kind, f.name) == (LOGS.name, model)]
+            files = [file for file in files if not expiry.covers(folder, number, file)]
             yield number, commits[-1].committed_ms if commits else 0, files
 
     def _segments(self, folder: str, numbers: range) -> Iterator[tuple[int, list[Commit]]]:
@@ -79,4 +79,4 @@ class Index:
             )
 
     def _read(self, folder: str, number: int) -> list[Commit]:
-        return self._catalog.journal_in(folder).commits(number)
+        return self._catalog.journal_in(folder, with_expired=True).commits(number)

@@ -1,7 +1,7 @@
 """Writes and reads a table's Parquet files."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import date
 from typing import Any
@@ -87,11 +87,10 @@ class PartWriter:
         self._close_all()
         return self.written
 
-    def discard(self) -> None:
-        if self._job:
-            self._job.exception()
+    def discard(self, parts: Iterable[Part]) -> None:
+        """Delete parts that `finish` has returned, and that will not be committed."""
         store = self._table.store
-        store.each(store.delete, [f"{self._table.folder}/{part.path}" for part in self.written])
+        store.each(store.delete, [f"{self._table.folder}/{part.path}" for part in parts])
 
     def _wait(self) -> None:
         if self._job:

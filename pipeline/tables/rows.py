@@ -37,6 +37,23 @@ def typed_rows(numbered: list[tuple[int, Row]], columns: Columns) -> Iterator[An
             typed["rescued"] = msgspec.json.encode(rest).decode()
         typed["line"] = line
         rows.append(typed)
+    yield from _as_tables(rows, columns)
+
+
+def refitted(rows: Any, columns: Columns) -> Iterator[Any]:
+    """Yield a table's rows with those of their rescued values that fit the columns by now in their places."""
+    for batch in rows.to_batches(4096):
+        fitted = []
+        for row in batch.to_pylist():
+            derived = {name: row.pop(name) for name in _DERIVED if name != "rescued"}
+            typed, rest = _fit(as_logged(row, rows.schema), columns)
+            if rest := _without_nulls(rest):
+                typed["rescued"] = msgspec.json.encode(rest, order="sorted").decode()
+            fitted.append(typed | derived)
+        yield from _as_tables(fitted, columns)
+
+
+def _as_tables(rows: list[Row], columns: Columns) -> Iterator[Any]:
     schema = columns.schema()
     size = MAX_CELLS // (len(FIXED) + columns.count)
     for start in range(0, len(rows), size):

@@ -4,21 +4,24 @@ Each commit to a table names the journal segments and the rewrites that it cover
 came first.
 """
 
+import heapq
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from inferlog.pipeline.catalog.catalog import Catalog
+from inferlog.pipeline.catalog.expiry import first_kept_day, last_day
 from inferlog.pipeline.catalog.rewrites import REWRITES, Rewrite
 from inferlog.pipeline.store.store import StorageSettings, StoreError
 from inferlog.pipeline.streams import LOGS
-from inferlog.pipeline.tables.delta import FIRST_DAY, FORMAT, KEEP_DAYS, Table
+from inferlog.pipeline.tables.delta import DISTINCT, FIRST_DAY, FORMAT, KEEP_DAYS, Table
 from inferlog.pipeline.tables.draft import Draft, day_of, parts_to_merge, sweep
 from inferlog.pipeline.tables.index import Index
 from inferlog.pipeline.tables.log_file import LogFile, line_blocks
@@ -41,12 +44,17 @@ class ReadOnly(StoreError):
 class Synced:
     table: Table
     added: int = 0
+    repeats: int = 0  # rows that were left out, as the table has an equal one
 
 
 def touches(rewrite: Rewrite, model: str) -> bool:
     # A file that no commit names any more has no known model.
     logs = (file for file in rewrite.files if file.kind == LOGS.name)
     return model in rewrite.table_rows or any(file.name in (model, "") for file in logs)
+
+
+def _may_hold_repeats(table: Table) -> bool:
+    return not table.mark(DISTINCT) and bool(table.parts)
 
 
 @dataclass
@@ -60,18 +68,20 @@ class Sync:
     clock: Callable[[], float] = time.time
 
     def run(self, model: str, catch_up: bool = True) -> Synced:
-        """Bring a model's table up to date. Without `catch_up`, only erase and migrate."""
+        """Bring a model's table up to date. Without `catch_up`, only erase, migrate and follow `expire`."""
         table = Table.open(self.catalog.store, self.settings, model)
         if table is None:
             self._check_writable()
             table = self._open(model)
         synced, version = Synced(table), table.version
-        steps = [self._erase, self._migrate, *([self._expire, self._append, self._merge] if catch_up else [])]
+        steps = [self._follow_expiry, self._erase, self._migrate]
+        steps += [self._keep_last_days, self._drop_repeats, self._append, self._merge] if catch_up else []
         while True:
             table = synced.table
             try:
                 # Only now that the table is open: an erasure that ends later will find it, and refuse us.
                 self.catalog.rewrites.refresh()
+                self.catalog.expiry.refresh()
                 if not any(step(synced) for step in steps):
                     break
                 synced.table = self._open(model)
@@ -111,6 +121,7 @@ class Sync:
         # All marks are in every commit, so that reading one needs only the log's last entry.
         names = [*self.index.spans(table.model), REWRITES, KEEP_DAYS, FIRST_DAY]
         marks = {name: table.mark(name) for name in names}
+        marks[DISTINCT] = int(afresh or not _may_hold_repeats(table))
         marks[FORMAT] = FORMAT_VERSION if afresh or not is_outdated(table) else 0
         return Draft(table, marks, day_of(table.mark(FIRST_DAY) * DAY_MS), afresh)
 
@@ -176,20 +187,40 @@ class Sync:
         draft.commit()
         return True
 
-    def _expire(self, synced: Synced) -> bool:
+    def _follow_expiry(self, synced: Synced) -> bool:
+        """Drop the days that `expire` has recorded. It commits even if there are none, to keep them out."""
+        table = synced.table
+        if (first := self.catalog.expiry.first_day(table.model)) <= table.mark(FIRST_DAY):
+            return False
+        self._drop_days(table, first, table.mark(KEEP_DAYS))
+        return True
+
+    def _keep_last_days(self, synced: Synced) -> bool:
         table = synced.table
         keep = table.mark(KEEP_DAYS) if self.keep_days is None else self.keep_days
-        wanted = int(self.clock() * 1000) // DAY_MS - keep + 1 if keep else 0
+        wanted = first_kept_day(keep, self.clock()) if keep else 0
         if keep == table.mark(KEEP_DAYS) and (not keep or wanted <= table.mark(FIRST_DAY)):
             return False
-        draft = self._draft(table)
-        if wanted < table.mark(FIRST_DAY):
+        if max(wanted, self.catalog.expiry.first_day(table.model)) < table.mark(FIRST_DAY):
             self.warn(
                 f"The days that {table.url} has dropped come back only if you delete it and sync again."
             )
-        first = max(wanted, table.mark(FIRST_DAY))
-        draft.marks |= {KEEP_DAYS: keep, FIRST_DAY: first}
-        draft.removed = [part for part in table.parts if part.day < day_of(first * DAY_MS)]
+        self._drop_days(table, max(wanted, table.mark(FIRST_DAY)), keep)
+        return True
+
+    def _drop_days(self, table: Table, first_day: int, keep_days: int) -> None:
+        draft = self._draft(table)
+        draft.marks |= {KEEP_DAYS: keep_days, FIRST_DAY: first_day}
+        draft.removed = table.parts_before(first_day)
+        draft.commit()
+
+    def _drop_repeats(self, synced: Synced) -> bool:
+        """Look through a table of an earlier release once, since those took a repeat for another row."""
+        if not _may_hold_repeats(synced.table):
+            return False
+        draft = self._draft(synced.table)
+        draft.marks[DISTINCT] = 1
+        draft.drop_repeats()
         draft.commit()
         return True
 
@@ -209,14 +240,18 @@ class Sync:
         self._take(draft, waiting)
         added = draft.rows
         draft.commit()
-        synced.added += added
+        synced.added += added - draft.repeats
+        synced.repeats += draft.repeats
         return True
 
     def _segments(self, model: str, unread: dict[str, range]) -> Iterator[tuple[str, int, list[File]]]:
-        for folder, numbers in unread.items():
-            yield from (
-                (folder, number, files) for number, _, files in self.index.files(model, folder, numbers)
-            )
+        """Yield segments in the order of their commits, so that of equal rows the first stored one stays."""
+
+        def of_journal(folder: str) -> Iterator[tuple[int, str, int, list[File]]]:
+            segments = self.index.files(model, folder, unread[folder])
+            return ((committed_ms, folder, number, files) for number, committed_ms, files in segments)
+
+        return (segment[1:] for segment in heapq.merge(*map(of_journal, unread), key=itemgetter(0)))
 
     def _merge(self, synced: Synced) -> bool:
         if not (parts := parts_to_merge(synced.table.parts, day_of(int(self.clock() * 1000)))):
@@ -229,6 +264,10 @@ class Sync:
 
     def _take(self, draft: Draft, files: list[File]) -> None:
         if missing := self._read(draft, files):
+            self.catalog.expiry.refresh()  # it may have begun since
+            first_day = self.catalog.expiry.first_day(draft.table.model)
+            missing = [file for file in missing if last_day(file) >= first_day]
+        if missing:
             url = self.catalog.store.url(missing[0].path)
             self.warn(
                 f"{len(missing):,} committed log files are no longer there, so the table lacks their "
@@ -238,6 +277,7 @@ class Sync:
     def _read(self, draft: Draft, files: list[File], skip_damaged: bool = False) -> list[File]:
         """Add the rows of log files to the draft, and return the files that could not be read."""
         store, missing, unsure = self.catalog.store, [], 0
+        draft.may_repeat = True
 
         def content(file: File) -> tuple[File, bytes] | None:
             with suppress(*[DataError] * skip_damaged):

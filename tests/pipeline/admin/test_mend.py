@@ -32,9 +32,9 @@ def store(tmp_path):
     return store
 
 
-def mend(store, group=None, offset=None, log_end=60, **settings):
+def mend(store, group=None, offset=None, log_end=60, force=False, **settings):
     mender = Mender(Catalog(store), Settings(**settings), lambda *_: group, lambda _: log_end)
-    for filling in mender.plan({} if offset is None else {SOURCE: offset}):
+    for filling in mender.plan({} if offset is None else {SOURCE: offset}, force):
         mender.fill(filling)
     journal = Catalog(store).journal(SOURCE)
     return journal.last_commit(journal.length()).end_offset
@@ -46,6 +46,44 @@ def test_a_groups_offset_that_the_files_do_not_bear_out_is_not_taken(store, grou
     with pytest.raises(Stop, match=rf"--offset t/0={group} +\({group - 30} offsets from 30 on, but 10 rows"):
         mend(store, group)
     assert mend(store, group, offset=40) == 40
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_an_offset_inside_the_files_is_refused(store, force):
+    store.delete("_journal/t/0/journal_3")
+    with pytest.raises(Stop, match="up to offset 39 at least"):
+        mend(store, offset=39, force=force)
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_an_offset_past_the_files_needs_force(store, is_whole):
+    if not is_whole:
+        store.delete("_journal/t/0/journal_3")
+    with pytest.raises(Stop, match="only before offset 40"):
+        mend(store, group=41, offset=41)
+    assert mend(store, offset=41, force=True) == 41
+
+
+@pytest.mark.parametrize(
+    ("lines", "right", "wrong"),
+    [(b'{"sample_pct":50}\n' * 10, 50, 45), (b'{"row":0}\n{"row":1}\n' * 5, 35, 40)],
+    ids=["sampled", "batches"],
+)
+def test_the_group_decides_where_the_files_do_not_tell(store, lines, right, wrong):
+    store.delete("_journal/t/0/journal_3")
+    store.write(max(store.files("logs")), gzip.compress(lines))
+    with pytest.raises(Stop, match=f"the group says at {right}"):
+        mend(store, group=right, offset=wrong)
+    assert mend(store, group=right, offset=right) == right
+
+
+def test_a_new_generation_waits_for_the_lost_journal_of_the_last(store, tmp_path):
+    shutil.rmtree(tmp_path / "_journal/t/0")
+    with pytest.raises(Stop, match="files of generation 1 of t, but not their journal"):
+        claim_topic(store, Source("t", 0, 2), "first")
+    claim_topic(store, Source("other", 0, 2), "third")
+    mend(store, offset=40)
+    claim_topic(store, Source("t", 0, 2), "second")
 
 
 def test_status_tells_of_a_gap(store):

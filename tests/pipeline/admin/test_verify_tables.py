@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from inferlog.pipeline.catalog.rewrites import Rewrite, Rewrites
 from inferlog.pipeline.tables.parts import read_part
 from tests.pipeline.tables.stores import NOON, Logs, event
 
@@ -43,6 +44,17 @@ def test_a_changed_or_missing_part_is_found(logs, tmp_path):
     assert [problem["kind"] for problem in report(logs, "--deep")["problems"]] == ["wrong_content"]
     path.unlink()
     assert [problem["kind"] for problem in report(logs)["problems"]] == ["missing_file"]
+
+
+def test_an_unfinished_erasure_is_a_fault(logs):
+    rewrites = Rewrites(logs.store)
+    rewrites.commit(Rewrite(table_rows={"m": {"logs/gone": [(0, 0)]}}), 0)
+    logs.store.write(rewrites.marker_path("attempt"), b"")
+    found = [(one["kind"], one["path"].rpartition("/")[2]) for one in report(logs)["problems"]]
+    assert found == [("unfinished_erasure", "_rewrites"), ("unfinished_erasure", "m")]
+    logs.sql("SELECT 1")
+    logs.store.write(rewrites.marker_path("attempt", has_ended=True), b"")
+    assert report(logs)["ok"]
 
 
 def test_days_that_were_dropped_are_not_missed(logs):

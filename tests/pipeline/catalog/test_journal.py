@@ -120,6 +120,23 @@ def test_a_wide_hole_in_a_long_journal_is_no_end():
         Journal(store, "j").length()
 
 
+@pytest.mark.parametrize("where", ["disk", pytest.param("minio", marks=pytest.mark.tools)])
+def test_a_hole_just_before_the_end_of_a_long_journal_is_no_end(request, tmp_path, where):
+    server = request.getfixturevalue(where) if where == "minio" else None
+    settings = StorageSettings(endpoint_url=server and server.endpoint)
+    store = open_store(server.new_bucket() if server else tmp_path, settings)
+    journal = Journal(store, "j")
+    # Only the segments that a search for the end can meet, to save time.
+    store.each(
+        lambda n: store.write(journal.path(n), b""), [*(2**n - 1 for n in range(11)), *range(1023, 1100)]
+    )
+    assert journal.length() == 1100 and journal.ends_at(1100)
+    store.write(journal.path(3050), b"")
+    assert not journal.ends_at(1100)
+    with pytest.raises(DataError, match="journal_1100 is missing"):
+        journal.length()
+
+
 def test_a_damaged_segment_comes_with_a_way_on():
     store = SimulatedStore(0)
     store.objects = {"j/journal_0": segment(0)[:-1]}

@@ -110,6 +110,14 @@ def test_the_scratch_folder_goes_with_the_connection(tmp_path):
     assert not scratch.exists()
 
 
+def test_what_does_not_fit_in_memory_goes_to_the_scratch_folder(tmp_path):
+    with Workspace(filled(tmp_path).tables()) as workspace:
+        workspace.db.execute("SET threads = 1; SET memory_limit = '20MB'")
+        workspace.create_table("large", "SELECT md5(n::VARCHAR) FROM range(1000000) AS numbers(n)")
+        spilled = workspace.rows("SELECT path FROM duckdb_temporary_files()")
+        assert {Path(path).parent for (path,) in spilled} == {workspace.scratch}
+
+
 @pytest.mark.parametrize("failure", [{"http_status": 500}, {"error": "boom"}])
 @pytest.mark.parametrize("layout", [None, "rows", "envelope"])
 def test_failed_calls_are_a_finding_and_stay_out_of_metrics_and_sets(tmp_path, failure, layout):

@@ -80,4 +80,5 @@ def test_failed_and_tagged_calls_stay_on_the_fast_path(tmp_path, monkeypatch):
     logs = Logs(tmp_path).commit(calls)
     logs.sql("SELECT 1")
     monkeypatch.setattr(log_file, "typed_rows", None)
-    assert logs.commit(calls).sql("SELECT count(*), count(error), count(tags.zone) FROM m") == [(18, 12, 18)]
+    logs.commit([call | {"id": call["id"] + 9} for call in calls])
+    assert logs.sql("SELECT count(*), count(error), count(tags.zone) FROM m") == [(18, 12, 18)]

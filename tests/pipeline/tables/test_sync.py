@@ -1,4 +1,5 @@
 import itertools
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,6 +11,7 @@ from inferlog.pipeline.tables import delta, sync
 from inferlog.schemas.errors import DataError
 from tests.pipeline.sink.running import HookedStore
 from tests.pipeline.tables.stores import DAY, NOON, Logs, event
+from tests.servers import AWS_ENVIRONMENT
 
 VERSION_1 = Path(__file__).parents[2] / "stored" / "version-1"
 
@@ -143,6 +145,37 @@ def test_a_file_that_is_staged_is_read_and_one_that_expired_is_warned_of(tmp_pat
     (tmp_path / new.path).rename(tmp_path / new.staged_path)
     assert numbers(logs) == [1]
     assert "1 committed log files are no longer there" in logs.warnings[0]
+
+
+def test_a_hole_right_after_what_was_synced_is_found(tmp_path):
+    logs = Logs(tmp_path).commit(numbered([0]))
+    logs.run("table sync")
+    logs.commit(numbered([1])).commit(numbered([2])).store.delete("_journal/events/0/journal_1")
+    with pytest.raises(DataError, match="journal_1 is missing"):
+        numbers(logs)
+
+
+@pytest.mark.tools
+def test_a_table_on_s3_is_signed_with_the_keys_of_a_profile(minio, tmp_path, monkeypatch):
+    key, secret = (os.environ[name] for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"))
+    (tmp_path / ".aws").mkdir()
+    profile = f"aws_access_key_id = {key}\naws_secret_access_key = {secret}\nregion = eu-north-1"
+    (tmp_path / ".aws/config").write_text(f"[default]\n{profile}")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in AWS_ENVIRONMENT.keys() - {"AWS_EC2_METADATA_DISABLED"}:
+        monkeypatch.delenv(name)
+    storage = {"endpoint_url": minio.endpoint, "options": {"skip_instance_cache": True}}
+    logs = Logs(minio.new_bucket(), storage=storage).commit(numbered([0]))
+    # Checked first, since without them deltalake would look for keys beyond this machine.
+    options = delta.storage_options(logs.store, logs.settings.storage)
+    assert (options["aws_secret_access_key"], options["aws_region"]) == (secret, "eu-north-1")
+    assert numbers(logs) == [0]
+
+    tables = logs.commit(numbered([1])).tables()
+    draft = tables.sync._draft(table := tables.stored("m"))
+    table._options = options | {"aws_session_token": "one that has been replaced since"}
+    draft.commit()
+    assert table._options == options and tables.stored("m").version == table.version + 1
 
 
 def test_a_changed_file_stays_out(tmp_path):
