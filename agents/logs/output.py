@@ -9,6 +9,7 @@ from inferlog.agents.contract import KafkaRecord, Route, Run, Sink, explain
 from inferlog.agents.logs.credentials.masking import LABEL, suspects
 from inferlog.agents.logs.layouts.lines import Lines
 from inferlog.agents.logs.models import Models
+from inferlog.schemas.calls.body import encode
 from inferlog.schemas.calls.call import Call
 from inferlog.schemas.calls.times import HOUR_MS
 from inferlog.schemas.files.line_notes import Note
@@ -21,6 +22,7 @@ class Output:
         self.taken = self.halves_read = 0  # records
         self.size = 0  # bytes that may be far more than their records had
         self.runs: dict[tuple[str, int], Run] = {}
+        self._contents: dict[int, bytes] = {}  # by the `id` of a batch's lines: all that they hold, once
         # All by model.
         self.sampled_out: dict[str, int] = defaultdict(int)  # events
         self.halves: dict[tuple[str, str], int] = defaultdict(int)  # also by how they ended
@@ -66,6 +68,9 @@ class Output:
         halves = len(records) * call.is_captured
         run = self.add(call.model, call.time_ms, records[0].offset, lines.text, lines.notes, halves)
         run.extra_rows += lines.size - 1
+        if lines.size > 1:  # its lines repeat so much that the call is quicker to screen for credentials
+            first = lines.text[: lines.text.index(b"\n")]
+            self._contents[id(lines.text)] = first + encode((call.request.members, call.outputs.members))
         self.size += len(lines.text)
         if matches is not None:
             self.matches[call.model] += matches
@@ -93,7 +98,10 @@ class Output:
             for (name, _), run in self.runs.items()
             if (masker := models[name].line_masker)
         ]
-        if found := suspects([part for _, run, _ in runs for part in run.parts]):
+        parts = [part for _, run, _ in runs for part in run.parts]
+        if found := suspects(
+            [self._contents.get(id(one), one) for one in parts] if self._contents else parts
+        ):
             starts = [0, *itertools.accumulate(len(run.parts) for _, run, _ in runs)]
             for index in found:
                 number = bisect.bisect(starts, index) - 1

@@ -27,7 +27,7 @@ _OTHER_MEANING = re.compile(
 )
 _NO_CREDENTIAL = re.compile(
     rb"(?i:true|false|yes|no|none|null|string|)|\[(?:secret|unreadable)\]"
-    rb"|\*++|\$[A-Z_]++|\$?\{[\w .{}]++|<[\w -]++>"
+    rb"|\*++|\$[A-Z_]++|\$\{[\w.]++|\$?\{[\w .{}]+\}|<[\w -]++>"
 )
 
 KEY_FORMS = b"|".join(

@@ -77,6 +77,7 @@ TEXTS = [
     (f"user,password\njo,{WORD}\n", f"user,password\n{S}"),
 ]
 FIELDS = [
+    ({"password": "{noop}" + WORD}, {"password": S}),
     ({"password": 123456}, {"password": S}),
     ({"password": [WORD, None, ""]}, {"password": [S, None, ""]}),
     ({"api_keys": {"default": WORD}}, {"api_keys": {"default": S}}),
@@ -153,6 +154,16 @@ def test_every_form_of_body(layout):
     for call in calls:
         texts = b"".join(run_call(*call, {"layout": layout}).texts)
         assert texts and SECRET.encode() not in texts, call
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_credential_in_one_late_row_of_a_batch(layout):
+    rows = [{"q": "a"}] * 40
+    for request, outputs in (([*rows, {"password": WORD}], ["b"] * 41), ([*rows, {}], ["b"] * 40 + [KEY])):
+        sink = run(
+            [event(request={"instances": request}, outputs={"y": outputs}, batch_size=41)], layout=layout
+        )
+        assert sink.matches == {"secret": 1} and b"".join(sink.texts).count(S.encode()) == 1
 
 
 def test_a_key_that_a_stream_has_cut_into_pieces():
