@@ -141,7 +141,7 @@ def stored(root, settings, seed):
         async with assigned(lane) as partition:
             await give_records(partition, log_of(*traffic(Random(seed))))
 
-    lane = new_lane(HookedStore(root), models={"*": settings})
+    lane = new_lane(HookedStore(root), hmac_key="key", models={"*": settings})
     lane.agent = LogShaper(lane.settings.models, b"key")
     asyncio.run(turn())
     found = {"metrics": generate_latest(lane.metrics.registry)}
