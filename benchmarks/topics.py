@@ -17,6 +17,7 @@ from aiokafka.record.default_records import DefaultRecordBatchBuilder
 from benchmarks.contenders.lines import is_kept
 from benchmarks.workloads import Workload
 from inferlog.client.halves import Keyed
+from inferlog.client.stamps import stamp_header
 
 _BATCH_BYTES = 2**18
 _NODE = 1
@@ -41,6 +42,14 @@ class Pool:
         kept = (pct == 100 or is_kept(message, pct) for message in made)
         lines = (message.get("batch_size", 1) * one for message, one in zip(made, kept, strict=True))
         self._kept_before = [0, *itertools.accumulate(lines)]
+
+    def batch(self, number: int) -> bytes:
+        """Return a batch of the endlessly repeated pool. Halves get stamps, lest they count as repeats."""
+        size, at = len(self.records) // len(self.batches), number % len(self.batches)
+        if not self.records[0].headers:
+            return self.batches[at]
+        records = enumerate(self.records[at * size : (at + 1) * size], number * size)
+        return _batch([one._replace(headers=[*one.headers, stamp_header(1, n)]) for n, one in records])
 
     def kept_before(self, position: int) -> int:
         """How many lines or rows come of the messages up to this position in the endlessly repeated pool."""
@@ -109,9 +118,9 @@ class Topic:
                 await admin.create_topics([NewTopic(self.name, self.partitions, 1)])
 
             async def fill(partition: int) -> None:
-                batches, first = self.pool.batches, self._first_batch(partition)
+                first = self._first_batch(partition)
                 for number in range(first + self._depth, first + depth):
-                    await self._append(admin, partition, batches[number % len(batches)])
+                    await self._append(admin, partition, self.pool.batch(number))
 
             await asyncio.gather(*map(fill, range(self.partitions)))
         self._depth = depth

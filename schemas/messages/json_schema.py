@@ -34,7 +34,7 @@ _EventSchema = msgspec.defstruct(
         ),
         ("model_version", str | int | float | None, None),
         ("http_status", _ignored_unless("an integer from 100 to 999"), None),
-        ("error", _ignored_unless("text"), None),
+        ("error", _ignored_unless("text, an object or a list of messages, or true"), None),
         ("route", _ignored_unless("text"), None),
         ("tags", _ignored_unless("an object"), None),
     ],

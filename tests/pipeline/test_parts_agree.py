@@ -19,7 +19,7 @@ from tests.agents.logs.running import half_records, packed, shape_call
 from tests.agents.logs.test_envelope import REQUESTS, RESPONSES, columns, split, tensors
 from tests.agents.logs.test_planted import as_bytes, binary, protobuf, tool_call
 from tests.agents.logs.test_wire import CASES, halves
-from tests.client.offline import OfflineClient, parse, shape
+from tests.client.offline import OfflineClient, parse, shape, take
 from tests.pipeline.admin.erasure.test_erase import erase, holders
 from tests.pipeline.tables.stores import NOON, Logs, event
 
@@ -163,10 +163,7 @@ def through_middleware(client, model, call_id, request, response):
 
 
 def as_records(messages):
-    return [
-        one if type(one) is bytes else PlainRecord(0, NOON, one.value, one.key, one.headers)
-        for one in messages
-    ]
+    return [PlainRecord(0, NOON, one.value, one.key, one.headers) for one in messages]
 
 
 def test_a_call_has_the_same_rows_whichever_way_it_came_in(tmp_path):
@@ -184,7 +181,7 @@ def test_a_call_has_the_same_rows_whichever_way_it_came_in(tmp_path):
     ways = "producer", "client", "middleware"
     # In a column of lists, 0.5 and [0.5] would look the same. So these come first, and decide the types.
     scalars = {"age": 1, "plan": "", "rate": 0.5}, {"score": 0.5, "predictions": 0.5, "p": 0.5}
-    logs.commit([*(event(*scalars, way) for way in ways), *events, *as_records(client.take())])
+    logs.commit([*(event(*scalars, way) for way in ways), *events, *as_records(take(client._senders))])
     client.close(0)
     found = [table_rows(logs, way) for way in ways]
     for key, call in forms.items():
@@ -320,7 +317,7 @@ def test_the_client_keeps_the_calls_that_the_worker_keeps(name):
         through_middleware(client, "m", key, request, {})
         if type(request) is not bytes:
             client.log_inference("m", request, {}, id=key)
-    records = as_records(client.take())
+    records = as_records(take(client._senders))
     client.close(0)
     events = [one for one in records if type(one) is bytes]
     sent = {json.loads(dict(one.headers)["ce_call"])["id"] for one in records if type(one) is not bytes}

@@ -20,6 +20,8 @@ MOST = LEAST | {
     "size": 2**40,
     "sha256": "ab" * 32,
     "cut_off": True,
+    "is_followed": True,
+    "body_id": "b",
     "status": 502,
     "error": "down",
     "duration_us": 12,
