@@ -195,7 +195,7 @@ def test_an_erasure_that_is_killed_at_any_write_finishes_when_run_again(tmp_path
             kill_at = -1
         assert faults(logs) == []
         has_begun = bool(logs.store.files("_rewrites"))
-        assert Rewrites(logs.store).unfinished == has_begun
+        assert verified(logs)["ok"] != has_begun
         assert ("is unfinished" in logs.run("erase", *WHERE, "--dry-run").stdout) == has_begun
         assert not erase(logs)["unfinished"]
         assert holders(logs) == [] and users(logs) == ["ann"]
