@@ -10,10 +10,11 @@ import duckdb
 from inferlog.pipeline.catalog.rewrites import REWRITES
 from inferlog.pipeline.query.tables import Tables
 from inferlog.pipeline.query.workspace import Workspace
+from inferlog.pipeline.store.lines import line_blocks
 from inferlog.pipeline.tables.columns import Columns
 from inferlog.pipeline.tables.delta import FIRST_DAY, Part, Table, checksum_of
 from inferlog.pipeline.tables.draft import day_of
-from inferlog.pipeline.tables.log_file import LogFile, line_blocks
+from inferlog.pipeline.tables.log_file import LogFile
 from inferlog.pipeline.tables.repeats import Comparer
 from inferlog.pipeline.tables.sync import few_at_a_time
 from inferlog.schemas.calls.times import DAY_MS, EPOCH, MAX_TIME_MS

@@ -10,6 +10,7 @@ import typer
 
 from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.cli.options import (
+    Again,
     BrokerAddress,
     Config,
     InputFile,
@@ -24,7 +25,7 @@ from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.observe.progress import console
 from inferlog.pipeline.settings import load_settings
 from inferlog.pipeline.store.store import open_store
-from inferlog.pipeline.store.user_files import check_apart, open_output, read_lines
+from inferlog.pipeline.store.user_files import check_apart, checksum, open_output, read_lines
 from inferlog.pipeline.streams import STREAMS
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal import tfrecord
@@ -56,13 +57,14 @@ def send(
         float | None,
         typer.Option(metavar="PCT", help="For data-capture: the share of calls that the endpoint captures."),
     ] = None,
+    again: Again = False,
     broker: BrokerAddress = None,
     config: Config = None,
 ) -> None:
     """Send a file to Kafka: JSONL line by line, a shard's records, or labels in CSV, JSONL or Parquet."""
     from inferlog.pipeline.capture.files import send_data_capture
     from inferlog.pipeline.evaluation.send import send_labels
-    from inferlog.pipeline.kafka.send import Message, send_all
+    from inferlog.pipeline.kafka.send import Message, send_all, stamped
     from inferlog.pipeline.training.shards import read_examples
 
     if sample_pct is not None and not (form == "data-capture" and 0 < sample_pct <= 100):
@@ -87,7 +89,10 @@ def send(
         values = ((f"line {number}", line) for number, line in read_lines(file, settings.storage))
     else:
         raise typer.BadParameter("only examples have a dataset", param_hint="--dataset")
-    sent = send_all(settings, topic, (Message(label, value) for label, value in values))
+    messages: Iterator[Message] = (Message(label, value) for label, value in values)
+    if not again and (content := checksum(file, settings.storage)):
+        messages = stamped(settings, topic, messages, content, dataset)
+    sent = send_all(settings, topic, messages)
     print(f"Sent {counted(sent, kind.removesuffix('s'))} to {topic}.")
 
 

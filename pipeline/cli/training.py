@@ -14,6 +14,7 @@ import typer
 
 from inferlog.agents.logs.settings import settings_of
 from inferlog.pipeline.cli.options import (
+    Again,
     BrokerAddress,
     Config,
     SelectionFlags,
@@ -153,11 +154,12 @@ def send(
     ] = None,
     *,
     files: IdxInput,
+    again: Again = False,
     broker: BrokerAddress = None,
     config: Config = None,
 ) -> None:
     """Send an IDX pair to the training topic. Nothing is sent unless both files are sound."""
-    from inferlog.pipeline.kafka.send import Message, send_all
+    from inferlog.pipeline.kafka.send import Message, send_all, stamped
 
     settings = load_settings(config, broker=broker)
     topic = settings.training.topics[0]
@@ -166,9 +168,10 @@ def send(
         values = bar.track(examples.messages(dataset, split, rules), examples.count, description="Sending")
         # One key is one partition, so the shards keep the file's order.
         key = examples.pair.origin.features.sha256[:12].encode()
-        sent = send_all(
-            settings, topic, (Message(f"example {n}", value, key) for n, value in enumerate(values))
-        )
+        messages: Iterator[Message] = (Message(f"example {n}", value, key) for n, value in enumerate(values))
+        if not again:
+            messages = stamped(settings, topic, messages, examples.pair.origin, files, dataset, split)
+        sent = send_all(settings, topic, messages)
     print(f"Sent {counted(sent, 'example')} to {topic}.")
 
 

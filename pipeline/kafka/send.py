@@ -2,18 +2,22 @@
 
 import asyncio
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
+
+import msgspec
 
 from inferlog.client.halves import Keyed
 from inferlog.client.outbox import Outbox, Record
 from inferlog.client.sender import Sender, Senders
 from inferlog.client.spool import SpoolSettings
 from inferlog.client.spooling import BY_KEY
-from inferlog.client.stamps import ONCE
+from inferlog.client.stamps import ONCE, digest, stamp_header
 from inferlog.pipeline.errors import Stop
 from inferlog.pipeline.kafka.connection import check_topic, client_options, run_loop
+from inferlog.pipeline.kafka.offsets import read_offset_ranges
 from inferlog.pipeline.observe.counts import listed
 from inferlog.pipeline.settings import Settings
 from inferlog.schemas.limits import MAX_MESSAGE_BYTES
@@ -21,6 +25,8 @@ from inferlog.schemas.limits import MAX_MESSAGE_BYTES
 _GIVE_UP_SECONDS = 60
 _POLL_SECONDS = 0.005
 _READ_AHEAD_BYTES = 4 * 2**20
+_IN_A_ROW = 256  # of a file's messages go to one partition
+_LARGE_BYTES = 900_000
 _MAX_REMEMBERED = 10_000
 ANSWER_SECONDS = 10.0
 
@@ -99,9 +105,36 @@ def send_all(settings: Settings, topic: str, messages: Iterable[Message]) -> int
     if names := upload.too_large:
         raise Stop(
             f"sent {upload.sent} records, but not {listed(names, 10)}: "
-            f"too large for {topic} (see its max.message.bytes)"
+            f"too large for {topic} (see its max.message.bytes). Send those in a file of their own."
         )
     return upload.sent
+
+
+class _Identity(msgspec.Struct):
+    id: Any = None
+    time_ms: Any = None
+
+
+def stamped(
+    settings: Settings, topic: str, messages: Iterable[Message], *origin: object
+) -> Iterator[Message]:
+    """Stamp a file's messages, so that workers know them if the file is sent again.
+
+    `origin` is all that the messages follow from, such as the file's checksum. A message with no id gets no
+    stamp, since it may be another call that only looks alike. Nor does one with a time, which tables know.
+    """
+    partitions = len(read_offset_ranges(settings, [topic]))
+    sender = int(digest(repr((partitions, *origin)))[:16], 16)
+    for number, message in enumerate(messages):
+        with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            identity = msgspec.json.decode(message.value, type=_Identity)
+            if identity.id is not None and identity.time_ms is None:
+                partition = (sender + (0 if message.key else number // _IN_A_ROW)) % partitions
+                # Kafka may refuse a large one now and take it next time, after those that follow it.
+                own = (number + 1) * partitions if len(message.value) > _LARGE_BYTES else 0
+                stamp = stamp_header(sender + partition + own, number)
+                message = message._replace(partition=partition, headers=[*message.headers, stamp])
+        yield message
 
 
 class Outgoing(NamedTuple):

@@ -15,8 +15,12 @@ def line_reader(file: File, known_outputs: Collection[str] = ()) -> LineReader:
     return LineReader(f"{topic}/{partition}/{offset}+", times, known_outputs)
 
 
-def line_blocks(data: bytes, name: str, size: int) -> Iterator[bytes]:
+def line_blocks(data: bytes, name: str, size: int = 8 * 2**20) -> Iterator[bytes]:
     """Yield a stored file's whole lines, about `size` bytes at a time."""
     with decompressed(io.BytesIO(data), name) as content:
-        while block := content.read(size):
-            yield block if block.endswith(b"\n") else block + content.readline()
+        yield from blocks_in(content, size)
+
+
+def blocks_in(content: io.BufferedIOBase, size: int) -> Iterator[bytes]:
+    while block := content.read(size):
+        yield block if block.endswith(b"\n") else block + content.readline()

@@ -4,6 +4,7 @@ Errors name an input without the secrets in its URL. An output appears whole or 
 """
 
 import codecs
+import hashlib
 import io
 import os
 import re
@@ -87,6 +88,15 @@ def _open(url: str, storage: StorageSettings, name: str) -> Any:
         raise StoreError(without_secrets(f"can't read {name}: {cause}")) from None
     except Exception as error:  # each backend has exceptions of its own
         raise StoreError(without_secrets(f"can't read {name}: {error}")) from None
+
+
+def checksum(url: str, storage: StorageSettings) -> str | None:
+    """Return the SHA-256 of a file, or None for a pipe or a web link, which may be readable only once."""
+    fs, path = locate(url, storage)
+    if url == "-" or "http" in fs.protocol or (isinstance(fs, LocalFileSystem) and not os.path.isfile(path)):
+        return None
+    with _open(url, storage, without_secrets(url)) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def describe(url: str, storage: StorageSettings) -> tuple[str, str | None]:

@@ -4,7 +4,7 @@ import io
 import itertools
 import re
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -13,34 +13,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from inferlog.pipeline.store.layout import file_origin
+from inferlog.pipeline.store.lines import blocks_in, line_reader
 from inferlog.pipeline.tables.columns import EXACT, FIXED, Column, Columns, may_hold_rows
 from inferlog.pipeline.tables.rows import MAX_CELLS, typed_rows, with_derived_columns
 from inferlog.schemas.calls.body import REQUEST, RESPONSE
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.line_notes import OUTCOME_KEYS, ROLES, Note, read_notes
-from inferlog.schemas.files.log_line import LineReader, Row, decode_line, is_flat
-from inferlog.schemas.inflate import decompressed
+from inferlog.schemas.files.log_line import Row, decode_line, is_flat
 from inferlog.schemas.journal.commit_pb2 import File
 
-_BLOCK_BYTES, _PIECE_BYTES = 8 * 2**20, 2**18
-
-
-def line_reader(file: File, known_outputs: Collection[str] = ()) -> LineReader:
-    topic, partition, offset = (file_origin(file.path) or ("", 0, 0))[:3]
-    times = range(file.min_time_ms, file.max_time_ms + 1)
-    return LineReader(f"{topic}/{partition}/{offset}+", times, known_outputs)
-
-
-def _blocks(content: io.BufferedIOBase, size: int) -> Iterator[bytes]:
-    while block := content.read(size):
-        yield block if block.endswith(b"\n") else block + content.readline()
-
-
-def line_blocks(data: bytes, name: str, size: int = _BLOCK_BYTES) -> Iterator[bytes]:
-    """Yield a stored file's whole lines, about `size` bytes at a time."""
-    with decompressed(io.BytesIO(data), name) as content:
-        yield from _blocks(content, size)
+_PIECE_BYTES = 2**18
 
 
 class LogFile:
@@ -67,7 +49,7 @@ class LogFile:
                 self._line += count
                 yield table
                 return
-        pieces = list(_blocks(io.BytesIO(block), _PIECE_BYTES))
+        pieces = list(blocks_in(io.BytesIO(block), _PIECE_BYTES))
         if len(pieces) > 1:  # what the first teaches may be all that the others need
             left = iter(notes)
             for piece in pieces:

@@ -19,12 +19,13 @@ import pyarrow.compute as pc
 from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.catalog.expiry import first_kept_day, last_day
 from inferlog.pipeline.catalog.rewrites import REWRITES, Rewrite
+from inferlog.pipeline.store.lines import line_blocks
 from inferlog.pipeline.store.store import StorageSettings, StoreError
 from inferlog.pipeline.streams import LOGS
 from inferlog.pipeline.tables.delta import DISTINCT, FIRST_DAY, FORMAT, KEEP_DAYS, Table
 from inferlog.pipeline.tables.draft import Draft, day_of, parts_to_merge, sweep
 from inferlog.pipeline.tables.index import Index
-from inferlog.pipeline.tables.log_file import LogFile, line_blocks
+from inferlog.pipeline.tables.log_file import LogFile
 from inferlog.pipeline.tables.migration import FORMAT_VERSION, is_outdated, migrated
 from inferlog.pipeline.tables.parts import read_part
 from inferlog.schemas.calls.times import DAY_MS

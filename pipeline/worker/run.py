@@ -125,6 +125,13 @@ def _check_file_names(store: Store, source: Source) -> None:
             ) from None
 
 
+def _check_pair_partitions(settings: Settings, kafka: Consumer) -> None:
+    """Refuse partitions that don't exist yet: halves would move, and miss each other, once they do."""
+    topic, wanted = settings.logs.topics[0], settings.logs.pair_partitions
+    if wanted > (count := sum(key.topic == topic for key in kafka.ranges_at_start)):
+        raise SetupError(f"logs.pair_partitions is {wanted}, but {topic} has only {count}")
+
+
 class Worker:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -184,6 +191,8 @@ class Worker:
                 _check_file_names(factory.store, settings.source(topic, len(app.kafka.ranges_at_start)))
                 await asyncio.to_thread(claim_topic, factory.store, settings.source(topic, 0), topic_id)
             metrics.start(name, own.topics)
+            if name == LOGS.name:
+                _check_pair_partitions(settings, app.kafka)
         for name in settings.intake if LOGS.name in settings.agents else ():
             self._intakes.append(intake := Intake(name, settings, metrics, self._fail))
             await intake.app.start()

@@ -12,7 +12,7 @@ from inferlog.pipeline.settings import Settings
 from inferlog_client import Client
 from tests.client.proxy import Proxy
 from tests.e2e.capture import capture_source, records_on
-from tests.e2e.harness import request, wait_until
+from tests.e2e.harness import event, example, request, wait_until
 
 
 def test_a_label_and_its_corrections_share_a_partition_whoever_sends_them(rig):
@@ -74,3 +74,16 @@ def test_a_refusal_is_an_error_with_its_cause(rig):
     rig.create_topic(topic := rig.events + "-compacted", configs={"cleanup.policy": "compact"})
     with pytest.raises(Stop, match="INVALID_RECORD"):
         send_all(Settings(broker=rig.address), topic, [Message("", b"no key")])
+
+
+def test_a_file_that_is_sent_twice_counts_once_unless_its_lines_have_no_id(rig, tmp_path):
+    lines = [event(0), event(1, time_ms=1_769_900_000_000), event(2, id=None), b"broken"]
+    (events := tmp_path / "events.jsonl").write_bytes(b"\n".join([*lines, *map(event, range(3, 600))]))
+    (examples := tmp_path / "examples.jsonl").write_bytes(example(0))
+    for again in ([], [], ["--again"]):
+        rig.cli("send", "examples", examples, *again)
+    for _ in range(2):
+        rig.cli("send", "events", events)
+    rig.drain()
+    rows = rig.cli("query", rig.store, "SELECT request.n AS n FROM ctr ORDER BY n", "--format", "csv").stdout
+    assert list(map(int, rows.split()[1:])) == [0, 1, 2, *range(2, 600)] and len(rig.records()) == 2

@@ -99,6 +99,8 @@ def test_two_collectors_pair_and_know_retries_while_the_topic_grows(rig):
         headers = {"Ce-Id": f"c{number}", "Ce-Type": kind, "Ce-Source": "m", "Ce-Metadata": "x" * 20_000}
         web.post(collector.url, headers=headers, json=body).raise_for_status()
 
+    rig.settings["logs"]["pair_partitions"] = 3
+    assert "has only 2" in rig.drain(status=2).stderr
     rig.settings["logs"]["pair_partitions"] = 2
     with capture_source(rig, "collect") as first, httpx.Client(timeout=30) as web:
         for number in range(20):

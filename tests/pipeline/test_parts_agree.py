@@ -319,8 +319,8 @@ def test_the_client_keeps_the_calls_that_the_worker_keeps(name):
             client.log_inference("m", request, {}, id=key)
     records = as_records(take(client._senders))
     client.close(0)
-    events = [one for one in records if type(one) is bytes]
-    sent = {json.loads(dict(one.headers)["ce_call"])["id"] for one in records if type(one) is not bytes}
+    events = [one.value for one in records if one.key is None]
+    sent = {json.loads(dict(one.headers)["ce_call"])["id"] for one in records if one.key}
     assert sent == alone and 10 < len(alone) < 50
     if events:
         lines = parse(shape(events, **settings))

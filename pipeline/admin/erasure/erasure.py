@@ -250,7 +250,7 @@ class Erasure:
             path: File(path=path, kind=path.partition("/")[0], bytes=size, max_time_ms=MAX_TIME_MS)
             for path, size in listed.items()
         }
-        for journal in self._catalog.journals():
+        for journal in self._catalog.journals(with_expired=True):  # the receipt counts those files
             since_ms = self.last_commits.get(journal.folder, Commit()).committed_ms
             for commit in journal.between(since_ms, 2**63, journal.length()):
                 files |= {file.path: file for file in commit.files}

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 
 import pandas
 import pytest
@@ -34,6 +35,14 @@ def test_training_sets_that_have_outlived_logs_and_table(tmp_path, where):
     assert sets["recordio"].split().ids.tolist() == ["stays#0"]
     assert pandas.read_parquet(sets["parquet"].folder / "train")["id"].tolist() == ["stays"]
     assert GONE not in (sets["chat"].folder / "train.jsonl").read_text()
+
+
+def test_the_receipt_counts_the_files_that_expire_has_deleted(tmp_path):
+    logs = Logs(tmp_path).commit([event({"user": GONE})])
+    logs.commit([event({"user": GONE}, time_ms=int(time.time() * 1000))])
+    assert logs.run("expire", "--keep-days", "2").exit_code == 0
+    receipt = erase(logs)
+    assert (receipt["rows"], receipt["expired_files"]) == ({"logs": 1}, 1) and verified(logs)["ok"]
 
 
 def test_a_value_written_as_in_sql_or_in_another_case(tmp_path):
