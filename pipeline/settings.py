@@ -24,7 +24,6 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDic
 
 from inferlog.agents.logs.settings import ModelSettings
 from inferlog.agents.training.settings import DatasetSettings
-from inferlog.client.halves import partition_of
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.store.layout import DEFAULT_LOG_FOLDER, Source, check_log_folder
 from inferlog.pipeline.store.store import StorageSettings
@@ -121,11 +120,8 @@ class LogsSettings(AgentSettings):
     compression: Literal["none", "gzip", "zstd"] = "gzip"
     folder: Annotated[str, AfterValidator(check_log_folder)] = DEFAULT_LOG_FOLDER
     pair_timeout: float = Field(300, gt=0, le=7 * 86400)
+    # For halves that are sent apart. The topic's own number of partitions can change between them.
     pair_partitions: int = Field(1, ge=1)
-
-    def partition_of(self, key: bytes) -> int:
-        """Return the partition for halves that are sent apart. The topic's count can change between them."""
-        return partition_of(key, self.pair_partitions)
 
 
 class TrainingSettings(AgentSettings):

@@ -15,7 +15,7 @@ from prometheus_client.core import Metric
 
 from inferlog.agents.intake import cloudevents
 from inferlog.client.bodies import Room, SpillingBody
-from inferlog.client.halves import Body, Keyed
+from inferlog.client.halves import Body, Keyed, partition_of
 from inferlog.client.messages import label_key
 from inferlog.pipeline.capture.source import CaptureSource, by_label
 from inferlog.pipeline.kafka.send import ANSWER_SECONDS, Outgoing
@@ -175,7 +175,7 @@ class Collector:
                 answer.set_result("queue_full")
                 continue
             # Every collector sends both halves of a call, and each repeat of them, to one partition.
-            partition = source.settings.logs.partition_of(record.key)
+            partition = partition_of(record.key, source.settings.logs.pair_partitions)
             share = 1 if event.side == "response" else _REQUESTS_SHARE
             outgoing = Outgoing(record, name_of(record.headers, record.value), partition, share)
             answers.append(answer := source.producer.queue(source.topic, outgoing))

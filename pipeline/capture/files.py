@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from inferlog.agents.intake.data_capture import halves
+from inferlog.client.halves import partition_of
 from inferlog.pipeline.kafka.send import Message, send_all
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.observe.progress import console
@@ -24,9 +25,8 @@ def send_data_capture(
         for number, line in lines:
             try:
                 for key, value, headers in halves(line, model, MAX_BODY_BYTES, sample_pct or 100):
-                    yield Message(
-                        f"line {number}", value, key, settings.logs.partition_of(key), None, headers
-                    )
+                    partition = partition_of(key, settings.logs.pair_partitions)
+                    yield Message(f"line {number}", value, key, partition, headers=headers)
             except DataError as error:
                 if (unread := unread + 1) <= _SHOWN:
                     console.print(f"line {number}: {error}")

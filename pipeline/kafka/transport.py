@@ -7,7 +7,7 @@ own and fixes how much is fetched ahead. Its work per event also costs many time
 import asyncio
 import logging
 import tempfile
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import aclosing, suppress
 from typing import Any, cast
 
@@ -15,7 +15,6 @@ import faust
 import faust.transport.base
 import mode
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
-from aiokafka.coordinator.assignors.roundrobin import RoundRobinPartitionAssignor
 from aiokafka.errors import KafkaError
 from faust.app.base import BootStrategy
 from faust.types import TP, Message
@@ -44,15 +43,6 @@ def group_options(settings: Settings, group: str) -> dict[str, Any]:
         "rebalance_timeout_ms": _REBALANCE_SECONDS * 1000,
         "metadata_max_age_ms": 5000,  # how soon added partitions are seen
     }
-
-
-class AllToOne(RoundRobinPartitionAssignor):  # type: ignore[misc]
-    """Gives all partitions to one member of the group. The others stand by."""
-
-    @classmethod
-    def assign(cls, cluster: Any, members: Mapping[str, Any]) -> Any:
-        idle = {member: cls.metadata([]) for member in members}
-        return super().assign(cluster, idle | {min(members): members[min(members)]})
 
 
 class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
@@ -133,24 +123,17 @@ class Consumer(Part):
         self.unacked = self._unacked_messages = set[Message]()
 
     def set_up(
-        self,
-        name: str,
-        settings: Settings,
-        topics: list[str],
-        reader: Reader,
-        fetch_bytes: int,
-        **options: Any,
+        self, name: str, settings: Settings, topics: list[str], reader: Reader, fetch_bytes: int
     ) -> None:
-        """Say what to read, who takes it, and any `options` of the group. Call this before the app starts."""
-        self._options = options
+        """Say what to read and who takes it. Call this before the app starts."""
         self.name, self._settings, self._topics = name, settings, topics
         self._reader, self._fetch_bytes = reader, fetch_bytes
 
     async def on_start(self) -> None:
         settings, topics = self._settings, self._topics
         # An app's id is its group, so each agent scales and rebalances alone.
-        options = group_options(settings, self.app.conf.id) | self._options
-        client = await self.add_async_context(connected_consumer(settings, topics, **options))
+        options = group_options(settings, self.app.conf.id)
+        client = self._client = await self.add_async_context(connected_consumer(settings, topics, **options))
         self._cluster = Cluster(internals := ClientInternals(client), topics)
         self._cluster.topics = await internals.topics(topics)
         self.topic_ids = {topic: state.id for topic, state in self._cluster.topics.items()}
@@ -162,6 +145,22 @@ class Consumer(Part):
     async def subscribe(self, topics: Iterable[str]) -> None:
         self.add_future(self.membership.run(list(topics)))
         self.add_future(self._keep_watch())
+
+    async def others_are_before(self, time_ms: int) -> bool:
+        """Return whether the group's other members have not committed all their records before this time."""
+        topics = self._cluster.topics.items()
+        keys = {TopicPartition(topic, number) for topic, state in topics for number in state.partitions}
+        if not (others := list(keys - self.membership.owned)):
+            return False
+        client = self._client
+        with suppress(KafkaError, TimeoutError):
+            async with asyncio.timeout(_LOOKUP_SECONDS):
+                starts, ends = await client.beginning_offsets(others), await client.end_offsets(others)
+                for key, first in (await client.offsets_for_times(dict.fromkeys(others, time_ms))).items():
+                    done = max(await client.committed(key) or 0, starts[key])
+                    if done < (first.offset if first else ends[key]):
+                        return True
+        return False
 
     async def _route(self, assigned: set[TopicPartition]) -> None:
         await self.app.topics.on_partitions_assigned({TP(*key) for key in assigned})

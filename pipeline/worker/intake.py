@@ -9,7 +9,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +21,7 @@ from aiokafka.errors import CoordinatorNotAvailableError, KafkaError, MessageSiz
 
 from inferlog.agents.intake.agent import Rekey, add_agent
 from inferlog.agents.intake.rekeying import unreadable
-from inferlog.client.halves import Keyed, without_body
+from inferlog.client.halves import Keyed, partition_of, without_body
 from inferlog.client.stamps import digest, stamp_header
 from inferlog.pipeline.catalog.safeguards import TopicReplaced
 from inferlog.pipeline.errors import SetupError, Stop
@@ -29,7 +29,7 @@ from inferlog.pipeline.kafka.connection import client_options, connected
 from inferlog.pipeline.kafka.feed import Bookmark, Delivery, GroupOffset, epochs_before
 from inferlog.pipeline.kafka.offsets import read_offset_ranges
 from inferlog.pipeline.kafka.records import Fetched, Unread
-from inferlog.pipeline.kafka.transport import AllToOne, App, Consumer
+from inferlog.pipeline.kafka.transport import App, Consumer
 from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.settings import LogsSettings, Settings
 from inferlog.pipeline.worker.health import AgentHealth
@@ -53,6 +53,7 @@ TRANSACTION_SECONDS = 20
 _RECORD_OVERHEAD = 90  # with its stamp
 # In a backlog, a partition may get this far ahead of the slowest one, plus one fetch.
 _LEAD_MS = 2000
+_ASK_OTHERS_SECONDS = 0.1
 _FETCH_BYTES = 2**20
 
 
@@ -83,7 +84,6 @@ class Writer:
 
     async def begin(self) -> None:
         await self._producer.begin_transaction()
-        self._partitions = len(await self._producer.partitions_for(self._topic))
 
     async def write(self, record: Keyed, origin: str, stamp: tuple[str, bytes]) -> None:
         if (size := _size(record)) > self._limits.record_bytes:
@@ -92,7 +92,7 @@ class Writer:
                 raise Stop(f"{self._topic} takes no record of {size} bytes; raise its max.message.bytes")
         if self._pending_bytes + size > self._limits.batch_bytes:
             await self._settle()
-        partition, headers = self._logs.partition_of(record.key) % self._partitions, [*record.headers, stamp]
+        partition, headers = partition_of(record.key, self._logs.pair_partitions), [*record.headers, stamp]
         self._pending_bytes += size
         self._pending.append(
             await self._producer.send(self._topic, record.value, record.key, partition, None, headers)
@@ -290,7 +290,11 @@ class InputPartitions:
         name: str,
         new_transactions: Callable[[TopicPartition], Transactions],
         spawn: Callable[[Coroutine[Any, Any, None]], "asyncio.Future[None]"],
+        others_are_before: Callable[[int], Awaitable[bool]],
     ) -> None:
+        """`others_are_before` tells whether other workers have yet to forward records before a time."""
+        self._others_are_before = others_are_before
+        self._ahead_of_others: set[Transactions] = set()
         self._name, self._new_transactions, self._spawn = name, new_transactions, spawn
         self.owned: dict[TopicPartition, Transactions] = {}
         self.written: dict[TopicPartition, int] = {}  # ends on the events topic
@@ -301,6 +305,7 @@ class InputPartitions:
         log.info("%s: assigned %d partitions", self._name, len(keys))
         self.owned = {key: self._new_transactions(key) for key in keys}
         self._tasks = [self._spawn(transactions.run()) for transactions in self.owned.values()]
+        self._tasks.append(self._spawn(self._follow_other_workers()))
 
     async def release(self, seconds: float) -> None:
         self.owned, tasks, self._tasks = {}, self._tasks, []
@@ -334,7 +339,21 @@ class InputPartitions:
         times = {one: one.behind_at_ms for one in self.owned.values() if one.behind_at_ms is not None}
         slowest = min(times.values(), default=0)
         for transactions in self.owned.values():
-            transactions.hold(times.get(transactions, slowest) > slowest + _LEAD_MS)
+            is_ahead = times.get(transactions, slowest) > slowest + _LEAD_MS
+            transactions.hold(is_ahead or transactions in self._ahead_of_others)
+
+    async def _follow_other_workers(self) -> None:
+        while True:
+            await asyncio.sleep(_ASK_OTHERS_SECONDS)
+            ahead = set()
+            for one in list(self.owned.values()):
+                time_ms = min(one.behind_at_ms or 0, time.time_ns() // 1_000_000) - _LEAD_MS
+                if time_ms > 0 and await self._others_are_before(time_ms):
+                    ahead.add(one)
+            if ahead != self._ahead_of_others:
+                self._ahead_of_others = ahead
+                async with self._busy:
+                    self._keep_in_step()
 
 
 class Intake(AgentHealth):
@@ -359,10 +378,10 @@ class Intake(AgentHealth):
 
         self.app = App(self._group, crashed)
         super().__init__(self.app.kafka, metrics)
-        self._partitions = InputPartitions(agent, new_transactions, self._kafka.add_future)
-        # Only within one worker can requests and responses be kept in step.
-        sharing = {"partition_assignment_strategy": [AllToOne]}
-        self._kafka.set_up(agent, settings, own.topics, self._partitions, _FETCH_BYTES, **sharing)
+        self._partitions = InputPartitions(
+            agent, new_transactions, self._kafka.add_future, self._kafka.others_are_before
+        )
+        self._kafka.set_up(agent, settings, own.topics, self._partitions, _FETCH_BYTES)
         add_agent(self.app, name, own.topics, own.format, self._partitions)
         metrics.start_intake(name, own.topics)
 

@@ -1,12 +1,17 @@
 """The intake agent in a worker, with real Kafka."""
 
+import asyncio
+import itertools
 import json
 import random
+import re
 import signal
 import threading
+import time
 from collections import Counter
 
 import pytest
+from aiokafka import AIOKafkaProducer
 
 from tests.e2e.capture import halves_on
 from tests.e2e.harness import wait_until
@@ -92,16 +97,37 @@ def test_kills_and_freezes_under_load_double_and_lose_nothing(rig, topics):
     assert sorted(line["id"] for line in rig.lines()) == sorted(f"c{n}" for n in range(sent))
 
 
-def test_one_of_several_workers_runs_an_intake_and_a_new_name_stores_nothing_again(rig, topics):
+def test_requests_wait_on_disk_for_their_responses_and_a_new_name_stores_nothing_again(rig, topics):
     rig.settings["memory"] = "16MiB"  # of which the requests take more than waiting halves may
-    workers = [rig.worker().wait_ready() for _ in range(2)]
-    wait_until(lambda: sum("intake-shop: assigned 0" in worker.log for worker in workers))
     send_calls(rig, topics, range(1000), "x" * 10_000)
-    wait_until(lambda: sum(worker.metric("halves_paired_total") for worker in workers) == 2000)
-    assert sorted(worker.metric("intake_records_total") for worker in workers) == [0, 2000]
-    assert [worker.stop() for worker in workers] == [0, 0]
+    rig.drain()
     rig.settings["intake"] = {"renamed": rig.settings["intake"]["shop"]}
     send_calls(rig, topics, [1000])
     rig.drain()
     assert sorted(line["id"] for line in rig.lines()) == sorted(f"c{n}" for n in range(1001))
     assert json.loads(rig.cli("verify", rig.store, "--json").stdout)["repeated"] == 2000
+
+
+def test_in_a_backlog_a_worker_waits_for_another_that_is_behind(rig):
+    async def send_backlog():
+        async with AIOKafkaProducer(bootstrap_servers=rig.address, linger_ms=5) as producer:
+            for number, (topic, headers) in itertools.product(
+                range(300), zip(names, (REQUEST, RESPONSE), strict=True)
+            ):
+                value = json.dumps({"id": f"c{number}", "p": "x" * 20_000}).encode()
+                await producer.send(topic, value, None, 0, start_ms + 1000 * number, headers)
+
+    names, start_ms = [f"{rig.events}-{side}" for side in ("in", "out")], int(time.time() - 1000) * 1000
+    for name in names:
+        rig.create_topic(name, partitions=1)
+    rig.settings |= {"agent": "logs", "intake": {"shop": {"topics": names, "format": "mlserver"}}}
+    rig.settings["kafka"]["session_timeout"] = 30
+    frozen, other = workers = [rig.worker().wait_ready() for _ in range(2)]
+    wait_until(lambda: all(re.findall("intake-shop: assigned (.)", one.log)[-1] == "1" for one in workers))
+    frozen.process.send_signal(signal.SIGSTOP)
+    asyncio.run(send_backlog())
+    wait_until(lambda: other.metric("intake_records_total"))
+    time.sleep(2)
+    assert other.metric("intake_records_total") < 300
+    frozen.process.send_signal(signal.SIGCONT)
+    wait_until(lambda: sum(worker.metric("halves_paired_total") for worker in workers) == 600)

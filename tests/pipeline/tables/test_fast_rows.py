@@ -5,6 +5,7 @@ from random import Random
 import pyarrow as pa
 import pytest
 
+from inferlog.pipeline.store.lines import line_blocks
 from inferlog.pipeline.tables import log_file
 from inferlog.pipeline.tables.columns import FIXED, Columns
 from inferlog.pipeline.tables.parts import conformed
@@ -67,7 +68,7 @@ def test_both_paths_give_the_same_rows(tmp_path, monkeypatch, layout):
         for fast in (True, False):
             columns = Columns(FIXED, lambda path: False)
             reader = log_file.LogFile(file, "", columns, fast)
-            tables = [rows for block in log_file.line_blocks(data, "", 1) for rows in reader.tables(block)]
+            tables = [rows for block in line_blocks(data, "", 1) for rows in reader.tables(block)]
             results.append(pa.concat_tables(conformed(rows, columns.schema()) for rows in tables).to_pylist())
         assert results[0] == results[1]
     assert len(taken) > 10

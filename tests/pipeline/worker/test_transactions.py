@@ -26,6 +26,7 @@ async def owner(rig, *partitions):
         "i",
         lambda key: Transactions("i", settings.group, key, "", settings, SizeLimits(), Metrics()),
         asyncio.create_task,
+        lambda _: asyncio.sleep(0, False),
     )
     partitions.assign(keys, None)
     await reading(partitions, len(keys))
