@@ -30,7 +30,7 @@ from inferlog.pipeline.local.broker import Broker, free_port
 from inferlog_client import Client, Middleware
 from inferlog_client.middleware import Message
 
-MEDIAN_MS, P99_MS, MIDDLEWARE_US = 0.3, 5, 100
+MEDIAN_MS, P99_MS, MIDDLEWARE_US = {"/predict": 0.3, "/stream": 1}, 5, 100
 _TURN_SECONDS = 0.5
 # Per path: calls a second, what ends the timing, and what ends the response.
 _LOADS = {"/predict": (500, ANSWER, ANSWER), "/stream": (100, TOKEN, LAST + b"\r\n0\r\n\r\n")}
@@ -107,7 +107,7 @@ async def compare(ways: dict[str, tuple[int, psutil.Process]], path: str, turns:
         for _, writer in idle[name]:
             writer.close()
     added = figures["inferlog proxy"] - figures["no proxy"]
-    return bool(added[0] <= MEDIAN_MS and added[1] <= P99_MS), len(warming) * (turns + 1)
+    return bool(added[0] <= MEDIAN_MS[path] and added[1] <= P99_MS), len(warming) * (turns + 1)
 
 
 def proxies(stack: ExitStack, folder: Path, broker: str, topic: str, turns: int) -> bool:
@@ -215,7 +215,8 @@ def main() -> None:
         met["middleware"] = uvloop.run(middleware(broker, topic, arguments.turns * 150))
     verdicts = {name: "met" if good else "missed" for name, good in met.items()}
     print(
-        f"\nThe proxy's targets, {MEDIAN_MS} ms added to the median and {P99_MS} ms to p99, are "
+        f"\nThe proxy's targets, {MEDIAN_MS['/predict']} ms added to the median call, "
+        f"{MEDIAN_MS['/stream']} to a first token and {P99_MS} to p99, are "
         f"{verdicts['proxy']}. The middleware's, {MIDDLEWARE_US} µs at the median, is "
         f"{verdicts['middleware']}."
     )

@@ -28,7 +28,7 @@ from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from inferlog.pipeline.local.broker import Broker, free_port
 from inferlog_client import Client
 
-TARGET = 15
+TARGET = 8
 HOT_RUN = 20
 Log = Callable[[Client, dict[str, Any]], object]
 
