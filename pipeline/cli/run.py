@@ -161,8 +161,9 @@ def proxy(
 
     from inferlog.client.recording import Recorder
     from inferlog.client.sampling import Sample, Sampler
-    from inferlog.pipeline.capture.proxy import Upstream, run_proxy
+    from inferlog.pipeline.capture.proxy import run_proxy
     from inferlog.pipeline.capture.source import CaptureSource
+    from inferlog.pipeline.capture.upstream import Upstream
 
     settings = load_settings(config, broker=broker, http_port=http_port)
     server = Upstream(upstream)

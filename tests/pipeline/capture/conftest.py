@@ -9,7 +9,8 @@ from inferlog.client.connection import producer_options
 from inferlog.client.recording import Recorder
 from inferlog.client.sender import Senders
 from inferlog.client.spool import SpoolSettings, spool_root
-from inferlog.pipeline.capture.proxy import Relay, Traffic, Upstream
+from inferlog.pipeline.capture.proxy import Relay, Traffic
+from inferlog.pipeline.capture.upstream import Upstream
 from tests.client.conftest import nowhere  # noqa: F401
 from tests.client.halves import calls
 

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inferlog.pipeline.capture.http_messages import Broken, Head, Reader, framed
-from inferlog.pipeline.capture.proxy import Upstream
+from inferlog.pipeline.capture.upstream import Upstream
 from inferlog.pipeline.errors import SetupError
 from tests.client.halves import calls, queued
 

@@ -12,7 +12,8 @@ from inferlog.pipeline.kafka.connection import run_loop
 from inferlog.pipeline.kafka.feed import Delivery
 from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.settings import Settings
-from inferlog.pipeline.worker.intake import InputPartitions, SizeLimits, Transactions, committed_bookmark
+from inferlog.pipeline.worker.intake import InputPartitions
+from inferlog.pipeline.worker.transactions import SizeLimits, Transactions, committed_bookmark
 from inferlog.schemas.journal.commit_pb2 import Epoch
 from tests.e2e.capture import halves_on
 
