@@ -3,6 +3,7 @@
 Both halves are queued together when the call ends, so they meet however long it took.
 """
 
+import logging
 import re
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -20,6 +21,7 @@ from .sampling import Sampler
 from .sender import Senders
 from .spooling import Message
 
+_log = logging.getLogger("inferlog_client")
 # Names in lower case.
 Headers = Mapping[bytes, bytes]
 ID_HEADER = b"x-inferlog-id"
@@ -32,10 +34,11 @@ _STREAMS = (b"text/event-stream", b"application/x-ndjson", b"application/jsonl")
 # Their bodies are credentials. The same words can be a model's name, as in /predict/login.
 _LOGIN = re.compile(
     r"(?!.*/(?:models|deployments|predictions|predict|infer|score|classify)/[^/]+/?$)"
-    r".*/(?:auth|authenticate|log-?in|log-?on|sign[-_]?in|sign[-_]?up|(?:access[-_]|refresh[-_])?token"
-    r"|token/refresh|auth/(?:register|refresh)|(?:reset|change|forgot)[-_]password|password[-_/]reset)/?$",
+    r".*(/(?:auth|authenticate|log-?in|log-?on|sign[-_]?in|sign[-_]?up|(?:access[-_]|refresh[-_])?token"
+    r"|token/refresh|auth/(?:register|refresh)|(?:reset|change|forgot)[-_]password|password[-_/]reset))/?$",
     re.IGNORECASE,
 )
+_LOGIN_LEFT_OUT = "paths that end in %s look like logins, and are logged only if a route names them in full"
 _HOUSEKEEPING = re.compile(r".*/v2/repository/|/(?:ping|health|healthz|livez|readyz)/?$")
 _SESSION = re.compile(r";jsessionid=[^/;]*", re.IGNORECASE)  # Java's servers put their cookie in the path
 _MAX_ROUTE = 1024
@@ -71,6 +74,7 @@ class Recorder:
         self.room = Room(senders.max_queue_bytes)
         self._routes, self._pattern = routes, re.compile("|".join(map(translate, routes)))
         self._is_call = lru_cache(256)(self._matches)
+        self._logins_seen: set[str] = set()
 
     def begin(self, method: str, path: str, headers: Headers, root: str = "") -> "Recording | None":
         """Return a new recording, or None if this is no model call.
@@ -87,11 +91,16 @@ class Recorder:
         paths = {path, root + path, path.removeprefix(root)}
         if not paths.isdisjoint(self._routes):
             return True
-        if _LOGIN.match(path):
-            return False
-        return (
+        is_chosen = (
             any(map(self._pattern.match, paths)) if self._routes else not any(map(_HOUSEKEEPING.match, paths))
         )
+        if is_chosen and (login := _LOGIN.match(path)):
+            # Only the ending is named, since the rest of a path may hold a user's name.
+            if (ending := login[1].lower()) not in self._logins_seen:
+                self._logins_seen.add(ending)
+                _log.warning(_LOGIN_LEFT_OUT, ending)
+            return False
+        return is_chosen
 
 
 class Recording:

@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import re
 import socket
 import threading
 import time
@@ -278,7 +279,7 @@ def test_a_wrong_upstream_is_refused(url):
     assert "planted" not in str(refusal.value)
 
 
-def test_logins_pass_unlogged_and_no_url_brings_a_credential(new_bench):
+def test_logins_pass_unlogged_and_no_url_brings_a_credential(new_bench, caplog):
     bench = new_bench(tag_headers=["Referer"])
     caller, server = begin(bench, post(b"password=planted", b"/token"))
     for path in (
@@ -294,6 +295,7 @@ def test_logins_pass_unlogged_and_no_url_brings_a_credential(new_bench):
     server.send(OK)
     request, _ = bench.call()
     assert (request.route, request.tags) == ("/predict/login", {"referer": "http://app/a"})
+    assert re.findall(r"end in (\S+) look like logins", caplog.text) == ["/token", "/login", "/signin"]
 
 
 @pytest.mark.parametrize(
