@@ -4,6 +4,7 @@ import math
 import os
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -30,6 +31,7 @@ class Segment:
     # The same of what is read and not confirmed.
     open_calls: int = 0
     open_records: int = 0
+    frames: int = 0  # its share of the backlog's count
 
     @property
     def start(self) -> int:
@@ -58,17 +60,21 @@ class Backlog:
         self.segments: dict[int, Segment] = {}  # oldest first
         self.end = 0  # the position after the last frame
         self.unread_bytes = 0
+        # So many frames on disk lie before that position. A new owner that finds fewer knows of a loss.
+        self.frames = self.frames_end = 0
+        self.is_adopted = False
         self.trouble: str | None = None  # why the disk is not being used
         self.is_closed = False
         self._last: Segment | None = None  # the one that takes new frames
         self._descriptor, self._index, self._begun_at, self._failed_at = -1, 0, 0.0, -math.inf
         self._disk_bytes = self._memory_bytes = self._other_bytes = 0
 
-    def adopt(self, spool: Spool, done: int) -> None:
+    def adopt(self, spool: Spool, done: int, frames: int, frames_end: int) -> None:
         """Take over a dead sender's frames. The calls that it had under way become the last segments."""
-        self.spool, self.sender = spool, spool.sender
+        self.spool, self.sender, self.is_adopted = spool, spool.sender, True
+        self.frames, self.frames_end = frames, frames_end
         sizes = {int(name): size for name, size in spool.sizes(SEGMENT).items() if name.isdecimal()}
-        self._index = max([done >> OFFSET_BITS, *sizes])
+        self._index = max([max(done, frames_end) >> OFFSET_BITS, *sizes])
         for name, size in spool.sizes(PARKED).items():
             os.rename(spool.file(name, PARKED), spool.file(self._next_index(), SEGMENT))
             sizes[self._index] = size
@@ -94,6 +100,9 @@ class Backlog:
             segment.unread_records += records
             self.unread_bytes += size
             self.end = max(self.end, position + records)
+            if segment.memory is None and not self.is_adopted:
+                segment.frames += 1
+                self.frames, self.frames_end = self.frames + 1, position + 1
             if segment.size >= _SEGMENT_BYTES:
                 self._seal()
             return position
@@ -107,14 +116,23 @@ class Backlog:
             if self.is_closed or not self.shared or time.monotonic() < self._failed_at + _SEGMENT_SECONDS:
                 return None
             try:
-                if not (self.spool and os.path.isdir(self.spool.path)):
-                    if self.spool:  # someone has deleted it
+                if not self.spool or self.spool.is_deleted:
+                    if self.spool:
                         self.spool.unlock()
-                    self.spool = Spool.create(self.shared, self.sender)
+                    is_there = os.path.isdir(path := os.path.join(self.shared, self.sender.hex()))
+                    self.spool = Spool(path) if is_there else Spool.create(self.shared, self.sender)
             except (OSError, ValueError, ImportError) as error:
                 self._note_failure(error)
                 return None
             return self.spool
+
+    def replace_deleted(self) -> None:
+        """Stop writing to files that someone has deleted, which the system would let us do."""
+        with self.lock, suppress(OSError):
+            if self.spool:
+                self.opened()
+            if self._descriptor >= 0 and not os.fstat(self._descriptor).st_nlink:
+                self._seal()
 
     def store(self, name: str, suffix: str, data: bytes | bytearray) -> bool:
         """Append to a file of a call that is under way. Return False if there is no room or no disk."""
@@ -171,8 +189,8 @@ class Backlog:
             if records < reading.records and segment is self._last:  # its file was changed, or is gone
                 self._seal()
 
-    def release(self) -> None:
-        """Delete the segments of which Kafka has everything."""
+    def release(self, save_count: Callable[[], object]) -> None:
+        """Delete the segments of which Kafka has everything, once they are out of the count of frames."""
         with self.lock:
             is_old = time.monotonic() > self._begun_at + _SEGMENT_SECONDS
             is_tight = not self.has_room(0, 0.5) or self._memory_bytes > self._max_memory // 2
@@ -185,10 +203,13 @@ class Backlog:
             ]
             for segment in done:
                 del self.segments[segment.index]
+                self.frames -= segment.frames
                 if segment.memory is None:
                     self._disk_bytes -= segment.size
                 else:
                     self._memory_bytes -= segment.size
+        if done:
+            save_count()
         for segment in done:
             if self.spool and segment.memory is None:
                 self.spool.delete(segment.index, SEGMENT)
@@ -202,11 +223,11 @@ class Backlog:
             )
 
     def close(self) -> None:
-        """Take no more frames, and delete what Kafka has."""
+        """Take no more frames."""
         with self.lock:
+            self.replace_deleted()
             self.is_closed = True
             self._seal()
-        self.release()
 
     def _on_disk(self, frame: bytes) -> Segment | None:
         try:

@@ -92,7 +92,7 @@ class Spool:
         _locked.add(self)
         try:
             fcntl.flock(self._state, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if not os.fstat(self._state).st_nlink:  # another process has just sent all of it
+            if self.is_deleted:  # another process has just sent all of it
                 raise BlockingIOError
         except OSError:
             self.unlock()
@@ -120,6 +120,10 @@ class Spool:
     @property
     def sender(self) -> bytes:
         return bytes.fromhex(os.path.basename(self.path))
+
+    @property
+    def is_deleted(self) -> bool:
+        return self._state < 0 or not os.fstat(self._state).st_nlink
 
     def file(self, name: object, suffix: str) -> str:
         return f"{self.path}/{name}{suffix}"

@@ -76,7 +76,7 @@ class SpoolingOutbox(Outbox):
         self._callbacks: dict[int, OnSettled] = {}  # by position
         self._losses = Losses()
         self._notices: dict[int, list[list[Any]]] = {}  # those that Kafka has not confirmed, by position
-        self._is_adopted, self._noticed_at, self._looked_at = False, -math.inf, -math.inf
+        self._noticed_at = self._looked_at = -math.inf
         self._adopted: list[SpoolingOutbox] = []
         # By each call that is under way, what to call at every tick. It may `park` the call.
         self.under_way: dict[bytes, Callable[[], None]] = {}
@@ -142,10 +142,15 @@ class SpoolingOutbox(Outbox):
         if self._losses and not self._notices and now > self._noticed_at + _NOTICE_SECONDS:
             self._noticed_at = now
             self.tell_of_losses()
+        self.backlog.replace_deleted()
         self._save()
-        self.backlog.release()
-        if not self._is_adopted:
+        self.backlog.release(self._save)
+        if not self.backlog.is_adopted:
             self._tend_adopted(now)
+        elif not self.backlog.segments:  # all is read, so what is still counted was not found
+            with self._lock:
+                self._lose("", "damaged", max(self.backlog.frames, 0))
+                self.backlog.frames = 0
 
     def _tend_adopted(self, now: float) -> None:
         for adopted in self._adopted[:1]:
@@ -177,8 +182,8 @@ class SpoolingOutbox(Outbox):
         state, backlog = spool.load(), Backlog(self.backlog.shared, 2**62, self._max_memory)
         left = SpoolingOutbox(backlog, self._max_memory)
         left.settled = left._sorted = state.get("done", 0)
-        backlog.adopt(spool, left.settled)
-        left._is_adopted, left.accepted = True, backlog.end
+        backlog.adopt(spool, left.settled, *state.get("frames", (0, 0)))
+        left.accepted = backlog.end
         left._plans = [Plan(*plan) for plan in state.get("plans", ())]
         left._losses.add_all(state.get("losses", ()))
         return left
@@ -223,7 +228,7 @@ class SpoolingOutbox(Outbox):
         """
         if not self._plans:
             self._plans.append(Plan(0, int.from_bytes(os.urandom(8)), partitions, down))
-        if self._plans[-1][2:] == (partitions, down) or self._is_adopted:
+        if self._plans[-1][2:] == (partitions, down) or self.backlog.is_adopted:
             self._save()
         else:
             self._plans.append(Plan(self._sorted, self._plans[-1].sender, partitions, down))
@@ -236,10 +241,12 @@ class SpoolingOutbox(Outbox):
         for offset, payload in frames(self.backlog.sender, reading.data):
             position = segment.start + reading.start + offset
             if payload is None:
-                if self._is_adopted and position > first:  # what this process wrote is counted exactly
+                if position > max(first, self.backlog.frames_end):  # earlier frames are counted exactly
                     with self._lock:
                         self._lose("", "damaged", 1)
                 continue
+            if self.backlog.is_adopted and position < self.backlog.frames_end:
+                segment.frames += 1
             if plan is None or plan is not self._plans[-1]:
                 plan = next((one for one in reversed(self._plans) if one.start <= position), self._plans[0])
                 led = [number for number in range(plan.partitions) if number not in plan.down]
@@ -269,7 +276,7 @@ class SpoolingOutbox(Outbox):
                     self._lose(record.name, dropped_as, 1)
             elif self._notices.pop(record.number, None):
                 count -= 1
-        self.backlog.release()
+        self.backlog.release(self._save)
         return count
 
     def _lose(self, name: str, reason: str, count: int) -> None:
@@ -292,6 +299,7 @@ class SpoolingOutbox(Outbox):
                 for position, rows in self._notices.items():
                     losses += rows if position >> OFFSET_BITS == segment.index else []
             state = {"done": self.settled, "plans": list(map(list, self._plans)), "losses": losses}
+            state["frames"] = [self.backlog.frames, self.backlog.frames_end]
             try:
                 spool.save(state)
             except OSError:
@@ -306,6 +314,7 @@ class SpoolingOutbox(Outbox):
             if self._abandoned:
                 return
             self.backlog.close()
+            self.backlog.release(self._save)
             self._save()
             self._abandoned, in_memory = True, self.backlog.in_memory()
             unsent = sum(segment.unread_records + segment.open_records for segment in in_memory)
@@ -314,7 +323,8 @@ class SpoolingOutbox(Outbox):
             self._queued -= unsent
             if spool := self.backlog.spool:
                 with suppress(OSError):
-                    if not (self.backlog.segments or self._losses or spool.sizes(PARKED)):
+                    is_owing = self.backlog.segments or self.backlog.frames > 0 or self._losses
+                    if not (is_owing or spool.sizes(PARKED)):
                         spool.remove()
                 spool.unlock()
 

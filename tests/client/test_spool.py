@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import random
+import shutil
 import signal
 import stat
 import subprocess
@@ -124,6 +125,44 @@ def test_a_spool_that_is_deleted_under_its_owner_is_a_loss_on_record(tmp_path):
     (topic := Topic()).drain(outbox)
     topic.drain(outbox)
     assert topic.losses == [("", "damaged", 10)] and outbox.stats().queued == 0
+
+
+@pytest.mark.parametrize("which", [0, 2, -1])
+@pytest.mark.parametrize("damage", ["deleted", "emptied", "halved", "zeros"])
+def test_what_a_dead_senders_files_lack_is_counted_exactly(tmp_path, monkeypatch, damage, which):
+    monkeypatch.setattr(backlog, "_SEGMENT_BYTES", 1000)
+    put(outbox := new_outbox(tmp_path), *range(38))
+    outbox.tend()
+    kill(outbox)
+    segment = sorted(tmp_path.rglob("*.log"))[which]
+    half = segment.read_bytes()[:450]
+    segment.write_bytes({"halved": half, "zeros": half.ljust(segment.stat().st_size, b"\0")}.get(damage, b""))
+    if damage == "deleted":
+        segment.unlink()
+    topic, outbox = Topic(), new_outbox(tmp_path)
+    outbox.adopt()
+    for _ in range(2):
+        topic.send(outbox)
+        outbox.tend()
+    kill(outbox)  # the count outlasts a second owner too
+    topic.drain(new_outbox(tmp_path))
+    assert topic.losses == [("", "damaged", 38 - len(topic.values))] and not files(tmp_path)
+
+
+@pytest.mark.parametrize("deleted", ["topic", "*.log", "state"])
+def test_a_sender_goes_on_in_new_files_when_its_own_are_deleted(tmp_path, deleted):
+    put(outbox := new_outbox(tmp_path), *range(10))
+    [path] = tmp_path.rglob(deleted)
+    shutil.rmtree(path) if path.is_dir() else path.unlink()
+    outbox.tend()
+    put(outbox, *range(10, 20))
+    (other := new_outbox(tmp_path)).adopt()
+    assert len(other.with_adopted()) == 1
+    kill(outbox)
+    (topic := Topic()).drain(other)
+    lost = 0 if deleted == "state" else 10
+    assert sorted(topic.values) == list(range(lost, 20))
+    assert topic.losses == [("", "damaged", lost)] * bool(lost)
 
 
 def test_senders_share_the_limit_and_what_they_drop_outlives_them(tmp_path):
