@@ -30,6 +30,7 @@ _PARK_AFTER_US = 100_000
 _KILLED = "the process that captured the call was killed"
 # A stream of tokens repeats itself so much that it fits a topic at many times the size.
 _STREAM_FACTOR = 8
+_DONE = (b"data: [DONE]\n\n", b"data: [DONE]\r\n\r\n")
 _STREAMS = (b"text/event-stream", b"application/x-ndjson", b"application/jsonl")
 # Their bodies are credentials. The same words can be a model's name, as in /predict/login.
 _LOGIN = re.compile(
@@ -121,7 +122,7 @@ class Recording:
         self._response = SpillingBody(limit, recorder.room, backlog, f"{name}-response")
         self._id: str | int | None = None
         self._shared: dict[str, Any] = {}
-        self._request_facts: dict[str, Any] = {"time_us": self._time_us}
+        self._request_facts: dict[str, Any] = {}
         self._facts: dict[str, Any] = {}
         self._content_type: bytes | None = None
         self._length: int | None = None
@@ -174,7 +175,8 @@ class Recording:
                 self._facts["first_token_us"] = self._elapsed_us()
             self._add(self._response, chunk)
             self._last_bytes = (self._last_bytes + chunk[-16:])[-16:]
-        if self._response.size == self._length:  # the caller will not wait for more
+        # The caller will not wait for more. OpenAI's clients hang up at the last event.
+        if self._response.size == self._length or (self._is_stream and self._last_bytes.endswith(_DONE)):
             self.response_ended()
 
     def response_ended(self, error: str | None = None) -> None:
@@ -183,11 +185,12 @@ class Recording:
             return
         self.response_over = True
         self._facts["duration_us"] = self._elapsed_us()
-        # OpenAI's clients hang up at this event, without waiting for the body's end.
         if error and not self._last_bytes.rstrip().endswith(b"[DONE]"):
             self._facts |= {"error": error, "cut_off": self._response.size > 0}
         if self.request_over:
             self._finish()
+        else:
+            self._park_answered()
 
     def end(self, error: str) -> None:
         """End the call, and log whichever of its halves is not over as cut off."""
@@ -227,8 +230,7 @@ class Recording:
             self._shared["model_version"] = version
         if recorder.tag_headers and (tags := naming.tags_of(headers, recorder.tag_headers)):
             self._shared["tags"] = tags
-        if cut_off:
-            self._request_facts["cut_off"] = True
+        self._request_facts = {"time_us": self._time_us} | ({"cut_off": True} if cut_off else {})
         if encoding := headers.get(b"content-encoding"):
             self._request_facts["content_encoding"] = naming.text(encoding[:100])
         # The part that never came may have named a model whose rules would redact the part that did.
@@ -257,6 +259,14 @@ class Recording:
                 if self._outbox.under_way.pop(self._key, None):
                     halves = self._halves({"duration_us": duration_us, "error": _KILLED}, None, b"")
                     self._unpark = self._outbox.park(self._key, self._shared["model"], halves)
+
+    def _park_answered(self) -> None:
+        """Store a call whose server has answered before the request has come whole."""
+        with suppress(Exception):
+            self._read_request(cut_off=True)
+            if not self._is_sampled_out:  # which is decided again once the request has ended
+                halves = self._halves(self._facts, self._content_type, self._response.take(self._facts))
+                self._unpark = self._outbox.park(self._key, self._shared["model"], halves)
 
     def _finish(self) -> None:
         outbox, model = self._outbox, self._shared.get("model") or self._recorder.model

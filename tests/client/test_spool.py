@@ -14,6 +14,7 @@ from collections import defaultdict
 
 import pytest
 
+from inferlog.schemas.messages.half import decode_half
 from inferlog_client import backlog
 from inferlog_client.backlog import Backlog
 from inferlog_client.recording import Recorder
@@ -261,6 +262,26 @@ def test_a_dead_parents_spool_is_adopted_while_its_child_lives(new_client, nowhe
         finally:
             os.kill(child, signal.SIGKILL)
     assert wait_until(adopted) == ["child"]
+
+
+@pytest.mark.parametrize("is_early", [True, False])
+def test_a_call_outlasts_a_kill_as_soon_as_its_caller_has_the_answer(new_client, is_early):
+    """A server may answer before the upload ends, and may keep a stream open after its last event."""
+    senders = new_client()._senders
+    recorder = Recorder(senders, "inference-events", 2**18, lambda _: None, model="m", service="s")
+    recording = recorder.begin("POST", "/", {})
+    recording.request_data(b"{}")
+    if not is_early:
+        recording.request_ended()
+    recording.response_began(200, {b"content-type": b"text/event-stream"})
+    recording.response_data(b"data: [DONE]\n\n")
+    (sender := senders.get("inference-events")).stop()
+    sender._thread.join()
+    kill(sender.outbox)
+    [left] = new_client()._senders.get("inference-events").outbox.with_adopted()[1:]
+    [(_, batch)] = left.take([0], [0], 1, 2**20)
+    request, response = (decode_half(record.headers, record.value) for record in batch.records)
+    assert (request.cut_off, response.body, response.error) == (is_early, b"data: [DONE]\n\n", None)
 
 
 @pytest.mark.parametrize("has_disk", [True, False])
