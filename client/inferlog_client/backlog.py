@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .spool import BODY, PARKED, SEGMENT, Spool, bytes_in, framed, senders_in, write_all
+from .stamps import OFFSET_BITS
 
-# A frame's position is its segment's index, followed by this many bits of its offset in the segment.
-OFFSET_BITS = 21
 _SEGMENT_BYTES = 2**20
 # A segment can only be deleted whole, so one of which Kafka has something is closed
 # at this age, or when room is short.

@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from .backlog import OFFSET_BITS, Backlog, Reading
+from .backlog import Backlog, Reading
 from .halves import Headers, partition_of
 from .naming import is_name
 from .outbox import Batch, OnSettled, Outbox, Record, Stats
 from .spool import PARKED, Spool, framed, frames, senders_in
-from .stamps import LOSSES, stamp_header
+from .stamps import LOSSES, OFFSET_BITS, stamp_header
 
 # A record as its key, value and headers.
 Message = tuple[bytes | None, bytes, Headers]

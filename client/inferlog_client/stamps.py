@@ -4,6 +4,7 @@ A stamp is a sender's id and a number that rises with each of its messages to a 
 its stamp and its partition however often it is sent, so a worker only needs each sender's highest number.
 """
 
+import re
 from hashlib import blake2b
 
 STAMP = "inferlog-stamp"
@@ -11,12 +12,23 @@ STAMP = "inferlog-stamp"
 ONCE = "inferlog-once"
 # Marks a record whose value is a JSON list of losses, each as [name, reason, count, first_ms, last_ms].
 LOSSES = "inferlog-losses"
+# A spool's numbers are the time at which a segment was begun, followed by so many bits of an offset in it.
+OFFSET_BITS = 21
+WELL_FORMED = re.compile(rb"[0-9a-f]{32,47}")
 
 
 def stamp_header(sender: int, number: int, source_ms: int = 0) -> tuple[str, bytes]:
     """Return the header of a stamp. An intake adds the time of the record it copies."""
     text = b"%016x%016x" % (sender % 2**64, number)
     return STAMP, text + b"%x" % source_ms if source_ms else text
+
+
+def stamped_ms(stamp: bytes) -> int | None:
+    """Return about when a spool or an intake's topic took the message, or None if the stamp doesn't say."""
+    if not WELL_FORMED.fullmatch(stamp):
+        return None
+    time_ms = int(stamp[32:], 16) if stamp[32:] else int(stamp[16:], 16) >> OFFSET_BITS
+    return time_ms if time_ms > 10**12 else None  # `send` numbers the lines of a file
 
 
 def digest(*parts: str | bytes) -> bytes:

@@ -4,7 +4,6 @@ Our own senders stamp their records, and a commit holds each one's highest numbe
 and CloudEvents, a hash is kept for `logs.pair_timeout`. The next owner fetches those records again for it.
 """
 
-import re
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -12,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from inferlog.agents.record import KafkaRecord
-from inferlog.client.stamps import LOSSES, ONCE, STAMP, stamp_header
+from inferlog.client.stamps import LOSSES, ONCE, STAMP, WELL_FORMED, stamp_header
 from inferlog.schemas.files.dead_letter import REPLAY_HEADER
 from inferlog.schemas.journal.commit_pb2 import Commit
 from inferlog.schemas.messages.half import is_half
@@ -22,7 +21,6 @@ _RECENT_BYTES = 100  # for each hash
 _GROUP_SIZE, _GROUPS_PER_TIMEOUT = 4096, 16
 # A sender is forgotten once it has been idle for so many minutes and there are more than so many senders.
 _SENDER_LIMITS = ((7 * 24 * 60, 0), (60, 256), (0, 20_000))
-_STAMP = re.compile(rb"[0-9a-f]{32,47}")
 _ID, _NUMBER = 16, 32  # where these end in a stamp
 
 
@@ -149,7 +147,7 @@ class Repeats:
             commit.senders.add(id=int(sender, 16), number=number, seen_minute=minute, source_ms=source_ms)
 
     def _note_stamp(self, stamp: bytes, time_ms: int) -> None:
-        if _STAMP.fullmatch(stamp):
+        if WELL_FORMED.fullmatch(stamp):
             self._stamps.pop(sender := stamp[:_ID], None)
             self._stamps[sender] = stamp
             self._minutes[sender] = max(min(time_ms, _now_ms()), 0) // 60_000

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from inferlog.client.stamps import STAMP, stamped_ms
 from inferlog.pipeline.admin.erasure.search import Cleaned, Search, StreamKind, compressed, ids_in, lines_in
 from inferlog.pipeline.store.layout import file_origin
 from inferlog.pipeline.streams import DEAD_LETTERS, LABELS
@@ -202,11 +203,13 @@ def _fingerprint(letter: DeadLetter) -> str:
 
 
 def _time_of(letter: DeadLetter) -> int:
-    """Return the record's time in Kafka, or the one that it states if that is earlier."""
+    """Return the earliest of the record's times: in Kafka, in its sender's spool, and by its own account."""
+    headers = {name: from_content(content) or b"" for name, content in letter.headers}
+    times = [letter.timestamp_ms, stamped_ms(headers.get(STAMP, b"")) or letter.timestamp_ms]
     with suppress(DataError):
         if found := _OWN_TIME.search(from_content(letter.value) or b""):
-            return min(parse_time(found[1].decode()), letter.timestamp_ms)
-    return letter.timestamp_ms
+            times.append(parse_time(found[1].decode()))
+    return min(times)
 
 
 def _members(data: bytes, headers: dict[str, bytes]) -> dict[str, Any] | None:

@@ -13,6 +13,7 @@ import pytest
 from inferlog.agents.labels.labels import LabelChecker
 from inferlog.agents.record import PlainRecord
 from inferlog.agents.training.examples import ExampleEncoder
+from inferlog.client.stamps import OFFSET_BITS, stamp_header
 from inferlog.pipeline.admin.erasure.cut_filter import CutFilter
 from inferlog.pipeline.admin.erasure.erased import ErasureLog
 from inferlog.pipeline.admin.erasure.hashes import Finder
@@ -152,6 +153,14 @@ def test_later_calls_enter_unless_they_are_blocked(tmp_path):
     assert users(logs.commit(calls)) == ["ann"]
     erase(logs, *WHERE, "--unblock")
     assert users(logs.commit([*calls, event({"user": "bob"}, time_ms=LATER)])) == ["ann", GONE]
+
+
+def test_a_dead_letter_that_waited_in_a_spool_is_as_old_as_its_stamp(tmp_path):
+    erase(logs := Filtered(tmp_path))
+    stamps = [stamp_header(1, NOON << OFFSET_BITS), stamp_header(2, 7, NOON)]
+    stamps += [stamp_header(3, LATER << OFFSET_BITS), stamp_header(4, 7)]
+    logs.commit(PlainRecord(0, LATER, f"{GONE} {n}".encode(), headers=[one]) for n, one in enumerate(stamps))
+    assert [letter["value"] for letter in logs.lines("dead-letters")] == [f"{GONE} 2", f"{GONE} 3"]
 
 
 def test_an_erasure_of_one_model(tmp_path):
