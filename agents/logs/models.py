@@ -9,6 +9,7 @@ from msgspec import Raw
 
 from inferlog.agents.contract import check_name
 from inferlog.agents.logs.credentials.masking import LABEL, Masker
+from inferlog.agents.logs.credentials.text import masked_text
 from inferlog.agents.logs.layouts.envelope import envelope_lines
 from inferlog.agents.logs.layouts.flat import row_lines
 from inferlog.agents.logs.layouts.lines import Lines
@@ -19,8 +20,10 @@ from inferlog.agents.logs.settings import RULES, ModelSettings, rules_of, settin
 from inferlog.agents.logs.stream_texts import StreamTexts, has_stream
 from inferlog.schemas.calls.body import encode
 from inferlog.schemas.calls.call import Call
+from inferlog.schemas.errors import DataError
 
 _MAX_NAMES, _MAX_WARNINGS = 16_384, 100
+_KEY_LENGTH = 37  # the shortest among the providers of models
 PATIENCE = 1000  # a rule that has matched none of so many calls is warned of
 _LAYOUTS = {"mly": mly_lines, "rows": row_lines, "envelope": envelope_lines}
 
@@ -79,7 +82,7 @@ class Model:
 
 
 class Models(dict[str, Model]):
-    """By the name that calls give. Looking up a name that is too long raises DataError."""
+    """By the name that calls give. Looking up one that is too long, or is a key, raises DataError."""
 
     def __init__(self, tables: Mapping[str, ModelSettings], hmac_key: bytes) -> None:
         self._tables, self._hmac_key = tables, hmac_key
@@ -88,6 +91,9 @@ class Models(dict[str, Model]):
 
     def __missing__(self, name: str) -> Model:
         check_name(name, "model's name")
+        # A caller has put its key where the model belongs. It would become a folder's name.
+        if len(name) >= _KEY_LENGTH and masked_text(name.encode())[1]:
+            raise DataError("the model's name has the form of a credential")
         if len(self) >= _MAX_NAMES:
             self.clear()
         keys = exact, loose = tables_of(self._tables, name), tables_of(self._tables, name, loosely=True)

@@ -173,6 +173,9 @@ class _MaskingWalk(Walk):
             names = (scalar(members.get(one)) for one in _NAME_KEYS)
             if name := next((one for one in names if type(one) is str and is_credential_name(one)), None):
                 members[key] = self._hidden(name, members[key])
+        # Azure OpenAI's data sources have {"type": "api_key", "key": …}.
+        if "key" in members and scalar(members.get("type")) == "api_key":
+            members["key"] = self._hidden("key", members["key"])
         self._columns(members, _LEVEL)
         for key, value in members.items():
             if len(value) > _SHORTEST:

@@ -16,19 +16,27 @@ _GAP = rb"[ _.+-]?"
 # How such a name ends. A bare `token` or `key` is not among them, as models have features of those names.
 NAME = (
     rb"(?i:pass(?:~words?|wd|phrase)(?:~(?:confirm(?:ation)?|again|[12]))?|authori[sz]ation|secret|cookie"
-    rb"|(?:api|access|secret|private|subscription|signing|encryption)~keys?|x-(?:amz|goog)-signature"
+    rb"|(?:api|access|secret|private|subscription|signing|encryption)~keys?|account~key|secret~key~base"
+    rb"|pwd|(?:db|database|mysql|pg|redis|smtp|mail|admin|user)_pass|x-(?:amz|goog)-signature"
     rb"|(?:api|access|refresh|id|auth|authori[sz]ation|bearer|session|security|secret|private|jwt"
     rb"|github|gitlab|slack|hf)~token)"
 ).replace(b"~", _GAP)
 # These end so too, and mean something else: has_password, valid_token, work_authorization, top_secret.
 _OTHER_MEANING = re.compile(
     r"(?:^|\.)(?:(?:has|is|uses?|needs|requires)_|(?!x_|http|proxy|header|grpc)\w+authori[sz]ation$)"
-    r"|[a-z]id_?token$|(?:top|trade)_?secret$"
+    r"|[a-z]id_?token$|(?:top|trade)_?secret$|_(?:since|until|without)_"
 )
 _NO_CREDENTIAL = re.compile(
     rb"(?i:true|false|yes|no|none|null|string|)|\[(?:secret|unreadable)\]"
     rb"|\*++|\$[A-Z_]++|\$\{[\w.]++|\$?\{[\w .{}]+\}|<[\w -]++>"
 )
+# Under these names, only some values are credentials.
+_ORDINARY_VALUES = {
+    "cookie": re.compile(rb"[^=]*"),  # the header has name=value; a feature has not
+    "authorization": re.compile(rb"[A-Za-z]{1,12}"),  # a payment's "approved"
+    "pwd": re.compile(rb"(?s)(?:[/~]|[A-Z]:\\).*|[A-Za-z]{1,3}"),  # a shell's folder, or a flag
+    "accountkey": re.compile(rb".{0,39}"),  # a warehouse's surrogate key, where Azure's has 88 characters
+}
 
 KEY_FORMS = b"|".join(
     (
@@ -84,5 +92,6 @@ def is_credential_name(name: str) -> bool:
 
 def is_credential_value(name: str, value: bytes) -> bool:
     """Return whether the text in a field of such a name is one, and not empty or a placeholder."""
-    is_cookie = name.rstrip("[] _").lower().endswith("cookie")  # the header has name=value; a feature has not
-    return not _NO_CREDENTIAL.fullmatch(value) and (not is_cookie or b"=" in value)
+    letters = re.sub("[^a-z]", "", name[-100:].lower())
+    ordinary = [pattern for ending, pattern in _ORDINARY_VALUES.items() if letters.endswith(ending)]
+    return not any(pattern.fullmatch(value) for pattern in (_NO_CREDENTIAL, *ordinary))

@@ -15,6 +15,7 @@ from inferlog.schemas.tensor import Array
 _SIGNS = (
     # A name, and then a value that is no boolean, or whatever follows it in a list, a URL, XML or CSV.
     NAME + rb"""[ _]*(?:"\s*(?:[,\]}]|:\s*(?:["\[{]|\d{4}))|[=:>\[\]\\'%]|[,;|]\w)""",
+    rb"--[\w.-]*%b_* [^\s-]" % NAME,
     WORD_START + rb"(?:%b|eyJ[\w-]{8,}(?:\.|\z))" % KEY_FORMS,
     rb"(?i:bearer)(?: +|%20)[\w.~+/=\\-]{8}|PRIVATE KEY",
     rb""":\\*/\\*/[^\s/?#"]*(?:@|\z)|(?:[?&;]|0026)(?:token|sig)=""",
@@ -26,7 +27,7 @@ _FRAGMENTS = rb"""
     passw  ss[\x20_.+-]wo  sphra  ori[sz]a  ecret  ookie  oken[^a-z]  [zg]-sig  [?&;6]sig=  earer
     [istneg\x20_.+-]key[^a-rt-z]  [^g-mo-qsu-z]sk-[\w-]  k_liv  k_tes  gsk_\w  A[KS]IA\w  AIza[\w-]  ya29\.
     gh[pousr]_\w  b_pat  lpat-  xox[a-z]-  xapp-  slack  [^g-mo-qsu-z]hf_\w  [^g-mo-qsu-z]eyJ[\w-]
-    .://.  :\\[/\\][/\\].  \\u00[4-7]  .%[4-7][\da-f].
+    .://.  :\\[/\\][/\\].  \\u00[4-7]  .%[4-7][\da-f].  .pwd[^a-z]  _pass
 """.split()
 _PLACES = np.arange(5).reshape(5, 1)
 _SHORT = 2**15  # bytes, below which NumPy gains less than it costs to start

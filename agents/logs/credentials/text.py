@@ -37,16 +37,18 @@ _NAME = compiled(rb"[\w.-]*%b_*\b" % NAME)
 # What may stand between a name and its value, with a group for each way to write the value.
 _VALUE = re.compile(
     rb"""(?x) (?:\[\]|\]|%5[dD])? (?:
-        = (?P<parameter> [^\s&"'<>\\=] [^\s&"'<>\\]*+ )
+        = (?P<parameter> [^\s&"'<>\\=] [^\s&"'<>\\]*+ (?: &[^\s&"'<>\\=]++ (?!=) )*+ )
       | > (?P<element> [^<\n]{1,9999}+ ) </
       | "\r\n\r\n (?P<part> [^\r\n]++ )
-      | (?: \\*+["'] (?: \] | ,\s*+\\*+["']value\\*+["'] )? )? \ *+ (?:=>|[:=]) \ *+ (?:
+      | (?: \\*+["'] (?: \] | ,\s*+\\*+["']value\\*+["'] )? )? \ *+
+        (?: => | := | :\*\* | :\ ?str\ ?= | [:=] ) \ *+ (?:
           \[?b? (?:
               " (?P<double> (?![\s),;}\]]) (?:[^"\\\n]|\\.)++ )
             | ' (?P<single> (?![\s),;}\]]) [^'\n]++ )
             | \\++" (?P<escaped> [^"\\\n]++ ) )
         | (?i:basic|token|digest|apikey) \ (?P<scheme> [\w.~+/=-]{12,}+ )
-        | (?P<word> [^\s"'<>\\,}]{6,}+ ) ) )"""
+        | (?P<word> [^\s"'<>\\,}]{6,}+ ) )
+      | \ (?P<option> [^\s"'<>\\-] [^\s"'<>\\]{5,}+ ) )"""
 )
 # A call or an index, a variable that ends an argument, or an attribute of a usual object.
 _CODE = re.compile(
@@ -99,14 +101,16 @@ def _named_values(text: bytes) -> _Spans:
         if start < at or not is_credential_name(name) or not (after := _VALUE.match(text, found.end())):
             continue
         kind, before = after.lastgroup or "", text[max(start - 1, 0) : start]
+        if kind == "option" and not name.startswith("--"):
+            continue
         value, at = after[kind], after.end(kind)
         if kind == "element" and before not in (b"<", b":"):
             continue
         # Outside a URL, a value without quotes may be code or prose: password=password, "Password: required".
-        if kind == "word" or (kind == "parameter" and before not in b"?&"):
-            is_code, value = bool(_CODE.match(value)), value.rstrip(b",;.)")
+        if (is_word := kind in ("word", "option")) or (kind == "parameter" and before not in b"?&"):
+            is_code, value = bool(_CODE.match(value)), value.rstrip(b",;.):")
             is_code = is_code or is_credential_name(value.decode(errors="replace"))
-            if is_code or (kind == "word" and not _DIGIT.search(value)):
+            if is_code or (is_word and not _DIGIT.search(value)):
                 continue
         if is_credential_value(name, value):
             yield after.start(kind), after.start(kind) + len(value)

@@ -46,7 +46,8 @@ KEY = KEYS[0]
 NAMES = """password PASSWORD db.password user[password] newPassword PGPASSWORD passwd pass_word password2
     authorization Proxy-Authorization HTTP_AUTHORIZATION api_key apiKey X-Api-Key OPENAI_API_KEY api_keys
     access_token accessToken refresh_token id_token authorization_token client_secret secret passphrase
-    aws_secret_access_key x-amz-security-token private_key Ocp-Apim-Subscription-Key""".split()  # noqa: SIM905
+    aws_secret_access_key x-amz-security-token private_key Ocp-Apim-Subscription-Key
+    pwd DB_PASS SECRET_KEY_BASE""".split()  # noqa: SIM905
 TEXTS = [
     *((f"use {key}, please", f"use {S}, please") for key in KEYS),
     *((f"a\n{key}", f"a\n{S}") for key in KEYS),
@@ -58,6 +59,11 @@ TEXTS = [
             "/p?user%5Bpassword%5D=@@",
             "export DB_PASSWORD=@@\nls",
             "Client(api_key='@@')",
+            'api_key: str = "@@"',
+            'apiKey := "@@"',
+            "**Password:** @@",
+            "mysql --password @@ shop",
+            "Server=db;Uid=sa;Pwd=@@;",
             'login(password = "@@")',
             "bad input {'password': '@@', 'n': 1}",
             "[{'name': 'Authorization', 'value': '@@'}]",
@@ -69,6 +75,8 @@ TEXTS = [
             "curl -H 'Authorization: Bearer @@' x",
         )
     ),
+    (f"DB_PASSWORD=ab&{WORD}", f"DB_PASSWORD={S}"),
+    (f"AccountName=a;AccountKey={TAIL * 2}==;", f"AccountName=a;AccountKey={S};"),
     (f"Authorization: Basic {TAIL}", f"Authorization: Basic {S}"),
     (f"postgres://jo:{WORD}@db.example.org/x", f"postgres://{S}@db.example.org/x"),
     (f"redis://:{TAIL * 9}@db", f"redis://{S}@db"),
@@ -81,6 +89,7 @@ FIELDS = [
     ({"password": 123456}, {"password": S}),
     ({"password": [WORD, None, ""]}, {"password": [S, None, ""]}),
     ({"api_keys": {"default": WORD}}, {"api_keys": {"default": S}}),
+    ({"type": "api_key", "key": WORD}, {"type": "api_key", "key": S}),
     ({"cookie": f"sid={WORD}"}, {"cookie": S}),
     ({KEY: 1, KEYS[1]: 2, "b": 3}, {S: 1, f"{S} 1": 2, "b": 3}),
     ([{"Name": "X-Api-Key", "Value": WORD}], [{"Name": "X-Api-Key", "Value": S}]),
@@ -105,6 +114,8 @@ ORDINARY = [
     {"valid_token": "a", "work_authorization": "H1B", "cookie": "c0ffee", "api_key_id": "k1", "secret": 0.5},
     {"tools": [{"name": "reset_password", "parameters": SCHEMA}], "schema": json.dumps(SCHEMA)},
     {"logprobs": {"password": -0.25}, "rows": [["password", "noun"]]},
+    {"authorization": "approved", "days_since_password": 1200, "pwd": "/srv/app", "account_key": 123456},
+    "def login(user, password=None):\n    PWD=/srv/app; tool --password-file a1.txt --api-key $API_KEY",
     "I forgot my password",
     "Reset your password: click here. Password: required",
     "the bearer instruments of a task-specific-fine-tuning-recipe for sk-learn-iris-classifier-v2",
@@ -127,6 +138,12 @@ def test_what_is_masked_and_what_stays(layout):
         assert logged(before, layout=layout) == after
         assert logged(before, layout=layout, scrub_patterns=["absent"]) == after
         assert logged(before, layout=layout, keep_secrets=True) == before
+
+
+def test_a_key_never_becomes_a_models_name():
+    sink = outcome(event(id=1, model=KEY))
+    [(_, detail)] = sink.rejects
+    assert not sink.lines and detail.endswith("the model's name has the form of a credential")
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
