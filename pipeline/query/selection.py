@@ -64,7 +64,8 @@ class Selection:
             )
             join = Join(workspace, view, table.schema, self.times, labels, self.labels)
             if not join.counts.matched:
-                raise NoLabels(f"{self.model!r} has no calls in this time range")
+                where = "in this time range" if self.times != ALL_TIMES else "left after erasure or expiry"
+                raise NoLabels(f"{self.model!r} has no calls {where}")
             view = join.view
         if self.skip_failed:
             view = workspace.create_view("succeeded", f"FROM {view} WHERE NOT {FAILED}")

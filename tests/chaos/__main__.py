@@ -25,7 +25,7 @@ def main(calls: int = 1_000_000, records: int = 5_000_000, faults: int = 100, se
     for on_minio in (True, False) if calls else ():
         with tempfile.TemporaryDirectory() as folder:
             result, report = run_callers(
-                Path(folder), calls // 2, faults // 2, seed, on_minio, per_second=700
+                Path(folder), calls // 2, faults // 2, seed, on_minio, per_second=1200
             )
         show(asdict(result) | {"faults": faults // 2, "repeated": report["repeated"]})
         is_sound &= not (result.lost or result.doubled)
