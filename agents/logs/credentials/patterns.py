@@ -35,7 +35,7 @@ _ORDINARY_VALUES = {
     "cookie": re.compile(rb"[^=]*"),  # the header has name=value; a feature has not
     "authorization": re.compile(rb"[A-Za-z]{1,12}"),  # a payment's "approved"
     "pwd": re.compile(rb"(?s)(?:[/~]|[A-Z]:\\).*|[A-Za-z]{1,3}"),  # a shell's folder, or a flag
-    "accountkey": re.compile(rb".{0,39}"),  # a warehouse's surrogate key, where Azure's has 88 characters
+    "accountkey": re.compile(rb".*[^=]"),  # a warehouse's surrogate key, where Azure's is padded base64
 }
 
 KEY_FORMS = b"|".join(
