@@ -1,5 +1,6 @@
 """Each way to install inferlog, in environments of their own."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -114,4 +115,17 @@ assert client.stats().dropped["too_large"] == 1"""
     wait_until(lambda: worker.metric("records_read_total") == 3)
     assert worker.stop() == 0 and "WARNING" not in worker.log
     assert (rig.numbers(), len(rig.records())) == ([0, 1], 1)
-    run(python, "-I", "-m", "inferlog", "verify", rig.store, "--deep", "--config", rig.config())
+    verify = [
+        python,
+        "-I",
+        "-m",
+        "inferlog",
+        "verify",
+        rig.store,
+        "--deep",
+        "--json",
+        "--config",
+        rig.config(),
+    ]
+    report = json.loads(subprocess.run(verify, capture_output=True).stdout)
+    assert [problem["kind"] for problem in report["problems"]] == ["lost"] and report["lost"] == 1
