@@ -172,6 +172,7 @@ def run_callers(folder, calls, faults, seed=0, on_minio=True, per_second=300):
             fleet.wait_working()
             print(f"fault {number} of {faults}, after {len(callers.answered):,} calls: {fault}", flush=True)
             getattr(fleet, fault)()
+        fleet.wait_working()
         callers.goal, callers.pause = calls, 0
         callers.join()
         assert len(callers.answered) >= calls
