@@ -207,6 +207,16 @@ class Killed(Exception):
     pass
 
 
+def killing_from(fatal):
+    """A hook that kills the worker at this store call."""
+
+    def kill(number):
+        if number >= fatal:
+            raise Killed
+
+    return kill
+
+
 @pytest.mark.parametrize("first", [0, 40])
 def test_kills_and_rebalances_at_any_step_give_each_call_one_line(tmp_path, first):
     """Each turn has other limits, sees another part of the log, and may die at any call to the store."""
@@ -217,11 +227,7 @@ def test_kills_and_rebalances_at_any_step_give_each_call_one_line(tmp_path, firs
         rng.shuffle(entries)
         records = log_of(*entries)
         for end in sorted(rng.choices(range(len(records) + 1), k=5)):
-
-            def kill(number, fatal=rng.randrange(60)):  # noqa: B008
-                if number >= fatal:
-                    raise Killed
-
+            kill = killing_from(rng.randrange(60))
             try:
                 run(
                     root, records[:end], kill, size=rng.randint(1, 5), logs={"max_records": rng.randint(1, 4)}

@@ -12,7 +12,17 @@ from inferlog.client.stamps import LOSSES, ONCE, stamp_header
 from inferlog.pipeline.admin.verify import Audit
 from tests.e2e.harness import event, request, response
 from tests.pipeline.sink.running import HookedStore, numbers
-from tests.pipeline.sink.test_pairing import START_MS, Killed, calls, commits, log_of, paired, run, verified
+from tests.pipeline.sink.test_pairing import (
+    START_MS,
+    Killed,
+    calls,
+    commits,
+    killing_from,
+    log_of,
+    paired,
+    run,
+    verified,
+)
 
 
 def stamped(value, *stamp, more=()):
@@ -29,11 +39,7 @@ def test_resends_are_stored_once_through_kills_at_any_step(tmp_path, seed):
         confirmed[sender] += len(batch) * (rng.random() < 0.6)
     records = log_of(*entries)
     for end in sorted(rng.choices(range(len(records)), k=6)):
-
-        def kill(number, fatal=rng.randrange(90)):  # noqa: B008
-            if number >= fatal:
-                raise Killed
-
+        kill = killing_from(rng.randrange(90))
         try:
             run(
                 tmp_path, records[:end], kill, size=rng.randint(1, 9), logs={"max_records": rng.randint(1, 9)}
