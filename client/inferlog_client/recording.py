@@ -185,6 +185,7 @@ class Recording:
             return
         self.response_over = True
         self._facts["duration_us"] = self._elapsed_us()
+        # A caller may hang up at [DONE] even before the blank line that ends that event.
         if error and not self._last_bytes.rstrip().endswith(b"[DONE]"):
             self._facts |= {"error": error, "cut_off": self._response.size > 0}
         if self.request_over:
@@ -252,6 +253,9 @@ class Recording:
             half(True, self._key, answered, content_type, body)[:],
         ]
 
+    def _answered_halves(self) -> list[Message]:
+        return self._halves(self._facts, self._content_type, self._response.take(self._facts))
+
     def _park_if_slow(self) -> None:
         """This runs in the sender's thread."""
         if (duration_us := self._elapsed_us()) > _PARK_AFTER_US:
@@ -265,8 +269,7 @@ class Recording:
         with suppress(Exception):
             self._read_request(cut_off=True)
             if not self._is_sampled_out:  # which is decided again once the request has ended
-                halves = self._halves(self._facts, self._content_type, self._response.take(self._facts))
-                self._unpark = self._outbox.park(self._key, self._shared["model"], halves)
+                self._unpark = self._outbox.park(self._key, self._shared["model"], self._answered_halves())
 
     def _finish(self) -> None:
         outbox, model = self._outbox, self._shared.get("model") or self._recorder.model
@@ -276,7 +279,7 @@ class Recording:
             if self._is_sampled_out:
                 outbox.sample_out(2)
             elif not self._problem:
-                halves = self._halves(self._facts, self._content_type, self._response.take(self._facts))
+                halves = self._answered_halves()
                 left_out = self._request.is_left_out or not self._keeps_request, self._response.is_left_out
                 self._recorder.bodies_left_out += sum(left_out)
                 # In this order a kill can't double the call, and can only lose one that is not answered yet.

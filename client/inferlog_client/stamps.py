@@ -15,6 +15,7 @@ LOSSES = "inferlog-losses"
 # A spool's numbers are the time at which a segment was begun, followed by so many bits of an offset in it.
 OFFSET_BITS = 21
 WELL_FORMED = re.compile(rb"[0-9a-f]{32,47}")
+ID_END, NUMBER_END = 16, 32  # where the sender's id and the number end in a stamp
 
 
 def stamp_header(sender: int, number: int, source_ms: int = 0) -> tuple[str, bytes]:
@@ -27,8 +28,14 @@ def stamped_ms(stamp: bytes) -> int | None:
     """Return about when a spool or an intake's topic took the message, or None if the stamp doesn't say."""
     if not WELL_FORMED.fullmatch(stamp):
         return None
-    time_ms = int(stamp[32:], 16) if stamp[32:] else int(stamp[16:], 16) >> OFFSET_BITS
+    number, source_ms = stamp[ID_END:NUMBER_END], stamp[NUMBER_END:]
+    time_ms = int(source_ms, 16) if source_ms else int(number, 16) >> OFFSET_BITS
     return time_ms if time_ms > 10**12 else None  # `send` numbers the lines of a file
+
+
+def sender_id(*origin: str) -> int:
+    """Return the id of a sender that must have the same one whenever it sends from this origin."""
+    return int(digest(*origin)[:ID_END], 16)
 
 
 def digest(*parts: str | bytes) -> bytes:

@@ -14,7 +14,7 @@ from inferlog.client.outbox import Outbox, Record
 from inferlog.client.sender import Sender, Senders
 from inferlog.client.spool import SpoolSettings
 from inferlog.client.spooling import BY_KEY
-from inferlog.client.stamps import ONCE, digest, stamp_header
+from inferlog.client.stamps import ONCE, sender_id, stamp_header
 from inferlog.pipeline.errors import Stop
 from inferlog.pipeline.kafka.connection import check_topic, client_options, run_loop
 from inferlog.pipeline.kafka.offsets import read_offset_ranges
@@ -124,7 +124,7 @@ def stamped(
     stamp, since it may be another call that only looks alike. Nor does one with a time, which tables know.
     """
     partitions = len(read_offset_ranges(settings, [topic]))
-    sender = int(digest(repr((partitions, *origin)))[:16], 16)
+    sender = sender_id(repr((partitions, *origin)))
     for number, message in enumerate(messages):
         with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             identity = msgspec.json.decode(message.value, type=_Identity)

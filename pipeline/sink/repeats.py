@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from inferlog.agents.record import KafkaRecord
-from inferlog.client.stamps import LOSSES, ONCE, STAMP, WELL_FORMED, stamp_header
+from inferlog.client.stamps import ID_END, LOSSES, NUMBER_END, ONCE, STAMP, WELL_FORMED, stamp_header
 from inferlog.schemas.files.dead_letter import REPLAY_HEADER
 from inferlog.schemas.journal.commit_pb2 import Commit
 from inferlog.schemas.messages.half import is_half
@@ -21,7 +21,6 @@ _RECENT_BYTES = 100  # for each hash
 _GROUP_SIZE, _GROUPS_PER_TIMEOUT = 4096, 16
 # A sender is forgotten once it has been idle for so many minutes and there are more than so many senders.
 _SENDER_LIMITS = ((7 * 24 * 60, 0), (60, 256), (0, 20_000))
-_ID, _NUMBER = 16, 32  # where these end in a stamp
 
 
 class Scan(NamedTuple):
@@ -72,11 +71,11 @@ class Repeats:
             if not record.headers or REPLAY_HEADER in (named := dict(record.headers)):
                 continue
             if stamp := named.get(STAMP):
-                latest = stamps.get(sender := stamp[:_ID]) or known.get(sender, b"")
-                if len(stamp) > _NUMBER:
+                latest = stamps.get(sender := stamp[:ID_END]) or known.get(sender, b"")
+                if len(stamp) > NUMBER_END:
                     if _was_copied(stamp, latest):
                         return Scan(count, stamps, hashes)
-                    stamp = stamp[:_NUMBER] + max(stamp[_NUMBER:], latest[_NUMBER:], key=_by_value)
+                    stamp = stamp[:NUMBER_END] + max(stamp[NUMBER_END:], latest[NUMBER_END:], key=_by_value)
                 elif stamp <= latest:
                     return Scan(count, stamps, hashes)
             if LOSSES in named:
@@ -101,7 +100,7 @@ class Repeats:
         """Take the record at which a scan stopped. Return True if it tells of losses for the first time."""
         named = dict(record.headers)
         stamp = named.get(STAMP) or b""
-        if is_later := len(stamp) == _NUMBER and stamp > self._stamps.get(stamp[:_ID], b""):
+        if is_later := len(stamp) == NUMBER_END and stamp > self._stamps.get(stamp[:ID_END], b""):
             self._note_stamp(stamp, record.timestamp)
         return LOSSES in named and (is_later or not stamp)
 
@@ -136,19 +135,19 @@ class Repeats:
         offsets = [group.offset for group in self._groups] + [*self._wanted[:1]]
         commit.recent_offsets = max(commit.end_offset - min(offsets, default=commit.end_offset), 0)
         # An intake has one sender for each of its partitions, which may come again after any time.
-        ours = deque(sender for sender, stamp in self._stamps.items() if len(stamp) == _NUMBER)
+        ours = deque(sender for sender, stamp in self._stamps.items() if len(stamp) == NUMBER_END)
         latest = max(self._minutes.values(), default=0)
         for minutes, most in _SENDER_LIMITS:
             while len(ours) > most and self._minutes[ours[0]] <= latest - minutes:
                 del self._stamps[ours[0]], self._minutes[ours.popleft()]
         for sender, stamp in self._stamps.items():
-            number, source_ms = int(stamp[_ID:_NUMBER], 16), int(stamp[_NUMBER:] or b"0", 16)
+            number, source_ms = int(stamp[ID_END:NUMBER_END], 16), int(stamp[NUMBER_END:] or b"0", 16)
             minute = self._minutes[sender]
             commit.senders.add(id=int(sender, 16), number=number, seen_minute=minute, source_ms=source_ms)
 
     def _note_stamp(self, stamp: bytes, time_ms: int) -> None:
         if WELL_FORMED.fullmatch(stamp):
-            self._stamps.pop(sender := stamp[:_ID], None)
+            self._stamps.pop(sender := stamp[:ID_END], None)
             self._stamps[sender] = stamp
             self._minutes[sender] = max(min(time_ms, _now_ms()), 0) // 60_000
 
@@ -177,7 +176,9 @@ def _identity(record: KafkaRecord, named: dict[str, bytes | None]) -> int | None
 
 def _was_copied(stamp: bytes, latest: bytes) -> bool:
     """An intake's number is an offset. One that comes again with a later time is of a log that was cut."""
-    return stamp[:_NUMBER] <= latest[:_NUMBER] and _by_value(stamp[_NUMBER:]) <= _by_value(latest[_NUMBER:])
+    return stamp[:NUMBER_END] <= latest[:NUMBER_END] and _by_value(stamp[NUMBER_END:]) <= _by_value(
+        latest[NUMBER_END:]
+    )
 
 
 def _by_value(digits: bytes) -> tuple[int, bytes]:

@@ -21,7 +21,7 @@ from aiokafka.errors import CoordinatorNotAvailableError, MessageSizeTooLargeErr
 from inferlog.agents.intake.agent import Rekey
 from inferlog.agents.intake.rekeying import unreadable
 from inferlog.client.halves import Keyed, partition_of, without_body
-from inferlog.client.stamps import digest, stamp_header
+from inferlog.client.stamps import sender_id, stamp_header
 from inferlog.pipeline.errors import SetupError, Stop
 from inferlog.pipeline.kafka.connection import client_options, connected
 from inferlog.pipeline.kafka.feed import Bookmark, epochs_before
@@ -166,7 +166,7 @@ class Transactions:
     ) -> None:
         self._name, self._group, self._key, self._settings = name, group, key, settings
         self._limits, self._metrics = limits, metrics
-        self._sender = int(digest(topic_id, key.topic, str(key.partition))[:16], 16)
+        self._sender = sender_id(topic_id, key.topic, str(key.partition))
         self._writer: Writer | None = None
         self._broken: asyncio.Future[BaseException] = asyncio.Future()
         self._warned = False

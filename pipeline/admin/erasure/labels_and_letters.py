@@ -149,10 +149,8 @@ class DeadLetters(StreamKind):
         if type(call_id := members.get("id")) not in (str, int):
             return False
         by_id = self._target.field == "id" or "model" not in members  # as an example has none
-        return (by_id and str(call_id) in self._ids) or (
-            str(members.get("model")),
-            str(call_id),
-        ) in self._calls
+        call = str(members.get("model")), str(call_id)
+        return (by_id and str(call_id) in self._ids) or call in self._calls
 
     def _has_value(self, opened: "_Opened", detail: str) -> bool:
         target, (parts, facts, data, members) = self._target, opened
@@ -182,8 +180,12 @@ class _Opened(NamedTuple):
     members: dict[str, Any] | None  # of the body
 
 
+def _headers(letter: DeadLetter) -> dict[str, bytes]:
+    return {name: from_content(content) or b"" for name, content in letter.headers}
+
+
 def _opened(letter: DeadLetter) -> _Opened:
-    headers = {name: from_content(content) or b"" for name, content in letter.headers}
+    headers = _headers(letter)
     facts = _members(headers.get("ce_call", b""), {}) or {}
     data = from_content(letter.value) or b""
     with suppress(DataError):
@@ -204,8 +206,7 @@ def _fingerprint(letter: DeadLetter) -> str:
 
 def _time_of(letter: DeadLetter) -> int:
     """Return the earliest of the record's times: in Kafka, in its sender's spool, and by its own account."""
-    headers = {name: from_content(content) or b"" for name, content in letter.headers}
-    times = [letter.timestamp_ms, stamped_ms(headers.get(STAMP, b"")) or letter.timestamp_ms]
+    times = [letter.timestamp_ms, stamped_ms(_headers(letter).get(STAMP, b"")) or letter.timestamp_ms]
     with suppress(DataError):
         if found := _OWN_TIME.search(from_content(letter.value) or b""):
             times.append(parse_time(found[1].decode()))

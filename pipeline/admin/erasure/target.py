@@ -66,13 +66,12 @@ class Target:
         self._forms |= {decode_value(value): value for value in self.values if _NUMBER.fullmatch(value)}
         self.unseen = set(self.values)  # that `is_value` has not met
         # 42.0 may be spelled 42, and 1.50 as 1.5.
-        self.stems = stems = {
+        self.stems = {
             text.rstrip("0").rstrip(".") if _NUMBER.fullmatch(text) and "." in text else text
             for text in self.texts
         }
-        stems = stems | {
-            quoted(stem, safe="") for stem in stems for quoted in (quote, quote_plus)
-        }  # in a URL
+        in_urls = {quoted(stem, safe="") for stem in self.stems for quoted in (quote, quote_plus)}
+        stems = self.stems | in_urls
         self.needles = [stem.encode() for stem in stems] if len(self.stems) <= _FEW else None
         # Bytes change their case only in ASCII.
         cased = {
