@@ -234,7 +234,8 @@ def test_only_a_sender_for_the_same_brokers_and_topic_adopts(new_client, nowhere
 
 FORKS = """
 import os, signal, sys
-from inferlog_client import Client
+from inferlog_client import Client, spooling
+spooling._MAX_ADOPTED = 0  # or else the child would race with the test for its parent's spool
 client = Client(sys.argv[1], spool=sys.argv[2])
 client.log_inference("m", {}, {}, id="parent")
 if os.fork():
