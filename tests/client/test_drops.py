@@ -77,7 +77,8 @@ def test_with_no_spool_the_queue_is_bounded_in_real_memory(new_client):
     # The oldest are kept, the other topic has room of its own, and room comes back.
     client.log_example("d", [1])
     assert [line["n"] for line in client.lines()[1:]] == list(range(stats.queued - 1))
-    wait_until(lambda: not client._senders.get("inference-events").outbox.backlog.segments)
+    # The sending thread may queue a notice of the drops at any time, and that must be taken too.
+    wait_until(lambda: not (client.take() or client._senders.get("inference-events").outbox.backlog.segments))
     client.log_inference("m", {}, {})
     assert client.stats().queued == 2
 
