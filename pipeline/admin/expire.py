@@ -5,11 +5,9 @@ the work of one that was killed.
 """
 
 import bisect
-import os
 import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -18,7 +16,7 @@ from inferlog.pipeline.catalog.expiry import EXPIRING_FOLDERS, Rule
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.observe.counts import counted, listed
 from inferlog.pipeline.store.layout import JOURNALS, STAGING, file_origin
-from inferlog.pipeline.store.store import LocalStore, StorageSettings, Store
+from inferlog.pipeline.store.store import StorageSettings, Store
 from inferlog.pipeline.streams import DEAD_LETTERS, LABELS, LOGS
 from inferlog.pipeline.tables.extra import TABLES, require_extra
 from inferlog.pipeline.tables.index import Index
@@ -108,10 +106,8 @@ class Expirer:
             self._advance(len(own))
         # A versioned bucket also keeps the staged copy of every file that was ever published.
         store.each(store.delete_old_versions, [STAGING, *table_folders, *sorted(folders)])
-        if isinstance(store, LocalStore):
-            for folder in [*folders, *(day for table in table_folders for day in store.folders(table))]:
-                with suppress(OSError):  # only empty folders go
-                    os.removedirs(store.url(folder).removeprefix("file://"))
+        for folder in [*folders, *(day for table in table_folders for day in store.folders(table))]:
+            store.delete_if_empty(folder)
         expiry.update(lambda record: record.finish(folders))
 
     def _tables(self) -> "Tables | None":

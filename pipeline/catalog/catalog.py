@@ -2,7 +2,6 @@
 
 import bisect
 import hashlib
-import os
 import re
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
@@ -11,7 +10,7 @@ from inferlog.pipeline.catalog.expiry import Expiry
 from inferlog.pipeline.catalog.rewrites import Rewrites
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.store.layout import DATA_FOLDERS, JOURNALS, Source, file_origin
-from inferlog.pipeline.store.store import GoogleStore, LocalStore, S3Store, Store, StoreError
+from inferlog.pipeline.store.store import Store
 from inferlog.pipeline.streams import DEAD_LETTERS
 from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.errors import Damaged, DataError
@@ -127,17 +126,8 @@ class Journal:
 
     def _listed_from(self, first: int) -> list[int]:
         """Return segment numbers from `first` on: all on a disk, and at least the next 2,000 in a bucket."""
-        store, url, names = self._store, self._store.url(self.folder), []
-        try:
-            if isinstance(store, LocalStore):
-                names = os.listdir(url.removeprefix("file://"))
-            elif isinstance(store, S3Store | GoogleStore):
-                prefixes = [f"journal_{first // 1000 + ahead}" for ahead in range(3)]  # of 1,000 numbers each
-                found = store.each(lambda prefix: store.fs.find(url, prefix=prefix), prefixes)
-                names = [path.rpartition("/")[2] for paths in found for path in paths]
-        except Exception as error:  # each backend has exceptions of its own
-            raise StoreError(f"can't list {url}: {error}") from error
-        return [number for number in _numbers_in(names) if number >= first]
+        prefixes = [f"journal_{first // 1000 + ahead}" for ahead in range(3)]  # of 1,000 numbers each
+        return [number for number in _numbers_in(self._store.names(self.folder, prefixes)) if number >= first]
 
     def _exists(self, number: int) -> bool:
         return self._store.size(self.path(number)) is not None

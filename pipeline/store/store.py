@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+import posixpath
 import re
 import uuid
 from collections import deque
@@ -110,6 +111,9 @@ class Store:
         with self._call("delete", path) as full, suppress(FileNotFoundError):
             self.fs.rm_file(full)
 
+    def delete_if_empty(self, folder: str) -> None:
+        """Delete a folder that is empty, and its parents that then are. An object store has no folders."""
+
     def delete_old_versions(self, folder: str) -> None:
         """Delete what a versioned bucket has kept of the overwritten and deleted objects below a folder."""
         with self._call("delete the old versions in", folder) as full:
@@ -126,6 +130,11 @@ class Store:
             for name, info in found.items()
             if info["type"] != "directory" and not name.endswith("/")
         }
+
+    def names(self, folder: str, prefixes: Iterable[str]) -> list[str]:
+        """Return the names in a folder that begin with a prefix, or all where only all can be listed."""
+        with self._call("list", folder) as full:
+            return self._names(full, prefixes)
 
     def folders(self, folder: str) -> list[str]:
         with self._call("list", folder) as full, suppress(FileNotFoundError):
@@ -185,6 +194,9 @@ class Store:
     def _size(self, full: str) -> int:
         return int(self.fs.size(full))
 
+    def _names(self, full: str, prefixes: Iterable[str]) -> list[str]:
+        return [posixpath.basename(path) for path in self.fs.ls(full, detail=False)]
+
     def _write(self, full: str, data: bytes) -> None:
         self.fs.pipe_file(full, data)
 
@@ -219,6 +231,14 @@ class Store:
             raise StoreError(f"can't {verb} {self.url(path)}: {error or type(error).__name__}") from error
 
 
+class BucketStore(Store):
+    """A store on S3, Google's or Azure's service, each of which can list a part of a folder."""
+
+    def _names(self, full: str, prefixes: Iterable[str]) -> list[str]:
+        found = self.each(lambda prefix: self.fs.find(full, prefix=prefix), prefixes)
+        return [posixpath.basename(path) for paths in found for path in paths]
+
+
 class _Body(io.BytesIO):
     def getbuffer(self) -> memoryview:
         """Return the bytes uncopied. aiohttp calls this to measure a body, at every retry."""
@@ -229,7 +249,7 @@ def _s3_code(error: OSError) -> str | None:
     return cast(str | None, getattr(error.__cause__, "response", {}).get("Error", {}).get("Code"))
 
 
-class S3Store(Store):
+class S3Store(BucketStore):
     """A store on S3. These calls bypass s3fs, so that each is one request and never multipart."""
 
     def _size(self, full: str) -> int:
@@ -311,7 +331,7 @@ class S3Store(Store):
         return {"Bucket": bucket, "Key": key}
 
 
-class GoogleStore(Store):
+class GoogleStore(BucketStore):
     def _copy_if_absent(self, source: str, full: str) -> None:
         names = (*self.fs.split_path(source)[:2], *self.fs.split_path(full)[:2])
         answer = {"done": False}
@@ -353,6 +373,13 @@ class LocalStore(Store):
         with self._call("sync", folder) as full:
             disk.sync(full)
 
+    def delete_if_empty(self, folder: str) -> None:
+        with suppress(OSError):
+            os.removedirs(self._full(folder))
+
+    def _names(self, full: str, prefixes: Iterable[str]) -> list[str]:
+        return os.listdir(full)
+
     def _stage(self, full: str, data: bytes) -> None:
         disk.stage(full, data)
 
@@ -390,7 +417,8 @@ def open_store(url: str | os.PathLike[str], settings: StorageSettings) -> Store:
     fs, root = locate(url, settings)
     if isinstance(fs, LocalFileSystem):
         return LocalStore(fs, root)
-    kind = S3Store if "s3" in fs.protocol else GoogleStore if "gcs" in fs.protocol else Store
+    kinds = {"s3": S3Store, "gcs": GoogleStore, "abfs": BucketStore}
+    kind = next((kind for protocol, kind in kinds.items() if protocol in fs.protocol), Store)
     return kind(fs, root, absolute_url(url, fs, root))
 
 

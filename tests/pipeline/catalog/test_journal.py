@@ -94,7 +94,7 @@ def test_recovery_from_100000_segments_costs_a_few_dozen_requests():
     store = CountingStore(0)
     store.objects = dict.fromkeys((f"_journal/t/0/journal_{n}" for n in range(100_000)), segment(99_999))
     assert Writer(store, SOURCE, retry).recover() == 100_000
-    assert store.calls < 48
+    assert store.calls < 48 + 3  # look-ups and reads, and listings of the segments after the end
 
 
 @pytest.mark.parametrize("length", range(20))
@@ -115,7 +115,7 @@ def test_empty_segments_are_passed_over():
 
 def test_a_wide_hole_in_a_long_journal_is_no_end():
     store = SimulatedStore(0)
-    store.objects = {f"j/journal_{n}": b"" for n in (*range(1500), *range(3000, 9000))}
+    store.objects = {f"j/journal_{n}": b"" for n in (*range(1500), *range(5000, 9000))}
     with pytest.raises(DataError, match="journal_1500 is missing"):
         Journal(store, "j").length()
 

@@ -88,6 +88,12 @@ class SimulatedStore:
     def files(self, folder):
         return self.call(lambda: {p: len(d) for p, d in self.objects.items() if p.startswith(folder + "/")})
 
+    def names(self, folder, prefixes):
+        def listing(start):
+            return self.call(lambda: [p.rpartition("/")[2] for p in self.objects if p.startswith(start)])
+
+        return [name for prefix in prefixes for name in listing(f"{folder}/{prefix}")]
+
     def write(self, path, data):
         self.call(lambda: self.put(path, data))
 

@@ -98,6 +98,9 @@ def visibility(store, other):
     store.write("v/a/journal_1", b"x")
     assert other.files("v") == {"v/a/journal_1": 1, "v/a/journal_10": 3}
     assert other.folders("v") == ["v/a"]
+    store.each(lambda number: store.write(f"w/journal_{number}", b""), [10, 20, 30])
+    listed = {"journal_10", "journal_30", *(["journal_20"] if isinstance(store, LocalStore) else [])}
+    assert set(other.names("w", ["journal_1", "journal_3", "journal_4"])) == listed
     store.delete("v/a/journal_1")
     assert other.files("v") == {"v/a/journal_10": 3}
 
