@@ -112,22 +112,28 @@ def test_in_a_backlog_a_worker_waits_for_another_that_is_behind(rig):
     async def send_backlog():
         async with AIOKafkaProducer(bootstrap_servers=rig.address, linger_ms=5) as producer:
             for number, (topic, headers) in itertools.product(
-                range(300), zip(names, (REQUEST, RESPONSE), strict=True)
+                range(1000), zip(names, (REQUEST, RESPONSE), strict=True)
             ):
                 value = json.dumps({"id": f"c{number}", "p": "x" * 20_000}).encode()
                 await producer.send(topic, value, None, 0, start_ms + 1000 * number, headers)
 
-    names, start_ms = [f"{rig.events}-{side}" for side in ("in", "out")], int(time.time() - 1000) * 1000
+    def has_paused():
+        before = other.metric("intake_records_total")
+        time.sleep(2)
+        return 0 < before == other.metric("intake_records_total")
+
+    names, start_ms = [f"{rig.events}-{side}" for side in ("in", "out")], int(time.time() - 2000) * 1000
     for name in names:
         rig.create_topic(name, partitions=1)
     rig.settings |= {"agent": "logs", "intake": {"shop": {"topics": names, "format": "mlserver"}}}
     rig.settings["kafka"]["session_timeout"] = 30
     frozen, other = workers = [rig.worker().wait_ready() for _ in range(2)]
     wait_until(lambda: all(re.findall("intake-shop: assigned (.)", one.log)[-1] == "1" for one in workers))
-    frozen.process.send_signal(signal.SIGSTOP)
+    for worker in workers:  # one that kept up with the sending would have no backlog
+        worker.process.send_signal(signal.SIGSTOP)
     asyncio.run(send_backlog())
-    wait_until(lambda: other.metric("intake_records_total"))
-    time.sleep(2)
-    assert other.metric("intake_records_total") < 300
+    other.process.send_signal(signal.SIGCONT)
+    wait_until(has_paused)
+    assert other.metric("intake_records_total") < 1000
     frozen.process.send_signal(signal.SIGCONT)
-    wait_until(lambda: sum(worker.metric("halves_paired_total") for worker in workers) == 600)
+    wait_until(lambda: sum(worker.metric("halves_paired_total") for worker in workers) == 2000)
