@@ -22,7 +22,8 @@ from inferlog.pipeline.worker.health import AgentHealth
 from inferlog.pipeline.worker.transactions import SizeLimits, Transactions, committed_bookmark
 
 log = logging.getLogger(__name__)
-# In a backlog, a partition may get this far ahead of the slowest one, plus one fetch.
+# In a backlog, a partition may get this far ahead of the slowest one, plus one fetch. Where the slowest is
+# another worker's, that is noticed only at the next look-up.
 _LEAD_MS = 2000
 _ASK_OTHERS_SECONDS = 0.1
 _FETCH_BYTES = 2**20

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from inferlog.pipeline.tables import delta
-from tests.pipeline.admin.erasure.test_erase import Killed, erase, holders
+from tests.pipeline.admin.erasure.test_erase import erase, holders
+from tests.pipeline.sink.running import Killed
 from tests.pipeline.tables.stores import Logs, event
 from tests.stored.frames import events
 

@@ -19,7 +19,7 @@ from inferlog.pipeline.store.store import StoreError
 from inferlog.pipeline.tables import extra
 from inferlog.schemas.journal.commit_pb2 import Commit, Loss, OffsetRange
 from tests.pipeline.evaluation.labelled import Labelled, call, label
-from tests.pipeline.sink.running import HookedStore
+from tests.pipeline.sink.running import HookedStore, Killed
 from tests.pipeline.tables.stores import DAY, NOON
 
 TODAY = NOON + 9 * DAY  # 2026-02-09
@@ -183,10 +183,6 @@ def test_losses_of_expired_days_no_longer_fail(tmp_path, monkeypatch):
     assert verified(logs) == ["expired", "lost"] * 2
     expire(logs)
     assert verified(logs) == ["expired", "lost"]
-
-
-class Killed(BaseException):
-    pass
 
 
 def test_a_run_that_is_killed_at_any_change_is_finished_by_the_next(tmp_path):

@@ -19,6 +19,20 @@ from inferlog.pipeline.worker.run import StreamFactory
 from tests.e2e.harness import parse_lines
 
 
+class Killed(BaseException):
+    """Stands for SIGKILL, so no handler of errors catches it."""
+
+
+def killing_from(fatal):
+    """A hook that kills the worker at this store call."""
+
+    def kill(number):
+        if number >= fatal:
+            raise Killed
+
+    return kill
+
+
 class HookedStore(LocalStore):
     """Calls the hook with the number of each store call, before the call is made."""
 

@@ -15,7 +15,15 @@ from inferlog.client.halves import Keyed
 from inferlog.pipeline.admin.verify import Audit, commit_problems
 from inferlog.schemas.journal.commit import decode_segment
 from tests.e2e.harness import event, parse_lines, request, response
-from tests.pipeline.sink.running import HookedStore, assigned, contents, give_records, new_lane
+from tests.pipeline.sink.running import (
+    HookedStore,
+    Killed,
+    assigned,
+    contents,
+    give_records,
+    killing_from,
+    new_lane,
+)
 
 START_MS = 1_769_900_000_000
 
@@ -201,20 +209,6 @@ def test_verify_misses_no_half(tmp_path):
     del second.waiting[:]
 
     assert [problem.kind for problem in commit_problems("", second, first)] == ["wrong_counts"]
-
-
-class Killed(Exception):
-    pass
-
-
-def killing_from(fatal):
-    """A hook that kills the worker at this store call."""
-
-    def kill(number):
-        if number >= fatal:
-            raise Killed
-
-    return kill
 
 
 @pytest.mark.parametrize("first", [0, 40])

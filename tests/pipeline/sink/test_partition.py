@@ -13,10 +13,12 @@ from inferlog.pipeline.store.store import StoreError
 from tests.e2e.harness import event, example, parse_records
 from tests.pipeline.sink.running import (
     HookedStore,
+    Killed,
     assigned,
     consume,
     contents,
     give,
+    killing_from,
     new_lane,
     numbers,
     numbers_by_file,
@@ -34,20 +36,12 @@ def noisy(count, models=1):
     return [event(n, f"m{n % models}", request={"n": n, "x": os.urandom(5000).hex()}) for n in range(count)]
 
 
-class Killed(Exception):
-    pass
-
-
 def test_a_kill_at_every_store_call_and_a_restart_with_other_limits(tmp_path):
     for fatal in itertools.count():
-
-        def kill(number, fatal=fatal):
-            if number >= fatal:
-                raise Killed
-
         root = tmp_path / str(fatal)
+        store = HookedStore(root, killing_from(fatal))
         try:
-            asyncio.run(consume(new_lane(HookedStore(root, kill), logs={"max_records": 7}), MIXED))
+            asyncio.run(consume(new_lane(store, logs={"max_records": 7}), MIXED))
             break
         except Killed:
             before = contents(root)

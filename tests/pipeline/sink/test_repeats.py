@@ -11,13 +11,11 @@ from inferlog.client.halves import Keyed
 from inferlog.client.stamps import LOSSES, ONCE, stamp_header
 from inferlog.pipeline.admin.verify import Audit
 from tests.e2e.harness import event, request, response
-from tests.pipeline.sink.running import HookedStore, numbers
+from tests.pipeline.sink.running import HookedStore, Killed, killing_from, numbers
 from tests.pipeline.sink.test_pairing import (
     START_MS,
-    Killed,
     calls,
     commits,
-    killing_from,
     log_of,
     paired,
     run,

@@ -9,15 +9,11 @@ import pytest
 
 from inferlog.pipeline.tables import delta, sync
 from inferlog.schemas.errors import DataError
-from tests.pipeline.sink.running import HookedStore
+from tests.pipeline.sink.running import HookedStore, Killed
 from tests.pipeline.tables.stores import DAY, NOON, Logs, event
 from tests.servers import AWS_ENVIRONMENT
 
 VERSION_1 = Path(__file__).parents[2] / "stored" / "version-1"
-
-
-class Killed(BaseException):
-    pass
 
 
 def numbered(numbers, **more):

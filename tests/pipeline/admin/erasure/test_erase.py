@@ -19,15 +19,12 @@ from inferlog.pipeline.tables import delta, draft
 from inferlog.schemas.errors import DataError
 from tests.e2e.flaky_proxy import FlakyProxy
 from tests.e2e.harness import parse_lines
+from tests.pipeline.sink.running import Killed
 from tests.pipeline.store.test_versions import set_versioning
 from tests.pipeline.tables.stores import DAY, NOON, Logs, event
 
 GONE = "erika.example"
 WHERE = ("--where", f"request.user={GONE}")
-
-
-class Killed(BaseException):
-    pass
 
 
 def holders(logs, value=GONE):

@@ -10,8 +10,9 @@ import pytest
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.tables.delta import Table
 from tests.e2e.harness import parse_lines
-from tests.pipeline.admin.erasure.test_erase import GONE, WHERE, Killed, erase, holders, users, verified
+from tests.pipeline.admin.erasure.test_erase import GONE, WHERE, erase, holders, users, verified
 from tests.pipeline.evaluation.labelled import Labelled, label
+from tests.pipeline.sink.running import Killed
 from tests.pipeline.tables.stores import NOON, Logs, event
 from tests.pipeline.training.sets.sets import Made
 
