@@ -1,15 +1,14 @@
 """Collects what the logs agent makes of one slice of records, and hands it to the sink in a few calls."""
 
-import bisect
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from inferlog.agents.contract import KafkaRecord, Route, Run, Sink, explain
-from inferlog.agents.logs.credentials.masking import LABEL, suspects
+from inferlog.agents.logs.credentials.masking import LABEL
+from inferlog.agents.logs.credentials.screening import suspects
 from inferlog.agents.logs.layouts.lines import Lines
 from inferlog.agents.logs.models import Models
-from inferlog.schemas.calls.body import encode
 from inferlog.schemas.calls.call import Call
 from inferlog.schemas.calls.times import HOUR_MS
 from inferlog.schemas.files.line_notes import Note
@@ -22,7 +21,6 @@ class Output:
         self.taken = self.halves_read = 0  # records
         self.size = 0  # bytes that may be far more than their records had
         self.runs: dict[tuple[str, int], Run] = {}
-        self._contents: dict[int, bytes] = {}  # by the `id` of a batch's lines: all that they hold, once
         # All by model.
         self.sampled_out: dict[str, int] = defaultdict(int)  # events
         self.halves: dict[tuple[str, str], int] = defaultdict(int)  # also by how they ended
@@ -68,9 +66,6 @@ class Output:
         halves = len(records) * call.is_captured
         run = self.add(call.model, call.time_ms, records[0].offset, lines.text, lines.notes, halves)
         run.extra_rows += lines.size - 1
-        if lines.size > 1:  # its lines repeat so much that the call is quicker to screen for credentials
-            first = lines.text[: lines.text.index(b"\n")]
-            self._contents[id(lines.text)] = first + encode((call.request.members, call.outputs.members))
         self.size += len(lines.text)
         if matches is not None:
             self.matches[call.model] += matches
@@ -92,23 +87,13 @@ class Output:
         self.size += sum(len(record.value or b"") for record in records)
 
     def mask_credentials(self, models: Models) -> None:
-        """Mask the finished lines. That covers every layout and fast path, with one screening a slice."""
-        runs = [
-            (name, run, masker)
-            for (name, _), run in self.runs.items()
-            if (masker := models[name].line_masker)
-        ]
-        parts = [part for _, run, _ in runs for part in run.parts]
-        if found := suspects(
-            [self._contents.get(id(one), one) for one in parts] if self._contents else parts
-        ):
-            starts = [0, *itertools.accumulate(len(run.parts) for _, run, _ in runs)]
-            for index in found:
-                number = bisect.bisect(starts, index) - 1
-                (name, run, masker), at = runs[number], index - starts[number]
-                run.parts[at], count = masker.masked_lines(run.parts[at])
-                if count:
-                    self.matches[name] += [LABEL] * count
+        """Mask the finished lines, which covers every layout and fast path."""
+        for (name, _), run in self.runs.items():
+            if masker := models[name].line_masker:
+                for index in suspects(run.parts):
+                    run.parts[index], count = masker.masked_lines(run.parts[index])
+                    if count:
+                        self.matches[name] += [LABEL] * count
 
     def hand_over(self, models: Models) -> None:
         calls: Counter[str] = Counter()

@@ -1,15 +1,13 @@
 """Masks credentials in JSON, by the names of its fields and by the look of its text."""
 
-import bisect
-import itertools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import msgspec
 from msgspec import Raw
 
 from inferlog.agents.logs.credentials.patterns import MASK, is_credential_name, is_credential_value
-from inferlog.agents.logs.credentials.screening import may_hold_credential, suspect_spans
+from inferlog.agents.logs.credentials.screening import may_hold_credential
 from inferlog.agents.logs.credentials.text import masked_text
 from inferlog.schemas.calls.body import (
     LIST,
@@ -58,15 +56,6 @@ class Masker:
         """Do the same for JSON lines."""
         lines, counts = zip(*map(self.masked, text[:-1].split(b"\n")), strict=True)
         return b"\n".join([*lines, b""]), sum(counts)
-
-
-def suspects(texts: Sequence[bytes]) -> list[int]:
-    """Return the indexes of the texts that may hold a credential. All are screened in one pass."""
-    if not (spans := list(suspect_spans(b"".join(texts)))):
-        return []
-    starts = list(itertools.accumulate(map(len, texts[:-1])))
-    indexes = (range(bisect.bisect(starts, start), bisect.bisect(starts, end) + 1) for start, end in spans)
-    return list(dict.fromkeys(itertools.chain.from_iterable(indexes)))
 
 
 class _Credentials(Level):

@@ -3,6 +3,7 @@
 import gzip
 import json
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from random import Random
 from urllib.parse import quote
@@ -15,6 +16,7 @@ from benchmarks.workloads import WORKLOADS
 from inferlog.agents.labels.labels import LabelChecker
 from inferlog.agents.logs.credentials import masking, screening
 from inferlog.agents.logs.credentials.masking import Masker
+from inferlog.agents.logs.credentials.patterns import compiled
 from inferlog.agents.logs.credentials.records import holds_credential
 from inferlog.agents.logs.fast_path import FastPath
 from inferlog.agents.record import PlainRecord
@@ -241,10 +243,21 @@ def samples():
 
 
 def test_screening_finds_a_credential_wherever_it_lies_in_a_long_text():
-    piece = 2 * screening._PIECE
     for text in samples():
-        for at in (0, 1, 30, 31, *range(piece - 40, piece, 3)):
-            assert screening.may_hold_credential(b" " * at + text + b" " * screening._SHORT), (text, at)
+        for at in (*range(70), 2**16 - 9):
+            assert screening.may_hold_credential(b" " * at + text + b" " * (at % 2 * 2**15)), (text, at)
+
+
+def test_screening_agrees_with_re2_in_any_thread():
+    rng, plain = Random(0), compiled(b"|".join(screening._SIGNS))
+    [prose] = WORKLOADS["chat"].messages(1)
+    texts = [
+        prose[: rng.randrange(300)] + mutate(rng, one[: rng.randrange(200)]) + prose[: rng.choice([0, 9000])]
+        for one in rng.choices(samples(), k=5000)
+    ]
+    with ThreadPoolExecutor(4) as threads:
+        found = list(threads.map(screening.may_hold_credential, texts))
+    assert found == [bool(plain.search(text)) for text in texts] and 1000 < sum(found) < 4500
 
 
 def test_screening_and_the_fast_paths_change_no_result(monkeypatch):
@@ -263,8 +276,8 @@ def test_screening_and_the_fast_paths_change_no_result(monkeypatch):
 
     fast = results()
     assert fast[0][1]["secret"] > 500
-    monkeypatch.setattr(masking, "may_hold_credential", lambda text: True)
-    monkeypatch.setattr(masking, "suspect_spans", lambda text: [(0, len(text) - 1)] if text else [])
+    for module in (masking, screening):
+        monkeypatch.setattr(module, "may_hold_credential", lambda text: True)
     monkeypatch.setattr(FastPath, "log_halves", lambda *_: False)
     monkeypatch.setattr("inferlog.agents.logs.fast_path.decode_unchecked", None)
     assert fast == results()
