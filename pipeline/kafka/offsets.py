@@ -32,6 +32,13 @@ def read_offset_ranges(settings: Settings, topics: list[str]) -> dict[TopicParti
     return run_loop(read())
 
 
+async def first_offset_after(settings: Settings, key: TopicPartition, time_ms: int) -> int | None:
+    """Return the offset of the first record with a later timestamp, or None if there is none."""
+    async with connected_consumer(settings, [key.topic]) as consumer:
+        found = (await consumer.offsets_for_times({key: time_ms + 1}))[key]
+        return found.offset if found else None
+
+
 def read_log_end(settings: Settings, source: Source) -> int | None:
     """Return a partition's end offset, or None if Kafka lacks it or it is of an earlier generation."""
     if source != settings.source(source.topic, source.partition):

@@ -5,12 +5,14 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from aiokafka import TopicPartition
 from aiokafka.errors import KafkaError
 
 from inferlog.agents.intake.agent import Rekey, add_agent
+from inferlog.pipeline.catalog.catalog import Journal
 from inferlog.pipeline.catalog.safeguards import TopicReplaced
 from inferlog.pipeline.errors import Stop
 from inferlog.pipeline.kafka.feed import Bookmark, Delivery, GroupOffset
@@ -18,8 +20,11 @@ from inferlog.pipeline.kafka.offsets import read_offset_ranges
 from inferlog.pipeline.kafka.transport import App, Consumer
 from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.settings import Settings
+from inferlog.pipeline.store.layout import JOURNALS
+from inferlog.pipeline.store.store import Store
 from inferlog.pipeline.worker.health import AgentHealth
 from inferlog.pipeline.worker.transactions import SizeLimits, Transactions, committed_bookmark
+from inferlog.schemas.journal.commit_pb2 import Sender
 
 log = logging.getLogger(__name__)
 # In a backlog, a partition may get this far ahead of the slowest one, plus one fetch. Where the slowest is
@@ -103,11 +108,24 @@ class InputPartitions:
                     self._keep_in_step()
 
 
+def stored_senders(store: Store, settings: Settings) -> list[Sender]:
+    """Return the senders in the last commit of each partition of the events topic."""
+    folders = store.folders(f"{JOURNALS}/{settings.source(settings.logs.topics[0], 0).name}")
+    journals = [Journal(store, folder) for folder in folders]
+    commits = store.each(lambda journal: journal.last_commit(journal.length()), journals)
+    return [sender for commit in commits if commit for sender in commit.senders]
+
+
 class Intake(AgentHealth):
     """The app of one intake, and its health."""
 
     def __init__(
-        self, name: str, settings: Settings, metrics: Metrics, on_crash: Callable[[BaseException], None]
+        self,
+        name: str,
+        settings: Settings,
+        store: Store,
+        metrics: Metrics,
+        on_crash: Callable[[BaseException], None],
     ) -> None:
         own, agent, limits = settings.intake[name], f"intake-{name}", SizeLimits()
         self._settings, self._group = settings, settings.group_of(agent)
@@ -119,9 +137,8 @@ class Intake(AgentHealth):
             on_crash(error)
 
         def new_transactions(key: TopicPartition) -> Transactions:
-            return Transactions(
-                name, self._group, key, self._kafka.topic_ids[key.topic], settings, limits, metrics
-            )
+            topic_id, senders = self._kafka.topic_ids[key.topic], partial(stored_senders, store, settings)
+            return Transactions(name, self._group, key, topic_id, settings, limits, metrics, senders)
 
         self.app = App(self._group, crashed)
         super().__init__(self.app.kafka, metrics)

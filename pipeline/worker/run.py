@@ -194,7 +194,7 @@ class Worker:
             if name == LOGS.name:
                 _check_pair_partitions(settings, app.kafka)
         for name in settings.intake if LOGS.name in settings.agents else ():
-            self._intakes.append(intake := Intake(name, settings, metrics, self._fail))
+            self._intakes.append(intake := Intake(name, settings, factory.store, metrics, self._fail))
             await intake.app.start()
         await stack.enter_async_context(serve_health(settings, self._health, metrics, factory.budget))
 

@@ -2,13 +2,13 @@
 
 Opening a writer fences every earlier one of that partition, and ends the transaction that it left open. Only
 then is the offset read, so no two writers can commit the same records. Each copy is also stamped with its
-origin, so the logs agent knows it again if the group's offsets are lost.
+origin, so the store tells how far the copying had come if the group's offsets are lost.
 """
 
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -25,10 +25,11 @@ from inferlog.client.stamps import sender_id, stamp_header
 from inferlog.pipeline.errors import SetupError, Stop
 from inferlog.pipeline.kafka.connection import client_options, connected
 from inferlog.pipeline.kafka.feed import Bookmark, epochs_before
+from inferlog.pipeline.kafka.offsets import first_offset_after
 from inferlog.pipeline.kafka.records import Fetched, Unread
 from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.settings import LogsSettings, Settings
-from inferlog.schemas.journal.commit_pb2 import Epoch
+from inferlog.schemas.journal.commit_pb2 import Epoch, Sender
 from inferlog.schemas.limits import MAX_MESSAGE_BYTES
 
 log = logging.getLogger(__name__)
@@ -163,9 +164,11 @@ class Transactions:
         settings: Settings,
         limits: SizeLimits,
         metrics: Metrics,
+        stored_senders: Callable[[], list[Sender]],
     ) -> None:
+        """`stored_senders` blocks, and returns the latest stamps of each partition of the events topic."""
         self._name, self._group, self._key, self._settings = name, group, key, settings
-        self._limits, self._metrics = limits, metrics
+        self._limits, self._metrics, self._stored_senders = limits, metrics, stored_senders
         self._sender = sender_id(topic_id, key.topic, str(key.partition))
         self._writer: Writer | None = None
         self._broken: asyncio.Future[BaseException] = asyncio.Future()
@@ -181,6 +184,8 @@ class Transactions:
             try:
                 async with open_writer(self._settings, self._group, self._key, self._limits) as writer:
                     self.committed = await committed_bookmark(self._settings, self._group, self._key)
+                    if self.committed.offset is None:
+                        await self._skip_stored(writer)
                     self._broken, self._writer, self.bookmark = asyncio.Future(), writer, self.committed
                     error = await self._broken
             except (SetupError, *_TRANSIENT) as raised:
@@ -189,6 +194,19 @@ class Transactions:
                 self._writer = self.bookmark = None
             self._note_failure(error)
             await asyncio.sleep(0 if isinstance(error, errors.MessageSizeTooLargeError) else _RETRY_SECONDS)
+
+    async def _skip_stored(self, writer: Writer) -> None:
+        """Move the group's offset past what was copied under another name, or before Kafka forgot it.
+
+        The logs agent would know a second copy only on the same partition, and `pair_partitions` can change.
+        """
+        if stamps := [one for one in await asyncio.to_thread(self._stored_senders) if one.id == self._sender]:
+            offset = max(one.number for one in stamps) + 1
+            # A log that was cut back has given old offsets to later records.
+            later = await first_offset_after(self._settings, self._key, max(one.source_ms for one in stamps))
+            await writer.begin()
+            await writer.commit(start := Bookmark(offset if later is None else min(offset, later)))
+            self.committed = start
 
     def _note_failure(self, error: BaseException) -> None:
         if any(isinstance(cause, _FORBIDDEN) for cause in (error, error.__context__, error.__cause__)):

@@ -102,10 +102,13 @@ def test_requests_wait_on_disk_for_their_responses_and_a_new_name_stores_nothing
     send_calls(rig, topics, range(1000), "x" * 10_000)
     rig.drain()
     rig.settings["intake"] = {"renamed": rig.settings["intake"]["shop"]}
+    rig.settings["logs"]["pair_partitions"] = 2  # where no stamp would show a second copy as one
+    rig.drain()
     send_calls(rig, topics, [1000])
     rig.drain()
     assert sorted(line["id"] for line in rig.lines()) == sorted(f"c{n}" for n in range(1001))
-    assert json.loads(rig.cli("verify", rig.store, "--json").stdout)["repeated"] == 2000
+    assert_each_once(rig, 1001)
+    rig.cli("verify", rig.store)
 
 
 def test_in_a_backlog_a_worker_waits_for_another_that_is_behind(rig):

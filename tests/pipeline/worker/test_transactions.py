@@ -1,31 +1,34 @@
 """An intake's transactions, with real Kafka and batches that the test hands over."""
 
 import asyncio
+import time
 from functools import partial
 from types import SimpleNamespace
 
-from aiokafka import TopicPartition
+import pytest
+from aiokafka import AIOKafkaProducer, TopicPartition
 
 from inferlog.agents.intake.rekeying import rekeyed
 from inferlog.agents.record import PlainRecord
+from inferlog.client.stamps import sender_id
 from inferlog.pipeline.kafka.connection import run_loop
 from inferlog.pipeline.kafka.feed import Delivery
 from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.worker.intake import InputPartitions
 from inferlog.pipeline.worker.transactions import SizeLimits, Transactions, committed_bookmark
-from inferlog.schemas.journal.commit_pb2 import Epoch
+from inferlog.schemas.journal.commit_pb2 import Epoch, Sender
 from tests.e2e.capture import halves_on
 
 REKEY = partial(rekeyed, "m", "mlserver")
 EPOCHS = [Epoch(number=3, start_offset=0, batch_ms=5)]
 
 
-async def owner(rig, *partitions):
+async def owner(rig, *partitions, senders=list):
     settings, keys = Settings(**rig.settings), [TopicPartition(rig.examples, number) for number in partitions]
     partitions = InputPartitions(
         "i",
-        lambda key: Transactions("i", settings.group, key, "", settings, SizeLimits(), Metrics()),
+        lambda key: Transactions("i", settings.group, key, "", settings, SizeLimits(), Metrics(), senders),
         asyncio.create_task,
         lambda _: asyncio.sleep(0, False),
     )
@@ -82,5 +85,29 @@ def test_in_a_backlog_a_partition_waits_for_one_that_is_behind_it(rig):
         await give(partitions, behind, range(1, 2), time_ms=2000, caught_up=True)
         assert partitions.bookmarks()[ahead].offset == 1
         await partitions.release(5)
+
+    run_loop(scene())
+
+
+@pytest.mark.parametrize(
+    ("stamps", "start"),
+    [([], None), ([(1, 1), (3, 3)], 4), ([(4, 4)], 5), ([(9, 2), (1, 1)], 3)],
+    ids=["none", "some", "all", "a log that was cut back"],
+)
+def test_a_group_without_an_offset_goes_on_after_what_the_store_has(rig, stamps, start):
+    key, first_ms = TopicPartition(rig.examples, 0), int(time.time() - 60) * 1000
+    own = sender_id("", key.topic, "0")
+    senders = [Sender(id=own, number=number, source_ms=first_ms + ms) for number, ms in stamps]
+    senders.append(Sender(id=own ^ 1, number=99, source_ms=first_ms + 99))
+
+    async def scene():
+        async with AIOKafkaProducer(bootstrap_servers=rig.address) as producer:
+            for number in range(5):
+                await producer.send(key.topic, b"{}", None, 0, first_ms + number)
+        partitions = await owner(rig, 0, senders=lambda: senders)
+        assert partitions.bookmarks()[key].offset == start
+        await partitions.release(5)
+        committed = await committed_bookmark(Settings(**rig.settings), rig.settings["group"], key)
+        assert committed.offset == start
 
     run_loop(scene())
