@@ -1,5 +1,6 @@
 """Masks credentials in JSON, by the names of its fields and by the look of its text."""
 
+import itertools
 import re
 from collections.abc import Collection
 
@@ -28,6 +29,7 @@ from inferlog.schemas.json_text import sound_json
 LABEL = "secret"  # under which the matches are counted, beside those of redaction rules
 _MASKED = raw(MASK.decode())
 _PIN = re.compile(rb"\d{4,}")  # a shorter number is a count or a flag
+_OPTION = re.compile(rb'"--[\w.-]+"')
 _PSEUDONYM = re.compile(rb"[0-9a-f]{64}")
 _SCHEMA_KEYS = {"$ref", "anyOf", "oneOf", "allOf", "enum", "properties"}
 _SCHEMA_TYPE = re.compile(rb'(?i)(?:\[\s*+)?"(?:str|string|int|integer|number|boolean|object|array|null)"')
@@ -143,7 +145,7 @@ class _MaskingWalk(Walk):
                 return raw(self._masked_members(decode_members(value)))
             if first == STRING:
                 return self._masked_string(value)
-            return raw([self._inside(item, level) for item in decode_items(value)])
+            return raw([self._inside(item, level) for item in self._masked_options(decode_items(value))])
         except Exception:  # such as a number of 5,000 digits; the line is finished, and must not be lost
             if first != OBJECT:
                 return self._mask()
@@ -195,13 +197,20 @@ class _MaskingWalk(Walk):
                 items[at] = self._hidden(name, item)
         return raw(items)
 
+    def _masked_options(self, items: list[Raw]) -> list[Raw]:
+        """Mask what follows an option such as "--password" in a list of a command's arguments."""
+        for at, (option, value) in enumerate(itertools.pairwise(items), 1):
+            if _OPTION.fullmatch(option) and is_credential_name(name := decode_value(option)):
+                items[at] = value if _OPTION.fullmatch(value) else self._hidden(name, value)
+        return items
+
     def _masked_string(self, value: Raw) -> Raw:
         before = self.count
         inner = self._inside_text(value, _LEVEL)
         value = inner if self.count > before else value
         if _is_json(text := decode_value(value).encode()):
             return value
-        self.spend(20)
+        self.spend(20 + len(text) // 16)
         text, count = masked_text(text)
         self._masks += count
         return raw(text.decode()) if count else value

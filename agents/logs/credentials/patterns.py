@@ -14,21 +14,22 @@ MASK = b"[secret]"
 
 _GAP = rb"[ _.+-]?"
 # How such a name ends. A bare `token` or `key` is not among them, as models have features of those names.
+# Of two names that begin alike, the longer comes first, since a search takes the first that fits.
 NAME = (
-    rb"(?i:pass(?:~words?|wd|phrase)(?:~(?:confirm(?:ation)?|again|[12]))?|authori[sz]ation|secret|cookie"
-    rb"|(?:api|access|secret|private|subscription|signing|encryption)~keys?|account~key|secret~key~base"
+    rb"(?i:pass(?:~words?|wd|phrase)(?:~(?:confirm(?:ation)?|again|[12]))?|secret~key~base"
+    rb"|(?:api|access|secret|private|subscription|signing|encryption)~keys?|account~key"
     rb"|pwd|(?:db|database|mysql|pg|redis|smtp|mail|admin|user)_pass|x-(?:amz|goog)-signature"
     rb"|(?:api|access|refresh|id|auth|authori[sz]ation|bearer|session|security|secret|private|jwt"
-    rb"|github|gitlab|slack|hf)~token)"
+    rb"|github|gitlab|slack|hf)~token|authori[sz]ation|secret|cookie)"
 ).replace(b"~", _GAP)
 # These end so too, and mean something else: has_password, valid_token, work_authorization, top_secret.
 _OTHER_MEANING = re.compile(
-    r"(?:^|\.)(?:(?:has|is|uses?|needs|requires)_|(?!x_|http|proxy|header|grpc)\w+authori[sz]ation$)"
+    r"(?:^|\.)(?:(?:has|is|uses?|needs|requires|forgot)_|(?!x_|http|proxy|header|grpc)\w+authori[sz]ation$)"
     r"|[a-z]id_?token$|(?:top|trade)_?secret$|_(?:since|until|without)_"
 )
 _NO_CREDENTIAL = re.compile(
     rb"(?i:true|false|yes|no|none|null|string|)|\[(?:secret|unreadable)\]"
-    rb"|\*++|\$[A-Z_]++|\$\{[\w.]++|\$?\{[\w .{}]+\}|<[\w -]++>"
+    rb"|\*++|\$[A-Z_]++|\$\{[\w.]++|\$?\{[\w .{}]+\}|<[\w -]++>|YOUR_[A-Z_]++|your[_-][a-z_-]++"
 )
 # Under these names, only some values are credentials.
 _ORDINARY_VALUES = {

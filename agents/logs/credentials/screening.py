@@ -13,13 +13,14 @@ import hyperscan
 from inferlog.agents.logs.credentials.patterns import KEY_FORMS, NAME, WORD_START
 
 _SIGNS = (
-    # A name, and then a value that is no boolean, or whatever follows it in a list, a URL, XML or CSV.
-    NAME + rb"""[ _]*(?:"\s*(?:[,\]}]|:\s*(?:["\[{]|\d{4}))|[=:>\[\]\\'%]|[,;|]\w)""",
+    # A name, and then a value that is no boolean, or whatever follows it in a list, a URL or a text.
+    NAME + rb"""[ _]*(?:"\s*(?:[,\]}]|:\s*(?:["\[{]|\d{4}))|[=:>\[\]\\'%|*`\xef]|[,;][\w"\\]|value)""",
     # The end of an option such as --db-password. Looking for its two dashes is slow on Markdown's tables.
-    rb"[\w.-]%b_* [^ -]" % NAME,
+    rb"[\w.-]%b_* +[^ -]" % NAME,
+    rb"--token[ =][\w.~+/=-]{16}| (?:-u|--user) [^ :]+:",
     WORD_START + rb"(?:%b)" % KEY_FORMS,
     rb"(?i:bearer)(?: +|%20)[\w.~+/=\\-]{8}|PRIVATE KEY",
-    rb""":\\*/\\*/[^ \n/?#"]*@|(?:[?&;]|0026)(?:token|sig)=""",
+    rb""":\\*/\\*/(?:[^ \n/?#"]*|[\w.-]+:[^ \n"]*)@|(?:[?&;]|0026)(?:token|sig)=""",
     # An escaped letter could spell anything.
     rb"\\u00(?:[46][^0]|[57][0-9aA]|5[fF])|%[4-7][[:xdigit:]][\w%.-]*=",
 )

@@ -16,6 +16,7 @@ from inferlog.agents.logs.credentials.patterns import (
     is_credential_value,
     pattern_set,
 )
+from inferlog.agents.logs.credentials.tables import credential_cells
 from inferlog.schemas.calls.field_path import HEADERS
 from inferlog.schemas.json_text import PastLimit
 from inferlog.schemas.limits import MAX_REPLACEMENTS
@@ -23,40 +24,47 @@ from inferlog.schemas.limits import MAX_REPLACEMENTS
 _Spans = Iterator[tuple[int, int]]
 _Finder = Callable[[bytes], _Spans]
 _MIN_KEY_BYTES = 20
-_CSV_BYTES = 2**14  # in which a header is looked for, perhaps below a title
 
 _KEY = compiled(WORD_START + rb"(%b)" % KEY_FORMS)
 _PRIVATE_KEY = compiled(
     rb"(-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?:[\w\s:,\\/+=]|-\w)*(?:-----END [A-Z ]+-----)?)"
 )
 _BEARER = compiled(WORD_START + rb"(?i:bearer) +([\w.~+/=-]{7,}[\w+/=-])")
-_LOGIN = compiled(rb""":\\*/\\*/([^\s/?#"@:]*:[^\s/?#"]+)@""")
+_LOGIN = compiled(rb""":\\*/\\*/([^\s/?#":]*:[^\s/?#"]+)@""")
+# A password with a / ? or # that should have been escaped. After a colon, digits alone are a port.
+_UNESCAPED_LOGIN = compiled(rb"""://([\w.-]+:\d*[A-Za-z][^\s"@]*)@[\w-]+\.""")
+_TOKEN_LOGIN = compiled(rb"https?://([\w-]{20,})@")
+_CURL_LOGIN = compiled(rb"""\bcurl(?: (?:[^\n]|\\\n)*?)? (?:-u|--user) ["']?([^\s"':]+:[^\s"'\\]+)""")
+_TOKEN_OPTION = compiled(rb"--token[ =]([\w.~+/=-]{16,})")
 _SIGNED_URL = compiled(rb"[?&;](?:token|sig)=([\w.%~+/=-]{16,})")
 _ESCAPED_PARAMETER = compiled(rb"""([^\s&?"']*%[[:xdigit:]]{2}[^\s&"']*)""")
 _NAME = compiled(rb"[\w.-]*%b_*\b" % NAME)
 # What may stand between a name and its value, with a group for each way to write the value.
 _VALUE = re.compile(
     rb"""(?x) (?:\[\]|\]|%5[dD])? (?:
-        = (?P<parameter> [^\s&"'<>\\=] [^\s&"'<>\\]*+ (?: &[^\s&"'<>\\=]++ (?!=) )*+ )
-      | > (?P<element> [^<\n]{1,9999}+ ) </
+        = (?P<parameter> [^\s&"'<>\\=] (?:~[^\s&"'<>\\])*+ (?: &[^\s&"'<>\\=]++ (?!=) )*+ )
+      | > (?:<!\[CDATA\[)? (?P<element> [^<\n]{1,9999}? ) (?:\]\]>)? </
       | "\r\n\r\n (?P<part> [^\r\n]++ )
-      | (?: \\*+["'] (?: \] | ,\s*+\\*+["']value\\*+["'] )? )? \ *+
-        (?: => | := | :\*\* | :\ ?str\ ?= | [:=] ) \ *+ (?:
+      | [*`]*+ \ ++ \| \ ++ (?P<cell> [^\s|]{6,}+ ) \ ++ \|
+      | (?: [*`]++ | \\*+["']? \s++ value | \\*+["'] (?: \] | ,\s*+\\*+["']value\\*+["'] )? )? \ *+
+        (?: => | := | :\*\* | :\ ?str\ ?= | [:=] | \xef\xbc\x9a ) \ *+ (?:
           \[?b? (?:
               " (?P<double> (?![\s),;}\]]) (?:[^"\\\n]|\\.)++ )
             | ' (?P<single> (?![\s),;}\]]) [^'\n]++ )
             | \\++" (?P<escaped> [^"\\\n]++ ) )
         | (?i:basic|token|digest|apikey) \ (?P<scheme> [\w.~+/=-]{12,}+ )
-        | (?P<word> [^\s"'<>\\,}]{6,}+ ) )
-      | \ (?P<option> [^\s"'<>\\-] [^\s"'<>\\]{5,}+ ) )"""
+        | (?P<word> (?:~[^\s"'<>\\,}]){6,}+ ) )
+      | (?: (?:[\ \t]|\\\r?\n)++ | ["'],\s*+ ) (?:
+          (?P<quote> ["'] ) (?P<quoted_option> (?![\s-]) (?:(?!(?P=quote)).)++ ) (?=(?P=quote))
+        | (?P<option> [^\s"'<>\\-] (?:~[^\s"'<>\\]){5,}+ ) ) )
+    """.replace(b":~", rb":(?!\xef\xbc[\x8c\x9b]|\xe3\x80[\x81\x82])")  # Chinese punctuation ends a word
 )
 # A call or an index, a variable that ends an argument, or an attribute of a usual object.
 _CODE = re.compile(
     rb"[A-Za-z_][\w.]*+[(\[]|[A-Za-z_.]++[,)]++$|(?:self|os|args|config|settings|process|req|request)\."
 )
 _DIGIT = re.compile(rb"\d")
-# The start of CSV, and the name of a tensor or the columns of a table in JSON.
-_CSV = re.compile(rb"(?m)^(\w[\w .-]*+(?:([,;\t|])\w[\w .-]*+)++)\r?\n([^\n]++)")
+# The name of a tensor or the columns of a table in JSON.
 _COLUMNS = compiled(
     rb'"name\\*": *\\*"([^"\\]+)\\*",\s*\\*"(?:shape|data)|"(?:%b)\\*": *\[([^\]]+)'
     % "|".join(sorted(HEADERS)).encode()
@@ -93,6 +101,10 @@ def _is_token(word: bytes) -> bool:
     return len(word) >= _MIN_KEY_BYTES or bool(_DIGIT.search(word) and word.lower() != word.upper())
 
 
+def _has_password(login: bytes) -> bool:
+    return is_credential_value("", login.partition(b":")[2])
+
+
 def _named_values(text: bytes) -> _Spans:
     """Find the values in `password=…`, `"password": "…"`, `<password>…` and their like."""
     at = 0
@@ -101,14 +113,14 @@ def _named_values(text: bytes) -> _Spans:
         if start < at or not is_credential_name(name) or not (after := _VALUE.match(text, found.end())):
             continue
         kind, before = after.lastgroup or "", text[max(start - 1, 0) : start]
-        if kind == "option" and not name.startswith("--"):
+        if kind.endswith("option") and not name.startswith("--"):
             continue
         value, at = after[kind], after.end(kind)
         if kind == "element" and before not in (b"<", b":"):
             continue
         # Outside a URL, a value without quotes may be code or prose: password=password, "Password: required".
-        if (is_word := kind in ("word", "option")) or (kind == "parameter" and before not in b"?&"):
-            is_code, value = bool(_CODE.match(value)), value.rstrip(b",;.):")
+        if (is_word := kind in ("word", "option", "cell")) or (kind == "parameter" and before not in b"?&"):
+            is_code, value = kind != "option" and bool(_CODE.match(value)), value.rstrip(b",;.):")
             is_code = is_code or is_credential_name(value.decode(errors="replace"))
             if is_code or (is_word and not _DIGIT.search(value)):
                 continue
@@ -120,8 +132,10 @@ _FINDERS = (
     _confirmed(_PRIVATE_KEY, lambda block: len(block.split(b"-----")[2].strip()) >= _MIN_KEY_BYTES),
     _confirmed(_KEY, lambda key: len(key) >= _MIN_KEY_BYTES),
     _confirmed(_BEARER, _is_token),
-    _confirmed(_LOGIN, lambda login: is_credential_value("", login.partition(b":")[2])),
+    *(_confirmed(login, _has_password) for login in (_LOGIN, _UNESCAPED_LOGIN, _CURL_LOGIN)),
+    *(_confirmed(token, _DIGIT.search) for token in (_TOKEN_LOGIN, _TOKEN_OPTION)),
     _confirmed(_SIGNED_URL),
+    (_NAME, credential_cells),
     (_NAME, _named_values),
 )
 _matching_finders = pattern_set([pattern.pattern for pattern, _ in _FINDERS])
@@ -141,14 +155,9 @@ def _escaped_parameters(text: bytes) -> _Spans:
 
 
 def _unread_columns(text: bytes) -> _Spans:
-    """Find all that follows the name of such a column in CSV or broken JSON, where cells can't be told."""
-    if (table := _CSV.search(text, 0, _CSV_BYTES)) and table[1].count(table[2]) == table[3].count(table[2]):
-        headers = [(table[1].split(table[2]), table.start(3))]
-    elif text.startswith((b'{"', b'[{"', b"{\n")):
-        headers = [((one[1] or one[2]).split(b'"'), one.end()) for one in _matches(_COLUMNS, text)]
-    else:
-        return
-    for names, end in headers:
+    """Find all that follows the name of such a column in broken JSON, where cells can't be told."""
+    for found in _matches(_COLUMNS, text) if text.startswith((b'{"', b'[{"', b"{\n")) else ():
+        names = (found[1] or found[2]).split(b'"')
         if any(is_credential_name(name.decode(errors="replace").rstrip("\\")) for name in names):
-            yield end, len(text)
+            yield found.end(), len(text)
             return

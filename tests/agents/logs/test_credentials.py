@@ -24,6 +24,7 @@ from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.sink.buffer import Buffer
 from inferlog.pipeline.store.layout import Source
 from inferlog.schemas.journal.commit_pb2 import Commit
+from inferlog.schemas.limits import MAX_CELLS
 from tests.agents.logs.running import Captured, Sink, event, half_records, outcome, run, run_call, shape_call
 from tests.agents.logs.test_limits import mutate
 from tests.agents.logs.test_odd_bodies import delta, json_lines, sse
@@ -65,6 +66,20 @@ TEXTS = [
             'apiKey := "@@"',
             "**Password:** @@",
             "mysql --password @@ shop",
+            'mysql --db-password "@@" shop',
+            "tool --api-key '@@' -v",
+            "tool --password  @@ \\\n  --secret-key \\\n  @@ --api-key\t@@",
+            "run(['tool', '--db-password', '@@', '--user', 'jo'])",
+            "minio --secret-key=@@ secret-key: @@",
+            "**Password**: @@ and `api_key`: @@",
+            "| user | jo |\n| **password** | @@ |\n",
+            "password\uff1a@@\uff0c请登录。password=@@。然后",
+            "- name: DB_PASSWORD\n  value: @@\n- name: PORT",
+            '<add key="password" value="@@"/><password><![CDATA[@@]]></password>',
+            "user,password\njo,@@\n\nWhat is wrong with this file, do you think?",
+            'Users\r\n"password";"note";"api_key"\r\n"@@";"a;\nb";@@\r\n\r\n@@;;\r\nodd\r\n@@;c\r\n',
+            "```csv\nid,password,city\n1,@@,Rome\n2,,Oslo\n```\nid,city\n1,Rome",
+            "| user | password |\n|---|---|\n| jo | `@@` |\n| al | @@ |\n\n| a | b |\n|-|-|\n| c | d |",
             "Server=db;Uid=sa;Pwd=@@;",
             'login(password = "@@")',
             "bad input {'password': '@@', 'n': 1}",
@@ -84,10 +99,16 @@ TEXTS = [
     (f"redis://:{TAIL * 9}@db", f"redis://{S}@db"),
     (f"https://example.org/a.png?v=1&sig={TAIL}", f"https://example.org/a.png?v=1&sig={S}"),
     ("/p?next=" + quote(f"/q?access_token={WORD}", safe=""), f"/p?next={S}"),
-    (f"user,password\njo,{WORD}\n", f"user,password\n{S}"),
+    (f"name,password\nSmith,Jo,{WORD}\nAl,{WORD}", f"name,password\nSmith,{S},{S}\nAl,{S}"),
+    (f"smtp://jo@example.org:{WORD}@mail.example.org:587", f"smtp://{S}@mail.example.org:587"),
+    (f"postgres://jo:{WORD}/#a@db.example.org/x", f"postgres://{S}@db.example.org/x"),
+    (f"https://{TAIL}@example.org/a.git", f"https://{S}@example.org/a.git"),
+    (f"curl -s \\\n  -u 'jo:{WORD}' x", f"curl -s \\\n  -u '{S}' x"),
+    (f"login --token {TAIL} --password Ab1(x2", f"login --token {S} --password {S}"),
 ]
 FIELDS = [
     ({"password": "{noop}" + WORD}, {"password": S}),
+    (["--db-password", WORD, "--api-key", "--v"], ["--db-password", S, "--api-key", "--v"]),
     ({"password": 123456}, {"password": S}),
     ({"password": [WORD, None, ""]}, {"password": [S, None, ""]}),
     ({"api_keys": {"default": WORD}}, {"api_keys": {"default": S}}),
@@ -119,6 +140,12 @@ ORDINARY = [
     {"authorization": "approved", "days_since_password": 1200, "pwd": "/srv/app", "account_key": 123456},
     "def login(user, password=None):\n    PWD=/srv/app; tool --password-file a1.txt --api-key $API_KEY",
     "I forgot my password",
+    {"forgot_password": "clicked", "api_key": "YOUR_API_KEY"},
+    "user,password,city\nbob,,Rome\nann,,Oslo",
+    "username,password\nare the two fields on the form, and I need help.",
+    "| option | meaning |\n|---|---|\n| `--password` | required |\n| api_key | varchar(255) |",
+    'docker run -u 1000:1000 x; curl -u "$USER:$PASSWORD" x; tool --password "$PW" --token transformers',
+    "http://db:8080/@jo git+ssh://git@example.org:a/b@v1.2 the '--password' option's value, a secret 'plan'",
     "Reset your password: click here. Password: required",
     "the bearer instruments of a task-specific-fine-tuning-recipe for sk-learn-iris-classifier-v2",
     'key = input("Password: ")\nOpenAI(api_key=os.environ["KEY"], password=given)',
@@ -219,6 +246,12 @@ def test_a_call_past_the_limit_of_steps_is_logged_with_whole_values_masked():
     request = {"a": [{"password": [WORD] * 1000}] * 150}
     [line] = run([event(request=request)]).lines
     assert (line["a"][0], line["a"][-1]) == ({"password": [S] * 1000}, S)
+
+
+def test_a_table_past_the_limit_of_cells_is_masked_whole():
+    row = f"jo,{WORD}\n"
+    assert logged("user,password\n" + row * 1000) == "user,password\n" + f"jo,{S}\n" * 1000
+    assert logged("user,password\n" + row + "," * MAX_CELLS) == S
 
 
 def test_a_line_stays_an_object_whatever_stops_the_search_in_it():
