@@ -40,6 +40,7 @@ _SIGNED_URL = compiled(rb"[?&;](?:token|sig)=([\w.%~+/=-]{16,})")
 _ESCAPED_PARAMETER = compiled(rb"""([^\s&?"']*%[[:xdigit:]]{2}[^\s&"']*)""")
 _NAME = compiled(rb"[\w.-]*%b_*\b" % NAME)
 # What may stand between a name and its value, with a group for each way to write the value.
+# A ~ stands for "no Chinese comma, semicolon or full stop here", since those end a word as a space does.
 _VALUE = re.compile(
     rb"""(?x) (?:\[\]|\]|%5[dD])? (?:
         = (?P<parameter> [^\s&"'<>\\=] (?:~[^\s&"'<>\\])*+ (?: &[^\s&"'<>\\=]++ (?!=) )*+ )
@@ -57,7 +58,7 @@ _VALUE = re.compile(
       | (?: (?:[\ \t]|\\\r?\n)++ | ["'],\s*+ ) (?:
           (?P<quote> ["'] ) (?P<quoted_option> (?![\s-]) (?:(?!(?P=quote)).)++ ) (?=(?P=quote))
         | (?P<option> [^\s"'<>\\-] (?:~[^\s"'<>\\]){5,}+ ) ) )
-    """.replace(b":~", rb":(?!\xef\xbc[\x8c\x9b]|\xe3\x80[\x81\x82])")  # Chinese punctuation ends a word
+    """.replace(b":~", rb":(?!\xef\xbc[\x8c\x9b]|\xe3\x80[\x81\x82])")
 )
 # A call or an index, a variable that ends an argument, or an attribute of a usual object.
 _CODE = re.compile(
