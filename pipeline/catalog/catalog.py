@@ -139,6 +139,11 @@ class Journal:
         )
 
 
+def topic_journals(store: Store, source: Source) -> list[Journal]:
+    """Return the journal of each partition of the source's topic, in its generation."""
+    return [Journal(store, folder) for folder in store.folders(f"{JOURNALS}/{source.name}")]
+
+
 class _CurrentJournal(Journal):
     """A journal whose commits describe their files as erasures have left them, less those in `expiry`."""
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
-from inferlog.pipeline.catalog.catalog import Catalog, Journal
+from inferlog.pipeline.catalog.catalog import Catalog, topic_journals
 from inferlog.pipeline.errors import SetupError, Stop
 from inferlog.pipeline.store.layout import (
     DATA_FOLDERS,
@@ -58,8 +58,7 @@ def _claim(store: Store, source: Source) -> str | None:
     """Return a generation's topic id: from its file, or from a commit if a lifecycle rule took that."""
     if (known := _written_claim(store, source)) is not None:
         return known
-    for folder in store.folders(f"{JOURNALS}/{source.name}"):
-        journal = Journal(store, folder)
+    for journal in topic_journals(store, source):
         for number in journal.numbers()[-1:]:
             for commit in journal.commits(number):
                 if commit.topic_id:
@@ -94,7 +93,7 @@ def _refuse_a_lost_generation(store: Store, source: Source) -> None:
     def has_begun(generation: Source) -> bool:
         if _written_claim(store, generation) is not None:
             return True
-        return any(Journal(store, one).numbers() for one in store.folders(f"{JOURNALS}/{generation.name}"))
+        return any(journal.numbers() for journal in topic_journals(store, generation))
 
     if has_begun(source):
         return

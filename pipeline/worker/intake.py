@@ -12,7 +12,7 @@ from aiokafka import TopicPartition
 from aiokafka.errors import KafkaError
 
 from inferlog.agents.intake.agent import Rekey, add_agent
-from inferlog.pipeline.catalog.catalog import Journal
+from inferlog.pipeline.catalog.catalog import topic_journals
 from inferlog.pipeline.catalog.safeguards import TopicReplaced
 from inferlog.pipeline.errors import Stop
 from inferlog.pipeline.kafka.feed import Bookmark, Delivery, GroupOffset
@@ -20,7 +20,6 @@ from inferlog.pipeline.kafka.offsets import read_offset_ranges
 from inferlog.pipeline.kafka.transport import App, Consumer
 from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.settings import Settings
-from inferlog.pipeline.store.layout import JOURNALS
 from inferlog.pipeline.store.store import Store
 from inferlog.pipeline.worker.health import AgentHealth
 from inferlog.pipeline.worker.transactions import SizeLimits, Transactions, committed_bookmark
@@ -110,8 +109,7 @@ class InputPartitions:
 
 def stored_senders(store: Store, settings: Settings) -> list[Sender]:
     """Return the senders in the last commit of each partition of the events topic."""
-    folders = store.folders(f"{JOURNALS}/{settings.source(settings.logs.topics[0], 0).name}")
-    journals = [Journal(store, folder) for folder in folders]
+    journals = topic_journals(store, settings.source(settings.logs.topics[0], 0))
     commits = store.each(lambda journal: journal.last_commit(journal.length()), journals)
     return [sender for commit in commits if commit for sender in commit.senders]
 
