@@ -23,7 +23,7 @@ from inferlog.schemas.calls.call import Call
 from inferlog.schemas.errors import DataError
 
 _MAX_NAMES, _MAX_WARNINGS = 16_384, 100
-_KEY_LENGTH = 37  # the shortest among the providers of models
+_KEY_LENGTH = 37  # characters in the shortest API key that a provider of models issues
 PATIENCE = 1000  # a rule that has matched none of so many calls is warned of
 _LAYOUTS = {"mly": mly_lines, "rows": row_lines, "envelope": envelope_lines}
 

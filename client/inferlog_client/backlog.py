@@ -59,7 +59,8 @@ class Backlog:
         self.segments: dict[int, Segment] = {}  # oldest first
         self.end = 0  # the position after the last frame
         self.unread_bytes = 0
-        # So many frames on disk lie before that position. A new owner that finds fewer knows of a loss.
+        # The number of frames on disk, which all begin before the position `frames_end`.
+        # A new owner that finds fewer knows of a loss.
         self.frames = self.frames_end = 0
         self.is_adopted = False
         self.trouble: str | None = None  # why the disk is not being used

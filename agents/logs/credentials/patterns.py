@@ -1,6 +1,6 @@
 """What counts as a credential: the names of fields that hold one, and the forms of well-known keys.
 
-`screening.py` spares most text a search for these, so a new one may also need a sign there.
+`screening.py` spares most text a search for these, so a new one may also need a pattern there.
 """
 
 import functools

@@ -12,11 +12,13 @@ import hyperscan
 
 from inferlog.agents.logs.credentials.patterns import KEY_FORMS, NAME, WORD_START
 
+# Wherever masking would find a credential, one of these patterns matches. They match other text too.
 _SIGNS = (
     # A name, and then a value that is no boolean, or whatever follows it in a list, a URL or a text.
     NAME + rb"""[ _]*(?:"\s*(?:[,\]}]|:\s*(?:["\[{]|\d{4}))|[=:>\[\]\\'%|*`\xef]|[,;][\w"\\]|value)""",
     # The end of an option such as --db-password. Looking for its two dashes is slow on Markdown's tables.
     rb"[\w.-]%b_* +[^ -]" % NAME,
+    # Options that are not named like a credential: --token, and curl's for a login.
     rb"--token[ =][\w.~+/=-]{16}| (?:-u|--user) [^ :]+:",
     WORD_START + rb"(?:%b)" % KEY_FORMS,
     rb"(?i:bearer)(?: +|%20)[\w.~+/=\\-]{8}|PRIVATE KEY",

@@ -156,7 +156,7 @@ def _escaped_parameters(text: bytes) -> _Spans:
 
 
 def _unread_columns(text: bytes) -> _Spans:
-    """Find all that follows the name of such a column in broken JSON, where cells can't be told."""
+    """Find all that follows a credential's column name in broken JSON, where cells can't be told."""
     for found in _matches(_COLUMNS, text) if text.startswith((b'{"', b'[{"', b"{\n")) else ():
         names = (found[1] or found[2]).split(b'"')
         if any(is_credential_name(name.decode(errors="replace").rstrip("\\")) for name in names):
