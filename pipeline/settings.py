@@ -152,6 +152,15 @@ class NoticeSettings(Section):
         return self
 
 
+class Prices(Section):
+    """What a million of an LLM's tokens cost. Those read from or written to a cache default to `input`."""
+
+    input: float = Field(ge=0, allow_inf_nan=False)
+    output: float = Field(0, ge=0, allow_inf_nan=False)
+    cached: float | None = Field(None, ge=0, allow_inf_nan=False)
+    cache_write: float | None = Field(None, ge=0, allow_inf_nan=False)
+
+
 class Settings(Section):
     broker: Annotated[str, AfterValidator(_addresses)] = "127.0.0.1:9092"
     store: str | None = Field(None, min_length=1)
@@ -176,6 +185,7 @@ class Settings(Section):
     intake: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,100}$")], IntakeSettings] = {}
     models: dict[str, ModelSettings] = {}
     datasets: dict[str, DatasetSettings] = {}
+    prices: dict[str, Prices] = {}
 
     @field_validator("agent", mode="before")
     @classmethod

@@ -84,7 +84,7 @@ class FastPath:
                         time_ms = event_time(event, record.timestamp)
                     request: Any = event.request
                     if redactor := model.redactor:
-                        request, matches = redactor.redact_top_level(request)
+                        request, matches = redactor.redact_top_level(request, outputs)
                         if outcome:
                             status, error, route, tags = outcome
                             outcome = status, error and status_name(status), without_query(route), tags

@@ -14,7 +14,7 @@ from inferlog.agents.logs.layouts.envelope import envelope_lines
 from inferlog.agents.logs.layouts.flat import row_lines
 from inferlog.agents.logs.layouts.lines import Lines
 from inferlog.agents.logs.layouts.mly import mly_lines
-from inferlog.agents.logs.redaction import Redactor
+from inferlog.agents.logs.redaction import Redactor, drop_token_lists, has_token_lists
 from inferlog.agents.logs.sampling import Sampler
 from inferlog.agents.logs.settings import RULES, ModelSettings, rules_of, settings_of, tables_of
 from inferlog.agents.logs.stream_texts import StreamTexts, has_stream
@@ -67,7 +67,13 @@ class Model:
                 return text if count else None
 
             StreamTexts(call.outputs).rewrite(masked)
+        if has_token_lists(call.outputs) and (self.redactor or self._holds_credential(call)):
+            drop_token_lists(call.outputs)
         return matches + self.redactor.redact(call) if self.redactor else matches or None
+
+    def _holds_credential(self, call: Call) -> bool:
+        text = encode([call.request.members, call.outputs.members])
+        return self.masker is not None and self.masker.masked(text)[1] > 0
 
     def redact_label(self, label: Any) -> tuple[Any, list[str]]:
         """Return a label's value after the model's rules and masking, and the label of each match."""

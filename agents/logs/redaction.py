@@ -2,6 +2,8 @@
 
 import functools
 import hmac
+import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,12 +33,16 @@ from inferlog.schemas.calls.body import (
 from inferlog.schemas.calls.call import Call, status_name
 from inferlog.schemas.calls.field_path import HEADERS, FieldSearch, Level, Scope, Walk
 from inferlog.schemas.calls.protocols import digest_of, splits
+from inferlog.schemas.calls.protocols.llm import ANSWER_KEYS, TOKEN_LISTS
 from inferlog.schemas.calls.rows import SIGNS_OF_ROWS
 
 _ALL_OUTPUTS = "drop_output:*"
 # With one of these keys a request may be a batch, a tensor or a table.
 _SIGNS_OF_FORM = SIGNS_OF_ROWS | HEADERS | {"data"}
 _MAX_REMEMBERED_BYTES = 8192
+_EXTRA = Scope([("extra", "")], [RESPONSE.nameless])
+_TOKEN_LISTS = Scope([(f"extra.**.{name.lower()}", "") for name in TOKEN_LISTS], [RESPONSE.nameless])
+_HAS_TOKEN_LIST = re.compile(b'"(?:%b)":' % "|".join(TOKEN_LISTS).encode())
 _BACKSLASH = ord("\\")
 
 
@@ -129,6 +135,8 @@ class Redactor:
         if self._drops_outputs:
             changes.matches += [_ALL_OUTPUTS] * bool(call.outputs.members)
             call.outputs = Body({})
+        elif call.outputs.is_answer and fields.answer:
+            call.outputs.members = _redacted_answer(call.outputs.members, fields.answer, changes.walk)
         elif fields.outputs:
             if is_stream:
                 _join_json(StreamTexts(call.outputs), fields.outputs.top)
@@ -169,12 +177,14 @@ class Redactor:
         changes.matches += [LABEL] * count
         return self._scrubber.scrubbed(text, changes.pseudonyms, changes.matches) or (text if count else None)
 
-    def redact_top_level(self, request: Raw) -> tuple[Members | None, list[str]]:
+    def redact_top_level(self, request: Raw, outputs: Members) -> tuple[Members | None, list[str]]:
         """Return the members of a single call's redacted request, and each match's label.
 
         This is the fast path, which a property test holds to `redact`. It is for rules that `has_fast_path`
         allows, and returns no members unless all that they match is a plain value at the request's top.
         """
+        if not ANSWER_KEYS.isdisjoint(outputs):
+            return None, []
         try:
             members: dict[str, Any] = decode_members(request)
         except msgspec.DecodeError:
@@ -223,6 +233,25 @@ def _redacted(body: Body, side: Side, scope: Scope, walk: Walk, lists_are_rows: 
     # The original text goes even if nothing matched, since it could hide a field behind a repeated key.
     body.members, body.text = walk.replace(body.members, scope, b"[" * lists_are_rows), None
     return body
+
+
+def _redacted_answer(members: Members, scope: Scope, walk: Walk) -> Members:
+    """If a rule takes the text itself, `extra` goes too: citations and transcripts quote that text."""
+    members = walk.replace(members, scope)
+    return _without(members, _EXTRA) if (step := scope.top.step("content")) and step.labels else members
+
+
+def has_token_lists(answer: Body) -> bool:
+    return answer.is_answer and any(map(_HAS_TOKEN_LIST.search, answer.members.values()))
+
+
+def drop_token_lists(answer: Body) -> None:
+    """Remove what spells out an LLM's text a token at a time, and so would keep what the text loses."""
+    answer.members = _without(answer.members, _TOKEN_LISTS)
+
+
+def _without(members: Members, scope: Scope) -> Members:
+    return Walk(lambda labels, value: None, math.inf).replace(members, scope)
 
 
 def _join_json(stream: StreamTexts, level: Level) -> None:

@@ -11,7 +11,7 @@ from inferlog.agents.logs.pairing import Halves, overdue, paired
 from inferlog.agents.logs.sampling import position
 from inferlog.agents.logs.settings import ModelSettings, any_redacts
 from inferlog.schemas.calls.call import Call
-from inferlog.schemas.calls.decoding import call_of_event, call_of_halves
+from inferlog.schemas.calls.decoding import call_of_event, call_of_halves, take_answer
 from inferlog.schemas.messages.event import Event, decode_event
 
 
@@ -54,6 +54,9 @@ def _call_of(message: Event | Halves, model: Model, record: KafkaRecord, sink: S
         call = call_of_halves(message.request, message.response)
     else:
         call = call_of_event(message, record.timestamp, needs_object=model.layout != "envelope")
+        # The mly layout keeps an event's outputs as they came, but rules can only be trusted on the one form.
+        if model.redactor or model.layout in ("envelope", "rows"):
+            take_answer(call)
     call.rows_from = model.rows_from
     if call.id is None or (call.is_captured and model.redactor):  # a rule may drop a captured call's id
         call.position = position(record, sink)

@@ -16,6 +16,7 @@ from urllib.parse import quote
 
 from . import naming
 from .bodies import Room, SpillingBody
+from .first_token import FirstToken
 from .halves import half
 from .sampling import Sampler
 from .sender import Senders
@@ -126,6 +127,7 @@ class Recording:
         self._facts: dict[str, Any] = {}
         self._content_type: bytes | None = None
         self._length: int | None = None
+        self._first_token: FirstToken | None = None  # while a stream has not brought it
         self._last_bytes, self._is_stream, self._keeps_request = b"", False, True
         self._is_sampled_out, self._problem = False, ""
         # Keeps the sender's thread from parking a call that is ending.
@@ -156,8 +158,10 @@ class Recording:
         self._content_type = headers.get(b"content-type")
         if encoding := headers.get(b"content-encoding"):
             self._facts["content_encoding"] = naming.text(encoding[:100])
-        if self._content_type and self._content_type.lower().startswith(_STREAMS):
+        is_gemini = self._path.endswith(":streamGenerateContent")
+        if is_gemini or (self._content_type and self._content_type.lower().startswith(_STREAMS)):
             self._is_stream, self._response.limit = True, self._recorder.max_stream_bytes
+            self._first_token = FirstToken(naming.text(encoding).lower(), is_gemini)
         in_body = None
         with suppress(OSError):
             in_body = None if self.request_over else self._request.names(False)[0]
@@ -171,8 +175,8 @@ class Recording:
         if self._is_sampled_out or self.response_over:
             return
         if chunk:
-            if self._is_stream and not self._response.size:
-                self._facts["first_token_us"] = self._elapsed_us()
+            if self._first_token and self._first_token.is_in(chunk):
+                self._facts["first_token_us"], self._first_token = self._elapsed_us(), None
             self._add(self._response, chunk)
             self._last_bytes = (self._last_bytes + chunk[-16:])[-16:]
         # The caller will not wait for more. OpenAI's clients hang up at the last event.

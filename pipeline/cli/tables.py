@@ -35,10 +35,11 @@ def opened_tables(store: str, config: Path | None) -> Iterator["Tables"]:
     require_extra()
     from inferlog.pipeline.query.tables import Tables
 
-    storage = load_settings(config).storage
+    storage = (settings := load_settings(config)).storage
     with progress("rows") as bar:
         task = bar.add_task("syncing", total=None)
-        yield Tables(open_store(store, storage), storage, console.print, lambda n: bar.advance(task, n))
+        opened = open_store(store, storage)
+        yield Tables(opened, storage, console.print, lambda n: bar.advance(task, n), settings.prices)
 
 
 @contextmanager

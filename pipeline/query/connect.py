@@ -39,13 +39,13 @@ def connect(
     from inferlog.pipeline.query.workspace import Workspace
 
     config = config or os.environ.get("INFERLOG_CONFIG")
-    storage = load_settings(Path(config) if config else None).storage
+    storage = (settings := load_settings(Path(config) if config else None)).storage
     now_ms = round(time.time() * 1000)
     start = parse_time(since, now_ms=now_ms) if since else ALL_TIMES.start
     times = range(start, parse_time(until, now_ms=now_ms) if until else ALL_TIMES.stop)
     if not times:
         raise SetupError("`since` must be before `until`")
-    tables = Tables(open_store(store, storage), storage)
+    tables = Tables(open_store(store, storage), storage, prices=settings.prices)
     workspace = Workspace(tables, sync, limit_memory=False)
     create_model_views(workspace, tables.models([models] if isinstance(models, str) else models), times)
     return workspace.db

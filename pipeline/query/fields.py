@@ -98,7 +98,9 @@ class Field:
             if self.holds_numbers
             else f"[number_of(x::VARCHAR) FOR x IN {self.items}]"
         )
-        return self._or_rescued(own if self.depth else "NULL::DOUBLE[]", "numbers_of")
+        own = own if self.depth else "NULL::DOUBLE[]"
+        # Where a list has an odd item, the column has only its other items.
+        return f"coalesce(numbers_of({self.rescued}), {own})" if self.may_be_rescued else own
 
 
 def json_pointer(keys: Iterable[str]) -> str:

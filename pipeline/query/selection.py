@@ -10,6 +10,7 @@ from typing import Any
 import duckdb
 
 from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.query.cost import with_cost
 from inferlog.pipeline.query.fields import find_scalar
 from inferlog.pipeline.query.join import Join
 from inferlog.pipeline.query.labels import LabelSource, NoLabels, Origin, committed_before
@@ -56,6 +57,7 @@ class Selection:
         table, join, origin = workspace.table_of(self.model), None, None
         # A join looks at calls outside the time range too, since one of them may have used the same id.
         view = workspace.read(table, ALL_TIMES if self.labels else self.times)
+        view = with_cost(workspace, view, table.schema, self.model)
         if self.as_of is not None:
             view = self._known_at(workspace, view, self.as_of)
         if self.labels:

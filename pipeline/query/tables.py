@@ -1,11 +1,12 @@
 """A store's Delta tables: which models have one, and whether each is up to date."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.observe.counts import counted, listed
+from inferlog.pipeline.settings import Prices
 from inferlog.pipeline.store.store import StorageSettings, Store
 from inferlog.pipeline.tables.delta import Table
 from inferlog.pipeline.tables.draft import files_before, sweep
@@ -31,7 +32,9 @@ class Tables:
         settings: StorageSettings,
         warn: Callable[[str], None] = log.warning,
         advance: Callable[[int], None] = lambda rows: None,
+        prices: Mapping[str, Prices] | None = None,
     ) -> None:
+        self.prices = prices or {}
         self.store, self.catalog, self._settings, self.warn = store, Catalog(store), settings, warn
         self.index = Index(self.catalog)
         self.index.update()

@@ -1,19 +1,27 @@
 """A table's columns: how keys get names and types, and what doesn't fit them."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 
-from inferlog.schemas.calls.body import REQUEST, Side
+from inferlog.pipeline.tables.chats import free_form_kind
+from inferlog.schemas.calls.body import REQUEST, Side, encode
 from inferlog.schemas.calls.field_path import column_name
 from inferlog.schemas.calls.protocols import MARKS
+from inferlog.schemas.files.log_line import decode_line
 
 MAX_COLUMNS = 1000
 MAX_DEPTH = 12
 MAX_KEY_LENGTH = 200
 EXACT = 2**53  # a double holds every integer up to here
 GROWING = ("tags", "request", "outputs")
+_TEXT = pa.string()
+_FUNCTION = pa.struct({"name": _TEXT, "arguments": _TEXT})
+_TOOL_CALLS = pa.list_(pa.field("element", pa.struct({"id": _TEXT, "type": _TEXT, "function": _FUNCTION})))
+_MESSAGE = pa.struct({"role": _TEXT, "text": _TEXT, "tool_calls": _TOOL_CALLS, "tool_call_id": _TEXT})
 FIXED = pa.schema(
     [
         ("id", pa.string()),
@@ -33,10 +41,14 @@ FIXED = pa.schema(
         ("rescued", pa.string()),
         ("file", pa.string()),
         ("line", pa.int64()),
+        ("response_id", pa.string()),
+        ("messages", pa.list_(pa.field("element", _MESSAGE))),
     ]
 )
 SCALARS: dict[type, Any] = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
 _KINDS = {arrow: kind for kind, arrow in SCALARS.items()}
+# A column of text that holds objects, or lists, as JSON says so in its metadata, under `json`.
+_JSON_KINDS: dict[bytes, type] = {b"object": dict, b"list": list}
 
 
 class Misfit(Exception):
@@ -46,6 +58,19 @@ class Misfit(Exception):
 def key_of(field: Any) -> str:
     """Return the key of an Arrow field as the caller wrote it, which its column's name may not be."""
     return str((field.metadata or {}).get(b"key", field.name.encode()).decode())
+
+
+def json_kind(field: Any) -> type | None:
+    """Return dict or list for a column of text that holds such values as JSON, and else None."""
+    return _JSON_KINDS.get((field.metadata or {}).get(b"json", b""))
+
+
+def from_json(text: str, kind: type | None) -> Any:
+    """Return the value that a text stands for in a column of this `json_kind`."""
+    if kind and text.startswith("{" if kind is dict else "["):
+        with suppress(msgspec.DecodeError, RecursionError):
+            return decode_line(b'{"":%b}' % text.encode())[""]
+    return text
 
 
 def may_hold_rows(field: Any, side: Side) -> bool:
@@ -60,7 +85,7 @@ def may_hold_rows(field: Any, side: Side) -> bool:
 class Column:
     """A column, or a struct or list of them. It has no `kind` until it meets a value that it can store."""
 
-    __slots__ = ("exact", "item", "kind", "members", "name", "path")
+    __slots__ = ("exact", "item", "json", "kind", "members", "name", "path")
 
     def __init__(self, name: str, path: tuple[str, ...]) -> None:
         self.name, self.path = name, path
@@ -68,6 +93,11 @@ class Column:
         self.members: dict[str, Column] = {}  # by key
         self.item: Column | None = None
         self.exact = False  # holds an integer that a double would round
+        self.json: type | None = None  # the kind of value that it holds as JSON text, beside plain text
+
+    def _metadata(self, key: str) -> dict[str, str] | None:
+        found = {} if key == self.name else {"key": key}
+        return found | ({"json": "object" if self.json is dict else "list"} if self.json else {}) or None
 
     def arrow(self, by_key: bool = False) -> Any:
         """Return the Arrow type. With `by_key` it is for parsing, and has all of the callers' keys."""
@@ -78,7 +108,7 @@ class Column:
         return pa.struct(
             pa.field(key, one.arrow(True))
             if by_key
-            else pa.field(one.name, one.arrow(), metadata=None if key == one.name else {"key": key})
+            else pa.field(one.name, one.arrow(), metadata=one._metadata(key))
             for key, one in self.members.items()
             if one.kind or by_key
         )
@@ -88,6 +118,10 @@ class Column:
         kind = type(value)
         if value is None:
             return None
+        if self.json and kind is self.json:
+            return encode(value).decode()
+        if self.json and kind is str and from_json(value, self.json) is not value:
+            raise Misfit  # it would be read back as an object or a list
         if kind is int and not -EXACT <= value <= EXACT:
             rounds = value.bit_length() > 1000 or float(value) != value
             if self.kind is int and -(2**63) <= value < 2**63:
@@ -122,10 +156,21 @@ class Column:
                     typed[column.name] = column.fit(value)
                 except Misfit:
                     try:  # a column of lists takes a lone item as a list of one
-                        typed[column.name] = column.fit([value])
+                        typed[column.name] = column.fit([value] if column.item else value)
                     except Misfit:
-                        rest[key] = value
+                        typed[column.name], rest[key] = column._fitting_part(value), value
         return typed, rest
+
+    def _fitting_part(self, value: Any) -> Any:
+        """Return as much of a value as the column can store. An odd item of a list is null in it."""
+        if self.kind is dict and type(value) is dict:
+            return self.split(value)[0]
+        if self.item and type(value) is list:
+            items = list(map(self.item._fitting_part, value))
+            return items if any(item is not None for item in items) else None
+        with suppress(Misfit):
+            return value if self.json and type(value) is str else self.fit(value)
+        return None
 
     def walk(self) -> Iterator["Column"]:
         yield self
@@ -153,8 +198,11 @@ class Columns:
     def exact_paths(self) -> list[tuple[str, ...]]:
         return [column.path for root in self.roots.values() for column in root.walk() if column.exact]
 
-    def learn(self, column: Column, value: Any) -> None:
-        """Make room for a value, as far as the rules allow."""
+    def learn(self, column: Column, value: Any, is_llm: bool = False) -> None:
+        """Make room for a value, as far as the rules allow. `is_llm` says that it is of an LLM's call."""
+        if is_llm and not column.kind and self.count < MAX_COLUMNS:
+            column.json = free_form_kind(column.path, value)
+        value = "" if column.json else value
         if column.kind is list and type(value) is not list:
             value = [value]
         kind = type(value)
@@ -163,13 +211,13 @@ class Columns:
         if kind is dict and len(column.path) < MAX_DEPTH:
             for key, member in value.items():
                 if found := column.members.get(key) or self._new_member(column, key, member):
-                    self.learn(found, member)
+                    self.learn(found, member, is_llm)
                     if found.kind:
                         column.kind, column.item = dict, None
         elif kind is list and len(column.path) < MAX_DEPTH:
             item = column.item or Column("element", (*column.path, "element"))
             for one in value:
-                self.learn(item, one)
+                self.learn(item, one, is_llm)
             if item.kind:
                 column.kind, column.item, column.members = list, item, {}
         elif column.kind is int and kind is float:
@@ -203,6 +251,7 @@ class Columns:
             column.kind = dict
             for field in arrow:
                 member = column.members[key_of(field)] = Column(field.name, (*column.path, field.name))
+                member.json = json_kind(field)
                 self._load(member, field.type)
         elif pa.types.is_list(arrow):
             column.kind, column.item = list, Column("element", (*column.path, "element"))

@@ -125,7 +125,10 @@ class Table:
         self.url = store.url(self.folder)
         self._delta = delta = DeltaTable(self.url.removeprefix("file://"), storage_options=options)
         self.version = delta.version()
-        self.schema = pa.schema(delta.schema().to_arrow())
+        stored = pa.schema(delta.schema().to_arrow())
+        # A table of an earlier release reads as null in the columns that have come since.
+        self.new_columns = [field for field in FIXED if field.name not in stored.names]
+        self.schema = pa.schema([*stored, *self.new_columns])
         self._marks: dict[str, int] = {}
         self.drafted: list[str] = []  # the files that were written for the next version
 

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from inferlog.pipeline.store.lines import blocks_in, line_reader
+from inferlog.pipeline.tables.chats import may_be_llm_rows
 from inferlog.pipeline.tables.columns import EXACT, FIXED, Column, Columns, may_hold_rows
 from inferlog.pipeline.tables.rows import MAX_CELLS, typed_rows, with_derived_columns
 from inferlog.schemas.calls.body import REQUEST, RESPONSE
@@ -70,7 +71,8 @@ class LogFile:
 # The fast path below is Arrow's strict JSON reader, for blocks of lines that fit the columns as they are. It
 # refuses any new key, other type or repeated key. A property test holds it to the plain version.
 
-_ENVELOPE = [field for field in FIXED if field.name not in ("date", "weight", "rescued", "file", "line")]
+_NOT_LOGGED = ("date", "weight", "rescued", "file", "line", "messages")
+_ENVELOPE = [field for field in FIXED if field.name not in _NOT_LOGGED]
 _FLAT = {
     "eval_duration": "eval_duration_us",
     "event_id": "id",
@@ -86,6 +88,8 @@ class Unusual(Exception):
 
 def fast_rows(block: bytes, numbers: range, columns: Columns, id_prefix: str, times: range) -> Any:
     """Return an Arrow table with a row for each of the numbered lines, or raise Unusual."""
+    if may_be_llm_rows(columns.roots["request"].members, columns.roots["outputs"].members):
+        raise Unusual
     lines = pa.array(np.arange(numbers.start, numbers.stop))
     try:
         first = decode_line(block[: block.find(b"\n")])
@@ -188,6 +192,8 @@ def _named(array: Any, column: Column) -> Any:
             return None
         arrays, names = [_named(values, one) for one, values in members], [one.name for one, _ in members]
         return pa.StructArray.from_arrays(arrays, names, mask=array.is_null() if array.null_count else None)
+    if column.json:
+        raise Unusual
     if column.item:
         return pa.ListArray.from_arrays(
             array.offsets, _named(array.values, column.item), mask=array.is_null()

@@ -1,26 +1,33 @@
-"""Tables from before format version 3, in which a data frame or its like could be left whole in one row."""
+"""Tables from before format version 3, which lack some columns, and may have whole data frames or chats."""
 
 import itertools
 from collections.abc import Iterator
 from operator import itemgetter
 from typing import Any
 
-from inferlog.pipeline.tables.columns import Columns, may_hold_rows
+from inferlog.pipeline.tables.chats import may_be_llm_rows
+from inferlog.pipeline.tables.columns import Columns, key_of, may_hold_rows
 from inferlog.pipeline.tables.delta import FORMAT, Table
 from inferlog.pipeline.tables.rows import as_logged, typed_rows, with_derived_columns
 from inferlog.schemas.calls.body import REQUEST, RESPONSE
 from inferlog.schemas.calls.protocols import MARKS
-from inferlog.schemas.files.log_line import Row, split_further
+from inferlog.schemas.files.log_line import Row, split_further, with_answer
 
 FORMAT_VERSION = 3
 
 
 def is_outdated(table: Table) -> bool:
     """Return whether some rows of the table would have other columns if they were read today."""
-    return table.mark(FORMAT) < FORMAT_VERSION and any(
-        may_hold_rows(field, side)
-        for name, side in (("request", REQUEST), ("outputs", RESPONSE))
-        for field in (table.schema.field(name).type if name in table.schema.names else ())
+    if table.mark(FORMAT) >= FORMAT_VERSION:
+        return False
+    request, outputs = (
+        list(table.schema.field(name).type) if name in table.schema.names else []
+        for name in ("request", "outputs")
+    )
+    return (
+        any(may_hold_rows(field, REQUEST) for field in request)
+        or any(may_hold_rows(field, RESPONSE) for field in outputs)
+        or may_be_llm_rows(set(map(key_of, request)), set(map(key_of, outputs)))
     )
 
 
@@ -32,7 +39,7 @@ def migrated(rows: Any, table: Table, columns: Columns) -> Iterator[Any]:
             numbered = []
             for row in own:
                 line, _ = row.pop("line"), row.pop("file")
-                numbered += [(line, one) for one in split_further(row, _is_whole(row, columns))]
+                numbered += [(line, with_answer(one)) for one in split_further(row, _is_whole(row, columns))]
             yield from (with_derived_columns(one, table.model, path) for one in typed_rows(numbered, columns))
 
 

@@ -7,11 +7,12 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from inferlog.pipeline.tables.columns import FIXED, GROWING, SCALARS, Columns, key_of
+from inferlog.pipeline.tables.chats import is_llm_row, messages_of
+from inferlog.pipeline.tables.columns import FIXED, GROWING, SCALARS, Columns, from_json, json_kind, key_of
 from inferlog.schemas.calls.call import has_failed
 from inferlog.schemas.files.log_line import Row, decode_line
 
-_DERIVED = ("date", "model", "weight", "rescued", "file", "line")
+_DERIVED = ("date", "model", "weight", "rescued", "file", "line", "messages")
 _KINDS = {
     field.name: kind
     for field in FIXED
@@ -26,16 +27,18 @@ def typed_rows(numbered: list[tuple[int, Row]], columns: Columns) -> Iterator[An
     """Yield the rows as Arrow tables, adding columns as needed. Each comes with its line's number."""
     fitted = [_fit(row, columns) for _, row in numbered]
     for (_, row), (_, rest) in zip(numbered, fitted, strict=True):
-        if rest and not has_failed(row.get("http_status"), row.get("error")):
-            for name in GROWING:
-                columns.learn(columns.roots[name], rest.get(name))
+        if rest:
+            is_llm, failed = is_llm_row(row), has_failed(row.get("http_status"), row.get("error"))
+            # A failed call may have failed for its types. Those of an LLM's answer are ours, though.
+            for name in (("outputs",) if is_llm else ()) if failed else GROWING:
+                columns.learn(columns.roots[name], rest.get(name), is_llm)
     rows = []
     for (line, row), (typed, rest) in zip(numbered, fitted, strict=True):
         if rest:
             typed, rest = _fit(row, columns)
         if rest := _without_nulls(rest):
             typed["rescued"] = msgspec.json.encode(rest).decode()
-        typed["line"] = line
+        typed["line"], typed["messages"] = line, messages_of(row)
         rows.append(typed)
     yield from _as_tables(rows, columns)
 
@@ -85,7 +88,7 @@ def _fit(row: Row, columns: Columns) -> tuple[Row, Row]:
             typed[key] = str(value)
         elif key == "sample_pct" and kind is int:
             typed[key] = float(value)
-        elif key not in ("time", "model"):
+        elif key not in ("time", "model", "messages"):
             rest[key] = value
     return typed, rest
 
@@ -106,8 +109,14 @@ def as_logged(row: Row, schema: Any) -> Row:
 
     def keyed(value: Any, arrow: Any) -> Any:
         if type(value) is dict:
-            found = ((key_of(field), value.get(field.name), field.type) for field in arrow)
-            return {key: keyed(member, inner) for key, member, inner in found if member is not None}
+            found = ((field, value.get(field.name)) for field in arrow)
+            return {
+                key_of(field): from_json(one, json_kind(field))
+                if type(one) is str
+                else keyed(one, field.type)
+                for field, one in found
+                if one is not None
+            }
         return [keyed(item, arrow.value_type) for item in value] if type(value) is list else value
 
     def merged(typed: Any, rest: Any) -> Any:

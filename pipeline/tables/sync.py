@@ -76,7 +76,8 @@ class Sync:
             table = self._open(model)
         synced, version = Synced(table), table.version
         steps = [self._follow_expiry, self._erase, self._migrate]
-        steps += [self._keep_last_days, self._drop_repeats, self._append, self._merge] if catch_up else []
+        if catch_up:
+            steps += [self._keep_last_days, self._drop_repeats, self._append, self._merge, self._add_columns]
         while True:
             table = synced.table
             try:
@@ -187,6 +188,12 @@ class Sync:
                 self.advance(draft.add(typed))
         draft.commit()
         return True
+
+    def _add_columns(self, synced: Synced) -> bool:
+        """Give an older table this release's columns, for other engines. Any other commit does so too."""
+        if synced.table.new_columns:
+            self._draft(synced.table).commit()
+        return bool(synced.table.new_columns)
 
     def _follow_expiry(self, synced: Synced) -> bool:
         """Drop the days that `expire` has recorded. It commits even if there are none, to keep them out."""

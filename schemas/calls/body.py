@@ -77,6 +77,8 @@ class Body(msgspec.Struct, gc=False):
     prose: bytes = b""  # the original text, if no field names could be read from it
     is_garbled: bool = False  # that text looks as if it had fields, as cut JSON or XML does
     is_stream: bool = False  # the body was server-sent events or JSON lines, which its only member lists
+    may_be_unfinished: bool = False  # it was put together from an LLM's stream that had no mark at its end
+    is_answer: bool = False  # the members are an LLM's answer, in the form that all providers share
     rows: Rows | None = None  # set if the body has been split into rows before
 
 

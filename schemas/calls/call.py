@@ -37,12 +37,12 @@ class Call(msgspec.Struct, kw_only=True, gc=False):
     id: str | int | None = None
     position: str = ""  # topic/partition/offset, which stands in for a missing id
     model_version: str | int | None = None
+    response_id: str | None = None  # the id that an LLM's provider gave its answer
     eval_duration_us: int | None = None
     first_token_us: int | None = None
     dict_hash: int | None = None
     batch_size: int | None = None  # as the event states it; `rows` finds the true one
     rows_from: str | None = None  # the model's setting of this name
-    # A captured call's outputs are the server's response. An event's are tensors by name.
     is_captured: bool = False
 
     sample_pct: float = 100.0  # the percentage of such calls that are kept
@@ -58,6 +58,11 @@ class Call(msgspec.Struct, kw_only=True, gc=False):
     @property
     def failed(self) -> bool:
         return has_failed(self.http_status, self.error)
+
+    @property
+    def has_response(self) -> bool:
+        """Whether the outputs are a server's response as it came, and not an event's tensors by name."""
+        return self.is_captured or self.outputs.is_answer
 
     @property
     def states_batch_size(self) -> bool:

@@ -22,14 +22,14 @@ from inferlog.schemas.calls.body import (
     scalar,
 )
 from inferlog.schemas.calls.call import Call, has_failed, status_name
-from inferlog.schemas.calls.protocols import openai
+from inferlog.schemas.calls.protocols import llm
 from inferlog.schemas.calls.protocols.json_body import json_body
 from inferlog.schemas.calls.protocols.open_inference import is_tensor_list
 from inferlog.schemas.calls.text import is_text
 from inferlog.schemas.calls.times import MAX_TIME_MS, parse_time
 from inferlog.schemas.errors import DataError, Rejected
 from inferlog.schemas.json_text import PastLimit
-from inferlog.schemas.limits import MAX_ERROR_BYTES, MAX_TENSORS
+from inferlog.schemas.limits import MAX_ERROR_BYTES, MAX_NAME_BYTES, MAX_TENSORS
 from inferlog.schemas.messages.event import Event
 from inferlog.schemas.messages.half import Half
 
@@ -37,6 +37,7 @@ Outcome = tuple[int | None, str | None, str | None, Members | None]  # status, e
 _STATUSES = {spelling: status for status in range(100, 1000) for spelling in (status, str(status))}
 _IS_ERROR_FLAG_OR_LIST = re.compile(rb'true|\[\s*+(?:"[^"]|\{\s*+")')  # a number may well be a residual
 _HEADERLESS = "text/csv; header=absent"
+_UNFINISHED = "the stream ended before the answer was finished"
 _ADVICE = 'this layout needs a JSON object, and layout = "envelope" takes any request'
 
 
@@ -159,8 +160,13 @@ def call_of_halves(request: Half | None, response: Half | None) -> Call:
     if request and response and not (call.request.text and call.outputs.text):
         call.outputs = _corrected(response, RESPONSE, call.outputs, call.request)
         call.request = _corrected(request, REQUEST, call.request, call.outputs)
-    if has_failed(call.http_status) or "error" in call.outputs.members:
-        _take_error(call)
+    if has_failed(call.http_status):
+        _take_refusal(call)
+    elif take_answer(call):
+        cut_off = cut_off and not (response and response.error)  # which has been weighed by now
+    elif "error" in call.outputs.members and (call.outputs.is_stream or _is_json_lines(response)):
+        _take_stream_error(call, call.outputs.members.pop("error"))
+        call.outputs.text = None
     if not call.error and (cut_off or not (request and response)):
         call.error = "no response" if not response else "cut off" if request else "no request"
     for body in (call.request, call.outputs):
@@ -200,19 +206,50 @@ def _took_row_for_header(body: Body, side: Side, other: Body) -> bool:
     return (counts or list(map(len, lists)))[:1] == [len(cells) + 1]
 
 
-def _take_error(call: Call) -> None:
-    """Move a server's complaint from the call's outputs to its error."""
-    outputs, refused = call.outputs, has_failed(call.http_status)
-    # A stream that breaks down has long since answered 200.
-    broke_down = "error" in outputs.members and (outputs.is_stream or openai.is_answer(outputs.members))
-    if not call.error and (refused or broke_down) and (complaint := _complaint(outputs, refused)):
+def take_answer(call: Call) -> bool:
+    """If the outputs are an LLM's answer, give them the form that all providers share, and return True."""
+    if not (found := llm.read_answer(call.outputs, call.request.members)):
+        return False
+    answer, rest, may_be_unfinished = found
+    if type(answer.id) is int or _is_name(answer.id):
+        call.response_id = str(answer.id)
+    else:
+        rest["id"] = answer.id
+    if call.model_version is None and _is_name(answer.model):
+        call.model_version = answer.model
+    elif answer.model != call.model_version:
+        rest["model"] = answer.model
+    is_finished = all("finish_reason" in one for row in answer.rows for one in row.get("choices", [row]))
+    if failure := rest.pop("error", None):
+        _take_stream_error(call, raw(failure))
+    elif may_be_unfinished and not is_finished:
+        call.error = call.error or _UNFINISHED
+    elif may_be_unfinished and call.is_captured:
+        call.error = None  # a caller may well hang up as soon as it has the last event
+    call.outputs = llm.answer_body(answer, rest)
+    return True
+
+
+def _is_name(value: object) -> bool:
+    return type(value) is str and 0 < len(value) <= MAX_NAME_BYTES
+
+
+def _take_refusal(call: Call) -> None:
+    """Make the body of a response with an error status the call's error."""
+    if not call.error and (complaint := _complaint(call.outputs, is_error=True)):
         call.error, call.error_may_quote = _shortened(complaint), True
-    if refused:
-        call.outputs, call.first_token_us = Body({}), None
-        call.error = call.error or status_name(call.http_status)
-    elif broke_down:
-        del outputs.members["error"]
-        outputs.text = None
+    call.outputs, call.first_token_us = Body({}), None
+    call.error = call.error or status_name(call.http_status)
+
+
+def _take_stream_error(call: Call, failure: Raw) -> None:
+    """A stream that breaks down has long since answered 200. Its own words say more than a hang-up does."""
+    if complaint := _complaint(Body({"error": failure}), is_error=True):
+        call.error, call.error_may_quote = _shortened(complaint), True
+
+
+def _is_json_lines(response: Half | None) -> bool:
+    return response is not None and "ndjson" in (response.content_type or "")
 
 
 def _complaint(body: Body, is_error: bool) -> str:

@@ -31,7 +31,7 @@ from inferlog.schemas.calls.body import (
     scalar,
 )
 from inferlog.schemas.calls.call import Call
-from inferlog.schemas.calls.protocols import HOLDERS, openai
+from inferlog.schemas.calls.protocols import HOLDERS, llm
 from inferlog.schemas.calls.protocols.frames import SPLIT, column_names
 from inferlog.schemas.calls.protocols.open_inference import DESCRIPTION, tensor_name
 from inferlog.schemas.calls.text import first_cells, has_field_name, named_values
@@ -50,6 +50,17 @@ _IS_XML_OR_FORM = re.compile(_START + rb"(?:<|\\u003[cC]|--|[\w%.\[\]+-]++=)")
 _FENCED_JSON = re.compile(rb"(```(?i:json)?\s*+)([\[{].*?)(\r?\n```|\Z)", re.DOTALL)
 _ESCAPED_LETTER = re.compile(rb"%[3-7][0-9A-Fa-f][\w%+.\[\]-]{0,200}+=")  # in the name of a form's field
 _PLACEHOLDER, _NULL, _BYTES = Raw(b'"[unreadable]"'), Raw(b"null"), Raw(b'"BYTES"')
+_ANSWER_HOLDERS = (
+    *("output", "choices", "output.choices"),
+    *(f"{row}extra{below}" for row in ("", "output.") for below in ("", ".choices", ".choices.message")),
+)
+# A path may begin inside `choices` or their `message`, and a stream's events may be listed under `output`.
+_SOURCE_TAILS = {
+    (name, f"{source.casefold().removeprefix(start)}.")
+    for name, sources in llm.SOURCES.items()
+    for source in sources
+    for start in ("", "choices.", "choices.message.")
+} | {(name, f"output.{source.casefold()}.") for name, sources in llm.SOURCES.items() for source in sources}
 _MAX_REMEMBERED_KEYS, _MAX_REMEMBERED_LENGTH = 4096, 200
 
 # Each entry is what is left of a path, and the label by which the caller knows that path.
@@ -204,12 +215,14 @@ class FieldSearch:
             for prefix, entries in (("outputs.", outputs), ("tags.", tags)):
                 if path.startswith((prefix, ANYWHERE)):
                     entries.add((path.removeprefix(prefix), label))
-        aliases = [(name, other) for name, others in openai.ALIASES.items() for other in others]
-        outputs |= _renamed(outputs, aliases + [(other, name) for name, other in aliases if in_rows])
+        of_answers = _in_answers(outputs, request)
+        self.answer = Scope(of_answers, _ANSWER_HOLDERS) if of_answers else None  # in place of `outputs`
+        if in_rows and outputs:  # where nothing tells an LLM's answer from other outputs
+            outputs |= _in_answers(outputs, set())
         declared = [path.casefold() for path in rows_from if path]
         scopes = []
         for entries, side in ((request, REQUEST), (outputs, RESPONSE)):
-            holders = [*HOLDERS[side], *declared]
+            holders = [*HOLDERS[side], *declared, *(_ANSWER_HOLDERS if in_rows and side is RESPONSE else ())]
             if in_rows:
                 entries |= _renamed(entries, [(holder, "") for holder in holders])
                 # A member that all rows share gets an underscore where a row has its own of that name.
@@ -235,7 +248,7 @@ class FieldSearch:
         walk = Walk(note, math.inf if self._in_rows else MAX_RULE_STEPS)
         for scope, body, side in (
             (self.request, call.request, REQUEST),
-            (self.outputs, call.outputs, RESPONSE),
+            (self.answer if call.outputs.is_answer else self.outputs, call.outputs, RESPONSE),
         ):
             if scope:
                 walk.replace(body.members, scope, b"[" * (call.states_batch_size and not self._in_rows))
@@ -260,6 +273,23 @@ def _search_of(path: str, rows_from: str | None) -> FieldSearch:
 def _underscored(path: str) -> str:
     """Return the path with an underscore after its first name: `user.id` becomes `user_.id`."""
     return re.sub(r"[^.*](?=\.|$)", r"\g<0>_", path, count=1)
+
+
+def _in_answers(outputs: set[tuple[str, str]], request: set[tuple[str, str]]) -> set[tuple[str, str]]:
+    """Return the paths for an LLM's answer, whose members have other names than the provider gave them.
+
+    A path finds each member that was taken from it or from below it. The request's paths apply in `extra`,
+    where an answer may repeat the request.
+    """
+    found = outputs | {(f"extra.{path}", label) for path, label in request}
+    for path, label in outputs:
+        for name, tail in _SOURCE_TAILS:
+            if (rest := path.removeprefix(ANYWHERE) + ".").startswith(tail):
+                found.add((f"{name}.{rest[len(tail) :]}".rstrip("."), label))
+            elif tail.startswith(rest) and path not in llm.SOURCES:
+                found.add((name, label))
+    # A completion has its content as `text` too.
+    return found | _renamed(found, [("content", "text")])
 
 
 def _renamed(entries: set[tuple[str, str]], prefixes: list[tuple[str, str]]) -> set[tuple[str, str]]:

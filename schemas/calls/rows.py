@@ -61,7 +61,7 @@ def rows(call: Call) -> CallRows:
     A stated batch size is tried first, and then each way to split the request. Raises DataError for a
     damaged tensor and past the limits.
     """
-    if not call.is_captured:
+    if not call.has_response:
         unpack_tensors(call.outputs)
     asked, answered = splits(call.request, REQUEST, call.outputs, call.rows_from), _response_splits(call)
     found = _by_stated_size(call, asked, answered) if call.states_batch_size else None
@@ -103,7 +103,7 @@ def only_row(tensor: Raw) -> Raw:
 def _response_splits(call: Call) -> list[Rows]:
     """Return the ways to split the outputs, if they are a server's response in a known form."""
     outputs = call.outputs
-    if call.is_captured:
+    if call.has_response:
         return splits(outputs, RESPONSE, call.request, call.rows_from)
     # An event's outputs are tensors by name, unless they hold objects in a known form and no tensor besides.
     if MARKS[RESPONSE].isdisjoint(outputs.members) and not call.rows_from:

@@ -31,18 +31,21 @@ from inferlog.schemas.calls.body import (
     holds_object,
     raw,
     scalar,
+    without,
 )
 from inferlog.schemas.calls.call import Call
+from inferlog.schemas.calls.decoding import take_answer
 from inferlog.schemas.calls.protocols import MARKS, splits
+from inferlog.schemas.calls.protocols.llm import ANSWER_KEYS
 from inferlog.schemas.calls.rows import rows
 from inferlog.schemas.calls.times import moment_of, parse_moment, parse_time
 from inferlog.schemas.errors import DataError
-from inferlog.schemas.files.line_notes import NO_HINTS, OUTCOME_KEYS, OUTPUT, ROLES, Hints, Note
+from inferlog.schemas.files.line_notes import NO_HINTS, NOTED_ROLES, OUTCOME_KEYS, OUTPUT, ROLES, Hints, Note
 
 Row = dict[str, Any]
 
 _OUR_TIME = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\.\d{3}\+00")
-_ROLE_KEYS = {role: key for key, role in ROLES.items()}
+_ROLE_KEYS = {role: key for key, role in (ROLES | NOTED_ROLES).items()}
 _ROW_KEYS = _ROLE_KEYS | {"d": "eval_duration_us", "i": "id"}
 # What can follow the outputs, from the last to the first, and the types that it has.
 _ENDINGS = {"s": (int, float), "v": (str, int), "i": (str, int), "b": (int,), "r": (int,)}
@@ -118,6 +121,9 @@ class LineReader:
 
     def rows(self, line: bytes, number: int, note: Note | None) -> list[Row]:
         """Return the rows of the line that has this number in its file."""
+        return list(map(with_answer, self._rows(line, number, note)))
+
+    def _rows(self, line: bytes, number: int, note: Note | None) -> list[Row]:
         members = decode_members(line)
         if not is_flat(members):
             row = decode_line(line)
@@ -131,7 +137,7 @@ class LineReader:
             )
         size = fields.pop("batch_size", None)
         if "row" not in fields:
-            return [fields | row for row in _mly_rows(request, outputs, size, note.hints)]
+            return [row | fields for row in _mly_rows(request, outputs, size, note.hints)]
         size = scalar(request.get("batch_size")) if size is None else size
         size = size if note.hints.batch_size is UNSET else note.hints.batch_size
         row = fields | decode_line(encode({"request": request, "outputs": outputs}))
@@ -187,6 +193,26 @@ def flat_parts(members: Members, roles: str) -> tuple[Members, Members, Row]:
     return request, outputs, decode_line(encode(fields))
 
 
+def with_answer(row: Row) -> Row:
+    """Return the row with an LLM's answer in the one form. Older lines may have it as it was sent."""
+    outputs = row.get("outputs")
+    if type(outputs) is not dict or (ANSWER_KEYS.isdisjoint(outputs) and RESPONSE.nameless not in outputs):
+        return row
+    ours = {key: outputs[key] for key in outputs.keys() & {"first_token_us"}}
+    bodies = row.get("request", {}), without(outputs, *ours)
+    request, answer = (Body(decode_members(encode(body))) for body in bodies)
+    call = Call(request=request, outputs=answer, model_version=row.get("model_version"))
+    with suppress(DataError):
+        if take_answer(call) and RESPONSE.nameless not in call.outputs.members:
+            return _told_by_answer(call) | row | {"outputs": decode_line(encode(call.outputs.members)) | ours}
+    return row
+
+
+def _told_by_answer(call: Call) -> Row:
+    told = {"response_id": call.response_id, "model_version": call.model_version, "error": call.error}
+    return {name: value for name, value in told.items() if value is not None}
+
+
 def split_further(row: Row, is_whole: bool) -> list[Row]:
     """Finish splitting a row from before format version 3, which may hold a whole data frame or its like.
 
@@ -224,9 +250,15 @@ def _mly_rows(request: Members, outputs: Members, size: int | None, hints: Hints
     )
     if not hints.is_split:
         call.batch_size = size if hints.batch_size is UNSET else hints.batch_size
-        is_batch = size is not None or "batch_size" in request
+        is_batch, empty = size is not None or "batch_size" in request, dict.fromkeys(hints.empty, Raw(b"[]"))
         tensors = {name: _tensor(value, is_batch, name in hints.one_row) for name, value in outputs.items()}
-        call.outputs.members = tensors | dict.fromkeys(hints.empty, Raw(b"[]"))
+        call.outputs.members = (
+            tensors if is_batch else outputs
+        ) | empty  # a single call's answer is as it came
+        with suppress(DataError):
+            take_answer(call)
+        if not call.outputs.is_answer:
+            call.outputs.members = tensors | empty
     elif outputs and hints.batch_size and hints.batch_size > 1:
         columns: dict[str, Any] = {name: _unwrapped(decode_items(value)) for name, value in outputs.items()}
         call.outputs.rows = Rows(hints.batch_size, columns=columns)
@@ -240,8 +272,9 @@ def _mly_rows(request: Members, outputs: Members, size: int | None, hints: Hints
     # Decoded together, so that what the rows share is decoded once.
     parts = decode_line(encode({"requests": requests, "outputs": results}))
     pairs = zip(Rows(**parts["requests"]).each(), Rows(**parts["outputs"]).each(), strict=True)
+    shared = _told_by_answer(call) | ({"batch_size": size} if size else {})
     for number, (asked, answered) in enumerate(pairs):
-        yield {"row": number, "request": asked, "outputs": answered} | ({"batch_size": size} if size else {})
+        yield {"row": number, "request": asked, "outputs": answered} | shared
 
 
 def _tensor(value: Raw, is_batch: bool, is_one_row: bool) -> Raw:

@@ -16,6 +16,7 @@ class Envelope(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_
     time: Annotated[str, Meta(pattern=r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z$")]
     model: str
     model_version: str | None = None
+    response_id: str | None = None
     batch_size: Annotated[int, Meta(ge=1)] | None = None
     eval_duration_us: int | None = None
     sample_pct: Annotated[float, Meta(gt=0, lt=100)] | None = None

@@ -17,7 +17,7 @@ def test_the_example_format_is_split_redacted_and_sampled(tmp_path):
     protocols = tmp_path / "inferlog/schemas/calls/protocols"
     (protocols / "cases.py").write_text(module)
     listing = protocols / "__init__.py"
-    listing.write_text(listing.read_text().replace('    "openai",\n', '    "openai",\n    "cases",\n'))
+    listing.write_text(listing.read_text().replace('    "llm",\n', '    "llm",\n    "cases",\n'))
 
     rules = 'layout = "envelope"\ndrop_fields = ["email"]\nsample_pct = 0\nkeep_when = { age = [41] }'
     (tmp_path / "rules.toml").write_text(f"[models.m]\n{rules}")

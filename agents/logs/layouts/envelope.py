@@ -12,6 +12,7 @@ from inferlog.schemas.calls.call import Call, has_failed, tag_texts
 from inferlog.schemas.calls.decoding import Outcome
 from inferlog.schemas.calls.protocols import MARKS
 from inferlog.schemas.calls.protocols.json_body import plain_object
+from inferlog.schemas.calls.protocols.llm import ANSWER_KEYS
 from inferlog.schemas.calls.rows import SIGNS_OF_ROWS, only_row, rows
 from inferlog.schemas.calls.tensors import is_packed
 from inferlog.schemas.calls.times import time_writer
@@ -29,7 +30,7 @@ def envelope_lines(call: Call) -> Lines:
     found = requests, outputs, batch_size = rows(call)
     outcome = call.http_status, call.error, call.route, call.tags
     line = _envelope(call, call.position, call.time_ms, call.sample_pct, outcome, None, None)
-    line.batch_size = batch_size
+    line.batch_size, line.response_id = batch_size, call.response_id
     if requests.count == 1:
         [line.request], [line.outputs] = requests.each(), outputs.each()
         return Lines(_text(line))
@@ -79,7 +80,8 @@ def _text(line: Envelope) -> bytes:
 # they return nothing. Property tests hold them to `envelope_lines`.
 
 _SHORT_RESPONSE = 2**12  # bytes, which cost little to read a second time
-_REQUEST_SIGNS, _RESPONSE_SIGNS = SIGNS_OF_ROWS | {"model_version"}, MARKS[RESPONSE] | {"model_version"}
+_REQUEST_SIGNS = SIGNS_OF_ROWS | {"model_version"}
+_RESPONSE_SIGNS = MARKS[RESPONSE] | {"model_version", "error"}
 _one_value = re.compile(rb"\[\s*+\[\s*+([^\[\]{},]++)\]\s*+\]").fullmatch
 _refuse_rows = key_refuser(SIGNS_OF_ROWS)
 
@@ -88,7 +90,7 @@ def fast_event_line(
     event: Event, request: Raw | Members, outputs: Members, time_ms: int, pct: float, outcome: Outcome | None
 ) -> bytes:
     """For an event with no batch size. `request` is its JSON, or members that redaction has checked."""
-    if event.id is None or len(outputs) > MAX_TENSORS:
+    if event.id is None or len(outputs) > MAX_TENSORS or not ANSWER_KEYS.isdisjoint(outputs):
         return b""
     if type(request) is Raw:
         try:

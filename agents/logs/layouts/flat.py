@@ -10,7 +10,7 @@ from inferlog.schemas.calls.protocols import MARKS
 from inferlog.schemas.calls.rows import rows
 from inferlog.schemas.calls.times import time_writer
 from inferlog.schemas.errors import DataError
-from inferlog.schemas.files.line_notes import NO_HINTS, OUTCOME_KEYS, OUTPUT, ROLES, Hints, Note
+from inferlog.schemas.files.line_notes import NO_HINTS, NOTED_ROLES, OUTCOME_KEYS, OUTPUT, ROLES, Hints, Note
 from inferlog.schemas.json_text import PastLimit, on_one_line
 from inferlog.schemas.limits import MAX_PARTS, MAX_TENSORS, MAX_UNDERSCORES
 
@@ -41,6 +41,7 @@ def flat_line(
         batch_size=None if "batch_size" in request else batch_size,
         event_id=call.id,
         model_version=call.model_version,
+        response_id=call.response_id,
         sample_pct=call.sample_pct if call.sample_pct < 100 else None,
         http_status=call.http_status,
         error=call.error,
@@ -61,13 +62,18 @@ def flat_line(
     line = on_one_line(b"".join((memoryview(text)[:-1], comma, memoryview(encode(ours))[1:]))) + b"\n"
     if (
         hints == NO_HINTS
+        and call.response_id is None
         and not ("timestamp" in request or "eval_duration" in request)
         and not any(name.rstrip("_") in ROLES for name in outputs)
         # Straight after the outputs, `error` and its like could be outputs too.
         and next(iter(after), "") not in OUTCOME_KEYS
     ):
         return line, None
-    roles = [*map(ROLES.__getitem__, before), OUTPUT * len(outputs), *map(ROLES.__getitem__, after)]
+    roles = [
+        *map(ROLES.__getitem__, before),
+        OUTPUT * len(outputs),
+        *map((ROLES | NOTED_ROLES).__getitem__, after),
+    ]
     return line, Note("".join(roles), call.time_ms, hints=hints)
 
 

@@ -43,7 +43,7 @@ _decode = msgspec.json.Decoder().decode
 
 def mly_lines(call: Call) -> Lines:
     """Write any call in the mly layout. The request stays whole, so a reader splits it again with `rows`."""
-    outputs, batch_size, hints = _captured_outputs(call) if call.is_captured else _event_outputs(call)
+    outputs, batch_size, hints = _captured_outputs(call) if call.has_response else _event_outputs(call)
     line, note = flat_line(call, call.request.members, outputs, batch_size, hints)
     return Lines(line, 1, [note])
 

@@ -191,14 +191,14 @@ class _Writer:
             entry, ids_entry = (
                 ShardEntry(name + suffix, 0, 0, "") for suffix in (chat.SUFFIX, chat.IDS_SUFFIX)
             )
-            query = rows.query(number, ["id", "row", "weight", "rescued", *roots])
+            query = rows.query(number, ["id", "row", "weight", "response_id", "rescued", *roots])
             with new_file(self._snapshot, "", entry) as file, new_file(self._snapshot, "", ids_entry) as ids:
                 counts = chat.write_chats(rows.workspace.records(query), rows.schema, file, ids)
             entry.records = counts.pop("written", 0)
             for cause, count in sorted(counts.items()):
                 rows.leave_out(cause, count)
             if not entry.records:
-                raise DataError(f"the {name} split has no chat: a request with `messages`, and an answer")
+                raise DataError(f"the {name} split has no chat: a request to an LLM, and its answer")
             self._add(name, "", [entry])
 
     def _add(self, name: str, folder: str, shards: list[ShardEntry]) -> Split:

@@ -1,5 +1,6 @@
-"""Chat calls as the lines that OpenAI's fine-tuning takes."""
+"""Chats with any provider as the lines that OpenAI's fine-tuning takes."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any, BinaryIO
@@ -8,12 +9,14 @@ import msgspec
 
 from inferlog.agents.logs.credentials.masking import Masker
 from inferlog.pipeline.tables.rows import as_logged
+from inferlog.schemas.calls.protocols.llm.conversation import Conversation, is_chat, text_of, tools_of
 from inferlog.schemas.files.log_line import Row
 
 # A line may hold nothing but the chat, so a second file has the call's id and weight for each line.
 SUFFIX, IDS_SUFFIX, CONTENT_TYPE = ".jsonl", ".ids", "application/jsonl"
-_OF_MESSAGE = ("role", "content", "name", "tool_calls", "tool_call_id", "function_call")
-_PART_TYPES = {"input_text": "text", "output_text": "text"}
+# Release 0.2 logged the Responses API's "completed".
+_FINISHED = ("stop", "tool_calls", "function_call", "completed", "eos", "eos_token", "stop_sequence")
+_TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _MASKER = Masker()
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 
@@ -28,7 +31,7 @@ def write_chats(rows: Iterable[Row], schema: Any, file: BinaryIO, ids: BinaryIO)
     for row in rows:
         logged = as_logged(row, schema)
         try:
-            chat = _chat(logged.get("request", {}), logged.get("outputs", {}))
+            chat = _chat(logged.get("request", {}), logged.get("outputs", {}), "response_id" in logged)
         except Unusable as cause:
             counts[str(cause)] += 1
             continue
@@ -39,63 +42,70 @@ def write_chats(rows: Iterable[Row], schema: Any, file: BinaryIO, ids: BinaryIO)
     return counts
 
 
-def _chat(request: Row, outputs: Row) -> Row:
-    messages = request.get("messages") or _of_responses_api(request)
-    if not (isinstance(messages, list) and all(isinstance(one, dict) and "role" in one for one in messages)):
+def _chat(request: Row, outputs: Row, is_providers: bool) -> Row:
+    answer = {key: outputs[key] for key in ("content", "tool_calls", "function_call") if outputs.get(key)}
+    if not (answer and is_chat(request, outputs)):
         raise Unusable("no_chat")
-    answer = _answer(outputs)
-    if answer.get("finish_reason") in ("length", "content_filter", "incomplete"):
+    # A provider's answer says why it ended. Outputs that a program has logged by itself need not.
+    if outputs.get("finish_reason", None if is_providers else "stop") not in _FINISHED:
         raise Unusable("cut_short")
-    reply = {key: answer[key] for key in ("content", "tool_calls") if answer.get(key)}
-    if not (messages and reply):
-        raise Unusable("no_chat")
-    chat: Row = {"messages": [_message(one) for one in (*messages, {"role": "assistant"} | reply)]}
-    if isinstance(tools := request.get("tools"), list) and tools:
-        chat["tools"] = [_tool(tool) for tool in tools]
-    return chat | {key: request[key] for key in ("parallel_tool_calls", "functions") if key in request}
+    conversation = Conversation(request)
+    asked = len(conversation.messages)
+    conversation.add({"role": "assistant"} | answer)
+    messages = _with_turns_merged(conversation.messages, asked)
+    if not conversation.is_whole:
+        raise Unusable("not_whole")
+    chat: Row = {"messages": list(map(_message, messages))}
+    if tools := tools_of(request):
+        chat["tools"] = tools
+        if type(request.get("parallel_tool_calls")) is bool:
+            chat["parallel_tool_calls"] = request["parallel_tool_calls"]
+    _check(chat)
+    return chat
 
 
-def _answer(outputs: Row) -> Row:
-    """Return the answer. It is still inside `choices` in an event whose outputs were read as tensors."""
-    choice = outputs.get("choices")
-    choice = choice[0] if isinstance(choice, list) and choice else choice
-    if isinstance(choice, dict) and isinstance(choice.get("message"), dict):
-        return choice | choice["message"]  # type: ignore[no-any-return]
-    return outputs
+def _with_turns_merged(messages: list[Row], asked: int) -> list[Row]:
+    """Make one message of the assistant's that follow each other. The first `asked` are the request's."""
+    merged: list[Row] = []
+    for number, message in enumerate(messages):
+        if not (merged and merged[-1]["role"] == message["role"] == "assistant"):
+            merged.append(message)
+            continue
+        last = merged.pop()
+        if number == asked and last.get("tool_calls"):  # no tool has answered those
+            raise Unusable("invalid_chat")
+        # An answer goes on from the words that its request has put in the assistant's mouth.
+        text = ("" if number == asked else "\n\n").join(filter(None, map(text_of, (last, message))))
+        calls = [*last.get("tool_calls", ()), *message.get("tool_calls", ())]
+        merged.append({"role": "assistant", "content": text, "tool_calls": calls})
+    return merged
 
 
-def _of_responses_api(request: Row) -> Any:
-    # The earlier messages of such a call are stored by the provider, so the logged chat is incomplete.
-    if "previous_response_id" in request or "conversation" in request:
-        return None
-    messages = request.get("input")
-    messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-    if isinstance(messages, list) and request.get("instructions"):
-        return [{"role": "system", "content": request["instructions"]}, *messages]
-    return messages
+def _message(message: Row) -> Row:
+    """Only the user's messages may have parts that are not text."""
+    content, role = message["content"], message["role"]
+    if role != "assistant" and message.get("tool_calls"):
+        raise Unusable("invalid_chat")
+    if role != "user":
+        if type(content) is list and not all("text" in part for part in content):
+            raise Unusable("not_whole")
+        content = text_of(message) or ("" if role == "tool" else None)
+    return {key: one for key, one in (message | {"content": content}).items() if one not in (None, [])}
 
 
-def _message(logged: Row) -> Row:
-    message = {key: logged[key] for key in _OF_MESSAGE if logged.get(key) not in (None, [])}
-    if isinstance(parts := message.get("content"), list):
-        message["content"] = [
-            {"type": "text", "text": part.get("text")}
-            if isinstance(part, dict) and str(part.get("type")) in _PART_TYPES
-            else part
-            for part in parts
-        ]
-    if isinstance(calls := message.get("tool_calls"), list):  # a stream numbers them
-        message["tool_calls"] = [_without(call, "index") for call in calls]
-    return message
-
-
-def _tool(tool: Any) -> Any:
-    is_flat = isinstance(tool, dict) and tool.get("type") == "function" and "function" not in tool
-    return {"type": "function", "function": _without(tool, "type")} if is_flat else tool
-
-
-def _without(members: Any, key: str) -> Any:
-    return {k: v for k, v in members.items() if k != key} if isinstance(members, dict) else members
+def _check(chat: Row) -> None:
+    """Raise Unusable for what OpenAI refuses: an empty message, a tool's odd name, a call with no result."""
+    messages, waiting = chat["messages"], list[str]()
+    names = [tool["function"].get("name", "") for tool in chat.get("tools", ())]
+    for message in messages:
+        if message["role"] == "tool" and message.get("tool_call_id") in waiting:
+            waiting.remove(message["tool_call_id"])
+        elif waiting or message["role"] == "tool" or not (message.get("content") or "tool_calls" in message):
+            raise Unusable("invalid_chat")
+        waiting += (call["id"] for call in message.get("tool_calls", ()))
+        names += (call["function"]["name"] for call in message.get("tool_calls", ()))
+    if not (all(map(_TOOL_NAME.fullmatch, names)) and any(one["role"] == "user" for one in messages)):
+        raise Unusable("invalid_chat")
 
 
 def _with_whole_numbers(value: Any) -> Any:

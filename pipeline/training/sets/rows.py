@@ -23,6 +23,8 @@ _CAUSES = {
     "label_unfit": "with a label that fits none of the train split's",
     "no_chat": "with no chat and answer",
     "cut_short": "with an answer that was cut short",
+    "not_whole": "whose chat is partly stored by the provider, or has a part that OpenAI's format lacks",
+    "invalid_chat": "whose chat OpenAI would refuse, as for an empty message or a tool call with no result",
 }
 
 
@@ -95,6 +97,7 @@ class SetRows:
         self._order = "time, id, row"
         join, splitting = selected.join, recipe.splitting
         columns = ["id, row, time, weight, batch_size, rescued, class_of(label_text) AS truth", *roots]
+        columns += ["response_id"] * (recipe.form == "chat")
         self._is_joined_by_field = bool(join and not join.is_by_id)
         if join and self._is_joined_by_field:
             self.keys.append(join.key)

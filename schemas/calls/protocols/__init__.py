@@ -10,6 +10,7 @@ from importlib import import_module
 from inferlog.schemas.calls.body import REQUEST, RESPONSE, Body, Format, Rows, Side, raw
 from inferlog.schemas.calls.protocols.instances import rows_at
 from inferlog.schemas.calls.protocols.json_body import plain_object
+from inferlog.schemas.calls.protocols.llm import answer_rows
 from inferlog.schemas.calls.text import is_text, looks_structured, quoted
 from inferlog.schemas.inflate import inflated
 from inferlog.schemas.json_text import PastLimit, first_bad_byte
@@ -26,7 +27,7 @@ _MODULES = (
     "instances",
     "frames",
     "tf_examples",
-    "openai",
+    "llm",
 )
 FORMATS: list[Format] = [import_module(f"{__name__}.{name}").FORMAT for name in _MODULES]
 _SIDES = REQUEST, RESPONSE
@@ -92,6 +93,8 @@ def splits(body: Body, side: Side, other: Body, rows_from: str | None = None) ->
     """
     if body.rows:
         return [body.rows]
+    if body.is_answer:
+        return [answer_rows(body.members)]
     if rows_from and (found := rows_at(body.members, rows_from)):
         return found
     for marks, split in _SPLITTERS[side]:

@@ -166,7 +166,7 @@ def test_the_responses_api_whole_streamed_and_cut():
     request = {"model": "m", "input": "Hello"}
     outputs = {
         "content": "Hi there",
-        "finish_reason": "completed",
+        "finish_reason": "stop",
         "prompt_tokens": 3,
         "completion_tokens": 2,
     }

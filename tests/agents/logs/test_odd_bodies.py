@@ -54,7 +54,7 @@ def csv(text):
     ],
 )
 def test_a_stream_is_put_together(stream, key, value):
-    [line] = shape_call(CHAT, stream)
+    [line] = shape_call(CHAT, stream + sse(b"[DONE]"))
     assert line["outputs"][key] == value and "error" not in line
 
 

@@ -58,7 +58,9 @@ class Logs:
         return self
 
     def tables(self, store=None):
-        return Tables(store or self.store, self.settings.storage, self.warnings.append)
+        return Tables(
+            store or self.store, self.settings.storage, self.warnings.append, prices=self.settings.prices
+        )
 
     def sql(self, text, model="m", sync=True):
         """Run SQL in which `m` is the model's table."""
