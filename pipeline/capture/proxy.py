@@ -1,33 +1,24 @@
-"""`inferlog proxy`: relays each caller's connection to one upstream server, and records the calls."""
+"""`inferlog proxy` for HTTP: relays each caller's connection to one upstream server, and records calls."""
 
 import asyncio
 import fcntl
 import logging
-import sys
 import termios
 import time
 from collections import Counter, deque
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import cast
 
-from prometheus_client.core import GaugeMetricFamily, Metric
-
 from inferlog.client.recording import Recorder, Recording
 from inferlog.pipeline.capture.http_messages import Broken, End, Event, Head, Reader, framed
-from inferlog.pipeline.capture.source import CaptureSource, by_label
+from inferlog.pipeline.capture.proxying import HUNG_UP, STOPPED
 from inferlog.pipeline.capture.upstream import Upstream
-from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.observe.server import binding
 
 log = logging.getLogger(__name__)
-_HUNG_UP = "the caller hung up"
 # For a new caller's first head, and for the rest of a request whose server is gone.
 _WAIT_SECONDS = 30
-# How long a call may wait for the sending thread to let go of the GIL. The default is 5 ms.
-_SWITCH_SECONDS = 0.0002
 _IDEMPOTENT = (b"GET", b"HEAD", b"OPTIONS", b"TRACE", b"PUT", b"DELETE")
 # Copies of requests, for when the server turns out to have closed the connection: of one, and of all.
 _COPY_BYTES, _ALL_COPIES_BYTES = 2**20, 2**24
@@ -113,7 +104,7 @@ class Relay(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._traffic.relays.discard(self)
         self._timer.cancel()
-        self._stop(_HUNG_UP)
+        self._stop(HUNG_UP)
 
     def finish(self) -> None:
         """Close after the call that is under way, if any."""
@@ -122,7 +113,7 @@ class Relay(asyncio.Protocol):
             self._caller.close()
 
     def cut(self) -> None:
-        self._stop("the proxy was stopped")
+        self._stop(STOPPED)
         self._caller.abort()
 
     def _stop(self, why: str) -> None:
@@ -145,7 +136,9 @@ class Relay(asyncio.Protocol):
                 break
             self._pending.popleft()
             if isinstance(event, Broken):
-                self._refuse(400, "this is not HTTP/1, or its head is too long; gRPC does not pass here")
+                self._refuse(
+                    400, "this is not HTTP/1, or its head is too long; gRPC needs a grpc:// upstream"
+                )
             elif isinstance(event, Head):
                 self._begin(event)
             elif exchange:
@@ -315,7 +308,7 @@ class Relay(asyncio.Protocol):
                 self._connecting = asyncio.create_task(self._connect(bytes(copy)))
                 return
         self.server_lost(
-            _HUNG_UP if self._caller_ended else "the upstream server hung up", cleanly=not was_reset
+            HUNG_UP if self._caller_ended else "the upstream server hung up", cleanly=not was_reset
         )
 
     def server_lost(self, why: str, *, cleanly: bool = False) -> None:
@@ -367,45 +360,30 @@ class _ServerSide(asyncio.Protocol):
         self._relay.server_closed(was_reset=exc is not None, is_unread=self._is_unread)
 
 
-async def run_proxy(
-    source: CaptureSource, upstream: Upstream, recorder: Recorder, host: str, port: int
-) -> None:
-    """Serve until a signal, then let the calls that are under way finish."""
-    if upstream.is_local and upstream.port == port and host in (upstream.host, "127.0.0.1", "0.0.0.0", "::"):
-        raise SetupError("--port is the upstream's own, so the proxy would forward to itself")
-    traffic = Traffic(upstream, recorder)
+class HttpProxy:
+    """Accepts callers, and gives each a relay."""
 
-    def metrics() -> Iterator[Metric]:
-        yield by_label("responses", "Responses given to callers.", "status", traffic.answers.items())
-        yield GaugeMetricFamily("inferlog_capture_connections", "Callers connected.", len(traffic.relays))
-        yield source.bodies_left_out(recorder.bodies_left_out)
+    def __init__(self, upstream: Upstream, recorder: Recorder) -> None:
+        self._traffic = Traffic(upstream, recorder)
+        self.answers = self._traffic.answers
 
-    sys.setswitchinterval(_SWITCH_SECONDS)
-    with binding(host, port, "--port"):
-        server = await asyncio.get_running_loop().create_server(
-            lambda: Relay(traffic), host, port, backlog=2048, start_serving=False
+    @property
+    def connections(self) -> int:
+        return len(self._traffic.relays)
+
+    async def listen(self, host: str, port: int) -> None:
+        self._server = await asyncio.get_running_loop().create_server(
+            lambda: Relay(self._traffic), host, port, backlog=2048
         )
-    async with source.opened(metrics):
-        with binding(host, port, "--port"):
-            await server.start_serving()
-        log.info(
-            "forwarding %s:%d to %s, and logging calls to %s", host, port, upstream.address, source.topic
-        )
-        if not recorder.model:
-            log.info(
-                "calls whose path and body name no model are logged as %s; see --model", recorder.service
-            )
-        await source.stopping.wait()
-        server.close()
-        await _drain(traffic, time.monotonic() + source.drain_seconds)
 
-
-async def _drain(traffic: Traffic, deadline: float) -> None:
-    while traffic.relays and time.monotonic() < deadline:
-        for relay in list(traffic.relays):
-            relay.finish()
-        await asyncio.sleep(0.05)
-    if traffic.relays:
-        log.warning("cutting %d connection(s) that outlasted shutdown_timeout", len(traffic.relays))
-    for relay in list(traffic.relays):
-        relay.cut()
+    async def drain(self, seconds: float) -> None:
+        self._server.close()
+        relays, deadline = self._traffic.relays, time.monotonic() + seconds
+        while relays and time.monotonic() < deadline:
+            for relay in list(relays):
+                relay.finish()
+            await asyncio.sleep(0.05)
+        if relays:
+            log.warning("cutting %d connection(s) that outlasted shutdown_timeout", len(relays))
+        for relay in list(relays):
+            relay.cut()

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from inferlog.pipeline.capture.http_messages import Head
 from inferlog.pipeline.errors import SetupError
 
+_SCHEMES = ("http", "https", "grpc", "grpcs")
 _CONNECT_SECONDS = 10
 _ORIGIN = re.compile(rb"^[A-Za-z][\w+.-]*://[^/?]*/?")
 
@@ -18,17 +19,23 @@ class Upstream:
     """The one server that a proxy forwards to."""
 
     def __init__(self, url: str) -> None:
-        wrong = SetupError("--upstream is a URL such as http://127.0.0.1:8080, with no login and no query")
+        wrong = SetupError(
+            "--upstream is a URL such as http://127.0.0.1:8080 or grpc://127.0.0.1:8081, "
+            "with no login and no query"
+        )
         try:
             parts = urlsplit(url)
-            self.port = parts.port or (443 if parts.scheme == "https" else 80)
+            self.is_grpc, self.has_tls = parts.scheme.startswith("grpc"), parts.scheme.endswith("s")
+            self.port = parts.port or (443 if self.has_tls else 80)
         except ValueError:
             raise wrong from None
-        if parts.scheme not in ("http", "https") or not parts.hostname or re.search(r"[^!-~]|[@?#]", url):
+        if parts.scheme not in _SCHEMES or not parts.hostname or re.search(r"[^!-~]|[@?#]", url):
             raise wrong
         self.host, self.address = parts.hostname, parts.netloc
         self._tls = ssl.create_default_context() if parts.scheme == "https" else None
         self.root, self._prefix = parts.path.rstrip("/"), parts.path.rstrip("/").encode()
+        if self.is_grpc and self.root:
+            raise SetupError("a gRPC --upstream has no path, since each call names its own method")
         host = re.escape(f"[{self.host}]" if ":" in self.host else self.host)
         port = f"(?::{self.port})" + "?" * (self.port in (80, 443))
         self._own_url = re.compile(
@@ -39,6 +46,11 @@ class Upstream:
         except ValueError:
             self.is_local = self.host == "localhost"
             self._is_named = not self.is_local
+
+    def require_other_than(self, host: str, port: int) -> None:
+        """Raise SetupError if a proxy that listens at this address would be its own upstream."""
+        if self.is_local and self.port == port and host in (self.host, "127.0.0.1", "0.0.0.0", "::"):
+            raise SetupError("--port is the upstream's own, so the proxy would forward to itself")
 
     async def connect(self, protocol: Callable[[], asyncio.Protocol]) -> None:
         async with asyncio.timeout(_CONNECT_SECONDS):

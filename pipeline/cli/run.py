@@ -3,8 +3,9 @@
 import logging
 import os
 from codecs import BOM_UTF8
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -17,6 +18,11 @@ from inferlog.pipeline.observe.progress import console
 from inferlog.pipeline.settings import load_settings
 from inferlog.schemas.limits import MAX_MESSAGE_BYTES, MAX_NAME_BYTES
 from inferlog.schemas.messages.half import MAX_BODY_BYTES
+
+if TYPE_CHECKING:
+    from inferlog.client.recording import Recorder
+    from inferlog.pipeline.capture.proxying import Proxy
+    from inferlog.pipeline.capture.upstream import Upstream
 
 log = logging.getLogger(__name__)
 
@@ -132,7 +138,9 @@ def worker(
 
 
 def proxy(
-    upstream: Annotated[str, typer.Option(metavar="URL", help="The model server, as http://HOST:PORT.")],
+    upstream: Annotated[
+        str, typer.Option(metavar="URL", help="The model server, as http://HOST:PORT or grpc://HOST:PORT.")
+    ],
     port: Port,
     broker: BrokerAddress = None,
     model: Model = None,
@@ -156,12 +164,12 @@ def proxy(
     http_port: HttpPort = None,
     config: Config = None,
 ) -> None:
-    """Stand in front of any HTTP model server, and log its calls."""
+    """Stand in front of any HTTP or gRPC model server, and log its calls."""
     import uvloop
 
     from inferlog.client.recording import Recorder
     from inferlog.client.sampling import Sample, Sampler
-    from inferlog.pipeline.capture.proxy import run_proxy
+    from inferlog.pipeline.capture.proxying import run_proxy
     from inferlog.pipeline.capture.source import CaptureSource
     from inferlog.pipeline.capture.upstream import Upstream
 
@@ -185,7 +193,21 @@ def proxy(
     except ValueError as error:
         raise SetupError(str(error)) from None
     start_logging(settings.log_format)
-    uvloop.run(run_proxy(source, server, recorder, host, port))
+    uvloop.run(run_proxy(_proxy_for(server, recorder), source, server, recorder, host, port))
+
+
+def _proxy_for(upstream: "Upstream", recorder: "Recorder") -> "Proxy":
+    if not upstream.is_grpc:
+        from inferlog.pipeline.capture.proxy import HttpProxy
+
+        return HttpProxy(upstream, recorder)
+    if not find_spec("grpc"):
+        raise SetupError("a gRPC upstream needs one more library: pip install 'inferlog[grpc]'")
+    # gRPC's core reads this as it is imported. It would write lines of its own format among ours.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    from inferlog.pipeline.capture.grpc_proxy import GrpcProxy
+
+    return GrpcProxy(upstream, recorder)
 
 
 def collect(
