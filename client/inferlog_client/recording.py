@@ -75,7 +75,7 @@ class Recorder:
         self.bodies_left_out = 0
         self.room = Room(senders.max_queue_bytes)
         self._routes, self._pattern = routes, re.compile("|".join(map(translate, routes)))
-        self._is_call = lru_cache(256)(self._matches)
+        self.is_call = lru_cache(256)(self._matches)
         self._logins_seen: set[str] = set()
 
     def begin(self, method: str, path: str, headers: Headers, root: str = "") -> "Recording | None":
@@ -85,7 +85,7 @@ class Recorder:
         """
         if ";" in path:
             path = _SESSION.sub("", path)
-        if method in ("POST", "PUT") and self._is_call(path := path[:_MAX_ROUTE], root):
+        if method in ("POST", "PUT") and self.is_call(path := path[:_MAX_ROUTE], root):
             return Recording(self, path, headers)
         return None
 
@@ -122,6 +122,7 @@ class Recording:
         self._request = SpillingBody(limit, recorder.room, backlog, f"{name}-request")
         self._response = SpillingBody(limit, recorder.room, backlog, f"{name}-response")
         self._id: str | int | None = None
+        self._names: tuple[str | None, str | None, str | None] | None = None
         self._shared: dict[str, Any] = {}
         self._request_facts: dict[str, Any] = {}
         self._facts: dict[str, Any] = {}
@@ -134,6 +135,10 @@ class Recording:
         self._lock = threading.Lock()
         self._unpark: Callable[[], None] | None = None
         self.request_over = self.response_over = False
+
+    def name(self, model: str | None, version: str | None, id: str | None) -> None:
+        """Before the request ends, give the names that it holds in a form other than a path or JSON."""
+        self._names = naming.first_model(model), naming.first_model(version), id
 
     def request_data(self, chunk: bytes) -> None:
         if not self.request_over:
@@ -226,9 +231,9 @@ class Recording:
     def _read_request(self, cut_off: bool) -> None:
         """Find the call's model, id and tags, and whether it is in the sample."""
         recorder, headers = self._recorder, self._headers
-        in_path, version = naming.in_path(self._path)
+        in_path, version = self._names[:2] if self._names else naming.in_path(self._path)
         named = recorder.model or in_path
-        id, in_body = self._request.names(want_model=not named)
+        id, in_body = (self._names[2], None) if self._names else self._request.names(want_model=not named)
         named = named or naming.first_model(in_body)
         self._shared = {"model": named or recorder.service, "id": self._settle_id(id), "route": self._path}
         if version:
