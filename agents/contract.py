@@ -52,6 +52,15 @@ class Sink(Protocol):
     waiting: Waiting  # an agent that is called with no records ends the halves that are overdue
 
     def write(self, route: Route, run: Run) -> None: ...
+    def file_path(self, route: Route, offset: int, suffix: str) -> str:
+        """Return where in the store a file of the call at this offset will be."""
+
+    def write_file(self, route: Route, path: str, data: bytes, time_ms: int) -> None:
+        """Store a file that a line names, in the same commit as that line."""
+
+    def count_pieces(self, count: int) -> None:
+        """Count pieces of large records that have stopped waiting. They are in no model's counts."""
+
     def count(self, name: str, *, sampled_out: int = 0, non_finite: int = 0) -> None: ...
     def redacted(self, name: str, matches: Mapping[str, int]) -> None:
         """Count how often each of a model's rules matched. A rule that was tried in vain has 0."""

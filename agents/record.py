@@ -27,3 +27,4 @@ class PlainRecord:
     value: bytes | None = None
     key: bytes | None = None
     headers: Sequence[tuple[str, bytes | None]] = ()
+    pieces: Sequence[int] = ()  # the offsets of those from which its value was put together

@@ -1,4 +1,7 @@
-"""The halves of one partition that wait for their other half. The sink commits their offsets."""
+"""The halves of one partition that wait for their other half, and the pieces that wait for their record.
+
+The sink commits their offsets.
+"""
 
 import itertools
 import time
@@ -80,6 +83,13 @@ class Waiting:
             new.since_ms = self._clock_ms = max(self._clock_ms, timestamp)
         self.hold(new)
         return None
+
+    def take_piece(self, piece_id: bytes) -> Held | None:
+        """Return the piece of a large record that has this id, or None if it doesn't wait."""
+        if not (found := self._by_slot.get((piece_id, False, None))):
+            return None
+        self._remove(held := next(iter(found.values())))
+        return self._released(held)
 
     def hold(self, held: Held) -> None:
         """Let a half wait without looking for its match."""

@@ -7,6 +7,8 @@ MAX_VALUES = 2**21
 MAX_PARTS = 2**19
 # Each of these costs microseconds of Python.
 MAX_TENSORS = 2**14
+MAX_FORM_PARTS = 2**10
+MAX_PIECES = 2**10
 MAX_CELLS = 2**18
 MAX_STREAM_EVENTS = 2**16
 MAX_REPLACEMENTS = 2**15

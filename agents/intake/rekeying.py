@@ -43,7 +43,10 @@ def _read(name: str, format: Format, record: KafkaRecord, position: str) -> Keye
     # A half that a capture source wrote, as from a topic that mirrors another cluster's.
     if is_half(record.headers):
         kept = {header: text for header, text in record.headers if text is not None and header != STAMP}
-        key = decode_half(record.headers, value).key
+        half_read = decode_half(record.headers, value)
+        if half_read.is_piece:  # its key is that of its record, which it must follow to one partition
+            return Keyed(record.key or half_read.key, value, list(kept.items()))
+        key = half_read.key
         kept.setdefault(ONCE, digest(key, kept["ce_type"], kept["ce_call"], value))
         return Keyed(key, value, list(kept.items()))
     if losses := dict(record.headers).get(LOSSES):

@@ -7,9 +7,10 @@ from typing import Any
 
 from msgspec import Raw
 
-from inferlog.agents.contract import check_name
+from inferlog.agents.contract import Sink, check_name
 from inferlog.agents.logs.credentials.masking import LABEL, Masker
 from inferlog.agents.logs.credentials.text import masked_text
+from inferlog.agents.logs.files import KeptFile, kept_files
 from inferlog.agents.logs.layouts.envelope import envelope_lines
 from inferlog.agents.logs.layouts.flat import row_lines
 from inferlog.agents.logs.layouts.lines import Lines
@@ -46,6 +47,8 @@ class Model:
         )
         # Scrubbing has masked a call before its lines are written.
         self.line_masker = None if self.redactor and self.redactor.scrubs else self.masker
+        # No rule can look into a file, so a model that has rules keeps none unless it says so.
+        self._keeps_files = not self.redactor if settings.keep_files is None else settings.keep_files
         self.calls = 0  # that were redacted
         self.idle_rules = list(self.redactor.path_labels if self.redactor else ())
         is_simple = not self.rows_from and self.layout != "rows"
@@ -82,6 +85,11 @@ class Model:
             text, count = self.masker.masked(encode(label))
             return Raw(text), matches + [LABEL] * count
         return label, matches
+
+    def files_of(self, call: Call, offset: int, sink: Sink) -> list[KeptFile]:
+        """Return the files to store with a call, whose bodies now name them."""
+        has_files = self._keeps_files and (call.request.files or call.outputs.files)
+        return kept_files(call, offset, sink, keeps_secrets=self.masker is None) if has_files else []
 
     def write(self, call: Call) -> Lines:
         return _LAYOUTS[self.layout or ("envelope" if call.is_captured else "mly")](call)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from inferlog.agents.contract import KafkaRecord, Route, Run, Sink, explain
 from inferlog.agents.logs.credentials.masking import LABEL
 from inferlog.agents.logs.credentials.screening import suspects
+from inferlog.agents.logs.files import KeptFile
 from inferlog.agents.logs.layouts.lines import Lines
 from inferlog.agents.logs.models import Models
 from inferlog.schemas.calls.call import Call
@@ -18,7 +19,7 @@ from inferlog.schemas.messages.wrapping import INTAKE_HEADER
 class Output:
     def __init__(self, sink: Sink, redacts_letters: bool) -> None:
         self.sink, self._redacts_letters = sink, redacts_letters
-        self.taken = self.halves_read = 0  # records
+        self.taken = self.halves_read = self.pieces = 0  # records
         self.size = 0  # bytes that may be far more than their records had
         self.runs: dict[tuple[str, int], Run] = {}
         # All by model.
@@ -72,6 +73,11 @@ class Output:
         if non_finite := non_finite + call.request.non_finite + call.outputs.non_finite:
             self.sink.count(call.model, non_finite=non_finite)
 
+    def add_files(self, files: Sequence[KeptFile], time_ms: int) -> None:
+        for route, path, data in files:
+            self.sink.write_file(route, path, data, time_ms)
+            self.size += len(data)
+
     def sample_out(self, model: str, halves: int = 0) -> None:
         if halves:
             self.halves[model, "sampled_out"] += halves
@@ -104,5 +110,7 @@ class Output:
             self.sink.count(model, sampled_out=count)
         for model, labels in self.matches.items():
             self.sink.redacted(model, models.count_matches(model, calls[model], labels))
+        if self.pieces:
+            self.sink.count_pieces(self.pieces)
         if self.halves_read or self.halves:
             self.sink.count_halves(self.halves_read, self.halves)

@@ -1,4 +1,7 @@
-"""Puts the two halves of a captured call together. Events pass straight through."""
+"""Puts the two halves of a captured call together. Events pass straight through.
+
+A record that came in pieces gets its value here. They wait until then, so that a commit names them all.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -6,12 +9,14 @@ import msgspec
 
 from inferlog.agents.contract import SLICE_BYTES, KafkaRecord
 from inferlog.agents.logs.output import Output
+from inferlog.agents.record import PlainRecord
 from inferlog.agents.waiting import Held
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.dead_letter import is_replayed
 from inferlog.schemas.journal.commit_pb2 import Loss
 from inferlog.schemas.messages.event import Event
 from inferlog.schemas.messages.half import Half, decode_half, is_half
+from inferlog.schemas.messages.pieces import Contents, contents_of, without_contents
 
 
 class Halves(msgspec.Struct, gc=False):
@@ -32,7 +37,8 @@ def paired(
     """
     for record, event in records:
         if event or not is_half(record.headers):
-            yield record, event
+            if whole := record if record.value else _whole_event(record, output):
+                yield whole, event
         elif halves := _met(record, output):
             yield halves.records[0], halves
 
@@ -52,6 +58,8 @@ def _met(record: KafkaRecord, output: Output) -> Halves | None:
     output.halves_read += 1
     try:
         new = Held(record, decode_half(record.headers, record.value))
+        if not record.value:
+            contents_of(record.headers)  # so that a wrong header is refused before the wait
     except DataError as error:
         output.reject([record], "", error)
         return None
@@ -61,6 +69,12 @@ def _met(record: KafkaRecord, output: Output) -> Halves | None:
 
 def _ended(output: Output, first: Held, second: Held | None = None) -> Halves | None:
     """Return the call of one or two halves. A health check is no call, and is counted as sampled out."""
+    if first.half.is_piece:  # of an attempt to send that broke off
+        output.pieces += 1
+        return None
+    for held in (first, second):
+        if held and not held.record.value:
+            _fill_in(held, output)
     one, other = first.half, second.half if second else None
     request, response = (other, one) if one.is_response else (one, other)
     records = [first.record, second.record] if second else [first.record]
@@ -73,6 +87,37 @@ def _ended(output: Output, first: Held, second: Held | None = None) -> Halves | 
     if request and response and request.body_id is not None and request.body_id == response.body_id:
         request.id = request.body_id
     return Halves((request or one).model, request, response, records)
+
+
+def _whole_event(record: KafkaRecord, output: Output) -> KafkaRecord | None:
+    """Return an event's record with the value that came in pieces, or reject it and return None."""
+    try:
+        contents = contents_of(record.headers)
+        if whole := _joined(record, contents, output) if contents else record:
+            return whole
+        raise DataError("some of its pieces were lost before they were read")
+    except DataError as error:
+        output.reject([record], "", error)
+        return None
+
+
+def _fill_in(held: Held, output: Output) -> None:
+    """Give a half the body that came in pieces, or its size and checksum if some were lost."""
+    if contents := contents_of(held.record.headers):
+        if whole := _joined(held.record, contents, output):
+            held.record, held.half.body = whole, whole.value or b""
+        else:
+            held.half.size, held.half.sha256 = contents.size, contents.sha256
+
+
+def _joined(record: KafkaRecord, contents: Contents, output: Output) -> PlainRecord | None:
+    pieces = [held.record for held in map(output.sink.waiting.take_piece, contents.piece_ids) if held]
+    output.pieces += len(pieces)
+    if (value := contents.joined([piece.value for piece in pieces])) is None:
+        return None
+    output.size += len(value)
+    headers, offsets = without_contents(record.headers), [piece.offset for piece in pieces]
+    return PlainRecord(record.offset, record.timestamp, value, record.key, headers, offsets)
 
 
 def _lose(output: Output, held: Held) -> None:

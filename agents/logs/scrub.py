@@ -31,6 +31,7 @@ _BETWEEN = b"\n\xff\n"
 # Keys whose strings are bytes in disguise, which a replacement would only damage.
 _ENCODED = (b"base64", b"b64", b"embedding", b"sha256")
 _BASE64 = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/="
+_DATA_URL, _LONG = re.compile(rb"data:[\w.+/-]{1,100};base64,"), 2**12
 _decode_strings = msgspec.json.Decoder(list[str]).decode
 
 
@@ -79,7 +80,9 @@ class Scrubber:
         places = [
             at
             for at in range(1, len(pieces), 2)
-            if pieces[at] not in spared and not (pieces[at - 2] in _ENCODED and _is_encoded(pieces, at))
+            if pieces[at] not in spared
+            and not (pieces[at - 2] in _ENCODED and _is_encoded(pieces, at))
+            and not (len(pieces[at]) > _LONG and _is_long_base64(pieces[at]))
         ]
         strings = [pieces[at] for at in places]
         if sum(map(len, strings)) > MAX_SCRUBBED_BYTES:
@@ -118,6 +121,12 @@ class Scrubber:
 
 def _is_encoded(pieces: list[bytes], at: int) -> bool:
     return pieces[at - 1].strip() == b":" and not pieces[at].translate(None, _BASE64)
+
+
+def _is_long_base64(string: bytes) -> bool:
+    """Return whether a string is a file in base64, such as a chat's picture, perhaps as a data URL."""
+    start = _DATA_URL.match(string)
+    return not string[start.end() if start else 0 :].translate(None, _BASE64)
 
 
 def _passes_luhn(number: bytes) -> bool:

@@ -41,6 +41,7 @@ class ModelSettings(BaseModel):
     scrub_patterns: dict[_MarkName, _Pattern] | list[_Pattern] = {}
     inherit: bool = True  # whether the redaction rules of wider tables apply too
     keep_secrets: bool = False  # whether credentials are stored as they came
+    keep_files: bool | None = None  # whether uploads are stored. They are by default, unless there is a rule.
 
     @property
     def redacts(self) -> bool:

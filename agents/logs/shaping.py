@@ -40,8 +40,10 @@ class LogShaper:
                     output.sample_out(name, len(own) if halves else 0)
                     continue
                 matches = model.redact(call)  # 4. redact
+                files = model.files_of(call, record.offset, sink)
                 lines = model.write(call)  # 5. write
                 output.add_call(call, lines, matches, own, non_finite)
+                output.add_files(files, call.time_ms)
             except Exception as error:  # no record may stop the worker
                 output.reject(own, name, error)
         output.mask_credentials(self.models)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from .backlog import Backlog
 from .halves import Body
+from .pieces import MAX_WHOLE_BYTES
 from .spool import BODY
 
 # So much of a body may always stay in memory, lest each token of a stream cost a write.
@@ -34,7 +35,11 @@ class SpillingBody(Body):
     def add(self, chunk: bytes) -> None:
         super().add(chunk)
         room = self._room
-        if room.used + len(chunk) > room.max_bytes and len(self.data) > SMALL_BYTES:
+        # Once the spool is half full, what is left of it is for calls, and not for large bodies.
+        if self.limit >= self.size > MAX_WHOLE_BYTES and not self._backlog.has_room(self.size, 0.5):
+            self.limit = 0
+            super().add(b"")
+        elif room.used + len(chunk) > room.max_bytes and len(self.data) > SMALL_BYTES:
             if self._backlog.store(self._name, BODY, self.data):
                 self._spilled, self.data = self._spilled + len(self.data), bytearray()
             else:

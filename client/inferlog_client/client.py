@@ -107,7 +107,7 @@ class Client:
         spool: Folder | bool | None = True,
         max_spool_bytes: int = DEFAULT_MAX_BYTES,
         max_queue_bytes: int = 32 * 2**20,
-        max_message_bytes: int = 1_000_000,
+        max_message_bytes: int = _MAX_MESSAGE_BYTES,
         compression: str | None = "gzip",
         tls: ssl.SSLContext | bool = False,
         username: str | None = None,
@@ -130,12 +130,15 @@ class Client:
             raise ValueError('sampling maps a model\'s name, or "*", to a Sample')
         self._events_topic, self._examples_topic, self._labels_topic = topics
         self._max_bytes = min(max_message_bytes, max_queue_bytes - _MIN_QUEUE_BYTES)
+        self._max_body_bytes = max_message_bytes  # the middleware's, which wait in the spool
         self._samplers = {
             model: Sampler(sample) if sample.pct < 100 else None for model, sample in (sampling or {}).items()
         }
         self._default_sampler = self._samplers.get("*")
         spooling = SpoolSettings(spool_root(spool), max_spool_bytes)
-        self._senders = Senders(options, max_queue_bytes, float(exit_timeout), spooling)
+        self._senders = Senders(
+            options, max_queue_bytes, float(exit_timeout), spooling, events_topic=events_topic
+        )
         for topic in set(topics):
             self._senders.resume(topic)
 

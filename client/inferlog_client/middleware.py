@@ -37,7 +37,7 @@ class Middleware:
         self._recorder = Recorder(
             client._senders,
             client._events_topic,
-            client._max_bytes,
+            client._max_body_bytes,
             lambda name: client._samplers.get(name, client._default_sampler),
             model=model,
             service="default",

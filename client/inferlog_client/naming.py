@@ -16,7 +16,8 @@ MAX_MODEL_BYTES = 200
 MAX_ID_BYTES = 256
 MAX_TAG_BYTES = 1024
 MAX_TAGS = 8
-_MAX_INFLATED_BYTES = 2**20
+_MAX_PARSED_BYTES = 2**20
+_FORM_MODEL = re.compile(rb'; name="model"\r\n(?:[^\r\n]++\r\n){0,4}\r\n([^\r\n]{1,200})\r\n--')
 # Open Inference Protocol, KServe V1 and TensorFlow Serving; Azure OpenAI; TorchServe.
 _PATH = re.compile(
     r"/(?:models|deployments)/([^/:]+)(?:/versions/([^/:]+))?|^/predictions/([^/]+)(?:/([^/]+))?"
@@ -38,6 +39,7 @@ _TRAILING = re.compile(
 )
 _PERCENT_ENCODED = re.compile(r"(?:[!#$&-~]|%[0-9A-Fa-f]{2})*+")
 EDGE_BYTES = 2048
+MAX_BODY_BYTES = 32 * 2**20  # the worker's limit
 
 
 def is_name(value: Any, max_bytes: int = MAX_MODEL_BYTES) -> bool:
@@ -73,7 +75,15 @@ def in_body(body: bytes, want_model: bool) -> tuple[Any, Any]:
     """Return the id and the model among a JSON object's top-level members. Most bodies need no parsing."""
     if body.startswith(b"\x1f\x8b"):
         with suppress(zlib.error):
-            body = zlib.decompressobj(31).decompress(body, _MAX_INFLATED_BYTES)
+            body = zlib.decompressobj(31).decompress(body, MAX_BODY_BYTES)
+    if body.startswith(b"--"):
+        found = _FORM_MODEL.search(body) if want_model else None
+        return None, found and found[1].decode(errors="replace")
+    if len(body) > _MAX_PARSED_BYTES:
+        id, model = in_edges(body[:EDGE_BYTES], body[-EDGE_BYTES:])
+        # The model decides which rules redact the body, so it is looked for whatever that costs.
+        if model or not (want_model and b'"model' in body):
+            return id, model
     if not (b'"id"' in body or (want_model and b'"model' in body)) or not _OBJECT.match(body):
         return None, None
     members = _leading(body) if len(body) > EDGE_BYTES else {}

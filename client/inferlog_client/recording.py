@@ -29,7 +29,7 @@ ID_HEADER = b"x-inferlog-id"
 # A call that lasts longer gets a file in the spool, so that it is logged even if this process is killed.
 _PARK_AFTER_US = 100_000
 _KILLED = "the process that captured the call was killed"
-# A stream of tokens repeats itself so much that it fits a topic at many times the size.
+# A stream of tokens repeats itself so much that it may have many times the size of a body.
 _STREAM_FACTOR = 8
 _DONE = (b"data: [DONE]\n\n", b"data: [DONE]\r\n\r\n")
 _STREAMS = (b"text/event-stream", b"application/x-ndjson", b"application/jsonl")
@@ -69,9 +69,10 @@ class Recorder:
             raise ValueError("routes are a list of paths or patterns, such as /v1/*")
         self.senders, self.topic, self.sampler_of = senders, topic, sampler_of
         self.model, self.service, self.tag_headers = model, service, naming.allow_list(tag_headers)
-        roomy = senders.max_queue_bytes // 4
-        self.max_body_bytes = min(max_body_bytes, roomy)
-        self.max_stream_bytes = min(max_body_bytes * _STREAM_FACTOR, roomy)
+        self.max_body_bytes = min(max_body_bytes, senders.max_body_bytes)
+        self.max_stream_bytes = min(
+            max_body_bytes * _STREAM_FACTOR, senders.max_body_bytes, naming.MAX_BODY_BYTES
+        )
         self.bodies_left_out = 0
         self.room = Room(senders.max_queue_bytes)
         self._routes, self._pattern = routes, re.compile("|".join(map(translate, routes)))

@@ -9,7 +9,7 @@ import os
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
@@ -17,7 +17,8 @@ from aiokafka.errors import MessageSizeTooLargeError, RecordListTooLargeError
 
 from .backlog import Backlog
 from .connection import Connection, Loop, Refused, connected, describe
-from .outbox import REASONS, Batch, Outbox, Stats
+from .outbox import REASONS, Batch, Outbox, Record, Stats
+from .pieces import MAX_WHOLE_BYTES, PIECE_BYTES, cut
 from .spool import SpoolSettings
 from .spooling import SpoolingOutbox
 
@@ -113,8 +114,15 @@ class Sender(Generic[AnyOutbox]):
     """
 
     def __init__(
-        self, topic: str, options: dict[str, Any], outbox: AnyOutbox, give_up_seconds: float | None = None
+        self,
+        topic: str,
+        options: dict[str, Any],
+        outbox: AnyOutbox,
+        give_up_seconds: float | None = None,
+        cuts: bool = False,
     ) -> None:
+        """With `cuts`, a large record goes in pieces. Only the logs agent puts those together again."""
+        self._cuts = cuts
         self.outbox, self._give_up_seconds = outbox, give_up_seconds
         self.has_connected = False
         self.failure: str | None = None
@@ -245,7 +253,8 @@ class Sender(Generic[AnyOutbox]):
             outbox.too_large(batch)
             return
         try:
-            await connection.send(batch.records, partition)
+            for records in self._requests(batch):
+                await connection.send(records, partition)
         except _TOO_LARGE:
             self._learn_size_limit(outbox, batch)
             raise
@@ -259,20 +268,33 @@ class Sender(Generic[AnyOutbox]):
         outbox.settle(batch)
         self.log.note_success()
 
+    def _requests(self, batch: Batch) -> Iterable[list[Record]]:
+        """Return the records of each request that the batch takes. A large record is alone in its batch."""
+        first = batch.records[0]
+        if not self._cuts or len(first.value) <= MAX_WHOLE_BYTES:
+            return [batch.records]
+        pieces = cut(first.key, first.value, first.headers)
+        return ([Record(*piece, timestamp_ms=first.timestamp_ms)] for piece in pieces)
+
     def _learn_size_limit(self, outbox: Outbox, batch: Batch) -> None:
         self._batch_bytes = min(self._batch_bytes, batch.size // 2)
         if len(batch.records) > 1:
             outbox.give_back(batch)
             return
         # Each refusal costs a new producer, so a run of such messages would starve the others.
-        self._refused_bytes, self._refused_until = batch.size, time.monotonic() + _REMEMBER_REFUSAL_SECONDS
+        self._refused_bytes = self._request_bytes(batch)
+        self._refused_until = time.monotonic() + _REMEMBER_REFUSAL_SECONDS
         size = len(batch.records[0].value)
         outbox.details["too_large"] = f"Kafka refused {size} bytes; see the topic's max.message.bytes"
         outbox.too_large(batch)
 
     def _is_known_too_large(self, batch: Batch) -> bool:
         """Return whether Kafka lately refused a message of this size. Such a one is alone in its batch."""
-        return batch.records[0].size >= self._refused_bytes and time.monotonic() < self._refused_until
+        return self._request_bytes(batch) >= self._refused_bytes and time.monotonic() < self._refused_until
+
+    def _request_bytes(self, batch: Batch) -> int:
+        first = batch.records[0]
+        return PIECE_BYTES if self._cuts and len(first.value) > MAX_WHOLE_BYTES else first.size
 
 
 def _count_fork() -> None:
@@ -298,7 +320,12 @@ class Senders:
         exit_timeout: float,
         spool: SpoolSettings,
         tells_of_losses: bool = True,
+        events_topic: str | None = None,
     ) -> None:
+        """Large records for `events_topic` go in pieces."""
+        self._events_topic = events_topic
+        # The largest body that may wait, so that a few of them leave room for all else.
+        self.max_body_bytes = (spool.max_bytes if spool.root else max_queue_bytes) // 4
         self._options, self.max_queue_bytes, self.exit_timeout = options, max_queue_bytes, exit_timeout
         self._spool, self._tells_of_losses = spool, tells_of_losses
         self._senders: dict[_Key, Sender[SpoolingOutbox]] = {}
@@ -332,7 +359,7 @@ class Senders:
         return outbox
 
     def _start(self, key: _Key, outbox: SpoolingOutbox) -> Sender[SpoolingOutbox]:
-        new = Sender(key[2], self._options, outbox)
+        new = Sender(key[2], self._options, outbox, cuts=key[2] == self._events_topic)
         # setdefault picks one winner among threads, with no lock that a fork could find held.
         sender = self._senders.setdefault(key, new)
         if sender is new and not self.closed:

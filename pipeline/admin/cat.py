@@ -11,6 +11,7 @@ from inferlog.pipeline.store.layout import DATA_FOLDERS, JOURNALS
 from inferlog.pipeline.store.store import StorageSettings, open_store
 from inferlog.pipeline.store.user_files import open_input, without_secrets
 from inferlog.pipeline.training.shards import find_shards, shard_examples, shard_frames
+from inferlog.schemas.calls.attachments import FILES
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files import recordio
 from inferlog.schemas.files.kinds import Kind, kind_of
@@ -28,9 +29,8 @@ def print_path(url: str, storage: StorageSettings, output: BinaryIO) -> None:
     if url != "-":
         store = open_store(url, storage)
         is_store = JOURNALS in store.folders("")
-        names = [
-            name for folder in (DATA_FOLDERS if is_store else [""]) for name in sorted(store.files(folder))
-        ]
+        folders = [folder for folder in DATA_FOLDERS if folder != FILES] if is_store else [""]
+        names = [name for folder in folders for name in sorted(store.files(folder))]
         if is_store or any(names):
             for name in names:
                 if not PurePosixPath(name).name.startswith((".", "topic_id")):

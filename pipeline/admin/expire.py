@@ -20,6 +20,7 @@ from inferlog.pipeline.store.store import StorageSettings, Store
 from inferlog.pipeline.streams import DEAD_LETTERS, LABELS, LOGS
 from inferlog.pipeline.tables.extra import TABLES, require_extra
 from inferlog.pipeline.tables.index import Index
+from inferlog.schemas.calls.attachments import FILES
 from inferlog.schemas.calls.times import DAY_MS, moment_of
 from inferlog.schemas.journal.commit_pb2 import File
 
@@ -44,6 +45,8 @@ class Plan:
         for kind, name in _ROW_NAMES.items():
             if rows := [file.rows for file in self.files if file.kind == kind]:
                 yield f"{kind}: {counted(sum(rows), name)} in {counted(len(rows), 'file')}"
+        if count := sum(file.kind == FILES for file in self.files):
+            yield f"{FILES}: {counted(count, 'file')}"
         if count := sum(self.table_rows.values()):
             yield f"tables: {counted(count, 'row')}"
         if count := self.mixed[LOGS.name]:

@@ -20,6 +20,7 @@ from inferlog.pipeline.errors import Stop
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.store.layout import STAGING, Source, file_origin, file_subject, source_named
 from inferlog.pipeline.streams import LOGS, STREAMS
+from inferlog.schemas.calls.attachments import FILES
 from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.inflate import decompressed
 from inferlog.schemas.journal.commit import LATEST_VERSION, encode_segment
@@ -46,7 +47,7 @@ class Filling:
 
     @property
     def rows(self) -> int:
-        return sum(file.rows for file in self.commit.files)
+        return sum(file.records for file in self.commit.files)
 
     @property
     def offsets(self) -> int:
@@ -185,7 +186,7 @@ class Mender:
     def _records_in(self, file: File) -> tuple[int, float]:
         """Return the least and the most Kafka records that a file can stand for."""
         if file.kind != LOGS.name:
-            return file.rows, file.rows
+            return file.records, file.records
         least, is_bounded = 0, True
         with self._catalog.store.open(file.path) as stored, decompressed(stored, file.path) as lines:
             for line in lines:
@@ -241,7 +242,7 @@ class Mender:
         )
         file.staged_path = f"{STAGING}/adopted"  # there is none
         file.sha256, file.rows = measure(self._catalog.store, file)
-        file.records = file.rows
+        file.records = 0 if kind == FILES else file.rows
         return file
 
 

@@ -7,11 +7,12 @@ from collections.abc import Collection, Iterator
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from typing import cast
 
 import msgspec
 from aiokafka import TopicPartition
 
+from inferlog.agents.record import KafkaRecord, PlainRecord
 from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.errors import SetupError, Stop
 from inferlog.pipeline.kafka.connection import connected_consumer
@@ -25,6 +26,7 @@ from inferlog.pipeline.store.store import Store
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.dead_letter import REPLAY_HEADER, DeadLetter, from_content
 from inferlog.schemas.inflate import decompressed
+from inferlog.schemas.messages.pieces import contents_of, without_contents
 
 _FETCH_SECONDS = 60
 
@@ -174,7 +176,9 @@ class Replay:
                 if not letter.redacted:
                     record_key, value = from_content(letter.key), from_content(letter.value)
                     headers = [(name, from_content(content)) for name, content in letter.headers]
-                elif letter.offset in held and (record := await self._fetch(key, letter)):
+                elif all(at in held for at in (*letter.pieces, letter.offset)) and (
+                    record := await self._whole(key, letter)
+                ):
                     record_key, value, headers = record.key, record.value, list(record.headers)
                 else:
                     outcomes[letter.offset] = Outcome.GONE
@@ -190,9 +194,18 @@ class Replay:
         ledger.finish([offset for offset, outcome in outcomes.items() if outcome is Outcome.SENT])
         self.outcomes.update((key.topic, reasons[offset], outcome) for offset, outcome in outcomes.items())
 
-    async def _fetch(self, key: TopicPartition, letter: DeadLetter) -> Any:
+    async def _whole(self, key: TopicPartition, letter: DeadLetter) -> KafkaRecord | None:
         """Return a letter's record from Kafka, or None if compaction or a truncation has removed it."""
-        consumer, offset = self._consumer, letter.offset
+        *pieces, record = [await self._fetch(key, offset) for offset in (*letter.pieces, letter.offset)]
+        if record is None or record.timestamp != letter.timestamp_ms:
+            return None
+        if not (pieces and (contents := contents_of(record.headers))):
+            return record
+        value = contents.joined([piece.value for piece in pieces if piece])
+        return PlainRecord(0, 0, value, record.key, without_contents(record.headers)) if value else None
+
+    async def _fetch(self, key: TopicPartition, offset: int) -> KafkaRecord | None:
+        consumer = self._consumer
         try:
             async with asyncio.timeout(_FETCH_SECONDS):
                 if consumer.assignment() != {key}:
@@ -203,7 +216,7 @@ class Replay:
                 while await consumer.position(key) <= offset:
                     for record in (await consumer.getmany(timeout_ms=500, max_records=1)).get(key, ()):
                         if record.offset == offset:
-                            return record if record.timestamp == letter.timestamp_ms else None
+                            return cast(KafkaRecord, record)
         except TimeoutError:
             raise Stop(f"Kafka did not hand over offset {offset} of {key.topic}/{key.partition}") from None
         return None

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import posixpath
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,11 +11,12 @@ from typing import BinaryIO, cast
 
 from inferlog.pipeline.catalog.catalog import Catalog, Journal
 from inferlog.pipeline.catalog.expiry import Expiry
-from inferlog.pipeline.catalog.rewrites import REWRITES
+from inferlog.pipeline.catalog.rewrites import REWRITES, is_deleted
 from inferlog.pipeline.kafka.offsets import Lag
 from inferlog.pipeline.store.layout import JOURNALS, file_origin
 from inferlog.pipeline.store.store import Store, StoreError
 from inferlog.pipeline.streams import DEAD_LETTERS, TRAINING
+from inferlog.schemas.calls.attachments import FILES
 from inferlog.schemas.calls.times import DAY_MS
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.recordio import read_frames
@@ -79,7 +81,7 @@ def commit_problems(url: str, commit: Commit, previous: Commit | None) -> Iterat
     rejected = sum(sum(counts.rejected.values()) for counts in commit.counts)
     letters = sum(file.records for file in commit.files if file.kind == DEAD_LETTERS)
     kept = sum(file.records for file in commit.files) - letters
-    ended = sum(map(records_ended, commit.counts)) + commit.lost_halves + commit.loss_notices
+    ended = sum(map(records_ended, commit.counts)) + commit.lost_halves + commit.loss_notices + commit.pieces
     waited = commit.waited
     if previous and not previous.journal_gap:
         waited = len(previous.waiting)
@@ -103,6 +105,10 @@ def measure(store: Store, file: File) -> tuple[str, int]:
             digest.update(block)
             yield block
 
+    if file.kind == FILES:
+        with store.open(file.path) as source:
+            deque(hashed_blocks(), 0)
+        return digest.hexdigest(), 1
     with (
         store.open(file.path) as source,
         decompressed(cast(BinaryIO, PieceStream(hashed_blocks())), url) as content,
@@ -275,7 +281,7 @@ class Audit:
     def _check_file(self, journal: Journal, segment: int, file: File) -> bool:
         """Check a committed file, and return True, unless it has expired."""
         size, expiry = self._unclaimed.pop(file.path, None), self._catalog.expiry
-        if expiry.covers(journal.folder, segment, file):
+        if expiry.covers(journal.folder, segment, file) or (is_deleted(file) and size is None):
             return False
         try:
             problem = self._file_problem(file, size)
@@ -298,14 +304,16 @@ class Audit:
             if size is None and staged == file.bytes:
                 self._report.unpublished.append(store.url(file.path))
                 return None
-        if size is None:
-            return Finding("missing_file", store.url(file.path), "committed, but not in the store")
         problem = self._problem(file, size)
         return problem if problem and not self._is_being_erased(file) else None
 
     def _problem(self, file: File, size: int | None) -> Finding | None:
+        url = self._store.url(file.path)
+        if size is None:
+            return (
+                None if is_deleted(file) else Finding("missing_file", url, "committed, but not in the store")
+            )
         if size != file.bytes:
-            url = self._store.url(file.path)
             return Finding("wrong_size", url, f"expected {file.bytes} bytes, found {size}")
         return content_problem(self._store, file) if self._deep else None
 

@@ -46,7 +46,7 @@ class Collector:
         max_request_bytes: int,
     ) -> None:
         self._source, self._model, self._token = source, model, token
-        self._max_body_bytes = min(max_body_bytes, source.producer.max_queue_bytes // 4)
+        self._max_body_bytes = min(max_body_bytes, source.producer.max_body_bytes)
         self._max_request_bytes = max_request_bytes
         self._room = Room(source.producer.max_queue_bytes)
         self._answers: Counter[int] = Counter()

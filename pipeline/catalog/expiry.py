@@ -14,12 +14,13 @@ from inferlog.pipeline.catalog.rewrites import REWRITES
 from inferlog.pipeline.store.layout import folder_day
 from inferlog.pipeline.store.store import Store
 from inferlog.pipeline.streams import DEAD_LETTERS, LABELS, LOGS
+from inferlog.schemas.calls.attachments import FILES
 from inferlog.schemas.calls.times import DAY_MS, MAX_TIME_MS
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal.commit_pb2 import File
 
 EXPIRY = f"{REWRITES}/expiry"
-EXPIRING_FOLDERS = (LOGS.name, LABELS.name, DEAD_LETTERS)
+EXPIRING_FOLDERS = (LOGS.name, LABELS.name, DEAD_LETTERS, FILES)
 FORMAT_VERSION = 1
 
 

@@ -14,12 +14,18 @@ import msgspec
 
 from inferlog.pipeline.errors import Stop
 from inferlog.pipeline.store.store import Store
+from inferlog.schemas.calls.attachments import FILES
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal.commit_pb2 import File
 
 REWRITES = "_rewrites"
 FORMAT_VERSION = 1
 R = TypeVar("R")
+
+
+def is_deleted(file: File) -> bool:
+    """Return whether an erasure has deleted the file. Files of lines or records stay, even when empty."""
+    return file.kind == FILES and not file.rows
 
 
 class Content(msgspec.Struct):
@@ -167,6 +173,8 @@ class Rewrites:
         store.each(store.delete, [path for path, n in staged.items() if n.isdecimal() and int(n) < taken])
 
     def _replace(self, file: Replacement) -> None:
+        if is_deleted(file.file()):
+            return self._store.delete(file.path)
         data = self._store.read(file.staged_path)
         if data is not None:
             self._store.replace(file.path, data, file.staged_path)

@@ -50,7 +50,13 @@ Model = Annotated[
     str | None, typer.Option(parser=_model_name, metavar="NAME", help="Log every call under this model.")
 ]
 MaxBody = Annotated[
-    int, typer.Option(parser=_body_size, metavar="SIZE", help="A larger body is logged as its size and hash.")
+    int,
+    typer.Option(
+        parser=_body_size,
+        metavar="SIZE",
+        show_default="32MiB",
+        help="A larger body is logged as its size and hash.",
+    ),
 ]
 MaxQueue = Annotated[
     int, typer.Option(parser=_size, metavar="SIZE", show_default="32MiB", help="How much may wait in memory.")

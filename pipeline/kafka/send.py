@@ -48,7 +48,8 @@ class Upload:
 
     def __init__(self, settings: Settings, topic: str) -> None:
         self._topic, self._outbox = topic, Outbox()
-        self._sender = Sender(topic, client_options(settings), self._outbox, _GIVE_UP_SECONDS)
+        cuts = topic in settings.logs.topics
+        self._sender = Sender(topic, client_options(settings), self._outbox, _GIVE_UP_SECONDS, cuts)
         self.too_large: list[str] = []  # the names of those that the topic refused for their size
 
     @property
@@ -153,7 +154,8 @@ class Producer(Senders):
         """With no `spool` at all, its topics are not a worker's, and get no notices of losses."""
         brokers = [address.strip() for address in settings.broker.split(",")]
         options = client_options(settings) | {"compression_type": compression, "bootstrap_servers": brokers}
-        super().__init__(options, max_queue_bytes, 0, spool or SpoolSettings(None), spool is not None)
+        spooling = spool or SpoolSettings(None)
+        super().__init__(options, max_queue_bytes, 0, spooling, spool is not None, settings.logs.topics[0])
         # A caller that gave up waiting may try again while its first copy is still queued.
         self._queued: dict[bytes, asyncio.Future[str | None]] = {}
 

@@ -37,6 +37,15 @@ class StreamSink:
     def count_halves(self, read: int, outcomes: Mapping[tuple[str, str], int]) -> None:
         """A file has no halves."""
 
+    def count_pieces(self, count: int) -> None:
+        """Nor pieces."""
+
+    def file_path(self, route: Route, offset: int, suffix: str) -> str:
+        raise NotImplementedError("only a captured call has files")
+
+    def write_file(self, route: Route, path: str, data: bytes, time_ms: int) -> None:
+        raise NotImplementedError("only a captured call has files")
+
     def lose(self, loss: Loss) -> None:
         """Nor can it lose one."""
 

@@ -155,6 +155,7 @@ class Buffer:
         self.opened_at = time.monotonic()
         self.oldest_ms: int | None = None
         self.files: dict[tuple[str, str], OpenFile] = {}
+        self._attached: list[tuple[File, bytes]] = []  # the files that lines name
         self.records_kept = self.largest = self.file_memory = 0
         self.tally, self._fresh = Tally(), Tally()
 
@@ -162,9 +163,25 @@ class Buffer:
     def memory(self) -> int:
         return self.file_memory + 400 * len(self.tally)
 
+    @property
+    def file_count(self) -> int:
+        return len(self.files) + len(self._attached)
+
     def write(self, route: Route, run: Run) -> None:
         self._add(route, run)
         self._fresh.outcomes[route.name, "written"] += len(run.parts) + run.extra_records
+
+    def file_path(self, route: Route, offset: int, suffix: str) -> str:
+        return self._stem(folder_of(route, self._logs.folder), offset) + suffix
+
+    def write_file(self, route: Route, path: str, data: bytes, time_ms: int) -> None:
+        file = File(path=path, kind=route.kind, name=route.name, rows=1, bytes=len(data))
+        file.min_time_ms = file.max_time_ms = time_ms
+        self._attached.append((file, data))
+        self.file_memory += _OBJECT_BYTES + len(data)
+
+    def count_pieces(self, count: int) -> None:
+        self.commit.pieces += count
 
     def count(self, name: str, *, sampled_out: int = 0, non_finite: int = 0) -> None:
         if sampled_out:
@@ -203,7 +220,9 @@ class Buffer:
             )
             letter.replayed, letter.redacted = is_replayed(record.headers), redact
             letter.other_half = None if other is record else other.offset
-            if not redact:
+            if redact:
+                letter.pieces = list(getattr(record, "pieces", ()))
+            else:
                 letter.key, letter.value = to_content(record.key), to_content(record.value)
                 letter.headers = [(key, to_content(value)) for key, value in record.headers]
             run.parts.append(_encode(letter) + b"\n")
@@ -249,13 +268,18 @@ class Buffer:
 
     def close(self) -> tuple[Commit, list[bytes]]:
         """Return the commit and its files' contents. Hashing is slow, so call this off the event loop."""
-        closed = [self._close(folder, file) for (folder, _), file in self.files.items()]
+        for attached, data in self._attached:
+            attached.sha256 = hashlib.sha256(data).hexdigest()
+        closed = [
+            file.close(self._stem(folder, file.lowest_offset)) for (folder, _), file in self.files.items()
+        ]
+        closed += self._attached
         commit = self.commit
         commit.counts.extend(self.tally.counts())
         commit.files.extend(file for file, _ in closed)
         return commit, [content for _, content in closed]
 
-    def _close(self, folder: str, file: OpenFile) -> tuple[File, bytes]:
+    def _stem(self, folder: str, offset: int) -> str:
         """Name a file by its lowest offset, which is unique because each record goes to one file only."""
-        truncations = self.commit.truncations if file.lowest_offset < self.commit.reused_until else 0
-        return file.close(f"{folder}/{self._source.file_stem(file.lowest_offset, truncations)}")
+        truncations = self.commit.truncations if offset < self.commit.reused_until else 0
+        return f"{folder}/{self._source.file_stem(offset, truncations)}"

@@ -22,6 +22,7 @@ from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal.commit_pb2 import Commit, Epoch
 from inferlog.schemas.messages.half import decode_half, is_half
 from inferlog.schemas.messages.losses import decode_losses, name_of
+from inferlog.schemas.messages.pieces import PIECE
 
 log = logging.getLogger(__name__)
 MAX_OPEN_FILES = 4096
@@ -165,7 +166,7 @@ class Filler:
         """Process records until a limit needs checking, and return how many. `average` is their size."""
         buffer, limits = self._open(), self.limits
         room = max(limits.max_bytes - buffer.largest, limits.max_bytes // 16) // average + 1
-        room = min(room, MAX_OPEN_FILES - len(buffer.files))
+        room = min(room, MAX_OPEN_FILES - buffer.file_count)
         room = min(room, limits.max_records - buffer.records_kept) if limits.max_records else room
         done = self._run(self._process_new, records[:room])
         self._budget.relieve()
@@ -186,6 +187,8 @@ class Filler:
                 return done
             if repeats.is_new_notice(record):
                 self._take_losses(record, buffer)
+            elif PIECE in record.headers:
+                buffer.count_pieces(1)
             else:
                 buffer.count_repeat(name_of(record.headers, record.value))
         return len(records)
@@ -308,7 +311,7 @@ class Filler:
         if (
             buffer.largest >= limits.max_bytes
             or buffer.records_kept >= (limits.max_records or 2**63)
-            or len(buffer.files) >= MAX_OPEN_FILES
+            or buffer.file_count >= MAX_OPEN_FILES
             or len(buffer.tally) >= 2 * MAX_OPEN_FILES
         ):
             self.cut()

@@ -32,7 +32,7 @@ _FINISH_SECONDS = 3
 # Fields of a commit that only workers need.
 _INTERNAL = (
     *("epochs", "truncations", "reused_until", "lost_segments"),
-    *("waiting_since_ms", "senders", "recent_offsets"),
+    *("waiting_since_ms", "senders", "recent_offsets", "pieces"),
 )
 
 

@@ -15,6 +15,7 @@ from inferlog.client.stamps import ID_END, LOSSES, NUMBER_END, ONCE, STAMP, WELL
 from inferlog.schemas.files.dead_letter import REPLAY_HEADER
 from inferlog.schemas.journal.commit_pb2 import Commit
 from inferlog.schemas.messages.half import is_half
+from inferlog.schemas.messages.pieces import PIECE
 
 MAX_RECENT = 200_000
 _RECENT_BYTES = 100  # for each hash
@@ -83,8 +84,9 @@ class Repeats:
             if (not stamp or ONCE in named) and (identity := _identity(record, named)) is not None:
                 if identity in recent or identity in hashes:
                     return Scan(count, stamps, hashes)
-                hashes[identity] = record
-            if stamp:
+                if record.headers[0] != PIECE:
+                    hashes[identity] = record
+            if stamp and record.headers[0] != PIECE:  # a piece has the marks of its record, which is to come
                 stamps[sender] = stamp
         return Scan(len(records), stamps, hashes)
 
@@ -116,7 +118,7 @@ class Repeats:
     def restore(self, records: Iterable[KafkaRecord], end: int = 0) -> None:
         """Take the hashes of records that were fetched again. Kafka has no others before offset `end`."""
         for record in records:
-            if record.offset in self._wanted:
+            if record.offset in self._wanted and PIECE not in record.headers:
                 named, end = dict(record.headers), record.offset + 1
                 if (STAMP not in named or ONCE in named) and (
                     identity := _identity(record, named)

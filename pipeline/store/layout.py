@@ -10,13 +10,14 @@ from urllib.parse import quote, unquote
 
 from inferlog.agents.contract import Route
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.streams import DEAD_LETTERS, LOGS, STREAMS
+from inferlog.pipeline.streams import DEAD_LETTERS, LOGS, STREAMS, TRAINING
+from inferlog.schemas.calls.attachments import FILES
 
-DATA_FOLDERS = (*STREAMS, DEAD_LETTERS)
+DATA_FOLDERS = (*STREAMS, DEAD_LETTERS, FILES)
 JOURNALS = "_journal"
 STAGING = "_staging"
 DEFAULT_LOG_FOLDER = "{model}/dt={date}/hr={hour}"
-_FILE_NAME = re.compile(r"(.+)-([0-9]+)-([0-9]{20})(?:-e([0-9]+))?\.(pbr|jsonl(\.gz|\.zst)?)")
+_FILE_NAME = re.compile(r"(.+)-([0-9]+)-([0-9]{20})(?:-e([0-9]+))?\.(pbr|jsonl(\.gz|\.zst)?|[0-9]+\.\w+)")
 _TIME_FIELDS = {"date": "%Y-%m-%d", "year": "%Y", "month": "%m", "day": "%d", "hour": "%H"}
 MAX_FILE_NAME = 255  # in file systems and MinIO
 _MAX_SEGMENT = 240  # of a user's name, since a template may add to it
@@ -105,7 +106,7 @@ def file_subject(path: str, log_folder: str) -> tuple[str, str, str]:
         return kind, unquote(found[1]) if found.groups() else "", ""
     if kind == DEAD_LETTERS:
         return kind, "", ""
-    return kind, unquote(folders[0]), "" if STREAMS[kind].holds_lines else unquote(folders[-1])
+    return kind, unquote(folders[0]), unquote(folders[-1]) if kind == TRAINING.name else ""
 
 
 def folder_day(path: str) -> int | None:

@@ -22,6 +22,8 @@ from inferlog.schemas.tensor import Array
 
 _KEY_COLUMNS = ["id", "row", "time"]
 _DIGEST = "S16"
+# A call that is stored twice has its files twice, under other paths.
+_FILE_PATH = r'files/[^/"]+/dt=[0-9-]+/[^/"]+'
 
 
 @dataclass
@@ -127,5 +129,6 @@ class Comparer:
         rows = rows.drop_columns(["file", "line"])
         while any(map(pa.types.is_struct, rows.schema.types)):  # so that null equals a struct of nulls
             rows = rows.flatten()
-        found = self._db.from_arrow(rows).set_alias("r").project("unhex(md5(to_json(r))) AS digest")
+        text = f"regexp_replace(to_json(r), '{_FILE_PATH}', '', 'g')"
+        found = self._db.from_arrow(rows).set_alias("r").project(f"unhex(md5({text})) AS digest")
         return np.array(found.to_arrow_table()["digest"].to_pylist(), _DIGEST)

@@ -21,6 +21,7 @@ from aiokafka.errors import CoordinatorNotAvailableError, MessageSizeTooLargeErr
 from inferlog.agents.intake.agent import Rekey
 from inferlog.agents.intake.rekeying import unreadable
 from inferlog.client.halves import Keyed, partition_of, without_body
+from inferlog.client.pieces import MAX_WHOLE_BYTES, PIECE_BYTES, cut
 from inferlog.client.stamps import sender_id, stamp_header
 from inferlog.pipeline.errors import SetupError, Stop
 from inferlog.pipeline.kafka.connection import client_options, connected
@@ -58,8 +59,10 @@ class SizeLimits:
 
 
 def _size(record: Keyed) -> int:
+    """Return the size of a record, or of each of its pieces."""
     headers = sum(len(name) + len(value) for name, value in record.headers)
-    return _RECORD_OVERHEAD + len(record.key) + len(record.value) + headers
+    value = PIECE_BYTES if len(record.value) > MAX_WHOLE_BYTES else len(record.value)
+    return _RECORD_OVERHEAD + len(record.key) + value + headers
 
 
 class Writer:
@@ -78,17 +81,17 @@ class Writer:
         await self._producer.begin_transaction()
 
     async def write(self, record: Keyed, origin: str, stamp: tuple[str, bytes]) -> None:
+        """Send a record, in pieces if it is large. One that the topic won't take loses its body."""
         if (size := _size(record)) > self._limits.record_bytes:
             record = without_body(record) or unreadable(origin, f"too large for {self._topic}").record
             if (size := _size(record)) > self._limits.record_bytes:
                 raise Stop(f"{self._topic} takes no record of {size} bytes; raise its max.message.bytes")
-        if self._pending_bytes + size > self._limits.batch_bytes:
-            await self._settle()
-        partition, headers = partition_of(record.key, self._logs.pair_partitions), [*record.headers, stamp]
-        self._pending_bytes += size
-        self._pending.append(
-            await self._producer.send(self._topic, record.value, record.key, partition, None, headers)
-        )
+        partition = partition_of(record.key, self._logs.pair_partitions)
+        for key, value, headers in cut(record.key, record.value, [*record.headers, stamp]):
+            if self._pending_bytes + size > self._limits.batch_bytes:
+                await self._settle()
+            self._pending_bytes += size
+            self._pending.append(await self._producer.send(self._topic, value, key, partition, None, headers))
 
     async def commit(self, end: Bookmark) -> None:
         # aiokafka would commit a transaction of which a part was refused.

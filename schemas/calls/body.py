@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import msgspec
@@ -14,6 +15,7 @@ from inferlog.schemas.json_text import split_strings
 Members = dict[str, Raw]
 OBJECT, LIST, STRING = b'{["'
 ANY_COUNT = -1  # the number of rows of a body that has no columns left to count them by
+_NO_FILES: Mapping[str, Any] = MappingProxyType({})
 
 encode = msgspec.json.Encoder().encode
 decode_members = msgspec.json.Decoder(Members).decode
@@ -69,6 +71,14 @@ class Rows(msgspec.Struct, gc=False):
         return len(encode(self.shared)) + sum(len(name) + 4 for name in self.columns)
 
 
+class Attachment(NamedTuple):
+    """Bytes that a line doesn't hold, such as a picture."""
+
+    data: bytes
+    type: str  # the media type
+    suffix: str  # of its file's name, without the dot
+
+
 class Body(msgspec.Struct, gc=False):
     members: Members
     text: Raw | None = None  # the original JSON, if the body was an object and no member has changed
@@ -80,6 +90,7 @@ class Body(msgspec.Struct, gc=False):
     may_be_unfinished: bool = False  # it was put together from an LLM's stream that had no mark at its end
     is_answer: bool = False  # the members are an LLM's answer, in the form that all providers share
     rows: Rows | None = None  # set if the body has been split into rows before
+    files: Mapping[str, Attachment] = _NO_FILES  # by their SHA-256, which the members have in their place
 
 
 class Format(NamedTuple):

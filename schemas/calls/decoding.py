@@ -28,6 +28,7 @@ from inferlog.schemas.calls.protocols.open_inference import is_tensor_list
 from inferlog.schemas.calls.text import is_text
 from inferlog.schemas.calls.times import MAX_TIME_MS, parse_time
 from inferlog.schemas.errors import DataError, Rejected
+from inferlog.schemas.inflate import inflated
 from inferlog.schemas.json_text import PastLimit
 from inferlog.schemas.limits import MAX_ERROR_BYTES, MAX_NAME_BYTES, MAX_TENSORS
 from inferlog.schemas.messages.event import Event
@@ -36,6 +37,7 @@ from inferlog.schemas.messages.half import Half
 Outcome = tuple[int | None, str | None, str | None, Members | None]  # status, error, route and tags
 _STATUSES = {spelling: status for status in range(100, 1000) for spelling in (status, str(status))}
 _IS_ERROR_FLAG_OR_LIST = re.compile(rb'true|\[\s*+(?:"[^"]|\{\s*+")')  # a number may well be a residual
+_LARGE_BYTES = 1_000_000  # a larger body that is past a limit on values becomes a file
 _HEADERLESS = "text/csv; header=absent"
 _UNFINISHED = "the stream ended before the answer was finished"
 _ADVICE = 'this layout needs a JSON object, and layout = "envelope" takes any request'
@@ -182,6 +184,10 @@ def _half_body(half: Half, side: Side, may_be_damaged: bool, cut_off: bool) -> B
     try:
         return protocols.read_body(half.body, side, half.content_type, half.content_encoding, cut_off)
     except DataError as error:
+        if isinstance(error, PastLimit) and len(half.body) > _LARGE_BYTES and not cut_off:
+            return protocols.file_body(
+                inflated(half.body, half.content_encoding), side, half.content_type or ""
+            )
         if may_be_damaged:  # which may be just why the call failed, so it is still logged
             return protocols.digest_of(half.body, side)
         raise DataError(f"in the {'request' if side is REQUEST else 'response'}: {error}") from None

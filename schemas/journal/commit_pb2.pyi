@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Commit(_message.Message):
-    __slots__ = ("format_version", "attempt_id", "topic", "partition", "start_offset", "end_offset", "records_read", "counts", "files", "expired", "committed_ms", "topic_id", "agent", "epochs", "truncated_from", "truncations", "reused_until", "journal_gap", "lost_segments", "halves_read", "waited", "waiting", "waiting_since_ms", "lost_halves", "lost", "loss_notices", "senders", "recent_offsets")
+    __slots__ = ("format_version", "attempt_id", "topic", "partition", "start_offset", "end_offset", "records_read", "counts", "files", "expired", "committed_ms", "topic_id", "agent", "epochs", "truncated_from", "truncations", "reused_until", "journal_gap", "lost_segments", "halves_read", "waited", "waiting", "waiting_since_ms", "lost_halves", "lost", "loss_notices", "senders", "recent_offsets", "pieces")
     FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_ID_FIELD_NUMBER: _ClassVar[int]
     TOPIC_FIELD_NUMBER: _ClassVar[int]
@@ -36,6 +36,7 @@ class Commit(_message.Message):
     LOSS_NOTICES_FIELD_NUMBER: _ClassVar[int]
     SENDERS_FIELD_NUMBER: _ClassVar[int]
     RECENT_OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    PIECES_FIELD_NUMBER: _ClassVar[int]
     format_version: int
     attempt_id: str
     topic: str
@@ -64,7 +65,8 @@ class Commit(_message.Message):
     loss_notices: int
     senders: _containers.RepeatedCompositeFieldContainer[Sender]
     recent_offsets: int
-    def __init__(self, format_version: _Optional[int] = ..., attempt_id: _Optional[str] = ..., topic: _Optional[str] = ..., partition: _Optional[int] = ..., start_offset: _Optional[int] = ..., end_offset: _Optional[int] = ..., records_read: _Optional[int] = ..., counts: _Optional[_Iterable[_Union[Counts, _Mapping]]] = ..., files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., expired: _Optional[_Iterable[_Union[OffsetRange, _Mapping]]] = ..., committed_ms: _Optional[int] = ..., topic_id: _Optional[str] = ..., agent: _Optional[str] = ..., epochs: _Optional[_Iterable[_Union[Epoch, _Mapping]]] = ..., truncated_from: _Optional[int] = ..., truncations: _Optional[int] = ..., reused_until: _Optional[int] = ..., journal_gap: _Optional[bool] = ..., lost_segments: _Optional[int] = ..., halves_read: _Optional[int] = ..., waited: _Optional[int] = ..., waiting: _Optional[_Iterable[int]] = ..., waiting_since_ms: _Optional[_Iterable[int]] = ..., lost_halves: _Optional[int] = ..., lost: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ..., loss_notices: _Optional[int] = ..., senders: _Optional[_Iterable[_Union[Sender, _Mapping]]] = ..., recent_offsets: _Optional[int] = ...) -> None: ...
+    pieces: int
+    def __init__(self, format_version: _Optional[int] = ..., attempt_id: _Optional[str] = ..., topic: _Optional[str] = ..., partition: _Optional[int] = ..., start_offset: _Optional[int] = ..., end_offset: _Optional[int] = ..., records_read: _Optional[int] = ..., counts: _Optional[_Iterable[_Union[Counts, _Mapping]]] = ..., files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., expired: _Optional[_Iterable[_Union[OffsetRange, _Mapping]]] = ..., committed_ms: _Optional[int] = ..., topic_id: _Optional[str] = ..., agent: _Optional[str] = ..., epochs: _Optional[_Iterable[_Union[Epoch, _Mapping]]] = ..., truncated_from: _Optional[int] = ..., truncations: _Optional[int] = ..., reused_until: _Optional[int] = ..., journal_gap: _Optional[bool] = ..., lost_segments: _Optional[int] = ..., halves_read: _Optional[int] = ..., waited: _Optional[int] = ..., waiting: _Optional[_Iterable[int]] = ..., waiting_since_ms: _Optional[_Iterable[int]] = ..., lost_halves: _Optional[int] = ..., lost: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ..., loss_notices: _Optional[int] = ..., senders: _Optional[_Iterable[_Union[Sender, _Mapping]]] = ..., recent_offsets: _Optional[int] = ..., pieces: _Optional[int] = ...) -> None: ...
 
 class Loss(_message.Message):
     __slots__ = ("name", "count", "first_ms", "last_ms", "reason")

@@ -4,7 +4,6 @@ The record's value is the body, untouched. Its key, like `ce_id`, is the same on
 that is known of it is one JSON object in the header `ce_call`, because each header costs the worker time.
 """
 
-from collections.abc import Sequence
 from typing import Annotated
 
 import msgspec
@@ -12,14 +11,14 @@ from msgspec import Meta
 
 from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.errors import DataError
-from inferlog.schemas.limits import MAX_NAME_BYTES
+from inferlog.schemas.limits import MAX_MESSAGE_BYTES, MAX_NAME_BYTES
+from inferlog.schemas.messages.pieces import PIECE
+from inferlog.schemas.messages.pieces import Headers as Headers
 
-Headers = Sequence[tuple[str, bytes | None]]
 _Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 _RESPONSE_TYPE = b"inferlog.response"
 _REQUEST, _RESPONSE = ("ce_type", b"inferlog.request"), ("ce_type", _RESPONSE_TYPE)
-# What a capture source keeps of a body unless told otherwise. It fits a topic with Kafka's default limit.
-MAX_BODY_BYTES = 1_000_000
+MAX_BODY_BYTES = MAX_MESSAGE_BYTES  # what a capture source keeps of a body unless told otherwise
 MAX_KEY_BYTES = 1024
 MAX_FACTS_BYTES = 2**16
 
@@ -40,7 +39,7 @@ class Half(msgspec.Struct, gc=False):
     sample_salt: str | None = None
     sample_key: str | None = None
     content_encoding: str | None = None
-    # Both are set in place of a body that was too large for the topic.
+    # Both are set in place of a body that was too large, or of which pieces were lost.
     size: _Count | None = None
     sha256: str | None = None
     # The body is only what had come when the caller or the server hung up.
@@ -58,6 +57,7 @@ class Half(msgspec.Struct, gc=False):
 
     # From the record itself, whatever `ce_call` says.
     is_response: bool = False
+    is_piece: bool = False  # of a large record. It waits as a half does, until that record takes it.
     key: bytes = b""
     content_type: str | None = None
     body: bytes = b""
@@ -76,14 +76,16 @@ _decode = msgspec.json.Decoder(Half).decode
 
 
 def is_half(headers: Headers) -> bool:
-    """Return whether a record is half of a call. Other CloudEvents are not: they may hold plain events."""
-    return _REQUEST in headers or _RESPONSE in headers
+    """Return whether a record is half of a call, or a piece. Other CloudEvents may hold plain events."""
+    return _REQUEST in headers or _RESPONSE in headers or PIECE in headers
 
 
 def decode_half(headers: Headers, value: bytes | None) -> Half:
     """Decode a record that `is_half`, or raise DataError."""
     named = dict(headers)
     key, facts = named.get("ce_id"), named.get("ce_call")
+    if key and len(key) <= MAX_KEY_BYTES and named["ce_type"] == PIECE[1]:
+        return Half("", 0, 0, is_followed=True, is_piece=True, key=key, body=value or b"")
     if not key or not facts:
         raise DataError("half of a call needs the headers ce_id and ce_call")
     if len(key) > MAX_KEY_BYTES or len(facts) > MAX_FACTS_BYTES:
@@ -96,7 +98,7 @@ def decode_half(headers: Headers, value: bytes | None) -> Half:
         raise DataError("the header ce_call is not UTF-8, or is nested too deeply") from None
     content_type = named.get("content-type")
     half.content_type = content_type.decode("latin-1") if content_type else None
-    half.is_response = named["ce_type"] == _RESPONSE_TYPE
+    half.is_response, half.is_piece = named["ce_type"] == _RESPONSE_TYPE, False
     half.key = key
     half.body = value or b""
     return half

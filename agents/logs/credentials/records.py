@@ -1,7 +1,8 @@
-"""Tells whether a rejected Kafka record holds a credential, so that its dead letter must not copy it."""
+"""Tells whether a rejected Kafka record or an uploaded file holds a credential, and so must not be stored."""
 
 from contextlib import suppress
 
+import filetype
 import msgspec
 
 from inferlog.agents.logs.credentials.masking import Masker
@@ -18,6 +19,7 @@ from inferlog.schemas.limits import MAX_PARTS
 
 # Binary formats put any byte before and after a text, and nothing tells a name from its value.
 _IN_BINARY = compiled(rb"%b[^a-z]|%b|(?i:bearer) \S{8}|PRIVATE KEY|://[^\s/]*:[^\s/]+@" % (NAME, KEY_FORMS))
+_IN_FILE = compiled(rb"(%b)|%b|(?i:bearer) [\w.-]+" % (NAME, KEY_FORMS))
 _ENCODING = compiled(rb'"content_encoding": *"([^"]*)"')
 _FLAG = compiled(rb"\s*:\s*(?:true|false|null)")
 _GZIP_TRAILER = 8  # bytes; without them, a wrong checksum hides nothing
@@ -34,6 +36,20 @@ def holds_credential(record: KafkaRecord) -> bool:
         return _is_in(around) or _is_in_value(_content(record.value or b"", encoding))
     except Exception:  # no record may stop the worker
         return True
+
+
+def file_holds_credential(data: bytes) -> bool:
+    """Return whether an uploaded file has one in plain text. Pictures, sound and video are not searched."""
+    if str(filetype.guess_mime(data[:8192])).startswith(("image/", "audio/", "video/")):
+        return False
+    try:
+        if is_text(data):
+            return _is_in_value(data)
+    except Exception:  # no file may stop the worker
+        return True
+    # Megabytes of numbers have any shorter match by chance.
+    found = _IN_FILE.finditer(data.replace(b"\0", b""))
+    return any(len(one[0]) >= (7 if one[1] else 20) for one in found)
 
 
 def _content(value: bytes, encoding: str) -> bytes:

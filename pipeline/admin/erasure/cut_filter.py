@@ -9,6 +9,7 @@ from collections import Counter
 
 from inferlog.agents.logs.settings import tables_of
 from inferlog.pipeline.admin.erasure.erased import ANY_TIME, Erased, ErasureLog, Finders
+from inferlog.pipeline.admin.erasure.files import Files
 from inferlog.pipeline.admin.erasure.labels_and_letters import DeadLetters, Labels, letters_in
 from inferlog.pipeline.admin.erasure.logs import Logs
 from inferlog.pipeline.admin.erasure.search import StreamKind
@@ -43,13 +44,13 @@ class CutFilter:
                 found = self._find(finders, file, data)
                 for erased in finders.owners(found):
                     data = self._clean(erased, found, filtered, file, data)
-            kept += [data] * bool(file.rows)
+            kept.append(data)
         if filtered == commit:
             return False
         commit.CopyFrom(filtered)
         commit.ClearField("files")
         commit.files.extend(file for file in filtered.files if file.rows)
-        contents[:] = kept
+        contents[:] = [data for file, data in zip(filtered.files, kept, strict=True) if file.rows]
         return True
 
     def _find(self, finders: Finders, file: File, data: bytes) -> dict[str, str]:
@@ -82,6 +83,8 @@ class CutFilter:
         if rows is None:
             return data
         cleaned = kind.clean(file, data)
+        for attached in filter(Files(search).takes, commit.files) if search.files else ():
+            attached.rows = 0
         if isinstance(kind, DeadLetters):
             before, after = (
                 Counter(one.reason for one in letters_in(file, it)) for it in (data, cleaned.data)

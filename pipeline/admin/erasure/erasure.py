@@ -14,6 +14,7 @@ from itertools import product
 import msgspec
 
 from inferlog.pipeline.admin.erasure.erased import ANY_TIME, Entry, Erased, ErasureLog, Rule
+from inferlog.pipeline.admin.erasure.files import Files
 from inferlog.pipeline.admin.erasure.hashes import Hasher
 from inferlog.pipeline.admin.erasure.labels_and_letters import DeadLetters, Labels
 from inferlog.pipeline.admin.erasure.logs import Logs
@@ -54,6 +55,7 @@ FILE_KINDS: tuple[type[FileKind], ...] = (
     DeadLetters,
     DeadLetters,
     Labels,
+    Files,
     Shards,
     SnapshotShards,
     ChatIds,
@@ -357,7 +359,8 @@ class Receipt(msgspec.Struct):
         files = Counter(file.kind for file in self.files)
         for kind, rows in self.rows.items():
             where = f"in {counted(files[kind], 'file')}" if kind in files else "whose logs have expired"
-            yield f"{kind}: {counted(rows, 'row')} {where}"
+            what = counted(rows, "file") if kind == Files.folder else f"{counted(rows, 'row')} {where}"
+            yield f"{kind}: {what}"
 
     def limits(self) -> Iterator[str]:
         """Yield a sentence for each thing that the erasure left or could not look at."""

@@ -14,6 +14,7 @@ from inferlog.pipeline.catalog.rewrites import Content
 from inferlog.pipeline.store.compression import CODECS
 from inferlog.pipeline.store.layout import file_origin
 from inferlog.pipeline.store.lines import line_blocks
+from inferlog.schemas.calls.attachments import linked_files
 from inferlog.schemas.calls.body import encode
 from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.journal.commit_pb2 import File
@@ -44,6 +45,7 @@ class Search:
     other_ids: set[str] = field(default_factory=set)  # by which the matches are known when sent again
     # By the old SHA-256 of each file that has a match; its new content once that is staged.
     changed: dict[str, Content | None] = field(default_factory=dict)
+    files: set[tuple[str, str, str]] = field(default_factory=set)  # the model, path and SHA-256 of theirs
     pairs: set[bytes] = field(default_factory=set)  # the keys of matching halves among the dead letters
     chat_lines: dict[str, set[int]] = field(default_factory=dict)  # to drop, by a file's path less its suffix
     field_seen: bool = False
@@ -56,6 +58,7 @@ class Search:
     def add_call(self, model: str, row: Mapping[str, Any]) -> None:
         self.calls.add((model, str(row["id"]), row["row"]))
         self.batch_sizes[model, str(row["id"])] = row.get("batch_size") or 1
+        self.files.update((model, *link) for link in linked_files([row.get("request"), row.get("outputs")]))
 
     def covers(self, model: str) -> bool:
         """Return whether a model is searched. The empty name, of a file that no commit names, always is."""

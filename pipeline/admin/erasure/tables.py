@@ -18,6 +18,7 @@ def table_only_matches(
     parts = [
         "rescued",
         "id",
+        "response_id",
         "error",
         "route",
         *(f"to_json({root})" for root in GROWING if root in table.schema.names),
@@ -30,7 +31,7 @@ def table_only_matches(
         files = workspace.create_table("stored", "SELECT unnest(?::VARCHAR[])", stored)
         rows = f"SELECT * EXCLUDE (time) FROM {workspace.read(table)} WHERE file NOT IN (FROM {files})"
         for row in workspace.records(f"{rows} AND ({hints})", *needles):
-            if target.matches(as_logged(row, table.schema)):
+            if target.matches(logged := as_logged(row, table.schema)):
                 found[row["file"]].append((row["line"], row["row"]))
-                search.add_call(table.model, row)
+                search.add_call(table.model, logged)
     return dict(found)

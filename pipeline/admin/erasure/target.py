@@ -113,7 +113,7 @@ class Target:
         that all rows of a batch repeat, and as a cell of a row that has no column names.
         """
         if self.field == "id":
-            return [row["id"]] if "id" in row else []
+            return [row[key] for key in ("id", "response_id") if key in row]
         request, outputs, tags = (
             decode_members(encode(row.get(key, {}))) for key in ("request", "outputs", "tags")
         )

@@ -23,6 +23,7 @@ from inferlog.pipeline.tables.columns import GROWING
 from inferlog.pipeline.training.sets import chat
 from inferlog.pipeline.training.sets.encoding import Parquet, RecordIo, check_features, check_labels
 from inferlog.pipeline.training.sets.features import FEATURES, Features, encode_features
+from inferlog.pipeline.training.sets.files import leave_out_missing, split_off_files
 from inferlog.pipeline.training.sets.learn import Candidate, candidates_of, learn
 from inferlog.pipeline.training.sets.rows import Recipe, SetRows
 from inferlog.pipeline.training.snapshot import Snapshot, no_erasure, time_text
@@ -62,6 +63,7 @@ def build(workspace: Workspace, selection: Selection, recipe: Recipe, snapshot: 
                 workspace.tables.warn(sentence)
         candidates = [] if recipe.form == "chat" else candidates_of(selected.schema, recipe)
         used = {one.field.names[0] for one in candidates} or {"request", "outputs"}
+        used |= {"request"} if recipe.features else set()  # for its files, which features.json doesn't list
         roots = [root for root in GROWING if root in used and root in selected.schema.names]
         rows = SetRows(selected, recipe, roots)
         if not rows.count:
@@ -141,18 +143,22 @@ class _Writer:
     ) -> tuple[Features, str]:
         """Write features.json and the shards. Return the features, and the shards' content type."""
         rows, recipe = self._rows, self._recipe
+        candidates, files = split_off_files(rows, candidates, recipe)
+        file_bytes = leave_out_missing(rows, files, self._snapshot.dataset) if files else 0
         fields = narrowed(rows.workspace, rows.table, [one.field for one in candidates])
         candidates = [replace(one, field=field) for one, field in zip(candidates, fields, strict=True)]
         features, texts = recipe.features, list[Candidate]()
         if features is None:
-            features, fields, texts = learn(rows, candidates, recipe, has_labels)
+            features, fields, texts = learn(rows, candidates, recipe, has_labels, bool(files))
         self._snapshot.store.write(self._snapshot.path(FEATURES), encode_features(features))
         features.label_width *= has_labels
         value_type = features.value_type if recipe.form == "recordio" else "float64"
         labels = check_labels(rows, features, value_type) if has_labels else {}
         check_features(rows, features, fields, value_type)
-        is_parquet = recipe.form == "parquet"
-        form = Parquet(features, fields, texts) if is_parquet else RecordIo(features, fields, is_weighted)
+        form: RecordIo | Parquet = RecordIo(features, fields, is_weighted)
+        if recipe.form == "parquet":
+            form = Parquet(features, fields, texts, files, self._snapshot.store)
+            form.row_bytes += int(file_bytes)
         for number, (name, count) in enumerate(rows.split_sizes().items()):
             shards = list(self._shards(form, number, f"{name}/", count))
             self._add(name, f"{name}/", shards).labels = labels.get(number)

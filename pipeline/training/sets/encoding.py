@@ -15,7 +15,9 @@ import pyarrow.parquet
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.query.fields import Field
 from inferlog.pipeline.query.sql import literals, quoted
+from inferlog.pipeline.store.store import Store
 from inferlog.pipeline.training.sets.features import Feature, Features
+from inferlog.pipeline.training.sets.files import FileColumn, with_bytes
 from inferlog.pipeline.training.sets.learn import Candidate
 from inferlog.pipeline.training.sets.rows import SetRows
 from inferlog.schemas.errors import DataError
@@ -114,19 +116,29 @@ class Parquet:
 
     suffix, content_type = ".parquet", "application/x-parquet"
 
-    def __init__(self, features: Features, fields: list[Field], texts: list[Candidate]) -> None:
+    def __init__(
+        self,
+        features: Features,
+        fields: list[Field],
+        texts: list[Candidate],
+        files: list[FileColumn],
+        store: Store,
+    ) -> None:
+        self._files, self._store = files, store
         named = {"id": "id", "row": "row", "time": "time", "weight": "weight"}
         if features.label_width:
             named["label"] = label_sql(features) if features.classes is None else "truth"
         named |= {
             one.name: value_sql(one, field) for one, field in zip(features.features, fields, strict=True)
         }
-        named |= {one.name: one.field.text for one in texts}
+        named |= {one.name: one.field.text for one in texts} | {one.name: one.links for one in files}
         self.columns = [f"{sql} AS {quoted(name)}" for name, sql in named.items()]
         widths = (one.width if one.kind == "vector" else 1 for one in features.features)
         self.row_bytes = _RECORD_BYTES + 8 * sum(widths) + 200 * len(texts)
 
     def write(self, file: BinaryIO, batches: Iterator[Any]) -> None:
+        if self._files:
+            batches = (some for batch in batches for some in with_bytes(batch, self._files, self._store))
         first = next(batches)
         with pyarrow.parquet.ParquetWriter(file, first.schema, compression="zstd") as writer:
             writer.write_batch(first)

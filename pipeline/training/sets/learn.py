@@ -68,7 +68,7 @@ def candidates_of(schema: Any, recipe: Recipe) -> list[Candidate]:
 
 
 def learn(
-    rows: SetRows, candidates: list[Candidate], recipe: Recipe, has_labels: bool
+    rows: SetRows, candidates: list[Candidate], recipe: Recipe, has_labels: bool, has_files: bool
 ) -> tuple[Features, list[Field], list[Candidate]]:
     """Return the features, the field of each, and the fields of free text, which only Parquet can hold."""
     features, fields, texts, unfit = [], [], [], dict[str, list[str]]()
@@ -83,7 +83,7 @@ def learn(
             texts += [one] * isinstance(cause, FreeText)
     for reason, names in unfit.items():
         rows.note(f"No feature, as it {reason}: {listed(names, 10)}.")
-    if not features and not (texts and recipe.form == "parquet"):
+    if not (features or has_files or (texts and recipe.form == "parquet")):
         raise DataError('the requests have no field that can be a feature; layout = "envelope" finds more')
     if features:
         named = [one.name if one.kind == "number" else f"{one.name} ({one.width})" for one in features]

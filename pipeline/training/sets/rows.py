@@ -21,6 +21,7 @@ _CAUSES = {
     "batch_spans_splits": "in a batch whose first row is in another split; --split-batches keeps them",
     "label_spans_splits": "sharing a label with earlier rows in another split",
     "label_unfit": "with a label that fits none of the train split's",
+    "no_file": "whose file was not kept, or is gone",
     "no_chat": "with no chat and answer",
     "cut_short": "with an answer that was cut short",
     "not_whole": "whose chat is partly stored by the provider, or has a part that OpenAI's format lacks",

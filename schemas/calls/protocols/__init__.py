@@ -7,7 +7,8 @@ import hashlib
 from codecs import BOM_UTF8
 from importlib import import_module
 
-from inferlog.schemas.calls.body import REQUEST, RESPONSE, Body, Format, Rows, Side, raw
+from inferlog.schemas.calls.attachments import attached, digest
+from inferlog.schemas.calls.body import REQUEST, RESPONSE, Attachment, Body, Format, Rows, Side
 from inferlog.schemas.calls.protocols.instances import rows_at
 from inferlog.schemas.calls.protocols.json_body import plain_object
 from inferlog.schemas.calls.protocols.llm import answer_rows
@@ -17,6 +18,7 @@ from inferlog.schemas.json_text import PastLimit, first_bad_byte
 
 # In the order in which they are tried. Content types are often wrong, so each must judge by the bytes.
 _MODULES = (
+    "multipart",
     "binary_tensors",
     "grpc_tensors",
     "json_body",
@@ -59,13 +61,15 @@ def read_body(
         return digest_of(data, side)
     if not data:
         return Body({})
-    data, content_type = data.removeprefix(BOM_UTF8), (content_type or "").lower()
+    sent, data, content_type = data, data.removeprefix(BOM_UTF8), (content_type or "").lower()
     for one in FORMATS:
         if one.read_bytes and (body := one.read_bytes(data, side, content_type)):
             return body
     if cut_off and (at := first_bad_byte(data)) is not None and at > len(data) - 4:
         data = data[:at]  # it ends inside a letter
-    return read_text(data, side, content_type) if is_text(data) else digest_of(data, side)
+    if is_text(data):
+        return read_text(data, side, content_type)
+    return digest_of(sent, side) if cut_off else file_body(sent, side, content_type)
 
 
 def read_text(text: bytes, side: Side, content_type: str = "") -> Body:
@@ -77,13 +81,19 @@ def read_text(text: bytes, side: Side, content_type: str = "") -> Body:
     return Body({side.nameless: quoted(text)}, prose=text, is_garbled=is_garbled)
 
 
+def file_body(data: bytes, side: Side, content_type: str) -> Body:
+    """Return a body that is one file."""
+    files: dict[str, Attachment] = {}
+    return Body({side.nameless: attached(data, content_type, files)}, files=files)
+
+
 def digest_of(data: bytes, side: Side) -> Body:
     """Return what is logged in place of a body that is not kept: its size and checksum."""
     return digest_body(len(data), hashlib.sha256(data).hexdigest(), side)
 
 
 def digest_body(size: int, sha256: str, side: Side) -> Body:
-    return Body({side.nameless: raw({"bytes": size, "sha256": sha256})})
+    return Body({side.nameless: digest(size, sha256)})
 
 
 def splits(body: Body, side: Side, other: Body, rows_from: str | None = None) -> list[Rows]:
