@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
 from inferlog.schemas.calls.body import (
     ANY_COUNT,
@@ -26,8 +27,9 @@ from inferlog.schemas.calls.body import (
 )
 from inferlog.schemas.calls.call import Call
 from inferlog.schemas.calls.protocols import MARKS, splits
-from inferlog.schemas.calls.protocols.instances import listed_rows
+from inferlog.schemas.calls.protocols.instances import CANDIDATE_LISTS, listed_rows
 from inferlog.schemas.calls.protocols.open_inference import read_tensors
+from inferlog.schemas.calls.ranking import Pairing, Parts, find_pairing, names_item
 from inferlog.schemas.calls.tensors import Allowance, array_text
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.json_text import PastLimit
@@ -37,7 +39,7 @@ from inferlog.schemas.limits import MAX_OUTPUT_ROWS, MAX_ROWS, MAX_ROWS_LAYOUT_B
 _find_single = re.compile(rb'\[(?![^\[\]{",]*+,)').search
 _decode_singles = msgspec.json.Decoder(list[tuple[Raw]]).decode
 SIGNS_OF_ROWS = MARKS[REQUEST] | {"batch_size"}  # a request with none of these keys is one row
-_PARTS_OF_A_FORM = MARKS[REQUEST] | {"data", "index", "outputs"}
+_PARTS_OF_A_FORM = MARKS[REQUEST].difference(CANDIDATE_LISTS) | {"data", "index", "outputs"}
 
 
 class CallRows(NamedTuple):
@@ -58,13 +60,14 @@ class CallRows(NamedTuple):
 def rows(call: Call) -> CallRows:
     """Return the rows on which the request and the outputs agree. If there are none, the call is one row.
 
-    A stated batch size is tried first, and then each way to split the request. Raises DataError for a
-    damaged tensor and past the limits.
+    A ranking is tried first, then a stated batch size, and then each way to split the request. Raises
+    DataError for a damaged tensor and past the limits.
     """
     if not call.is_captured:
         unpack_tensors(call.outputs)
     asked, answered = splits(call.request, REQUEST, call.outputs, call.rows_from), _response_splits(call)
-    found = _by_stated_size(call, asked, answered) if call.states_batch_size else None
+    found = _by_item(call, asked, answered)
+    found = found or (_by_stated_size(call, asked, answered) if call.states_batch_size else None)
     found = found or _by_form(call, asked, answered)
     if not (found.batch_size or call.is_captured) and 1 < (call.batch_size or 0) <= MAX_ROWS:
         is_own = call.batch_size == scalar(call.request.members.get("batch_size"))
@@ -74,6 +77,22 @@ def rows(call: Call) -> CallRows:
     if call.first_token_us is not None and call.outputs.members:
         found.outputs.shared = found.outputs.shared | {"first_token_us": call.first_token_us}
     return found
+
+
+def pairing_of(call: Call) -> Pairing | None:
+    """Return how a ranker's answer belongs to its request, or None. The call is not changed."""
+    if SIGNS_OF_ROWS.isdisjoint(call.request.members) and not (call.batch_size or call.rows_from):
+        return None
+    try:
+        return find_pairing(*_unpacked_parts(call))
+    except DataError:  # whoever needs the call's rows is told
+        return None
+
+
+def keep_pairing(call: Call, pairing: Pairing) -> None:
+    """Fix the rows of a call that has been redacted since `pairing` was found, unless it is still found."""
+    if pairing_of(call) != pairing:
+        call.request.rows, call.outputs.rows = pairing.rows(*_unpacked_parts(call))
 
 
 def unpack_tensors(outputs: Body) -> None:
@@ -119,6 +138,45 @@ def _response_splits(call: Call) -> list[Rows]:
     ):
         return []
     return found
+
+
+def _by_item(call: Call, asked: list[Rows], answered: list[Rows]) -> CallRows | None:
+    if call.request.rows and call.outputs.rows:  # by `keep_pairing`
+        requests, outputs = call.request.rows, call.outputs.rows
+    elif call.outputs.rows or not (
+        asked or call.states_batch_size or not call.request.members.keys().isdisjoint(CANDIDATE_LISTS)
+    ):
+        return None
+    elif pairing := find_pairing(*(parts := _parts(call, asked, answered))):
+        requests, outputs = pairing.rows(*parts)
+    else:
+        return None
+    return CallRows(requests, outputs, requests.count if requests.count > 1 else None)
+
+
+def _unpacked_parts(call: Call) -> tuple[Parts, Parts]:
+    if not call.is_captured:
+        call = replace(call, outputs=replace(call.outputs, members=dict(call.outputs.members)))
+        unpack_tensors(call.outputs)
+    return _parts(call, splits(call.request, REQUEST, call.outputs, call.rows_from), _response_splits(call))
+
+
+def _parts(call: Call, asked: list[Rows], answered: list[Rows]) -> tuple[Parts, Parts]:
+    outputs = call.outputs.members
+    if not call.is_captured:
+        outputs = {name: only_row(value) for name, value in outputs.items()}
+    request = Parts(asked, call.request.members, call.states_batch_size)
+    return _item_tensors(asked) or request, _item_tensors(answered) or Parts(answered, outputs)
+
+
+def _item_tensors(found: list[Rows]) -> Parts | None:
+    """Return tensors by name if their first dimension doesn't count the items, as with the shape [1, n]."""
+    if not (
+        found and found[0].are_tensors and found[0].count <= 1 and any(map(names_item, found[0].columns))
+    ):
+        return None
+    tensors = {name: only_row(raw(tensor)) for name, tensor in found[0].columns.items()}
+    return Parts(found, tensors | decode_members(encode(found[0].shared)))
 
 
 def _by_stated_size(call: Call, asked: list[Rows], answered: list[Rows]) -> CallRows | None:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import UNSET, Raw
 
-from inferlog.agents.logs.layouts.flat import check_cells, flat_line, timestamp_text
+from inferlog.agents.logs.layouts.flat import check_cells, flat_line, row_lines, timestamp_text
 from inferlog.agents.logs.layouts.lines import Lines
 from inferlog.schemas.calls.body import (
     LIST,
@@ -28,7 +28,7 @@ from inferlog.schemas.calls.body import (
 from inferlog.schemas.calls.call import Call, tag_texts
 from inferlog.schemas.calls.decoding import Outcome, request_body
 from inferlog.schemas.calls.protocols import MARKS, splits
-from inferlog.schemas.calls.rows import only_row, rows, unpack_tensors
+from inferlog.schemas.calls.rows import only_row, pairing_of, rows, unpack_tensors
 from inferlog.schemas.calls.tensors import array_text
 from inferlog.schemas.errors import Rejected
 from inferlog.schemas.files.line_notes import OUTCOME_KEYS, OUTPUT, ROLES, Hints, Note
@@ -42,7 +42,13 @@ _decode = msgspec.json.Decoder().decode
 
 
 def mly_lines(call: Call) -> Lines:
-    """Write any call in the mly layout. The request stays whole, so a reader splits it again with `rows`."""
+    """Write any call in the mly layout. The request stays whole, so a reader splits it again with `rows`.
+
+    A ranking that a reader could not pair again is written in the rows layout: one whose ids were redacted,
+    and a captured one, whose answer this layout doesn't keep whole.
+    """
+    if call.request.rows or (call.is_captured and pairing_of(call)):
+        return row_lines(call)
     outputs, batch_size, hints = _captured_outputs(call) if call.is_captured else _event_outputs(call)
     line, note = flat_line(call, call.request.members, outputs, batch_size, hints)
     return Lines(line, 1, [note])

@@ -25,6 +25,12 @@ from inferlog.schemas.calls.body import (
 from inferlog.schemas.limits import MAX_TENSORS
 
 _KEYS = {REQUEST: ("dataframe_records", "instances", "inputs"), RESPONSE: ("predictions", "outputs")}
+# A ranker's request has its candidates under one of these keys. They are rows only if the answer names them,
+# which `ranking` finds out. They are marks, so that the fast paths leave such a call to it.
+CANDIDATE_LISTS = (
+    *("items", "candidates", "documents", "docs", "passages", "texts", "products", "ads"),
+    *("ids", "item_ids", "itemIds", "candidate_ids", "doc_ids", "product_ids"),
+)
 
 
 class _AnyObject(msgspec.Struct, gc=False):
@@ -41,7 +47,7 @@ def _split(body: Body, side: Side, other: Body) -> list[Rows]:
     # The client and the flat layouts write a request that is a list as {"input": [...]}.
     is_list = body.is_list or (side is REQUEST and len(members) == 1)
     key = next(filter(members.__contains__, _KEYS[side]), side.nameless if is_list else "")
-    if not key:
+    if key not in members:
         return []
     value, shared = members[key], without(members, key)
     if first_byte(value) == OBJECT and key != side.nameless:
@@ -110,5 +116,7 @@ def _blocks(value: Raw, shared: Members) -> Rows | None:
     return Rows(len(next(iter(columns.values()))), shared, columns)
 
 
-_MARKS = {side: (*keys, side.nameless) for side, keys in _KEYS.items()}
-FORMAT = Format(split=_split, marks=_MARKS, holders=_MARKS)
+_HOLDERS = {side: (*keys, side.nameless) for side, keys in _KEYS.items()}
+FORMAT = Format(
+    split=_split, marks=_HOLDERS | {REQUEST: (*_HOLDERS[REQUEST], *CANDIDATE_LISTS)}, holders=_HOLDERS
+)

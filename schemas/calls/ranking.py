@@ -1,0 +1,343 @@
+"""Pairs the rows of a ranker's request with those of its answer, which has them in another order.
+
+Each call is judged alone, and a few rows can be a permutation by chance, as predicted classes often are.
+So a field's name must say that it identifies a row, or else the answer must look like a sorted list.
+"""
+
+import functools
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Raw
+
+from inferlog.schemas.calls.body import (
+    LIST,
+    OBJECT,
+    Members,
+    Rows,
+    as_members,
+    decode_items,
+    decode_value,
+    first_byte,
+    without,
+)
+from inferlog.schemas.calls.protocols.instances import CANDIDATE_LISTS, listed_rows
+from inferlog.schemas.limits import MAX_ROWS
+
+RANK = "rank"
+# An answer's list can have any name. These usual ones can also begin a path into the stored rows.
+ANSWER_LISTS = (*CANDIDATE_LISTS, "results", "ranking", "ranked", "ranked_items", "recommendations", "hits")
+_MAX_LISTS = 4  # of one body, that are tried
+_MAX_FIELDS = 8  # that both sides have, and that are compared
+_NO_CHANCE = 5  # so many classes are all different on both sides, and sorted, in 1 of 80,000 calls
+
+# These match a name in lower case, without its punctuation.
+_THING = (
+    "(?:item|candidate|doc|document|passage|chunk|product|sku|asin|ad|listing|offer|article|post|content"
+    "|movie|video|track|song|book|hotel|restaurant|job)"
+)
+_ID = "(?:id|uuid|key)s?"
+_ITEM = re.compile(f"(?:ranked|sorted|top|recommended)?(?:(?:{_THING}s?){{1,2}}(?:{_ID})?|ids?)")
+_ITEM_ID = re.compile(f"{_THING}{{1,2}}{_ID}|(?:item|candidate|sku|asin)s?")
+_ORDER = re.compile("ranked|rankings?|recommendations")  # of an answer that is a list of ids
+_SUBJECT = re.compile(
+    f"(?:user|customer|client|account|member|patient|request|query|session|order|transaction|row|record"
+    f"|instance){_ID}|uuid|key|index"
+)
+_CLASS = re.compile(
+    ".*(?:class|label|category|cluster|segment|group|type|tier|level|grade|plan|state|status|topic|intent"
+    f"|action|language|token|rank|position|prediction|target)(?:e?s)?(?:{_ID})?"
+)
+_SCORE = re.compile(".*(?:score|relevance|similarity|distance).*")
+_INDEX = re.compile("index|corpusid")
+_ENDS_IN_ID = re.compile(r".*(?:[_ .-](?i:ids?)|[a-z]I[dD]s?)")  # this one matches the name as it is
+
+
+@functools.lru_cache(maxsize=4096)
+def _folded(name: str) -> str:
+    return re.sub("[^a-z0-9]", "", name.lower())
+
+
+def _is(kind: re.Pattern[str], name: str) -> bool:
+    return len(name) <= 64 and kind.fullmatch(_folded(name)) is not None
+
+
+def names_item(name: str) -> bool:
+    """Return whether a field's name says that it holds what is ranked, as `item_id` and `documents` do."""
+    return _is(_ITEM, name) or _is(_ORDER, name)
+
+
+def names_index(name: str) -> bool:
+    """Return whether an output's name is one under which rerank APIs give a place in the request's list."""
+    return _is(_INDEX, name)
+
+
+def leads_to_item_ids(path: str, bare_id: bool = True) -> bool:
+    """Return whether a rule's path ends at the request's item ids, as `item_id` and `items.id` do."""
+    *above, name = path.lower().removeprefix("request.").removeprefix("**.").split(".")
+    if above[:1] in (["outputs"], ["tags"]):
+        return False
+    if name in ("id", "ids"):
+        return bare_id if above in ([], ["instances"]) else names_item(above[-1])
+    return _is(_ITEM_ID, name)
+
+
+def id_text(value: Any) -> str | None:
+    """Return an id as text, which is "7" for each of 7, 7.0 and "7". Return None for what is no id."""
+    if type(value) is Raw and first_byte(value) not in (OBJECT, LIST):
+        with suppress(msgspec.ValidationError):  # an integer of thousands of digits
+            value = decode_value(value)
+    if type(value) is float and value.is_integer():
+        return str(int(value))
+    return str(value) if type(value) in (str, int) else None
+
+
+class Parts(NamedTuple):
+    """One side of a call, with all that may hold its rows."""
+
+    splits: list[Rows]  # as a known form has them
+    members: Members  # of the body, or its tensors by name
+    has_any_lists: bool = True  # if not, only the keys in CANDIDATE_LISTS are looked at
+
+
+class Source(NamedTuple):
+    """Where one side's rows are: in a known form, or in the list under `key`."""
+
+    size: int
+    key: str | None = None
+
+    def rows(self, parts: Parts) -> Rows:
+        """Return these rows, also from a body of which redaction has dropped some or all."""
+        members = parts.members
+        if self.key is None:
+            return next((one for one in parts.splits if one.count == self.size), Rows(self.size, members))
+        if (value := members.get(self.key)) and first_byte(value) == LIST:
+            listed = listed_rows(self.key, value, without(members, self.key))
+            if listed.records and listed.count == self.size:
+                return listed
+        rows = Rows(self.size)  # of parallel lists
+        for name, value in members.items():
+            if len(items := decode_items(value) if first_byte(value) == LIST else [value]) == self.size:
+                rows.columns[name] = items
+            else:
+                rows.shared[name] = items[0] if len(items) == 1 and first_byte(items[0]) != OBJECT else value
+        return rows
+
+
+class _Side:
+    """One way to read a side as rows. Nothing but the first row is decoded until a field is needed."""
+
+    def __init__(self, source: Source, rows: Rows) -> None:
+        self.source, self.rows = source, rows
+        self.names = [*(as_members(rows.records[0]) if rows.records else ()), *rows.columns]
+
+    @functools.cached_property
+    def own(self) -> list[dict[str, Any]]:
+        """Each row, without what all rows share."""
+        rows = self.rows
+        return [dict(as_members(one)) for one in Rows(rows.count, {}, rows.columns, rows.records).each()]
+
+    def ids(self, name: str) -> list[str | None]:
+        return [id_text(row.get(name)) for row in self.own]
+
+    def numbers(self, ids: Iterable[str]) -> Iterator[list[float]]:
+        """Yield the values of each field that is a number in every row, apart from these fields."""
+        for name in [one for one in self.names if one not in ids][: 4 * _MAX_FIELDS]:
+            with suppress(msgspec.ValidationError):
+                yield _decode_numbers(msgspec.json.encode([row.get(name) for row in self.own]))
+
+
+_decode_numbers = msgspec.json.Decoder(list[float]).decode
+
+
+class _Shared(NamedTuple):
+    """A field that both sides have: its name and its ids in the request, and the same in the answer."""
+
+    asked: str
+    asked_ids: list[str | None]
+    answered: str
+    answered_ids: list[str | None]
+
+
+class Pairing(NamedTuple):
+    """Which row of the answer belongs to which row of the request."""
+
+    request: Source
+    answer: Source
+    places: list[int | None]  # for each row of the answer, its row of the request, if it has one
+    fields: list[_Shared]
+
+    def rows(self, request: Parts, answer: Parts) -> tuple[Rows, Rows]:
+        """Return both sides in the request's order. Items that only the answer has come last."""
+        requests = self.request.rows(request)
+        asked, answered = _Side(self.request, requests), _Side(self.answer, self.answer.rows(answer))
+        self._copy_redaction(asked, answered)
+        outputs: list[dict[str, Any]] = [{} for _ in range(requests.count)]
+        for rank, (place, row) in enumerate(zip(self.places, answered.own, strict=True), 1):
+            row.setdefault(RANK, rank)  # a server's own rank stays
+            if place is None:
+                outputs.append(row)
+            else:
+                outputs[place] = row
+        if added := len(outputs) - requests.count:
+            requests = Rows(len(outputs), requests.shared, records=[*asked.own, *[{}] * added])
+        return requests, Rows(len(outputs), answered.rows.shared, records=outputs)
+
+    def _copy_redaction(self, asked: _Side, answered: _Side) -> None:
+        """An id that a rule has hashed or dropped in the request must not stand beside it in the answer."""
+        for field in self.fields:
+            is_redacted = asked.ids(field.asked) != field.asked_ids
+            if is_redacted and answered.ids(field.answered) == field.answered_ids:
+                for place, row in zip(self.places, answered.own, strict=True):
+                    if place is not None and field.asked in asked.own[place]:
+                        row[field.answered] = asked.own[place][field.asked]
+                    else:
+                        row.pop(field.answered, None)
+
+
+def find_pairing(request: Parts, answer: Parts) -> Pairing | None:
+    """Return how the answer's rows belong to the request's, or None if no field says so."""
+    for asked in _sides(request, _request_lists(request)):
+        for answered in _sides(answer, _answer_lists(answer, asked)):
+            if found := _by_index(asked, answered, request) or _by_field(asked, answered):
+                return found
+    return None
+
+
+def _request_lists(request: Parts) -> Iterator[str]:
+    for name, value in request.members.items():
+        if first_byte(value) == LIST and (
+            name in CANDIDATE_LISTS or (request.has_any_lists and names_item(name))
+        ):
+            yield name
+
+
+def _answer_lists(answer: Parts, asked: _Side) -> Iterator[str]:
+    for name, value in answer.members.items():
+        if first_byte(value) == LIST:
+            if _holds_objects(value) or names_item(name) or names_index(name) or name in asked.names[:256]:
+                yield name
+        # An event's list of one id is that id by now. But one chosen `item_id` is no ranking.
+        elif names_item(name) and (name.endswith("s") or asked.source.size == 1):
+            yield name
+
+
+_holds_objects = re.compile(rb"\[\s*+\{").match
+
+
+def _sides(parts: Parts, keys: Iterator[str]) -> Iterator[_Side]:
+    for rows in parts.splits:
+        if 0 < rows.count <= MAX_ROWS and not (rows.is_guess and rows.records):
+            yield _Side(Source(rows.count), rows)
+    for key in itertools.islice(keys, _MAX_LISTS):
+        value = parts.members[key]
+        if 0 < (size := len(decode_items(value)) if first_byte(value) == LIST else 1) <= MAX_ROWS:
+            yield _Side(source := Source(size, key), source.rows(parts))
+
+
+def _by_index(asked: _Side, answered: _Side, request: Parts) -> Pairing | None:
+    """Pair the results of a rerank API, which takes a query and gives each document's place in the list."""
+    name = next(filter(names_index, answered.names), None) if "query" in request.members else None
+    if name is None or name in asked.names:
+        return None
+    numbers = {str(place): place for place in range(asked.source.size)}
+    places = [numbers.get(text or "") for text in answered.ids(name)]
+    if None in places or len(set(places)) < len(places):
+        return None
+    return Pairing(asked.source, answered.source, places, _echoes(asked, answered, places))
+
+
+def _echoes(asked: _Side, answered: _Side, places: list[int | None]) -> list[_Shared]:
+    """Return the fields in which each row of the answer repeats its row of the request."""
+    return [
+        field
+        for field in _shared_fields(asked, answered)
+        if all(
+            at is None or field.asked_ids[at] == id for at, id in zip(places, field.answered_ids, strict=True)
+        )
+    ]
+
+
+def _shared_fields(asked: _Side, answered: _Side) -> list[_Shared]:
+    """Return the fields that have one name on both sides, or an item's name on each. Items come first."""
+    own = set(asked.names)
+    names = [(name, name) for name in answered.names if name in own]
+    if items := list(filter(names_item, answered.names))[:2]:
+        names += itertools.product(list(filter(names_item, asked.names))[:2], items)
+    names = sorted(dict.fromkeys(names), key=lambda two: (not names_item(two[0]), not _is_id(two[0])))
+    fields = (_Shared(one, asked.ids(one), other, answered.ids(other)) for one, other in names[:_MAX_FIELDS])
+    return [
+        field for field in fields if not set(field.asked_ids).isdisjoint(set(field.answered_ids) - {None})
+    ]
+
+
+def _is_id(name: str) -> bool:
+    return _is(_SUBJECT, name) or (len(name) <= 64 and _ENDS_IN_ID.fullmatch(name) is not None)
+
+
+def _by_field(asked: _Side, answered: _Side) -> Pairing | None:
+    fields = [field for field in _shared_fields(asked, answered) if not _is(_CLASS, field.asked)]
+    in_order: list[int | None] = list(range(asked.source.size))
+    for field in fields:
+        # A row of its own for each user, in the same order: the item in the answer is a prediction.
+        is_per_row = len(set(field.asked_ids)) == len(in_order) > 1 and field.asked_ids == field.answered_ids
+        if is_per_row and _is(_SUBJECT, field.asked):
+            fields = [one for one in fields if one.asked_ids == one.answered_ids]
+    for field in fields:
+        has_repeats = len(set(field.asked_ids)) < len(in_order)
+        # The same item can be there for two users.
+        keys = [one for one in fields if one is field or (has_repeats and _is(_SUBJECT, one.asked))]
+        places = _places(keys)
+        if not _is_convincing(field, places, has_repeats, asked, answered):
+            continue
+        if places != in_order or _looks_ranked(field, asked, answered):
+            return Pairing(asked.source, answered.source, places, _echoes(asked, answered, places))
+    return None
+
+
+def _places(keys: list[_Shared]) -> list[int | None]:
+    """Return the request's row for each of the answer's. Rows that have one id are paired in their order."""
+    free: dict[tuple[str | None, ...], list[int]] = defaultdict(list)
+    for place, key in reversed(list(enumerate(zip(*(one.asked_ids for one in keys), strict=True)))):
+        free[key].append(place)
+    answers = zip(*(one.answered_ids for one in keys), strict=True)
+    return [free[key].pop() if free[key] else None for key in answers]
+
+
+def _is_convincing(
+    field: _Shared, places: list[int | None], has_repeats: bool, asked: _Side, answered: _Side
+) -> bool:
+    """Return whether the field identifies the rows, and is not a prediction that has an input's name."""
+    has_candidates, unknown = asked.source.key in CANDIDATE_LISTS, places.count(None)
+    is_sorted = any(
+        values in (ordered := sorted(values), ordered[::-1]) for values in answered.numbers([field.answered])
+    )
+    if names_item(field.asked):  # a ranker may add an item of its own, such as a promotion
+        return not unknown or (2 * unknown <= len(places) and (has_candidates or is_sorted))
+    if unknown or has_repeats:
+        return False
+    if _is(_SUBJECT, field.asked):
+        return True
+    if _is_id(field.asked):
+        return has_candidates or len(places) >= _NO_CHANCE or (is_sorted and _has_score(answered))
+    return is_sorted and (has_candidates or len(places) >= _NO_CHANCE)
+
+
+def _has_score(answered: _Side) -> bool:
+    return any(_is(_SCORE, name) for name in answered.names)
+
+
+def _looks_ranked(field: _Shared, asked: _Side, answered: _Side) -> bool:
+    """Return whether an answer in the request's order is a ranking.
+
+    Only names decide, so that all calls of a ranker get a rank, and none of a model that repeats an id.
+    """
+    is_item = names_item(field.asked) and field.asked.lower() not in ("id", "ids")
+    if asked.source.key in CANDIDATE_LISTS:
+        return len(answered.names) == 1 or any(answered.numbers([field.answered]))
+    return is_item or (_has_score(answered) and not _is(_SUBJECT, field.asked))
