@@ -8,13 +8,14 @@ import inspect
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import astuple, dataclass, is_dataclass
+from dataclasses import astuple, dataclass, is_dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
+from inferlog.agents.labels.items import item_redactor
 from inferlog.agents.logs.settings import settings_of
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.tables.extra import require_extra
@@ -133,14 +134,18 @@ class LabelFileFlags:
     no_header: Annotated[
         bool, _of_file(None, "The CSV has no header: id and label, or columns named 1, 2, 3…", "--no-header")
     ] = False
+    item_column: Annotated[str | None, _of_file("NAME", "item or item_id unless set.")] = None
 
-    def open(self, url: str | None, settings: Settings, model: str | None) -> "LabelFile | None":
+    def open(
+        self, url: str | None, settings: Settings, model: str | None, item_field: str | None = None
+    ) -> "LabelFile | None":
         """Return a reader for the file at `url`, or None if there is no URL."""
         from inferlog.pipeline.evaluation.file import FileOptions, LabelFile
 
         if url is None and any(astuple(self)):
             raise typer.BadParameter("the options for columns, times and numbers need a file of labels")
-        return None if url is None else LabelFile(url, settings.storage, model, FileOptions(*astuple(self)))
+        options = replace(FileOptions(*astuple(self)), item_field=item_field)
+        return None if url is None else LabelFile(url, settings.storage, model, options)
 
 
 @dataclass
@@ -163,16 +168,34 @@ class SelectionFlags:
     label_field: Annotated[
         str | None, typer.Option(metavar="NAME", help="The member to take, of labels that are objects.")
     ] = None
+    item: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FIELD", help="The field that labels' items are in; found by itself unless set."
+        ),
+    ] = None
+    missing_label: Annotated[
+        str | None,
+        typer.Option(metavar="VALUE", help="The label of rows that have none: 0 if only clicks are sent."),
+    ] = None
 
     def selection(self, model: str, settings: Settings) -> "Selection":
         """Return the model's calls and labels that these flags select."""
         require_extra()
+        from inferlog.pipeline.evaluation.file import is_missing, label_of
         from inferlog.pipeline.query.labels import LabelSource
         from inferlog.pipeline.query.selection import Selection
 
-        file = self.file_flags.open(self.labels, settings, model)
+        if (missing := self.missing_label) is not None and is_missing(missing := missing.strip()):
+            raise typer.BadParameter("expected a label, such as 0", param_hint="--missing-label")
         labels = LabelSource(
-            file, self.join_on, self.label_field, settings_of(settings.models, model).sample_salt
+            file=self.file_flags.open(self.labels, settings, model, self.item),
+            join_on=self.join_on,
+            member=self.label_field,
+            sample_salt=settings_of(settings.models, model).sample_salt,
+            item=self.item,
+            missing=None if missing is None else label_of(missing, self.file_flags.decimal, ","),
+            stored_item=item_redactor(settings.models, model, settings.read_hmac_key),
         )
         return Selection(model, time_range(self.since, self.until), labels=labels)
 
@@ -185,7 +208,7 @@ class OutputFlags:
         str | None, typer.Option(metavar="NAME", help="The output to judge, if the model has several.")
     ] = None
     task: Annotated[
-        Literal["classes", "scores", "numbers"] | None,
+        Literal["classes", "scores", "numbers", "ranking"] | None,
         typer.Option(help="What the output is; told from the values unless set."),
     ] = None
     positive: Annotated[

@@ -57,14 +57,20 @@ class FileOptions:
     time_format: str | None = None
     decimal: DecimalMark | None = None
     no_header: bool = False
+    item: str | None = None
+    item_field: str | None = None  # the calls' field, whose name the column of items may have too
 
     def columns(self, header: Iterable[str], advice: str = "") -> dict[str, int]:
         """Return the position of each field's column. If one is missing, the error ends with `advice`."""
         names = [column_key(name) for name in header]
-        columns = {}
-        for field in ("id", "label", "row", "time", "model"):
+        columns: dict[str, int] = {}
+        for field in ("id", "label", "row", "time", "model", "item"):
             chosen = getattr(self, field, None)
             wanted = [column_key(chosen)] if chosen else [field, "time_ms"] if field == "time" else [field]
+            if field == "item" and not chosen:
+                usual = map(column_key, ("item", (self.item_field or "item").rpartition(".")[2], "item_id"))
+                free = [name for at, name in enumerate(names) if at not in columns.values()]
+                wanted = [name for name in usual if name in free][:1]
             found = [at for at, name in enumerate(names) if name in wanted]
             if len(found) > 1:
                 raise DataError(f"{len(found)} columns are named {' or '.join(wanted)}; rename one")
@@ -121,6 +127,8 @@ class LabelFile:
             return None
         if values.get("id") in (None, ""):
             raise DataError("the label has no id")
+        if values.get("item") == "" or values.get("row") is not None:
+            values.pop("item", None)
         label = checked(msgspec.convert(values | {"model": str(model)}, Label, strict=False))
         if values.get("time") is not None:
             label.time_ms = time_of(values["time"], self._options.time_format)
@@ -130,21 +138,23 @@ class LabelFile:
         options = self._options
         table = CsvReader(stream, [options.id or "id", options.label or "label"], not options.no_header)
         columns = _csv_columns(table, options)
-        ids = IdColumn(table.sample, columns["id"])
+        ids = {name: IdColumn(table.sample, columns[name]) for name in ("id", "item") if name in columns}
         try:
             for row in table:
                 self._location = table.location()
                 values: _Values = {name: row[at] for name, at in columns.items() if not is_missing(row[at])}
                 if "label" in values:
                     values["label"] = label_of(values["label"], options.decimal, table.separator)
-                    values["id"] = ids.read(row[columns["id"]])
+                    values["id"] = ids["id"].read(row[columns["id"]])
+                    if "item" in values and "row" not in values:
+                        values["item"] = ids["item"].read(values["item"], "item")
                 yield values
         finally:
             self._location = table.location()
         self._csv_notes = list(table.notes("; if it is, give --no-header"))
-        if ids.converted:
+        if converted := sum(column.converted for column in ids.values()):
             self._csv_notes.append(
-                f'Read {counted(ids.converted, "id")} of the form 42.0 as 42; write ="42.0" to keep the text.'
+                f'Read {counted(converted, "id")} of the form 42.0 as 42; write ="42.0" to keep the text.'
             )
 
     def _jsonl(self, stream: io.BufferedReader) -> Iterator[_Values]:
@@ -156,8 +166,8 @@ class LabelFile:
             if "groundTruthData" in members:
                 yield _ground_truth(msgspec.convert(members, _GroundTruth, strict=False))
                 continue
-            # A line may leave out a row or a time, though other lines have them.
-            optional = [name for name in (self._options.row, self._options.time) if name]
+            # A line may leave out a row, an item or a time, though other lines have them.
+            optional = [name for name in (self._options.row, self._options.item, self._options.time) if name]
             absent = {name for name in optional if column_key(name) not in map(column_key, members)}
             members |= dict.fromkeys(absent)
             row = list(members.values())
@@ -248,11 +258,11 @@ class IdColumn:
         self._is_text = any(re.fullmatch(r"[0-9]+[.,][0-9]*[1-9]0*", cell) for cell in first)
         self.converted = 0
 
-    def read(self, cell: str) -> str:
+    def read(self, cell: str, what: str = "id") -> str:
         """Return the id, or raise DataError if it has lost digits. The message doesn't quote it."""
         whole = None if self._is_text else _WHOLE_NUMBER.fullmatch(cell)
         if _ROUNDED.fullmatch(cell) or (whole and abs(int(whole[1])) >= 2**53):
-            raise DataError("the id was rounded by a spreadsheet or by pandas; save that column as text")
+            raise DataError(f"the {what} was rounded by a spreadsheet or by pandas; save that column as text")
         if whole:
             self.converted += 1
             return whole[1]

@@ -13,7 +13,7 @@ from inferlog.pipeline.query.sql import LABEL_CLASS, LABEL_NUMBER, class_of, lit
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.schemas.errors import DataError
 
-Task = Literal["classes", "scores", "numbers"]
+Task = Literal["classes", "scores", "numbers", "ranking"]
 _MAX_CLASSES = 10_000
 # Whole numbers are classes if the labels have few values, or if predictions often equal them exactly.
 _FEW, _OFTEN = 20, 0.3

@@ -4,7 +4,7 @@ import hashlib
 import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import BinaryIO, Protocol
+from typing import Any, BinaryIO, Protocol
 
 import msgspec
 
@@ -55,11 +55,14 @@ class LabelSource:
     join_on: str | None = None  # the field that a label's id is compared with, if not the call's id
     member: str | None = None  # the member to take, of labels that are objects
     sample_salt: str = ""  # the model's, to tell which labels are of calls that were sampled out
+    item: str | None = None  # the field that a label's item is compared with; found from the values if None
+    missing: Any = None  # the label of the rows that have none
+    stored_item: Callable[[str], str] = str  # does to a file's item what redaction did to the rows'
 
     @property
     def is_explicit(self) -> bool:
         """Whether the user asked for labels with an option, so that having none is an error."""
-        return bool(self.file or self.join_on or self.member)
+        return bool(self.file or self.join_on or self.member or self.item or self.missing is not None)
 
     def load(self, workspace: Workspace, model: str, as_of: int | None, note: Note) -> tuple[str, Origin]:
         """Create a view of the labels, and return it with their origin. Raise NoLabels if it is empty.

@@ -15,16 +15,18 @@ from inferlog.schemas.messages.wrapping import check_not_nested, unwrapped
 
 MAX_LABEL_BYTES = 2**20
 _Ms = Annotated[int, Meta(ge=0, le=MAX_TIME_MS)] | Annotated[float, Meta(ge=0, le=MAX_TIME_MS)]
+_Id = Annotated[str, Meta(min_length=1)] | int | float
 _IsoTime = Annotated[str, Meta(extra_json_schema={"format": "date-time"})]
 
 
 class Label(msgspec.Struct, omit_defaults=True, gc=False):
-    """The right answer to a call, or to one row of it. A label of null withdraws the earlier ones."""
+    """The right answer to a call, or to one row or item of it. A label of null withdraws the earlier ones."""
 
     model: Name
-    id: Annotated[str, Meta(min_length=1)] | int | float
+    id: _Id
     label: Any
     row: Annotated[int, Meta(ge=0, lt=MAX_ROWS)] | None = None
+    item: _Id | None = None
     time_ms: _Ms | _IsoTime | None = None
 
 
@@ -35,6 +37,7 @@ class StoredLabel(msgspec.Struct, omit_defaults=True, gc=False):
     id: str
     label: Any
     row: int | None = None
+    item: str | None = None  # the value that the row has in the model's item field; never beside `row`
     # These three, compared in this order, tell which of two labels for one row is the later.
     time_ms: int | None = None
     kafka_ms: int | None = None
@@ -78,14 +81,23 @@ def decode_labels(body: bytes) -> list[StoredLabel]:
 
 
 def checked(label: Label) -> StoredLabel:
-    """Return the label as it is stored, with its id as text and its time in whole milliseconds."""
-    key, time = label.id, label.time_ms
+    """Return the label as it is stored, with its id and item as text and its time in whole milliseconds.
+
+    A row is exact, so an item beside it is left out.
+    """
+    item = None if label.item is None or label.row is not None else _as_text(label.item, "item")
+    time_ms = None if label.time_ms is None else parse_time(label.time_ms, needs_zone=True)
+    return StoredLabel(label.model, _as_text(label.id, "id"), label.label, label.row, item, time_ms)
+
+
+def _as_text(key: str | int | float, what: str) -> str:
     if isinstance(key, float):  # as pandas writes a column of integers that has a gap
         if not (key.is_integer() and abs(key) < 2**53):
-            raise DataError("the id is a fraction, or a number that may have been rounded; send it as text")
+            raise DataError(
+                f"the {what} is a fraction, or a number that may have been rounded; send it as text"
+            )
         key = int(key)
-    time_ms = None if time is None else parse_time(time, needs_zone=True)
-    return StoredLabel(label.model, str(key), label.label, label.row, time_ms)
+    return str(key)
 
 
 def encode_label(label: StoredLabel) -> bytes:
