@@ -8,7 +8,7 @@ import functools
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from inferlog.schemas.calls.body import (
     as_members,
     decode_items,
     decode_value,
+    encode,
     first_byte,
     without,
 )
@@ -32,6 +33,7 @@ from inferlog.schemas.limits import MAX_ROWS
 RANK = "rank"
 # An answer's list can have any name. These usual ones can also begin a path into the stored rows.
 ANSWER_LISTS = (*CANDIDATE_LISTS, "results", "ranking", "ranked", "ranked_items", "recommendations", "hits")
+_MAX_NAME = 64  # characters
 _MAX_LISTS = 4  # of one body, that are tried
 _MAX_FIELDS = 8  # that both sides have, and that are compared
 _NO_CHANCE = 5  # so many classes are all different on both sides, and sorted, in 1 of 80,000 calls
@@ -59,12 +61,12 @@ _ENDS_IN_ID = re.compile(r".*(?:[_ .-](?i:ids?)|[a-z]I[dD]s?)")  # this one matc
 
 
 @functools.lru_cache(maxsize=4096)
-def _folded(name: str) -> str:
-    return re.sub("[^a-z0-9]", "", name.lower())
+def _matches(kind: re.Pattern[str], name: str) -> bool:
+    return kind.fullmatch(re.sub("[^a-z0-9]", "", name.lower())) is not None
 
 
 def _is(kind: re.Pattern[str], name: str) -> bool:
-    return len(name) <= 64 and kind.fullmatch(_folded(name)) is not None
+    return len(name) <= _MAX_NAME and _matches(kind, name)
 
 
 def names_item(name: str) -> bool:
@@ -75,6 +77,11 @@ def names_item(name: str) -> bool:
 def names_index(name: str) -> bool:
     """Return whether an output's name is one under which rerank APIs give a place in the request's list."""
     return _is(_INDEX, name)
+
+
+def names_score(name: str) -> bool:
+    """Return whether an output's name is one that rankers give to what they sort by."""
+    return _is(_SCORE, name)
 
 
 def leads_to_item_ids(path: str, bare_id: bool = True) -> bool:
@@ -129,29 +136,47 @@ class Source(NamedTuple):
         return rows
 
 
+def _names(rows: Rows) -> list[str]:
+    return [*(as_members(rows.records[0]) if rows.records else ()), *rows.columns]
+
+
 class _Side:
     """One way to read a side as rows. Nothing but the first row is decoded until a field is needed."""
 
     def __init__(self, source: Source, rows: Rows) -> None:
         self.source, self.rows = source, rows
-        self.names = [*(as_members(rows.records[0]) if rows.records else ()), *rows.columns]
+        self.names = _names(rows)
+        self._ids: dict[str, list[str | None]] = {}
 
     @functools.cached_property
     def own(self) -> list[dict[str, Any]]:
         """Each row, without what all rows share."""
         rows = self.rows
-        return [dict(as_members(one)) for one in Rows(rows.count, {}, rows.columns, rows.records).each()]
+        return list(map(as_members, Rows(rows.count, {}, rows.columns, rows.records).each()))
 
     def ids(self, name: str) -> list[str | None]:
-        return [id_text(row.get(name)) for row in self.own]
+        """Return each row's value of a field as `id_text` gives it."""
+        if name not in self._ids:
+            values = self._column(name)
+            try:
+                self._ids[name] = list(map(str, _decode_ids(encode(values))))
+            except msgspec.ValidationError:
+                self._ids[name] = list(map(id_text, values))
+        return self._ids[name]
+
+    def _column(self, name: str) -> Sequence[Any]:
+        if not self.rows.records and name in self.rows.columns:
+            return self.rows.columns[name]
+        return [row.get(name) for row in self.own]
 
     def numbers(self, ids: Iterable[str]) -> Iterator[list[float]]:
         """Yield the values of each field that is a number in every row, apart from these fields."""
         for name in [one for one in self.names if one not in ids][: 4 * _MAX_FIELDS]:
             with suppress(msgspec.ValidationError):
-                yield _decode_numbers(msgspec.json.encode([row.get(name) for row in self.own]))
+                yield _decode_numbers(encode(self._column(name)))
 
 
+_decode_ids = msgspec.json.Decoder(list[str | int]).decode
 _decode_numbers = msgspec.json.Decoder(list[float]).decode
 
 
@@ -179,7 +204,7 @@ class Pairing(NamedTuple):
         self._copy_redaction(asked, answered)
         outputs: list[dict[str, Any]] = [{} for _ in range(requests.count)]
         for rank, (place, row) in enumerate(zip(self.places, answered.own, strict=True), 1):
-            row.setdefault(RANK, rank)  # a server's own rank stays
+            row = row if RANK in row else row | {RANK: rank}  # a server's own rank stays
             if place is None:
                 outputs.append(row)
             else:
@@ -198,6 +223,16 @@ class Pairing(NamedTuple):
                         row[field.answered] = asked.own[place][field.asked]
                     else:
                         row.pop(field.answered, None)
+
+
+def may_pair(asked: list[Rows], answered: list[Rows], outputs: Members) -> bool:
+    """Return False if the answer's names rule a pairing out, which spares most calls `find_pairing`."""
+    if not answered and any(map(_holds_objects, outputs.values())):
+        return True
+    names = [name for rows in answered for name in _names(rows)] if answered else outputs
+    if any(names_item(name) or names_index(name) for name in names):
+        return True
+    return len(names) > 1 and (not asked or any(not set(_names(rows)).isdisjoint(names) for rows in asked))
 
 
 def find_pairing(request: Parts, answer: Parts) -> Pairing | None:
@@ -269,33 +304,34 @@ def _shared_fields(asked: _Side, answered: _Side) -> list[_Shared]:
     names = [(name, name) for name in answered.names if name in own]
     if items := list(filter(names_item, answered.names))[:2]:
         names += itertools.product(list(filter(names_item, asked.names))[:2], items)
-    names = sorted(dict.fromkeys(names), key=lambda two: (not names_item(two[0]), not _is_id(two[0])))
+    names = sorted(dict.fromkeys(names), key=lambda two: (not names_item(two[0]), not names_id(two[0])))
     fields = (_Shared(one, asked.ids(one), other, answered.ids(other)) for one, other in names[:_MAX_FIELDS])
     return [
         field for field in fields if not set(field.asked_ids).isdisjoint(set(field.answered_ids) - {None})
     ]
 
 
-def _is_id(name: str) -> bool:
-    return _is(_SUBJECT, name) or (len(name) <= 64 and _ENDS_IN_ID.fullmatch(name) is not None)
+def names_id(name: str) -> bool:
+    """Return whether a field's name says that it holds an id of any kind."""
+    return _is(_SUBJECT, name) or (len(name) <= _MAX_NAME and _ENDS_IN_ID.fullmatch(name) is not None)
 
 
 def _by_field(asked: _Side, answered: _Side) -> Pairing | None:
     fields = [field for field in _shared_fields(asked, answered) if not _is(_CLASS, field.asked)]
-    in_order: list[int | None] = list(range(asked.source.size))
+    size = asked.source.size
     for field in fields:
         # A row of its own for each user, in the same order: the item in the answer is a prediction.
-        is_per_row = len(set(field.asked_ids)) == len(in_order) > 1 and field.asked_ids == field.answered_ids
+        is_per_row = len(set(field.asked_ids)) == size > 1 and field.asked_ids == field.answered_ids
         if is_per_row and _is(_SUBJECT, field.asked):
             fields = [one for one in fields if one.asked_ids == one.answered_ids]
     for field in fields:
-        has_repeats = len(set(field.asked_ids)) < len(in_order)
+        if field.asked_ids == field.answered_ids and not _looks_ranked(field, asked, answered):
+            continue
+        has_repeats = len(set(field.asked_ids)) < size
         # The same item can be there for two users.
         keys = [one for one in fields if one is field or (has_repeats and _is(_SUBJECT, one.asked))]
         places = _places(keys)
-        if not _is_convincing(field, places, has_repeats, asked, answered):
-            continue
-        if places != in_order or _looks_ranked(field, asked, answered):
+        if _is_convincing(field, places, has_repeats, asked, answered):
             return Pairing(asked.source, answered.source, places, _echoes(asked, answered, places))
     return None
 
@@ -314,22 +350,24 @@ def _is_convincing(
 ) -> bool:
     """Return whether the field identifies the rows, and is not a prediction that has an input's name."""
     has_candidates, unknown = asked.source.key in CANDIDATE_LISTS, places.count(None)
+    if names_item(field.asked) and not unknown:
+        return True
     is_sorted = any(
         values in (ordered := sorted(values), ordered[::-1]) for values in answered.numbers([field.answered])
     )
     if names_item(field.asked):  # a ranker may add an item of its own, such as a promotion
-        return not unknown or (2 * unknown <= len(places) and (has_candidates or is_sorted))
+        return 2 * unknown <= len(places) and (has_candidates or is_sorted)
     if unknown or has_repeats:
         return False
     if _is(_SUBJECT, field.asked):
         return True
-    if _is_id(field.asked):
+    if names_id(field.asked):
         return has_candidates or len(places) >= _NO_CHANCE or (is_sorted and _has_score(answered))
     return is_sorted and (has_candidates or len(places) >= _NO_CHANCE)
 
 
 def _has_score(answered: _Side) -> bool:
-    return any(_is(_SCORE, name) for name in answered.names)
+    return any(map(names_score, answered.names))
 
 
 def _looks_ranked(field: _Shared, asked: _Side, answered: _Side) -> bool:

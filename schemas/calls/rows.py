@@ -29,7 +29,7 @@ from inferlog.schemas.calls.call import Call
 from inferlog.schemas.calls.protocols import MARKS, splits
 from inferlog.schemas.calls.protocols.instances import CANDIDATE_LISTS, listed_rows
 from inferlog.schemas.calls.protocols.open_inference import read_tensors
-from inferlog.schemas.calls.ranking import Pairing, Parts, find_pairing, names_item
+from inferlog.schemas.calls.ranking import Pairing, Parts, find_pairing, may_pair, names_item
 from inferlog.schemas.calls.tensors import Allowance, array_text
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.json_text import PastLimit
@@ -37,6 +37,7 @@ from inferlog.schemas.limits import MAX_OUTPUT_ROWS, MAX_ROWS, MAX_ROWS_LAYOUT_B
 
 # Finds the start of every list that has one value, and of some others.
 _find_single = re.compile(rb'\[(?![^\[\]{",]*+,)').search
+_is_empty_list = re.compile(rb"\[\s*+\]").fullmatch
 _decode_singles = msgspec.json.Decoder(list[tuple[Raw]]).decode
 SIGNS_OF_ROWS = MARKS[REQUEST] | {"batch_size"}  # a request with none of these keys is one row
 _PARTS_OF_A_FORM = MARKS[REQUEST].difference(CANDIDATE_LISTS) | {"data", "index", "outputs"}
@@ -65,7 +66,7 @@ def rows(call: Call) -> CallRows:
     """
     if not call.is_captured:
         unpack_tensors(call.outputs)
-    asked, answered = splits(call.request, REQUEST, call.outputs, call.rows_from), _response_splits(call)
+    asked, answered = _request_splits(call), _response_splits(call)
     found = _by_item(call, asked, answered)
     found = found or (_by_stated_size(call, asked, answered) if call.states_batch_size else None)
     found = found or _by_form(call, asked, answered)
@@ -83,16 +84,30 @@ def pairing_of(call: Call) -> Pairing | None:
     """Return how a ranker's answer belongs to its request, or None. The call is not changed."""
     if SIGNS_OF_ROWS.isdisjoint(call.request.members) and not (call.batch_size or call.rows_from):
         return None
-    try:
-        return find_pairing(*_unpacked_parts(call))
-    except DataError:  # whoever needs the call's rows is told
-        return None
+    with suppress(DataError):  # whoever needs the call's rows is told
+        answered = _response_splits(call := _unpacked(call))
+        # The answer is the shorter side, and it alone rules out most calls.
+        if may_pair([], answered, call.outputs.members):
+            return _pairing(call, _request_splits(call), answered)
+    return None
+
+
+def has_unranked_candidates(call: Call) -> bool:
+    """Return whether a call may be a ranker's that failed or found nothing.
+
+    It stays one row, but a field path must reach into its candidates as it does in the ranker's other calls.
+    """
+    if call.request.members.keys().isdisjoint(CANDIDATE_LISTS):
+        return False
+    return call.failed or any(_is_empty_list(value) for value in call.outputs.members.values())
 
 
 def keep_pairing(call: Call, pairing: Pairing) -> None:
     """Fix the rows of a call that has been redacted since `pairing` was found, unless it is still found."""
     if pairing_of(call) != pairing:
-        call.request.rows, call.outputs.rows = pairing.rows(*_unpacked_parts(call))
+        plain = _unpacked(call)
+        parts = _parts(plain, _request_splits(plain), _response_splits(plain), is_ranking=True)
+        call.request.rows, call.outputs.rows = pairing.rows(*parts)
 
 
 def unpack_tensors(outputs: Body) -> None:
@@ -143,37 +158,49 @@ def _response_splits(call: Call) -> list[Rows]:
 def _by_item(call: Call, asked: list[Rows], answered: list[Rows]) -> CallRows | None:
     if call.request.rows and call.outputs.rows:  # by `keep_pairing`
         requests, outputs = call.request.rows, call.outputs.rows
-    elif call.outputs.rows or not (
-        asked or call.states_batch_size or not call.request.members.keys().isdisjoint(CANDIDATE_LISTS)
-    ):
-        return None
-    elif pairing := find_pairing(*(parts := _parts(call, asked, answered))):
-        requests, outputs = pairing.rows(*parts)
+    elif pairing := _pairing(call, asked, answered):
+        requests, outputs = pairing.rows(*_parts(call, asked, answered, is_ranking=True))
     else:
         return None
     return CallRows(requests, outputs, requests.count if requests.count > 1 else None)
 
 
-def _unpacked_parts(call: Call) -> tuple[Parts, Parts]:
+def _pairing(call: Call, asked: list[Rows], answered: list[Rows]) -> Pairing | None:
+    has_lists = asked or call.states_batch_size or not call.request.members.keys().isdisjoint(CANDIDATE_LISTS)
+    # Outputs that a line has as rows were paired, or not, when it was written.
+    if has_lists and not call.outputs.rows and may_pair(asked, answered, call.outputs.members):
+        return find_pairing(*_parts(call, asked, answered, is_ranking=False))
+    return None
+
+
+def _unpacked(call: Call) -> Call:
+    """Return the call with its tensors unpacked, and leave the one that was given as it is."""
     if not call.is_captured:
         call = replace(call, outputs=replace(call.outputs, members=dict(call.outputs.members)))
         unpack_tensors(call.outputs)
-    return _parts(call, splits(call.request, REQUEST, call.outputs, call.rows_from), _response_splits(call))
+    return call
 
 
-def _parts(call: Call, asked: list[Rows], answered: list[Rows]) -> tuple[Parts, Parts]:
+def _request_splits(call: Call) -> list[Rows]:
+    return splits(call.request, REQUEST, call.outputs, call.rows_from)
+
+
+def _parts(call: Call, asked: list[Rows], answered: list[Rows], is_ranking: bool) -> tuple[Parts, Parts]:
+    """Return where each side may have its items. With `is_ranking` it has, even if their ids are gone."""
     outputs = call.outputs.members
     if not call.is_captured:
         outputs = {name: only_row(value) for name, value in outputs.items()}
-    request = Parts(asked, call.request.members, call.states_batch_size)
-    return _item_tensors(asked) or request, _item_tensors(answered) or Parts(answered, outputs)
+    return (
+        _item_tensors(asked, is_ranking) or Parts(asked, call.request.members, call.states_batch_size),
+        _item_tensors(answered, is_ranking) or Parts(answered, outputs),
+    )
 
 
-def _item_tensors(found: list[Rows]) -> Parts | None:
+def _item_tensors(found: list[Rows], is_ranking: bool) -> Parts | None:
     """Return tensors by name if their first dimension doesn't count the items, as with the shape [1, n]."""
-    if not (
-        found and found[0].are_tensors and found[0].count <= 1 and any(map(names_item, found[0].columns))
-    ):
+    if not (found and found[0].are_tensors and found[0].count <= 1):
+        return None
+    if not (is_ranking or any(map(names_item, found[0].columns))):
         return None
     tensors = {name: only_row(raw(tensor)) for name, tensor in found[0].columns.items()}
     return Parts(found, tensors | decode_members(encode(found[0].shared)))
@@ -212,8 +239,8 @@ def _by_form(call: Call, asked: list[Rows], answered: list[Rows]) -> CallRows:
     for requests in asked:
         if requests.count == ANY_COUNT:
             requests.count = max(known[0].count, 1) if known else 1
-        may_pair = requests.count and (known or not requests.is_guess)
-        if may_pair and (outputs := _output_rows(call, answered, requests.count, is_stated=False)):
+        may_fit = requests.count and (known or not requests.is_guess)
+        if may_fit and (outputs := _output_rows(call, answered, requests.count, is_stated=False)):
             return CallRows(requests, outputs, requests.count if requests.count > 1 else None)
     return CallRows(_whole_request(call, asked), _whole_outputs(call, answered), None)
 
