@@ -230,12 +230,19 @@ class Client:
         return id
 
     def log_label(
-        self, model: str, id: Id, label: Any, *, row: int | None = None, time_ms: int | None = None
+        self,
+        model: str,
+        id: Id,
+        label: Any,
+        *,
+        row: int | None = None,
+        item: Id | None = None,
+        time_ms: int | None = None,
     ) -> None:
-        """Queue the right answer to a call, or to a row of it. The latest counts, and None withdraws it."""
+        """Queue the right answer to a call, or to its row or item. The latest counts; None withdraws it."""
         sender = self._senders.get(self._labels_topic)
         try:
-            record = label_record(model, id, label, row, time_ms, self._max_bytes)
+            record = label_record(model, id, label, row, item, time_ms, self._max_bytes)
             self._put(sender, model, record.value, record.key)
         except Exception as error:
             _drop(sender, model, error)

@@ -246,18 +246,28 @@ def is_whole_float(id: Any) -> bool:
     return isinstance(id, float | np.floating) and float(id).is_integer() and abs(float(id)) < 2**53
 
 
-def label_record(model: str, id: Any, label: Any, row: Any, time_ms: Any, max_bytes: int) -> Keyed:
+def _label_id(id: Any) -> str | float:
+    """Return an id or an item as text. A float that may be rounded stays, so that the worker rejects it."""
+    id = int(id) if is_whole_float(id) else id
+    if isinstance(id, float):
+        return id
+    return str.__str__(id) if isinstance(id, str) else str(id)
+
+
+def label_record(model: str, id: Any, label: Any, row: Any, item: Any, time_ms: Any, max_bytes: int) -> Keyed:
     """Return a label's record, or raise Unloggable. Its key keeps a correction behind what it corrects."""
     text = dumps(label, max_bytes)
     if text in (b"null", b"NaN") and label is not None:
         raise Unloggable("the label is NaN or another missing value; only None withdraws a label")
     if id is None:
         raise Unloggable("a label needs the id of its call")
-    id = int(id) if is_whole_float(id) else id
-    # Any other float may have been rounded. It stays a number, so that the worker rejects it.
-    id = id if isinstance(id, float) else str.__str__(id) if isinstance(id, str) else str(id)
+    id = _label_id(id)
     fields = {"model": model, "id": id, "label": orjson.Fragment(text)}
     fields["time_ms"] = time_ns() // 1_000_000 if time_ms is None else time_ms
     if row is not None:
         fields["row"] = row
+    elif item is not None:
+        if dumps(item, max_bytes) in (b"null", b"NaN"):  # which would make it a label for the whole call
+            raise Unloggable("the label's item is NaN or another missing value")
+        fields["item"] = _label_id(item)
     return Keyed(label_key(str(id)), dumps(fields, max_bytes), [])

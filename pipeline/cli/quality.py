@@ -28,6 +28,7 @@ from inferlog.pipeline.report.formatting import printable
 from inferlog.pipeline.settings import load_settings
 from inferlog.pipeline.store.user_files import check_apart, open_output
 from inferlog.schemas.calls.times import DAY_MS
+from inferlog.schemas.limits import MAX_ROWS
 
 if TYPE_CHECKING:
     from inferlog.pipeline.evaluation.rule import Rule
@@ -43,13 +44,26 @@ def evaluate(
     by: Annotated[
         str | None, typer.Option(metavar="COLUMNS", help="Such as model_version,date or request.plan.")
     ] = None,
+    k: Annotated[
+        int | None,
+        typer.Option(
+            "--k",
+            "-k",
+            min=1,
+            max=MAX_ROWS,
+            help="The places that count in a ranking; all, and 10 for recall, unless set.",
+        ),
+    ] = None,
     as_json: AsJson = False,
     no_sync: NoSync = False,
     config: Config = None,
 ) -> None:
     """Compare a model's predictions with its labels. Times are those of the calls."""
+    if k and output_flags.task != "ranking":
+        raise typer.BadParameter("--k does nothing without --task ranking")
     selection = selection_flags.selection(model, load_settings(config))
     from inferlog.pipeline.evaluation.metrics import group_keys, measure
+    from inferlog.pipeline.evaluation.ranking import RECALL_K
     from inferlog.pipeline.evaluation.rule import find_rule
     from inferlog.pipeline.query.join import AMBIGUOUS
 
@@ -57,25 +71,33 @@ def evaluate(
         rows = selection.run(workspace)
         keys = group_keys(rows.schema, split_commas(by))
         rule = find_rule(rows, output_flags.hints())
-        groups, unanswered = measure(rows, rule, keys)
+        groups, unanswered = measure(rows, rule, keys, k)
     assert rows.join
     if as_json:
         read_as = {"task": rule.task, "positive": rule.positive, "threshold": rule.threshold}
+        read_as |= {"k": k or RECALL_K} if rule.task == "ranking" else {}
+        read_as |= {"item": str(rows.join.item)} if rows.join.item else {}
         counts = asdict(rows.join.counts) | {"no_prediction": unanswered}
         result = {"model": model, "output": str(rule.output), **read_as, **counts, "groups": groups}
         print(msgspec.json.encode(result).decode())
         return
-    print(_how_read(rule), end="\n\n")
+    print(_how_read(rule, k or RECALL_K, k is not None), end="\n\n")
     Console(width=10_000).print(_table(groups, list(keys)))
     print("", *rows.join.counts.sentences(), sep="\n")
+    if rows.join.item:
+        print(f"The labels' items are compared with {rows.join.item}.")
     if unanswered:
-        print(f"{unanswered:,} of the matched rows have no usable {rule.output}, and are in no figure.")
+        fate = "count as not returned" if rule.task == "ranking" else "are in no figure"
+        print(f"{unanswered:,} of the matched rows have no usable {rule.output}, and {fate}.")
     if rows.join.counts.ambiguous:
         print(AMBIGUOUS)
 
 
-def _how_read(rule: "Rule") -> str:
+def _how_read(rule: "Rule", k: int, cuts_all: bool) -> str:
     text = f"{rule.output}, read as {rule.task}"
+    if rule.task == "ranking":
+        which = "NDCG, MRR and recall are" if cuts_all else "Recall is"
+        return f"{text}. {which} of the first {k}. Calls with no relevant row are only in roc_auc."
     if rule.threshold is not None:
         return f"{text}: {rule.threshold:g} or more means {rule.positive!r}."
     if rule.task == "numbers":
@@ -91,7 +113,11 @@ def _table(groups: list[dict[str, Any]], keys: list[str]) -> Table:
         if name in keys:
             return Text(text if (text := str(value)).isprintable() else ascii(text))
         return Text(
-            f"{value:,}" if name == "rows" else f"{value:,.4f}" if 0.001 <= value < 1e15 else f"{value:.3g}"
+            f"{value:,}"
+            if type(value) is int
+            else f"{value:,.4f}"
+            if 0.001 <= value < 1e15
+            else f"{value:.3g}"
         )
 
     names = list(groups[0]) if groups else []
@@ -136,6 +162,8 @@ def report(
     settings, failing = load_settings(config), _kinds(fail_on)
     if fail_since is not None and not failing:
         raise typer.BadParameter("--fail-since does nothing without --fail-on")
+    if output_flags.task == "ranking":
+        raise typer.BadParameter("--task ranking is for evaluate; a report judges the rows' scores")
     recent = 0 if fail_since is None else time_option(fail_since)
     usual = None if baseline is None else _baseline_times(baseline)
     if (output_flags.output or "").lower().endswith(".html"):

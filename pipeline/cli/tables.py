@@ -113,7 +113,7 @@ def _sync_once(
 def query(
     store: StoreUrl,
     sql: Annotated[
-        str, typer.Argument(metavar="SQL", help="DuckDB's SQL. Each model is a view under its name.")
+        str, typer.Argument(metavar="SQL", help="DuckDB's SQL. Each model is a view, as is MODEL_labels.")
     ],
     form: Annotated[
         Literal["table", "jsonl", "csv", "parquet"] | None,

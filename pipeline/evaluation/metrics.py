@@ -7,13 +7,17 @@ from typing import Any
 import pyarrow as pa
 
 from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.evaluation.ranking import CALL, ranking_query
 from inferlog.pipeline.evaluation.rule import Rule
 from inferlog.pipeline.query.fields import Field, find_scalar, narrowed
 from inferlog.pipeline.query.selection import SelectedRows
-from inferlog.pipeline.query.sql import literal, literals
+from inferlog.pipeline.query.sql import LABEL_NUMBER, literal, literals
+from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.tables.columns import GROWING
+from inferlog.schemas.errors import DataError
 
 METRICS = ("accuracy", "precision", "recall", "f1", "roc_auc", "log_loss", "mae", "rmse")
+_RANKING_FIGURES = ("calls", "none_relevant", "ndcg", "mrr", "recall_at_k")
 MAX_GROUPS = 10_000
 _ALIASES = {"day": "date", "version": "model_version"}
 _EPSILON = sys.float_info.epsilon  # a certain and wrong answer has a finite loss, as in scikit-learn
@@ -23,17 +27,26 @@ Group = dict[str, Any]
 def group_keys(schema: Any, by: list[str]) -> dict[str, Field]:
     """Return the fields of --by under the user's names, or by full path where a metric has that name."""
     fields = {name: find_scalar(schema, _ALIASES.get(name, name)) for name in by}
-    return {str(field) if name in ("rows", *METRICS) else name: field for name, field in fields.items()}
+    return {
+        str(field) if name in ("rows", *METRICS, *_RANKING_FIGURES) else name: field
+        for name, field in fields.items()
+    }
 
 
-def measure(rows: SelectedRows, rule: Rule, keys: dict[str, Field]) -> tuple[list[Group], int]:
-    """Return each group's keys and metrics in order, and the number of labelled rows with no prediction."""
+def measure(
+    rows: SelectedRows, rule: Rule, keys: dict[str, Field], k: int | None = None
+) -> tuple[list[Group], int]:
+    """Return each group's keys and metrics in order, and the number of labelled rows with no prediction.
+
+    `k` is the number of places that count in a ranking.
+    """
     workspace = rows.workspace
     fields = narrowed(workspace, rows.view, list(keys.values()))
     members = ", ".join(f"k{at}: {_key(field)}" for at, field in enumerate(fields)) or "k: 0"
+    of_ranking = f", {CALL} AS call, greatest({LABEL_NUMBER}, 0) AS gain" if rule.task == "ranking" else ""
     query = f"""
         SELECT {{{members}}} AS part, weight, {rule.truth} AS truth, {rule.predicted} AS predicted,
-               {rule.scores or "NULL"} AS scores
+               {rule.scores or "NULL"} AS scores {of_ranking}
         FROM {rows.view} WHERE label IS NOT NULL
     """
     judged = workspace.create_table("judged", query)
@@ -44,7 +57,7 @@ def measure(rows: SelectedRows, rule: Rule, keys: dict[str, Field]) -> tuple[lis
         raise SetupError(f"--by makes {parts:,} groups; the limit is {MAX_GROUPS:,}")
     groups: dict[tuple[Any, ...], Group] = {}
     answered = f"WITH answered AS NOT MATERIALIZED (FROM {judged} WHERE predicted IS NOT NULL)"
-    for query in _queries(rule):
+    for query in _ranking_queries(workspace, judged, k) if of_ranking else _queries(rule):
         for figures in workspace.records(f"{answered} FROM ({query}) ORDER BY part"):
             part = tuple(figures.pop("part").values())
             groups.setdefault(part, dict(zip(keys, part, strict=False))).update(figures)
@@ -77,6 +90,18 @@ def _queries(rule: Rule) -> Iterator[str]:
         miss = "truth::DOUBLE - predicted::DOUBLE"
         figures = f"{_mean(f'abs({miss})')} AS mae, sqrt({_mean(f'({miss}) ** 2')}) AS rmse"
         yield f"SELECT part, {figures} FROM answered GROUP BY part"
+
+
+def _ranking_queries(workspace: Workspace, judged: str, k: int | None) -> Iterator[str]:
+    calls = f"SELECT count(*) AS size, min(part) <> max(part) AS is_split FROM {judged} GROUP BY call"
+    most, is_split = workspace.row(f"SELECT max(size), bool_or(is_split) FROM ({calls})")
+    if most == 1:
+        raise DataError("no call has two rows with labels, so there is no ranking to judge")
+    if is_split:
+        raise SetupError("a ranking is judged call by call, so --by needs fields that a call's rows share")
+    yield f"SELECT part, count(*) AS rows FROM {judged} GROUP BY part"
+    yield ranking_query(judged, k)
+    yield f"FROM (SELECT DISTINCT part FROM {judged}) LEFT JOIN ({_roc_auc(('1',))}) USING (part)"
 
 
 def _precision_and_recall(positive: str | None) -> str:

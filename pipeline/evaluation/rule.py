@@ -1,16 +1,19 @@
 """Tells from the values whether an output is a class, a score or a number, and so when it is right."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import pyarrow as pa
 
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.observe.counts import listed
 from inferlog.pipeline.query.fields import Field, find_field, members_of
+from inferlog.pipeline.query.items import describes_ranking
+from inferlog.pipeline.query.labels import OnlyPositives
 from inferlog.pipeline.query.selection import SelectedRows
 from inferlog.pipeline.query.sql import LABEL_CLASS, LABEL_NUMBER, class_of, literal, literals, near_twins
 from inferlog.pipeline.query.workspace import Workspace
+from inferlog.schemas.calls.ranking import RANK, names_score
 from inferlog.schemas.errors import DataError
 
 Task = Literal["classes", "scores", "numbers", "ranking"]
@@ -47,8 +50,8 @@ class Rule:
 
     @property
     def correct(self) -> str | None:
-        """SQL for whether a row's prediction is right. Numbers are never right, only near."""
-        return None if self.task == "numbers" else f"({self.truth} = {self.predicted})"
+        """SQL for whether a row's prediction is right. Numbers and scores that only rank are never right."""
+        return None if self.task in ("numbers", "ranking") else f"({self.truth} = {self.predicted})"
 
 
 @dataclass
@@ -67,7 +70,7 @@ class _Values:
 
 def find_rule(rows: SelectedRows, hints: OutputHints) -> Rule:
     """Return the rule for an output of these labelled rows. Raise an error if the labels don't suit it."""
-    workspace, output = rows.workspace, _output(rows, hints.output)
+    workspace, output = rows.workspace, _output(rows, hints)
     scores = _score_lists(rows, output, hints)
     predicted = "NULL::VARCHAR" if scores else output.as_class
     query = (
@@ -84,7 +87,14 @@ def find_rule(rows: SelectedRows, hints: OutputHints) -> Rule:
             "some labels are lists or objects. --label-field takes one member of an object; "
             "a list is dealt out to a batch's rows only if the call was split into them"
         )
-    if scores:
+    # One class may be all that has been labelled of a model that has many, and then nothing is amiss.
+    has_many_classes = len(scores[1]) > 2 if scores else answers.are_whole and len(answers.some) > 2
+    is_binary = hints.task != "numbers" and (not has_many_classes or hints.threshold is not None)
+    if is_binary and rows.join and rows.join.has_only_positives():
+        raise OnlyPositives(rows.join.counts.unlabelled)
+    if hints.task == "ranking":
+        rule = _for_ranking(rows, output, scores, labels, answers)
+    elif scores:
         rule = _for_score_lists(rows, output, *scores, labels)
     else:
         rule = _for_one_value(output, labels, answers, hit_rate, hints)
@@ -94,7 +104,7 @@ def find_rule(rows: SelectedRows, hints: OutputHints) -> Rule:
         "--threshold": hints.threshold is not None and rule.threshold is None,
         "--classes": bool(hints.classes) and not scores,
     }
-    if scores and len(rule.classes) == 2:
+    if rule.task == "scores" and scores and len(rule.classes) == 2:
         rule, unused["--positive"], unused["--threshold"] = _as_binary(rule, hints), False, False
     for flag, is_unused in unused.items():
         if is_unused:
@@ -102,10 +112,25 @@ def find_rule(rows: SelectedRows, hints: OutputHints) -> Rule:
     return rule
 
 
-def _output(rows: SelectedRows, name: str | None) -> Field:
-    if name:
-        return find_field(rows.schema, name, ("outputs",))
-    if len(found := members_of(rows.schema, ("outputs",))) != 1:
+def predictions_of(schema: Any) -> list[Field]:
+    """Return the outputs that could be judged. Of a ranker's, these are its scores if it has any."""
+    outputs = members_of(schema, ("outputs",))
+    if not (ranks := [one for one in outputs if one.keys[-1] == RANK]):
+        return outputs
+    asked = {one.keys[-1] for one in members_of(schema, ("request",))}
+    scores = [one for one in outputs if names_score(one.keys[-1])]
+    return (
+        scores or [one for one in outputs if not (describes_ranking(one) or one.keys[-1] in asked)] or ranks
+    )
+
+
+def _output(rows: SelectedRows, hints: OutputHints) -> Field:
+    if hints.output:
+        return find_field(rows.schema, hints.output, ("outputs",))
+    found = predictions_of(rows.schema)
+    if hints.task == "ranking":
+        found = [one for one in found if one.holds_numbers] or found
+    if len(found) != 1:
         raise SetupError(f"give --output; the calls have {listed(map(str, found), 30) or 'no outputs'}")
     return found[0]
 
@@ -147,6 +172,32 @@ def _for_one_value(
         _check_spelling(labels, answers, both)
     positive = _positive(classes, hints) if len(classes) <= 2 or hints.positive is not None else None
     return Rule(output, task, LABEL_CLASS, output.as_class, positive, are_whole=whole and len(classes) > 2)
+
+
+def _for_ranking(
+    rows: SelectedRows,
+    output: Field,
+    scores: tuple[str, tuple[str, ...]] | None,
+    labels: _Values,
+    answers: _Values,
+) -> Rule:
+    """Return the rule for an output that orders each call's rows. Its class says if a row is relevant."""
+    if labels.texts:
+        raise DataError(f"the label {labels.texts[0][:40]!r} is no number, and a ranking's labels are gains")
+    if labels.low > 0 and rows.join and rows.join.counts.unlabelled and not rows.join.counts.filled:
+        raise OnlyPositives(rows.join.counts.unlabelled)
+    if scores and len(scores[1]) == 2 and output.depth:
+        score = f"({scores[0]})[2] - ({scores[0]})[1]"
+    elif scores or answers.texts or not answers.some:
+        raise DataError(
+            f"{output} is not one number for each row, so it can't order them; name another --output"
+        )
+    else:
+        name = output.keys[-1].lower()
+        score = f"-{output.number}" if name == RANK or "distance" in name else output.number
+    score = f"({score})"
+    truth = f"({LABEL_NUMBER} > 0)::INTEGER::VARCHAR"
+    return Rule(output, "ranking", truth, score, scores=f"[{score}]", classes=("1",))
 
 
 def _check_spelling(labels: _Values, answers: _Values, both: str) -> None:

@@ -29,9 +29,9 @@ def connect(
 ) -> "DuckDBPyConnection":
     """Return a DuckDB connection on which each model's table is a view under the model's name.
 
-    The views show the tables as they are now. `since` and `until` are call times, in UTC unless they say
-    otherwise, or ages such as "7d". The store's settings come from the file `config` and from INFERLOG_*
-    variables.
+    The views show the tables as they are now. `<model>_labels` has the labels as they are when a query first
+    reads it. `since` and `until` are call times, in UTC unless they say otherwise, or ages such as "7d". The
+    store's settings come from the file `config` and from INFERLOG_* variables.
     """
     require_extra()
     from inferlog.pipeline.query.selection import create_model_views

@@ -7,27 +7,33 @@ functions see only the few rows that have two labels.
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from inferlog.pipeline.observe.counts import counted
-from inferlog.pipeline.query.fields import find_scalar
+from inferlog.pipeline.query.fields import Field, find_scalar
+from inferlog.pipeline.query.items import find_item_field, item_text, may_rank, named_item_field
 from inferlog.pipeline.query.labels import LabelSource, NoLabels
-from inferlog.pipeline.query.sql import REQUEST_HASH, during, salted_hash
+from inferlog.pipeline.query.sql import LABEL_CLASS, REQUEST_HASH, during, literal, salted_hash
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.schemas.calls.call import FAILED
+from inferlog.schemas.calls.times import iso_time, moment_of
 
 AMBIGUOUS = (
     "A label is ambiguous if calls with different requests share its id, "
-    "or if it is for a batch and has neither a row nor a list as long as the batch."
+    "or if it is for a batch and has no row, no item and no list as long as the batch."
 )
 # Whether all rows of a batch share the key, as they share a request's number. Its labels can name a row.
 _IS_BATCH_KEY = "coalesce(size > 1 AND rows = calls * size, false)"
 _LIST_FITS_BATCH = "(starts_with(label, '[') AND json_array_length(label) = size)"
+_UNLIKELY_GAP = 20  # labelled calls that were to be expected; none comes by chance once in 500 million
 
 
 @dataclass
 class Counts:
-    """What became of the rows (the first three numbers) and of the labels (the others)."""
+    """What became of the rows (the first four numbers) and of the labels (the others)."""
 
     matched: int = 0
+    filled: int = 0  # rows that have no label of their own, and got the one for missing labels
     unlabelled: int = 0
     failed: int = 0
     labels: int = 0
@@ -41,7 +47,8 @@ class Counts:
     def sentences(self) -> list[str]:
         """Return one sentence about the rows and one about the labels."""
         others_have = counted(self.unlabelled, "has", "have")
-        rows = f"{counted(self.matched, 'row')} matched a label and {others_have} none"
+        filled = f", {self.filled:,} got --missing-label" if self.filled else ""
+        rows = f"{counted(self.matched, 'row')} matched a label{filled} and {others_have} none"
         unfit = f"{self.unknown_ids:,} of {counted(self.labels, 'label')} fit no call"
         if self.sampled_out is None:
             unfit += " (calls were sampled, and it can't be told which of these were sampled out)"
@@ -62,6 +69,7 @@ class Join:
     """Joins the view `labels` to the view `calls`. The result is `view`: the rows in `times`, with `label`.
 
     A row's key is what a label's id is compared with: the call's id, or the field that `source` names.
+    Labels that name a row and labels that name an item are joined apart, and the later of the two counts.
     """
 
     def __init__(
@@ -74,6 +82,14 @@ class Join:
         self.is_by_id = self.key.names == ("id",)
         self._key_sql = "id" if self.is_by_id else self.key.text
         self.has_unique_ids = False  # known for sure: no two calls that succeeded share an id
+        self.item: Field | None = None  # the field that the labels' items are in
+        self.notes: list[str] = []  # for the user
+        self._item_error: NoLabels | None = None  # why `item` could not be found
+        self._schema = schema
+        self._is_shared_id = "false"  # SQL for whether a label's id is the `response_id` of several calls
+        if self.is_by_id and "response_id" in schema.names:
+            labels = self._with_call_ids(labels)
+        labels = self._with_items(labels, source.item)
         keys = self._summarize_keys()
         if self.is_by_id:
             matches, own_row = self._match_by_id(labels, keys, "request" in schema.names), "row"
@@ -82,17 +98,173 @@ class Join:
             batch_keys = workspace.create_table("batch_keys", f"SELECT key FROM {keys} WHERE {_IS_BATCH_KEY}")
             own_row = f"CASE WHEN {self._key_sql} IN (FROM {batch_keys}) THEN row ELSE 0 END"
         workspace.db.execute(f"DROP TABLE {keys}")
-        self.counts = self._count_labels(matches, source.sample_salt)
+        self._matches, self.counts = matches, self._count_labels(matches, source.sample_salt)
+        self._joined = self._join(own_row)
+        self.view = self._labelled()
+        self._count_rows()
+        if source.missing is not None and self.counts.matched:
+            self._fill(source.missing)
+
+    def check(self) -> None:
+        """Raise NoLabels if there are rows and none has a label, or the labels' items are in no one field."""
+        counts = self.counts
+        if self._item_error:
+            raise self._item_error
+        if counts.matched or not counts.unlabelled + counts.failed:
+            return
+        of_call, of_label = self._examples(self._key_sql, "key")
+        items = ""
+        if self.item:
+            of_row, item = self._examples(self.item.text, "item")
+            items = f" A row's {self.item} is {of_row!r}, and a label's item is {item!r}."
+        if counts.unknown_ids:  # ids of another kind fall outside a sample as often as the calls' own do
+            counts.unknown_ids, counts.sampled_out = counts.unknown_ids + (counts.sampled_out or 0), 0
+        raise NoLabels(
+            f"no label fits a call: a call's {self.key} is {of_call!r}, and a label's id is {of_label!r}."
+            + f"{items} {counts.sentences()[1]}"
+            + (f" {AMBIGUOUS}" if counts.ambiguous else "")
+            + (" --join-on compares the labels' ids with a field of the request." if self.is_by_id else "")
+        )
+
+    def has_only_positives(self) -> bool:
+        """Return whether some rows have no label, and all labels are one class that is not a negative one."""
+        if self.counts.filled or not self.counts.unlabelled:
+            return False
+        classes = f"SELECT {LABEL_CLASS} AS class FROM {self.view} WHERE label NOTNULL"
+        first, last = self._workspace.row(f"SELECT min(class), max(class) FROM ({classes})")
+        return bool(first == last and first not in (None, "0", "-1"))
+
+    def each_label(self) -> str:
+        """Create a view of each row's label, and of each label in the time range that has a `problem`."""
         query = f"""
-            SELECT calls.* EXCLUDE (own_key, own_row),
-                   CASE WHEN NOT {FAILED} AND label::VARCHAR <> 'null' THEN label END AS label
-            FROM (SELECT *, {self._key_sql} AS own_key, {own_row} AS own_row FROM {calls}) calls
-            LEFT JOIN (SELECT key, row AS its_row, label FROM {self._latest_labels(matches)})
-                ON key = own_key AND its_row = own_row
-            WHERE {self._in_range}
+            SELECT DISTINCT id, row, own_item AS item, label, age, NULL::VARCHAR AS problem
+            FROM {self._joined} WHERE label NOTNULL AND NOT {FAILED}
+            UNION ALL
+            SELECT key, NULL, item, label, age, problem::VARCHAR FROM {self._matches}
+            WHERE problem <> 'outside_range'
         """
-        self.view = workspace.create_view("labelled", query)
-        self._count_rows(matches)
+        return self._workspace.create_view("each_label", query)
+
+    def _examples(self, of_row: str, of_label: str) -> tuple[Any, ...]:
+        return self._workspace.row(
+            f"SELECT (SELECT min({of_row}) FROM {self.view}), (SELECT min({of_label}) FROM {self._matches})"
+        )
+
+    def _with_call_ids(self, labels: str) -> str:
+        """Return the labels with the call's id in place of an id that is only its answer's `response_id`."""
+        workspace, calls = self._workspace, self._calls
+        if not workspace.row(f"SELECT 1 FROM {calls} WHERE response_id NOTNULL LIMIT 1"):
+            return labels
+        aliases = f"""
+            SELECT response_id, min(id) AS call_id, min(id) <> max(id) AS is_shared FROM {calls}
+            WHERE response_id IN (SELECT id FROM {labels} ANTI JOIN {calls} USING (id)) GROUP BY 1
+        """
+        aliases = workspace.create_table("aliases", aliases)
+        self._is_shared_id = f"id IN (SELECT response_id FROM {aliases} WHERE is_shared)"
+        query = f"""
+            SELECT labels.* REPLACE (coalesce(call_id, id) AS id) FROM {labels} labels
+            LEFT JOIN (FROM {aliases} WHERE NOT is_shared) ON id = response_id
+        """
+        return workspace.create_view("labels", query)
+
+    def _with_items(self, labels: str, path: str | None) -> str:
+        """Set `item`, and return the labels with `has_item`: whether a row of their call has their item."""
+        workspace = self._workspace
+        self.item = named_item_field(self._schema, path) if path else None
+        query = f"SELECT *, false AS has_item FROM {labels}"
+        if not workspace.row(f"FROM {labels} WHERE item NOTNULL LIMIT 1"):
+            self.notes += ["--item does nothing, as no label names an item."] if path else []
+            self.item = None
+        elif not path and self.is_by_id and not may_rank(workspace, self._calls, self._schema):
+            # The id says all, and a file of such labels may still have a column `item_id`.
+            query = f"SELECT * REPLACE (NULL::VARCHAR AS item) FROM ({query})"
+        elif not path:
+            try:
+                self.item = find_item_field(workspace, self._calls, self._schema, self._key_sql, labels)
+            except NoLabels as error:
+                self._item_error = error
+        if self.item:
+            query = f"""
+                SELECT * REPLACE (has_item NOTNULL AS has_item) FROM {labels} LEFT JOIN (
+                    SELECT DISTINCT {self._key_sql} AS id, {item_text(self._schema, self.item)} AS item,
+                           true AS has_item
+                    FROM {self._calls} WHERE NOT {FAILED}) USING (id, item)
+            """
+        return workspace.create_view("labels", query)
+
+    def _join(self, own_row: str) -> str:
+        """Create a view of the rows in the time range, each with its latest label and that label's `age`."""
+        matches, workspace = self._matches, self._workspace
+        by_row = f"""(
+            SELECT key, row AS place, label, age FROM {matches}
+            WHERE problem IS NULL AND spread IS NULL AND item IS NULL
+            UNION ALL
+            SELECT key, unnest(range(spread))::INTEGER, unnest(json_extract(label, '$[*]')), age
+            FROM {matches} WHERE problem IS NULL AND spread IS NOT NULL
+        )"""
+        own_item = item_text(self._schema, self.item) if self.item else "NULL::VARCHAR"
+        rows = f"""(
+            SELECT *, {self._key_sql} AS own_key, {own_row} AS own_row, {own_item} AS own_item
+            FROM {self._calls} WHERE {self._in_range}
+        ) calls LEFT JOIN {self._latest(by_row)} of_row ON of_row.key = own_key AND of_row.place = own_row"""
+        if not self.item:
+            return workspace.create_view("joined", f"SELECT calls.*, label, age FROM {rows}")
+        by_item = self._latest(f"""(
+            SELECT key, item AS place, label, age FROM {matches} WHERE problem IS NULL AND item NOTNULL
+        )""")
+        rows += f" LEFT JOIN {by_item} of_item ON of_item.key = own_key AND of_item.place = own_item"
+        self.counts.replaced += workspace.row(f"""
+            SELECT count(DISTINCT (own_key, own_row, own_item)) FROM {rows}
+            WHERE of_row.key NOTNULL AND of_item.key NOTNULL
+        """)[0]
+        is_later = "of_row.key IS NULL OR (of_item.key NOTNULL AND of_item.age > of_row.age)"
+        chosen = (f"if({is_later}, of_item.{name}, of_row.{name}) AS {name}" for name in ("label", "age"))
+        return workspace.create_view("joined", f"SELECT calls.*, {', '.join(chosen)} FROM {rows}")
+
+    def _labelled(self, missing: str = "NULL") -> str:
+        """Create the view that callers read. `missing` is SQL for the label of a row that has none."""
+        label = f"coalesce(CASE WHEN label::VARCHAR <> 'null' THEN label END, {missing})"
+        query = f"""
+            SELECT * EXCLUDE (own_key, own_row, own_item, label, age),
+                   CASE WHEN NOT {FAILED} THEN {label} END AS label
+            FROM {self._joined}
+        """
+        return self._workspace.create_view("labelled", query)
+
+    def _fill(self, missing: Any) -> None:
+        """Give a label to the rows that have none, unless an ambiguous label may well be theirs."""
+        self._note_gaps()
+        doubtful = f"SELECT key FROM {self._matches} WHERE problem = 'ambiguous'"
+        is_doubtful = f"coalesce(own_key IN ({doubtful}), false)"
+        if "response_id" in self._schema.names:
+            is_doubtful += f" OR coalesce(response_id IN ({doubtful}), false)"
+        label = literal(msgspec.json.encode(missing).decode())
+        self.view = self._labelled(f"CASE WHEN NOT ({is_doubtful}) THEN {label}::JSON END")
+        counts = self.counts
+        counts.filled = self._workspace.row(f"SELECT count(label) FROM {self.view}")[0] - counts.matched
+        counts.unlabelled -= counts.filled
+
+    def _note_gaps(self) -> None:
+        """Warn of calls from before labels were sent, and of calls whose labels can't have come yet."""
+        calls = f"""
+            SELECT epoch_ms(time) AS ms, count(label) > 0 AS has_label FROM {self.view}
+            WHERE NOT {FAILED} GROUP BY id, time
+        """
+        first, last, share, before, after = self._workspace.row(f"""
+            WITH calls AS MATERIALIZED ({calls})
+            SELECT first, last, avg(has_label::INTEGER) FILTER (WHERE ms BETWEEN first AND last),
+                   count_if(ms < first), count_if(ms > last)
+            FROM calls, (SELECT min(ms) AS first, max(ms) AS last FROM calls WHERE has_label) GROUP BY ALL
+        """)
+        for count, which, flag, ms in (
+            (before, "first", "--since", first),
+            (after, "last", "--until", last + 1),
+        ):
+            if count * share > _UNLIKELY_GAP:
+                self.notes.append(
+                    f"Warning: the {which} {counted(count, 'call')} got --missing-label, and none has a "
+                    f"label. If theirs were not sent, leave them out with {flag} {iso_time(moment_of(ms))}."
+                )
 
     def _summarize_keys(self) -> str:
         """Create a table with each key's successful rows and calls, and the size of its largest batch."""
@@ -118,20 +290,24 @@ class Join:
         # `rows = calls`: a batch whose request and response disagreed on its size was kept as one row.
         problems = f"""
             WHEN id IN (FROM {clashes}) OR (size > 1 AND rows = calls) THEN 'ambiguous'
+            WHEN item NOTNULL THEN if(has_item, NULL, 'unknown_ids')
             WHEN row >= coalesce(size, 1) THEN 'unknown_ids'
             WHEN row IS NULL AND size > 1 AND label IS NOT NULL AND NOT {_LIST_FITS_BATCH} THEN 'ambiguous'
         """
-        spread = f"CASE WHEN row IS NULL AND (label IS NULL OR {_LIST_FITS_BATCH}) THEN size END"
+        spread = (
+            f"CASE WHEN row IS NULL AND item IS NULL AND (label IS NULL OR {_LIST_FITS_BATCH}) THEN size END"
+        )
         return self._match(labels, keys, "coalesce(row, 0)", "label", spread, problems)
 
     def _match_by_field(self, labels: str, keys: str) -> str:
         problems = f"""
+            WHEN item NOTNULL THEN if(has_item, NULL, 'unknown_ids')
             WHEN {_IS_BATCH_KEY} AND row >= size THEN 'unknown_ids'
             WHEN {_IS_BATCH_KEY} OR rows = 1 THEN NULL
             WHEN row IS NOT NULL AND (row > 0 OR size > 1) THEN 'ambiguous'
         """
         row = f"CASE WHEN {_IS_BATCH_KEY} THEN coalesce(row, 0) ELSE 0 END"
-        spread = f"CASE WHEN row IS NULL AND {_IS_BATCH_KEY} THEN size END"
+        spread = f"CASE WHEN row IS NULL AND item IS NULL AND {_IS_BATCH_KEY} THEN size END"
         repeated = "to_json(list_resize([label], size, label))"
         label = f"CASE WHEN ({spread}) NOTNULL AND NOT {_LIST_FITS_BATCH} THEN {repeated} ELSE label END"
         return self._match(labels, keys, row, label, spread, problems)
@@ -142,8 +318,8 @@ class Join:
         A label for a whole batch is a list, and `spread` is the number of rows that share it out.
         """
         query = f"""
-            SELECT id AS key, {row} AS row, {label} AS label, age, {spread} AS spread,
-                   CASE WHEN rows IS NULL THEN 'unknown_ids'
+            SELECT id AS key, {row} AS row, item, {label} AS label, age, {spread} AS spread,
+                   CASE WHEN rows IS NULL THEN if({self._is_shared_id}, 'ambiguous', 'unknown_ids')
                         WHEN rows = 0 THEN 'of_failed_calls'
                         WHEN NOT is_in_range THEN 'outside_range'
                         {problems}
@@ -152,26 +328,20 @@ class Join:
         """
         return self._workspace.create_table("matches", query)
 
-    def _latest_labels(self, matches: str) -> str:
-        """Create a view with the latest label of each row, and count the labels that it replaces."""
+    def _latest(self, labels: str) -> str:
+        """Create a view with the latest label of each `key` and `place`, and count those that it replaces."""
         workspace = self._workspace
-        by_row = f"""(
-            SELECT key, row, label, age FROM {matches} WHERE problem IS NULL AND spread IS NULL
-            UNION ALL
-            SELECT key, unnest(range(spread))::INTEGER, unnest(json_extract(label, '$[*]')), age
-            FROM {matches} WHERE problem IS NULL AND spread IS NOT NULL
-        )"""
         corrected = (
-            f"SELECT key, row, count(*) - 1 AS replaced FROM {by_row} GROUP BY ALL HAVING count(*) > 1"
+            f"SELECT key, place, count(*) - 1 AS replaced FROM {labels} GROUP BY ALL HAVING count(*) > 1"
         )
         corrected = workspace.create_table("corrected", corrected)
-        (self.counts.replaced,) = workspace.row(f"SELECT coalesce(sum(replaced), 0) FROM {corrected}")
+        self.counts.replaced += workspace.row(f"SELECT coalesce(sum(replaced), 0) FROM {corrected}")[0]
         corrections = f"""
-            SELECT key, row, label FROM {by_row} SEMI JOIN {corrected} USING (key, row)
-            QUALIFY row_number() OVER (PARTITION BY key, row ORDER BY age DESC, label::VARCHAR) = 1
+            FROM {labels} SEMI JOIN {corrected} USING (key, place)
+            QUALIFY row_number() OVER (PARTITION BY key, place ORDER BY age DESC, label::VARCHAR) = 1
         """
         corrections = workspace.create_table("corrections", corrections)
-        uncorrected = f"SELECT key, row, label FROM {by_row} ANTI JOIN {corrected} USING (key, row)"
+        uncorrected = f"FROM {labels} ANTI JOIN {corrected} USING (key, place)"
         return workspace.create_view("latest", f"{uncorrected} UNION ALL FROM {corrections}")
 
     def _count_labels(self, matches: str, salt: str) -> Counts:
@@ -191,23 +361,9 @@ class Join:
             counts.sampled_out = None
         return counts
 
-    def _count_rows(self, matches: str) -> None:
-        """Count the rows with and without a label. Raise NoLabels if there are rows and none has a label."""
+    def _count_rows(self) -> None:
         counts = self.counts
         rows, counts.matched, counts.failed = self._workspace.row(
             f"SELECT count(*), count(label), count(*) FILTER (WHERE {FAILED}) FROM {self.view}"
         )
         counts.unlabelled = rows - counts.matched - counts.failed
-        if counts.matched or not rows:
-            return
-        of_call, of_label = self._workspace.row(
-            f"SELECT (SELECT min({self._key_sql}) FROM {self.view}), (SELECT min(key) FROM {matches})"
-        )
-        if counts.unknown_ids:  # ids of another kind fall outside a sample as often as the calls' own do
-            counts.unknown_ids, counts.sampled_out = counts.unknown_ids + (counts.sampled_out or 0), 0
-        raise NoLabels(
-            f"no label fits a call: a call's {self.key} is {of_call!r}, and a label's id is {of_label!r}. "
-            + counts.sentences()[1]
-            + (f" {AMBIGUOUS}" if counts.ambiguous else "")
-            + (" --join-on compares the labels' ids with a field of the request." if self.is_by_id else "")
-        )

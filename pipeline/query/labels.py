@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Protocol
@@ -21,12 +22,24 @@ from inferlog.schemas.inflate import decompressed
 from inferlog.schemas.journal.commit_pb2 import File
 from inferlog.schemas.messages.label import StoredLabel, decode_stored, encode_label
 
-_COLUMNS = "{id: VARCHAR, label: JSON, row: INTEGER, time_ms: BIGINT, kafka_ms: BIGINT, 'offset': BIGINT}"
+_COLUMNS = """{
+    id: VARCHAR, label: JSON, row: INTEGER, item: VARCHAR, time_ms: BIGINT, kafka_ms: BIGINT, 'offset': BIGINT
+}"""
 Note = Callable[[str], None]
 
 
 class NoLabels(DataError):
     """The model has no labels, or none of them fits a call."""
+
+
+class OnlyPositives(DataError):
+    """Labels were sent for the positive rows alone, as they are for clicks."""
+
+    def __init__(self, unlabelled: int) -> None:
+        super().__init__(
+            f"no label is negative and {counted(unlabelled, 'row has', 'rows have')} none, as when only "
+            "clicks are sent. If no label means no, give --missing-label 0, or the negative class"
+        )
 
 
 class LabelReader(Protocol):
@@ -67,11 +80,11 @@ class LabelSource:
     def load(self, workspace: Workspace, model: str, as_of: int | None, note: Note) -> tuple[str, Origin]:
         """Create a view of the labels, and return it with their origin. Raise NoLabels if it is empty.
 
-        Its columns are `id`, `row`, `label` and `age`, by which the later of two labels sorts last.
+        Its columns are `id`, `row`, `item`, `label` and `age`, by which the later of two labels sorts last.
         """
         with (path := workspace.scratch / workspace.new_name("labels")).open("wb") as copy:
             if self.file:
-                origin = _copy_file(self.file, copy, as_of, note)
+                origin = _copy_file(self.file, self.stored_item, copy, as_of, note)
             else:
                 origin = _copy_stored(workspace.tables.catalog, model, copy, as_of, note)
         label, wanted = "label", "true" if as_of is None else f"coalesce(time_ms < {as_of}, true)"
@@ -86,7 +99,7 @@ class LabelSource:
         # A label that its file gives no time counts as the newest.
         age = f'(coalesce(time_ms, {MAX_TIME_MS + 1}), coalesce(kafka_ms, 0), "offset")'
         lines = f"read_json({literal(str(path))}, format = 'newline_delimited', columns = {_COLUMNS})"
-        query = f"SELECT id, row, {label} AS label, {age} AS age FROM {lines} WHERE {wanted}"
+        query = f"SELECT id, row, item, {label} AS label, {age} AS age FROM {lines} WHERE {wanted}"
         if not workspace.row(f"FROM {(view := workspace.create_view('labels', query))} LIMIT 1"):
             raise NoLabels(
                 f"there are no labels of {model!r}"
@@ -97,11 +110,13 @@ class LabelSource:
         return view, origin
 
 
-def _copy_file(file: LabelReader, copy: BinaryIO, as_of: int | None, note: Note) -> Origin:
+def _copy_file(
+    file: LabelReader, stored_item: Callable[[str], str], copy: BinaryIO, as_of: int | None, note: Note
+) -> Origin:
     digest, undated = hashlib.sha256(), 0
     for number, label in enumerate(file):
         undated += label.time_ms is None
-        label.offset = number
+        label.offset, label.item = number, label.item and stored_item(label.item)
         digest.update(line := encode_label(label))
         copy.write(line)
     for text in file.notes():
@@ -144,13 +159,13 @@ def has_stored_labels(catalog: Catalog, model: str) -> bool:
     return any(file.name == model for _, file in _label_files(catalog))
 
 
-def labels_of(catalog: Catalog, models: set[str], call_id: str) -> list[StoredLabel]:
-    """Return the stored labels of one call, the oldest first."""
+def labels_of(catalog: Catalog, models: set[str], *ids: str) -> list[StoredLabel]:
+    """Return the stored labels that have any of a call's ids, the oldest first."""
     files = [file for _, file in _label_files(catalog) if file.name in models]
-    needle = msgspec.json.encode(call_id)
-    blocks = (block for block in _line_blocks(catalog, files, []) if needle in block)
-    candidates = (decode_stored(line) for block in blocks for line in io.BytesIO(block) if needle in line)
-    found = [label for label in candidates if label.id == call_id]
+    may_have_id = re.compile(b"|".join(re.escape(msgspec.json.encode(one)) for one in ids)).search
+    blocks = filter(may_have_id, _line_blocks(catalog, files, []))
+    candidates = (decode_stored(line) for block in blocks for line in io.BytesIO(block) if may_have_id(line))
+    found = [label for label in candidates if label.id in ids]
     return sorted(found, key=lambda label: (label.time_ms, label.kafka_ms, label.offset))
 
 

@@ -12,6 +12,7 @@ import duckdb
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.query.fields import find_scalar
 from inferlog.pipeline.query.join import Join
+from inferlog.pipeline.query.label_view import create_label_view, label_view_names
 from inferlog.pipeline.query.labels import LabelSource, NoLabels, Origin, committed_before
 from inferlog.pipeline.query.sql import (
     ALL_TIMES,
@@ -59,10 +60,12 @@ class Selection:
         if self.as_of is not None:
             view = self._known_at(workspace, view, self.as_of)
         if self.labels:
-            labels, origin = self.labels.load(
-                workspace, self.model, self.as_of, note or workspace.tables.warn
-            )
+            note = note or workspace.tables.warn
+            labels, origin = self.labels.load(workspace, self.model, self.as_of, note)
             join = Join(workspace, view, table.schema, self.times, labels, self.labels)
+            join.check()
+            for text in join.notes:
+                note(text)
             if not join.counts.matched:
                 where = "in this time range" if self.times != ALL_TIMES else "left after erasure or expiry"
                 raise NoLabels(f"{self.model!r} has no calls {where}")
@@ -133,7 +136,7 @@ def select_each(workspace: Workspace, models: list[str], times: range) -> list[S
 
 
 def create_model_views(workspace: Workspace, models: list[str], times: range) -> None:
-    """Create a view of each model's rows under the model's own name, for a user's SQL."""
+    """Create a view of each model's rows under the model's own name, and one of its labels, for SQL."""
     uses = Counter(model.encode().lower() for model in models)  # DuckDB ignores case only in ASCII
     distinct = [model for model in models if uses[model.encode().lower()] == 1 and "\0" not in model]
     for model in models:
@@ -141,5 +144,7 @@ def create_model_views(workspace: Workspace, models: list[str], times: range) ->
             workspace.tables.warn(
                 f"{model!r} has no view, since SQL ignores case; choose one model by its name."
             )
+    of_labels = label_view_names(workspace.tables.models())
     for rows in select_each(workspace, distinct, times):
+        create_label_view(workspace, of_labels[rows.model], rows.model, times)
         workspace.db.execute(f"CREATE VIEW main.{quoted(rows.model)} AS FROM {rows.view}")

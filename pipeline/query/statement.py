@@ -11,6 +11,7 @@ from typing import Any
 import duckdb
 
 from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.query.label_view import label_view_names
 from inferlog.pipeline.query.sql import literal, quoted
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.schemas.json_text import has_non_finite, null_non_finite
@@ -21,13 +22,14 @@ _FORMULA = r"(?s)^\s*([=@]|[+-].*[^0-9 .,()/eE+-])"  # but not a number or a pho
 
 
 def models_in(sql: str, models: list[str]) -> list[str]:
-    """Return the models whose names are in the SQL, so that no other is synced. If none is, return all."""
+    """Return the models whose views the SQL names, so that no other is synced. If it names none, all."""
 
-    def is_named(model: str) -> bool:
-        forms = {model, model.replace('"', '""'), model.replace("'", "''")}
+    def is_named(view: str) -> bool:
+        forms = {view, view.replace('"', '""'), view.replace("'", "''")}
         return any(re.search(rf"(?<!\w){re.escape(one)}(?!\w)", sql, re.IGNORECASE) for one in forms)
 
-    return list(filter(is_named, models)) or models
+    of_labels = label_view_names(models)
+    return [model for model in models if is_named(model) or is_named(of_labels[model])] or models
 
 
 def _without_last_semicolon(sql: str) -> str:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.evaluation.rule import OutputHints, Rule, find_rule
-from inferlog.pipeline.query.fields import members_of
+from inferlog.pipeline.evaluation.rule import OutputHints, Rule, find_rule, predictions_of
+from inferlog.pipeline.query.labels import OnlyPositives
 from inferlog.pipeline.query.selection import SelectedRows
 from inferlog.pipeline.report.periods import Period
 from inferlog.pipeline.report.summaries import LARGEST, Mean, Share
@@ -31,7 +31,7 @@ class Accuracy:
 
 def accuracy_of(rows: SelectedRows, hints: OutputHints, periods: list[Period]) -> Accuracy:
     """Return the accuracy of the output that is named, or else of the one that best fits the labels."""
-    outputs = [str(one) for one in members_of(rows.schema, ("outputs",))]
+    outputs = [str(one) for one in predictions_of(rows.schema)]
     if hints.output or not 1 < len(outputs) <= _MAX_OUTPUTS:
         return _measured(rows, find_rule(rows, hints), periods)
     found, causes = [], []
@@ -39,6 +39,8 @@ def accuracy_of(rows: SelectedRows, hints: OutputHints, periods: list[Period]) -
         try:
             rule = find_rule(rows, replace(hints, output=output))
             found.append(_measured(rows, rule, periods))
+        except OnlyPositives:
+            raise
         except (DataError, SetupError) as error:
             causes.append(error)
     if not found:

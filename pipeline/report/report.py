@@ -9,7 +9,7 @@ from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.evaluation.rule import OutputHints
 from inferlog.pipeline.observe.counts import counted, listed
 from inferlog.pipeline.query.fields import fields_of
-from inferlog.pipeline.query.labels import NoLabels, has_stored_labels
+from inferlog.pipeline.query.labels import NoLabels, OnlyPositives, has_stored_labels
 from inferlog.pipeline.query.selection import Selection
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.report.accuracy import Accuracy, accuracy_of
@@ -155,7 +155,11 @@ def _add_accuracy(report: Report, workspace: Workspace, selection: Selection, hi
         report.accuracy = accuracy_of(rows, hints, report.periods)
         assert rows.join
         counts = rows.join.counts
-        gaps = {"Rows without a label": counts.unlabelled, "Labels that fit no call": counts.unknown_ids}
+        gaps = {
+            "Rows that got --missing-label": counts.filled,
+            "Rows without a label": counts.unlabelled,
+            "Labels that fit no call": counts.unknown_ids,
+        }
         said = f"{report.accuracy.column} is compared with the labels of {counted(counts.matched, 'row')}."
         note(" ".join([said, *(f"{name}: {count:,}." for name, count in gaps.items() if count)]))
     except (DataError, SetupError) as error:
@@ -163,6 +167,7 @@ def _add_accuracy(report: Report, workspace: Workspace, selection: Selection, hi
             raise
         # The error quotes ids and labels, which a report must not.
         cause = "no label fits a call" if isinstance(error, NoLabels) else "no output fits the labels"
+        cause = str(error) if isinstance(error, OnlyPositives) else cause
         note(f"There is no accuracy, as {cause}; `inferlog evaluate` says more.")
 
 

@@ -9,6 +9,7 @@ from typing import Literal
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.query.fields import Field, find_scalar
+from inferlog.pipeline.query.labels import OnlyPositives
 from inferlog.pipeline.query.selection import SelectedRows
 from inferlog.pipeline.query.sql import REQUEST_HASH, literal, salted_hash
 from inferlog.pipeline.training.sets.features import Features, FloatType
@@ -113,6 +114,8 @@ class SetRows:
             f"SELECT *, {'scalar_of(label)' if join else 'NULL::VARCHAR'} AS label_text FROM {selected.view}"
         )
         needs_label = join and recipe.form != "chat"
+        if join and needs_label and not recipe.features and join.has_only_positives():
+            raise OnlyPositives(join.counts.unlabelled)
         source += " WHERE label NOTNULL" if needs_label else ""
         self.table = self.workspace.create_table("set", f"SELECT {', '.join(columns)} FROM ({source})")
         if needs_label:  # [null] is no label either
