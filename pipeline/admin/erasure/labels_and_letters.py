@@ -15,6 +15,7 @@ from inferlog.pipeline.store.layout import file_origin
 from inferlog.pipeline.streams import DEAD_LETTERS, LABELS
 from inferlog.schemas.calls.body import REQUEST, RESPONSE, decode_value, encode
 from inferlog.schemas.calls.protocols import read_body
+from inferlog.schemas.calls.ranking import leads_to_item_ids
 from inferlog.schemas.calls.text import is_text
 from inferlog.schemas.calls.times import parse_time
 from inferlog.schemas.errors import DataError
@@ -48,12 +49,18 @@ class Labels(StreamKind):
         call = label.model, label.id
         if not search.covers(label.model):
             return line
+        if search.has_response(*call):
+            return b""
         if label.id in self._ids:
             if label.id in self._target.texts and call not in search.namesakes and self._take(label):
                 return b""
             size = search.batch_sizes.get(call)
             if size and label.row is not None:
                 if (*call, label.row) in search.calls:
+                    return b""
+            elif size and label.item is not None:
+                is_whole_call = all((*call, row) in search.calls for row in range(size))
+                if is_whole_call or search.has_item(*call, label.item):
                     return b""
             elif size:
                 if not (isinstance(label.label, list) and len(label.label) == size):
@@ -64,7 +71,9 @@ class Labels(StreamKind):
                 if all(item is None for item in label.label):
                     return b""
                 line = encode_label(label)
-        has_value = self._target.may_be_in(line) and self._has_value(label.label)
+        has_value = self._target.may_be_in(line) and (
+            self._has_value(label.label) or self._is_item(label.item)
+        )
         return b"" if has_value and self._take(label) else line
 
     def _take(self, label: StoredLabel) -> bool:
@@ -75,6 +84,13 @@ class Labels(StreamKind):
         if goes := not is_new and search.reaches(time_ms, label.id, label.model):
             search.note(label.id, label.model)
         return goes
+
+    def _is_item(self, item: str | None) -> bool:
+        """Return whether a label's item is one of the values. A short one must be of a field of items."""
+        if item is None:
+            return False
+        is_of_items = leads_to_item_ids(self._target.field, bare_id=False)
+        return (is_of_items and self._target.is_value(item)) or self._target.is_mentioned(item.encode())
 
     def _has_value(self, label: Any) -> bool:
         """Return whether a value is in the label's text, or in a member that has the field's name.

@@ -15,6 +15,7 @@ from inferlog.pipeline.store.compression import CODECS
 from inferlog.pipeline.store.layout import file_origin
 from inferlog.pipeline.store.lines import line_blocks
 from inferlog.schemas.calls.body import encode
+from inferlog.schemas.calls.ranking import RANK, id_text, names_id, names_index, names_item
 from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.journal.commit_pb2 import File
 
@@ -40,6 +41,8 @@ class Search:
     known_outputs: dict[str, set[str]] = field(default_factory=dict)  # by model
     calls: set[tuple[str, str, int]] = field(default_factory=set)  # the model, id and row of each match
     batch_sizes: dict[tuple[str, str], int] = field(default_factory=dict)  # of those calls, by model and id
+    # Of those calls too: the values of their matching rows that a label's item could be.
+    items: set[tuple[str, str, str]] = field(default_factory=set)
     namesakes: set[tuple[str, str]] = field(default_factory=set)  # other calls, whose id is a value
     other_ids: set[str] = field(default_factory=set)  # by which the matches are known when sent again
     # By the old SHA-256 of each file that has a match; its new content once that is staged.
@@ -56,6 +59,29 @@ class Search:
     def add_call(self, model: str, row: Mapping[str, Any]) -> None:
         self.calls.add((model, str(row["id"]), row["row"]))
         self.batch_sizes[model, str(row["id"])] = row.get("batch_size") or 1
+        if (row.get("batch_size") or 1) > 1:
+            self._add_items(model, row)
+        if response_id := row.get("response_id"):
+            self.other_ids |= {response_id, _fingerprint(model, response_id)}
+
+    def _add_items(self, model: str, row: Mapping[str, Any]) -> None:
+        """Note the values that could be the row's item. Its ids are kept for labels that come later, too."""
+        has_rank = RANK in (row.get("outputs") or {})
+        values = [*_values(row.get("request")), *_values(row.get("outputs"))]
+        ids = {text for name, text in values if names_item(name) or names_index(name)}
+        lasting = ids or {text for name, text in values if names_id(name) or (has_rank and name != RANK)}
+        self.other_ids.update(_fingerprint(model, str(row["id"]), text) for text in lasting)
+        # A short value may be another row's item by chance, so it counts only where no name says better.
+        others = {text for _, text in values if len(text) >= DISTINCT or not lasting}
+        self.items.update((model, str(row["id"]), text) for text in others | lasting)
+
+    def has_item(self, model: str, call_id: str, item: str) -> bool:
+        """Return whether an item is that of a matching row of this call."""
+        return (model, call_id, item) in self.items or self.was_erased(_fingerprint(model, call_id, item))
+
+    def has_response(self, model: str, response_id: str) -> bool:
+        """Return whether this is the `response_id` of a matching call."""
+        return (known := _fingerprint(model, response_id)) in self.other_ids or self.was_erased(known)
 
     def covers(self, model: str) -> bool:
         """Return whether a model is searched. The empty name, of a file that no commit names, always is."""
@@ -79,9 +105,19 @@ class Search:
 
 
 def _identity(record_id: str, context: object) -> str:
-    return (
-        record_id if len(record_id) >= DISTINCT else hashlib.sha256(encode([record_id, context])).hexdigest()
-    )
+    return record_id if len(record_id) >= DISTINCT else _fingerprint(record_id, context)
+
+
+def _fingerprint(*parts: object) -> str:
+    return hashlib.sha256(encode(parts)).hexdigest()
+
+
+def _values(members: Any) -> Iterator[tuple[str, str]]:
+    """Yield the name and the text of each value that could be an id, also in the objects inside."""
+    for name, value in members.items() if type(members) is dict else ():
+        if (text := id_text(value)) is not None:
+            yield name, text
+        yield from _values(value)
 
 
 class Cleaned(NamedTuple):
