@@ -19,6 +19,15 @@ def test_labels_are_keyed_and_nan_withdraws_none(client):
     ]
 
 
+def test_a_label_names_an_item_of_any_type(client):
+    for item in (7, "7", np.int64(7), 7.0, float("nan")):
+        client.log_label("m", "a", 1, item=item)
+    lines = parse(
+        run_agent(LabelChecker({}), [one.value for one in take(client._senders, "inference-labels")])
+    )
+    assert [one["item"] for one in lines] == ["7"] * 4 and drops(client) == {"invalid": 1}
+
+
 @pytest.mark.parametrize("id", [42, "42", 42.0, np.float32(42), np.float64(42), np.uint8(42)], ids=repr)
 def test_a_call_and_its_label_get_the_same_id_whatever_its_type(client, id):
     assert str(client.log_inference("m", {}, {}, id=id)) == "42"

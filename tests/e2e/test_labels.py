@@ -1,12 +1,19 @@
 """From calls and late labels on Kafka to accuracy and a training set."""
 
 import json
+import re
+import shlex
+from pathlib import Path
 
 import httpx
+import numpy as np
+import pytest
 
 from inferlog_client import Client
 from tests.e2e.capture import capture_source
 from tests.e2e.harness import event, parse_records
+
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 def test_labels_come_in_three_ways_and_are_stored_once(rig):
@@ -45,3 +52,28 @@ def test_a_worker_runs_on_without_the_topic_unless_that_is_its_only_job(rig):
     assert f"without the labels agent until the next start: the topic {rig.labels}" in rig.drain().stderr
     assert rig.numbers() == [1]
     assert "does not exist" in rig.drain("--agent", "labels", status=2).stderr
+
+
+def test_a_rankers_clicks_come_in_three_ways_and_the_pages_commands_judge_them(rig):
+    rig.create_topic(rig.labels)
+    with Client(rig.address, events_topic=rig.events, labels_topic=rig.labels) as client:
+        for number in range(3):
+            best = np.arange(100)[::-1]  # so many that the client packs them
+            outputs = {"item_ids": best, "score": best / 100}
+            client.log_inference("feed", {"user": "u", "item_ids": np.arange(100)}, outputs, id=number)
+        client.log_label("feed", 0, 1, item=np.int64(99))
+    (file := rig.folder / "clicks.csv").write_text("id,item_id,label\n1,98,1\n")
+    rig.cli("send", "labels", file, "--model", "feed")
+    with capture_source(rig, "collect") as collector:
+        click = {"model": "feed", "id": 2, "item": "80", "label": 1}
+        assert httpx.post(f"{collector.url}/labels", json=click).status_code == 200
+    rig.drain()
+
+    def run(page, start):
+        [line] = re.findall(f"^inferlog {start} store (.*)", (DOCS / page).read_text(), re.MULTILINE)
+        return start, rig.store, *shlex.split(line.replace("churn", "feed"))
+
+    [group] = json.loads(rig.cli(*run("ranking.md", "evaluate"), "--json").stdout)["groups"]
+    assert (group["rows"], group["mrr"], group["recall_at_k"]) == pytest.approx((300, 1.5 / 3, 2 / 3))
+    assert rig.cli(*run("labels.md", "query"), "--format", "csv").stdout.split()[-1] == ",1.0"
+    assert rig.cli("verify", rig.store, "--deep")

@@ -48,7 +48,7 @@ def test_times_are_those_of_the_calls(logs):
 
 def test_results_for_pandas_and_polars(logs):
     db = inferlog.connect(logs.url, since="2026-02-01")
-    assert db.sql("SHOW TABLES").fetchall() == [("m",), ("other",)]
+    assert db.sql("SHOW TABLES").fetchall() == [("m",), ("m_labels",), ("other",), ("other_labels",)]
     result = db.sql("SELECT request.zip, time FROM m ORDER BY time")
     assert result.pl()["zip"].to_list() == result.df()["zip"].tolist() == ["01231", "01232"]
     assert result.df()["time"][0] == pandas.Timestamp("2026-02-01T12:00Z")

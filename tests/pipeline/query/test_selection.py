@@ -69,7 +69,9 @@ def test_no_model_clashes_with_a_name_of_the_workspace(tmp_path):
                 f"SELECT DISTINCT {name}.model, {name}.request.plan FROM {name} ORDER BY 2"
             )
             assert found == [(name, "a"), (name, "b")]
-        assert workspace.rows("SHOW TABLES") == [(name,) for name in sorted(names)]
+        assert set(workspace.rows("SHOW TABLES")) == {
+            (name + end,) for name in names for end in ("", "_labels")
+        }
 
 
 def test_a_users_own_macro_comes_before_ours(tmp_path):
