@@ -31,7 +31,7 @@ from inferlog.schemas.calls.body import (
 from inferlog.schemas.calls.call import Call, status_name
 from inferlog.schemas.calls.field_path import HEADERS, FieldSearch, Level, Scope, Walk
 from inferlog.schemas.calls.protocols import digest_of, splits
-from inferlog.schemas.calls.rows import SIGNS_OF_ROWS
+from inferlog.schemas.calls.rows import SIGNS_OF_ROWS, has_unranked_candidates, keep_pairing, pairing_of
 
 _ALL_OUTPUTS = "drop_output:*"
 # With one of these keys a request may be a batch, a tensor or a table.
@@ -123,7 +123,9 @@ class Redactor:
         changes, fields = _Changes(self._pseudonym), self._fields
         copies = _copied_fields(call) if call.is_captured else []
         batch_size = call.request.members.get("batch_size")
-        is_stream, is_batch = has_stream(call), call.states_batch_size
+        pairing = pairing_of(call)  # now, as a rule may hide the field that pairs a ranker's rows
+        is_stream = has_stream(call)
+        is_batch = call.states_batch_size or pairing is not None or has_unranked_candidates(call)
         if fields.request:
             call.request = _redacted(call.request, REQUEST, fields.request, changes.walk, is_batch)
         if self._drops_outputs:
@@ -151,6 +153,8 @@ class Redactor:
                 setattr(call, name, scalar(members.get(name)))
         if batch_size != call.request.members.get("batch_size") and type(size := scalar(batch_size)) is int:
             call.batch_size = max(size, 0) if call.batch_size is None else call.batch_size  # it stays a batch
+        if pairing:
+            keep_pairing(call, pairing)
         return changes.matches
 
     def redact_label(self, label: Any) -> tuple[Any, list[str]]:

@@ -67,6 +67,7 @@ def as_lines(found: FoundCall) -> Iterator[str]:
     yield from [""] if found.labels else []
     for label in found.labels:
         whose = "label" if label.row is None else f"label of row {label.row}"
+        whose = whose if label.item is None else f"label of item {to_json(label.item)}"
         time = iso_time(moment_of(label.time_ms or 0))
         yield f"{whose:<16} {to_json(label.label)} at {time}"
 

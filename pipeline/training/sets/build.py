@@ -57,6 +57,7 @@ def build(workspace: Workspace, selection: Selection, recipe: Recipe, snapshot: 
         labels, match_rate = None, None
         if (join := selected.join) and selected.label_origin:
             labels = asdict(selected.label_origin) | {"join_on": str(join.key)} | asdict(join.counts)
+            labels |= {"item": join.item and str(join.item), "missing_label": source and source.missing}
             match_rate = join.counts.matched / (join.counts.matched + join.counts.unlabelled)
             for sentence in (*join.counts.sentences(), *[AMBIGUOUS] * bool(join.counts.ambiguous)):
                 workspace.tables.warn(sentence)
