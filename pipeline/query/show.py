@@ -48,7 +48,8 @@ def find_call(workspace: Workspace, call_id: str, models: list[str], times: rang
         raise DataError(f"no call has this id; {_why_absent(workspace, models, times)}")
     catalog = workspace.tables.catalog
     files = [catalog.store.url(path) for path in dict.fromkeys(row["file"] for row in rows)]
-    return FoundCall(call_id, rows, files, labels_of(catalog, {row["model"] for row in rows}, call_id))
+    ids = {row[key] for row in rows for key in ("id", "response_id") if key in row}
+    return FoundCall(call_id, rows, files, labels_of(catalog, {row["model"] for row in rows}, *ids))
 
 
 def _why_absent(workspace: Workspace, models: list[str], times: range) -> str:
@@ -78,6 +79,7 @@ def as_lines(found: FoundCall) -> Iterator[str]:
     yield from [""] if found.labels else []
     for label in found.labels:
         whose = "label" if label.row is None else f"label of row {label.row}"
+        whose = whose if label.item is None else f"label of item {to_json(label.item)}"
         time = iso_time(moment_of(label.time_ms or 0))
         yield f"{whose:<16} {to_json(label.label)} at {time}"
 

@@ -34,6 +34,8 @@ from inferlog.schemas.calls.call import Call
 from inferlog.schemas.calls.protocols import HOLDERS, llm
 from inferlog.schemas.calls.protocols.frames import SPLIT, column_names
 from inferlog.schemas.calls.protocols.open_inference import DESCRIPTION, tensor_name
+from inferlog.schemas.calls.ranking import ANSWER_LISTS, RANK
+from inferlog.schemas.calls.rows import has_unranked_candidates
 from inferlog.schemas.calls.text import first_cells, has_field_name, named_values
 from inferlog.schemas.json_text import PastLimit, sound_json
 from inferlog.schemas.limits import MAX_MESSAGE_BYTES, MAX_RULE_STEPS
@@ -220,11 +222,13 @@ class FieldSearch:
         if in_rows and outputs:  # where nothing tells an LLM's answer from other outputs
             outputs |= _in_answers(outputs, set())
         declared = [path.casefold() for path in rows_from if path]
-        scopes = []
+        scopes, self._in_rankings = [], {}
         for entries, side in ((request, REQUEST), (outputs, RESPONSE)):
             holders = [*HOLDERS[side], *declared, *(_ANSWER_HOLDERS if in_rows and side is RESPONSE else ())]
             if in_rows:
                 entries |= _renamed(entries, [(holder, "") for holder in holders])
+                if ranked := _renamed(entries, [(key.casefold(), "") for key in ANSWER_LISTS]):
+                    self._in_rankings[side] = Scope(ranked)  # `items.sku` is `sku` in a ranking's row
                 # A member that all rows share gets an underscore where a row has its own of that name.
                 entries |= {(_underscored(path), label) for path, label in entries}
             scopes.append(Scope(entries, holders) if entries else None)
@@ -253,8 +257,11 @@ class FieldSearch:
             if scope:
                 walk.replace(body.members, scope, b"[" * (call.states_batch_size and not self._in_rows))
                 # In a row, a batch's list has become an object. That counts if the row lacks the field.
-                if self._in_rows and call.states_batch_size and not found:
+                if self._in_rows and not found and (call.states_batch_size or has_unranked_candidates(call)):
                     walk.replace(body.members, scope, b"[{")
+                may_be_ranked = call.batch_size or RANK in call.outputs.members
+                if side in self._in_rankings and may_be_ranked and not found:
+                    walk.replace(body.members, self._in_rankings[side])
                 if self._in_rows:
                     texts = scalar(body.members.get(side.nameless), MAX_MESSAGE_BYTES), call.error, call.route
                     walk.unreadable += filter(

@@ -1,7 +1,7 @@
 """A record whose value was too large for the topic, and so came ahead of it in pieces.
 
-A piece has the `ce_type` inferlog.piece, and a name and its number as `ce_id`. The record itself has no value,
-and a header with that name, the number of pieces, and the value's size and SHA-256.
+A piece has the `ce_type` inferlog.piece, and a name and its number as `ce_id`. The record itself has no
+value, and a header with that name, the number of pieces, and the value's size and SHA-256.
 """
 
 import re
