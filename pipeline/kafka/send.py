@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -116,25 +115,34 @@ class _Identity(msgspec.Struct):
 
 
 def stamped(
-    settings: Settings, topic: str, messages: Iterable[Message], *origin: object
+    settings: Settings, topic: str, messages: Iterable[Message], *origin: object, every: bool = False
 ) -> Iterator[Message]:
     """Stamp a file's messages, so that workers know them if the file is sent again.
 
     `origin` is all that the messages follow from, such as the file's checksum. A message with no id gets no
     stamp, since it may be another call that only looks alike. Nor does one with a time, which tables know.
+    With `every`, all get one, and a message with a key stays on that key's partition.
     """
     partitions = len(read_offset_ranges(settings, [topic]))
     sender = sender_id(repr((partitions, *origin)))
     for number, message in enumerate(messages):
-        with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            identity = msgspec.json.decode(message.value, type=_Identity)
-            if identity.id is not None and identity.time_ms is None:
-                partition = (sender + (0 if message.key else number // _IN_A_ROW)) % partitions
-                # Kafka may refuse a large one now and take it next time, after those that follow it.
-                own = (number + 1) * partitions if len(message.value) > _LARGE_BYTES else 0
-                stamp = stamp_header(sender + partition + own, number)
-                message = message._replace(partition=partition, headers=[*message.headers, stamp])
+        if every or _has_id_and_no_time(message.value):
+            partition = (sender + (0 if message.key else number // _IN_A_ROW)) % partitions
+            # Kafka may refuse a large one now and take it next time, after those that follow it.
+            own = (number + 1) * partitions if len(message.value) > _LARGE_BYTES else 0
+            headers = [*message.headers, stamp_header(sender + partition + own, number)]
+            message = message._replace(
+                partition=None if every and message.key else partition, headers=headers
+            )
         yield message
+
+
+def _has_id_and_no_time(value: bytes) -> bool:
+    try:
+        identity = msgspec.json.decode(value, type=_Identity)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return False
+    return identity.id is not None and identity.time_ms is None
 
 
 class Outgoing(NamedTuple):

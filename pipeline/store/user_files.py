@@ -53,10 +53,15 @@ def read_lines(url: str, storage: StorageSettings) -> Iterator[tuple[int, bytes]
 
 
 def lines_of(stream: io.BufferedReader, name: str) -> Iterator[tuple[int, bytes]]:
-    """Yield each line that is not blank, with its number. One that is too long is cut past the limit."""
+    """Yield the lines of JSONL as `numbered_lines` does, or raise DataError for another kind of file."""
     # Line by line another kind of file would be all rejects, and none would say why.
     if (kind := kind_of(stream.peek())) not in (Kind.JSONL, Kind.EMPTY):
         raise DataError(f"{name}: expected JSONL, but the file is {kind}")
+    yield from numbered_lines(stream, name)
+
+
+def numbered_lines(stream: io.BufferedReader, name: str) -> Iterator[tuple[int, bytes]]:
+    """Yield each line that is not blank, with its number. One that is too long is cut past the limit."""
     with progress("lines") as bar:
         task = bar.add_task(name, total=None)
         for number, line in enumerate(iter(lambda: stream.readline(MAX_MESSAGE_BYTES + 8), b""), 1):

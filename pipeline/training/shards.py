@@ -1,6 +1,7 @@
 """Finds the shards of a file, a folder or a manifest, and reads their records in blocks or as examples."""
 
 import hashlib
+import io
 import os
 import posixpath
 from collections.abc import Iterable, Iterator, Mapping
@@ -166,21 +167,19 @@ def _provenance(text: str) -> Any:
 
 
 def read_examples(
-    url: str, storage: StorageSettings, dataset: str | None, datasets: Mapping[str, DatasetSettings]
+    stream: io.BufferedReader, name: str, dataset: str | None, datasets: Mapping[str, DatasetSettings]
 ) -> Iterator[tuple[str, bytes]]:
     """Yield each example of a JSONL file or a shard as JSON, after a name for errors, such as "line 3"."""
-    name = without_secrets(url)
-    with open_input(url, storage) as stream:
-        if kind_of(stream.peek()) is not Kind.SHARD:
-            lines = in_dataset(lines_of(stream, name), dataset)
-            yield from ((f"line {number}", line) for number, line in lines)
-            return
-        default = datasets.get("*") or DatasetSettings()
-        for number, example in enumerate(shard_examples(name, read_blocks(stream, name)), 1):
-            example["dataset"] = dataset or example["dataset"]
-            rules = datasets.get(example["dataset"], default)
-            fields = {"features": rules.features_field, "label": rules.label_field}
-            yield f"record {number}", msgspec.json.encode({fields.get(k, k): v for k, v in example.items()})
+    if kind_of(stream.peek()) is not Kind.SHARD:
+        lines = in_dataset(lines_of(stream, name), dataset)
+        yield from ((f"line {number}", line) for number, line in lines)
+        return
+    default = datasets.get("*") or DatasetSettings()
+    for number, example in enumerate(shard_examples(name, read_blocks(stream, name)), 1):
+        example["dataset"] = dataset or example["dataset"]
+        rules = datasets.get(example["dataset"], default)
+        fields = {"features": rules.features_field, "label": rules.label_field}
+        yield f"record {number}", msgspec.json.encode({fields.get(k, k): v for k, v in example.items()})
 
 
 def in_dataset(lines: Iterable[tuple[int, bytes]], dataset: str | None) -> Iterator[tuple[int, bytes]]:

@@ -17,6 +17,7 @@ from inferlog.schemas.errors import DataError
 Row = list[str]
 # The header must be among the first half of these lines. The rest show what the data looks like.
 HEAD_LINES = 40
+MAX_LINE_CHARACTERS = 2**22
 _QUOTED = re.compile(r'"[^"]*"')
 _NOT_UTF8 = 'the file is not UTF-8; save it as "CSV UTF-8"'
 
@@ -52,14 +53,20 @@ class CsvReader:
     """The rows of a file, as lists of stripped cells that are all as long as `names`.
 
     The header is the first line that has the `required` names, with the name of the key first. If there
-    is none, or `has_header` is false, `header` is None and the columns are named 1, 2, 3 and so on.
-    Errors are DataError, and quote no cell.
+    is none, or `has_header` is false, or the first row passes `is_data`, `header` is None and the columns
+    are named 1, 2, 3 and so on. Errors are DataError, and quote no cell.
     """
 
-    def __init__(self, stream: io.BufferedReader, required: Sequence[str], has_header: bool = True) -> None:
-        encoding = "utf-16" if stream.peek().startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8"
-        # Files that were joined have a BOM in the middle, and DOS ends a file with Ctrl-Z.
-        self._lines = (line.strip("\ufeff\x1a") for line in io.TextIOWrapper(stream, encoding, newline=""))
+    def __init__(
+        self,
+        stream: io.BufferedReader,
+        required: Sequence[str],
+        has_header: bool = True,
+        is_data: Callable[[Row], bool] | None = None,
+    ) -> None:
+        self.line = 0  # where the last row ends, or the error is
+        self.cell_count = 0  # of the last row, before it was filled up
+        self._lines = self._read_lines(stream)
         try:
             self._head = list(itertools.islice(self._lines, HEAD_LINES))
         except UnicodeError:
@@ -67,43 +74,64 @@ class CsvReader:
         if any("\0" in line for line in self._head):
             raise DataError(f"there is a NUL byte, so {_NOT_UTF8}")
         keys = [column_key(name) for name in required]
-        header = find_header(self._head, lambda row: set(keys) <= set(map(column_key, row)))
-        self.header, self._line = header if has_header else None, 0
+        # With no names to look for, the header is the first row that has more than a title's one cell.
+        least = 0 if keys else 2
+        header = find_header(
+            self._head, lambda row: set(keys) <= set(map(column_key, row)) and sum(map(bool, row)) >= least
+        )
+        first = [line for line in self._head if line.strip()][:1]
+        data = find_header(first, lambda row: any(row) and is_data(row)) if is_data else None
+        self.starts_with_data = data is not None
+        self.header = header if has_header and not self.starts_with_data else None
         if self.header:
             self.names, self.separator, _, _, self.sample = self.header
             self._required = [list(map(column_key, self.names)).index(key) for key in keys]
+            self._required = self._required or [at for at, name in enumerate(self.names) if name][:2]
         else:
             # A lone column is not split at bars, which ids such as auth0|42 have.
             self.separator = find_separator(self._head) or ("|" if len(required) > 1 else ",")
+            if data:
+                self.separator = data.separator
             self.sample = [row for row in _sample(self._head, self.separator) if any(row)]
             width = max((at for row in self.sample for at, cell in enumerate(row, 1) if cell), default=0)
             self.names = [str(number) for number in range(1, width + 1)]
+
+    def _read_lines(self, stream: io.BufferedReader) -> Iterator[str]:
+        encoding = "utf-16" if stream.peek().startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8"
+        text = io.TextIOWrapper(stream, encoding, newline="")
+        for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
+            if len(line) > MAX_LINE_CHARACTERS:
+                self.line = 0
+                raise DataError(f"line {number} is past the limit of {MAX_LINE_CHARACTERS:,} characters")
+            # Files that were joined have a BOM in the middle, and DOS ends a file with Ctrl-Z.
+            yield line.strip("\ufeff\x1a")
 
     def __iter__(self) -> Iterator[Row]:
         header, width = self.header, len(self.names)
         start = header.line if header else 0
         if header and (data := header.data_above(self._required)):
-            self._line = data[0]
+            self.line = data[0]
             raise DataError(f"this looks like data, but the header is in line {start}; put the header first")
         lines = itertools.chain(self._head[start:], self._lines)
         reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True)
         try:
             for row in reader:
-                self._line, row = start + reader.line_num, [cell.strip() for cell in row]
+                self.line, row = start + reader.line_num, [cell.strip() for cell in row]
+                self.cell_count = len(row)
                 if any(row[width:]):
                     raise DataError(f"there are more cells than columns; quote one with {self.separator!r}")
                 if any(row) and not (header and row == header.names):  # joined files repeat their header
                     yield row[:width] + [""] * (width - len(row))
         except csv.Error as error:
-            self._line = start + reader.line_num
+            self.line = start + reader.line_num
             raise DataError(str(error)) from None
         except UnicodeError:
-            self._line = 0  # text is decoded ahead of the rows, so the line is not known
+            self.line = 0  # text is decoded ahead of the rows, so the line is not known
             raise DataError(_NOT_UTF8) from None
 
     def location(self) -> str:
         """Return where the last row or error is, as ", line 7", to put after the file's name."""
-        return f", line {self._line}" if self._line else ""
+        return f", line {self.line}" if self.line else ""
 
     def notes(self, advice: str = "") -> Iterator[str]:
         """Yield a sentence for a title that was skipped, and one with `advice` if the header may be data."""

@@ -4,6 +4,7 @@ import codecs
 import re
 from enum import StrEnum
 
+from inferlog.schemas.files import libsvm
 from inferlog.schemas.files.recordio import MAGIC_BYTES
 
 
@@ -31,12 +32,13 @@ class Kind(StrEnum):
     IMAGE = "an image"
     MARKUP = "a web page or XML"
     LFS = "a Git LFS pointer (run git lfs pull)"
+    LIBSVM = "a libsvm file"
     CSV = "CSV or other delimited text"
     BINARY = "binary data of an unknown kind"
     TEXT = "plain text"
 
 
-_LATER_OBJECT = rb'.*\n\{"'  # a broken first line doesn't make a file another kind
+_LATER_OBJECT = rb'.*\n\{"(?!")'  # a broken first line doesn't make a file another kind
 _STARTS = [  # the first match counts
     (Kind.EMPTY, rb"\s*\Z"),
     (Kind.SHARD, re.escape(MAGIC_BYTES)),
@@ -64,6 +66,7 @@ _STARTS = [  # the first match counts
     (Kind.JSONL, _LATER_OBJECT),
     (Kind.JSON, rb'\s*\[\s*[\[{"0-9\]-]'),
     (Kind.LFS, rb"version https://git-lfs"),
+    (Kind.LIBSVM, libsvm.START),
     (Kind.CSV, rb"([^\n]*\n){0,3}[^\n,;\t]*[,;\t][^\n]*\n[^\n,;\t]*[,;\t]"),
 ]
 _HEAD_BYTES = 2**13

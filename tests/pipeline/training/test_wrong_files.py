@@ -37,6 +37,7 @@ FILES = {
     Kind.SHARD: library_frame([1, 10]),
     Kind.IDX: struct.pack(">4BIB", 0, 0, 8, 1, 1, 10),
     Kind.CSV: b"\xef\xbb\xbfA title\r\nx;y\r\n1;2\r\n",
+    Kind.LIBSVM: b"1 2:0.5\n",
     Kind.NUMPY: saved(lambda file: np.save(file, [1])),
     Kind.ZIP: saved(lambda file: np.savez(file, [1])),
     Kind.TAR: gzip.compress(saved(tar)),
@@ -50,7 +51,7 @@ FILES = {
     Kind.BINARY: b'\x99\x98\x97\x96\x95\x01\n{"',
 }
 COMMANDS = {
-    ("encode", "IN", "-o", "OUT"): {Kind.JSONL},
+    ("encode", "IN", "-o", "OUT"): {Kind.JSONL, Kind.CSV, Kind.PARQUET, Kind.LIBSVM},
     ("shape", "IN"): {Kind.JSONL},
     ("cat", "IN"): {Kind.JSONL, Kind.SHARD},
     ("idx", "encode", "IN", "-o", "OUT"): {Kind.IDX},
@@ -111,7 +112,7 @@ def test_send_takes_a_shard_as_examples_and_refuses_other_files(cli, rig, tmp_pa
     rig.settings["datasets"] = {"mine": {"features_field": "x", "label_field": "y"}}
     config = "--config", rig.config()
     assert "the file is a recordIO shard" in cli("send", "events", shard, *config, status=1)
-    assert "the file is CSV" in cli("send", "examples", table, *config, status=1)
+    assert "the file is CSV" in cli("send", "events", table, *config, status=1)
     assert cli("send", "examples", shard, "--dataset", "mine", *config).startswith(b"Sent 3 examples")
     rig.drain()
     assert not rig.dead_letters()
