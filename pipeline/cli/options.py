@@ -21,6 +21,7 @@ from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.tables.extra import require_extra
 from inferlog.schemas.calls.times import MAX_TIME_MS, parse_time
 from inferlog.schemas.errors import DataError
+from inferlog.schemas.files.cells import is_missing
 from inferlog.schemas.limits import MAX_NAME_BYTES
 
 if TYPE_CHECKING:
@@ -116,17 +117,17 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def _of_file(metavar: str | None, text: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=text, rich_help_panel="A file of labels")
+    return typer.Option(*names, metavar=metavar, help=text, rich_help_panel="A file's columns")
 
 
 @dataclass
 class LabelFileFlags:
     """How a file of labels names its columns and writes its cells."""
 
-    id_column: Annotated[str | None, _of_file("NAME", "id unless set.")] = None
-    row_column: Annotated[str | None, _of_file("NAME", "row unless set.")] = None
-    label_column: Annotated[str | None, _of_file("NAME", "label unless set.")] = None
-    time_column: Annotated[str | None, _of_file("NAME", "time unless set.")] = None
+    id_column: Annotated[str | None, _of_file("NAME", "For labels and examples, id unless set.")] = None
+    row_column: Annotated[str | None, _of_file("NAME", "For labels: row unless set.")] = None
+    label_column: Annotated[str | None, _of_file("NAME", "For labels and examples, label unless set.")] = None
+    time_column: Annotated[str | None, _of_file("NAME", "For labels, time unless set.")] = None
     time_format: Annotated[
         str | None, _of_file("FORMAT", "For times that are not ISO 8601, such as %d/%m/%Y.")
     ] = None
@@ -134,7 +135,7 @@ class LabelFileFlags:
     no_header: Annotated[
         bool, _of_file(None, "The CSV has no header: id and label, or columns named 1, 2, 3…", "--no-header")
     ] = False
-    item_column: Annotated[str | None, _of_file("NAME", "item or item_id unless set.")] = None
+    item_column: Annotated[str | None, _of_file("NAME", "For labels: item or item_id unless set.")] = None
 
     def open(
         self, url: str | None, settings: Settings, model: str | None, item_field: str | None = None
@@ -182,7 +183,7 @@ class SelectionFlags:
     def selection(self, model: str, settings: Settings) -> "Selection":
         """Return the model's calls and labels that these flags select."""
         require_extra()
-        from inferlog.pipeline.evaluation.file import is_missing, label_of
+        from inferlog.pipeline.evaluation.file import label_of
         from inferlog.pipeline.query.labels import LabelSource
         from inferlog.pipeline.query.selection import Selection
 

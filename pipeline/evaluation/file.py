@@ -5,15 +5,10 @@ A cell that can be read in two ways is an error.
 
 import csv
 import io
-import re
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import date, datetime
-from decimal import Decimal
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
@@ -21,8 +16,8 @@ from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.store.store import StorageSettings
 from inferlog.pipeline.store.user_files import lines_of, open_input, without_secrets
 from inferlog.pipeline.tables.extra import require_extra
-from inferlog.schemas.calls.times import parse_time
 from inferlog.schemas.errors import DataError
+from inferlog.schemas.files.cells import DecimalMark, IdColumn, as_number, is_missing, time_of
 from inferlog.schemas.files.csv_reader import CsvReader, column_key, split_rows
 from inferlog.schemas.files.kinds import Kind, kind_of
 from inferlog.schemas.json_text import check_text, null_non_finite
@@ -30,20 +25,6 @@ from inferlog.schemas.messages.label import Label, StoredLabel, checked
 
 # A row's values by the name of the message's field. A key is absent where the row has no such value.
 _Values = dict[str, Any]
-DecimalMark = Literal[".", ","]
-# Not NA, which is also a continent and a country.
-_MISSING = {"", "nan", "null", "n/a", "#n/a", "<na>", "nat", "\\n"}
-_MISSING |= {"#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}  # where a formula failed
-_MISSING |= {"#nv", "#n/d", "#n/b", "#wert!", "#bezug!", "#zahl!", "#valeur!"}  # the same in other languages
-_NUMBER = re.compile(r"[+-]?((0|[1-9][0-9]*)(\.[0-9]+)?|\.[0-9]+)([eE][+-]?[0-9]{1,2})?")
-_THOUSANDS = r"[+-]?[1-9][0-9]{0,2}(%s[0-9]{3})+(%s[0-9]+)?"
-_GROUPED = {
-    ".": re.compile(_THOUSANDS % ("[, '\u2019\xa0\u202f]", r"\.")),
-    ",": re.compile(_THOUSANDS % ("[. '\u2019\xa0\u202f]", ",")),
-}
-_WHOLE_NUMBER = re.compile(r"(0|-?[1-9][0-9]{0,30})[.,]0+")
-_ROUNDED = re.compile(r"-?[0-9]([.,][0-9]+)?[Ee]\+[0-9]+")
-_DAY_FIRST = re.compile(r"([0-9]{1,2})[./-]([0-9]{1,2})[./-]([0-9]{4}|[0-9]{2})\b.*")
 
 
 @dataclass(frozen=True)
@@ -178,28 +159,13 @@ class LabelFile:
 
     def _parquet(self, stream: io.BufferedReader) -> Iterator[_Values]:
         require_extra()
-        import pyarrow.parquet
+        from inferlog.pipeline.imports.parquet import open_parquet
 
-        with tempfile.TemporaryFile() as copy:  # Parquet's index is at the end, so it must be seekable
-            shutil.copyfileobj(stream, copy)
-            try:
-                file = pyarrow.parquet.ParquetFile(copy)
-                names = file.schema_arrow.names
-                columns = {field: names[at] for field, at in self._options.columns(names).items()}
-                batches = file.iter_batches(2**14, columns=list(set(columns.values())))
-                for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                    self._location = f", row {number}"
-                    values = {field: row[name] for field, name in columns.items()}
-                    if isinstance(values["label"], Decimal):
-                        values["label"] = float(values["label"])
-                    plain = {field: value for field, value in values.items() if value is not None}
-                    yield {
-                        field: value if field == "time" else msgspec.to_builtins(value)
-                        for field, value in plain.items()
-                        if value == value  # pandas has NaN for a gap
-                    }
-            except pyarrow.ArrowException as error:
-                raise DataError(f"damaged Parquet: {error}") from None
+        with open_parquet(stream) as file:
+            columns = self._options.columns(file.names)
+            for number, row in enumerate(file.rows([file.names[at] for at in columns.values()]), 1):
+                self._location = f", row {number}"
+                yield {field: value for field, value in zip(columns, row, strict=True) if value is not None}
 
 
 def _csv_columns(table: CsvReader, options: FileOptions) -> dict[str, int]:
@@ -246,37 +212,6 @@ def _ground_truth(line: _GroundTruth) -> _Values:
     return values if labels in ([], [None]) else values | {"label": labels[0] if len(labels) == 1 else labels}
 
 
-class IdColumn:
-    """Reads the ids in a column of CSV. They stay text, so that 007 keeps its zeros.
-
-    pandas writes 42 as 42.0 when its column has a gap, so that is read as 42 and counted in `converted`.
-    A column whose first rows have an id such as 42.1 was never one of integers, and is left as it is.
-    """
-
-    def __init__(self, first_rows: list[list[str]], column: int) -> None:
-        first = (cell for row in first_rows for cell in row[column : column + 1])
-        self._is_text = any(re.fullmatch(r"[0-9]+[.,][0-9]*[1-9]0*", cell) for cell in first)
-        self.converted = 0
-
-    def read(self, cell: str, what: str = "id") -> str:
-        """Return the id, or raise DataError if it has lost digits. The message doesn't quote it."""
-        whole = None if self._is_text else _WHOLE_NUMBER.fullmatch(cell)
-        if _ROUNDED.fullmatch(cell) or (whole and abs(int(whole[1])) >= 2**53):
-            raise DataError(f"the {what} was rounded by a spreadsheet or by pandas; save that column as text")
-        if whole:
-            self.converted += 1
-            return whole[1]
-        if cell.startswith('="') and cell.endswith('"'):  # how a spreadsheet is told to keep text
-            return cell[2:-1]
-        # `query` puts an apostrophe before text that a spreadsheet would run as a formula.
-        return cell[1:] if cell.startswith(("'=", "'@", "'+", "'-")) else cell
-
-
-def is_missing(cell: str) -> bool:
-    """Return whether the cell is empty, or holds a program's word for no value, such as NULL."""
-    return cell.lower() in _MISSING
-
-
 def label_of(cell: str, decimal: DecimalMark | None, separator: str) -> Any:
     """Return the cell as a boolean, a JSON list or object, a number, or else text.
 
@@ -291,35 +226,7 @@ def label_of(cell: str, decimal: DecimalMark | None, separator: str) -> Any:
         return cell
     # A file that commas separate comes from a country where they are no decimal mark.
     usual: list[DecimalMark] = ["."] if separator == "," and "," not in cell else [".", ","]
-    readings = {_number(cell, mark) for mark in ([decimal] if decimal else usual)} - {None}
+    readings = {as_number(cell, mark) for mark in ([decimal] if decimal else usual)} - {None}
     if len(readings) > 1:
         raise DataError(f"the label {cell} can be two numbers; give --decimal . or --decimal ,")
     return readings.pop() if readings else cell
-
-
-def _number(cell: str, mark: DecimalMark) -> int | float | None:
-    cell = cell.replace("\u2212", "-")
-    if _GROUPED[mark].fullmatch(cell):
-        cell = re.sub(rf"[^0-9+\-{mark}]", "", cell)
-    elif ".,".replace(mark, "") in cell:
-        return None
-    if len(cell := cell.replace(",", ".")) > 100 or not _NUMBER.fullmatch(cell):
-        return None
-    return int(cell) if cell.lstrip("+-").isdecimal() else float(cell)
-
-
-def time_of(cell: object, pattern: str | None) -> int:
-    """Return a time in milliseconds since 1970. With `pattern`, text is read by strptime."""
-    if isinstance(cell, date) or type(cell) is int or type(cell) is float:
-        return parse_time(cell)
-    text = str(cell)
-    with suppress(ValueError, re.error):
-        return parse_time(datetime.strptime(text, pattern) if pattern else text)
-    if pattern:
-        problem = "doesn't fit --time-format"
-    elif (found := _DAY_FIRST.fullmatch(text)) and max(int(found[1]), int(found[2])) <= 12:
-        problem = "is ambiguous, as the day or the month may come first"
-    else:
-        problem = "is not ISO 8601, from 1970 on"
-    advice = "write it as 2026-01-31 23:59, or say how it is written, as in --time-format '%d/%m/%Y %H:%M'"
-    raise DataError(f"the time {text[:40]!r} {problem}; {advice}")

@@ -152,12 +152,15 @@ def moment_text(moment: datetime, has_clock: bool = True) -> str:
 
 
 def time_of(cell: object, pattern: str | None) -> int:
-    """Return a time in milliseconds since 1970. With `pattern`, text is read by strptime."""
-    if isinstance(cell, date) or type(cell) is int or type(cell) is float:
+    """Return a time in milliseconds since 1970. With `pattern`, text is read by strptime, or as ISO 8601."""
+    if type(cell) is int or type(cell) is float:
         return parse_time(cell)
     text = str(cell)
     with suppress(ValueError, re.error):
         return parse_time(datetime.strptime(text, pattern) if pattern else text)
+    if _DATES[0].fullmatch(text):  # as Parquet's times are, whatever the pattern
+        with suppress(DataError):
+            return parse_time(text)
     if pattern:
         problem = "doesn't fit --time-format"
     elif (found := _DAY_FIRST.fullmatch(text)) and max(int(found[1]), int(found[2])) <= 12:

@@ -4,9 +4,9 @@ import io
 from collections.abc import Callable
 
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.evaluation.file import IdColumn
 from inferlog.pipeline.observe.counts import counted
 from inferlog.schemas.errors import DataError
+from inferlog.schemas.files.cells import IdColumn
 from inferlog.schemas.files.csv_reader import CsvReader, column_key
 
 
