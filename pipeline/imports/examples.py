@@ -18,8 +18,8 @@ from inferlog.pipeline.imports.table import Table, TableOptions, open_table
 from inferlog.pipeline.store.user_files import numbered_lines
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files import libsvm
-from inferlog.schemas.files.cells import as_number, is_missing
-from inferlog.schemas.files.column_types import NUMBERS_ONLY, Role
+from inferlog.schemas.files.cells import is_missing
+from inferlog.schemas.files.column_types import NUMBERS_ONLY, Role, as_quantity
 from inferlog.schemas.files.csv_reader import Row
 from inferlog.schemas.files.kinds import Kind
 from inferlog.schemas.json_text import check_text
@@ -28,7 +28,7 @@ from inferlog.schemas.messages.example import decode_as
 
 KINDS = Kind.CSV, Kind.PARQUET, Kind.LIBSVM
 _NUMBERS = {int, float, bool}
-_LABEL_ADVICE = "give --label-column, or --no-label if there is none"
+_LABEL_ADVICE = "give --label-column, or --no-label if there is none, or --no-header"
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ class ExampleFile:
                 "the first row, 0, 1, 2 and so on, may be the header that pandas writes; "
                 "give --label-column if it is, and else --no-header"
             )
-        return all(as_number(cell, ".") is not None or as_number(cell, ",") is not None for cell in cells)
+        return all(as_quantity(".", cell) is not None or as_quantity(",", cell) is not None for cell in cells)
 
     def _read_table(self, table: Table, label: str | None) -> None:
         options = self._options

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 MAX_COLUMNS = 2**16
 _BLOCK_CELLS, _BLOCK_CHARACTERS = 2**16, 2**22
+_TOTALS = {"total", "totals", "total:", "grand total", "sum", "summe", "gesamt"}
 # What pandas and R call the index of a data frame that has no name of its own.
 _INDEX = re.compile(r"|Unnamed: 0(\.[0-9]+)?|__index_level_[0-9]+__")
 
@@ -165,8 +166,13 @@ class _CsvTable(Table):
         reader, lines, rows, size = self._reader, list[int](), list[Row](), 0
         unnamed = [at for at, name in enumerate(self.names) if not name and at not in self._indexes]
         width = max((at for at, name in enumerate(self.names, 1) if name), default=0)
+        totals: list[int] = []  # the first and last lines that start like a spreadsheet's row of totals
+        last = 0
         try:
             for row in reader:
+                last = reader.line
+                if row[0].lower() in _TOTALS:
+                    totals = [*totals[:1], last]
                 if reader.cell_count < width:  # the cell that is lacking may be any of them
                     raise DataError(f"the row has {counted(reader.cell_count, 'cell')}, and not {width}")
                 if filled := [at for at in unnamed if row[at]]:
@@ -180,6 +186,8 @@ class _CsvTable(Table):
         except DataError:
             self.place = reader.location().removeprefix(", ")
             raise
+        if totals == [last]:
+            raise CellError(last, "the last row looks like the totals of the others; remove it")
         if rows:
             yield lines, rows
 

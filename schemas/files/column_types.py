@@ -47,7 +47,8 @@ class CellError(DataError):
         self.line = line
 
 
-def _as_quantity(mark: DecimalMark, cell: str) -> int | float | None:
+def as_quantity(mark: DecimalMark, cell: str) -> int | float | None:
+    """Read a cell of a column of numbers, which may be a percentage or infinite, or return None."""
     number = as_number(cell, mark)
     if type(number) is int:  # a phone number, or a code that no 64-bit integer holds, is text
         return None if (cell[0] == "+" and len(cell) > 7) or abs(number) >= 2**63 else number
@@ -76,7 +77,7 @@ class ColumnType:
         readings: dict[str, Callable[[str], Any]] = {}
         if role in ("any", "result", *NUMBERS_ONLY):
             readings = {"boolean": lambda cell: _BOOLEANS.get(cell.lower()), "nested": as_nested}
-            readings |= {mark: partial(_as_quantity, mark) for mark in _MARKS if decimal in (None, mark)}
+            readings |= {mark: partial(as_quantity, mark) for mark in _MARKS if decimal in (None, mark)}
         if role in ("any", "result") or (role == "time" and not time_format):
             stated = re.search("%[dm]", time_format or "")
             for order, code in zip(_ORDERS, ("%d", "%m"), strict=True):

@@ -27,6 +27,8 @@ class SparseRow(NamedTuple):
 
 def read_row(line: bytes, has_label: bool = True) -> SparseRow | None:
     """Return the line's row, or None for a comment. Raises DataError, which quotes nothing."""
+    if b"\r" in line:  # a comment would swallow the rows that follow it
+        raise DataError("lines end with CR alone; save the file with LF or CRLF")
     line = line.partition(b"#")[0]
     if not line.strip():
         return None

@@ -135,12 +135,14 @@ def test_libsvms_weights_queries_comments_and_width(encode):
         (pd.DataFrame({"v": ["a"], "label": [0]}).to_parquet(), "", "", "row 1: the column 'v' doesn't hold"),
         ("1 1:1\n1 2:x\n", "", "", "line 2: expected index:value at character 3"),
         ("1 1:1\ncat 2:1\n", "", "", "line 2: the line doesn't start with a number"),
+        ("1 1:1 # a\r0 2:1\r", "", "", "line 1: lines end with CR alone"),
+        ("id,a,label\nx,1,1\nTotal,1,1\n", "", "", "line 3: the last row looks like the totals"),
         ("1 1:1 1:2\n", "", "", "line 1: an index is repeated"),
         ("1 1:1\n1 5:1\n", "--width 4", "", "line 2: an index is not from 1 to 4"),
         ("1 0:1\n", "--index-base 1 --width 4", "", "line 1: an index is not from 1"),
         ('{"features": [1]}', "--label-column y", "", "these options need CSV, Parquet or libsvm"),
     ],
-    ids=range(15),
+    ids=range(17),
 )
 def test_the_cause_is_named_and_nothing_is_written(encode, content, options, settings, message):
     assert message in encode(content, *options.split(), settings=settings, status=1)
