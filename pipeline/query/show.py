@@ -19,7 +19,7 @@ from inferlog.schemas.calls.times import DAY_MS, iso_time, moment_of
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.messages.label import StoredLabel
 
-_OF_A_ROW = ("row", "request", "outputs", "messages", "line")
+_OF_A_ROW = ("row", "request", "outputs", "messages", "form", "line")
 _OF_THE_ANSWER = ("content", "reasoning", "refusal", "tool_calls", "function_call")
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

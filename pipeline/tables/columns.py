@@ -42,6 +42,7 @@ FIXED = pa.schema(
         ("file", pa.string()),
         ("line", pa.int64()),
         ("response_id", pa.string()),
+        pa.field("form", pa.string(), metadata={"json": "object"}),
         ("messages", pa.list_(pa.field("element", _MESSAGE))),
     ]
 )

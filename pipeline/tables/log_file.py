@@ -1,5 +1,6 @@
 """One committed log file as Arrow tables, by the fast path wherever that will do."""
 
+import functools
 import io
 import itertools
 import re
@@ -17,7 +18,7 @@ from inferlog.pipeline.store.lines import blocks_in, line_reader
 from inferlog.pipeline.tables.chats import may_be_llm_rows
 from inferlog.pipeline.tables.columns import EXACT, FIXED, Column, Columns, may_hold_rows
 from inferlog.pipeline.tables.rows import MAX_CELLS, typed_rows, with_derived_columns
-from inferlog.schemas.calls.body import REQUEST, RESPONSE
+from inferlog.schemas.calls.body import REQUEST, RESPONSE, encode
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.line_notes import OUTCOME_KEYS, ROLES, Note, read_notes
 from inferlog.schemas.files.log_line import Row, decode_line, is_flat
@@ -78,6 +79,7 @@ _FLAT = {
     "event_id": "id",
     **{key: key for key in ("dict_hash", "row", "batch_size", "model_version", "sample_pct")},
 }
+_FORM = re.compile(rb',"form":(\{"format":[^\n]*)\}\n')
 _TEXTS = ("id", "model_version")
 _OURS = uuid.uuid4().hex[:8]  # no request has this key
 
@@ -124,8 +126,15 @@ def _field(key: str, name: str, first: dict[str, Any]) -> Any:
 
 def _envelopes(block: bytes, first: dict[str, Any], columns: Columns) -> dict[str, Any]:
     fields = [_field(field.name, field.name, first) for field in _ENVELOPE]
+    block = _FORM.sub(lambda found: _as_text(found[1]), block)
     found = _parse(block, fields + [pa.field(name, root.arrow(True)) for name, root in columns.roots.items()])
     return found | {name: found[name].cast(pa.string()) for name in _TEXTS}
+
+
+@functools.lru_cache(maxsize=256)
+def _as_text(form: bytes) -> bytes:
+    """Return a line's end with its form as text. A request's own `form` fails here, with a ValueError."""
+    return b',"form":%b}\n' % encode(encode(decode_line(form)).decode())
 
 
 def _flat(block: bytes, first: dict[str, Any], columns: Columns) -> dict[str, Any]:

@@ -126,7 +126,7 @@ class Comparer:
         return digests
 
     def _hashed(self, rows: Any) -> Array:
-        rows = rows.drop_columns(["file", "line"])
+        rows = rows.drop_columns(["file", "line", "form"])  # a line of an earlier release has no form
         while any(map(pa.types.is_struct, rows.schema.types)):  # so that null equals a struct of nulls
             rows = rows.flatten()
         text = f"regexp_replace(to_json(r), '{_FILE_PATH}', '', 'g')"

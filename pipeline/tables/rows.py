@@ -86,6 +86,8 @@ def _fit(row: Row, columns: Columns) -> tuple[Row, Row]:
                 rest[key] = inner
         elif key in ("id", "model_version") and kind in (int, float):
             typed[key] = str(value)
+        elif key == "form" and kind is dict:
+            typed[key] = msgspec.json.encode(value).decode()
         elif key == "sample_pct" and kind is int:
             typed[key] = float(value)
         elif key not in ("time", "model", "messages"):

@@ -10,12 +10,13 @@ import msgspec
 from msgspec import Raw
 
 from inferlog.schemas.json_text import split_strings
+from inferlog.schemas.messages.form import Form
 
 # The members of a JSON object. Each value stays raw JSON until something needs to look inside it.
 Members = dict[str, Raw]
 OBJECT, LIST, STRING = b'{["'
 ANY_COUNT = -1  # the number of rows of a body that has no columns left to count them by
-_NO_FILES: Mapping[str, Any] = MappingProxyType({})
+_NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 encode = msgspec.json.Encoder().encode
 decode_members = msgspec.json.Decoder(Members).decode
@@ -48,6 +49,7 @@ class Rows(msgspec.Struct, gc=False):
     are_tensors: bool = False
     is_nameless: bool = False  # the only column is a list whose items are not objects, under the list's key
     is_guess: bool = False  # the body may just as well be one call's input, as a list of numbers may
+    form: Mapping[str, Any] = _NOTHING  # the fields of a `Form` that say how the body held these rows
 
     def each(self) -> Iterator[Any]:
         """Yield each row as an object, raw or decoded."""
@@ -90,7 +92,19 @@ class Body(msgspec.Struct, gc=False):
     may_be_unfinished: bool = False  # it was put together from an LLM's stream that had no mark at its end
     is_answer: bool = False  # the members are an LLM's answer, in the form that all providers share
     rows: Rows | None = None  # set if the body has been split into rows before
-    files: Mapping[str, Attachment] = _NO_FILES  # by their SHA-256, which the members have in their place
+    files: Mapping[str, Attachment] = _NOTHING  # by their SHA-256, which the members have in their place
+    form: Mapping[str, Any] = _NOTHING  # the fields of a `Form` that say how the members were written
+
+
+class Written(NamedTuple):
+    """A request as it can be sent."""
+
+    data: bytes
+    headers: dict[str, str]  # of HTTP, in lower case
+
+
+# Takes what a row has in place of a file, and returns the file's bytes.
+ReadFile = Callable[[dict[str, Any]], bytes]
 
 
 class Format(NamedTuple):
@@ -105,6 +119,10 @@ class Format(NamedTuple):
     marks: Mapping[Side, tuple[str, ...]] = {}
     # The dotted paths below which a row's own fields begin, so that a field path is looked for there too.
     holders: Mapping[Side, tuple[str, ...]] = {}
+    # By a form's `format`, the reverse of reading: it writes a request's decoded members as bytes.
+    write: Mapping[str, Callable[[dict[str, Any], Form, ReadFile], Written]] = {}
+    # By a form's `rows`, the reverse of `split`: it puts the rows into the members that they share.
+    join: Mapping[str, Callable[[dict[str, Any], list[dict[str, Any]], Form], None]] = {}
 
 
 def key_refuser(keys: Iterable[str]) -> Callable[[Raw | bytes], object]:
@@ -149,6 +167,21 @@ def raw(value: Any) -> Raw:
 
 def without(members: Members, *keys: str) -> Members:
     return {key: value for key, value in members.items() if key not in keys}
+
+
+def flattened(value: Any) -> list[Any]:
+    """Return the items of nested lists as one list. Any other value is a list of itself."""
+    if type(value) is not list:
+        return [value]
+    return [item for part in value for item in flattened(part)] if list in map(type, value) else value
+
+
+def holder_at(members: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+    """Return the object that these keys lead to. It is made, or copied, so that it may be changed."""
+    for key in keys:
+        members[key] = dict(members.get(key) or {})
+        members = members[key]
+    return members
 
 
 def scalar(value: Raw | None, max_bytes: int = 4096) -> Any:

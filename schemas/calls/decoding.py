@@ -117,7 +117,7 @@ def request_body(request: Raw, needs_object: bool = False) -> Body:
     if is_text(text):
         body = protocols.read_text(text, REQUEST)
     else:
-        body = Body({REQUEST.nameless: request}, prose=text, is_garbled=b"{" in text)
+        body = Body({REQUEST.nameless: request}, prose=text, is_garbled=b"{" in text, form={"format": "text"})
     if needs_object and body.text is None:
         raise Rejected("bad_request", f"the request is text that is not a JSON object: {_ADVICE}")
     return body

@@ -27,6 +27,7 @@ from inferlog.schemas.calls.body import (
     decode_value,
     encode,
     first_byte,
+    flattened,
     raw,
     scalar,
 )
@@ -308,13 +309,6 @@ def _renamed(entries: set[tuple[str, str]], prefixes: list[tuple[str, str]]) -> 
         if ((rest := path.removeprefix(ANYWHERE)) + ".").startswith(old + ".")
     }
     return {(path, label) for path, label in renamed if path}
-
-
-def flattened(value: Any) -> list[Any]:
-    """Return the items of nested lists as one list. Any other value is a list of itself."""
-    if type(value) is not list:
-        return [value]
-    return [item for part in value for item in flattened(part)] if list in map(type, value) else value
 
 
 class Walk:

@@ -8,7 +8,7 @@ import functools
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -110,6 +110,7 @@ class Parts(NamedTuple):
     splits: list[Rows]  # as a known form has them
     members: Members  # of the body, or its tensors by name
     has_any_lists: bool = True  # if not, only the keys in CANDIDATE_LISTS are looked at
+    form: Mapping[str, Any] | None = None  # of tensors, whose shapes say how they hold the items
 
 
 class Source(NamedTuple):
@@ -127,12 +128,17 @@ class Source(NamedTuple):
             listed = listed_rows(self.key, value, without(members, self.key))
             if listed.records and listed.count == self.size:
                 return listed
-        rows = Rows(self.size)  # of parallel lists
+        rows, wrapped = Rows(self.size), []  # of parallel lists
         for name, value in members.items():
             if len(items := decode_items(value) if first_byte(value) == LIST else [value]) == self.size:
                 rows.columns[name] = items
+            elif len(items) == 1 and first_byte(value) == LIST and first_byte(items[0]) != OBJECT:
+                rows.shared[name] = items[0]
+                wrapped.append(name)
             else:
-                rows.shared[name] = items[0] if len(items) == 1 and first_byte(items[0]) != OBJECT else value
+                rows.shared[name] = value
+        lists = [name for name in rows.columns if first_byte(members[name]) == LIST]
+        rows.form = parts.form or {"lists": lists, "wrapped": wrapped}
         return rows
 
 
@@ -210,7 +216,8 @@ class Pairing(NamedTuple):
             else:
                 outputs[place] = row
         if added := len(outputs) - requests.count:
-            requests = Rows(len(outputs), requests.shared, records=[*asked.own, *[{}] * added])
+            form = {**requests.form, "added": added}
+            requests = Rows(len(outputs), requests.shared, records=[*asked.own, *[{}] * added], form=form)
         return requests, Rows(len(outputs), answered.rows.shared, records=outputs)
 
     def _copy_redaction(self, asked: _Side, answered: _Side) -> None:

@@ -34,11 +34,13 @@ from inferlog.schemas.calls.tensors import Allowance, array_text
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.json_text import PastLimit
 from inferlog.schemas.limits import MAX_OUTPUT_ROWS, MAX_ROWS, MAX_ROWS_LAYOUT_BYTES
+from inferlog.schemas.messages.form import Form
 
 # Finds the start of every list that has one value, and of some others.
 _find_single = re.compile(rb'\[(?![^\[\]{",]*+,)').search
 _is_empty_list = re.compile(rb"\[\s*+\]").fullmatch
 _decode_singles = msgspec.json.Decoder(list[tuple[Raw]]).decode
+_MAX_REPEATED_FORM_BYTES = 512
 SIGNS_OF_ROWS = MARKS[REQUEST] | {"batch_size"}  # a request with none of these keys is one row
 _PARTS_OF_A_FORM = MARKS[REQUEST].difference(CANDIDATE_LISTS) | {"data", "index", "outputs"}
 
@@ -78,6 +80,20 @@ def rows(call: Call) -> CallRows:
     if call.first_token_us is not None and call.outputs.members:
         found.outputs.shared = found.outputs.shared | {"first_token_us": call.first_token_us}
     return found
+
+
+def forms_of(call: Call, requests: Rows) -> tuple[Raw | None, Raw | None]:
+    """Return the `form` of the call's first row, and of its others. A long one is not repeated in those.
+
+    A request that is one JSON object and one row has none.
+    """
+    if not (requests.form or call.request.form):
+        return None, None
+    fields: dict[str, Any] = {"format": "json", **call.request.form, **requests.form}
+    if requests.form and requests.shared:
+        fields["shared"] = list(requests.shared)
+    form = raw(Form(**fields))
+    return form, form if len(form) <= _MAX_REPEATED_FORM_BYTES else None
 
 
 def pairing_of(call: Call) -> Pairing | None:
@@ -168,7 +184,11 @@ def _by_item(call: Call, asked: list[Rows], answered: list[Rows]) -> CallRows | 
 def _pairing(call: Call, asked: list[Rows], answered: list[Rows]) -> Pairing | None:
     has_lists = asked or call.states_batch_size or not call.request.members.keys().isdisjoint(CANDIDATE_LISTS)
     # Outputs that a line has as rows were paired, or not, when it was written.
-    if has_lists and not (call.outputs.rows or call.outputs.is_answer) and may_pair(asked, answered, call.outputs.members):
+    if (
+        has_lists
+        and not (call.outputs.rows or call.outputs.is_answer)
+        and may_pair(asked, answered, call.outputs.members)
+    ):
         return find_pairing(*_parts(call, asked, answered, is_ranking=False))
     return None
 
@@ -203,7 +223,7 @@ def _item_tensors(found: list[Rows], is_ranking: bool) -> Parts | None:
     if not (is_ranking or any(map(names_item, found[0].columns))):
         return None
     tensors = {name: only_row(raw(tensor)) for name, tensor in found[0].columns.items()}
-    return Parts(found, tensors | decode_members(encode(found[0].shared)))
+    return Parts(found, tensors | decode_members(encode(found[0].shared)), form=found[0].form)
 
 
 def _by_stated_size(call: Call, asked: list[Rows], answered: list[Rows]) -> CallRows | None:
@@ -273,13 +293,18 @@ def _dealt(split: Rows, size: int, kept_whole: frozenset[str] = frozenset()) -> 
     """Give each row its item of a shared list of the batch's length. A list of one item is for all rows."""
     if len(split.shared) > MAX_ROWS:
         raise PastLimit(f"a batch's request is past the limit of {MAX_ROWS} members")
-    dealt = Rows(size, {}, dict(split.columns), split.records)
+    lists, wrapped = [*split.form.get("lists", ())], list[str]()
+    dealt = Rows(
+        size, {}, dict(split.columns), split.records, form={**split.form, "lists": lists, "wrapped": wrapped}
+    )
     for name, value in split.shared.items():
         items = decode_items(value) if _is_list(value) and name not in kept_whole else []
         if len(items) == size and name not in dealt.columns:
             dealt.columns[name] = items
+            lists.append(name)
         else:
             dealt.shared[name] = items[0] if len(items) == 1 else value
+            wrapped += [name] * (len(items) == 1)
     return dealt
 
 
@@ -297,7 +322,7 @@ def _whole_outputs(call: Call, answered: list[Rows]) -> Rows:
 def _whole(members: Members, found: list[Rows]) -> Rows:
     """Return a body as one row. Tensors are still named, which says more than their list does."""
     if found and found[0].are_tensors:
-        return Rows(1, found[0].shared, records=[found[0].columns])
+        return Rows(1, found[0].shared, records=[found[0].columns], form=found[0].form)
     return Rows(1, members)
 
 

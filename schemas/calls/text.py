@@ -12,6 +12,7 @@ from inferlog.schemas.limits import MAX_PARTS
 
 # Prose may well begin with a bracket, as in "[INST] Hello".
 _STRUCTURED = re.compile(rb'\s*+(?:\{|\[\s*+[\[{"]|<\?xml|<[\w:]++[^<>]*+>\s*+<|--\S++\r\n|data:|event:)')
+_CONTENT_TYPE = re.compile(r"[a-z]{1,20}/[a-z0-9.+-]{1,80}(?:; ?(?:charset|header)=[a-z0-9-]{1,20}){0,2}")
 _CELL_ENDS = re.compile(rb"""[,;\t|=&"']""")
 # In these two, NAME stands for the names that are looked for.
 _FIELD_NAME = rb"""<(?:\w++:)?NAME[\s/>]|(?:["'\[]|%5b)NAME(?:["'\]]|%5d)|(?<!\w)NAME *+[=:]"""
@@ -35,6 +36,11 @@ def is_text(data: bytes) -> bool:
 def looks_structured(text: bytes) -> bool:
     """Return whether the text begins as JSON, XML, a multipart form or server-sent events do."""
     return _STRUCTURED.match(text) is not None
+
+
+def stated_type(content_type: str) -> str | None:
+    """Return a content type as a form keeps it, or None for one that is missing or odd."""
+    return content_type if _CONTENT_TYPE.fullmatch(content_type) else None
 
 
 def has_field_name(text: bytes, names: Iterable[str]) -> bool:

@@ -42,6 +42,7 @@ class Hints(msgspec.Struct, frozen=True, omit_defaults=True):
     rows_from: str | None = None  # the model's setting
     empty: tuple[str, ...] = ()  # outputs that have no rows, and so are not in the line
     one_row: tuple[str, ...] = ()  # outputs whose list is one row, and not a value for each row
+    form: str | None = None  # as JSON: of a row, or in the mly layout what the request's members don't show
 
 
 NO_HINTS = Hints()

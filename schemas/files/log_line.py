@@ -15,6 +15,7 @@ from typing import Any
 
 import msgspec
 from msgspec import UNSET, Raw
+from msgspec.structs import replace
 
 from inferlog.schemas.calls.body import (
     LIST,
@@ -37,7 +38,7 @@ from inferlog.schemas.calls.call import Call
 from inferlog.schemas.calls.decoding import take_answer
 from inferlog.schemas.calls.protocols import MARKS, splits
 from inferlog.schemas.calls.protocols.llm import ANSWER_KEYS
-from inferlog.schemas.calls.rows import rows
+from inferlog.schemas.calls.rows import forms_of, rows
 from inferlog.schemas.calls.times import moment_of, parse_moment, parse_time
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.line_notes import NO_HINTS, NOTED_ROLES, OUTCOME_KEYS, OUTPUT, ROLES, Hints, Note
@@ -142,6 +143,7 @@ class LineReader:
         size = size if note.hints.batch_size is UNSET else note.hints.batch_size
         row = fields | decode_line(encode({"request": request, "outputs": outputs}))
         row |= {"batch_size": size} if type(size) is int else {}
+        row |= {"form": decode_line(note.hints.form.encode())} if note.hints.form else {}
         # Before format version 3, this layout split the bodies of captured calls but not those of events.
         is_event = "route" not in row and "http_status" not in row
         return [row] if note.hints.is_split else split_further(row, is_event)
@@ -248,6 +250,7 @@ def _mly_rows(request: Members, outputs: Members, size: int | None, hints: Hints
     call = Call(
         request=Body(request), outputs=Body(outputs), rows_from=hints.rows_from, is_captured=hints.is_split
     )
+    call.request.form = decode_line(hints.form.encode()) if hints.form else {}
     if not hints.is_split:
         call.batch_size = size if hints.batch_size is UNSET else hints.batch_size
         is_batch, empty = size is not None or "batch_size" in request, dict.fromkeys(hints.empty, Raw(b"[]"))
@@ -270,11 +273,14 @@ def _mly_rows(request: Members, outputs: Members, size: int | None, hints: Hints
     except (DataError, msgspec.DecodeError):  # past a limit, for which the other layouts make a dead letter
         requests, results, size = Rows(1, request), Rows(1, outputs), None
     # Decoded together, so that what the rows share is decoded once.
-    parts = decode_line(encode({"requests": requests, "outputs": results}))
-    pairs = zip(Rows(**parts["requests"]).each(), Rows(**parts["outputs"]).each(), strict=True)
+    parts = decode_line(encode({"sides": [replace(one, form={}) for one in (requests, results)]}))
+    pairs = zip(*(Rows(**one).each() for one in parts["sides"]), strict=True)
     shared = _told_by_answer(call) | ({"batch_size": size} if size else {})
+    first, other = (
+        shared | ({"form": decode_line(bytes(one))} if one else {}) for one in forms_of(call, requests)
+    )
     for number, (asked, answered) in enumerate(pairs):
-        yield {"row": number, "request": asked, "outputs": answered} | shared
+        yield {"row": number, "request": asked, "outputs": answered} | (other if number else first)
 
 
 def _tensor(value: Raw, is_batch: bool, is_one_row: bool) -> Raw:

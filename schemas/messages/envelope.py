@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta
 
 from inferlog.schemas.limits import MAX_ERROR_BYTES
+from inferlog.schemas.messages.form import Form
 
 
 class Envelope(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
@@ -27,3 +28,4 @@ class Envelope(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_
     dict_hash: int | None = None
     request: Annotated[Any, Meta(extra_json_schema={"type": "object"})]
     outputs: Annotated[Any, Meta(extra_json_schema={"type": "object"})]
+    form: Form | None = None

@@ -93,7 +93,7 @@ def test_a_message_over_the_limit_is_dropped(new_client):
 
 
 def test_a_huge_array_is_refused_before_it_is_copied(client):
-    huge, body = np.zeros(2**24, np.float32), bytes(2**24)
+    huge, body = np.zeros(2**24, np.float32), bytes(2**26)
     tracemalloc.start()
     for request in (huge, {"a": huge}, body):
         client.log_inference("m", request, {})

@@ -93,7 +93,8 @@ def test_a_frames_integers_beside_a_null_are_exact(client):
     assert client.line() == {"n": [BIG, None], "y": [BIG, None], "batch_size": 2}
 
 
-def test_what_is_too_large_is_refused_before_it_is_written(client):
+def test_what_is_too_large_is_refused_before_it_is_written(new_client):
+    client = new_client(max_message_bytes=1_000_000)
     array, frame = np.ones(25 * 2**17), pd.DataFrame(np.ones((20_000, 100)))
     columns = dict.fromkeys(map(str, range(100)), array[:20_000])
     values = [{"a": {"b": array}}, {"a": [array[:100_000]] * 99}, frame, {"a": [frame]}, columns]

@@ -103,7 +103,7 @@ def test_a_worker_and_a_client_run_on_the_lowest_declared_versions(source, rig, 
     program = f"""import inferlog_client, numpy
 client = inferlog_client.Client({rig.address!r}, events_topic={rig.events!r})
 client.log_inference("m", {{"n": numpy.int8(1)}}, numpy.ones((2, 99)))
-client.log_inference("m", {{"a": [numpy.ones(10**6)]}}, {{}})
+client.log_inference("m", {{"a": [numpy.ones(10**7)]}}, {{}})
 assert client.stats().dropped["too_large"] == 1"""
     run(client_python, "-c", program, cwd=source / "client")
     rig.use_s3(s3)

@@ -306,5 +306,9 @@ def test_a_damaged_or_odd_answer_gives_a_line_or_an_error_of_ours():
     ],
     ids=["events", "nesting", "more nesting", "values"],
 )
-def test_a_stream_past_a_limit_is_refused(data):
-    assert [("limit" in detail or "nested" in detail) for _, detail in run_call(CHAT, data).rejects] == [True]
+def test_a_stream_past_a_limit_is_refused_or_if_large_kept_as_a_file(data):
+    sink, is_large = run_call(CHAT, data), len(data) > 1_000_000
+    assert list(sink.files.values()) == [data] * is_large
+    assert [("limit" in detail or "nested" in detail) for _, detail in sink.rejects] == [True] * (
+        not is_large
+    )

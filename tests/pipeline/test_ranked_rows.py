@@ -28,7 +28,7 @@ def test_each_score_reaches_its_item_in_every_form_and_layout(tmp_path, rule):
     rng, messages, expected = Random(rule), [], {}
     for name, form in FORMS.items():
         for number in range(16):
-            ids = rng.sample(range(7_700_000, 7_700_099), rng.choice([1, 2, 3, 6]))
+            ids = rng.sample(range(771_177_117_000, 771_177_117_099), rng.choice([1, 2, 3, 6]))
             order = ids if number % 4 == 0 else rng.sample(ids, len(ids))
             best = [(one, 1 - rank / 8) for rank, one in enumerate(order, 1)][: rng.choice([2, 9, 9])]
             spelled = [(str(one), score) for one, score in best] if number % 3 == 0 else best
@@ -53,7 +53,7 @@ def test_each_score_reaches_its_item_in_every_form_and_layout(tmp_path, rule):
         if "dropped from the request" not in rule:
             items = [pseudonymiser(b"key")(b"%d" % one) for one in ids] if hides_items else ids
             assert [str(row["request"][key]) for row in rows] == list(map(str, items)), call
-    assert bool(holders(logs, "77000")) != hides_items
+    assert bool(holders(logs, "7711771170")) != hides_items
 
 
 def outputs_of(request, answer):

@@ -35,6 +35,7 @@ def test_the_reader_gets_all_that_the_writer_was_given(is_response):
     assert is_half(record.headers) and record.key == b"k"
     assert msgspec.structs.asdict(decode_half(record.headers, record.value)) == MOST | {
         "is_response": is_response,
+        "is_piece": False,
         "key": b"k",
         "content_type": "text/csv",
         "body": b"\xff1,2",

@@ -13,13 +13,14 @@ from inferlog.schemas.calls.decoding import Outcome
 from inferlog.schemas.calls.protocols import MARKS
 from inferlog.schemas.calls.protocols.json_body import plain_object
 from inferlog.schemas.calls.protocols.llm import ANSWER_KEYS
-from inferlog.schemas.calls.rows import SIGNS_OF_ROWS, only_row, rows
+from inferlog.schemas.calls.rows import SIGNS_OF_ROWS, forms_of, only_row, rows
 from inferlog.schemas.calls.tensors import is_packed
 from inferlog.schemas.calls.times import time_writer
 from inferlog.schemas.json_text import on_one_line
 from inferlog.schemas.limits import MAX_TENSORS
 from inferlog.schemas.messages.envelope import Envelope
 from inferlog.schemas.messages.event import Event
+from inferlog.schemas.messages.form import Form
 from inferlog.schemas.messages.half import Half
 
 _time_text = time_writer("T", "Z")
@@ -31,14 +32,19 @@ def envelope_lines(call: Call) -> Lines:
     outcome = call.http_status, call.error, call.route, call.tags
     line = _envelope(call, call.position, call.time_ms, call.sample_pct, outcome, None, None)
     line.batch_size, line.response_id = batch_size, call.response_id
+    first_form, other_form = (cast(Form, form) for form in forms_of(call, requests))
     if requests.count == 1:
-        [line.request], [line.outputs] = requests.each(), outputs.each()
+        [line.request], [line.outputs], line.form = requests.each(), outputs.each(), first_form
         return Lines(_text(line))
+    line.form = other_form
     found.check_size(len(encode(line)))
     (line.request, inputs), (line.outputs, results) = template(requests), template(outputs)
     line.row = cast(int, HOLE)
     numbers = row_numbers(requests.count)
-    return Lines(filled(encode(line), requests.count, [numbers, *inputs, *results]), requests.count)
+    text = filled(encode(line), requests.count, [numbers, *inputs, *results])
+    if first_form is not other_form:
+        text = text.replace(b"}\n", b',"form":%b}\n' % on_one_line(encode(first_form)), 1)
+    return Lines(text, requests.count)
 
 
 def _envelope(

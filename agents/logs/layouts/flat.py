@@ -7,7 +7,7 @@ from inferlog.agents.logs.layouts.lines import HOLE, Lines, filled, row_numbers,
 from inferlog.schemas.calls.body import REQUEST, RESPONSE, as_members, encode
 from inferlog.schemas.calls.call import Call, tag_texts
 from inferlog.schemas.calls.protocols import MARKS
-from inferlog.schemas.calls.rows import rows
+from inferlog.schemas.calls.rows import forms_of, rows
 from inferlog.schemas.calls.times import time_writer
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.line_notes import NO_HINTS, NOTED_ROLES, OUTCOME_KEYS, OUTPUT, ROLES, Hints, Note
@@ -84,27 +84,35 @@ def _present(**members: Any) -> dict[str, Any]:
 def row_lines(call: Call) -> Lines:
     """Write any call in the rows layout."""
     found = requests, outputs, batch_size = rows(call)
-    count = requests.count
+    count, (first_form, other_form) = requests.count, forms_of(call, requests)
     if count > 1:
         found.check_size(len(flat_line(call, {}, {}, batch_size, row=0)[0]))
     if count == 1 or requests.records or outputs.records:  # records can differ in their keys
         check_cells(count * (8 + len(outputs.columns) + len(outputs.shared)))
         pairs = zip(map(as_members, requests.each()), map(as_members, outputs.each()), strict=True)
-        return joined(row_line(call, *pair, batch_size, row) for row, pair in enumerate(pairs))
+        return joined(
+            row_line(call, *pair, batch_size, row, other_form if row else first_form)
+            for row, pair in enumerate(pairs)
+        )
     (request, inputs), (output, results) = template(requests), template(outputs)
-    line, note = row_line(call, request, output, batch_size, HOLE)
-    return Lines(filled(line, count, [*inputs, *results, row_numbers(count)]), count, [note] * count)
+    line, note = row_line(call, request, output, batch_size, HOLE, other_form)
+    first = (
+        note if first_form is other_form else row_line(call, request, output, batch_size, 0, first_form)[1]
+    )
+    return Lines(
+        filled(line, count, [*inputs, *results, row_numbers(count)]), count, [first, *[note] * (count - 1)]
+    )
 
 
 def row_line(
-    call: Call, request: dict[str, Any], outputs: dict[str, Any], batch_size: int | None, row: Any
+    call: Call, request: dict[str, Any], outputs: dict[str, Any], batch_size: int | None, row: Any, form: Any
 ) -> tuple[bytes, Note | None]:
     """Return the line of one row, and its note if it needs one."""
-    hints = NO_HINTS
+    hints = Hints(is_split=True, form=encode(form).decode()) if form else NO_HINTS
     if "batch_size" in request and encode(request["batch_size"]) != b"%d" % (batch_size or 0):
-        hints = Hints(is_split=True, batch_size=batch_size)
+        hints = Hints(is_split=True, batch_size=batch_size, form=hints.form)
     elif not (MARKS[REQUEST].isdisjoint(request) and MARKS[RESPONSE].isdisjoint(outputs)):
-        hints = Hints(is_split=True)
+        hints = Hints(is_split=True, form=hints.form)
     return flat_line(call, request, outputs, batch_size, hints, row)
 
 

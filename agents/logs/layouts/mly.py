@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 from msgspec import UNSET, Raw
+from msgspec.structs import replace
 
 from inferlog.agents.logs.layouts.flat import check_cells, flat_line, row_lines, timestamp_text
 from inferlog.agents.logs.layouts.lines import Lines
@@ -50,6 +51,8 @@ def mly_lines(call: Call) -> Lines:
     if call.request.rows or (call.is_captured and pairing_of(call)):
         return row_lines(call)
     outputs, batch_size, hints = _captured_outputs(call) if call.has_response else _event_outputs(call)
+    if call.request.form:
+        hints = replace(hints, form=encode(dict(call.request.form)).decode())
     line, note = flat_line(call, call.request.members, outputs, batch_size, hints)
     return Lines(line, 1, [note])
 

@@ -170,4 +170,4 @@ def _row_line(row: Row, fields: Row, time_ms: int) -> _Line:
     fields = {key: value for key, value in fields.items() if key not in ("row", "batch_size", "tags")}
     tags = decode_members(encode(row.get("tags", {})))
     call = Call(request=Body({}), outputs=Body({}), time_ms=time_ms, tags=tags, **fields)
-    return row_line(call, row["request"], row["outputs"], row.get("batch_size"), row["row"])
+    return row_line(call, row["request"], row["outputs"], row.get("batch_size"), row["row"], row.get("form"))

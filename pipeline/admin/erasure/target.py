@@ -12,9 +12,9 @@ import msgspec
 
 from inferlog.agents.logs.redaction import pseudonymiser
 from inferlog.pipeline.errors import SetupError
-from inferlog.schemas.calls.body import REQUEST, Body, decode_members, decode_value, encode
+from inferlog.schemas.calls.body import REQUEST, Body, decode_members, decode_value, encode, flattened
 from inferlog.schemas.calls.call import Call
-from inferlog.schemas.calls.field_path import ANYWHERE, UNREADABLE, FieldSearch, column_name, flattened
+from inferlog.schemas.calls.field_path import ANYWHERE, UNREADABLE, FieldSearch, column_name
 from inferlog.schemas.calls.text import named_values
 from inferlog.schemas.files.log_line import Row
 

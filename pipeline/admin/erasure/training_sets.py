@@ -24,7 +24,7 @@ from inferlog.pipeline.tables.columns import GROWING
 from inferlog.pipeline.training.sets import chat
 from inferlog.pipeline.training.sets.features import FEATURES, Features, decode_features, encode_features
 from inferlog.pipeline.training.survey import LabelTally
-from inferlog.schemas.calls.field_path import flattened
+from inferlog.schemas.calls.body import flattened
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.record_block import Block, decode_block
 from inferlog.schemas.files.recordio import read_blocks

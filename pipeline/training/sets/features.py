@@ -13,10 +13,9 @@ import numpy as np
 from inferlog.pipeline.query.sql import number_of, text_of
 from inferlog.pipeline.store.store import StorageSettings
 from inferlog.pipeline.store.user_files import open_input, without_secrets
-from inferlog.schemas.calls.body import ANY_COUNT, REQUEST, Body, Rows, encode
+from inferlog.schemas.calls.body import ANY_COUNT, REQUEST, Body, Rows, encode, flattened
 from inferlog.schemas.calls.call import Call
 from inferlog.schemas.calls.decoding import request_body
-from inferlog.schemas.calls.field_path import flattened
 from inferlog.schemas.calls.protocols import HOLDERS
 from inferlog.schemas.calls.rows import rows
 from inferlog.schemas.errors import DataError

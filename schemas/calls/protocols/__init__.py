@@ -12,7 +12,7 @@ from inferlog.schemas.calls.body import REQUEST, RESPONSE, Attachment, Body, For
 from inferlog.schemas.calls.protocols.instances import rows_at
 from inferlog.schemas.calls.protocols.json_body import plain_object
 from inferlog.schemas.calls.protocols.llm import answer_rows
-from inferlog.schemas.calls.text import is_text, looks_structured, quoted
+from inferlog.schemas.calls.text import is_text, looks_structured, quoted, stated_type
 from inferlog.schemas.inflate import inflated
 from inferlog.schemas.json_text import PastLimit, first_bad_byte
 
@@ -32,6 +32,7 @@ _MODULES = (
     "llm",
 )
 FORMATS: list[Format] = [import_module(f"{__name__}.{name}").FORMAT for name in _MODULES]
+_FILE = {"format": "file"}
 _SIDES = REQUEST, RESPONSE
 # An object with none of these top-level keys is one row as it stands.
 MARKS = {side: frozenset(key for one in FORMATS for key in one.marks.get(side, ())) for side in _SIDES}
@@ -78,13 +79,14 @@ def read_text(text: bytes, side: Side, content_type: str = "") -> Body:
         if one.read_text and (body := one.read_text(text, side, content_type)):
             return body
     is_garbled = "csv" in content_type or looks_structured(text)
-    return Body({side.nameless: quoted(text)}, prose=text, is_garbled=is_garbled)
+    form = {"format": "text", "content_type": stated_type(content_type)}
+    return Body({side.nameless: quoted(text)}, prose=text, is_garbled=is_garbled, form=form)
 
 
 def file_body(data: bytes, side: Side, content_type: str) -> Body:
     """Return a body that is one file."""
     files: dict[str, Attachment] = {}
-    return Body({side.nameless: attached(data, content_type, files)}, files=files)
+    return Body({side.nameless: attached(data, content_type, files)}, files=files, form=_FILE)
 
 
 def digest_of(data: bytes, side: Side) -> Body:
@@ -93,7 +95,7 @@ def digest_of(data: bytes, side: Side) -> Body:
 
 
 def digest_body(size: int, sha256: str, side: Side) -> Body:
-    return Body({side.nameless: digest(size, sha256)})
+    return Body({side.nameless: digest(size, sha256)}, form=_FILE)
 
 
 def splits(body: Body, side: Side, other: Body, rows_from: str | None = None) -> list[Rows]:

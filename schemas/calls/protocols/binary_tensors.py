@@ -8,12 +8,23 @@ import numpy as np
 import pybase64
 from msgspec import Raw
 
-from inferlog.schemas.calls.body import Body, Format, Side, decode_members, raw
+from inferlog.schemas.calls.body import (
+    REQUEST,
+    Body,
+    Format,
+    ReadFile,
+    Side,
+    Written,
+    decode_members,
+    encode,
+    raw,
+)
 from inferlog.schemas.calls.tensors import Allowance, array_text
 from inferlog.schemas.calls.text import is_text, quoted
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.json_text import PastLimit, sound_json
 from inferlog.schemas.limits import MAX_ROWS
+from inferlog.schemas.messages.form import Form
 from inferlog.schemas.tensor import Shape
 
 MARK = b'"binary_data_size"'
@@ -25,8 +36,9 @@ DTYPES = {"BOOL": "u1", "BF16": "<u2", "FP16": "<f2", "FP32": "<f4", "FP64": "<f
 _TRAILING = re.compile(r"trailing characters \(byte (\d+)\)")
 
 
-class _Parameters(msgspec.Struct, gc=False):
+class _Parameters(msgspec.Struct, gc=False, omit_defaults=True):
     binary_data_size: int | None = None
+    content_type: Any = None
 
 
 class _Tensor(msgspec.Struct, gc=False, omit_defaults=True):
@@ -58,8 +70,10 @@ def _read(data: bytes, side: Side, content_type: str) -> Body | None:
         raise DataError("the bytes after the JSON header are not as many as its binary_data_size says")
     for tensor, size in binary:
         tensor.data = raw_values(tensor.datatype, tensor.shape, data[at : at + size], allowance)
-        tensor.parameters, at = None, at + size
-    return Body(members | {key: raw(tensors)}, non_finite=non_finite + allowance.non_finite)
+        codec = tensor.parameters and tensor.parameters.content_type
+        tensor.parameters, at = _Parameters(content_type=codec) if codec else None, at + size
+    non_finite += allowance.non_finite
+    return Body(members | {key: raw(tensors)}, non_finite=non_finite, form={"format": "binary_tensors"})
 
 
 def _header_end(data: bytes) -> int:
@@ -115,4 +129,31 @@ def _strings(data: bytes, count: int) -> list[bytes]:
     return values
 
 
-FORMAT = Format(read_bytes=_read)
+def raw_bytes(datatype: str, values: list[Any]) -> bytes:
+    """Return a tensor's values as little-endian bytes. This is the reverse of `raw_values`."""
+    if datatype == "BYTES":
+        return b"".join(len(one).to_bytes(4, "little") + one for one in map(string_bytes, values))
+    if datatype == "BF16":
+        return (np.array(values, np.float32).view(np.uint32) >> 16).astype("<u2").tobytes()
+    return np.array(values, DTYPES[datatype]).tobytes()  # null is NaN again
+
+
+def string_bytes(value: Any) -> bytes:
+    """Return the bytes of one of the values that `string_values` gives."""
+    return pybase64.b64decode(value["b64"]) if type(value) is dict else str(value).encode()
+
+
+def _write(members: dict[str, Any], form: Form, read_file: ReadFile) -> Written:
+    contents = []
+    for tensor in members[REQUEST.tensors]:
+        contents.append(raw_bytes(tensor["datatype"], tensor.pop("data")))
+        tensor["parameters"] = tensor.get("parameters", {}) | {"binary_data_size": len(contents[-1])}
+    header = encode(members)
+    headers = {
+        "content-type": "application/octet-stream",
+        "inference-header-content-length": str(len(header)),
+    }
+    return Written(b"".join([header, *contents]), headers)
+
+
+FORMAT = Format(read_bytes=_read, write={"binary_tensors": _write})

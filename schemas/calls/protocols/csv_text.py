@@ -9,11 +9,12 @@ from typing import Any
 
 from msgspec import Raw
 
-from inferlog.schemas.calls.body import Body, Format, Side, raw
-from inferlog.schemas.calls.text import looks_structured
+from inferlog.schemas.calls.body import REQUEST, Body, Format, ReadFile, Side, Written, raw
+from inferlog.schemas.calls.text import looks_structured, stated_type
 from inferlog.schemas.files.csv_reader import HEAD_LINES, find_header, find_separator, split_rows
 from inferlog.schemas.json_text import PastLimit
 from inferlog.schemas.limits import MAX_CELLS
+from inferlog.schemas.messages.form import Form
 
 # JSON's numbers, so 01234 stays text.
 _NUMBER = re.compile(r" *-?(?:0|[1-9][0-9]*+)(?:\.[0-9]++)?(?:[eE][+-]?[0-9]++)? *")
@@ -48,15 +49,16 @@ def read_csv(text: bytes, key: str, content_type: str) -> Body | None:
     except csv.Error:
         return None
     width = len(rows[0])
+    form = {"format": "csv", "separator": separator, "content_type": stated_type(content_type)}
     is_stated = "header=" in content_type  # as RFC 4180 allows
     if "header=present" in content_type or (not is_stated and len(rows) > 1 and _is_header(rows[0])):
         if any(len(row) != width for row in rows):
             return None
         data = [list(map(_typed, row)) for row in rows[1:]]
-        return Body({"columns": raw([name.strip() for name in rows[0]]), "data": raw(data)})
+        return Body({"columns": raw([name.strip() for name in rows[0]]), "data": raw(data)}, form=form)
     values = [_typed(row[0]) if len(row) == 1 else list(map(_typed, row)) for row in rows]
     # The first row could still be a header, so redaction needs the text to look for field names in.
-    return Body({key: raw(values)}, is_list=True, prose=text)
+    return Body({key: raw(values)}, is_list=True, prose=text, form=form)
 
 
 def _lines(text: bytes) -> Iterator[str]:
@@ -118,4 +120,12 @@ def _read(text: bytes, side: Side, content_type: str) -> Body | None:
     return read_csv(text, side.nameless, content_type) if may_be_csv else None
 
 
-FORMAT = Format(read_text=_read)
+def _write(members: dict[str, Any], form: Form, read_file: ReadFile) -> Written:
+    rows = [members["columns"], *members["data"]] if "columns" in members else members[REQUEST.nameless]
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=form.separator or ",")
+    writer.writerows(row if type(row) is list else [row] for row in rows)
+    return Written(text.getvalue().encode(), {"content-type": form.content_type or "text/csv"})
+
+
+FORMAT = Format(read_text=_read, write={"csv": _write})

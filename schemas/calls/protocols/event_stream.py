@@ -7,11 +7,22 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from inferlog.schemas.calls.body import Body, Format, Side, decode_value, raw
+from inferlog.schemas.calls.body import (
+    REQUEST,
+    Body,
+    Format,
+    ReadFile,
+    Side,
+    Written,
+    decode_value,
+    encode,
+    raw,
+)
 from inferlog.schemas.calls.protocols.llm import join_stream
 from inferlog.schemas.calls.text import quoted
 from inferlog.schemas.json_text import PastLimit, check_text, mended, sound_json
 from inferlog.schemas.limits import MAX_DEPTH, MAX_PARTS, MAX_STREAM_EVENTS, MAX_VALUES
+from inferlog.schemas.messages.form import Form
 
 _START = re.compile(rb"(?:(?::|event:|id:|retry:)[^\r\n]*+|[\r\n]++){0,64}+data:")
 _MAX_LINES = 6 * MAX_STREAM_EVENTS
@@ -56,13 +67,18 @@ def _read(text: bytes, side: Side, content_type: str) -> Body | None:
             listed, non_finite = sound_json(b"[%b]" % b",".join(whole))
         except msgspec.DecodeError:
             continue
-        return Body({key: Raw(listed)} | failure, non_finite=non_finite, is_stream=True)
+        return Body(
+            {key: Raw(listed)} | failure,
+            non_finite=non_finite,
+            is_stream=True,
+            form={"format": "event_stream"},
+        )
     # A piece of text may begin with a bracket.
     return None if any(b"{" in event for event in events) else _text(events, key)
 
 
 def _text(pieces: list[bytes], key: str) -> Body:
-    return Body({key: quoted(text := b"".join(pieces))}, prose=text)
+    return Body({key: quoted(text := b"".join(pieces))}, prose=text, form={"format": "text"})
 
 
 def _one_line_events(text: bytes) -> list[bytes]:
@@ -105,4 +121,9 @@ def _chunks(events: list[bytes]) -> list[Any]:
     return chunks
 
 
-FORMAT = Format(read_text=_read)
+def _write(members: dict[str, Any], form: Form, read_file: ReadFile) -> Written:
+    events = b"".join(b"data: %b\n\n" % encode(event) for event in members[REQUEST.nameless])
+    return Written(events, {"content-type": "text/event-stream"})
+
+
+FORMAT = Format(read_text=_read, write={"event_stream": _write})

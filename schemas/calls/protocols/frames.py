@@ -1,5 +1,7 @@
 """A data frame as pandas splits it and MLflow takes it: `columns`, and `data` with a list per row."""
 
+from typing import Any
+
 import msgspec
 from msgspec import Raw
 
@@ -17,8 +19,10 @@ from inferlog.schemas.calls.body import (
     decode_members,
     decode_value,
     first_byte,
+    holder_at,
     without,
 )
+from inferlog.schemas.messages.form import Form
 
 SPLIT = "dataframe_split"
 
@@ -55,16 +59,29 @@ def _split(body: Body, side: Side, other: Body) -> list[Rows]:
     rows = Rows(len(cells), shared, dict(zip(names, zip(*cells, strict=True), strict=True)))
     index = decode_value(frame.get("index", b"[]"))
     # pandas numbers the rows from 0 unasked. Any other index, such as ids or dates, is data.
-    if index not in ([], list(range(rows.count))):
+    if has_index := index not in ([], list(range(rows.count))):
         if type(index) is list and len(index) == rows.count and "index" not in names:
             rows.columns["index"] = index
         else:
             rows.shared["index"] = frame["index"]
+    in_frame = [key for key in frame if key not in ("columns", "data") and (key != "index" or has_index)]
+    rows.form = {"rows": "frame", "at": [SPLIT] * is_split, "columns": names, "in_frame": in_frame}
+    if "columns" not in frame or first_byte(frame["columns"]) != LIST:
+        rows.form = {**rows.form, "unnamed": True}
     return [rows]
+
+
+def _join(members: dict[str, Any], rows: list[dict[str, Any]], form: Form) -> None:
+    frame: dict[str, Any] = {} if form.unnamed else {"columns": form.columns}
+    frame["data"] = [[row.get(name) for name in form.columns] for row in rows]
+    for key in form.in_frame:
+        frame[key] = members.pop(key) if key in members else [row.get(key) for row in rows]
+    holder_at(members, form.at).update(frame)
 
 
 FORMAT = Format(
     split=_split,
     marks=dict.fromkeys((REQUEST, RESPONSE), (SPLIT, "columns")),
     holders=dict.fromkeys((REQUEST, RESPONSE), (SPLIT,)),
+    join={"frame": _join},
 )

@@ -1,4 +1,4 @@
-"""Reads the Open Inference Protocol's gRPC messages, with typed or raw tensors.
+"""Reads and writes the Open Inference Protocol's gRPC messages, with typed or raw tensors.
 
 The protobuf library decodes them one field at a time, so that the limits apply as it goes. Its generated
 classes would first build all that a message holds: 500 MiB for a hostile one of 32 MiB.
@@ -17,13 +17,14 @@ from google.protobuf.internal.wire_format import WIRETYPE_VARINT
 from google.protobuf.message import DecodeError
 from msgspec import Raw
 
-from inferlog.schemas.calls.body import Body, Format, raw
-from inferlog.schemas.calls.protocols.binary_tensors import raw_values, string_values
+from inferlog.schemas.calls.body import REQUEST, Body, Format, ReadFile, Written, raw
+from inferlog.schemas.calls.protocols.binary_tensors import raw_bytes, raw_values, string_bytes, string_values
 from inferlog.schemas.calls.tensors import Allowance, array_text
 from inferlog.schemas.errors import DataError
-from inferlog.schemas.files.record import decode_varints, varint
+from inferlog.schemas.files.record import decode_varints, varint, varints
 from inferlog.schemas.json_text import PastLimit
 from inferlog.schemas.limits import MAX_DIMENSIONS, MAX_ROWS
+from inferlog.schemas.messages.form import Form
 
 _Fields = defaultdict[int, list[bytes]]
 _decode_field = decoder._DecodeUnknownField  # type: ignore[attr-defined]
@@ -37,8 +38,8 @@ _AS_BYTES: dict[int, Callable[[Any], bytes]] = {
 _DATATYPE = re.compile(rb"\x12[\x04-\x06](?:BOOL|U?INT\d|FP\d|BF16|BYTES)")
 _CONTINUED = bytes(range(128, 256))
 _NAMES = {1: "model_name", 2: "model_version", 3: "id"}
-_PARAMETERS, _TENSORS = 4, 5
-_BOOL, _INT, _STRING, _DOUBLE = 1, 2, 3, 4  # the fields of InferParameter; the fifth is unsigned
+_PARAMETERS, _TENSORS, _WANTED = 4, 5, 6  # the last has the outputs that a request asks for
+_BOOL, _INT, _STRING, _DOUBLE, _UNSIGNED = 1, 2, 3, 4, 5  # the fields of InferParameter
 _RAW_CONTENTS = {"inputs": 7, "outputs": 6}
 # The field of InferTensorContents that holds each datatype.
 _CONTENTS = {"BOOL": 1, "INT8": 2, "INT16": 2, "INT32": 2, "INT64": 3, "UINT8": 4, "UINT16": 4, "UINT32": 4}
@@ -74,9 +75,18 @@ class _MessageReader:
         members[key] = [
             self._tensor(one, contents[n] if contents else None) for n, one in enumerate(fields[_TENSORS])
         ]
+        if key == REQUEST.tensors and fields[_WANTED]:
+            members["outputs"] = [self._named(self._fields(one), 2) for one in fields[_WANTED]]
         return Body(
-            {name: raw(value) for name, value in members.items()}, non_finite=self._allowance.non_finite
+            {name: raw(value) for name, value in members.items()},
+            non_finite=self._allowance.non_finite,
+            form={"format": "grpc_raw" if contents else "grpc"},
         )
+
+    def _named(self, fields: _Fields, parameters: int) -> dict[str, Any]:
+        """Return a tensor's name, and its parameters, which are in the field of this number."""
+        given = dict(map(self._parameter, fields[parameters]))
+        return {"name": _text(fields[1])} | ({"parameters": given} if given else {})
 
     def _tensor(self, data: bytes, content: bytes | None) -> dict[str, Any]:
         fields = self._fields(data)
@@ -90,7 +100,7 @@ class _MessageReader:
             )
         else:
             values = raw_values(datatype, shape, content, self._allowance)
-        return {"name": _text(fields[1]), "shape": shape, "datatype": datatype, "data": values}
+        return self._named(fields, _PARAMETERS) | {"shape": shape, "datatype": datatype, "data": values}
 
     def _typed(self, datatype: str, shape: list[int], pieces: list[bytes]) -> Raw:
         if datatype.startswith(("FP", "BF")):
@@ -145,4 +155,53 @@ def _text(pieces: list[bytes]) -> str:
     return pieces[-1].decode() if pieces else ""
 
 
-FORMAT = Format(read_bytes=lambda data, side, content_type: read_grpc(data, side.tensors))
+def _write(members: dict[str, Any], form: Form, read_file: ReadFile) -> Written:
+    """Return a ModelInferRequest, without gRPC's own frame."""
+    fields = [_field(number, members[name].encode()) for number, name in _NAMES.items() if name in members]
+    fields.append(_parameter_fields(_PARAMETERS, members))
+    for tensor in members[REQUEST.tensors]:
+        datatype, values = tensor["datatype"], tensor["data"]
+        own = _field(1, tensor["name"].encode()) + _field(2, datatype.encode())
+        own += _field(3, varints(tensor["shape"])) + _parameter_fields(_PARAMETERS, tensor)
+        if form.format == "grpc":
+            own += _field(5, _typed_contents(datatype, values))
+        fields.append(_field(_TENSORS, own))
+    for wanted in members.get("outputs", ()):
+        fields.append(_field(_WANTED, _field(1, wanted["name"].encode()) + _parameter_fields(2, wanted)))
+    for tensor in members[REQUEST.tensors] if form.format == "grpc_raw" else ():
+        fields.append(_field(_RAW_CONTENTS[REQUEST.tensors], raw_bytes(tensor["datatype"], tensor["data"])))
+    return Written(b"".join(fields), {"content-type": "application/grpc"})
+
+
+def _field(number: int, data: bytes) -> bytes:
+    return bytes([8 * number + 2]) + varint(len(data)) + data
+
+
+def _typed_contents(datatype: str, values: list[Any]) -> bytes:
+    number = _CONTENTS.get(datatype, 0)
+    if datatype == "BYTES":
+        return b"".join(_field(number, string_bytes(value)) for value in values)
+    is_float = datatype.startswith(("FP", "BF"))
+    return _field(
+        number, raw_bytes(datatype, values) if is_float else varints([int(v) % 2**64 for v in values])
+    )
+
+
+def _parameter_fields(number: int, holder: dict[str, Any]) -> bytes:
+    entries = []
+    for name, value in holder.get("parameters", {}).items():
+        if type(value) is float:
+            choice = bytes([8 * _DOUBLE + 1]) + struct.pack("<d", value)
+        elif isinstance(value, int):
+            kind = _BOOL if type(value) is bool else _INT if value < 2**63 else _UNSIGNED
+            choice = bytes([8 * kind]) + varint(value % 2**64)
+        else:
+            choice = b"" if value is None else _field(_STRING, str(value).encode())
+        entries.append(_field(number, _field(1, name.encode()) + _field(2, choice)))
+    return b"".join(entries)
+
+
+FORMAT = Format(
+    read_bytes=lambda data, side, content_type: read_grpc(data, side.tensors),
+    write={"grpc": _write, "grpc_raw": _write},
+)

@@ -19,10 +19,12 @@ from inferlog.schemas.calls.body import (
     decode_items,
     decode_members,
     first_byte,
+    holder_at,
     raw,
     without,
 )
 from inferlog.schemas.limits import MAX_TENSORS
+from inferlog.schemas.messages.form import Form
 
 _KEYS = {REQUEST: ("dataframe_records", "instances", "inputs"), RESPONSE: ("predictions", "outputs")}
 # A ranker's request has its candidates under one of these keys. They are rows only if the answer names them,
@@ -51,7 +53,7 @@ def _split(body: Body, side: Side, other: Body) -> list[Rows]:
         return []
     value, shared = members[key], without(members, key)
     if first_byte(value) == OBJECT and key != side.nameless:
-        return _object_rows(value, shared)
+        return _object_rows(key, value, shared)
     if first_byte(value) != LIST:
         return []
     rows = listed_rows(key, value, shared)
@@ -70,8 +72,8 @@ def listed_rows(key: str, value: Raw, shared: Members) -> Rows:
     try:
         _decode_objects(value)
     except msgspec.ValidationError:
-        return Rows(len(items), shared, {key: items}, is_nameless=True)
-    return Rows(len(items), shared, records=items)
+        return Rows(len(items), shared, {key: items}, is_nameless=True, form={"lists": [key]})
+    return Rows(len(items), shared, records=items, form={"rows": "records", "at": [key]})
 
 
 def rows_at(members: Members, path: str) -> list[Rows]:
@@ -85,18 +87,20 @@ def rows_at(members: Members, path: str) -> list[Rows]:
     found = rows_at(decode_members(members[name]), rest)
     for rows in found:
         rows.shared = members | {name: raw(rows.shared)} if rows.shared else without(members, name)
+        rows.form = {"rows": rows.form.get("rows", "columns"), "at": [name, *rows.form.get("at", ())]}
     return found
 
 
-def _object_rows(value: Raw, shared: Members) -> list[Rows]:
+def _object_rows(key: str, value: Raw, shared: Members) -> list[Rows]:
     """An object is a set of columns if all its members are lists of one length. It can also be one row."""
-    record = Rows(1, shared, records=[value], is_guess=True)
+    record = Rows(1, shared, records=[value], is_guess=True, form={"rows": "object", "at": [key]})
     try:
         columns: dict[str, Any] = _decode_columns(value)
     except msgspec.ValidationError:
         return [record]
     counts = set(map(len, columns.values())) or {ANY_COUNT}
-    return [Rows(counts.pop(), shared, columns), record] if len(counts) == 1 else [record]
+    form = {"rows": "columns", "at": [key]}
+    return [Rows(counts.pop(), shared, columns, form=form), record] if len(counts) == 1 else [record]
 
 
 def _blocks(value: Raw, shared: Members) -> Rows | None:
@@ -113,10 +117,37 @@ def _blocks(value: Raw, shared: Members) -> Rows | None:
             return None
         for name, values in block.items():
             columns[name] += values
-    return Rows(len(next(iter(columns.values()))), shared, columns)
+    form = {"rows": "blocks", "at": ["instances"], "block": len(next(iter(blocks[0].values())))}
+    return Rows(len(next(iter(columns.values()))), shared, columns, form=form)
+
+
+def _columns_of(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: [row.get(name) for row in rows] for name in names}
+
+
+def _join_records(members: dict[str, Any], rows: list[dict[str, Any]], form: Form) -> None:
+    holder_at(members, form.at[:-1])[form.at[-1]] = rows if form.rows == "records" else rows[0]
+
+
+def _join_columns(members: dict[str, Any], rows: list[dict[str, Any]], form: Form) -> None:
+    holder_at(members, form.at).update(_columns_of(rows))
+
+
+def _join_blocks(members: dict[str, Any], rows: list[dict[str, Any]], form: Form) -> None:
+    size = form.block or len(rows)
+    members[form.at[0]] = [_columns_of(rows[start : start + size]) for start in range(0, len(rows), size)]
 
 
 _HOLDERS = {side: (*keys, side.nameless) for side, keys in _KEYS.items()}
 FORMAT = Format(
-    split=_split, marks=_HOLDERS | {REQUEST: (*_HOLDERS[REQUEST], *CANDIDATE_LISTS)}, holders=_HOLDERS
+    split=_split,
+    marks=_HOLDERS | {REQUEST: (*_HOLDERS[REQUEST], *CANDIDATE_LISTS)},
+    holders=_HOLDERS,
+    join={
+        "records": _join_records,
+        "object": _join_records,
+        "columns": _join_columns,
+        "blocks": _join_blocks,
+    },
 )

@@ -1,17 +1,32 @@
 """JSON and JSON lines."""
 
 import re
+from typing import Any
 
 import msgspec
 from msgspec import Raw
 
-from inferlog.schemas.calls.body import LIST, OBJECT, Body, Format, Side, decode_members, first_byte
+from inferlog.schemas.calls.body import (
+    LIST,
+    OBJECT,
+    REQUEST,
+    Body,
+    Format,
+    ReadFile,
+    Side,
+    Written,
+    decode_members,
+    encode,
+    first_byte,
+)
 from inferlog.schemas.calls.protocols import binary_tensors
 from inferlog.schemas.calls.text import is_text
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.json_text import check_text, on_one_line, sound_json
 from inferlog.schemas.limits import MAX_PARTS
+from inferlog.schemas.messages.form import Form
 
+_BARE = {"bare": True}
 _OPENS = re.compile(rb"\s*+[\[{]")
 _SCALAR = re.compile(rb'\s*+(?:"|(?:-?[0-9][0-9.eE+-]*+|true|false|null|NaN|-?Infinity)\s*+\Z)')
 
@@ -35,7 +50,7 @@ def json_body(value: Raw, side: Side, non_finite: int = 0) -> Body:
     first = first_byte(value)
     if first == OBJECT:
         return Body(decode_members(value), value, non_finite=non_finite)
-    return Body({side.nameless: value}, is_list=first == LIST, non_finite=non_finite)
+    return Body({side.nameless: value}, is_list=first == LIST, non_finite=non_finite, form=_BARE)
 
 
 def _read_scalar(data: bytes, side: Side, content_type: str) -> Body | None:
@@ -49,7 +64,7 @@ def _read_text(text: bytes, side: Side, content_type: str) -> Body | None:
     if (body := _json(text, side)) or not 0 < text.count(b"\n") <= MAX_PARTS:
         return body
     if body := _json(b"[%b]" % b",".join(line for line in text.split(b"\n") if line.strip()), side):
-        body.is_stream = True
+        body.is_stream, body.form = True, {"format": "json_lines"}
     return body
 
 
@@ -61,4 +76,16 @@ def _json(text: bytes, side: Side) -> Body | None:
     return json_body(Raw(on_one_line(text)), side, non_finite)
 
 
-FORMAT = Format(read_bytes=_read_scalar, read_text=_read_text)
+def _write(members: dict[str, Any], form: Form, read_file: ReadFile) -> Written:
+    value = members.get(REQUEST.nameless) if form.bare else members
+    return Written(encode(value), {"content-type": "application/json"})
+
+
+def _write_lines(members: dict[str, Any], form: Form, read_file: ReadFile) -> Written:
+    lines = b"".join(encode(value) + b"\n" for value in members[REQUEST.nameless])
+    return Written(lines, {"content-type": "application/jsonl"})
+
+
+FORMAT = Format(
+    read_bytes=_read_scalar, read_text=_read_text, write={"json": _write, "json_lines": _write_lines}
+)

@@ -1,19 +1,22 @@
 """Multipart forms. A text field becomes a member, and an uploaded file is attached to the body."""
 
+import posixpath
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+import urllib3
 from python_multipart.exceptions import MultipartParseError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from inferlog.schemas.calls.attachments import attached
-from inferlog.schemas.calls.body import Attachment, Body, Format, Side
+from inferlog.schemas.calls.body import Attachment, Body, Format, ReadFile, Side, Written, flattened
 from inferlog.schemas.calls.protocols.url_form import form_body
 from inferlog.schemas.calls.text import is_text, quoted
 from inferlog.schemas.json_text import PastLimit
 from inferlog.schemas.limits import MAX_FORM_PARTS
+from inferlog.schemas.messages.form import Form
 
 # KServe's logger passes on no boundary, so it is read from the first line.
 _START = re.compile(rb"(?:\r\n)?--([ -~]{1,200})\r\n(?i:content-)")
@@ -64,6 +67,7 @@ def _read(data: bytes, side: Side, content_type: str) -> Body | None:
         return None
     fields: dict[str, list[Any]] = defaultdict(list)
     files: dict[str, Attachment] = {}
+    has_nameless_text = False
     for part in parts:
         _, options = parse_options_header(part.headers.get(b"content-disposition"))
         name, content = options.get(b"name", b"").decode(errors="replace"), b"".join(part.pieces)
@@ -71,11 +75,25 @@ def _read(data: bytes, side: Side, content_type: str) -> Body | None:
         if (content and options.keys() & {b"filename", b"filename*"}) or not is_text(content):
             value = attached(content, part.headers.get(b"content-type", b"").decode("latin-1"), files)
         else:
-            value = quoted(content)
+            value, has_nameless_text = quoted(content), has_nameless_text or not name
         fields[name or side.nameless].append(value)
-    body = form_body(fields, data)
+    body = form_body("multipart", fields, data)
     body.files = files
+    if has_nameless_text:  # so no rule can tell what it holds
+        body.prose, body.is_garbled = data, True
     return body
 
 
-FORMAT = Format(read_bytes=_read)
+def _write(members: dict[str, Any], form: Form, read_file: ReadFile) -> Written:
+    def part(value: Any) -> Any:
+        if type(value) is not dict:
+            return str(value)
+        data = read_file(value)  # first, as it refuses a file that was not kept
+        return posixpath.basename(value["path"]), data, value["type"]
+
+    fields = [(name, part(value)) for name, own in members.items() for value in flattened(own)]
+    data, content_type = urllib3.encode_multipart_formdata(fields)
+    return Written(data, {"content-type": content_type})
+
+
+FORMAT = Format(read_bytes=_read, write={"multipart": _write})

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Raw
+from msgspec.structs import astuple
 
 from inferlog.schemas.calls.body import (
     ANY_COUNT,
@@ -21,17 +22,21 @@ from inferlog.schemas.calls.body import (
     decode_members,
     decode_value,
     first_byte,
+    flattened,
+    scalar,
     without,
 )
 from inferlog.schemas.calls.tensors import WORTH_CUTTING, Allowance, innermost_lists, nested
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.json_text import PastLimit
 from inferlog.schemas.limits import MAX_DIMENSIONS
+from inferlog.schemas.messages.form import Form, TensorForm
 
 # These say what a tensor is, and hold none of its data.
 DESCRIPTION = ("name", "shape", "datatype")
 # Of the call, not of its rows. In a request, `outputs` names those that are wanted.
 _FRAMING = ("id", "model_name", "model_version", "outputs", "parameters")
+_OPTIONS = ("model_name", "outputs")  # those of them that another server would need too
 _CODEC_PARAMETERS = ("content_type", "binary_data_output", "binary_data_size", "headers")
 
 _WITHIN_LIMITS = 2**16  # bytes, which can't hold too many tensors or values
@@ -46,6 +51,7 @@ class Tensor(msgspec.Struct, gc=False):
     shape: Annotated[list[Annotated[int, Meta(ge=-1)]], Meta(max_length=MAX_DIMENSIONS)]
     datatype: str
     data: Raw
+    parameters: Raw = Raw()
 
 
 class _Described(msgspec.Struct, gc=False):
@@ -75,12 +81,14 @@ def tensor_name(members: Members) -> str | None:
     return None
 
 
-def read_tensors(value: Raw, allowance: Allowance, squeeze: bool = False) -> dict[str, Any]:
-    """Return a list of tensors by name, each as nested lists in its shape.
+def read_tensors(value: Raw, allowance: Allowance) -> dict[str, Any]:
+    """Return a list of tensors by name, each as nested lists in its shape."""
+    return _by_name(_decode_tensors(value), allowance, squeeze=False)
 
-    With `squeeze`, a tensor of shape [n, 1] is n bare values, and a longer innermost list may be text.
-    """
-    tensors, by_name = _decode_tensors(value), {}
+
+def _by_name(tensors: list[Tensor], allowance: Allowance, squeeze: bool) -> dict[str, Any]:
+    """With `squeeze`, a tensor of shape [n, 1] is n bare values, and a longer innermost list may be text."""
+    by_name = {}
     for tensor in tensors:
         if -1 in tensor.shape:
             tensor.shape = _inferred_shape(tensor)
@@ -127,6 +135,34 @@ def _shared_members(members: Members, key: str) -> dict[str, Any]:
     return shared
 
 
+def _form(members: Members, key: str, tensors: list[Tensor], has_rows: bool) -> dict[str, Any]:
+    """Return what the rows leave out of a request. With `has_rows`, the first dimension counts them."""
+    if key != REQUEST.tensors:
+        return {}
+    described = {
+        one.name: TensorForm(
+            one.datatype,
+            [-1, *one.shape[1:]] if has_rows and one.shape else one.shape,
+            codec_of(one.parameters) if one.parameters else None,
+        )
+        for one in tensors
+    }
+    options: dict[str, Any] = {name: members[name] for name in _OPTIONS if name in members}
+    if (given := members.get("parameters")) and first_byte(given) == OBJECT:
+        parameters = decode_members(given)
+        if codecs := {name: parameters[name] for name in _CODEC_PARAMETERS[:2] if name in parameters}:
+            options["parameters"] = codecs
+    return {"rows": "tensors", "tensors": described, "options": options}
+
+
+def codec_of(parameters: Raw) -> str | None:
+    """Return the `content_type` among a tensor's parameters, by which MLServer decodes it."""
+    codec = (
+        scalar(decode_members(parameters).get("content_type")) if first_byte(parameters) == OBJECT else None
+    )
+    return codec if type(codec) is str else None
+
+
 def single_row(members: Members, key: str) -> list[Rows]:
     """Split short, flat tensors of one row, or return nothing. This is the fast path of `tensor_rows`."""
     if len(members[key]) > _WITHIN_LIMITS:
@@ -146,13 +182,15 @@ def single_row(members: Members, key: str) -> list[Rows]:
         return []
     if not tensors or len(row) < len(tensors):
         return []
-    return [Rows(1, _shared_members(members, key), row, are_tensors=True)]
+    return [
+        Rows(1, _shared_members(members, key), row, are_tensors=True, form=_form(members, key, tensors, True))
+    ]
 
 
 def tensor_rows(members: Members, key: str) -> list[Rows]:
     """Split tensors along their first dimension. The count is 0 if they differ in it, or are damaged."""
     try:
-        tensors = read_tensors(members[key], Allowance(), squeeze=True)
+        tensors = _by_name(listed := _decode_tensors(members[key]), Allowance(), squeeze=True)
     except PastLimit:
         raise
     except (DataError, msgspec.ValidationError):
@@ -161,14 +199,28 @@ def tensor_rows(members: Members, key: str) -> list[Rows]:
     shared = {name: tensor for name, tensor in tensors.items() if name not in columns}
     shared |= _shared_members(members, key)
     counts = set(map(len, columns.values())) or {1}
-    return [Rows(counts.pop() if len(counts) == 1 else 0, shared, dict(columns), are_tensors=True)]
+    count = counts.pop() if len(counts) == 1 else 0
+    return [Rows(count, shared, dict(columns), are_tensors=True, form=_form(members, key, listed, count > 0))]
 
 
 def _split(body: Body, side: Side, other: Body) -> list[Rows]:
     members, key = body.members, side.tensors
     if members[key] == _NO_TENSORS:  # as after redaction has dropped them all
-        return [Rows(ANY_COUNT, _shared_members(members, key))]
+        return [Rows(ANY_COUNT, _shared_members(members, key), form=_form(members, key, [], False))]
     return single_row(members, key) or (tensor_rows(members, key) if is_tensor_list(members[key]) else [])
 
 
-FORMAT = Format(split=_split, marks={side: (side.tensors,) for side in (REQUEST, RESPONSE)})
+def _join(members: dict[str, Any], rows: list[dict[str, Any]], form: Form) -> None:
+    tensors = []
+    for name, (datatype, shape, codec) in ((name, astuple(one)) for name, one in form.tensors.items()):
+        data = flattened([members.pop(name)] if name in members else [row.get(name) for row in rows])
+        if shape[:1] == [-1]:
+            shape = [len(data) // width if (width := math.prod(shape[1:])) else len(rows), *shape[1:]]
+        tensor = {"name": name, "shape": shape, "datatype": datatype, "data": data}
+        tensors.append(tensor | ({"parameters": {"content_type": codec}} if codec else {}))
+    parameters = form.options.get("parameters", {}) | members.get("parameters", {})
+    members |= form.options | {REQUEST.tensors: tensors} | ({"parameters": parameters} if parameters else {})
+
+
+_MARKS = {side: (side.tensors,) for side in (REQUEST, RESPONSE)}
+FORMAT = Format(split=_split, marks=_MARKS, join={"tensors": _join})

@@ -39,7 +39,16 @@ class Sink:
 
     def __init__(self):
         self.runs, self.rejects, self.counts, self.matches = [], [], Counter(), Counter()
-        self.waiting = Waiting(1)
+        self.waiting, self.files = Waiting(1), {}
+
+    def file_path(self, route, offset, suffix):
+        return f"files/{route.name}/{offset}{suffix}"
+
+    def write_file(self, route, path, data, time_ms):
+        self.files[path] = data
+
+    def count_pieces(self, count):
+        self.counts["pieces"] += count
 
     def write(self, route, run):
         self.runs.append((route, run))

@@ -83,7 +83,8 @@ def test_every_member():
     assert outcome(value, layout="envelope").texts[1] == (
         b'{"id":"a1","row":1,"time":"2026-01-31T23:59:59.999Z","model":"m","model_version":"7","batch_size":2,'
         b'"eval_duration_us":812,"sample_pct":10.0,"http_status":200,"route":"/predict",'
-        b'"tags":{"region":"eu","try":"2"},"request":{"age":41,"plan":"free"},"outputs":{"risk":0.25}}\n'
+        b'"tags":{"region":"eu","try":"2"},"request":{"age":41,"plan":"free"},"outputs":{"risk":0.25},'
+        b'"form":{"format":"json","lists":["age","plan"]}}\n'
     )
 
 
@@ -141,7 +142,7 @@ def test_csv_that_is_said_to_have_no_header():
 
 def test_text_bytes_and_bodies_that_were_not_kept():
     image = b"\x89PNG\r\n\x1a\n\0"
-    assert pairs(shape_call(b"Hello, world", image)) == [
+    assert pairs(shape_call(b"Hello, world", image, {"keep_files": False})) == [
         ({"input": "Hello, world"}, {"output": {"bytes": 9, "sha256": hashlib.sha256(image).hexdigest()}})
     ]
     assert pairs(shape_call(Captured(b"", size=5, sha256="ab"), b"0.5")) == [
@@ -175,7 +176,10 @@ def test_the_responses_api_whole_streamed_and_cut():
     [line] = shape_call(request, streamed, first_token_us=9)
     assert line["outputs"] == outputs | {"first_token_us": 9}
     [line] = shape_call(request, stream(*deltas)[:-9], cut_off=True)
-    assert (line["outputs"]["content"], line["error"]) == ("Hi", "cut off")
+    assert (line["outputs"]["content"], line["error"]) == (
+        "Hi",
+        "the stream ended before the answer was finished",
+    )
 
 
 def test_a_stream_that_breaks_down_is_a_failed_call():
@@ -291,7 +295,11 @@ def test_a_batchs_lines_are_those_of_its_rows_one_by_one(monkeypatch):
         asked, answered, size = splitting.rows(call)
         first = envelope._envelope(call, "", call.time_ms, 100, None, None, None)
         pairs = enumerate(zip(asked.each(), answered.each(), strict=True))
-        lines = [replace(first, row=n, batch_size=size, request=a, outputs=b) for n, (a, b) in pairs]
+        forms = splitting.forms_of(call, asked)
+        lines = [
+            replace(first, row=n, batch_size=size, request=a, outputs=b, form=forms[n > 0])
+            for n, (a, b) in pairs
+        ]
         return Lines(b"".join(map(envelope._text, lines)), len(lines))
 
     made = [event(id="\0", batch_size=3, request=members(), outputs=members()) for _ in range(600)]
@@ -345,8 +353,8 @@ def random_half(rng, is_response):
 
 
 def test_the_fast_path_for_halves_writes_what_the_plain_version_does():
-    # The other three only say which halves make a call.
-    assert {*HALF_FIELDS, "is_response", "is_followed", "body_id"} == set(Half.__struct_fields__)
+    # The other four only say which halves make a call.
+    assert {*HALF_FIELDS, "is_response", "is_followed", "is_piece", "body_id"} == set(Half.__struct_fields__)
     rng, taken = Random(0), 0
     for _ in range(5000):
         halves = random_half(rng, False), random_half(rng, True)

@@ -61,6 +61,7 @@ def test_any_keys(layout):
         ours |= {"id": number, "time": number, "request": request, "outputs": dict.fromkeys(names, 7)}
         wanted += [ours | {"row": row} | ({"batch_size": rows} if rows else {}) for row in range(rows or 1)]
     found, _ = read_back(values, layout=layout)
+    assert [row.pop("form", None) is None for row in found] == ["batch_size" not in row for row in wanted]
     assert [row | {"time": round((row["time"] - EPOCH).total_seconds() * 1000)} for row in found] == wanted
 
 

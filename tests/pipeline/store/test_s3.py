@@ -15,7 +15,7 @@ from inferlog.pipeline.store.user_files import open_output
 from inferlog.schemas.journal.commit_pb2 import Commit, File
 from tests.e2e.flaky_proxy import FlakyProxy
 from tests.e2e.harness import example
-from tests.pipeline.training.conftest import cli  # noqa: F401
+from tests.pipeline.conftest import cli  # noqa: F401
 
 
 @pytest.fixture

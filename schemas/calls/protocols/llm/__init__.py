@@ -168,7 +168,7 @@ def _split_prompts(body: Body, side: Side, other: Body) -> list[Rows]:
         except msgspec.ValidationError:
             continue
         if prompts and len(prompts) <= MAX_ROWS and all(first_byte(one) in b'"[' for one in prompts):
-            return [Rows(len(prompts), without(members, key), {key: prompts}, is_nameless=True)]
+            return [listed_rows(key, members[key], without(members, key))]
     return []
 
 
