@@ -15,6 +15,7 @@ from .connection import producer_options
 from .json_text import TooLarge, Unloggable, dumps
 from .messages import features_field, is_whole_float, label_field, label_record, outputs_field, request_field
 from .outbox import Stats
+from .pieces import MAX_WHOLE_BYTES
 from .sampling import Sample, Sampler, rate_fields
 from .sender import Sender, Senders
 from .spool import DEFAULT_MAX_BYTES, Folder, SpoolSettings, spool_root
@@ -107,7 +108,7 @@ class Client:
         spool: Folder | bool | None = True,
         max_spool_bytes: int = DEFAULT_MAX_BYTES,
         max_queue_bytes: int = 32 * 2**20,
-        max_message_bytes: int = _MAX_MESSAGE_BYTES,
+        max_message_bytes: int | None = None,
         compression: str | None = "gzip",
         tls: ssl.SSLContext | bool = False,
         username: str | None = None,
@@ -124,13 +125,15 @@ class Client:
             raise ValueError(f"max_queue_bytes and max_spool_bytes must be above {_MIN_QUEUE_BYTES}")
         if not isinstance(spool, str | os.PathLike | bool | None) or spool == "":
             raise ValueError("spool is a folder, True for the usual one, or False for none")
-        if not 0 < max_message_bytes <= _MAX_MESSAGE_BYTES:
+        if max_message_bytes is not None and not 0 < max_message_bytes <= _MAX_MESSAGE_BYTES:
             raise ValueError(f"max_message_bytes is from 1 to {_MAX_MESSAGE_BYTES}")
         if not all(isinstance(sample, Sample) for sample in (sampling or {}).values()):
             raise ValueError('sampling maps a model\'s name, or "*", to a Sample')
         self._events_topic, self._examples_topic, self._labels_topic = topics
-        self._max_bytes = min(max_message_bytes, max_queue_bytes - _MIN_QUEUE_BYTES)
-        self._max_body_bytes = max_message_bytes  # the middleware's, which wait in the spool
+        self._max_body_bytes = max_message_bytes or _MAX_MESSAGE_BYTES
+        self._max_bytes = min(self._max_body_bytes, max_queue_bytes - _MIN_QUEUE_BYTES)
+        # Only calls go in pieces, so an example or a label must fit its topic.
+        self._max_whole_bytes = min(max_message_bytes or MAX_WHOLE_BYTES, self._max_bytes)
         self._samplers = {
             model: Sampler(sample) if sample.pct < 100 else None for model, sample in (sampling or {}).items()
         }
@@ -220,14 +223,18 @@ class Client:
         sender = self._senders.get(self._examples_topic)
         id = _id(id, sender)
         try:
-            example = {"dataset": dataset, "id": id, "features": features_field(features, self._max_bytes)}
+            example = {
+                "dataset": dataset,
+                "id": id,
+                "features": features_field(features, self._max_whole_bytes),
+            }
             if label is not None:
-                example["label"] = label_field(label, self._max_bytes)
+                example["label"] = label_field(label, self._max_whole_bytes)
             if split is not None:
                 example["split"] = split
             if provenance is not None:
                 example["provenance"] = provenance
-            self._put(sender, dataset, dumps(example, self._max_bytes))
+            self._put(sender, dataset, dumps(example, self._max_whole_bytes))
         except Exception as error:
             _drop(sender, dataset, error)
         return id
@@ -245,7 +252,7 @@ class Client:
         """Queue the right answer to a call, or to its row or item. The latest counts; None withdraws it."""
         sender = self._senders.get(self._labels_topic)
         try:
-            record = label_record(model, id, label, row, item, time_ms, self._max_bytes)
+            record = label_record(model, id, label, row, item, time_ms, self._max_whole_bytes)
             self._put(sender, model, record.value, record.key)
         except Exception as error:
             _drop(sender, model, error)

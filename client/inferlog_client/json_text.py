@@ -33,6 +33,8 @@ _ALWAYS_WRITABLE = {type(None), bool, Fragment}
 _NUMBERS = {dtype.type for dtype in NUMERIC}
 _WRITTEN_AS_TEXT = (uuid.UUID, PurePath, IPv4Address, IPv6Address, IPv4Network, IPv6Network)
 
+_MAX_VALUES = 2**21  # of a call
+
 
 class Unloggable(Exception):
     """A message can't be built. This never reaches the caller, and its text holds none of their data."""
@@ -65,6 +67,7 @@ def as_array(value: Any, max_bytes: int) -> Array:
 def exact_array(value: Any, max_bytes: int) -> Array:
     """Return `as_array(value)`, but keep integers beside a missing value, which NumPy makes floats."""
     array = as_array(value, max_bytes)
+    _check_count(array.size)
     if type(value) is np.ndarray or array.dtype.kind != "f":
         return array
     if "int" not in repr(getattr(value, "dtype", None) or getattr(value, "type", "")).lower():
@@ -79,6 +82,11 @@ def check_size(least_bytes: int, max_bytes: int) -> None:
     """Refuse a value before time and memory are spent on text that can't be sent."""
     if least_bytes > max_bytes:
         raise TooLarge(f"a value needs {least_bytes} bytes or more, and max_message_bytes leaves {max_bytes}")
+
+
+def _check_count(values: int) -> None:
+    if values > _MAX_VALUES:
+        raise TooLarge(f"the arrays have {values} values or more, and a worker takes {_MAX_VALUES}")
 
 
 def pack(array: Array, max_bytes: int) -> dict[str, Any]:
@@ -101,7 +109,8 @@ def named_parts(value: Any, max_bytes: int) -> dict[Any, Any] | None:
     if isinstance(value, np.ndarray | np.generic):
         return {name: value[name] for name in value.dtype.names} if value.dtype.names else None  # type: ignore[index]
     if is_frame(value):
-        check_size(math.prod(getattr(value, "shape", ())), max_bytes)
+        check_size(values := math.prod(getattr(value, "shape", ())), max_bytes)
+        _check_count(values)
         return {name: value[name] for name in getattr(value, "column_names", None) or value.columns}
     labels: Any = getattr(value, "index", None)
     # A pandas Series. An index that has a name of its own holds the keys of rows.
@@ -144,6 +153,7 @@ def dumps(value: Any, max_bytes: int) -> bytes:
         if isinstance(item, np.ndarray):
             check_size(2 * item.size, room)
             room -= 2 * item.size
+            _check_count((max_bytes - room) // 2)
         elif type(item) in _NUMBERS:
             return Fragment(orjson.dumps(item, option=OPT_SERIALIZE_NUMPY).replace(b"null", b"NaN"))
         elif type(item) is np.datetime64 and not np.isnat(item):

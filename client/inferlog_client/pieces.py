@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from hashlib import sha256
 
-from .stamps import ONCE, STAMP
+from .stamps import ONCE, REPLAY, STAMP
 
 Headers = Sequence[tuple[str, bytes | None]]
 # A value of up to this size goes whole. With its headers, it fits a topic with Kafka's default limit.
@@ -24,8 +24,8 @@ def cut(key: bytes | None, value: bytes, headers: Headers) -> Iterator[tuple[byt
         return
     # Each attempt has a name of its own, so that the pieces of one that broke off can't get into another.
     name, starts = os.urandom(16).hex().encode(), range(0, len(value), PIECE_BYTES)
-    # With these, a worker that has the record already knows the pieces for repeats.
-    marks = [header for header in headers if header[0] in (STAMP, ONCE)]
+    # By these, a worker takes the pieces for repeats exactly when it takes their record for one.
+    marks = [header for header in headers if header[0] in (STAMP, ONCE, REPLAY)]
     for number, start in enumerate(starts):
         yield key, value[start : start + PIECE_BYTES], [PIECE, ("ce_id", b"%b/%d" % (name, number)), *marks]
     contents = b"%b %d %d %b" % (name, len(starts), len(value), sha256(value).hexdigest().encode())

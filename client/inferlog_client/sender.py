@@ -325,7 +325,10 @@ class Senders:
         """Large records for `events_topic` go in pieces."""
         self._events_topic = events_topic
         # The largest body that may wait, so that a few of them leave room for all else.
-        self.max_body_bytes = (spool.max_bytes if spool.root else max_queue_bytes) // 4
+        in_memory = max_queue_bytes // 4
+        self.max_body_bytes = (
+            max(min(in_memory, MAX_WHOLE_BYTES), spool.max_bytes // 4) if spool.root else in_memory
+        )
         self._options, self.max_queue_bytes, self.exit_timeout = options, max_queue_bytes, exit_timeout
         self._spool, self._tells_of_losses = spool, tells_of_losses
         self._senders: dict[_Key, Sender[SpoolingOutbox]] = {}

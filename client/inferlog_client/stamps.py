@@ -10,6 +10,8 @@ from hashlib import blake2b
 STAMP = "inferlog-stamp"
 # For messages that another program may send again, perhaps to another collector. The value is a digest.
 ONCE = "inferlog-once"
+# Marks a dead letter that is sent again. It has its old stamp, and is no repeat all the same.
+REPLAY = "inferlog-replay"
 # Marks a record whose value is a JSON list of losses, each as [name, reason, count, first_ms, last_ms].
 LOSSES = "inferlog-losses"
 # A spool's numbers are the time at which a segment was begun, followed by so many bits of an offset in it.

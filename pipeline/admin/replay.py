@@ -3,7 +3,7 @@
 import asyncio
 import uuid
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Container, Iterator
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from enum import StrEnum
@@ -168,7 +168,7 @@ class Replay:
         same_topic = (self._store.read(topic_id_path(stream)) or b"").strip().decode() == topic.id
         held = (await offset_ranges(self._consumer, [key.topic])).get(key, ()) if same_topic else ()
         outcomes = dict.fromkeys(reasons, Outcome.SENT)
-        with Upload(self._settings, key.topic) as upload:
+        with Upload(self._settings, key.topic, any(one.pieces for one in self._letters(path))) as upload:
             ledger.claim(list(reasons))  # only now that the producer is connected
             for letter in self._letters(path):
                 if letter.offset not in reasons:
@@ -176,9 +176,7 @@ class Replay:
                 if not letter.redacted:
                     record_key, value = from_content(letter.key), from_content(letter.value)
                     headers = [(name, from_content(content)) for name, content in letter.headers]
-                elif all(at in held for at in (*letter.pieces, letter.offset)) and (
-                    record := await self._whole(key, letter)
-                ):
+                elif record := await self._whole(key, letter, held):
                     record_key, value, headers = record.key, record.value, list(record.headers)
                 else:
                     outcomes[letter.offset] = Outcome.GONE
@@ -194,9 +192,12 @@ class Replay:
         ledger.finish([offset for offset, outcome in outcomes.items() if outcome is Outcome.SENT])
         self.outcomes.update((key.topic, reasons[offset], outcome) for offset, outcome in outcomes.items())
 
-    async def _whole(self, key: TopicPartition, letter: DeadLetter) -> KafkaRecord | None:
-        """Return a letter's record from Kafka, or None if compaction or a truncation has removed it."""
-        *pieces, record = [await self._fetch(key, offset) for offset in (*letter.pieces, letter.offset)]
+    async def _whole(
+        self, key: TopicPartition, letter: DeadLetter, held: Container[int]
+    ) -> KafkaRecord | None:
+        """Return a letter's record from Kafka, which holds these offsets, or None if it has been removed."""
+        offsets = *letter.pieces, letter.offset
+        *pieces, record = [await self._fetch(key, at) if at in held else None for at in offsets]
         if record is None or record.timestamp != letter.timestamp_ms:
             return None
         if not (pieces and (contents := contents_of(record.headers))):

@@ -45,9 +45,10 @@ class Upload:
     Entering the `with` block connects, and leaving it waits until Kafka has confirmed every message.
     """
 
-    def __init__(self, settings: Settings, topic: str) -> None:
+    def __init__(self, settings: Settings, topic: str, has_events: bool = False) -> None:
+        """Large events go in pieces. `has_events` is for a topic of them that the settings don't name."""
         self._topic, self._outbox = topic, Outbox()
-        cuts = topic in settings.logs.topics
+        cuts = has_events or topic in settings.logs.topics
         self._sender = Sender(topic, client_options(settings), self._outbox, _GIVE_UP_SECONDS, cuts)
         self.too_large: list[str] = []  # the names of those that the topic refused for their size
 

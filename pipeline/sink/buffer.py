@@ -220,9 +220,8 @@ class Buffer:
             )
             letter.replayed, letter.redacted = is_replayed(record.headers), redact
             letter.other_half = None if other is record else other.offset
-            if redact:
-                letter.pieces = list(getattr(record, "pieces", ()))
-            else:
+            letter.pieces = list(getattr(record, "pieces", ()))
+            if not redact:
                 letter.key, letter.value = to_content(record.key), to_content(record.value)
                 letter.headers = [(key, to_content(value)) for key, value in record.headers]
             run.parts.append(_encode(letter) + b"\n")

@@ -31,7 +31,7 @@ class DeadLetter(msgspec.Struct, omit_defaults=True):
     redacted: bool = False
     replayed: bool = False
     other_half: int | None = None  # its offset; its letter is the one before or after
-    pieces: list[int] = []  # where Kafka has the value of a large record, if the letter doesn't
+    pieces: list[int] = []  # the offsets at which the value of a large record came
 
 
 def is_replayed(headers: Sequence[tuple[str, bytes | None]]) -> bool:
