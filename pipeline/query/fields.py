@@ -53,6 +53,11 @@ class Field:
         return self.item in (pa.bool_(), pa.int64(), pa.float64())
 
     @property
+    def holds_files(self) -> bool:
+        """Whether it holds what a line has in place of a file, or a list of those."""
+        return self.depth < 2 and pa.types.is_struct(self.item) and {"bytes", "sha256"} <= set(self.item.names)
+
+    @property
     def rescued(self) -> str:
         """SQL for the value as JSON where the column couldn't take it, and else null."""
         pointer = literal(json_pointer(self.keys))

@@ -74,9 +74,11 @@ def is_personal(*texts: str) -> bool:
 
 def features_of(parts: list[SelectedRows]) -> list[Feature]:
     """Return the features of all columns of the request, the outputs and the tags."""
-    fields = [
-        f for f in fields_of(parts[0].schema) if f.names[0] in GROWING and not pa.types.is_struct(f.type)
-    ]
+    fields = [field for field in fields_of(parts[0].schema) if field.names[0] in GROWING]
+    # These tell nothing of the model: where a file lies, and an LLM provider's own bookkeeping.
+    skipped = {(*one.names, name) for one in fields if one.holds_files for name in ("path", "sha256")}
+    skipped |= {("outputs", "extra") for one in fields if one.names == ("outputs", "finish_reason")}
+    fields = [one for one in fields if not (pa.types.is_struct(one.type) or one.names in skipped)]
     fields = [field for field in fields if not is_personal(*field.keys)]
     lists = [field for field in fields if field.depth]
     longest = ", ".join(f"coalesce(max(len({field.items})), 0)" for field in lists)

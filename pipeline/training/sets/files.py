@@ -20,11 +20,6 @@ from inferlog.schemas.errors import DataError
 _BATCH_BYTES = 2**24  # of files that are in memory together, unless one row has more
 
 
-def _holds_files(field: Field) -> bool:
-    """Return whether a field holds what a line has in place of a file, or a list of those."""
-    return field.depth < 2 and pa.types.is_struct(field.item) and {"bytes", "sha256"} <= set(field.item.names)
-
-
 @dataclass(frozen=True)
 class FileColumn:
     name: str
@@ -45,14 +40,12 @@ def split_off_files(
     # An earlier set's features name no files, so those of the request are taken.
     wanted = candidates_of(rows.schema, replace(recipe, features=None)) if recipe.features else candidates
     columns = []
-    for field in filter(_holds_files, fields_of(rows.schema)):
+    for field in (one for one in fields_of(rows.schema) if one.holds_files):
         parts = [one for one in wanted if one.field.keys[: len(field.keys)] == field.keys]
         if not parts:
             continue
-        candidates, name = (
-            [one for one in candidates if recipe.features or one not in parts],
-            Candidate(field).name,
-        )
+        candidates = [one for one in candidates if recipe.features or one not in parts]
+        name = Candidate(field).name
         if "path" not in field.item.names:
             rows.note(f"No feature, as the logs have only its size and hash (see keep_files): {name}.")
         elif recipe.form != "parquet":
