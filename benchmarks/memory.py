@@ -17,7 +17,7 @@ from benchmarks.workspace import Workspace, workspace
 from inferlog.pipeline.settings import Settings
 
 _STALL_SECONDS = 20
-_RSS_LIMIT = Settings().memory + 250 * 2**20
+RSS_LIMIT = Settings().memory + 250 * 2**20
 
 
 class Scenario(NamedTuple):
@@ -72,8 +72,8 @@ def main(
                     f"| {one.title} | {size / 1e9:.2f} | {times} | {run.peak_rss / 2**20:.0f} |", flush=True
                 )
                 peak = max(peak, run.peak_rss)
-    print(f"\nThe target, under {_RSS_LIMIT // 2**20} MiB, is {'met' if peak < _RSS_LIMIT else 'missed'}.")
-    raise typer.Exit(peak >= _RSS_LIMIT)
+    print(f"\nThe target, under {RSS_LIMIT // 2**20} MiB, is {'met' if peak < RSS_LIMIT else 'missed'}.")
+    raise typer.Exit(peak >= RSS_LIMIT)
 
 
 if __name__ == "__main__":

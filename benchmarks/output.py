@@ -102,6 +102,7 @@ def _wanted(pool: Pool, writes: Writes) -> set[Hashable]:
 
 def _line_value(line: dict[str, Any]) -> Hashable:
     """Whatever the spelling of its numbers. Only the mly layout gives an order to all members."""
+    line.pop("form", None)  # which no peer writes
     if "sample_pct" in line:
         line["sample_pct"] = float(line["sample_pct"])
     return orjson.dumps(line, option=orjson.OPT_SORT_KEYS if "request" in line else 0)

@@ -55,7 +55,7 @@ def measure(
             meanwhile()
             if time.monotonic() > listed + 0.5:
                 tree, listed = _tree(running), time.monotonic()
-            peak = max(peak, sum(map(_peak_rss, tree)))
+            peak = max(peak, sum(map(peak_rss, tree)))
             for process in list(running):
                 ended, status, used = os.wait4(process.pid, os.WNOHANG)
                 if ended:
@@ -89,7 +89,7 @@ def _tree(running: list["subprocess.Popen[bytes]"]) -> list[psutil.Process]:
     return [member for root in roots for member in (root, *root.children(recursive=True))]
 
 
-def _peak_rss(process: psutil.Process) -> int:
+def peak_rss(process: psutil.Process) -> int:
     # The peak that wait4 reports is no use: a child inherits that of the harness.
     with suppress(OSError):
         if found := re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text()):

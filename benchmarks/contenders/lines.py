@@ -82,8 +82,7 @@ class Pairs:
         line = _head(asked, asked["time_us"] // 1000, answered["duration_us"])
         line["http_status"], line["route"] = answered["status"], asked["route"]
         if self._work == "scrubbed":
-            line["request"], line["outputs"] = orjson.loads(request), _streamed(response)
-            return [scrubbed(line)]
+            return [scrubbed(line | {"request": orjson.loads(request)} | _streamed(response))]
         line["request"] = _members(orjson.loads(request), "inputs")
         line["outputs"] = _members(orjson.loads(response), "outputs")
         return [line]
@@ -96,10 +95,13 @@ def _members(body: dict[str, Any], tensors: str) -> dict[str, Any]:
 
 
 def _streamed(response: bytes) -> dict[str, Any]:
-    chunks = [text[6:] for text in response.split(b"\n\n") if text.startswith(b"data: {")]
-    choices = [chunk["choices"][0] for chunk in orjson.loads(b"[%b]" % b",".join(chunks))]
+    texts = [text[6:] for text in response.split(b"\n\n") if text.startswith(b"data: {")]
+    chunks = orjson.loads(b"[%b]" % b",".join(texts))
+    choices, last = [chunk["choices"][0] for chunk in chunks], chunks[-1]
     content = "".join([choice["delta"].get("content", "") for choice in choices])
-    return {"content": content, "finish_reason": choices[-1]["finish_reason"]}
+    outputs = {"content": content, "finish_reason": choices[-1]["finish_reason"]}
+    outputs["extra"] = {"created": last["created"]}
+    return {"response_id": last["id"], "model_version": last["model"], "outputs": outputs}
 
 
 def shaper(work: Work, sample_pct: float) -> Callable[[dict[str, Any]], list[Line]]:

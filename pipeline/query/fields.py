@@ -55,7 +55,9 @@ class Field:
     @property
     def holds_files(self) -> bool:
         """Whether it holds what a line has in place of a file, or a list of those."""
-        return self.depth < 2 and pa.types.is_struct(self.item) and {"bytes", "sha256"} <= set(self.item.names)
+        return (
+            self.depth < 2 and pa.types.is_struct(self.item) and {"bytes", "sha256"} <= set(self.item.names)
+        )
 
     @property
     def rescued(self) -> str:

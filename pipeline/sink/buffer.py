@@ -26,6 +26,7 @@ from inferlog.schemas.journal.commit_pb2 import Commit, Counts, File, Loss
 
 _OBJECT_BYTES = 1500  # these objects, and the file's entry in its commit
 _LOSSES_TO_MERGE = 100
+_COMPRESSED_AT_ONCE = 2**22  # bytes; a compressor needs about twice its input for a moment
 _encode = msgspec.json.Encoder().encode
 
 
@@ -106,10 +107,16 @@ class OpenFile:
         if times[-1] > self._max_ms:
             self._max_ms = times[-1]
         data = b"".join(parts)
-        self.size += self._data.write(self._compressor.compress(data) if self._compressor else data)
         # Thousands of files can be open. Only one that outweighs a compressor gets its own.
-        if codec and (self.size >= codec.state_bytes or self.size >= compress_from):
+        if codec and ((size := self.size + len(data)) >= codec.state_bytes or size >= compress_from):
             self._start_compressing()
+        if self._compressor:
+            for start in range(0, len(data), _COMPRESSED_AT_ONCE):
+                self.size += self._data.write(
+                    self._compressor.compress(data[start : start + _COMPRESSED_AT_ONCE])
+                )
+        else:
+            self.size += self._data.write(data)
         state = codec.state_bytes if codec and self._compressor else 0
         self.memory = _OBJECT_BYTES + self.size + len(self._notes.text) + state
 

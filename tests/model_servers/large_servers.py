@@ -8,6 +8,8 @@ import pytest
 from benchmarks.peers import cached, conda_program
 from inferlog.pipeline.local.broker import free_port
 from tests.e2e.capture import capture_source, records_on
+from tests.llm.calls import PATHS
+from tests.llm.sdks import Clients, summary_of_line
 from tests.model_servers.running import PROGRAMS, lines_of, python_of, run, server
 
 pytestmark = pytest.mark.timeout(1200)
@@ -76,7 +78,7 @@ def test_kserve(rig, tmp_path, port):
     assert {line["model"] for line in lines.values()} == {"sum"}
 
 
-def test_llama_cpp_with_openais_client(rig, tmp_path, port):
+def test_llama_cpp_with_the_official_clients(rig, tmp_path, port):
     python, url = python_of("openai"), f"http://127.0.0.1:{port}"
 
     def convert(folder):
@@ -92,6 +94,7 @@ def test_llama_cpp_with_openais_client(rig, tmp_path, port):
     command += ["--offline", "--no-webui", "--embeddings", "--pooling", "mean"]
     with server(command, tmp_path, f"{url}/health"), capture_source(rig, "proxy", "--upstream", url) as proxy:
         returned = json.loads(run([python, PROGRAMS / "openai_calls.py", proxy.url], tmp_path))
+        streams = {name: getattr(Clients(proxy.url), name)() for name in ("openai", "responses", "anthropic")}
         assert proxy.stop() == 0
     lines = lines_of(rig)
     whole, streamed, abandoned = (lines[id, 0] for id in ("whole", "streamed", "abandoned"))
@@ -103,5 +106,10 @@ def test_llama_cpp_with_openais_client(rig, tmp_path, port):
     assert "cancel" in (tmp_path / "server.log").read_text()
     for (_, outputs), vector in zip(rows(lines, "vectors"), returned["vectors"], strict=True):
         assert outputs["embedding"] == pytest.approx(vector)
-    assert {line["model"] for line in lines.values()} == {"smol"}
+    for name, put_together in streams.items():
+        [line] = (one for one in lines.values() if (one["model"], one["route"]) == ("m", PATHS[name]))
+        assert summary_of_line(line) == put_together and "Paris" in put_together["text"], name
+        assert line["model_version"] == "smol" and line["response_id"] and "error" not in line
+        assert 0 < line["outputs"]["first_token_us"] < line["eval_duration_us"]
+    assert {line["model"] for line in lines.values()} == {"smol", "m"}
     assert "planted-key" not in repr([(record.headers, record.value) for record in records_on(rig)])

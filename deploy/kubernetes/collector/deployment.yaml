@@ -51,7 +51,7 @@ spec:
               sleep: {seconds: 5}
           resources:
             requests: {cpu: 250m, memory: 256Mi}
-            limits: {memory: 512Mi}
+            limits: {memory: 768Mi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

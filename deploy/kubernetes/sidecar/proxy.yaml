@@ -45,7 +45,7 @@ spec:
           # No CPU limit: throttling would delay every call.
           resources:
             requests: {cpu: 250m, memory: 256Mi}
-            limits: {memory: 512Mi}
+            limits: {memory: 768Mi}
           securityContext:
             runAsNonRoot: true
             allowPrivilegeEscalation: false
