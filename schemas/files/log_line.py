@@ -241,7 +241,8 @@ def split_further(row: Row, is_whole: bool) -> list[Row]:
             }
             return [row | decode_line(encode(parts))]
         if is_whole or not any(split.is_nameless for split in splits(request, REQUEST, outputs)):
-            return [row | one for one in _mly_rows(request.members, outputs.members, None, NO_HINTS)]
+            of_the_call = without(row, "row", "request", "outputs")
+            return [one | of_the_call for one in _mly_rows(request.members, outputs.members, None, NO_HINTS)]
     return [row]
 
 

@@ -44,7 +44,14 @@ class Clients:
 
     def responses(self):
         with self.openai_client.responses.stream(model="m", input=QUESTION, temperature=0) as stream:
-            whole = stream.get_final_response()
+            return self._of_response(stream.get_final_response())
+
+    def response_events(self):
+        """llama.cpp's events lack the indexes by which the client would join them, so the last one counts."""
+        *_, last = self.openai_client.responses.create(model="m", input=QUESTION, temperature=0, stream=True)
+        return self._of_response(last.response)
+
+    def _of_response(self, whole):
         thought = "".join(
             part.text for item in whole.output if item.type == "reasoning" for part in item.summary
         )

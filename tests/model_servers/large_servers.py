@@ -94,7 +94,9 @@ def test_llama_cpp_with_the_official_clients(rig, tmp_path, port):
     command += ["--offline", "--no-webui", "--embeddings", "--pooling", "mean"]
     with server(command, tmp_path, f"{url}/health"), capture_source(rig, "proxy", "--upstream", url) as proxy:
         returned = json.loads(run([python, PROGRAMS / "openai_calls.py", proxy.url], tmp_path))
-        streams = {name: getattr(Clients(proxy.url), name)() for name in ("openai", "responses", "anthropic")}
+        clients = Clients(proxy.url)
+        streams = {"openai": clients.openai(), "anthropic": clients.anthropic()}
+        streams["responses"] = clients.response_events()
         assert proxy.stop() == 0
     lines = lines_of(rig)
     whole, streamed, abandoned = (lines[id, 0] for id in ("whole", "streamed", "abandoned"))
