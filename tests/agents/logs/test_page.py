@@ -1,4 +1,4 @@
-"""The examples of docs/events.md, docs/redaction.md and docs/ranking.md do what the pages say."""
+"""The examples of the pages on events, redaction, rankings and files do what the pages say."""
 
 import os
 import re
@@ -12,7 +12,8 @@ from inferlog.agents.logs.settings import ModelSettings
 from inferlog.pipeline.settings import load_settings
 
 PAGES = "".join(
-    (Path(__file__).parents[3] / f"docs/{name}.md").read_text() for name in ("events", "redaction", "ranking")
+    (Path(__file__).parents[3] / f"docs/{name}.md").read_text()
+    for name in ("events", "redaction", "ranking", "files")
 )
 
 
