@@ -112,13 +112,9 @@ def _table(groups: list[dict[str, Any]], keys: list[str]) -> Table:
             return Text("-")
         if name in keys:
             return Text(text if (text := str(value)).isprintable() else ascii(text))
-        return Text(
-            f"{value:,}"
-            if type(value) is int
-            else f"{value:,.4f}"
-            if 0.001 <= value < 1e15
-            else f"{value:.3g}"
-        )
+        if type(value) is int:
+            return Text(f"{value:,}")
+        return Text(f"{value:,.4f}" if 0.001 <= value < 1e15 else f"{value:.3g}")
 
     names = list(groups[0]) if groups else []
     columns = (Column(Text(name), justify="left" if name in keys else "right") for name in names)

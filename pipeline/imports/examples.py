@@ -71,9 +71,8 @@ class ExampleFile:
             raise SetupError("--width and --index-base are for libsvm files")
         label = None if options.no_label else options.table.label or self._settings.label_field
         required = {options.table.id: "see --id-column"} if options.table.id else {}
-        required |= ({label: _LABEL_ADVICE} if label else {}) | dict.fromkeys(
-            options.features, "see --features"
-        )
+        required |= {label: _LABEL_ADVICE} if label else {}
+        required |= dict.fromkeys(options.features, "see --features")
         with open_table(stream, name, options.table, required, self._is_data) as table:
             self._read_table(table, label)
         self.notes += table.notes
@@ -91,12 +90,11 @@ class ExampleFile:
         settings = self._settings
         if settings.split_pct and fields.keys().isdisjoint(("id", "split")):
             # Rows with equal features share a split, so that none is both trained and tested on.
-            fields["id"] = hashlib.sha256(self._encoded({settings.features_field: features})[1]).hexdigest()[
-                :32
-            ]
-        fields |= {settings.features_field: features} | (
-            {} if label is None else {settings.label_field: label}
-        )
+            _, record, _ = self._encoded({settings.features_field: features})
+            fields["id"] = hashlib.sha256(record).hexdigest()[:32]
+        fields[settings.features_field] = features
+        if label is not None:
+            fields[settings.label_field] = label
         text, record, example = self._encoded(fields)
         self._hash.update(self._rules.split(example).encode() + record)
         self._examples.append((place, text))

@@ -63,6 +63,6 @@ def _members(rows: list[_Row], form: Form) -> _Row:
 
 def _is_shared(key: str, rows: list[_Row], form: Form) -> bool:
     """Return whether a member that ends in an underscore is a shared one, and not called so by the caller."""
-    is_named = key in (*form.shared, *form.lists, *form.columns, *form.tensors)
+    is_named = key in (*form.shared, *form.lists, *form.columns, *(one.name for one in form.tensors))
     values = [row[key] for row in rows if key in row]
     return bool(values) and not is_named and values.count(values[0]) == len(values)

@@ -9,8 +9,9 @@ _Names = list[str]
 
 
 class TensorForm(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
-    """A tensor's datatype, its shape with -1 for the number of rows, and the codec that MLServer reads."""
+    """A tensor's name, datatype, shape with -1 for the number of rows, and the codec that MLServer reads."""
 
+    name: str  # not a key, since what stands under a key such as `password` is masked
     datatype: str
     shape: list[int]
     content_type: str | None = None
@@ -41,5 +42,5 @@ class Form(msgspec.Struct, omit_defaults=True, gc=False):
     unnamed: Annotated[bool, Meta(description="A data frame had no column names.")] = False
     block: Annotated[int, Meta(ge=0, description="The number of rows in each of the blocks.")] = 0
     added: Annotated[int, Meta(ge=0, description="So many last rows are items that only the answer had.")] = 0
-    tensors: dict[str, TensorForm] = {}
+    tensors: list[TensorForm] = []
     options: Annotated[dict[str, Any], Meta(description="What else the tensors' protocol was told.")] = {}

@@ -128,6 +128,16 @@ def test_tensors_keep_their_types_shapes_and_codecs():
         assert json.loads(again.data) == request
 
 
+@pytest.mark.parametrize("form", ["tensors", "split", "CSV", "binary"])
+def test_masking_a_credential_leaves_the_form_as_it_is(form):
+    def form_of(value):
+        rows = [{"password": value, "age": "30", "api_key": value}] * 2
+        lines, _ = logged((REQUESTS | MORE)[form](rows), RISKS, {"keep_secrets": value == "kept"})
+        return lines[0]["request"]["password"], lines[0]["form"]
+
+    assert form_of("hunter2hunter2") == ("[secret]", form_of("kept")[1])
+
+
 def test_a_long_form_is_in_the_first_row_alone():
     wide = [{f"column {n}": n for n in range(100)}] * 3
     _, lines = round_trip({"dataframe_split": split(wide)}, {"predictions": [1, 2, 3]})
@@ -155,7 +165,7 @@ def test_a_file_that_was_not_kept_and_rows_that_do_not_fit_are_refused():
         with pytest.raises(DataError, match="not kept"):
             rewritten(lines, files)
     lines, files = logged(protobuf(7, PEOPLE), {"outputs": tensors(RISKS)})
-    lines[0]["form"]["tensors"]["plan"][0] = "FP32"
+    lines[0]["form"]["tensors"][1][:2] = "plan", "FP32"
     with pytest.raises(DataError, match="don't fit"):
         rewritten(lines, files)
 

@@ -139,14 +139,15 @@ def _form(members: Members, key: str, tensors: list[Tensor], has_rows: bool) -> 
     """Return what the rows leave out of a request. With `has_rows`, the first dimension counts them."""
     if key != REQUEST.tensors:
         return {}
-    described = {
-        one.name: TensorForm(
+    described = [
+        TensorForm(
+            one.name,
             one.datatype,
             [-1, *one.shape[1:]] if has_rows and one.shape else one.shape,
-            codec_of(one.parameters) if one.parameters else None,
+            _codec_of(one.parameters) if one.parameters else None,
         )
         for one in tensors
-    }
+    ]
     options: dict[str, Any] = {name: members[name] for name in _OPTIONS if name in members}
     if (given := members.get("parameters")) and first_byte(given) == OBJECT:
         parameters = decode_members(given)
@@ -155,11 +156,10 @@ def _form(members: Members, key: str, tensors: list[Tensor], has_rows: bool) -> 
     return {"rows": "tensors", "tensors": described, "options": options}
 
 
-def codec_of(parameters: Raw) -> str | None:
+def _codec_of(parameters: Raw) -> str | None:
     """Return the `content_type` among a tensor's parameters, by which MLServer decodes it."""
-    codec = (
-        scalar(decode_members(parameters).get("content_type")) if first_byte(parameters) == OBJECT else None
-    )
+    members = decode_members(parameters) if first_byte(parameters) == OBJECT else {}
+    codec = scalar(members.get("content_type"))
     return codec if type(codec) is str else None
 
 
@@ -212,7 +212,7 @@ def _split(body: Body, side: Side, other: Body) -> list[Rows]:
 
 def _join(members: dict[str, Any], rows: list[dict[str, Any]], form: Form) -> None:
     tensors = []
-    for name, (datatype, shape, codec) in ((name, astuple(one)) for name, one in form.tensors.items()):
+    for name, datatype, shape, codec in map(astuple, form.tensors):
         data = flattened([members.pop(name)] if name in members else [row.get(name) for row in rows])
         if shape[:1] == [-1]:
             shape = [len(data) // width if (width := math.prod(shape[1:])) else len(rows), *shape[1:]]

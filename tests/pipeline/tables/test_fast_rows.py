@@ -83,3 +83,20 @@ def test_failed_and_tagged_calls_stay_on_the_fast_path(tmp_path, monkeypatch):
     monkeypatch.setattr(log_file, "typed_rows", None)
     logs.commit([call | {"id": call["id"] + 9} for call in calls])
     assert logs.sql("SELECT count(*), count(error), count(tags.zone) FROM m") == [(18, 12, 18)]
+
+
+@pytest.mark.parametrize("own", [{}, {"form": {"format": "csv"}}], ids=["usual", "with a key named form"])
+def test_an_envelopes_form_is_the_same_on_both_paths(tmp_path, monkeypatch, own):
+    calls = [
+        event({"instances": [{"a": n} | own] * 2}, {"y": [1, 2]} | own, id=n)
+        if n % 2
+        else event({"a": n}, id=n)
+        for n in range(12)
+    ]
+    logs = Logs(tmp_path, models={"m": {"layout": "envelope"}}).commit(calls[:6])
+    logs.sql("SELECT 1")
+    if not own:
+        monkeypatch.setattr(log_file, "typed_rows", None)
+    logs.commit(calls[6:])
+    form = '{"format":"json","rows":"records","at":["instances"]}'
+    assert logs.sql("SELECT form, count(*) FROM m GROUP BY 1 ORDER BY 1") == [(form, 12), (None, 6)]
