@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from inferlog.agents.logs.redaction import pseudonymiser
 from inferlog.agents.logs.settings import ModelSettings, rules_of
-from inferlog.schemas.calls.ranking import leads_to_item_ids
+from inferlog.schemas.calls.field_names import leads_to_item_ids
 from inferlog.schemas.errors import DataError
 
 _is_pseudonym = re.compile("[0-9a-f]{64}").fullmatch

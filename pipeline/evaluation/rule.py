@@ -13,7 +13,8 @@ from inferlog.pipeline.query.labels import OnlyPositives
 from inferlog.pipeline.query.selection import SelectedRows
 from inferlog.pipeline.query.sql import LABEL_CLASS, LABEL_NUMBER, class_of, literal, literals, near_twins
 from inferlog.pipeline.query.workspace import Workspace
-from inferlog.schemas.calls.ranking import RANK, names_score
+from inferlog.schemas.calls.field_names import names_score
+from inferlog.schemas.calls.ranking import RANK
 from inferlog.schemas.errors import DataError
 
 Task = Literal["classes", "scores", "numbers", "ranking"]

@@ -7,8 +7,9 @@ from inferlog.pipeline.query.fields import Field, field_at, fields_of, find_scal
 from inferlog.pipeline.query.labels import NoLabels
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.schemas.calls.call import FAILED
+from inferlog.schemas.calls.field_names import names_index, names_item
 from inferlog.schemas.calls.protocols.instances import CANDIDATE_LISTS
-from inferlog.schemas.calls.ranking import RANK, names_index, names_item
+from inferlog.schemas.calls.ranking import RANK
 
 _SAMPLE = 2000  # labels
 _MOST = 0.9

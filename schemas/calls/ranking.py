@@ -27,71 +27,23 @@ from inferlog.schemas.calls.body import (
     first_byte,
     without,
 )
+from inferlog.schemas.calls.field_names import (
+    names_class,
+    names_id,
+    names_index,
+    names_item,
+    names_score,
+    names_subject,
+)
 from inferlog.schemas.calls.protocols.instances import CANDIDATE_LISTS, listed_rows
 from inferlog.schemas.limits import MAX_ROWS
 
 RANK = "rank"
 # An answer's list can have any name. These usual ones can also begin a path into the stored rows.
 ANSWER_LISTS = (*CANDIDATE_LISTS, "results", "ranking", "ranked", "ranked_items", "recommendations", "hits")
-_MAX_NAME = 64  # characters
 _MAX_LISTS = 4  # of one body, that are tried
 _MAX_FIELDS = 8  # that both sides have, and that are compared
 _NO_CHANCE = 5  # so many classes are all different on both sides, and sorted, in 1 of 80,000 calls
-
-# These match a name in lower case, without its punctuation.
-_THING = (
-    "(?:item|candidate|doc|document|passage|chunk|product|sku|asin|ad|listing|offer|article|post|content"
-    "|movie|video|track|song|book|hotel|restaurant|job)"
-)
-_ID = "(?:id|uuid|key)s?"
-_ITEM = re.compile(f"(?:ranked|sorted|top|recommended)?(?:(?:{_THING}s?){{1,2}}(?:{_ID})?|ids?)")
-_ITEM_ID = re.compile(f"{_THING}{{1,2}}{_ID}|(?:item|candidate|sku|asin)s?")
-_ORDER = re.compile("ranked|rankings?|recommendations")  # of an answer that is a list of ids
-_SUBJECT = re.compile(
-    f"(?:user|customer|client|account|member|patient|request|query|session|order|transaction|row|record"
-    f"|instance){_ID}|uuid|key|index"
-)
-_CLASS = re.compile(
-    ".*(?:class|label|category|cluster|segment|group|type|tier|level|grade|plan|state|status|topic|intent"
-    f"|action|language|token|rank|position|prediction|target)(?:e?s)?(?:{_ID})?"
-)
-_SCORE = re.compile(".*(?:score|relevance|similarity|distance).*")
-_INDEX = re.compile("index|corpusid")
-_ENDS_IN_ID = re.compile(r".*(?:[_ .-](?i:ids?)|[a-z]I[dD]s?)")  # this one matches the name as it is
-
-
-@functools.lru_cache(maxsize=4096)
-def _matches(kind: re.Pattern[str], name: str) -> bool:
-    return kind.fullmatch(re.sub("[^a-z0-9]", "", name.lower())) is not None
-
-
-def _is(kind: re.Pattern[str], name: str) -> bool:
-    return len(name) <= _MAX_NAME and _matches(kind, name)
-
-
-def names_item(name: str) -> bool:
-    """Return whether a field's name says that it holds what is ranked, as `item_id` and `documents` do."""
-    return _is(_ITEM, name) or _is(_ORDER, name)
-
-
-def names_index(name: str) -> bool:
-    """Return whether an output's name is one under which rerank APIs give a place in the request's list."""
-    return _is(_INDEX, name)
-
-
-def names_score(name: str) -> bool:
-    """Return whether an output's name is one that rankers give to what they sort by."""
-    return _is(_SCORE, name)
-
-
-def leads_to_item_ids(path: str, bare_id: bool = True) -> bool:
-    """Return whether a rule's path ends at the request's item ids, as `item_id` and `items.id` do."""
-    *above, name = path.lower().removeprefix("request.").removeprefix("**.").split(".")
-    if above[:1] in (["outputs"], ["tags"]):
-        return False
-    if name in ("id", "ids"):
-        return bare_id if above in ([], ["instances"]) else names_item(above[-1])
-    return _is(_ITEM_ID, name)
 
 
 def id_text(value: Any) -> str | None:
@@ -318,25 +270,20 @@ def _shared_fields(asked: _Side, answered: _Side) -> list[_Shared]:
     ]
 
 
-def names_id(name: str) -> bool:
-    """Return whether a field's name says that it holds an id of any kind."""
-    return _is(_SUBJECT, name) or (len(name) <= _MAX_NAME and _ENDS_IN_ID.fullmatch(name) is not None)
-
-
 def _by_field(asked: _Side, answered: _Side) -> Pairing | None:
-    fields = [field for field in _shared_fields(asked, answered) if not _is(_CLASS, field.asked)]
+    fields = [field for field in _shared_fields(asked, answered) if not names_class(field.asked)]
     size = asked.source.size
     for field in fields:
         # A row of its own for each user, in the same order: the item in the answer is a prediction.
         is_per_row = len(set(field.asked_ids)) == size > 1 and field.asked_ids == field.answered_ids
-        if is_per_row and _is(_SUBJECT, field.asked):
+        if is_per_row and names_subject(field.asked):
             fields = [one for one in fields if one.asked_ids == one.answered_ids]
     for field in fields:
         if field.asked_ids == field.answered_ids and not _looks_ranked(field, asked, answered):
             continue
         has_repeats = len(set(field.asked_ids)) < size
         # The same item can be there for two users.
-        keys = [one for one in fields if one is field or (has_repeats and _is(_SUBJECT, one.asked))]
+        keys = [one for one in fields if one is field or (has_repeats and names_subject(one.asked))]
         places = _places(keys)
         if _is_convincing(field, places, has_repeats, asked, answered):
             return Pairing(asked.source, answered.source, places, _echoes(asked, answered, places))
@@ -366,7 +313,7 @@ def _is_convincing(
         return 2 * unknown <= len(places) and (has_candidates or is_sorted)
     if unknown or has_repeats:
         return False
-    if _is(_SUBJECT, field.asked):
+    if names_subject(field.asked):
         return True
     if names_id(field.asked):
         return has_candidates or len(places) >= _NO_CHANCE or (is_sorted and _has_score(answered))
@@ -385,4 +332,4 @@ def _looks_ranked(field: _Shared, asked: _Side, answered: _Side) -> bool:
     is_item = names_item(field.asked) and field.asked.lower() not in ("id", "ids")
     if asked.source.key in CANDIDATE_LISTS:
         return len(answered.names) == 1 or any(answered.numbers([field.answered]))
-    return is_item or (_has_score(answered) and not _is(_SUBJECT, field.asked))
+    return is_item or (_has_score(answered) and not names_subject(field.asked))

@@ -26,10 +26,11 @@ from inferlog.schemas.calls.body import (
     scalar,
 )
 from inferlog.schemas.calls.call import Call
+from inferlog.schemas.calls.field_names import names_item
 from inferlog.schemas.calls.protocols import MARKS, splits
 from inferlog.schemas.calls.protocols.instances import CANDIDATE_LISTS, listed_rows
 from inferlog.schemas.calls.protocols.open_inference import read_tensors
-from inferlog.schemas.calls.ranking import Pairing, Parts, find_pairing, may_pair, names_item
+from inferlog.schemas.calls.ranking import Pairing, Parts, find_pairing, may_pair
 from inferlog.schemas.calls.tensors import Allowance, array_text
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.json_text import PastLimit

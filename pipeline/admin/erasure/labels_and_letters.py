@@ -14,8 +14,8 @@ from inferlog.pipeline.admin.erasure.search import Cleaned, Search, StreamKind, 
 from inferlog.pipeline.store.layout import file_origin
 from inferlog.pipeline.streams import DEAD_LETTERS, LABELS
 from inferlog.schemas.calls.body import REQUEST, RESPONSE, decode_value, encode
+from inferlog.schemas.calls.field_names import leads_to_item_ids
 from inferlog.schemas.calls.protocols import read_body
-from inferlog.schemas.calls.ranking import leads_to_item_ids
 from inferlog.schemas.calls.text import is_text
 from inferlog.schemas.calls.times import parse_time
 from inferlog.schemas.errors import DataError

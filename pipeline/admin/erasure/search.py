@@ -16,7 +16,8 @@ from inferlog.pipeline.store.layout import file_origin
 from inferlog.pipeline.store.lines import line_blocks
 from inferlog.schemas.calls.attachments import linked_files
 from inferlog.schemas.calls.body import encode
-from inferlog.schemas.calls.ranking import RANK, id_text, names_id, names_index, names_item
+from inferlog.schemas.calls.field_names import names_id, names_index, names_item
+from inferlog.schemas.calls.ranking import RANK, id_text
 from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.journal.commit_pb2 import File
 
