@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Raw
 
 from inferlog.agents.logs.credentials.masking import LABEL, Masker
+from inferlog.agents.logs.echoes import Echoes, may_repeat
 from inferlog.agents.logs.scrub import Scrubber
 from inferlog.agents.logs.settings import ModelSettings
 from inferlog.agents.logs.stream_texts import StreamTexts, has_stream
@@ -34,7 +35,13 @@ from inferlog.schemas.calls.call import Call, status_name
 from inferlog.schemas.calls.field_path import HEADERS, FieldSearch, Level, Scope, Walk
 from inferlog.schemas.calls.protocols import digest_of, splits
 from inferlog.schemas.calls.protocols.llm import ANSWER_KEYS, TOKEN_LISTS
-from inferlog.schemas.calls.rows import SIGNS_OF_ROWS, has_unranked_candidates, keep_pairing, pairing_of
+from inferlog.schemas.calls.rows import (
+    SIGNS_OF_ROWS,
+    has_candidates,
+    keep_pairing,
+    pairing_of,
+    unpack_tensors,
+)
 
 _ALL_OUTPUTS = "drop_output:*"
 # With one of these keys a request may be a batch, a tensor or a table.
@@ -64,11 +71,17 @@ class _Changes:
     def __init__(self, pseudonym: Callable[[bytes], str]) -> None:
         self._pseudonym = pseudonym
         self.matches: list[str] = []
+        self.taken: list[tuple[list[str], Raw]] = []  # each match's labels, and its value as it was
         self.pseudonyms: set[bytes] = set()  # which scrubbing must leave alone
         self.walk = Walk(self._change)
 
     def _change(self, labels: list[str], value: Raw) -> Raw | None:
         self.matches += labels
+        self.taken.append((labels, value))
+        return self.changed(labels, value)
+
+    def changed(self, labels: list[str], value: Raw) -> Raw | None:
+        """Return what the rules with these labels make of a value, which is None if one drops it."""
         return None if _drops(labels) else self._hashed(value)
 
     def _hashed(self, value: Raw) -> Raw:
@@ -109,6 +122,7 @@ class Redactor:
         self._pseudonym, self._masker = pseudonymiser(hmac_key), masker
         paths = {f"drop:{path}": path for table in tables for path in table.drop_fields}
         paths |= {f"hmac:{path}": path for table in tables for path in table.hmac_fields}
+        self._echoes = Echoes(paths)
         dropped = [name for table in tables for name in table.drop_outputs]
         paths |= {f"drop_output:{name}": f"outputs.{name}" for name in dropped if name != "*"}
         holders = [rows_from, *(table.rows_from for table in tables)]
@@ -131,9 +145,11 @@ class Redactor:
         batch_size = call.request.members.get("batch_size")
         pairing = pairing_of(call)  # now, as a rule may hide the field that pairs a ranker's rows
         is_stream = has_stream(call)
-        is_batch = call.states_batch_size or pairing is not None or has_unranked_candidates(call)
+        is_ranking = pairing is not None or has_candidates(call)
+        is_batch = call.states_batch_size or is_ranking
         if fields.request:
             call.request = _redacted(call.request, REQUEST, fields.request, changes.walk, is_batch)
+        taken = changes.taken.copy()
         if self._drops_outputs:
             changes.matches += [_ALL_OUTPUTS] * bool(call.outputs.members)
             call.outputs = Body({})
@@ -144,6 +160,12 @@ class Redactor:
                 _join_json(StreamTexts(call.outputs), fields.outputs.top)
             has_rows = is_batch or self._has_rows_from or bool(splits(call.request, REQUEST, call.outputs))
             call.outputs = _redacted(call.outputs, RESPONSE, fields.outputs, changes.walk, has_rows)
+        if taken and not call.outputs.is_answer:
+            if not call.has_response:
+                unpack_tensors(call.outputs)
+            members = self._echoes.redacted(call.outputs.members, taken, changes.changed, is_ranking)
+            if members is not None:
+                call.outputs.members, call.outputs.text = members, None
         if fields.tags and call.tags:
             call.tags = changes.walk.replace(call.tags, fields.tags)
         if call.error_may_quote:
@@ -196,8 +218,11 @@ class Redactor:
         plan = self._remembered_plan if len(request) < _MAX_REMEMBERED_BYTES else self._plan
         if (steps := plan(tuple(members))) is None:
             return None, []
-        matches = []
+        matches, answer = [], encode(outputs)
+        may_echo = self._echoes.may_be_in(answer)
         for key, labels, drops in steps:
+            if may_echo and may_repeat(answer, members[key]):
+                return None, []
             matches += labels
             if drops:
                 del members[key]

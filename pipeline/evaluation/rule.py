@@ -13,7 +13,7 @@ from inferlog.pipeline.query.labels import OnlyPositives
 from inferlog.pipeline.query.selection import SelectedRows
 from inferlog.pipeline.query.sql import LABEL_CLASS, LABEL_NUMBER, class_of, literal, literals, near_twins
 from inferlog.pipeline.query.workspace import Workspace
-from inferlog.schemas.calls.field_names import names_score
+from inferlog.schemas.calls.field_names import names_class, names_id, names_item, names_score
 from inferlog.schemas.calls.ranking import RANK
 from inferlog.schemas.errors import DataError
 
@@ -116,9 +116,11 @@ def find_rule(rows: SelectedRows, hints: OutputHints) -> Rule:
 def predictions_of(schema: Any) -> list[Field]:
     """Return the outputs that could be judged. Of a ranker's, these are its scores if it has any."""
     outputs = members_of(schema, ("outputs",))
-    if not (ranks := [one for one in outputs if one.keys[-1] == RANK]):
-        return outputs
     asked = {one.keys[-1] for one in members_of(schema, ("request",))}
+    if not (ranks := [one for one in outputs if one.keys[-1] == RANK]):
+        # An id that the request has too is only repeated.
+        ids = {name for name in asked if (names_id(name) or names_item(name)) and not names_class(name)}
+        return [one for one in outputs if one.keys[-1] not in ids] or outputs
     scores = [one for one in outputs if names_score(one.keys[-1])]
     return (
         scores or [one for one in outputs if not (describes_ranking(one) or one.keys[-1] in asked)] or ranks

@@ -23,7 +23,7 @@ _CLASS = re.compile(
     f"|action|language|token|rank|position|prediction|target)(?:e?s)?(?:{_ID})?"
 )
 _SCORE = re.compile(".*(?:score|relevance|similarity|distance).*")
-_INDEX = re.compile("index|corpusid")
+_INDEX = re.compile("index|indexes|indices|corpusid")
 _ENDS_IN_ID = re.compile(r".*(?:[_ .-](?i:ids?)|[a-z]I[dD]s?)")  # this one matches the name as it is
 
 

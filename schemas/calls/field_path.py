@@ -36,7 +36,7 @@ from inferlog.schemas.calls.protocols import HOLDERS, llm
 from inferlog.schemas.calls.protocols.frames import SPLIT, column_names
 from inferlog.schemas.calls.protocols.open_inference import DESCRIPTION, tensor_name
 from inferlog.schemas.calls.ranking import ANSWER_LISTS, RANK
-from inferlog.schemas.calls.rows import has_unranked_candidates
+from inferlog.schemas.calls.rows import has_candidates
 from inferlog.schemas.calls.text import first_cells, has_field_name, named_values
 from inferlog.schemas.json_text import PastLimit, sound_json
 from inferlog.schemas.limits import MAX_MESSAGE_BYTES, MAX_RULE_STEPS
@@ -258,7 +258,7 @@ class FieldSearch:
             if scope:
                 walk.replace(body.members, scope, b"[" * (call.states_batch_size and not self._in_rows))
                 # In a row, a batch's list has become an object. That counts if the row lacks the field.
-                if self._in_rows and not found and (call.states_batch_size or has_unranked_candidates(call)):
+                if self._in_rows and not found and (call.states_batch_size or has_candidates(call)):
                     walk.replace(body.members, scope, b"[{")
                 may_be_ranked = call.batch_size or RANK in call.outputs.members
                 if side in self._in_rankings and may_be_ranked and not found:

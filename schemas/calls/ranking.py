@@ -8,7 +8,7 @@ import functools
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -44,6 +44,7 @@ ANSWER_LISTS = (*CANDIDATE_LISTS, "results", "ranking", "ranked", "ranked_items"
 _MAX_LISTS = 4  # of one body, that are tried
 _MAX_FIELDS = 8  # that both sides have, and that are compared
 _NO_CHANCE = 5  # so many classes are all different on both sides, and sorted, in 1 of 80,000 calls
+_QUERIES = frozenset({"query", "queries", "question", "q"})
 
 
 def id_text(value: Any) -> str | None:
@@ -63,6 +64,7 @@ class Parts(NamedTuple):
     members: Members  # of the body, or its tensors by name
     has_any_lists: bool = True  # if not, only the keys in CANDIDATE_LISTS are looked at
     form: Mapping[str, Any] | None = None  # of tensors, whose shapes say how they hold the items
+    is_declared: bool = False  # its split is the list that the setting `rows_from` names
 
 
 class Source(NamedTuple):
@@ -101,10 +103,25 @@ def _names(rows: Rows) -> list[str]:
 class _Side:
     """One way to read a side as rows. Nothing but the first row is decoded until a field is needed."""
 
-    def __init__(self, source: Source, rows: Rows) -> None:
-        self.source, self.rows = source, rows
-        self.names = _names(rows)
+    def __init__(self, source: Source, rows: Rows, is_declared: bool = False) -> None:
+        self.source, self.rows, self.is_declared = source, rows, is_declared
+        self.has_candidates = source.key in CANDIDATE_LISTS
+        self._parents = _nested_items(rows)
+        self.names = [*(name for name in _names(rows) if name not in self._parents.values()), *self._parents]
         self._ids: dict[str, list[str | None]] = {}
+
+    def is_item(self, name: str) -> bool:
+        """Return whether a field holds what is ranked. The bare values of a declared list may."""
+        return names_item(name) or (self.is_declared and self.rows.is_nameless and not names_subject(name))
+
+    def holder(self, place: int, name: str) -> dict[str, Any]:
+        """Return the object in which a row has this field. A change to it is a change to the row."""
+        row = self.own[place]
+        if (parent := self._parents.get(name)) is None:
+            return row
+        if _is_object(row.get(parent)):
+            row[parent] = as_members(row[parent])
+        return inner if type(inner := row.get(parent)) is dict else {}
 
     @functools.cached_property
     def own(self) -> list[dict[str, Any]]:
@@ -125,16 +142,65 @@ class _Side:
     def _column(self, name: str) -> Sequence[Any]:
         if not self.rows.records and name in self.rows.columns:
             return self.rows.columns[name]
+        if name in self._parents:
+            return [self.holder(place, name).get(name) for place in range(self.rows.count)]
         return [row.get(name) for row in self.own]
 
-    def numbers(self, ids: Iterable[str]) -> Iterator[list[float]]:
-        """Yield the values of each field that is a number in every row, apart from these fields."""
-        for name in [one for one in self.names if one not in ids][: 4 * _MAX_FIELDS]:
+    def numbers(self, key: str) -> Iterator[tuple[str, list[float]]]:
+        """Yield the name and the values of each field but `key` that is a number in every row."""
+        for name in [one for one in self.names if one != key][: 4 * _MAX_FIELDS]:
             with suppress(msgspec.ValidationError):
-                yield _decode_numbers(encode(self._column(name)))
+                yield name, _decode_numbers(encode(self._column(name)))
+
+    def is_sorted(self, key: str) -> bool:
+        """Return whether the rows are in the order of any number but `key`, either way."""
+        return any(values in (ordered := sorted(values), ordered[::-1]) for _, values in self.numbers(key))
+
+    def is_best_first(self, key: str) -> bool:
+        """Return whether the rows are sorted by their score or, if none is named so, by a falling number."""
+        has_score = self.has_score()
+        return any(
+            values == sorted(values, reverse="distance" not in name.lower())
+            for name, values in self.numbers(key)
+            if (names_score(name) if has_score else len(values) == 1 or len(set(values)) > 1)
+        )
+
+    def has_score(self) -> bool:
+        return any(map(names_score, self.names))
+
+
+def _is_object(value: Any) -> bool:
+    return type(value) is Raw and first_byte(value) == OBJECT
+
+
+def _nested_items(rows: Rows) -> dict[str, str]:
+    """Return the ids that are one level down, as in {"item": {"id": 7}}, each with the key above it."""
+    first = as_members(rows.records[0]) if rows.records else {}
+    parents = [name for name, value in first.items() if _is_object(value) and names_item(name)]
+    return {
+        name: parent
+        for parent in parents[:2]
+        for name in as_members(first[parent])
+        if names_item(name) and name not in first
+    }
+
+
+def _with_named_pairs(rows: Rows) -> Rows:
+    """Return an answer's rows with an `item` and a `score`, if each is a bare pair such as [7, 0.9]."""
+    if rows.records or len(rows.columns) != 1:
+        return rows
+    [values] = rows.columns.values()
+    if not (type(values[0]) is Raw and first_byte(values[0]) == LIST):
+        return rows
+    with suppress(msgspec.ValidationError):
+        items, scores = zip(*_decode_pairs(encode(values)), strict=True)
+        if float in map(type, scores):
+            return Rows(rows.count, rows.shared, {"item": items, "score": scores})
+    return rows
 
 
 _decode_ids = msgspec.json.Decoder(list[str | int]).decode
+_decode_pairs = msgspec.json.Decoder(list[tuple[str | int, int | float]]).decode
 _decode_numbers = msgspec.json.Decoder(list[float]).decode
 
 
@@ -153,16 +219,19 @@ class Pairing(NamedTuple):
     request: Source
     answer: Source
     places: list[int | None]  # for each row of the answer, its row of the request, if it has one
-    fields: list[_Shared]
+    fields: list[_Shared]  # in which the answer repeats the request
+    has_ranks: bool = True  # False if the answer's order says nothing, as it is just the request's
 
     def rows(self, request: Parts, answer: Parts) -> tuple[Rows, Rows]:
         """Return both sides in the request's order. Items that only the answer has come last."""
         requests = self.request.rows(request)
-        asked, answered = _Side(self.request, requests), _Side(self.answer, self.answer.rows(answer))
+        asked = _Side(self.request, requests)
+        answered = _Side(self.answer, _with_named_pairs(self.answer.rows(answer)))
         self._copy_redaction(asked, answered)
         outputs: list[dict[str, Any]] = [{} for _ in range(requests.count)]
         for rank, (place, row) in enumerate(zip(self.places, answered.own, strict=True), 1):
-            row = row if RANK in row else row | {RANK: rank}  # a server's own rank stays
+            if self.has_ranks and RANK not in row:  # a server's own rank stays
+                row = row | {RANK: rank}
             if place is None:
                 outputs.append(row)
             else:
@@ -175,18 +244,20 @@ class Pairing(NamedTuple):
     def _copy_redaction(self, asked: _Side, answered: _Side) -> None:
         """An id that a rule has hashed or dropped in the request must not stand beside it in the answer."""
         for field in self.fields:
-            is_redacted = asked.ids(field.asked) != field.asked_ids
-            if is_redacted and answered.ids(field.answered) == field.answered_ids:
-                for place, row in zip(self.places, answered.own, strict=True):
-                    if place is not None and field.asked in asked.own[place]:
-                        row[field.answered] = asked.own[place][field.asked]
+            if asked.ids(field.asked) == field.asked_ids:
+                continue
+            for at, place in enumerate(self.places):
+                if answered.ids(field.answered)[at] == field.answered_ids[at]:  # no rule has changed it
+                    row = answered.holder(at, field.answered)
+                    if place is not None and field.asked in (own := asked.holder(place, field.asked)):
+                        row[field.answered] = own[field.asked]
                     else:
                         row.pop(field.answered, None)
 
 
 def may_pair(asked: list[Rows], answered: list[Rows], outputs: Members) -> bool:
     """Return False if the answer's names rule a pairing out, which spares most calls `find_pairing`."""
-    if not answered and any(map(_holds_objects, outputs.values())):
+    if any(map(_holds_pairs if answered else _holds_rows, outputs.values())):
         return True
     names = [name for rows in answered for name in _names(rows)] if answered else outputs
     if any(names_item(name) or names_index(name) for name in names):
@@ -197,7 +268,7 @@ def may_pair(asked: list[Rows], answered: list[Rows], outputs: Members) -> bool:
 def find_pairing(request: Parts, answer: Parts) -> Pairing | None:
     """Return how the answer's rows belong to the request's, or None if no field says so."""
     for asked in _sides(request, _request_lists(request)):
-        for answered in _sides(answer, _answer_lists(answer, asked)):
+        for answered in _sides(answer, _answer_lists(answer, asked), _with_named_pairs):
             if found := _by_index(asked, answered, request) or _by_field(asked, answered):
                 return found
     return None
@@ -214,30 +285,40 @@ def _request_lists(request: Parts) -> Iterator[str]:
 def _answer_lists(answer: Parts, asked: _Side) -> Iterator[str]:
     for name, value in answer.members.items():
         if first_byte(value) == LIST:
-            if _holds_objects(value) or names_item(name) or names_index(name) or name in asked.names[:256]:
+            if _holds_rows(value) or names_item(name) or names_index(name) or name in asked.names[:256]:
                 yield name
         # An event's list of one id is that id by now. But one chosen `item_id` is no ranking.
         elif names_item(name) and (name.endswith("s") or asked.source.size == 1):
             yield name
 
 
-_holds_objects = re.compile(rb"\[\s*+\{").match
+_PAIR = rb'\[\s*+(?:"[^"]*+"|\d++)\s*+,[^,\[\]]*+\]'
+_holds_pairs = re.compile(rb"\[\s*+" + _PAIR).match
+_holds_rows = re.compile(rb"\[\s*+(?:\{|%b)" % _PAIR).match
 
 
-def _sides(parts: Parts, keys: Iterator[str]) -> Iterator[_Side]:
+def _sides(
+    parts: Parts, keys: Iterator[str], named: Callable[[Rows], Rows] = lambda rows: rows
+) -> Iterator[_Side]:
     for rows in parts.splits:
         if 0 < rows.count <= MAX_ROWS and not (rows.is_guess and rows.records):
-            yield _Side(Source(rows.count), rows)
+            yield _Side(Source(rows.count), named(rows), parts.is_declared)
     for key in itertools.islice(keys, _MAX_LISTS):
         value = parts.members[key]
         if 0 < (size := len(decode_items(value)) if first_byte(value) == LIST else 1) <= MAX_ROWS:
-            yield _Side(source := Source(size, key), source.rows(parts))
+            yield _Side(source := Source(size, key), named(source.rows(parts)))
 
 
 def _by_index(asked: _Side, answered: _Side, request: Parts) -> Pairing | None:
     """Pair the results of a rerank API, which takes a query and gives each document's place in the list."""
-    name = next(filter(names_index, answered.names), None) if "query" in request.members else None
+    name = next(filter(names_index, answered.names), None)
     if name is None or name in asked.names:
+        return None
+    # A classifier's `index` is a class. It takes `texts`, or a list with nothing beside it to rank for.
+    is_list = asked.is_declared or (asked.has_candidates and asked.source.key != "texts")
+    if _QUERIES.isdisjoint(request.members) and not (
+        is_list and asked.rows.shared and answered.has_score() and answered.is_best_first(name)
+    ):
         return None
     numbers = {str(place): place for place in range(asked.source.size)}
     places = [numbers.get(text or "") for text in answered.ids(name)]
@@ -262,8 +343,8 @@ def _shared_fields(asked: _Side, answered: _Side) -> list[_Shared]:
     own = set(asked.names)
     names = [(name, name) for name in answered.names if name in own]
     if items := list(filter(names_item, answered.names))[:2]:
-        names += itertools.product(list(filter(names_item, asked.names))[:2], items)
-    names = sorted(dict.fromkeys(names), key=lambda two: (not names_item(two[0]), not names_id(two[0])))
+        names += itertools.product(list(filter(asked.is_item, asked.names))[:2], items)
+    names = sorted(dict.fromkeys(names), key=lambda two: (not asked.is_item(two[0]), not names_id(two[0])))
     fields = (_Shared(one, asked.ids(one), other, answered.ids(other)) for one, other in names[:_MAX_FIELDS])
     return [
         field for field in fields if not set(field.asked_ids).isdisjoint(set(field.answered_ids) - {None})
@@ -279,15 +360,27 @@ def _by_field(asked: _Side, answered: _Side) -> Pairing | None:
         if is_per_row and names_subject(field.asked):
             fields = [one for one in fields if one.asked_ids == one.answered_ids]
     for field in fields:
-        if field.asked_ids == field.answered_ids and not _looks_ranked(field, asked, answered):
+        has_ranks = field.asked_ids != field.answered_ids or _looks_ranked(field, asked, answered)
+        # Rows in a known form need no pairing to stay in their order. Candidates need it to be rows at all.
+        if not (has_ranks or (asked.has_candidates and any(answered.numbers(field.answered)))):
             continue
-        has_repeats = len(set(field.asked_ids)) < size
-        # The same item can be there for two users.
-        keys = [one for one in fields if one is field or (has_repeats and names_subject(one.asked))]
-        places = _places(keys)
-        if _is_convincing(field, places, has_repeats, asked, answered):
-            return Pairing(asked.source, answered.source, places, _echoes(asked, answered, places))
+        keys = _keys(field, fields)
+        if _is_convincing(keys, places := _places(keys), asked, answered):
+            return Pairing(asked.source, answered.source, places, _echoes(asked, answered, places), has_ranks)
     return None
+
+
+def _keys(field: _Shared, fields: list[_Shared]) -> list[_Shared]:
+    """Return the field, and others that tell its repeats apart, as one item can be there for two stores."""
+    keys = [field]
+    for other in fields:
+        if _has_repeats(keys) and _places([*keys, other]).count(None) == _places(keys).count(None):
+            keys.append(other)
+    return keys
+
+
+def _has_repeats(keys: list[_Shared]) -> bool:
+    return len(set(zip(*(one.asked_ids for one in keys), strict=True))) < len(keys[0].asked_ids)
 
 
 def _places(keys: list[_Shared]) -> list[int | None]:
@@ -299,37 +392,44 @@ def _places(keys: list[_Shared]) -> list[int | None]:
     return [free[key].pop() if free[key] else None for key in answers]
 
 
-def _is_convincing(
-    field: _Shared, places: list[int | None], has_repeats: bool, asked: _Side, answered: _Side
-) -> bool:
-    """Return whether the field identifies the rows, and is not a prediction that has an input's name."""
-    has_candidates, unknown = asked.source.key in CANDIDATE_LISTS, places.count(None)
-    if names_item(field.asked) and not unknown:
-        return True
-    is_sorted = any(
-        values in (ordered := sorted(values), ordered[::-1]) for values in answered.numbers([field.answered])
-    )
-    if names_item(field.asked):  # a ranker may add an item of its own, such as a promotion
-        return 2 * unknown <= len(places) and (has_candidates or is_sorted)
-    if unknown or has_repeats:
+def _is_convincing(keys: list[_Shared], places: list[int | None], asked: _Side, answered: _Side) -> bool:
+    """Return whether the keys identify the rows, and are not a prediction that has an input's name."""
+    field, unknown = keys[0], places.count(None)
+    if asked.is_item(field.asked):
+        return not unknown or _may_add_items(field, places, asked, answered)
+    if unknown or _has_repeats(keys):
         return False
     if names_subject(field.asked):
         return True
-    if names_id(field.asked):
-        return has_candidates or len(places) >= _NO_CHANCE or (is_sorted and _has_score(answered))
-    return is_sorted and (has_candidates or len(places) >= _NO_CHANCE)
+    is_sorted = answered.is_sorted(field.answered)
+    if not names_id(field.asked):
+        return is_sorted and (asked.has_candidates or len(places) >= _NO_CHANCE)
+    may_be_classes = len(places) < 3 and all(_is_small_number(id or "") for id in field.asked_ids)
+    return not may_be_classes or asked.has_candidates or (is_sorted and answered.has_score())
 
 
-def _has_score(answered: _Side) -> bool:
-    return any(map(names_score, answered.names))
+_is_small_number = re.compile(r"\d\d?").fullmatch
+
+
+def _may_add_items(field: _Shared, places: list[int | None], asked: _Side, answered: _Side) -> bool:
+    """Return whether the rows that only the answer has are a ranker's own, such as a promotion."""
+    known = set(field.asked_ids)
+    added = [id for id, place in zip(field.answered_ids, places, strict=True) if place is None]
+    # A forecast has several rows for each item, as the entities that a model finds have for each document.
+    if len(places) != asked.source.size and 4 * sum(id in known for id in added) > len(places):
+        return False
+    if asked.has_candidates:
+        return 2 * len(added) <= len(places)
+    return 2 * len(added) < len(places) and answered.is_sorted(field.answered)
 
 
 def _looks_ranked(field: _Shared, asked: _Side, answered: _Side) -> bool:
-    """Return whether an answer in the request's order is a ranking.
+    """Return whether an answer in the request's order is a ranking, and not just repeats each row's id.
 
-    Only names decide, so that all calls of a ranker get a rank, and none of a model that repeats an id.
+    One or two rows are often sorted by chance, so the names must say more for those.
     """
-    is_item = names_item(field.asked) and field.asked.lower() not in ("id", "ids")
-    if asked.source.key in CANDIDATE_LISTS:
-        return len(answered.names) == 1 or any(answered.numbers([field.answered]))
-    return is_item or (_has_score(answered) and not names_subject(field.asked))
+    if asked.has_candidates:
+        return len(answered.names) == 1 or answered.is_best_first(field.answered)
+    is_item = asked.is_item(field.asked) and field.asked.lower() not in ("id", "ids")
+    signs = is_item + answered.has_score() + (asked.source.size > 2)
+    return signs > 1 and not names_subject(field.asked) and answered.is_best_first(field.answered)

@@ -28,7 +28,7 @@ from inferlog.schemas.calls.body import (
 from inferlog.schemas.calls.call import Call
 from inferlog.schemas.calls.field_names import names_item
 from inferlog.schemas.calls.protocols import MARKS, splits
-from inferlog.schemas.calls.protocols.instances import CANDIDATE_LISTS, listed_rows
+from inferlog.schemas.calls.protocols.instances import CANDIDATE_LISTS, listed_rows, rows_at
 from inferlog.schemas.calls.protocols.open_inference import read_tensors
 from inferlog.schemas.calls.ranking import Pairing, Parts, find_pairing, may_pair
 from inferlog.schemas.calls.tensors import Allowance, array_text
@@ -39,7 +39,6 @@ from inferlog.schemas.messages.form import Form
 
 # Finds the start of every list that has one value, and of some others.
 _find_single = re.compile(rb'\[(?![^\[\]{",]*+,)').search
-_is_empty_list = re.compile(rb"\[\s*+\]").fullmatch
 _decode_singles = msgspec.json.Decoder(list[tuple[Raw]]).decode
 _MAX_REPEATED_FORM_BYTES = 512
 SIGNS_OF_ROWS = MARKS[REQUEST] | {"batch_size"}  # a request with none of these keys is one row
@@ -109,14 +108,12 @@ def pairing_of(call: Call) -> Pairing | None:
     return None
 
 
-def has_unranked_candidates(call: Call) -> bool:
-    """Return whether a call may be a ranker's that failed or found nothing.
+def has_candidates(call: Call) -> bool:
+    """Return whether a call may be a ranker's.
 
-    It stays one row, but a field path must reach into its candidates as it does in the ranker's other calls.
+    It stays one row if its answer names no items, but a field path must reach into its candidates even then.
     """
-    if call.request.members.keys().isdisjoint(CANDIDATE_LISTS):
-        return False
-    return call.failed or any(_is_empty_list(value) for value in call.outputs.members.values())
+    return not call.request.members.keys().isdisjoint(CANDIDATE_LISTS)
 
 
 def keep_pairing(call: Call, pairing: Pairing) -> None:
@@ -183,7 +180,7 @@ def _by_item(call: Call, asked: list[Rows], answered: list[Rows]) -> CallRows | 
 
 
 def _pairing(call: Call, asked: list[Rows], answered: list[Rows]) -> Pairing | None:
-    has_lists = asked or call.states_batch_size or not call.request.members.keys().isdisjoint(CANDIDATE_LISTS)
+    has_lists = asked or call.states_batch_size or has_candidates(call)
     # Outputs that a line has as rows were paired, or not, when it was written.
     if (
         has_lists
@@ -211,8 +208,10 @@ def _parts(call: Call, asked: list[Rows], answered: list[Rows], is_ranking: bool
     outputs = call.outputs.members
     if not call.is_captured:
         outputs = {name: only_row(value) for name, value in outputs.items()}
+    is_declared = bool(call.rows_from and rows_at(call.request.members, call.rows_from))
+    request = Parts(asked, call.request.members, call.states_batch_size, is_declared=is_declared)
     return (
-        _item_tensors(asked, is_ranking) or Parts(asked, call.request.members, call.states_batch_size),
+        _item_tensors(asked, is_ranking) or request,
         _item_tensors(answered, is_ranking) or Parts(answered, outputs),
     )
 

@@ -1,6 +1,7 @@
 """A ranker's scores reach the right items, in every form and layout, and no other model's rows move."""
 
 import json
+import re
 from random import Random
 
 import pytest
@@ -33,7 +34,9 @@ def test_each_score_reaches_its_item_in_every_form_and_layout(tmp_path, rule):
             best = [(one, 1 - rank / 8) for rank, one in enumerate(order, 1)][: rng.choice([2, 9, 9])]
             spelled = [(str(one), score) for one, score in best] if number % 3 == 0 else best
             request, answer, key = form(ids, spelled)
-            expected[f"{name} {number}"] = key, ids, dict(best)
+            # A bare `id` on one or two rows in their order is what any model may repeat.
+            is_ranked = key != "id" or len(ids) > 2 or [one for one, _ in best] != ids
+            expected[f"{name} {number}"] = key, ids, dict(best), is_ranked
             for layout in LAYOUTS:
                 messages += as_messages(request, answer, number % 8 < 4, f"{name} {number}", layout)
     settings = {
@@ -43,12 +46,12 @@ def test_each_score_reaches_its_item_in_every_form_and_layout(tmp_path, rule):
     logs = store(tmp_path, **settings).commit(messages)
     found = {layout: table_rows(logs, layout) for layout in LAYOUTS}
     hides_items = "request" in rule or "everywhere" in rule
-    for call, (key, ids, scores) in expected.items():
+    for call, (key, ids, scores, is_ranked) in expected.items():
         rows = found["envelope"][call]
         assert found["rows"][call] == found["mly"][call] == rows, call
         outputs = [row.get("outputs", {}) for row in rows]
         assert [one.get("score") for one in outputs] == list(map(scores.get, ids)), call
-        ranks = {one: rank for rank, one in enumerate(scores, 1)}
+        ranks = {one: rank for rank, one in enumerate(scores, 1) if is_ranked}
         assert [one.get("rank") for one in outputs] == list(map(ranks.get, ids)), call
         if "dropped from the request" not in rule:
             items = [pseudonymiser(b"key")(b"%d" % one) for one in ids] if hides_items else ids
@@ -73,6 +76,11 @@ def outputs_of(request, answer):
         ),
         ([{"id": 1}, {"id": 2}], [{"id": "p1", "score": 0.5}, {"id": "p2", "score": 0.6}]),
         ([{"id": 1}, {"id": 2}], [{"id": 1, "risk": 0.6}, {"id": 2, "risk": 0.5}]),
+        ([{"id": 1}], [{"id": 1, "score": 0.6}]),
+        ([{"id": n} for n in range(9)], [{"id": n, "score": n % 2} for n in range(9)]),
+        ([{"sku": "a"}], [{"sku": "a", "demand": 6}]),
+        ([{"sku": "a"}, {"sku": "b"}], [{"sku": "b", "p": 0.9}, {"sku": "c", "p": 0.1}]),
+        ([{"item_id": 0}, {"item_id": 1}], [{"p": [1, 0.9]}, {"p": [0, 0.1]}]),
         ([{"customer_id": 1}], [{"customer_id": 1, "score": 0.6}]),
         ([{"text": "a"}, {"text": "b"}], [{"index": 1, "score": 0.6}, {"index": 0, "score": 0.5}]),
     ],
@@ -92,6 +100,8 @@ def test_bare_classes_and_lists_that_are_no_candidates_are_not_paired():
             {"items": [{"sku": 1}, {"sku": 2}]},
             {"fraud": 0.1, "items": [{"sku": 1, "ok": True}, {"sku": 2, "ok": True}]},
         ),
+        ({"items": records([1, 2])}, {"forecast": results([(1, 0.9), (1, 0.8), (2, 0.7), (2, 0.6)])}),
+        ({"texts": ["a", "b"], "k": 1}, {"top": [{"index": 1, "score": 0.9}, {"index": 0, "score": 0.8}]}),
         ({"items": records([1, 2])}, {"item_id": 2, "p": 0.5}),
         ({"items": records([1, 2])}, {"results": results([(8, 0.9), (9, 0.8)])}),
     ):
@@ -127,6 +137,45 @@ def test_other_names_pair_where_chance_is_ruled_out():
         {"ranking": "a", "rank": 2},
         {"ranking": "b", "rank": 1},
     ]
+
+
+BEST = [(13, 0.9), (11, 0.5), (12, 0.1)]
+BY_INDEX = [{"index": one - 11, "score": score} for one, score in BEST]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "request_, answer, hidden",
+    [
+        ({"user": "u", "list": [11, 12, 13]}, {"ranking": results(BEST, "itemId")}, "list"),
+        ({"user": "u", "list": list("abc")}, {"indices": [2, 0, 1], "score": [0.9, 0.5, 0.1]}, "list"),
+        ({"question": "q", "texts": list("abc")}, {"results": BY_INDEX}, "texts"),
+        ({"instances": [{"item": {"id": one}} for one in (11, 12, 13)]}, results(BEST), "item.id"),
+        ({"items": [11, 12, 13]}, [{"item": {"id": one}, "score": s} for one, s in BEST], "items"),
+        ({"instances": records([11, 12, 13])}, {"predictions": BEST}, "item_id"),
+        ({"items": [11, 12, 13]}, {"results": BEST}, "items"),
+        (
+            {"instances": records([11, 12, 13], "txn_id")},
+            results([BEST[2], BEST[0], BEST[1]], "txn_id"),
+            "txn_id",
+        ),
+        (
+            {"instances": [{"sku": 7, "shop": one} for one in (11, 12, 13)]},
+            [{"sku": 7} | row for row in results(BEST, "shop")],
+            "shop",
+        ),
+    ],
+)
+def test_less_usual_rankers_are_paired_with_or_without_a_rule(request_, answer, hidden, layout):
+    for rules in ({}, {"drop_fields": [hidden]}):
+        lines = shape_call(request_, answer, {"rows_from": "list", "layout": layout} | rules)
+        assert [line.get("outputs", line)["score"] for line in lines] == [0.5, 0.1, 0.9]
+        assert not rules or not re.search(r"[ \[]1[123][,}\]]", json.dumps(lines))
+
+
+def test_candidates_that_are_scored_in_their_order_are_rows_without_a_rank():
+    answered = results([(1, 0.1), (2, 0.9), (3, 0.5)])
+    assert outputs_of({"items": records([1, 2, 3])}, {"results": answered}) == answered
 
 
 def test_packed_tensors_are_paired_also_when_the_request_is_hashed():
@@ -166,7 +215,17 @@ def test_damaged_rankings_are_logged_all_the_same():
         assert sink.lines and not sink.rejects, bodies
 
 
-@pytest.mark.parametrize("answer, status", [({"results": []}, 200), ({"error": "boom"}, 500)])
+@pytest.mark.parametrize(
+    "answer, status",
+    [
+        ({"results": []}, 200),
+        ({"results": None}, 200),
+        ({"scores": [0.5]}, 200),
+        ({"results": results([("popular", 0.5)])}, 200),
+        ({"data": {"results": results([("secret", 0.5)])}}, 200),
+        ({"error": "boom"}, 500),
+    ],
+)
 def test_a_rule_reaches_the_items_of_a_call_that_ranked_nothing(answer, status):
     lines = shape_call(
         {"items": records(["secret"])}, answer, {"hmac_fields": ["item_id"]}, http_status=status
