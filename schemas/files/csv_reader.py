@@ -10,6 +10,7 @@ import itertools
 import re
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from inferlog.schemas.errors import DataError
@@ -19,6 +20,7 @@ Row = list[str]
 HEAD_LINES = 40
 MAX_LINE_CHARACTERS = 2**22
 _QUOTED = re.compile(r'"[^"]*"')
+_ESCAPED = re.compile(r'\\(["\\])')
 _NOT_UTF8 = 'the file is not UTF-8; save it as "CSV UTF-8"'
 
 
@@ -112,8 +114,7 @@ class CsvReader:
         if header and (data := header.data_above(self._required)):
             self.line = data[0]
             raise DataError(f"this looks like data, but the header is in line {start}; put the header first")
-        lines = itertools.chain(self._head[start:], self._lines)
-        reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True)
+        reader = _Rows(itertools.chain(self._head[start:], self._lines), self.separator, width)
         try:
             for row in reader:
                 self.line, row = start + reader.line_num, [cell.strip() for cell in row]
@@ -124,7 +125,8 @@ class CsvReader:
                     yield row[:width] + [""] * (width - len(row))
         except csv.Error as error:
             self.line = start + reader.line_num
-            raise DataError(str(error)) from None
+            advice = "" if "limit" in str(error) else "; put the cell in quotes, and double each quote in it"
+            raise DataError(f"{error}{advice}") from None
         except UnicodeError:
             self.line = 0  # text is decoded ahead of the rows, so the line is not known
             raise DataError(_NOT_UTF8) from None
@@ -143,6 +145,63 @@ class CsvReader:
         recurs = any(row[at : at + 1] == [self.names[at]] for row in data for at in self._required)
         if recurs or (_shape(key)[0] and header.could_hold(self.names, self._required)):
             yield f"Warning: line {header.line} was taken for the header, though it looks like data{advice}."
+
+
+class _Rows:
+    """Splits lines as standard CSV, up to a row that is broken so and has a backslash before a quote.
+
+    From that row on, a backslash in a quoted cell escapes a quote or a backslash, as Spark writes them.
+    """
+
+    def __init__(self, lines: Iterable[str], separator: str, width: int) -> None:
+        self._lines, self._separator, self._width = iter(lines), separator, width
+        self._pending: list[str] = []  # the lines of the row that is being read
+        self.line_num = 0
+
+    def __iter__(self) -> Iterator[Row]:
+        try:
+            for row in self._split(self._lines):
+                if any(map(str.strip, row[self._width :])) and self._may_be_escaped():
+                    break
+                yield row
+                self._pending.clear()
+            else:
+                return
+        except csv.Error:
+            if not self._may_be_escaped():
+                raise
+        again, self._pending = self._pending, []
+        self.line_num -= len(again)
+        for row in self._split(_with_doubled_quotes(itertools.chain(again, self._lines), self._separator)):
+            yield row
+            self._pending.clear()
+
+    def _may_be_escaped(self) -> bool:
+        return any('\\"' in line for line in self._pending)
+
+    def _split(self, lines: Iterator[str]) -> Iterator[Row]:
+        return csv.reader(
+            map(self._taken, lines), delimiter=self._separator, skipinitialspace=True, strict=True
+        )
+
+    def _taken(self, line: str) -> str:
+        self.line_num += 1
+        self._pending.append(line)
+        return line
+
+
+def _with_doubled_quotes(lines: Iterable[str], separator: str) -> Iterator[str]:
+    """Yield Spark's lines as standard CSV. A backslash outside quotes, as in a path, stays as it is."""
+    quoted = re.compile(rf'(?<![^{separator}])( *"(?:[^"\\]|\\.?|"")*+)("?)', re.DOTALL)
+    is_open = False  # whether a quoted cell goes on in the next line
+
+    def standard(cell: re.Match[str]) -> str:
+        nonlocal is_open
+        is_open = not cell[2]
+        return _ESCAPED.sub(lambda found: found[1].replace('"', '""'), cell[1]) + cell[2]
+
+    for line in lines:
+        yield quoted.sub(standard, '"' + line)[1:] if is_open else quoted.sub(standard, line)
 
 
 def column_key(name: str) -> str:
@@ -178,6 +237,13 @@ def split_rows(lines: Iterable[str], separator: str, strict: bool = True) -> Ite
 
 
 def _sample(lines: Sequence[str], separator: str) -> list[Row]:
+    if any('\\"' in line for line in lines):
+        rows: list[Row] = []
+        with suppress(csv.Error):  # the lines may end inside a cell
+            for row in _Rows(lines, separator, MAX_LINE_CHARACTERS):
+                rows.append([cell.strip() for cell in row])
+        if rows:
+            return rows
     try:
         return [
             [c.strip() for c in row] for row in csv.reader(lines, delimiter=separator, skipinitialspace=True)
