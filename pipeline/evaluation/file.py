@@ -45,7 +45,7 @@ class FileOptions:
         """Return the position of each field's column. If one is missing, the error ends with `advice`."""
         names = [column_key(name) for name in header]
         columns: dict[str, int] = {}
-        for field in ("id", "label", "row", "time", "model", "item"):
+        for field in ("id", "label", "row", "time", "model", "item", "call_time_ms"):
             chosen = getattr(self, field, None)
             wanted = [column_key(chosen)] if chosen else [field, "time_ms"] if field == "time" else [field]
             if field == "item" and not chosen:
@@ -110,6 +110,8 @@ class LabelFile:
             raise DataError("the label has no id")
         if values.get("item") == "" or values.get("row") is not None:
             values.pop("item", None)
+        if values.get("call_time_ms") is not None:
+            values["call_time_ms"] = time_of(values["call_time_ms"], self._options.time_format)
         label = checked(msgspec.convert(values | {"model": str(model)}, Label, strict=False))
         if values.get("time") is not None:
             label.time_ms = time_of(values["time"], self._options.time_format)

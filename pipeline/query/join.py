@@ -69,7 +69,7 @@ class Join:
     """Joins the view `labels` to the view `calls`. The result is `view`: the rows in `times`, with `label`.
 
     A row's key is what a label's id is compared with: the call's id, or the field that `source` names.
-    Labels that name a row and labels that name an item are joined apart, and the later of the two counts.
+    Labels that name a row, an item, or a row and its call's time are joined apart, and the latest counts.
     """
 
     def __init__(
@@ -89,6 +89,13 @@ class Join:
         self._is_shared_id = "false"  # SQL for whether a label's id is the `response_id` of several calls
         if self.is_by_id and "response_id" in schema.names:
             labels = self._with_call_ids(labels)
+        if not self.is_by_id:
+            labels = workspace.create_view(
+                "labels", f"SELECT * REPLACE (NULL::BIGINT AS call_ms) FROM {labels}"
+            )
+        self._has_call_times = bool(workspace.row(f"FROM {labels} WHERE call_ms NOTNULL LIMIT 1"))
+        # A label's `call_ms` is compared with each of these, where null stands for all calls with its id.
+        self._call_times = ["NULL::BIGINT", *["epoch_ms(time)"] * self._has_call_times]
         labels = self._with_items(labels, source.item)
         keys = self._summarize_keys()
         if self.is_by_id:
@@ -136,11 +143,13 @@ class Join:
 
     def each_label(self) -> str:
         """Create a view of each row's label, and of each label in the time range that has a `problem`."""
+        timed = f"SELECT key FROM {self._matches} WHERE call_ms NOTNULL"
         query = f"""
-            SELECT DISTINCT id, row, own_item AS item, label, age, NULL::VARCHAR AS problem
+            SELECT DISTINCT id, row, own_item AS item, label, age, NULL::VARCHAR AS problem,
+                   CASE WHEN id IN ({timed}) THEN epoch_ms(time) END AS call_ms
             FROM {self._joined} WHERE label NOTNULL AND NOT {FAILED}
             UNION ALL
-            SELECT key, NULL, item, label, age, problem::VARCHAR FROM {self._matches}
+            SELECT key, NULL, item, label, age, problem::VARCHAR, call_ms FROM {self._matches}
             WHERE problem <> 'outside_range'
         """
         return self._workspace.create_view("each_label", query)
@@ -196,30 +205,43 @@ class Join:
         """Create a view of the rows in the time range, each with its latest label and that label's `age`."""
         matches, workspace = self._matches, self._workspace
         by_row = f"""(
-            SELECT key, row AS place, label, age FROM {matches}
+            SELECT key, row AS place, label, age, call_ms FROM {matches}
             WHERE problem IS NULL AND spread IS NULL AND item IS NULL
             UNION ALL
-            SELECT key, unnest(range(spread))::INTEGER, unnest(json_extract(label, '$[*]')), age
+            SELECT key, unnest(range(spread))::INTEGER, unnest(json_extract(label, '$[*]')), age, call_ms
             FROM {matches} WHERE problem IS NULL AND spread IS NOT NULL
         )"""
         own_item = item_text(self._schema, self.item) if self.item else "NULL::VARCHAR"
         rows = f"""(
             SELECT *, {self._key_sql} AS own_key, {own_row} AS own_row, {own_item} AS own_item
             FROM {self._calls} WHERE {self._in_range}
-        ) calls LEFT JOIN {self._latest(by_row)} of_row ON of_row.key = own_key AND of_row.place = own_row"""
-        if not self.item:
-            return workspace.create_view("joined", f"SELECT calls.*, label, age FROM {rows}")
-        by_item = self._latest(f"""(
-            SELECT key, item AS place, label, age FROM {matches} WHERE problem IS NULL AND item NOTNULL
-        )""")
-        rows += f" LEFT JOIN {by_item} of_item ON of_item.key = own_key AND of_item.place = own_item"
-        self.counts.replaced += workspace.row(f"""
-            SELECT count(DISTINCT (own_key, own_row, own_item)) FROM {rows}
-            WHERE of_row.key NOTNULL AND of_item.key NOTNULL
+        )"""
+        untimed = self._latest(f"(SELECT key, place, label, age FROM {by_row} WHERE call_ms IS NULL)")
+        rows += f" calls LEFT JOIN {untimed} ON key = own_key AND place = own_row"
+        joined = workspace.create_view("joined", f"SELECT calls.*, label, age FROM {rows}")
+        if self.item:
+            by_item = (
+                f"SELECT key, item AS place, label, age FROM {matches} WHERE problem IS NULL AND item NOTNULL"
+            )
+            joined = self._with_later(joined, by_item, "own_item")
+        if self._has_call_times:
+            timed = f"SELECT key, [place, call_ms] AS place, label, age FROM {by_row} WHERE call_ms NOTNULL"
+            joined = self._with_later(joined, timed, "[own_row, epoch_ms(time)]")
+        return joined
+
+    def _with_later(self, joined: str, labels: str, place: str) -> str:
+        """Create a view like `joined`, where `labels` replace the older labels of the rows at `place`."""
+        latest = self._latest(f"({labels})")
+        rows = f"{joined} calls LEFT JOIN {latest} other ON other.key = own_key AND other.place = {place}"
+        self.counts.replaced += self._workspace.row(f"""
+            SELECT count(DISTINCT (own_key, own_row, other.place)) FROM {rows}
+            WHERE calls.age NOTNULL AND other.key NOTNULL
         """)[0]
-        is_later = "of_row.key IS NULL OR (of_item.key NOTNULL AND of_item.age > of_row.age)"
-        chosen = (f"if({is_later}, of_item.{name}, of_row.{name}) AS {name}" for name in ("label", "age"))
-        return workspace.create_view("joined", f"SELECT calls.*, {', '.join(chosen)} FROM {rows}")
+        is_later = "calls.age IS NULL OR (other.key NOTNULL AND other.age > calls.age)"
+        chosen = ", ".join(
+            f"if({is_later}, other.{name}, calls.{name}) AS {name}" for name in ("label", "age")
+        )
+        return self._workspace.create_view("joined", f"SELECT calls.* REPLACE ({chosen}) FROM {rows}")
 
     def _labelled(self, missing: str = "NULL") -> str:
         """Create the view that callers read. `missing` is SQL for the label of a row that has none."""
@@ -268,13 +290,16 @@ class Join:
 
     def _summarize_keys(self) -> str:
         """Create a table with each key's successful rows and calls, and the size of its largest batch."""
-        query = f"""
-            SELECT {self._key_sql} AS key, count(*) FILTER (WHERE ok)::INTEGER AS rows,
+        query = " UNION ALL ".join(
+            f"""
+            SELECT {self._key_sql} AS key, {time} AS key_ms, count(*) FILTER (WHERE ok)::INTEGER AS rows,
                    (count(*) FILTER (WHERE ok AND row = 0))::INTEGER AS calls,
                    bool_or(ok AND {self._in_range}) AS is_in_range,
                    (max(batch_size) FILTER (WHERE ok))::INTEGER AS size
-            FROM (SELECT *, NOT {FAILED} AS ok FROM {self._calls}) GROUP BY 1
+            FROM (SELECT *, NOT {FAILED} AS ok FROM {self._calls}) GROUP BY 1, 2
         """
+            for time in self._call_times
+        )
         return self._workspace.create_table("keys", query)
 
     def _match_by_id(self, labels: str, keys: str, has_request: bool) -> str:
@@ -282,14 +307,19 @@ class Join:
         reused = self._workspace.create_table("reused", reused)
         self.has_unique_ids = not self._workspace.row(f"FROM {reused} LIMIT 1")
         # A retry or a shadow version repeats a request, which has one true answer. Other reuse is a clash.
-        clashes = f"""
-            SELECT id FROM {self._calls} WHERE id IN (FROM {reused}) AND NOT {FAILED}
-            GROUP BY id, row HAVING count(DISTINCT {REQUEST_HASH if has_request else "uuid()"}) > 1
+        clashes = " UNION ALL ".join(
+            f"""
+            SELECT (id, coalesce({time}, -1)) AS call FROM {self._calls}
+            WHERE id IN (FROM {reused}) AND NOT {FAILED}
+            GROUP BY call, row HAVING count(DISTINCT {REQUEST_HASH if has_request else "uuid()"}) > 1
         """
+            for time in self._call_times
+        )
         clashes = self._workspace.create_table("clashes", clashes)
         # `rows = calls`: a batch whose request and response disagreed on its size was kept as one row.
         problems = f"""
-            WHEN id IN (FROM {clashes}) OR (size > 1 AND rows = calls) THEN 'ambiguous'
+            WHEN (id, coalesce(call_ms, -1)) IN (FROM {clashes}) THEN 'ambiguous'
+            WHEN size > 1 AND rows = calls THEN 'ambiguous'
             WHEN item NOTNULL THEN if(has_item, NULL, 'unknown_ids')
             WHEN row >= coalesce(size, 1) THEN 'unknown_ids'
             WHEN row IS NULL AND size > 1 AND label IS NOT NULL AND NOT {_LIST_FITS_BATCH} THEN 'ambiguous'
@@ -318,13 +348,13 @@ class Join:
         A label for a whole batch is a list, and `spread` is the number of rows that share it out.
         """
         query = f"""
-            SELECT id AS key, {row} AS row, item, {label} AS label, age, {spread} AS spread,
+            SELECT id AS key, {row} AS row, item, call_ms, {label} AS label, age, {spread} AS spread,
                    CASE WHEN rows IS NULL THEN if({self._is_shared_id}, 'ambiguous', 'unknown_ids')
                         WHEN rows = 0 THEN 'of_failed_calls'
                         WHEN NOT is_in_range THEN 'outside_range'
                         {problems}
                    END::ENUM('unknown_ids', 'of_failed_calls', 'outside_range', 'ambiguous') AS problem
-            FROM {labels} LEFT JOIN {keys} ON id = key
+            FROM {labels} LEFT JOIN {keys} ON id = key AND call_ms IS NOT DISTINCT FROM key_ms
         """
         return self._workspace.create_table("matches", query)
 

@@ -21,6 +21,7 @@ _SCHEMA = pa.schema(
         ("label_number", pa.float64()),
         ("label_time", pa.timestamp("us", "UTC")),
         ("problem", pa.string()),
+        ("call_time", pa.timestamp("us", "UTC")),
     ]
 )
 
@@ -68,7 +69,8 @@ def create_label_view(workspace: Workspace, name: str, model: str, times: range)
             join = Join(own, own.read(table), table.schema, times, labels, LabelSource())
             query = f"""
                 SELECT id, row, item, label, number_of(label) AS label_number,
-                       make_timestamptz(age[1] * 1000) AS label_time, problem
+                       make_timestamptz(age[1] * 1000) AS label_time, problem,
+                       make_timestamptz(call_ms * 1000) AS call_time
                 FROM (SELECT * REPLACE (scalar_of(label) AS label) FROM {join.each_label()})
                 WHERE label NOTNULL
             """

@@ -23,7 +23,8 @@ from inferlog.schemas.journal.commit_pb2 import File
 from inferlog.schemas.messages.label import StoredLabel, decode_stored, encode_label
 
 _COLUMNS = """{
-    id: VARCHAR, label: JSON, row: INTEGER, item: VARCHAR, time_ms: BIGINT, kafka_ms: BIGINT, 'offset': BIGINT
+    id: VARCHAR, label: JSON, row: INTEGER, item: VARCHAR, call_time_ms: BIGINT,
+    time_ms: BIGINT, kafka_ms: BIGINT, 'offset': BIGINT
 }"""
 Note = Callable[[str], None]
 
@@ -80,7 +81,8 @@ class LabelSource:
     def load(self, workspace: Workspace, model: str, as_of: int | None, note: Note) -> tuple[str, Origin]:
         """Create a view of the labels, and return it with their origin. Raise NoLabels if it is empty.
 
-        Its columns are `id`, `row`, `item`, `label` and `age`, by which the later of two labels sorts last.
+        Its columns are `id`, `row`, `item`, `call_ms`, `label` and `age`, by which the later of two labels
+        sorts last.
         """
         with (path := workspace.scratch / workspace.new_name("labels")).open("wb") as copy:
             if self.file:
@@ -99,7 +101,8 @@ class LabelSource:
         # A label that its file gives no time counts as the newest.
         age = f'(coalesce(time_ms, {MAX_TIME_MS + 1}), coalesce(kafka_ms, 0), "offset")'
         lines = f"read_json({literal(str(path))}, format = 'newline_delimited', columns = {_COLUMNS})"
-        query = f"SELECT id, row, item, {label} AS label, {age} AS age FROM {lines} WHERE {wanted}"
+        columns = f"id, row, item, call_time_ms AS call_ms, {label} AS label, {age} AS age"
+        query = f"SELECT {columns} FROM {lines} WHERE {wanted}"
         if not workspace.row(f"FROM {(view := workspace.create_view('labels', query))} LIMIT 1"):
             raise NoLabels(
                 f"there are no labels of {model!r}"

@@ -81,6 +81,8 @@ def as_lines(found: FoundCall) -> Iterator[str]:
         whose = "label" if label.row is None else f"label of row {label.row}"
         whose = whose if label.item is None else f"label of item {to_json(label.item)}"
         time = iso_time(moment_of(label.time_ms or 0))
+        if label.call_time_ms is not None:
+            time += f", for the call at {iso_time(moment_of(label.call_time_ms))}"
         yield f"{whose:<16} {to_json(label.label)} at {time}"
 
 

@@ -7,6 +7,7 @@ import ast
 import calendar
 import math
 import re
+import time
 import warnings
 from contextlib import suppress
 from datetime import UTC, date, datetime
@@ -14,7 +15,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from inferlog.schemas.calls.times import parse_time
+from inferlog.schemas.calls.times import DAY_MS, parse_time
 from inferlog.schemas.errors import DataError
 
 DecimalMark = Literal[".", ","]
@@ -45,6 +46,8 @@ _DATES = [
         r"(?P<month>[a-z]{3,9}) (?P<day>\d\d?),? (?P<year>\d{4})",
     )
 ]
+_DIGITS = re.compile(r"([0-9]+)(?:\.0+)?")
+_DATE_IN_DIGITS = re.compile(r"((?:19[7-9]|20[0-9])[0-9][01][0-9][0-3][0-9])([0-9]{4}|[0-9]{6})?")
 _MONTHS = {
     name.lower(): n for names in (calendar.month_name, calendar.month_abbr) for n, name in enumerate(names)
 }
@@ -153,9 +156,11 @@ def moment_text(moment: datetime, has_clock: bool = True) -> str:
 
 def time_of(cell: object, pattern: str | None) -> int:
     """Return a time in milliseconds since 1970. With `pattern`, text is read by strptime, or as ISO 8601."""
-    if type(cell) is int or type(cell) is float:
+    text, is_number = str(cell), type(cell) in (int, float)
+    if (digits := _DIGITS.fullmatch(text)) and (is_number or not pattern):
+        return _time_of_digits(digits[1], pattern, is_number)
+    if type(cell) is float or type(cell) is int:
         return parse_time(cell)
-    text = str(cell)
     with suppress(ValueError, re.error):
         return parse_time(datetime.strptime(text, pattern) if pattern else text)
     if _DATES[0].fullmatch(text):  # as Parquet's times are, whatever the pattern
@@ -169,3 +174,21 @@ def time_of(cell: object, pattern: str | None) -> int:
         problem = "is not ISO 8601, from 1970 on"
     advice = "write it as 2026-01-31 23:59, or say how it is written, as in --time-format '%d/%m/%Y %H:%M'"
     raise DataError(f"the time {text[:40]!r} {problem}; {advice}")
+
+
+def _time_of_digits(digits: str, pattern: str | None, is_number: bool) -> int:
+    """Return the time for a date such as 202601300900, or for seconds or milliseconds since 1970."""
+    with suppress(ValueError, re.error):
+        if pattern:
+            return parse_time(datetime.strptime(digits, pattern))
+        if found := _DATE_IN_DIGITS.fullmatch(digits):
+            return parse_time(f"{found[1]}T{found[2] or '00'}")
+    if len(digits) in (10, 13, 16, 19) or (is_number and len(digits) < 20):
+        time_ms = parse_time(int(digits))
+        # As seconds, 2026013009 is in the year 2034, when nothing has been predicted or labelled yet.
+        if time_ms < time.time() * 1000 + 366 * DAY_MS:
+            return time_ms
+    raise DataError(
+        f"the time {digits[:40]!r} is no past time in seconds or milliseconds since 1970; "
+        "say how it is written, as in --time-format '%Y%m%d%H'"
+    )

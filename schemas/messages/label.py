@@ -28,6 +28,7 @@ class Label(msgspec.Struct, omit_defaults=True, gc=False):
     row: Annotated[int, Meta(ge=0, lt=MAX_ROWS)] | None = None
     item: _Id | None = None
     time_ms: _Ms | _IsoTime | None = None
+    call_time_ms: _Ms | _IsoTime | None = None
 
 
 class StoredLabel(msgspec.Struct, omit_defaults=True, gc=False):
@@ -42,6 +43,7 @@ class StoredLabel(msgspec.Struct, omit_defaults=True, gc=False):
     time_ms: int | None = None
     kafka_ms: int | None = None
     offset: int | None = None
+    call_time_ms: int | None = None  # chooses among the calls that have this id; never beside `item`
 
 
 # Not strict, since protobuf's JSON writes every int64 as a string.
@@ -81,13 +83,16 @@ def decode_labels(body: bytes) -> list[StoredLabel]:
 
 
 def checked(label: Label) -> StoredLabel:
-    """Return the label as it is stored, with its id and item as text and its time in whole milliseconds.
+    """Return the label as it is stored, with its id and item as text and its times in whole milliseconds.
 
-    A row is exact, so an item beside it is left out.
+    A row is exact, so an item beside it is left out. An item is found by the id alone, with no call's time.
     """
     item = None if label.item is None or label.row is not None else _as_text(label.item, "item")
     time_ms = None if label.time_ms is None else parse_time(label.time_ms, needs_zone=True)
-    return StoredLabel(label.model, _as_text(label.id, "id"), label.label, label.row, item, time_ms)
+    stored = StoredLabel(label.model, _as_text(label.id, "id"), label.label, label.row, item, time_ms)
+    if label.call_time_ms is not None and item is None:
+        stored.call_time_ms = parse_time(label.call_time_ms, needs_zone=True)
+    return stored
 
 
 def _as_text(key: str | int | float, what: str) -> str:

@@ -153,3 +153,18 @@ def test_options_settle_what_is_ambiguous(read):
 def test_what_can_not_be_read_is_named(read, content, message):
     with pytest.raises(DataError, match=message):
         read(content)
+
+
+def test_a_number_may_be_a_date_in_digits(read):
+    line, nine = '{"id": "a", "label": 1, "time": %d}\n', 1_769_763_600_000
+    assert (
+        read(line % 202601300900) == read(line % 2026013009, time_format="%Y%m%d%H") == [("a", 1, None, nine)]
+    )
+    with pytest.raises(DataError, match="--time-format"):
+        read(line % 2026013009)
+
+
+def test_a_label_may_name_its_calls_time(tmp_path):
+    (path := tmp_path / "in").write_text("id,label,call_time_ms\na,1,2026-01-30 09:00\nb,1,\n")
+    file = LabelFile(str(path), StorageSettings(), "m", FileOptions())
+    assert [label.call_time_ms for label in file] == [1_769_763_600_000, None]

@@ -172,3 +172,29 @@ def test_python_and_sql_agree_on_classes_and_numbers(values):
     rows = "SELECT scalar_of(unnest(?::JSON[])) AS t"
     found = DB.execute(f"SELECT class_of(t), number_of(t) FROM ({rows})", [texts]).fetchall()
     assert found == [(class_of(value), number_of(value)) for value in values]
+
+
+def test_a_label_with_a_calls_time_is_for_that_call_alone(tmp_path):
+    days = [NOON, NOON + DAY, NOON + 2 * DAY]
+    logs = Labelled(tmp_path).commit([call("a", time_ms=day) for day in days])
+    logs.commit([call("clash"), call("clash", request={"x": 2}), batch("b", 2)])
+    logs.label(
+        [label("a", "old", call_time_ms=NOON), label("a", "any"), label("b", [1, 2], call_time_ms=NOON)]
+    )
+    logs.label([label("a", text, call_time_ms=days[1]) for text in ("wrong", "own")])
+    logs.label([label("a", None, call_time_ms=days[2]), label("a", 0, call_time_ms=NOON + 1)])
+    logs.label([label("clash", 1, call_time_ms=NOON)])
+    sql = """
+        SELECT label FROM m JOIN m_labels USING (id, row)
+        WHERE time = coalesce(call_time, time) ORDER BY id, time, row
+    """
+    assert logs.run("query", sql, "--format", "csv").stdout.split()[1:] == ["any", "own", "1", "2"]
+    assert joined(logs)[1] == {
+        "matched": 4,
+        "unlabelled": 3,
+        "labels": 8,
+        "unknown_ids": 1,
+        "ambiguous": 1,
+        "replaced": 4,
+    }
+    assert joined(logs, times=range(days[1], days[2]))[0] == {("a", 0): "own"}
