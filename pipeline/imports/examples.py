@@ -14,12 +14,12 @@ from inferlog.agents.training.examples import Dataset
 from inferlog.agents.training.settings import DatasetSettings
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.imports.scratch import Scratch
-from inferlog.pipeline.imports.table import Table, TableOptions, open_table
+from inferlog.pipeline.imports.table import Table, TableOptions, open_table, vector_as_list
 from inferlog.pipeline.store.user_files import numbered_lines
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files import libsvm
 from inferlog.schemas.files.cells import is_missing
-from inferlog.schemas.files.column_types import NUMBERS_ONLY, Role, as_quantity
+from inferlog.schemas.files.column_types import NUMBERS_ONLY, Role, as_padded_quantity
 from inferlog.schemas.files.csv_reader import Row
 from inferlog.schemas.files.kinds import Kind
 from inferlog.schemas.json_text import check_text
@@ -125,7 +125,10 @@ class ExampleFile:
                 "the first row, 0, 1, 2 and so on, may be the header that pandas writes; "
                 "give --label-column if it is, and else --no-header"
             )
-        return all(as_quantity(".", cell) is not None or as_quantity(",", cell) is not None for cell in cells)
+        return all(
+            as_padded_quantity(".", cell) is not None or as_padded_quantity(",", cell) is not None
+            for cell in cells
+        )
 
     def _read_table(self, table: Table, label: str | None) -> None:
         options = self._options
@@ -227,7 +230,7 @@ def _features(names: Sequence[str], row: Sequence[Any]) -> Any:
     if len(row) == 1 and type(only := row[0]) is list and only and all(type(one) is list for one in only):
         return only
     numbers = []
-    for name, value in zip(names, row, strict=True):
+    for name, value in zip(names, map(vector_as_list, row), strict=True):
         items = [math.nan if item is None else item for item in (value if type(value) is list else [value])]
         if not set(map(type, items)) <= _NUMBERS:
             raise DataError(f"the column {name!r} doesn't hold numbers; {NUMBERS_ONLY['feature']}")

@@ -1,17 +1,17 @@
 """Turns a CSV or Parquet file of past predictions into an event for each row, and its label if it has one."""
 
 import hashlib
+import re
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
 import msgspec
-from msgspec import Raw
 
 from inferlog.client.messages import label_key
 from inferlog.pipeline.imports.scratch import Scratch
-from inferlog.pipeline.imports.table import Table, TableOptions, open_table
+from inferlog.pipeline.imports.table import Table, TableOptions, open_table, vector_as_list
 from inferlog.pipeline.kafka.connection import check_topic, run_loop
 from inferlog.pipeline.kafka.send import Message, send_all, stamped
 from inferlog.pipeline.observe.counts import counted
@@ -23,13 +23,16 @@ from inferlog.schemas.calls.protocols import MARKS
 from inferlog.schemas.calls.rows import SIGNS_OF_ROWS
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.cells import time_of
-from inferlog.schemas.files.column_types import Role
+from inferlog.schemas.files.column_types import IMPORT_TAG, Role, meaning_of
 from inferlog.schemas.files.csv_reader import column_key
 from inferlog.schemas.json_text import check_text
 from inferlog.schemas.limits import MAX_TENSORS
 from inferlog.schemas.messages.label import decode_label
 
 _encode = msgspec.json.Encoder().encode
+_encode_sorted = msgspec.json.Encoder(order="sorted").encode
+_WHOLE = re.compile(rb"\.0(?=[,}\]])")
+_WIDEST_FEATURES = 4096  # a wider vector, such as hashed words, is mostly zeros and stays sparse
 _USUAL_NAMES = {"id": "id", "time": "time", "timestamp": "time", "label": "label"}
 
 
@@ -40,11 +43,11 @@ class Predictions:
         self, url: str, storage: StorageSettings, model: str, outputs: Sequence[str], options: TableOptions
     ) -> None:
         self._model, self._outputs, self._options = model, outputs, options
-        # Each row's place, its id if it has one, the event without its id, and its label if it has one.
-        self._rows: Scratch[tuple[str, str | None, bytes, bytes | None]] = Scratch()
-        # These follow from the values, and so are the same however the file was saved. Labels are apart,
-        # so that a file which has gained labels still stands for the same calls.
-        self._calls_hash, self._labels_hash = hashlib.sha256(), hashlib.sha256()
+        # Each row's place, its id, the event without an id, and its label's id and text if it has one.
+        # Where the file has no ids, these two stand for the row's content and its number among equal rows.
+        self._rows: Scratch[tuple[str, str, bytes, str, bytes | None]] = Scratch()
+        # Both follow from the calls' values, without the labels. Only the first depends on the rows' order.
+        self._calls_hash, self._calls_sum = hashlib.sha256(), 0
         self.label_count = 0
         self._chosen = {"id": options.id, "time": options.time, "label": options.label}
         named = [(name, f"--{flag}-column") for flag, name in self._chosen.items() if name]
@@ -69,81 +72,120 @@ class Predictions:
             at: "id" if f == "id" else "time" for at, f in zip(columns, fields, strict=False) if f != "label"
         }
         others = table.others(columns)
+        version = [at for at in others if column_key(table.names[at]) == "model_version"][:1]
+        others = [at for at in others if at not in version]
         names = [table.names[at] for at in others]
         for name in names:
             if (field := _USUAL_NAMES.get(column_key(name))) and field not in fields:
                 table.notes.append(
                     f"The column {name!r} is part of the request, as --{field}-column is not given."
                 )
-        for row in table.rows(roles | dict.fromkeys(others, "any")):
+        roles |= {at: "text" if at in version else "any" for at in (*others, *version)}
+        for row in table.rows(roles):
             own = dict(zip(fields, row, strict=False))
-            request = _encode(_one_request(dict(zip(names, row[len(columns) :], strict=True))))
-            event: dict[str, Any] = {"model": self._model, "request": Raw(request)}
-            event["outputs"] = _one_answer(dict(zip(self._outputs, row[len(fields) :], strict=False)))
+            features = (vector_as_list(one, _WIDEST_FEATURES) for one in row[len(columns) :])
+            request = _one_request(dict(zip(names, features, strict=False)))
+            outputs = dict(zip(self._outputs, map(vector_as_list, row[len(fields) :]), strict=False))
+            event: dict[str, Any] = {
+                "model": self._model,
+                "request": request,
+                "outputs": _one_answer(outputs),
+            }
             if "time" in own:
                 event["time_ms"] = self._time(own["time"])
-            check_text(text := _encode(event))
-            label = self._label(own.get("label"))
-            if key := own.get("id"):
-                if "label" in own:
-                    # With no request, nothing shows that two calls are the same.
-                    content = (request if names else table.place.encode()) + (label or b"")
-                    sightings.check_label(key, content, table.place)
-                # A table takes calls with one id, time and content for one call that was sent twice.
-                if (count := sightings.count(key, text)) > 1:
-                    text = _encode(event | {"tags": {"occurrence": count}})
-            self._rows.append((table.place, key, text, label))
-            # A spreadsheet saves 1.0 as 1.
-            self._calls_hash.update(_encode(key) + text.replace(b".0,", b",").replace(b".0}", b"}"))
-            self._labels_hash.update((label or b"") + b"\n")
+            if version and row[-1] not in (None, ""):
+                event["model_version"] = _text(row[-1])
+            check_text(_encode(event))
+            key = own.get("id")
+            label = self._label(vector_as_list(own.get("label")), event.get("time_ms") if key else None)
+            if key and "label" in own:
+                # With no request, nothing shows that two calls are the same.
+                content = (_encode(request) if names else table.place.encode()) + (label or b"")
+                sightings.check_label(f"{key} {event.get('time_ms')}", content, table.place)
+            self._add(table, key, event, label, sightings)
         if "label" in fields and (empty := len(self._rows) - self.label_count):
             table.notes.append(f"{counted(empty, 'row has', 'rows have')} no label.")
+
+    def _add(
+        self,
+        table: Table,
+        key: str | None,
+        event: dict[str, Any],
+        label: bytes | None,
+        sightings: "_Sightings",
+    ) -> None:
+        """Keep a row for sending, with what tells it from the equal rows before it."""
+        # A spreadsheet saves 1.0 as 1.
+        content = _WHOLE.sub(b"", _encode_sorted([key, event]))
+        self._calls_hash.update(content)
+        self._calls_sum += int.from_bytes(digest := _digest(content))
+        if key is None:
+            own_id = f"{digest.hex()}-{sightings.count('', content)}"
+            # Labels go to the first of equal rows, so that each finds the same call in any order of the rows.
+            label_id = f"{digest.hex()}-{sightings.count('label', content)}" if label else ""
+            return self._rows.append((table.place, own_id, _encode(event), label_id, label))
+        tags: dict[str, Any] = {}
+        if "time_ms" in event:
+            tags[IMPORT_TAG] = table.notation
+            sides = {side: meaning_of(event[side], table.notation) for side in ("request", "outputs")}
+            content = _encode_sorted(event | sides)
+        # A table takes calls with one id, time and content for one call that was sent twice.
+        if (count := sightings.count(key, content)) > 1:
+            tags["occurrence"] = count
+        self._rows.append((table.place, key, _encode(event | {"tags": tags} if tags else event), key, label))
 
     def _time(self, value: Any) -> int:
         if value is None:
             raise DataError("the row has no time")
         # As text, a small number such as a spreadsheet's count of days is refused, and is no time in 1970.
-        return time_of(str(value), self._options.time_format)
+        return time_of(_text(value), self._options.time_format)
 
-    def _label(self, value: Any) -> bytes | None:
+    def _label(self, value: Any, call_time_ms: int | None) -> bytes | None:
         if value == "" or _encode(value) == b"null":  # as infinity is too, which would withdraw a label
             return None
         # With a row, a list is one label, and not a label for each row of a batch.
-        text = _encode({"model": self._model, "label": value} | ({"row": 0} if type(value) is list else {}))
+        label = {"model": self._model, "label": value} | ({"row": 0} if type(value) is list else {})
+        # An id such as a customer's comes again at other times, in this file or in another.
+        text = _encode(label if call_time_ms is None else label | {"call_time_ms": call_time_ms})
         decode_label(_with_id(text, "unknown"))
         self.label_count += 1
         return text
 
-    def _identified(self) -> Iterator[tuple[str, str, bytes, bytes | None]]:
-        prefix = self._calls_hash.hexdigest()[:16]
-        for number, (place, key, event, label) in enumerate(self._rows, 1):
-            yield place, key or f"{prefix}-{number}", event, label
+    def _id(self, key: str) -> str:
+        """Return the file's own id, or else make one from the row's content and that of the whole file.
+
+        A hash of the row alone would merge equal rows of two files, and let a redacted field be guessed.
+        """
+        return key if self._options.id else _digest(f"{self._calls_sum} {key}".encode()).hex()
 
     def events(self) -> Iterator[Message]:
-        """Yield the events. A row without an id gets one from the file's content and the row's number."""
-        return (Message(place, _with_id(event, key)) for place, key, event, _ in self._identified())
+        """Yield the events, each with an id."""
+        return (Message(place, _with_id(event, self._id(key))) for place, key, event, _, _ in self._rows)
 
     def labels(self) -> Iterator[Message]:
         """Yield the labels, which have the ids of their events."""
-        rows = self._identified()
-        return (
-            Message(place, _with_id(label, key), label_key(key)) for place, key, _, label in rows if label
-        )
+        for place, _, _, key, label in self._rows:
+            if label:
+                yield Message(place, _with_id(label, call_id := self._id(key)), label_key(call_id))
 
     def send(self, settings: Settings, again: bool) -> str:
         """Send the events and then the labels, and return a sentence that says how many."""
-        origin = self._calls_hash.hexdigest()
-        parts = [("event", settings.logs.topics[0], self.events(), origin)]
+        topic, events = settings.logs.topics[0], self.events()
         if self.label_count:
-            parts += [
-                ("label", settings.labels.topics[0], self.labels(), origin + self._labels_hash.hexdigest())
-            ]
             run_loop(check_topic(settings, settings.labels.topics[0]))  # before any event is sent
-        sent = []
-        for kind, topic, messages, content in parts:
-            messages = messages if again else stamped(settings, topic, messages, content, every=True)
-            sent.append(f"{counted(send_all(settings, topic, messages), kind)} to {topic}")
-        return f"Sent {' and '.join(sent)}."
+        if not again:
+            events = stamped(settings, topic, events, self._calls_hash.hexdigest(), every=True)
+        sent = f"Sent {counted(send_all(settings, topic, events), 'event')} to {topic}"
+        if self.label_count:
+            # Labels get no stamp. The latest counts, so one that is sent again may be undoing a correction.
+            topic = settings.labels.topics[0]
+            sent += f" and {counted(send_all(settings, topic, self.labels()), 'label')} to {topic}"
+        return f"{sent}."
+
+
+def _text(value: Any) -> str:
+    """Return a value as text. A whole number has no .0, which pandas adds in a column that has a gap."""
+    return str(value).removesuffix(".0") if type(value) is float else str(value)
 
 
 def _with_id(message: bytes, key: str) -> bytes:
@@ -173,7 +215,7 @@ def _one_output(value: Any) -> Any:
 
 
 class _Sightings:
-    """Remembers the rows that have an id. It is a temporary database, so that memory doesn't grow."""
+    """Remembers the rows. It is a temporary database, so that memory doesn't grow."""
 
     def __init__(self) -> None:
         self._db = sqlite3.connect("")

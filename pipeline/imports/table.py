@@ -16,7 +16,7 @@ from inferlog.pipeline.observe.progress import progress
 from inferlog.pipeline.tables.extra import require_extra
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.cells import DecimalMark, IdColumn, is_missing
-from inferlog.schemas.files.column_types import CellError, ColumnType, Role, settle
+from inferlog.schemas.files.column_types import PLAIN, CellError, ColumnType, Role, notation_of, settle
 from inferlog.schemas.files.csv_reader import CsvReader, Row, column_key
 from inferlog.schemas.files.kinds import Kind, kind_of
 from inferlog.schemas.messages.label import Label, checked
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 MAX_COLUMNS = 2**16
 _BLOCK_CELLS, _BLOCK_CHARACTERS = 2**16, 2**22
 _TOTALS = {"total", "totals", "total:", "grand total", "sum", "summe", "gesamt"}
+_SPARK_VECTOR = {"type", "size", "indices", "values"}
 # What pandas and R call the index of a data frame that has no name of its own.
 _INDEX = re.compile(r"|Unnamed: 0(\.[0-9]+)?|__index_level_[0-9]+__")
 
@@ -53,10 +54,29 @@ def table_kind(head: bytes) -> Kind:
     return Kind.CSV if kind in (Kind.CSV, Kind.TEXT) and re.search(rb"[,;\t|]", text) else kind_of(head)
 
 
+def vector_as_list(value: Any, widest: int = 2**20) -> Any:
+    """Return a vector of Spark ML as a list if it has at most `widest` numbers, and else the value."""
+    if type(value) is not dict or value.keys() != _SPARK_VECTOR or type(value["values"]) is not list:
+        return value
+    size, indices, values = value["size"], value["indices"], value["values"]
+    if size is None:
+        return values if len(values) <= widest else value
+    if type(size) is not int or size > widest:
+        return value
+    fits = type(indices) is list and len(indices) == len(values)
+    if not (fits and all(type(at) is int and 0 <= at < size for at in indices)):
+        raise DataError("a sparse vector's indices don't fit its size and its values")
+    numbers = [0.0] * size
+    for at, number in zip(indices, values, strict=True):
+        numbers[at] = number
+    return numbers
+
+
 class Table(ABC):
     """A file's columns, which are referred to by their positions in `names`."""
 
     has_header = True
+    notation = PLAIN  # what `notation_of` returns, once the first row has been read
 
     def __init__(self, names: Sequence[str], options: TableOptions) -> None:
         if len(names) > MAX_COLUMNS:
@@ -153,6 +173,7 @@ class _CsvTable(Table):
         except CellError as error:
             self.place = f"line {error.line}"
             raise
+        self.notation = notation_of(types)
         for lines, columns in blocks:
             values = (one.read(cells) for one, cells in zip(types, columns, strict=True))
             for line, row in zip(lines, zip(*values, strict=True), strict=True):

@@ -2,22 +2,30 @@
 
 A row's key is a 64-bit hash of its id, row and time. Keys are read from three columns, and only where two
 are equal is the rest of those rows read, to compare a digest of their content.
+
+A column of an imported file can change its type as the file grows, so such rows are compared by what their
+cells mean, in which the text "12" equals the number 12.
 """
 
+import hashlib
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import duckdb
+import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from inferlog.pipeline.tables.columns import Columns
 from inferlog.pipeline.tables.delta import Part, Table
 from inferlog.pipeline.tables.parts import conformed
-from inferlog.pipeline.tables.rows import refitted
+from inferlog.pipeline.tables.rows import as_logged, refitted
+from inferlog.schemas.files.column_types import IMPORT_TAG, meaning_of
 from inferlog.schemas.tensor import Array
 
 _KEY_COLUMNS = ["id", "row", "time"]
@@ -118,8 +126,12 @@ class Comparer:
         """Return a digest of each row's content, which is the same whatever columns the table had then."""
         rows = conformed(rows, self._columns.schema())
         has_rescued = rows["rescued"].is_valid().to_numpy(zero_copy_only=False)
-        digests = np.empty(len(rows), _DIGEST)
-        digests[~has_rescued] = self._hashed(rows.filter(~has_rescued))
+        digests, is_imported = np.empty(len(rows), _DIGEST), np.zeros(len(rows), bool)
+        if has_imports(rows.schema):
+            is_imported = pc.struct_field(rows["tags"], IMPORT_TAG).is_valid().to_numpy(zero_copy_only=False)
+            digests[is_imported] = list(_imported_digests(rows.filter(is_imported)))
+        is_plain, has_rescued = ~has_rescued & ~is_imported, has_rescued & ~is_imported
+        digests[is_plain] = self._hashed(rows.filter(is_plain))
         if has_rescued.any():
             pieces = refitted(rows.filter(has_rescued), self._columns)
             digests[has_rescued] = np.concatenate([self._hashed(piece) for piece in pieces])
@@ -132,3 +144,20 @@ class Comparer:
         text = f"regexp_replace(to_json(r), '{_FILE_PATH}', '', 'g')"
         found = self._db.from_arrow(rows).set_alias("r").project(f"unhex(md5({text})) AS digest")
         return np.array(found.to_arrow_table()["digest"].to_pylist(), _DIGEST)
+
+
+def has_imports(schema: Any) -> bool:
+    """Return whether a table has rows that were imported from a file with their ids and times."""
+    return "tags" in schema.names and any(field.name == IMPORT_TAG for field in schema.field("tags").type)
+
+
+def _imported_digests(rows: Any) -> Iterator[bytes]:
+    """Yield a digest of each imported row, which doesn't depend on the types that its file's columns had."""
+    for batch in rows.drop_columns(["file", "line", "form"]).to_batches(4096):
+        schema = batch.schema
+        for row in batch.to_pylist():
+            call = as_logged(row, schema)
+            notation = str(call["tags"].pop(IMPORT_TAG))
+            call |= {side: meaning_of(call.get(side), notation) for side in ("request", "outputs")}
+            text = re.sub(_FILE_PATH.encode(), b"", msgspec.json.encode(call, order="sorted"))
+            yield hashlib.blake2b(text, digest_size=16).digest()

@@ -5,11 +5,12 @@ If none is left, the column is text. If two are left that disagree, such as day 
 file's other columns decide, or else the user must.
 """
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from datetime import datetime, time
 from decimal import Decimal
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Literal
 
 from inferlog.schemas.errors import DataError
@@ -30,12 +31,16 @@ NUMBERS_ONLY = {
     "feature": "--features chooses the columns to take",
     "target": "a shard holds only numbers, so number the classes",
 }
+# The tag of a call that was imported with an id and a time. Its value is what `notation_of` returned.
+IMPORT_TAG = "inferlog_import"
+PLAIN, _DECIMAL_COMMA = "plain", "decimal comma"
 _MARKS: tuple[DecimalMark, ...] = ".", ","
 _ORDERS = "day first", "month first"
 _BOOLEANS = dict.fromkeys(("true", "wahr", "vrai", "verdadero"), True)
 _BOOLEANS |= dict.fromkeys(("false", "falsch", "faux", "falso"), False)
 _INFINITIES = {sign + word: float(sign + word) for sign in ("", "+", "-") for word in ("inf", "infinity")}
 _PLAIN_NUMBERS = re.compile(r"(?:-?(?:0|[1-9][0-9]{0,14}+)(?:\.[0-9]{1,40}+)?(?:e-[0-9]{1,2}+)? )*+")
+_LEADING_ZEROS = re.compile(r"^([+-]?)0+(?=[0-9])")
 _FRACTION = re.compile(r"-?[0-9]+[.,][0-9]+")
 
 
@@ -55,6 +60,11 @@ def as_quantity(mark: DecimalMark, cell: str) -> int | float | None:
     if number is None and cell[-1] == "%" and (percent := as_number(cell[:-1].rstrip(), mark)) is not None:
         return float(Decimal(str(percent)) / 100)
     return _INFINITIES.get(cell.lower()) if number is None else number
+
+
+def as_padded_quantity(mark: DecimalMark, cell: str) -> int | float | None:
+    """Return what `as_quantity` does, but read 07 as 7. This is for a column that can't be text."""
+    return as_quantity(mark, _LEADING_ZEROS.sub(r"\1", cell))
 
 
 def _is_gap(cell: str) -> bool:
@@ -77,7 +87,8 @@ class ColumnType:
         readings: dict[str, Callable[[str], Any]] = {}
         if role in ("any", "result", *NUMBERS_ONLY):
             readings = {"boolean": lambda cell: _BOOLEANS.get(cell.lower()), "nested": as_nested}
-            readings |= {mark: partial(as_quantity, mark) for mark in _MARKS if decimal in (None, mark)}
+            as_value = as_padded_quantity if role in NUMBERS_ONLY else as_quantity
+            readings |= {mark: partial(as_value, mark) for mark in _MARKS if decimal in (None, mark)}
         if role in ("any", "result") or (role == "time" and not time_format):
             stated = re.search("%[dm]", time_format or "")
             for order, code in zip(_ORDERS, ("%d", "%m"), strict=True):
@@ -88,7 +99,7 @@ class ColumnType:
         self.shown_marks: set[str] = set()
         self._doubt: CellError | None = None  # for the first cell on which two readings disagree
         self._misfit = 0  # the line that ruled out the last reading
-        self._was: str | None = None  # that reading, if most cells until then did fit it
+        self.was: str | None = None  # that reading, if most cells until then did fit it
 
     def see(self, cells: Sequence[str], lines: Sequence[int]) -> None:
         """Rule out the readings that one of these cells doesn't fit."""
@@ -99,10 +110,10 @@ class ColumnType:
         found = {name: list(map(read, distinct)) for name, read in self.readings.items()}
         fitting = {name: values for name, values in found.items() if None not in values}
         if len(fitting) < len(found):
-            best = min(found.keys() - fitting, key=lambda name: (found[name].count(None), name))
+            best = min(found.keys() - fitting, key=lambda name: (found[name].count(None), name == ",", name))
             self._misfit = lines[cells.index(distinct[found[best].index(None)])]
             if not fitting and (self.has_values or 2 * found[best].count(None) <= len(distinct)):
-                self._was = best
+                self.was = best
                 self._has_fraction = self._has_fraction or any(map(_FRACTION.fullmatch, distinct))
         self.readings, self.has_values = {name: self.readings[name] for name in fitting}, True
         for name, values in fitting.items():
@@ -148,11 +159,11 @@ class ColumnType:
         problem = f"the cell in the column {self.name!r} is not a "
         if self.role in NUMBERS_ONLY:
             raise CellError(self._misfit, f"{problem}number; {NUMBERS_ONLY[self.role]}")
-        if self.role == "time" and self._was:
+        if self.role == "time" and self.was:
             raise CellError(self._misfit, f"{problem}date like the others")
-        if self.role == "result" and self._was in _MARKS and self._has_fraction:
+        if self.role == "result" and self.was in _MARKS and self._has_fraction:
             raise CellError(self._misfit, f"{problem}number like the others; mend it, or give --text-columns")
-        if self._was in _MARKS:
+        if self.was in _MARKS:
             return f"Read the column {self.name!r} as text, because line {self._misfit} has no plain number."
         return None
 
@@ -196,3 +207,46 @@ def settle(columns: Sequence[ColumnType], separator: str) -> list[str]:
         mark = "."
     orders = [order for order in _ORDERS if order in decided]
     return list(filter(None, [one.choose(mark, orders[0] if len(orders) == 1 else None) for one in columns]))
+
+
+def notation_of(columns: Sequence[ColumnType]) -> str:
+    """Return how numbers and dates are written in the settled columns that a stray cell has made text.
+
+    That is "plain", or something like "decimal comma, day first".
+    """
+    lost = {one.was for one in columns if one.was}
+    kept = {name for one in columns for name in one.readings}
+    has_comma = "," in lost or any("," in one.shown_marks and "," in one.readings for one in columns)
+    found = [_DECIMAL_COMMA] if has_comma and lost.intersection(_MARKS) else []
+    if lost.intersection(_ORDERS):
+        found += [order for known in (kept, lost) for order in _ORDERS if order in known][:1]
+    return ", ".join(found) or PLAIN
+
+
+def meaning_of(value: Any, notation: str) -> Any:
+    """Return a form of a value that is the same whichever type its column got, for comparing rows."""
+    if type(value) is str:
+        value = _read_alone(value, notation)
+    if type(value) is dict:
+        members = ((key, meaning_of(member, notation)) for key, member in value.items())
+        return {key: member for key, member in members if member is not None} or None
+    if type(value) is list:  # a table's column of lists takes a lone item as a list of one
+        items = [meaning_of(item, notation) for item in value]
+        return items[0] if len(items) == 1 else items
+    if type(value) is float and not math.isfinite(value):  # which is logged as null
+        return None
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
+@lru_cache(256)
+def _read_alone(cell: str, notation: str) -> Any:
+    """Return what a cell would be in a column of cells like it. A date that can be two stays as it is."""
+    if _is_gap(cell):
+        return None
+    marks = _MARKS[::-1] if _DECIMAL_COMMA in notation else _MARKS
+    for value in (_BOOLEANS.get(cell.lower()), as_nested(cell), *(as_quantity(one, cell) for one in marks)):
+        if value is not None:
+            return value
+    moments = {order: moment for order in _ORDERS if (moment := as_moment(cell, order == _ORDERS[0]))}
+    found = {moment for order, moment in moments.items() if order in notation} or set(moments.values())
+    return moment_text(found.pop()) if len(found) == 1 else cell

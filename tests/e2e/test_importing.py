@@ -38,12 +38,23 @@ def test_past_predictions_count_once_and_match_their_labels(rig):
     )
     rig.cli("send", "events", "-", *keyed, stdin="k,t,x,y,z\n" + "007,2026-01-31,1,a,a\n" * 2)
     rig.drain()
-    assert len(rig.lines()) == len(rig.lines("labels")) == 602 and not rig.dead_letters()
+    assert len(rig.lines()) == 602 and not rig.dead_letters()
     result = json.loads(rig.cli("evaluate", rig.store, "m", "--json").stdout)
     assert (result["matched"], result["groups"][0]["accuracy"]) == (600, 0.75)
     assert json.loads(rig.cli("evaluate", rig.store, "keyed", "--json").stdout)["matched"] == 2
     sql = "SELECT count(*) FROM m WHERE request.zip = '003' AND request.batch_size = 2 AND outputs.y[2] = 0.8"
     assert rig.cli("query", rig.store, sql, "--format", "csv").stdout.split()[1] == "86"
+
+
+def test_the_labels_that_were_sent_last_count_also_if_they_were_sent_before(rig):
+    rig.create_topic(rig.labels, partitions=3)
+    options = "--model", "m", "--outputs", "y", "--id-column", "id", "--label-column", "label"
+    for label in "aba":
+        rig.cli("send", "events", "-", *options, stdin=f"id,x,y,label\n1,1,a,{label}\n2,1,a,b\n")
+        rig.cli("send", "labels", "-", "--model", "m", stdin=f"id,label\n2,{label}\n")
+    rig.drain()
+    result = json.loads(rig.cli("evaluate", rig.store, "m", "--json").stdout)
+    assert (result["matched"], result["groups"][0]["accuracy"]) == (2, 1)
 
 
 def test_nothing_is_sent_if_the_labels_have_no_topic(rig):

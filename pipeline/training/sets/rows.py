@@ -12,8 +12,10 @@ from inferlog.pipeline.query.fields import Field, find_scalar
 from inferlog.pipeline.query.labels import OnlyPositives
 from inferlog.pipeline.query.selection import SelectedRows
 from inferlog.pipeline.query.sql import REQUEST_HASH, literal, salted_hash
+from inferlog.pipeline.tables.repeats import has_imports
 from inferlog.pipeline.training.sets.features import Features, FloatType
 from inferlog.schemas.errors import DataError
+from inferlog.schemas.files.column_types import IMPORT_TAG
 
 Format = Literal["recordio", "parquet", "chat"]
 _SPLITS = ("train", "validation", "test")
@@ -107,6 +109,8 @@ class SetRows:
         if may_repeat := not (join and join.has_unique_ids):
             self._order += ", file, line"
             request_hash = REQUEST_HASH if "request" in self.schema.names else "hash(file, line)"
+            if has_imports(self.schema):  # a file's rows with other times are no retries
+                request_hash = f"hash({request_hash}, CASE WHEN tags.{IMPORT_TAG} NOTNULL THEN time END)"
             columns += ["file", "line", f"{request_hash} AS request_hash"]
         if splitting.key:
             self.keys.append(key := find_scalar(self.schema, splitting.key))

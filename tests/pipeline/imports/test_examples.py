@@ -172,3 +172,15 @@ def test_a_damaged_file_is_read_or_refused(kind, whole):
         except DataError:
             refused += 1
     assert 0 < refused < 2000
+
+
+@pytest.mark.parametrize("header", ["label,a,b\n", ""])
+def test_a_number_may_have_leading_zeros(encode, header):
+    found = encode(header + "01,07,-00.5\n0,12,00\n")
+    assert [(one["features"], one["label"]) for one in found] == [([7, -0.5], 1), ([12, 0], 0)]
+
+
+def test_sparks_vector_may_stand_beside_other_features(encode):
+    sparse = {"type": 0, "size": 2, "indices": [1], "values": [5.0]}
+    [found] = encode(pd.DataFrame({"a": [3], "v": [sparse], "label": [0]}).to_parquet())
+    assert found["features"] == [3, 0, 5]

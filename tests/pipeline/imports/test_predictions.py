@@ -18,10 +18,15 @@ from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.imports import table
 from inferlog.pipeline.imports.predictions import Predictions
 from inferlog.pipeline.imports.table import TableOptions
+from inferlog.pipeline.query.labels import LabelSource
+from inferlog.pipeline.query.selection import Selection
+from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.store.lines import line_blocks, line_reader
 from inferlog.pipeline.store.store import StorageSettings
+from inferlog.pipeline.training.sets.rows import Recipe, SetRows, Splitting
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.line_notes import read_notes
+from tests.pipeline.evaluation.labelled import Labelled
 from tests.pipeline.tables.stores import Logs
 
 
@@ -106,8 +111,12 @@ def test_a_file_reads_the_same_however_it_was_saved(read, saved):
     assert expected[1] == {
         **{"id": "b", "model": "m", "time_ms": 1_769_985_000_000},
         **{"request": {"zip": "10", "price": 2.0}, "outputs": {"y": 1.0}},
+        "tags": {"inferlog_import": "plain"},
     }
-    assert read(saved, **NAMED) == expected and read.labels == [{"id": "a", "model": "m", "label": True}]
+    assert [event | {"tags": None} for event in read(saved, **NAMED)] == [
+        event | {"tags": None} for event in expected
+    ]
+    assert read.labels == [{"id": "a", "model": "m", "label": True, "call_time_ms": expected[0]["time_ms"]}]
 
 
 @pytest.mark.parametrize(
@@ -194,7 +203,7 @@ def test_parquets_other_types(read):
 
 def test_ids_follow_from_the_calls_and_equal_rows_stay_apart(read):
     ids = [event["id"] for event in read("x,y,z\n1,1.0,\n1,1.0,0\n", label="z")]
-    assert len(set(ids)) == 2 and [label["id"] for label in read.labels] == ids[1:]
+    assert len(set(ids)) == 2 and [label["id"] for label in read.labels] == ids[:1]
     assert [event["id"] for event in read("x;y;z\n1;1;1\n1;1;0\n", label="z")] == ids
     assert not {event["id"] for event in read("x,y\n1,1\n2,1\n")} & set(ids)
     assert [event.get("tags") for event in read("k,y\na,1\na,1\n", id="k")] == [None, {"occurrence": 2}]
@@ -273,3 +282,134 @@ def test_a_damaged_file_is_read_or_refused(read, kind):
         except DataError:
             refused += 1
     assert 0 < refused < 1500
+
+
+@pytest.mark.parametrize("february", ["5", "6"])
+def test_an_id_keeps_a_label_for_each_of_its_times(read, tmp_path, february):
+    logs, rows = Labelled(tmp_path / "store"), ["17,2026-01-31,5,a,a\n", f"17,2026-02-28,{february},a,b\n"]
+    for part in (*rows, "".join(rows)):
+        logs.commit(read("id,at,x,y,truth\n" + part, **NAMED)).label(read.labels)
+        if part != rows[0]:
+            result = logs.evaluate()
+            assert (result["matched"], result["groups"][0]["accuracy"]) == (2, 0.5)
+
+
+def test_a_training_set_keeps_an_ids_rows_of_other_times(read, tmp_path):
+    rows = "".join(f"{n},2026-0{month}-28,{n},0.5,{n % 2}\n" for n in range(20) for month in (1, 2))
+    logs = Labelled(tmp_path / "store").commit(read("id,at,x,y,truth\n" + rows, **NAMED)).label(read.labels)
+    with Workspace(logs.tables()) as workspace:
+        selected = Selection("m", labels=LabelSource()).run(workspace)
+        assert SetRows(selected, Recipe("recordio", Splitting.parse("time:100"), 1), ["request"]).count == 40
+
+
+@pytest.mark.parametrize(("layout", "together"), [("mly", False), ("envelope", True)])
+@pytest.mark.parametrize(
+    ("cells", "new"),
+    [
+        (["1", "2"], "2.5"),
+        (["1", "NA", "25%"], "unknown"),
+        (["80331", "10115"], "01067"),
+        (["1.250", "0,50"], "k.A."),
+        (["1.250", "0.5"], "unknown"),
+        (["TRUE", "false"], "maybe"),
+        (["01/02/2026", "13/02/2026"], "never"),
+        (["2026-01-31"], "2026-02-01 10:00"),
+        (["['a']", "['a', 'b']"], "none yet"),
+        (["{'a': 1, 'b': None}"], "?"),
+    ],
+)
+def test_a_grown_file_counts_once_if_a_column_changes_its_type(read, tmp_path, layout, together, cells, new):
+    def events(cells):
+        rows = "".join(f"{n};2026-01-31;{cell};1\n" for n, cell in enumerate(cells))
+        return read("id;at;x;y\n" + rows, id="id", time="at")
+
+    logs = Logs(tmp_path / "store", models={"m": {"layout": layout}})
+    if together:
+        logs.commit(events([*cells, new]) + events(cells))
+    else:
+        assert logs.commit(events(cells)).sql("SELECT count(*) FROM m") == [(len(cells),)]
+        logs.commit(events([*cells, new]))
+    assert logs.sql("SELECT count(*) FROM m") == [(len(cells) + 1,)]
+    assert logs.run("verify").exit_code == 0
+
+
+def test_calls_that_differ_stay_apart_with_one_id_and_time(read, tmp_path):
+    logs = Logs(tmp_path / "store")
+    for cells in (["1.1", "1.10", "word"], ["2"], ["002"], ["1"], ["true"]):
+        logs.commit(read("id,at,x,y\n" + "".join(f"a,2026-01-31,{x},1\n" for x in cells), id="id", time="at"))
+    live = {"model": "m", "id": "b", "time_ms": 1_769_985_000_000, "outputs": {}}
+    logs.commit([live | {"request": {"x": x}} for x in (1, "1")])
+    assert logs.sql("SELECT count(*) FROM m") == [(9,)]
+
+
+def test_rows_with_times_count_once_in_any_order_of_rows_and_columns(read, tmp_path):
+    rows = {"at": "2026-01-31", "a": [1, 1, 2, 3], "b": "t", "y": "p", "z": ["p", None, "q", "p"]}
+    frame, logs = pd.DataFrame(rows), Labelled(tmp_path / "store")
+    for saved in (frame, frame.iloc[:, ::-1], frame.iloc[::-1]):
+        logs.commit(read(saved.to_csv(index=False), time="at", label="z")).label(read.labels)
+    result = logs.evaluate()
+    assert (result["matched"], result["unlabelled"]) == (3, 1)
+    assert result["groups"][0]["accuracy"] == pytest.approx(2 / 3)
+
+
+@pytest.mark.parametrize("header", ["x,z,y\n", ""])
+@pytest.mark.parametrize(
+    ("cell", "value"),
+    [
+        (r'"say \"hi\""', 'say "hi"'),
+        (r'"5\""', '5"'),
+        (r'"\"a\",b"', '"a",b'),
+        (r'"{\"a\":1,\"b\":\"c\\\\d\"}"', {"a": 1, "b": "c\\d"}),
+        ('"one\n\\"two\\",\nthree"', 'one\n"two",\nthree'),
+        (r'"C:\dir\"', "C:\\dir\\"),  # these two are standard CSV
+        (r'"a\""b"', 'a\\"b'),
+    ],
+)
+def test_a_quote_may_be_escaped_as_spark_does(read, header, cell, value):
+    events = read(header + f"C:\\new,{cell},1\n" * 50, ["y" if header else "3"], no_header=not header)
+    assert [list(event["request"].values()) for event in events] == [["C:\\new", value]] * 50
+
+
+def test_sparks_quotes_may_first_come_late_and_errors_keep_their_lines(read):
+    text = "x,y\n" + '"",1\n' * 99 + '"5\\"",1\nb,1\n"c,d",1\n'
+    assert [event["request"]["x"] for event in read(text)[98:]] == [None, '5"', "b", "c,d"]
+    assert read('x,y\n"a\\",b",1\n')[0]["request"] == {"x": 'a",b'}
+    with pytest.raises(DataError, match=r"line 104: .* put the cell in quotes"):
+        read(text + '"a"b,1\n')
+
+
+def test_sparks_vectors_are_lists(read):
+    dense = {"type": 1, "size": None, "indices": None, "values": [0.25, 0.75]}
+    sparse = {"type": 0, "size": 2, "indices": [1], "values": [1.0]}
+    wide = sparse | {"size": 2**18}
+    first, second = read(parquet(x=[sparse, dense], words=[wide, wide], y=[dense, sparse]))
+    assert (first["outputs"], second["outputs"]) == ({"y": [[0.25, 0.75]]}, {"y": [[0, 1]]})
+    assert first["request"] == {"x": [0, 1], "words": wide}
+    with pytest.raises(DataError, match="row 1: a sparse vector's indices"):
+        read(parquet(y=[sparse | {"indices": [2]}]))
+
+
+@pytest.mark.parametrize(
+    ("digits", "pattern", "hour"),
+    [(20260130, None, 0), (202601300900, None, 9), (20260130090000, None, 9), (2026013009, "%Y%m%d%H", 9)],
+)
+def test_a_date_in_digits_is_no_count_of_seconds(read, digits, pattern, hour):
+    for content in (f"t,y\n{digits},1\n", parquet(t=[digits], y=[1]), parquet(t=[float(digits)], y=[1])):
+        [event] = read(content, time="t", time_format=pattern)
+        assert event["time_ms"] == datetime(2026, 1, 30, hour, tzinfo=UTC).timestamp() * 1000
+
+
+@pytest.mark.parametrize("digits", [2026013009, 2601300900, 20260130112, 2026013009000])
+def test_digits_that_are_no_plausible_time_need_a_format(read, digits):
+    with pytest.raises(DataError, match=r"line 2: .*--time-format"):
+        read(f"t,y\n{digits},1\n", time="t")
+
+
+def test_a_column_can_be_the_models_version(read):
+    events = read("x,Model Version,y\n1,1.10,1\n1,,1\n")
+    assert [(one.get("model_version"), one["request"]) for one in events] == [
+        ("1.10", {"x": 1}),
+        (None, {"x": 1}),
+    ]
+    assert read(parquet(model_version=[3.0], y=[1]))[0]["model_version"] == "3"
+    assert read("x,model_version\n1,2\n", ["model_version"])[0]["outputs"] == {"model_version": 2}
