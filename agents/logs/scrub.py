@@ -3,12 +3,14 @@
 import itertools
 import re
 from collections.abc import Callable, Collection, Container, Iterable, Mapping
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 import re2
+from msgspec import Raw
 
-from inferlog.schemas.calls.body import encode
+from inferlog.schemas.calls.body import decode_items, encode
 from inferlog.schemas.json_text import PastLimit, split_strings, unmasked
 from inferlog.schemas.limits import MAX_REPLACEMENTS, MAX_SCRUBBED_BYTES
 
@@ -28,9 +30,13 @@ KINDS: dict[Kind, str] = {
 # All strings are searched as one text. No pattern matches a byte that isn't UTF-8, so no match spans two
 # of them, and the line breaks let ^ and $ find their ends.
 _BETWEEN = b"\n\xff\n"
+# In text that was itself escaped, such as cut JSON, the n of \n would pass for a part of the next word. So
+# another byte that isn't UTF-8 is put after it while our own patterns are searched.
+_ESCAPED_BREAK, _BREAK = re.compile(rb"\\[nrt]"), b"\xfe"
+_MAX_DEPTH = 2  # of JSON in strings
 # Keys whose strings are bytes in disguise, which a replacement would only damage.
 _ENCODED = (b"base64", b"b64", b"embedding", b"sha256")
-_BASE64 = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/="
+_BASE64 = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/=-_"
 _DATA_URL, _LONG = re.compile(rb"data:[\w.+/-]{1,100};base64,"), 2**12
 _decode_strings = msgspec.json.Decoder(list[str]).decode
 
@@ -69,9 +75,12 @@ class Scrubber:
             _Rule(f"scrub:{name}", compile_pattern(text), f"[{mark}]".encode(), _CHECKS.get(text, bool))
             for name, mark, text in dict.fromkeys(named)
         ]
+        self._first_kind = next((f"scrub:{kind}" for kind in KINDS if kind in kinds), None)
         self.labels = list(dict.fromkeys(rule.label for rule in self._rules))
 
-    def scrubbed(self, text: bytes, spared: Container[bytes], matches: list[str]) -> bytes | None:
+    def scrubbed(
+        self, text: bytes, spared: Container[bytes], matches: list[str], depth: int = 0
+    ) -> bytes | None:
         """Return JSON with its strings and keys scrubbed, or None if nothing matched.
 
         Strings in `spared` are left alone. The label of each match's rule is added to `matches`.
@@ -87,10 +96,12 @@ class Scrubber:
         strings = [pieces[at] for at in places]
         if sum(map(len, strings)) > MAX_SCRUBBED_BYTES:
             raise PastLimit(f"the text to scrub is past the limit of {MAX_SCRUBBED_BYTES} bytes")
+        before, inner = len(matches), {}
         if b"\\" in text:
             strings = list(map(str.encode, _decode_strings(unmasked(b'["%b"]' % b'","'.join(strings)))))
-        before = len(matches)
-        joined = self._replaced(_BETWEEN.join(strings), matches)
+            inner = self._inner_json(strings, spared, matches, depth)
+        joined = _BETWEEN.join([inner.get(one, one) for one in strings] if inner else strings)
+        joined = self._replaced(joined, matches)
         if len(matches) == before:
             return None
         for at, old, new in zip(places, strings, joined.split(_BETWEEN), strict=False):
@@ -98,9 +109,24 @@ class Scrubber:
                 pieces[at] = encode(new.decode())[1:-1]
         return unmasked(b'"'.join(pieces))
 
+    def _inner_json(
+        self, strings: list[bytes], spared: Container[bytes], matches: list[str], depth: int
+    ) -> dict[bytes, bytes]:
+        """Scrub the strings that are JSON with escapes of its own, as a tool's arguments are."""
+        found = [one for one in strings if b"\\" in one and _is_json(one)] if depth < _MAX_DEPTH else []
+        if not (found and (text := self.scrubbed(b"[%b]" % b",".join(found), spared, matches, depth + 1))):
+            return {}
+        return {
+            old: bytes(new)
+            for old, new in zip(found, decode_items(text), strict=True)
+            if new != Raw(old.strip())
+        }
+
     def _replaced(self, text: bytes, matches: list[str]) -> bytes:
         left = MAX_REPLACEMENTS
         for label, pattern, mark, confirms in self._rules:
+            if label == self._first_kind:
+                text = _ESCAPED_BREAK.sub(rb"\g<0>" + _BREAK, text)
             kept: list[bytes] = []
             at = 0
             for found in pattern.finditer(text):
@@ -116,7 +142,13 @@ class Scrubber:
                     matches.append(label)
             if kept:
                 text = b"".join([*kept, text[at:]])
-        return text
+        return text.replace(_BREAK, b"")
+
+
+def _is_json(text: bytes) -> bool:
+    with suppress(msgspec.DecodeError, RecursionError):
+        return text[:1] in b"{[" and bool(msgspec.json.decode(text, type=Raw))
+    return False
 
 
 def _is_encoded(pieces: list[bytes], at: int) -> bool:
