@@ -158,8 +158,11 @@ class Recording:
         elif not (self._is_sampled_out or self._problem):
             self._outbox.under_way[self._key] = self._park_if_slow
 
-    def response_began(self, status: int, headers: Headers) -> tuple[bytes, bytes]:
-        """Note the response's head, and return the header that tells the caller the call's id."""
+    def response_began(self, status: int, headers: Headers, error: str | None = None) -> tuple[bytes, bytes]:
+        """Note the response's head, and return the header that tells the caller the call's id.
+
+        An `error` ends the response there.
+        """
         self._facts["status"] = status
         self._content_type = headers.get(b"content-type")
         if encoding := headers.get(b"content-encoding"):
@@ -172,7 +175,9 @@ class Recording:
         with suppress(OSError):
             in_body = None if self.request_over else self._request.names(False)[0]
         id = str(self._settle_id(in_body))
-        if (length := b"0" if status in (204, 304) else headers.get(b"content-length", b"")[:20]).isdigit():
+        if error:
+            self.response_ended(error)
+        elif (length := b"0" if status in (204, 304) else headers.get(b"content-length", b"")[:20]).isdigit():
             self._length = int(length)
             self.response_data(b"")
         return ID_HEADER, (id if id.isascii() and id.isalnum() else quote(id, _UNQUOTED)).encode()

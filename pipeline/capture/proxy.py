@@ -222,9 +222,9 @@ class Relay(asyncio.Protocol):
         if exchange := self._exchange:
             exchange.response, exchange.response_chunked = response, response.chunked
             if exchange.recording:
-                response.fields.append(exchange.recording.response_began(response.status, response.named))
-                if error:
-                    exchange.recording.response_ended(error)
+                response.fields.append(
+                    exchange.recording.response_began(response.status, response.named, error)
+                )
         if self._last_call:
             response.replace(b"connection", b"close")
         self._caller.write(response.written())
@@ -273,7 +273,11 @@ class Relay(asyncio.Protocol):
             return True
         if b"location" in response.named:
             self._traffic.upstream.redirect(response)
-        self._send_head(response)
+        # llama.cpp stops work for a caller that has left, and answers 200 with no body.
+        is_given_up = (
+            self._caller_ended and response.status == 200 and response.named.get(b"content-length") == b"0"
+        )
+        self._send_head(response, HUNG_UP if is_given_up else None)
         # The head of these may describe a body, but none follows.
         if exchange.request.method == b"HEAD" or response.status in (204, 304):
             self._responses.restart()

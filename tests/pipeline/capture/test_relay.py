@@ -362,6 +362,14 @@ def test_a_server_that_takes_that_for_a_hang_up_is_not_blamed(bench):
     assert (response.status, response.error) == (None, "the caller hung up")
 
 
+def test_an_empty_answer_to_a_caller_that_has_left_is_no_success(bench):
+    caller, server = begin(bench)
+    caller.close()
+    assert server.read() == b""
+    server.send(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
+    assert bench.call()[1].error == "the caller hung up"
+
+
 def idle(bench):
     caller, server = begin(bench, b"GET / HTTP/1.1\r\n\r\n")
     server.send(OK)
