@@ -7,6 +7,7 @@ import pytest
 from inferlog.schemas.calls.protocols.grpc_tensors import read_grpc
 from inferlog.schemas.files.record import varint
 from inferlog.schemas.json_text import PastLimit
+from tests.agents.logs.running import shape_call
 
 
 def field(number, data):
@@ -39,6 +40,19 @@ def test_numbers_read_the_same_packed_or_not(datatype, number, wire_type, pieces
     expected = {"inputs": [{"name": "x", "shape": [2], "datatype": datatype.decode(), "data": values}]}
     assert read(tensor(datatype, field(number, b"".join(pieces)))) == expected
     assert read(tensor(datatype, unpacked, b"\x18\x02")) == expected
+
+
+@pytest.mark.parametrize(
+    ("datatype", "contents", "raw", "values"),
+    [
+        (b"INT64", field(3, b"\1\2\3\4"), b"", [[1, 2], [3, 4]]),
+        (b"FP32", b"", field(7, struct.pack("<4f", 1, 2, 3, 4)), [[1, 2], [3, 4]]),
+        (b"BYTES", b"", field(7, b"\1\0\0\0a" * 4), [["a", "a"], ["a", "a"]]),
+    ],
+)
+def test_one_size_may_be_left_to_the_data(datatype, contents, raw, values):
+    request = tensor(datatype, contents, field(3, MINUS_ONE + b"\2")) + raw
+    assert [line["request"]["x"] for line in shape_call(request, {"predictions": [0, 1]})] == values
 
 
 @pytest.mark.parametrize(

@@ -89,13 +89,16 @@ def _header_end(data: bytes) -> int:
 
 
 def raw_values(datatype: str, shape: list[int], data: bytes, allowance: Allowance) -> Raw:
-    """Return a tensor's little-endian bytes as a flat JSON list."""
-    size = allowance.admit(shape)
+    """Return a tensor's little-endian bytes as a flat JSON list. A shape with a -1 takes all of them."""
     if datatype == "BYTES":
-        return string_values(_strings(data, size), allowance)
+        strings = _strings(data)
+        if len(strings) != allowance.admit([len(strings)] if -1 in shape else shape):
+            raise DataError("a binary tensor's strings don't fill its bytes")
+        return string_values(strings, allowance)
     if datatype not in DTYPES:
         raise DataError("a binary tensor has an unknown datatype")
     dtype = np.dtype(DTYPES[datatype])
+    size = allowance.admit([len(data) // dtype.itemsize] if -1 in shape else shape)
     if len(data) != size * dtype.itemsize:
         raise DataError(f"a binary tensor's shape needs {size * dtype.itemsize} bytes, found {len(data)}")
     array: Any = np.frombuffer(data, dtype)
@@ -116,11 +119,11 @@ def string_values(values: list[bytes], allowance: Allowance) -> Raw:
     )
 
 
-def _strings(data: bytes, count: int) -> list[bytes]:
-    if count > MAX_ROWS:
-        raise PastLimit(f"the binary tensors are past the limit of {MAX_ROWS} strings")
-    values, at = [], 0
-    for _ in range(count):
+def _strings(data: bytes) -> list[bytes]:
+    values, at = list[bytes](), 0
+    while at < len(data):
+        if len(values) == MAX_ROWS:
+            raise PastLimit(f"the binary tensors are past the limit of {MAX_ROWS} strings")
         start = at + 4
         at = start + int.from_bytes(data[at:start], "little")
         values.append(data[start:at])

@@ -93,7 +93,9 @@ class _MessageReader:
         datatype, sizes = _text(fields[2]), b"".join(fields[3])
         if _count(sizes) > MAX_DIMENSIONS:
             raise PastLimit(f"a tensor is past the limit of {MAX_DIMENSIONS} dimensions")
-        shape = decode_varints(sizes).tolist()
+        shape = decode_varints(sizes).view(np.int64).tolist()
+        if min(shape, default=0) < -1:
+            raise DataError("a tensor's shape has a size below -1")
         if content is None:
             values = self._typed(
                 datatype, shape, self._fields(b"".join(fields[5]))[_CONTENTS.get(datatype, 0)]
@@ -105,8 +107,8 @@ class _MessageReader:
     def _typed(self, datatype: str, shape: list[int], pieces: list[bytes]) -> Raw:
         if datatype.startswith(("FP", "BF")):
             return raw_values(datatype, shape, b"".join(pieces), self._allowance)
-        size = self._allowance.admit(shape)
         found = len(pieces) if datatype == "BYTES" else sum(map(_count, pieces))
+        size = self._allowance.admit([found] if -1 in shape else shape)
         if found != size:
             raise DataError(f"a tensor's shape needs {size} values, found {found}")
         if datatype == "BYTES":
