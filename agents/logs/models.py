@@ -89,7 +89,7 @@ class Model:
     def files_of(self, call: Call, offset: int, sink: Sink) -> list[KeptFile]:
         """Return the files to store with a call, whose bodies now name them."""
         has_files = self._keeps_files and (call.request.files or call.outputs.files)
-        return kept_files(call, offset, sink, keeps_secrets=self.masker is None) if has_files else []
+        return kept_files(call, offset, sink, self.masker is None, self.redactor) if has_files else []
 
     def write(self, call: Call) -> Lines:
         return _LAYOUTS[self.layout or ("envelope" if call.is_captured else "mly")](call)

@@ -42,6 +42,7 @@ from inferlog.schemas.calls.rows import (
     pairing_of,
     unpack_tensors,
 )
+from inferlog.schemas.calls.text import is_text
 
 _ALL_OUTPUTS = "drop_output:*"
 # With one of these keys a request may be a batch, a tensor or a table.
@@ -50,6 +51,8 @@ _MAX_REMEMBERED_BYTES = 8192
 _EXTRA = Scope([("extra", "")], [RESPONSE.nameless])
 _TOKEN_LISTS = Scope([(f"extra.**.{name.lower()}", "") for name in TOKEN_LISTS], [RESPONSE.nameless])
 _HAS_TOKEN_LIST = re.compile(b'"(?:%b)":' % "|".join(TOKEN_LISTS).encode())
+# Ollama's request has the earlier conversation as token ids, in which no rule could find anything.
+_IS_TOKEN_LIST, _TOKENS = re.compile(rb"\[\s*+[0-9]"), Raw(b'"[tokens]"')
 _BACKSLASH = ord("\\")
 
 
@@ -147,6 +150,8 @@ class Redactor:
         is_stream = has_stream(call)
         is_ranking = pairing is not None or has_candidates(call)
         is_batch = call.states_batch_size or is_ranking
+        if call.outputs.is_answer and _IS_TOKEN_LIST.match(call.request.members.get("context", b"")):
+            call.request.members["context"], call.request.text = _TOKENS, None
         if fields.request:
             call.request = _redacted(call.request, REQUEST, fields.request, changes.walk, is_batch)
         taken = changes.taken.copy()
@@ -186,6 +191,11 @@ class Redactor:
         if pairing:
             keep_pairing(call, pairing)
         return changes.matches
+
+    def may_be_named_in(self, file: bytes) -> bool:
+        """Return whether a file is text, such as JSON or CSV, that may have a field which a path names."""
+        scopes = filter(None, (self._fields.request, self._fields.outputs))
+        return is_text(file) and any(scope.top.is_named_in(file) for scope in scopes)
 
     def redact_label(self, label: Any) -> tuple[Any, list[str]]:
         """Return a label, scrubbed and without the fields that `**.` paths name, and each match's label."""

@@ -59,8 +59,10 @@ def _bundled_formula(name: str, tier: str) -> str | None:
     """Return SQL for the cost by genai-prices, whose prices can change on a date or with the time of day."""
     from genai_prices.data_snapshot import get_snapshot  # slow to import, and only LLMs need it
 
+    # genai-prices tells a provider from the names of its chat models only.
+    provider = "openai" if name.startswith(("text-embedding-3", "text-embedding-ada")) else None
     try:
-        _, model = get_snapshot().find_provider_model(name.removeprefix("models/"), None, None, None)
+        _, model = get_snapshot().find_provider_model(name.removeprefix("models/"), None, provider, None)
     except LookupError:
         return None
     if _IS_LOCAL.fullmatch(name):

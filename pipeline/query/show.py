@@ -22,6 +22,7 @@ from inferlog.schemas.messages.label import StoredLabel
 _OF_A_ROW = ("row", "request", "outputs", "messages", "form", "line")
 _OF_THE_ANSWER = ("content", "reasoning", "refusal", "tool_calls", "function_call")
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_LONG_BASE64 = re.compile(r"(?<![\w+/-])[\w+/-]{4096,}+=*", re.ASCII)
 
 
 class FoundCall(msgspec.Struct):
@@ -58,7 +59,7 @@ def _why_absent(workspace: Workspace, models: list[str], times: range) -> str:
     days += [table.mark(FIRST_DAY) for table in map(tables.stored, models) if table]
     if (first_ms := max(days, default=0) * DAY_MS) > max(times.start, 0):
         return f"it may have expired, as calls from before {day_of(first_ms)} have, or not be stored yet"
-    return "it may have been sampled out, or not be committed yet"
+    return "it may have been sampled out, be a dead letter, or not be committed yet"
 
 
 def as_lines(found: FoundCall) -> Iterator[str]:
@@ -75,7 +76,8 @@ def as_lines(found: FoundCall) -> Iterator[str]:
         if "messages" in row:
             yield from _conversation_lines(request, outputs)
             request, outputs = without(request, *MESSAGE_KEYS), without(outputs, *_OF_THE_ANSWER)
-        yield from (f"  {'request':<15}{to_json(request)}", f"  {'outputs':<15}{to_json(outputs)}")
+        for name, members in (("request", request), ("outputs", outputs)):
+            yield f"  {name:<15}{_LONG_BASE64.sub(_shortened, to_json(members))}"
     yield from [""] if found.labels else []
     for label in found.labels:
         whose = "label" if label.row is None else f"label of row {label.row}"
@@ -109,6 +111,10 @@ def _said(message: dict[str, Any]) -> Iterator[str]:
 def _described(part: dict[str, Any]) -> str:
     url = str(inside(part, "image_url").get("url", ""))
     return f"[{url.partition(',')[0] if url.startswith('data:') else url or part['type']}]"
+
+
+def _shortened(found: re.Match[str]) -> str:
+    return f"{found[0][:40]}[{len(found[0]):,} characters, which --json prints]"
 
 
 def _escaped(found: re.Match[str]) -> str:

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import filetype
@@ -15,12 +15,18 @@ UNKNOWN_TYPE = "application/octet-stream"
 _MEDIA_TYPE = re.compile(
     r"(?!multipart/|application/x-www-form-urlencoded)[\w.+-]{1,60}/[\w.+-]{1,120}", re.ASCII
 )
-_DIGEST = re.compile(rb'\{"bytes":[0-9]+,"sha256":"([0-9a-f]{64})"\}')
+_FILE_START = re.compile(rb'\{"bytes":[0-9]+,"sha256":"([0-9a-f]{64})"')
+_DIGEST = re.compile(_FILE_START.pattern + rb"\}")
 
 
 def digest(size: int, sha256: str) -> Raw:
     """Return what a line has in place of bytes that it doesn't hold."""
     return raw({"bytes": size, "sha256": sha256})
+
+
+def is_file(value: Raw) -> bool:
+    """Return whether a value is what a line has in place of a file."""
+    return _FILE_START.match(value) is not None
 
 
 def attached(data: bytes, content_type: str, files: dict[str, Attachment]) -> Raw:
@@ -32,8 +38,8 @@ def attached(data: bytes, content_type: str, files: dict[str, Attachment]) -> Ra
     return digest(len(data), sha256)
 
 
-def link_files(body: Body, store: Callable[[Attachment], str | None]) -> None:
-    """Add a `type` and a `path` to each digest that the body still has. `store` returns the path, or None."""
+def link_files(body: Body, keys: Iterable[str], store: Callable[[Attachment], str | None]) -> None:
+    """Add a `type` and a `path` to each digest in these members. `store` returns the path, or None."""
     paths: dict[str, str | None] = {}
 
     def linked(found: re.Match[bytes]) -> bytes:
@@ -44,7 +50,7 @@ def link_files(body: Body, store: Callable[[Attachment], str | None]) -> None:
             return found[0]
         return encode({"bytes": len(file.data), "sha256": sha256, "type": file.type, "path": paths[sha256]})
 
-    body.members = {key: Raw(_DIGEST.sub(linked, bytes(value))) for key, value in body.members.items()}
+    body.members = body.members | {key: Raw(_DIGEST.sub(linked, bytes(body.members[key]))) for key in keys}
 
 
 def linked_files(value: Any) -> Iterator[tuple[str, str]]:

@@ -185,9 +185,8 @@ def _half_body(half: Half, side: Side, may_be_damaged: bool, cut_off: bool) -> B
         return protocols.read_body(half.body, side, half.content_type, half.content_encoding, cut_off)
     except DataError as error:
         if isinstance(error, PastLimit) and len(half.body) > _LARGE_BYTES and not cut_off:
-            return protocols.file_body(
-                inflated(half.body, half.content_encoding), side, half.content_type or ""
-            )
+            data = inflated(half.body, half.content_encoding)
+            return protocols.unread_body(data, side, half.content_type or "")
         if may_be_damaged:  # which may be just why the call failed, so it is still logged
             return protocols.digest_of(half.body, side)
         raise DataError(f"in the {'request' if side is REQUEST else 'response'}: {error}") from None

@@ -193,6 +193,39 @@ def test_no_list_of_tokens_keeps_what_the_text_loses(layout, secret, rules):
         )
 
 
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_llama_cpps_own_route_gives_the_record_without_its_tokens(is_stream):
+    def piece(text):
+        return {"content": text, "tokens": [90171], "completion_probabilities": [{"token": text[9:]}]}
+
+    end = {"stop": True, "stop_type": "limit", "model": "s", "tokens_predicted": 2, "tokens_evaluated": 5}
+    events = [piece(text) | {"stop": False, "tokens_predicted": 1} for text in (KEY[:20], KEY[20:])]
+    line = line_of(sse([*events, {"content": ""} | end]) if is_stream else piece(KEY) | end, {"prompt": "a"})
+    assert line["outputs"] == {
+        **{"content": "[secret]", "finish_reason": "length", "prompt_tokens": 5, "completion_tokens": 2},
+        "extra": {"stop_type": "limit"},
+    }
+    assert line["model_version"] == "s" and "error" not in line
+    assert line_of(sse(events), {"prompt": "a"})["error"]
+
+
+def test_a_rule_takes_ollamas_earlier_conversation_in_tokens():
+    asked, answer = {"prompt": "a", "context": [901, 44]}, {"model": "m", "response": "b", "done": True}
+    assert line_of(answer, asked)["request"] == asked
+    assert line_of(answer, asked, scrub=["email"])["request"]["context"] == "[tokens]"
+
+
+def test_scrubbing_sees_past_the_escapes_in_a_tools_arguments():
+    text = "Hi\njosé@example.org\n4111 1111 1111 1111\t10.1.2.3\n@team.all"
+    arguments = json.dumps({"body": text, "inner": json.dumps([text])})
+    calls = [{"function": {"name": "f", "arguments": one}} for one in (arguments, arguments[:-3])]
+    line = line_of(chat_answer({"tool_calls": calls}), scrub=["email", "card", "ip"])
+    whole, cut = (call["function"]["arguments"] for call in line["outputs"]["tool_calls"])
+    scrubbed = "Hi\n[email]\n[card]\t[ip]\n@team.all"
+    assert json.loads(whole)["body"] == json.loads(json.loads(whole)["inner"])[0] == scrubbed
+    assert not any(part in cut for part in ("example.org", "4111", "10.1.2.3"))
+
+
 def test_the_requests_rules_reach_what_the_answer_repeats():
     answer = {"object": "response", "output": [], "user": "u-17", "metadata": {"email": ADDRESS, "more": 1}}
     request = {"model": "m", "input": "Hi", "user": "u-17", "metadata": {"email": ADDRESS}}
@@ -299,16 +332,20 @@ def test_a_damaged_or_odd_answer_gives_a_line_or_an_error_of_ours():
 @pytest.mark.parametrize(
     "data",
     [
-        sse([{"choices": [{"delta": {"content": "a"}}]}]) * (2**16 + 1),
+        sse([{"choices": [{"delta": {"content": "a"}}]}]) * (2**17 + 1),
         b'data: {"choices":[],"x":%b}\n\n' % (b"[" * 200 + b"]" * 200),
         b'data: {"choices":[],"x":%b}\n\n' % (b"[" * 100_000 + b"]" * 100_000),
         b'data: {"choices":[],"x":[%b1]}\n\n' % (b"1," * 2**21),
     ],
     ids=["events", "nesting", "more nesting", "values"],
 )
-def test_a_stream_past_a_limit_is_refused_or_if_large_kept_as_a_file(data):
+def test_a_stream_past_a_limit_is_refused_or_if_large_logged_as_its_hash(data):
+    """As a file it could hold a key in pieces."""
     sink, is_large = run_call(CHAT, data), len(data) > 1_000_000
-    assert list(sink.files.values()) == [data] * is_large
+    assert (
+        not sink.files
+        and [line["outputs"]["output"]["bytes"] for line in sink.lines] == [len(data)] * is_large
+    )
     assert [("limit" in detail or "nested" in detail) for _, detail in sink.rejects] == [True] * (
         not is_large
     )

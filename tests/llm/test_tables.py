@@ -208,6 +208,13 @@ PICTURES = {
 CALLS = [{"functionCall": {"name": name}} for name in "fg"]
 RESULTS = [{"functionResponse": {"name": name, "response": {"of": name}}} for name in "gf"]
 WHOLE = {name: (request, [LOOK, assistant("ok")]) for name, request in PICTURES.items()} | {
+    "the base64 of URLs": (
+        {"contents": [{"parts": [{"inlineData": {"mimeType": "image/jpeg", "data": "_9j_4A-Q"}}]}]},
+        [
+            user([{"type": "image_url", "image_url": {"url": "data:image/jpeg;base64,/9j/4A+Q"}}]),
+            assistant("ok"),
+        ],
+    ),
     "two turns": (
         {"messages": [user("a"), assistant("b"), assistant("c"), user("d")]},
         [user("a"), assistant("b\n\nc"), user("d"), assistant("ok")],
@@ -282,11 +289,13 @@ def test_other_chats_are_valid_and_whole_or_left_out_and_counted(tmp_path):
             {"model": "m", "input": "a"},
             {"id": status, "object": "response", "status": status, "output": said},
         )
+    drawn = {"parts": [{"text": "Here:"}, {"inlineData": {"mimeType": "image/png", "data": PNG}}]}
+    records += records_of("drawn", CHAT, {"candidates": [{"content": drawn, "finishReason": "STOP"}]})
     chats, left_out = chats_of(logs_of(tmp_path, records))
     assert {name: chat["messages"] for name, chat in chats.items()} == {
         name: one for name, (_, one) in WHOLE.items()
     }
-    assert left_out == {"cut_short": 2, "invalid_chat": 3, "not_whole": 3}
+    assert left_out == {"cut_short": 2, "invalid_chat": 3, "not_whole": 4}
 
 
 def test_any_odd_request_has_a_row_and_breaks_no_command(tmp_path):
@@ -318,7 +327,13 @@ def test_costs_are_those_that_genai_prices_calculates(tmp_path):
             used = Usage(input_tokens=prompt, cache_read_tokens=500, cache_write_tokens=90, output_tokens=70)
             try:
                 price = calc_price(
-                    used, name, genai_request_timestamp=moment, price_context={"service_tier": tier}
+                    used,
+                    name,
+                    provider_id="openai"
+                    if name.startswith(("text-embedding-3", "text-embedding-ada"))
+                    else None,
+                    genai_request_timestamp=moment,
+                    price_context={"service_tier": tier},
                 )
             except LookupError:
                 break
@@ -328,7 +343,7 @@ def test_costs_are_those_that_genai_prices_calculates(tmp_path):
             expected[events[-1]["id"]] = float(price.total_price)
     found = dict(logs_of(tmp_path, events).sql("SELECT id, cost FROM m WHERE cost NOTNULL"))
     assert len(found) > 500 and found == pytest.approx({id: expected[id] for id in found})
-    assert len(found) > 0.95 * sum(map(bool, expected.values()))
+    assert len(found) > 0.95 * sum(map(bool, expected.values())) and found["text-embedding-3-small/0"]
 
 
 def test_own_prices_come_first_and_an_unknown_model_costs_null(tmp_path):

@@ -97,8 +97,22 @@ def test_llama_cpp_with_the_official_clients(rig, tmp_path, port):
         clients = Clients(proxy.url)
         streams = {"openai": clients.openai(), "anthropic": clients.anthropic()}
         streams["responses"] = clients.response_events()
+        prompt = {"model": "smol", "prompt": "The capital of France is", "n_predict": 8, "temperature": 0}
+        own = [
+            httpx.post(f"{proxy.url}/completion", json=prompt | {"stream": is_stream}, timeout=60)
+            for is_stream in (False, True)
+        ]
+        with pytest.raises(httpx.ReadTimeout):
+            long = prompt | {"n_predict": 1500, "ignore_eos": True}
+            httpx.post(
+                f"{proxy.url}/v1/completions", json=long, headers={"x-request-id": "late"}, timeout=0.5
+            )
         assert proxy.stop() == 0
     lines = lines_of(rig)
+    for answer in own:
+        outputs = lines[answer.headers["x-inferlog-id"], 0]["outputs"]
+        assert (outputs["content"], outputs["completion_tokens"]) == (own[0].json()["content"], 8)
+    assert "hung up" in lines["late", 0]["error"]
     whole, streamed, abandoned = (lines[id, 0] for id in ("whole", "streamed", "abandoned"))
     assert whole["outputs"]["content"] == returned["whole"] and "Paris" in returned["whole"]
     assert whole["outputs"]["completion_tokens"] == returned["tokens"]

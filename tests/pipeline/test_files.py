@@ -9,6 +9,7 @@ from random import Random
 
 import pyarrow.parquet
 import pytest
+import urllib3
 
 from inferlog.schemas.limits import MAX_FORM_PARTS
 from tests.agents.logs.running import Captured, half_records, run_call
@@ -52,6 +53,36 @@ def test_a_row_names_its_files_and_has_a_forms_text_fields(tmp_path, layout):
     [paths] = logs.sql("SELECT request.input.path, outputs.output.path FROM m WHERE id = 'raw'")
     assert list(map(logs.store.read, [path, *paths])) == [picture("zoë"), PNG, picture("a mask")]
     assert verified(logs)["ok"] and len(logs.run("cat").stdout.splitlines()) == 2
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        Captured(b'<svg xmlns="http://www.w3.org/2000/svg"/>', "image/svg+xml"),
+        Captured(b"P2\n1 1\n9\n5\n", "image/x-portable-graymap"),
+        Captured(gzip.compress(PNG), "application/gzip"),
+    ],
+)
+def test_a_picture_in_text_and_an_archive_are_kept_as_they_were_sent(body):
+    assert list(run_call(body, b"1").files.values()) == [body.data]
+
+
+def test_a_body_past_a_limit_keeps_its_short_members_and_escapes_no_rule(tmp_path):
+    request = b'{"user":\n"%b","pixels":[%b0]}' % (GONE.encode(), b"0," * 2**21)
+    logs = Filtered(tmp_path).commit(half_records(request, {"y": 1}, 200))
+    assert stored(logs) == [request] and logs.sql("SELECT request.user FROM m") == [(GONE,)]
+    erase(logs, "--where", f"request.user={GONE}")
+    assert stored(logs) == []
+    for rules in ({"drop_fields": ["user"]}, {"scrub_patterns": [GONE]}):
+        sink = run_call(request, b"1", rules | {"keep_files": True})
+        assert not sink.files and GONE not in str(sink.lines[0])
+
+
+def test_no_file_is_kept_under_a_credentials_name_or_with_a_field_that_a_rule_names():
+    request = upload(password=("a", b"hunter2"), meta=("blob", b'{"user": "ann"}'), image=("a.png", PNG))
+    sink = run_call(request, b"1", {"drop_fields": ["user"], "keep_files": True})
+    assert list(sink.files.values()) == [PNG]
+    assert b"hunter2" not in run_call(request, b"1").files.values()
 
 
 def test_no_name_or_type_that_a_caller_gives_gets_into_a_path():
@@ -211,6 +242,41 @@ def test_a_parquet_set_carries_the_bytes_and_counts_the_rows_that_lack_them(tmp_
     )
     assert column(again, "image") == column(made, "image")
     assert "--format parquet carries its bytes" in Made(logs, "--split", "time:100", name="v3").notes
+
+
+def test_a_parquet_set_has_every_file_though_the_fields_form_varies(tmp_path):
+    albums = [[picture(f"{n}.{at}") for at in range(count)] for n, count in enumerate([1, 3, 1, 2])]
+    logs = Filtered(tmp_path)
+    for n, album in enumerate(albums):
+        fields = [("image", ("a.png", data)) for data in album]
+        form = Captured(*urllib3.encode_multipart_formdata(fields))
+        logs.commit(half_records(form, {"y": 1}, 200, id=n, time_us=(NOON + n) * 1000)).sql("FROM m")
+    logs.commit(half_records({"image": "iVBOR"}, {"y": 1}, 200, id="text", time_us=NOON * 1000))
+    made = Made(logs, "--format", "parquet", "--split", "time:100")
+    assert column(made, "image") == albums and made.provenance["left_out"] == {"no_file": 1}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_uploads_that_are_declared_as_rows_each_have_their_prediction(tmp_path, layout):
+    form = Captured(*urllib3.encode_multipart_formdata([("image", ("a", picture(n))) for n in range(2)]))
+    logs = Filtered(tmp_path, models={"m": {"rows_from": "image", "layout": layout}})
+    logs.commit(half_records(form, {"y": [0, 1]}, 200))
+    found = logs.sql("SELECT outputs.y, request.image.path FROM m ORDER BY row")
+    assert [(y, logs.store.read(path)) for y, path in found] == [(n, picture(n)) for n in range(2)]
+
+
+@pytest.mark.parametrize(("uploads", "expected"), [(1, ["a" * 5000, "b" * 5000]), (2, [PNG, PNG])])
+def test_a_field_of_text_and_files_is_what_most_of_its_rows_have(tmp_path, uploads, expected):
+    logs = Filtered(tmp_path)
+    for n, text in enumerate("ab"[: 3 - uploads]):
+        logs.commit(half_records({"image": text * 5000}, {"y": 1}, id=text, time_us=(NOON + n) * 1000))
+    logs.sql("FROM m")
+    for n in range(uploads):
+        logs.commit(half_records(upload(image=("a.png", PNG)), {"y": 1}, id=n, time_us=NOON * 1000))
+    made = Made(logs, "--format", "parquet", "--split", "time:100")
+    assert column(made, "image") == expected and sum(made.provenance["left_out"].values()) == 1
+    assert not made.features.features
+    assert "a" * 100 not in logs.run("show", "a").stdout
 
 
 def test_a_call_that_was_sent_twice_is_one_row_though_its_file_has_two_paths(tmp_path):

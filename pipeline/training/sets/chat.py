@@ -17,6 +17,8 @@ SUFFIX, IDS_SUFFIX, CONTENT_TYPE = ".jsonl", ".ids", "application/jsonl"
 # Release 0.2 logged the Responses API's "completed".
 _FINISHED = ("stop", "tool_calls", "function_call", "completed", "eos", "eos_token", "stop_sequence")
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+# A picture or sound in an answer, which stays in `extra`: Gemini's, the Responses API's and a chat's.
+_MEDIA = re.compile(rb'"(?:inlineData|fileData|audio)":\{|"type":"(?:image_generation_call|image_url)"')
 _MASKER = Masker()
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 
@@ -53,7 +55,7 @@ def _chat(request: Row, outputs: Row, is_providers: bool) -> Row:
     asked = len(conversation.messages)
     conversation.add({"role": "assistant"} | answer)
     messages = _with_turns_merged(conversation.messages, asked)
-    if not conversation.is_whole:
+    if not conversation.is_whole or _MEDIA.search(_encode(outputs.get("extra"))):
         raise Unusable("not_whole")
     chat: Row = {"messages": list(map(_message, messages))}
     if tools := tools_of(request):

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from inferlog.pipeline.query.fields import Field, fields_of
+from inferlog.pipeline.query.fields import Field, fields_of, narrowed
 from inferlog.pipeline.query.sql import literal
 from inferlog.pipeline.store.layout import encode_name
 from inferlog.pipeline.store.store import Store
@@ -18,19 +18,51 @@ from inferlog.schemas.calls.attachments import FILES
 from inferlog.schemas.errors import DataError
 
 _BATCH_BYTES = 2**24  # of files that are in memory together, unless one row has more
+_LINKS = '[{"path": "VARCHAR", "sha256": "VARCHAR", "bytes": "BIGINT"}]'
 
 
 @dataclass(frozen=True)
 class FileColumn:
     name: str
     field: Field
+    is_list: bool = False
+
+    @property
+    def value(self) -> str:
+        """SQL for the field as JSON. One file and a list of them, or a file and text, don't share a type."""
+        return f"coalesce({self.field.rescued}, to_json({self.field.sql}))"
 
     @property
     def links(self) -> str:
         """SQL for the list of a row's files, each with its `path`, `sha256` and `bytes`."""
-        listed = self.field.sql if self.field.depth else f"[{self.field.sql}]"
-        link = "{'path': f.path, 'sha256': f.sha256, 'bytes': f.bytes}"
-        return f"[{link} FOR f IN {listed} IF f.sha256 NOTNULL]"
+        listed = f"if(json_type({self.value}) = 'ARRAY', {self.value}, json_array({self.value}))"
+        return f"[f FOR f IN from_json({listed}, '{_LINKS}') IF f.sha256 NOTNULL AND f.bytes NOTNULL]"
+
+    @property
+    def is_other(self) -> str:
+        """SQL for whether the row has something here that is no file, such as a picture in base64."""
+        count = f"if(json_type({self.value}) = 'ARRAY', json_array_length({self.value}), 1)"
+        return f"""({self.value} NOT IN ('null', '""') AND len({self.links}) < {count})"""
+
+
+def _file_columns(rows: SetRows, wanted: list[Candidate]) -> Iterator[tuple[FileColumn, bool]]:
+    """Yield each wanted field that has files in at least half of its rows, and whether any was kept."""
+    prefixes = {one.field.keys[:end] for one in wanted for end in range(2, len(one.field.keys) + 1)}
+    fields = [one for one in fields_of(rows.schema) if one.keys in prefixes]
+    if not rows.workspace.row(f"""SELECT 1 FROM {rows.table} WHERE contains(rescued, '"sha256"') LIMIT 1"""):
+        fields = [one for one in fields if one.holds_files]
+    for field in narrowed(rows.workspace, rows.table, fields):
+        if field.holds_files or field.may_be_rescued:
+            column = FileColumn(Candidate(field).name, field)
+            with_files, others, most, is_kept = rows.workspace.row(f"""
+                SELECT count(*) FILTER (WHERE len(links) > 0), count(*) FILTER (WHERE is_other),
+                       max(len(links)), bool_or(links[1].path NOTNULL)
+                FROM (SELECT {column.links} AS links, {column.is_other} AS is_other FROM {rows.table})
+            """)
+            if with_files >= max(others, not field.holds_files):
+                yield replace(column, is_list=most > 1 or field.depth > 0), is_kept or not with_files
+            elif with_files:
+                rows.delete("odd_file", f"WHERE len({column.links}) > 0")
 
 
 def split_off_files(
@@ -40,23 +72,22 @@ def split_off_files(
     # An earlier set's features name no files, so those of the request are taken.
     wanted = candidates_of(rows.schema, replace(recipe, features=None)) if recipe.features else candidates
     columns = []
-    for field in (one for one in fields_of(rows.schema) if one.holds_files):
-        parts = [one for one in wanted if one.field.keys[: len(field.keys)] == field.keys]
-        if not parts:
-            continue
-        candidates = [one for one in candidates if recipe.features or one not in parts]
-        name = Candidate(field).name
-        if "path" not in field.item.names:
+    for column, is_kept in _file_columns(rows, wanted):
+        name, keys = column.name, column.field.keys
+        candidates = [one for one in candidates if recipe.features or one.field.keys[: len(keys)] != keys]
+        if not is_kept:
             rows.note(f"No feature, as the logs have only its size and hash (see keep_files): {name}.")
         elif recipe.form != "parquet":
             rows.note(f"No feature, as it is a file (--format parquet carries its bytes): {name}.")
         else:
-            columns.append(FileColumn(name, field))
+            columns.append(column)
     return candidates, columns
 
 
 def leave_out_missing(rows: SetRows, columns: list[FileColumn], model: str) -> float:
-    """Delete the rows that name a file which the model doesn't have. Return the bytes of an average row."""
+    """Delete the rows that lack a file, or name one that the model doesn't have.
+
+    Return the bytes of an average row."""
     workspace, store = rows.workspace, rows.workspace.tables.store
     links = f"flatten([{', '.join(f'coalesce({one.links}, [])' for one in columns)}])"
     own = literal(f"{FILES}/{encode_name(model)}/dt=")
@@ -71,9 +102,8 @@ def leave_out_missing(rows: SetRows, columns: list[FileColumn], model: str) -> f
             )
             workspace.db.from_arrow(listing).insert_into(stored)
     named = f"SELECT own, link.* FROM (SELECT rowid AS own, unnest({links}) AS link FROM {rows.table})"
-    rows.delete(
-        "no_file", f"WHERE rowid IN (SELECT own FROM ({named}) ANTI JOIN {stored} USING (path, bytes))"
-    )
+    is_missing = f"rowid IN (SELECT own FROM ({named}) ANTI JOIN {stored} USING (path, bytes))"
+    rows.delete("no_file", f"WHERE {' OR '.join([is_missing, *(one.is_other for one in columns)])}")
     count, size = workspace.row(
         f"SELECT count(*), sum(list_sum([f.bytes FOR f IN {links}])) FROM {rows.table}"
     )
@@ -91,7 +121,7 @@ def with_bytes(batch: Any, columns: list[FileColumn], store: Store) -> Iterator[
         some = batch[start:end]
         for one in columns:
             found = store.each(lambda own: _contents(store, own), links[one.name][start:end])
-            if one.field.depth:
+            if one.is_list:
                 array = pa.array(found, pa.list_(pa.binary()))
             else:
                 array = pa.array([own[0] if own else None for own in found], pa.binary())

@@ -21,6 +21,7 @@ MAX_CLASSES = 10_000
 _TAKEN_NAMES = (*GROWING, "id", "row", "time", "weight", "label", "file", "line")
 _USUAL = 0.9  # the share of a field's lists that must have one length for it to be a vector
 _FEW = 20
+_LONGEST_CATEGORY = 4096  # characters; a longer text is a document, or a picture in base64
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,8 @@ def learn(
     for reason, names in unfit.items():
         rows.note(f"No feature, as it {reason}: {listed(names, 10)}.")
     if not (features or has_files or (texts and recipe.form == "parquet")):
-        raise DataError('the requests have no field that can be a feature; layout = "envelope" finds more')
+        advice = "" if "request" in rows.schema.names else '; layout = "envelope" finds more'
+        raise DataError(f"the requests have no field that can be a feature{advice}")
     if features:
         named = [one.name if one.kind == "number" else f"{one.name} ({one.width})" for one in features]
         rows.note(f"Features: {listed(named, 30)}.")
@@ -142,6 +144,7 @@ def _vocabulary(rows: SetRows, candidate: Candidate, count: int) -> list[str]:
             raise FreeText("looks hashed, and a server sees the value before that")
         rows.note(f"Warning: {candidate.name} looks hashed; hash it likewise before `apply`.")
     is_open = len(found) > MAX_VOCABULARY or len(found) > max(count / 2, _FEW)
+    is_open = is_open or max(map(len, found)) > _LONGEST_CATEGORY
     if is_open and not (candidate.is_named or candidate.kind):
         raise FreeText("has as many values as an id or free text (--features takes it all the same)")
     if len(found) > MAX_VOCABULARY:

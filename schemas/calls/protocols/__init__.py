@@ -4,17 +4,34 @@ To add a format, write a module that defines `FORMAT`, a `Format`, and add its n
 """
 
 import hashlib
+import re
 from codecs import BOM_UTF8
+from contextlib import suppress
 from importlib import import_module
 
+import msgspec
+
 from inferlog.schemas.calls.attachments import attached, digest
-from inferlog.schemas.calls.body import REQUEST, RESPONSE, Attachment, Body, Format, Rows, Side
+from inferlog.schemas.calls.body import (
+    REQUEST,
+    RESPONSE,
+    Attachment,
+    Body,
+    Format,
+    Rows,
+    Side,
+    decode_members,
+    encode,
+    without,
+)
 from inferlog.schemas.calls.protocols.instances import rows_at
 from inferlog.schemas.calls.protocols.json_body import plain_object
-from inferlog.schemas.calls.protocols.llm import answer_rows
+from inferlog.schemas.calls.protocols.llm import answer_rows, looks_like_events
 from inferlog.schemas.calls.text import is_text, looks_structured, quoted, stated_type
+from inferlog.schemas.errors import DataError
 from inferlog.schemas.inflate import inflated
 from inferlog.schemas.json_text import PastLimit, first_bad_byte
+from inferlog.schemas.limits import MAX_PARTS
 
 # In the order in which they are tried. Content types are often wrong, so each must judge by the bytes.
 _MODULES = (
@@ -33,6 +50,10 @@ _MODULES = (
 )
 FORMATS: list[Format] = [import_module(f"{__name__}.{name}").FORMAT for name in _MODULES]
 _FILE = {"format": "file"}
+_MEDIA_TYPES = ("image/", "audio/", "video/", "application/pdf")  # some of these, such as SVG, are text
+_ARCHIVE_TYPES = ("gzip", "zstd")
+_STREAM = re.compile(rb"(?:\A|\n)data:|\}\s*+\n\{")
+_SHORT_MEMBER = 4096  # bytes
 _SIDES = REQUEST, RESPONSE
 # An object with none of these top-level keys is one row as it stands.
 MARKS = {side: frozenset(key for one in FORMATS for key in one.marks.get(side, ())) for side in _SIDES}
@@ -56,6 +77,7 @@ def read_body(
     """
     if not encoding and (body := plain_object(data)):
         return body
+    packed = data
     try:
         data = inflated(data, encoding, cut_off)
     except PastLimit:
@@ -68,9 +90,11 @@ def read_body(
             return body
     if cut_off and (at := first_bad_byte(data)) is not None and at > len(data) - 4:
         data = data[:at]  # it ends inside a letter
-    if is_text(data):
+    if is_text(data) and not (content_type.startswith(_MEDIA_TYPES) and data[:1] not in b"{["):
         return read_text(data, side, content_type)
-    return digest_of(sent, side) if cut_off else file_body(sent, side, content_type)
+    if not encoding and content_type.endswith(_ARCHIVE_TYPES):  # the server takes it compressed
+        sent = packed
+    return digest_of(sent, side) if cut_off else _file_body(sent, side, content_type)
 
 
 def read_text(text: bytes, side: Side, content_type: str = "") -> Body:
@@ -83,10 +107,30 @@ def read_text(text: bytes, side: Side, content_type: str = "") -> Body:
     return Body({side.nameless: quoted(text)}, prose=text, is_garbled=is_garbled, form=form)
 
 
-def file_body(data: bytes, side: Side, content_type: str) -> Body:
+def _file_body(data: bytes, side: Side, content_type: str) -> Body:
     """Return a body that is one file."""
     files: dict[str, Attachment] = {}
     return Body({side.nameless: attached(data, content_type, files)}, files=files, form=_FILE)
+
+
+def unread_body(data: bytes, side: Side, content_type: str) -> Body:
+    """Return a body that is past a limit on values as a file. A request keeps its short members beside it.
+
+    Of a stream only the digest is kept, since nothing could find a credential that its events cut up.
+    """
+    if side is RESPONSE and (
+        _STREAM.search(data, 0, 2**16) or (data[:1] == b"[" and looks_like_events(data))
+    ):
+        return digest_of(data, side)
+    body = _file_body(data, side, content_type)
+    body.is_garbled = True
+    if side is REQUEST and data.count(b'"') < 2 * MAX_PARTS:
+        with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError, DataError):
+            members = without(decode_members(data), *MARKS[side], "batch_size")
+            short = {key: value for key, value in members.items() if len(value) <= _SHORT_MEMBER}
+            if (beside := read_body(encode(short), side)).text:
+                body.members = beside.members | body.members
+    return body
 
 
 def digest_of(data: bytes, side: Side) -> Body:

@@ -1,10 +1,12 @@
 """Rows under one key, as KServe V1, TF Serving and MLflow have them, or in a list that is the whole body."""
 
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 
+from inferlog.schemas.calls.attachments import is_file
 from inferlog.schemas.calls.body import (
     ANY_COUNT,
     LIST,
@@ -67,13 +69,13 @@ def _split(body: Body, side: Side, other: Body) -> list[Rows]:
 
 
 def listed_rows(key: str, value: Raw, shared: Members) -> Rows:
-    """Return a row for each item of a list. An object gives its members; other items stay under `key`."""
+    """Return a row for each item of a list. Objects give their members; files and others stay under `key`."""
     items = decode_items(value)
-    try:
+    with suppress(msgspec.ValidationError):
         _decode_objects(value)
-    except msgspec.ValidationError:
-        return Rows(len(items), shared, {key: items}, is_nameless=True, form={"lists": [key]})
-    return Rows(len(items), shared, records=items, form={"rows": "records", "at": [key]})
+        if not (items and is_file(items[0])):
+            return Rows(len(items), shared, records=items, form={"rows": "records", "at": [key]})
+    return Rows(len(items), shared, {key: items}, is_nameless=True, form={"lists": [key]})
 
 
 def rows_at(members: Members, path: str) -> list[Rows]:

@@ -29,14 +29,16 @@ from inferlog.schemas.calls.body import (
     without,
 )
 from inferlog.schemas.calls.protocols.instances import listed_rows
-from inferlog.schemas.calls.protocols.llm import anthropic, gemini, ollama, openai, responses
+from inferlog.schemas.calls.protocols.llm import anthropic, gemini, llama_cpp, ollama, openai, responses
 from inferlog.schemas.calls.protocols.llm.answer import Answer, Json
 from inferlog.schemas.json_text import check_text
 from inferlog.schemas.limits import MAX_ROWS
 
-_PROVIDERS = [module.PROVIDER for module in (openai, responses, anthropic, gemini, ollama)]
+_PROVIDERS = [module.PROVIDER for module in (openai, responses, anthropic, gemini, ollama, llama_cpp)]
 # An object with none of these top-level keys is no LLM's answer.
-ANSWER_KEYS = frozenset({"choices", "object", "stop_reason", "candidates", "usageMetadata", "done"})
+ANSWER_KEYS = frozenset(
+    {"choices", "object", "stop_reason", "candidates", "usageMetadata", "done", "tokens_predicted"}
+)
 # For each member of a row, the paths at which providers have it, in an answer or in a stream's events.
 SOURCES = {
     "content": (
@@ -68,12 +70,19 @@ SOURCES = {
 # Members of `extra` that spell out the prompt or the answer a token at a time, where no rule can read it.
 TOKEN_LISTS = (
     *("logprobs", "prompt_logprobs", "logprobsResult", "token_ids", "prompt_token_ids", "tokens", "context"),
-    "__verbose",
+    *("__verbose", "completion_probabilities"),
 )
 _FIRST_EVENTS = 8  # among which a provider's own must be, since gateways put others first
 _BOOKKEEPING = frozenset({"type", "index", "role", "object"})
-_LOOKS_LIKE_EVENT = re.compile(rb'"(?:candidates|usageMetadata|done|choices|message_start|response\.\w+)"')
+_LOOKS_LIKE_EVENT = re.compile(
+    rb'"(?:candidates|usageMetadata|done|choices|tokens_predicted|message_start|response\.\w+)"'
+)
 _BETWEEN_EVENTS = re.compile(r"[\s,\[]*+")
+
+
+def looks_like_events(text: bytes | Raw) -> bool:
+    """Return whether a text begins with keys that an LLM's answer or its events have."""
+    return _LOOKS_LIKE_EVENT.search(text, 0, 2**12) is not None
 
 
 def join_stream(events: list[Any]) -> Body | None:
@@ -99,7 +108,7 @@ def read_answer(body: Body, request: Members) -> tuple[Answer, Json, bool] | Non
     with suppress(msgspec.ValidationError):  # an integer of thousands of digits
         listed = body.members.get(RESPONSE.nameless)
         if listed and first_byte(listed) == LIST and body.members.keys() <= {RESPONSE.nameless, "error"}:
-            if not _LOOKS_LIKE_EVENT.search(listed, 0, 2**12):
+            if not looks_like_events(listed):
                 return None
             failure = [{"error": decode_value(body.members["error"])}] if "error" in body.members else []
             body = join_stream(decode_value(listed) + failure) or body
@@ -142,7 +151,7 @@ def _pruned(value: Any) -> Any:
 
 def _read_cut_stream(text: bytes, side: Side, content_type: str) -> Body | None:
     """Read Ollama's JSON lines, or Gemini's JSON list, as far as the last event that is whole."""
-    if side is REQUEST or text[:1] not in b"[{" or not _LOOKS_LIKE_EVENT.search(text, 0, 2**12):
+    if side is REQUEST or text[:1] not in b"[{" or not looks_like_events(text):
         return None
     check_text(text)
     string, decoder, events, at = text.decode(), json.JSONDecoder(), [], 0
