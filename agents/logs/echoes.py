@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from inferlog.schemas.calls.body import Members, decode_value, encode
+from inferlog.schemas.calls.body import OBJECT, Members, decode_value
 from inferlog.schemas.calls.field_names import names_class, names_id, names_item
 from inferlog.schemas.calls.field_path import ANYWHERE, Scope, Walk
 from inferlog.schemas.calls.ranking import id_text
@@ -33,7 +33,14 @@ class Echoes:
     def __init__(self, paths: Mapping[str, str]) -> None:
         names = {label: path.rpartition(".")[2] for label, path in paths.items()}
         self._names = {label: name for label, name in names.items() if not names_class(name)}
-        self.may_be_in = _scope(frozenset(self._names.values())).top.may_match
+        self._level = _scope(frozenset(self._names.values())).top
+
+    def may_be_in(self, outputs: Members) -> bool:
+        """Return False if no field of the outputs has a rule's name, which is so for most calls."""
+        for key, value in outputs.items():
+            if self._level.step(key) or (OBJECT in (text := bytes(value)) and self._level.may_match(text)):
+                return True
+        return False
 
     def redacted(
         self,
@@ -46,7 +53,7 @@ class Echoes:
 
         `taken` has the labels and the value of each match in the request.
         """
-        if not (is_ranking or self.may_be_in(encode(outputs))):
+        if not (is_ranking or self.may_be_in(outputs)):
             return None
         labels_of: dict[tuple[str, str], list[str]] = {}  # by a name and a value that would be an echo
         for labels, value in taken:
@@ -72,12 +79,6 @@ class Echoes:
         if labels_of:
             outputs = walk.replace(outputs, _scope(frozenset(name for name, _ in labels_of)))
         return outputs if is_changed else None
-
-
-def may_repeat(answer: bytes, value: Raw) -> bool:
-    """Return False if an answer's JSON plainly has no part of a value."""
-    is_encoded = b"\\" in answer or b'"base64"' in answer
-    return is_encoded or any(text.encode() in answer for text in _texts(value))
 
 
 def _texts(value: Raw) -> list[str]:

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Raw
 
 from inferlog.agents.logs.credentials.masking import LABEL, Masker
-from inferlog.agents.logs.echoes import Echoes, may_repeat
+from inferlog.agents.logs.echoes import Echoes
 from inferlog.agents.logs.scrub import Scrubber
 from inferlog.agents.logs.settings import ModelSettings
 from inferlog.agents.logs.stream_texts import StreamTexts, has_stream
@@ -219,7 +219,7 @@ class Redactor:
         This is the fast path, which a property test holds to `redact`. It is for rules that `has_fast_path`
         allows, and returns no members unless all that they match is a plain value at the request's top.
         """
-        if not ANSWER_KEYS.isdisjoint(outputs):
+        if not ANSWER_KEYS.isdisjoint(outputs) or self._echoes.may_be_in(outputs):
             return None, []
         try:
             members: dict[str, Any] = decode_members(request)
@@ -228,11 +228,8 @@ class Redactor:
         plan = self._remembered_plan if len(request) < _MAX_REMEMBERED_BYTES else self._plan
         if (steps := plan(tuple(members))) is None:
             return None, []
-        matches, answer = [], encode(outputs)
-        may_echo = self._echoes.may_be_in(answer)
+        matches = []
         for key, labels, drops in steps:
-            if may_echo and may_repeat(answer, members[key]):
-                return None, []
             matches += labels
             if drops:
                 del members[key]

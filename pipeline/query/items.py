@@ -7,7 +7,7 @@ from inferlog.pipeline.query.fields import Field, field_at, fields_of, find_scal
 from inferlog.pipeline.query.labels import NoLabels
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.schemas.calls.call import FAILED
-from inferlog.schemas.calls.field_names import names_index, names_item
+from inferlog.schemas.calls.field_names import names_index, names_row
 from inferlog.schemas.calls.protocols.instances import CANDIDATE_LISTS
 from inferlog.schemas.calls.ranking import RANK
 
@@ -17,7 +17,7 @@ _MOST = 0.9
 
 def describes_ranking(output: Field) -> bool:
     """Return whether an output says which item a row is or where it stands, and so predicts nothing."""
-    return output.keys[-1] == RANK or names_item(output.keys[-1]) or names_index(output.keys[-1])
+    return output.keys[-1] == RANK or names_row(output.keys[-1])
 
 
 def item_text(schema: pa.Schema, field: Field) -> str:

@@ -11,9 +11,11 @@ _THING = (
     "|movie|video|track|song|book|hotel|restaurant|job)"
 )
 _ID = "(?:id|uuid|key)s?"
-_ITEM = re.compile(f"(?:ranked|sorted|top|recommended)?(?:(?:{_THING}s?){{1,2}}(?:{_ID})?|ids?)")
+_ITEM = re.compile(
+    f"(?:ranked|sorted|top|recommended)?(?:(?:{_THING}s?){{1,2}}(?:{_ID})?|ids?)"
+    "|ranked|rankings?|recommendations"  # an answer that is a list of ids
+)
 _ITEM_ID = re.compile(f"{_THING}{{1,2}}{_ID}|(?:item|candidate|sku|asin)s?")
-_ORDER = re.compile("ranked|rankings?|recommendations")  # of an answer that is a list of ids
 _SUBJECT = re.compile(
     f"(?:user|customer|client|account|member|patient|request|query|session|order|transaction|row|record"
     f"|instance){_ID}|uuid|key|index"
@@ -24,6 +26,7 @@ _CLASS = re.compile(
 )
 _SCORE = re.compile(".*(?:score|relevance|similarity|distance).*")
 _INDEX = re.compile("index|indexes|indices|corpusid")
+_ROW = re.compile(f"{_ITEM.pattern}|{_INDEX.pattern}")
 _ENDS_IN_ID = re.compile(r".*(?:[_ .-](?i:ids?)|[a-z]I[dD]s?)")  # this one matches the name as it is
 
 
@@ -38,12 +41,17 @@ def _is(kind: re.Pattern[str], name: str) -> bool:
 
 def names_item(name: str) -> bool:
     """Return whether a field's name says that it holds what is ranked, as `item_id` and `documents` do."""
-    return _is(_ITEM, name) or _is(_ORDER, name)
+    return _is(_ITEM, name)
 
 
 def names_index(name: str) -> bool:
     """Return whether an output's name is one under which rerank APIs give a place in the request's list."""
     return _is(_INDEX, name)
+
+
+def names_row(name: str) -> bool:
+    """Return whether an output's name is an item's or an index's, and so tells which row is meant."""
+    return _is(_ROW, name)
 
 
 def names_score(name: str) -> bool:

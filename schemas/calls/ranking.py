@@ -32,6 +32,7 @@ from inferlog.schemas.calls.field_names import (
     names_id,
     names_index,
     names_item,
+    names_row,
     names_score,
     names_subject,
 )
@@ -260,7 +261,7 @@ def may_pair(asked: list[Rows], answered: list[Rows], outputs: Members) -> bool:
     if any(map(_holds_pairs if answered else _holds_rows, outputs.values())):
         return True
     names = [name for rows in answered for name in _names(rows)] if answered else outputs
-    if any(names_item(name) or names_index(name) for name in names):
+    if any(map(names_row, names)):
         return True
     return len(names) > 1 and (not asked or any(not set(_names(rows)).isdisjoint(names) for rows in asked))
 
@@ -285,7 +286,7 @@ def _request_lists(request: Parts) -> Iterator[str]:
 def _answer_lists(answer: Parts, asked: _Side) -> Iterator[str]:
     for name, value in answer.members.items():
         if first_byte(value) == LIST:
-            if _holds_rows(value) or names_item(name) or names_index(name) or name in asked.names[:256]:
+            if _holds_rows(value) or names_row(name) or name in asked.names[:256]:
                 yield name
         # An event's list of one id is that id by now. But one chosen `item_id` is no ranking.
         elif names_item(name) and (name.endswith("s") or asked.source.size == 1):

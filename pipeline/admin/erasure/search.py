@@ -16,7 +16,7 @@ from inferlog.pipeline.store.layout import file_origin
 from inferlog.pipeline.store.lines import line_blocks
 from inferlog.schemas.calls.attachments import linked_files
 from inferlog.schemas.calls.body import encode
-from inferlog.schemas.calls.field_names import names_id, names_index, names_item
+from inferlog.schemas.calls.field_names import names_id, names_row
 from inferlog.schemas.calls.ranking import RANK, id_text
 from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.journal.commit_pb2 import File
@@ -72,7 +72,7 @@ class Search:
         """Note the values that could be the row's item. Its ids are kept for labels that come later, too."""
         has_rank = RANK in (row.get("outputs") or {})
         values = [*_values(row.get("request")), *_values(row.get("outputs"))]
-        ids = {text for name, text in values if names_item(name) or names_index(name)}
+        ids = {text for name, text in values if names_row(name)}
         lasting = ids or {text for name, text in values if names_id(name) or (has_rank and name != RANK)}
         self.other_ids.update(_fingerprint(model, str(row["id"]), text) for text in lasting)
         # A short value may be another row's item by chance, so it counts only where no name says better.

@@ -123,9 +123,15 @@ def _embeddings(whole: Json, request: Members) -> list[Json]:
     return [{"embedding": item.embedding} for item in items]
 
 
+_GROWING = {"delta", "text", "logprobs", "token_ids"}
+
+
 def _join(events: list[Json]) -> Json:
-    _number_tool_calls(events)
-    whole: Json = joined(events, {"delta", "text", "logprobs", "token_ids"})
+    whole: Json = joined(events, _GROWING)
+    # Few streams call tools, and looking for that in each event would cost a third more.
+    if any(inside(choice, "delta").get("tool_calls") for choice in objects(whole.get("choices"))):
+        _number_tool_calls(events)
+        whole = joined(events, _GROWING)
     whole.pop("obfuscation", None)  # random padding, which hides the length of each piece on the network
     whole["choices"] = objects(whole.get("choices"))
     for choice in whole["choices"]:
