@@ -42,6 +42,15 @@ class Echoes:
                 return True
         return False
 
+    def of(self, labels: list[str], value: Raw, is_ranking: bool = False) -> Iterator[tuple[str, str]]:
+        """Yield each name and text that would be an echo of a value that these rules took."""
+        names = [self._names[label] for label in labels if label in self._names]
+        for text in _texts(value):
+            is_long = len(text) >= _LONG_TEXT
+            yield from ((name, text) for name in names if is_long or names_id(name) or names_item(name))
+            if is_ranking and not text.isdigit():
+                yield from ((name, text) for name in _TEXTS_OF_ITEMS)
+
     def redacted(
         self,
         outputs: Members,
@@ -57,13 +66,7 @@ class Echoes:
             return None
         labels_of: dict[tuple[str, str], list[str]] = {}  # by a name and a value that would be an echo
         for labels, value in taken:
-            names = [self._names[label] for label in labels if label in self._names]
-            for text in _texts(value):
-                for name in names:
-                    if names_id(name) or names_item(name) or len(text) >= _LONG_TEXT:
-                        labels_of[name, text] = labels
-                if is_ranking and not text.isdigit():
-                    labels_of |= {(name, text): labels for name in _TEXTS_OF_ITEMS}
+            labels_of |= dict.fromkeys(self.of(labels, value, is_ranking), labels)
         is_changed = False
 
         def change_echo(names: list[str], value: Raw) -> Raw | None:

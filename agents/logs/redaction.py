@@ -219,7 +219,7 @@ class Redactor:
         This is the fast path, which a property test holds to `redact`. It is for rules that `has_fast_path`
         allows, and returns no members unless all that they match is a plain value at the request's top.
         """
-        if not ANSWER_KEYS.isdisjoint(outputs) or self._echoes.may_be_in(outputs):
+        if not ANSWER_KEYS.isdisjoint(outputs):
             return None, []
         try:
             members: dict[str, Any] = decode_members(request)
@@ -228,8 +228,10 @@ class Redactor:
         plan = self._remembered_plan if len(request) < _MAX_REMEMBERED_BYTES else self._plan
         if (steps := plan(tuple(members))) is None:
             return None, []
-        matches = []
+        matches, may_echo = [], self._echoes.may_be_in(outputs)
         for key, labels, drops in steps:
+            if may_echo and any(self._echoes.of(labels, members[key])):
+                return None, []
             matches += labels
             if drops:
                 del members[key]

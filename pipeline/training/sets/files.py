@@ -87,7 +87,8 @@ def split_off_files(
 def leave_out_missing(rows: SetRows, columns: list[FileColumn], model: str) -> float:
     """Delete the rows that lack a file, or name one that the model doesn't have.
 
-    Return the bytes of an average row."""
+    Return the bytes of an average row.
+    """
     workspace, store = rows.workspace, rows.workspace.tables.store
     links = f"flatten([{', '.join(f'coalesce({one.links}, [])' for one in columns)}])"
     own = literal(f"{FILES}/{encode_name(model)}/dt=")
