@@ -17,6 +17,7 @@ from typing import Annotated, Any
 import psutil
 import typer
 
+from inferlog.agents.contract import Route
 from inferlog.agents.logs.settings import ModelSettings
 from inferlog.agents.logs.shaping import LogShaper
 from inferlog.agents.record import PlainRecord
@@ -121,6 +122,16 @@ def _record(place: str, name: str) -> bytes:
     return _event(members) if place == "request" else _event(outputs=members, rows=1)
 
 
+class _Sink(StreamSink):
+    """Also takes the file that a captured body past a limit becomes, and discards it."""
+
+    def file_path(self, route: Route, offset: int, suffix: str) -> str:
+        return f"files/{offset}{suffix}"
+
+    def write_file(self, route: Route, path: str, data: bytes, time_ms: int) -> None:
+        pass
+
+
 def _measure(place: str, value: bytes, settings: dict[str, Any]) -> tuple[float, float, bool]:
     """CPU seconds, MiB beyond the record itself, and whether it was kept."""
     shaper, records = LogShaper({"*": ModelSettings(**settings)}, b"key"), [PlainRecord(0, 0, value)]
@@ -132,7 +143,7 @@ def _measure(place: str, value: bytes, settings: dict[str, Any]) -> tuple[float,
     gc.freeze()  # as in a worker
     gc.set_threshold(50_000)
     with open("/dev/null", "wb") as nowhere:
-        sink = StreamSink(nowhere, lambda _: None)
+        sink = _Sink(nowhere, lambda _: None)
         before, start = psutil.Process().memory_info().rss, time.process_time()
         (ExampleEncoder({}) if place == "features" else shaper).process(records, sink)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Raw
 
 from inferlog.schemas.calls.body import OBJECT, Members, decode_value
-from inferlog.schemas.calls.field_names import names_class, names_id, names_item
+from inferlog.schemas.calls.field_names import names_class, names_id_or_item
 from inferlog.schemas.calls.field_path import ANYWHERE, Scope, Walk
 from inferlog.schemas.calls.ranking import id_text
 
@@ -28,9 +28,10 @@ def _scope(names: frozenset[str]) -> Scope:
 
 
 class Echoes:
-    """Takes the paths of a model's rules for the request, by each rule's label."""
+    """Finds the echoes of one model: the fields of an answer that repeat a redacted value of its request."""
 
     def __init__(self, paths: Mapping[str, str]) -> None:
+        """`paths` has the path of each rule that drops or hashes a field, by the rule's label."""
         names = {label: path.rpartition(".")[2] for label, path in paths.items()}
         self._names = {label: name for label, name in names.items() if not names_class(name)}
         self._level = _scope(frozenset(self._names.values())).top
@@ -42,12 +43,12 @@ class Echoes:
                 return True
         return False
 
-    def of(self, labels: list[str], value: Raw, is_ranking: bool = False) -> Iterator[tuple[str, str]]:
+    def possible(self, labels: list[str], value: Raw, is_ranking: bool = False) -> Iterator[tuple[str, str]]:
         """Yield each name and text that would be an echo of a value that these rules took."""
         names = [self._names[label] for label in labels if label in self._names]
         for text in _texts(value):
             is_long = len(text) >= _LONG_TEXT
-            yield from ((name, text) for name in names if is_long or names_id(name) or names_item(name))
+            yield from ((name, text) for name in names if is_long or names_id_or_item(name))
             if is_ranking and not text.isdigit():
                 yield from ((name, text) for name in _TEXTS_OF_ITEMS)
 
@@ -66,7 +67,7 @@ class Echoes:
             return None
         labels_of: dict[tuple[str, str], list[str]] = {}  # by a name and a value that would be an echo
         for labels, value in taken:
-            labels_of |= dict.fromkeys(self.of(labels, value, is_ranking), labels)
+            labels_of |= dict.fromkeys(self.possible(labels, value, is_ranking), labels)
         is_changed = False
 
         def change_echo(names: list[str], value: Raw) -> Raw | None:

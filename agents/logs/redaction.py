@@ -230,7 +230,7 @@ class Redactor:
             return None, []
         matches, may_echo = [], self._echoes.may_be_in(outputs)
         for key, labels, drops in steps:
-            if may_echo and any(self._echoes.of(labels, members[key])):
+            if may_echo and any(self._echoes.possible(labels, members[key])):
                 return None, []
             matches += labels
             if drops:

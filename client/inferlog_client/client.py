@@ -14,6 +14,7 @@ from orjson import Fragment
 from .connection import producer_options
 from .json_text import TooLarge, Unloggable, dumps
 from .messages import features_field, is_whole_float, label_field, label_record, outputs_field, request_field
+from .naming import MAX_BODY_BYTES
 from .outbox import Stats
 from .pieces import MAX_WHOLE_BYTES
 from .sampling import Sample, Sampler, rate_fields
@@ -28,7 +29,6 @@ _Sender = Sender[SpoolingOutbox]
 _MIN_QUEUE_BYTES = 64
 # The worker's limits.
 _MAX_ERROR_BYTES = 1000
-_MAX_MESSAGE_BYTES = 32 * 2**20
 
 
 class Call:
@@ -125,12 +125,12 @@ class Client:
             raise ValueError(f"max_queue_bytes and max_spool_bytes must be above {_MIN_QUEUE_BYTES}")
         if not isinstance(spool, str | os.PathLike | bool | None) or spool == "":
             raise ValueError("spool is a folder, True for the usual one, or False for none")
-        if max_message_bytes is not None and not 0 < max_message_bytes <= _MAX_MESSAGE_BYTES:
-            raise ValueError(f"max_message_bytes is from 1 to {_MAX_MESSAGE_BYTES}")
+        if max_message_bytes is not None and not 0 < max_message_bytes <= MAX_BODY_BYTES:
+            raise ValueError(f"max_message_bytes is from 1 to {MAX_BODY_BYTES}")
         if not all(isinstance(sample, Sample) for sample in (sampling or {}).values()):
             raise ValueError('sampling maps a model\'s name, or "*", to a Sample')
         self._events_topic, self._examples_topic, self._labels_topic = topics
-        self._max_body_bytes = max_message_bytes or _MAX_MESSAGE_BYTES
+        self._max_body_bytes = max_message_bytes or MAX_BODY_BYTES
         self._max_bytes = min(self._max_body_bytes, max_queue_bytes - _MIN_QUEUE_BYTES)
         # Only calls go in pieces, so an example or a label must fit its topic.
         self._max_whole_bytes = min(max_message_bytes or MAX_WHOLE_BYTES, self._max_bytes)

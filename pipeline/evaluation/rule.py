@@ -13,7 +13,7 @@ from inferlog.pipeline.query.labels import OnlyPositives
 from inferlog.pipeline.query.selection import SelectedRows
 from inferlog.pipeline.query.sql import LABEL_CLASS, LABEL_NUMBER, class_of, literal, literals, near_twins
 from inferlog.pipeline.query.workspace import Workspace
-from inferlog.schemas.calls.field_names import names_class, names_id, names_item, names_score
+from inferlog.schemas.calls.field_names import names_distance, names_id_or_item, names_score
 from inferlog.schemas.calls.ranking import RANK
 from inferlog.schemas.errors import DataError
 
@@ -119,7 +119,7 @@ def predictions_of(schema: Any) -> list[Field]:
     asked = {one.keys[-1] for one in members_of(schema, ("request",))}
     if not (ranks := [one for one in outputs if one.keys[-1] == RANK]):
         # An id that the request has too is only repeated.
-        ids = {name for name in asked if (names_id(name) or names_item(name)) and not names_class(name)}
+        ids = set(filter(names_id_or_item, asked))
         return [one for one in outputs if one.keys[-1] not in ids] or outputs
     scores = [one for one in outputs if names_score(one.keys[-1])]
     return (
@@ -197,7 +197,7 @@ def _for_ranking(
         )
     else:
         name = output.keys[-1].lower()
-        score = f"-{output.number}" if name == RANK or "distance" in name else output.number
+        score = f"-{output.number}" if name == RANK or names_distance(name) else output.number
     score = f"({score})"
     truth = f"({LABEL_NUMBER} > 0)::INTEGER::VARCHAR"
     return Rule(output, "ranking", truth, score, scores=f"[{score}]", classes=("1",))

@@ -18,7 +18,7 @@ from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.store.store import StorageSettings
 from inferlog.pipeline.store.user_files import open_input, without_secrets
-from inferlog.schemas.calls.body import RESPONSE, holds_object, raw
+from inferlog.schemas.calls.body import RESPONSE, encode, holds_object, raw
 from inferlog.schemas.calls.protocols import MARKS
 from inferlog.schemas.calls.rows import SIGNS_OF_ROWS
 from inferlog.schemas.errors import DataError
@@ -29,7 +29,6 @@ from inferlog.schemas.json_text import check_text
 from inferlog.schemas.limits import MAX_TENSORS
 from inferlog.schemas.messages.label import decode_label
 
-_encode = msgspec.json.Encoder().encode
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 _WHOLE = re.compile(rb"\.0(?=[,}\]])")
 _WIDEST_FEATURES = 4096  # a wider vector, such as hashed words, is mostly zeros and stays sparse
@@ -44,9 +43,10 @@ class Predictions:
     ) -> None:
         self._model, self._outputs, self._options = model, outputs, options
         # Each row's place, its id, the event without an id, and its label's id and text if it has one.
-        # Where the file has no ids, these two stand for the row's content and its number among equal rows.
+        # Where the file has no ids, each of the two is a hash of the row and its number among equal rows.
         self._rows: Scratch[tuple[str, str, bytes, str, bytes | None]] = Scratch()
-        # Both follow from the calls' values, without the labels. Only the first depends on the rows' order.
+        # Two checksums of the calls, without their labels. The hash depends on the rows' order, and is for
+        # the stamps. The sum doesn't, and is for the ids.
         self._calls_hash, self._calls_sum = hashlib.sha256(), 0
         self.label_count = 0
         self._chosen = {"id": options.id, "time": options.time, "label": options.label}
@@ -95,12 +95,12 @@ class Predictions:
                 event["time_ms"] = self._time(own["time"])
             if version and row[-1] not in (None, ""):
                 event["model_version"] = _text(row[-1])
-            check_text(_encode(event))
+            check_text(encode(event))
             key = own.get("id")
             label = self._label(vector_as_list(own.get("label")), event.get("time_ms") if key else None)
             if key and "label" in own:
                 # With no request, nothing shows that two calls are the same.
-                content = (_encode(request) if names else table.place.encode()) + (label or b"")
+                content = (encode(request) if names else table.place.encode()) + (label or b"")
                 sightings.check_label(f"{key} {event.get('time_ms')}", content, table.place)
             self._add(table, key, event, label, sightings)
         if "label" in fields and (empty := len(self._rows) - self.label_count):
@@ -123,7 +123,7 @@ class Predictions:
             own_id = f"{digest.hex()}-{sightings.count('', content)}"
             # Labels go to the first of equal rows, so that each finds the same call in any order of the rows.
             label_id = f"{digest.hex()}-{sightings.count('label', content)}" if label else ""
-            return self._rows.append((table.place, own_id, _encode(event), label_id, label))
+            return self._rows.append((table.place, own_id, encode(event), label_id, label))
         tags: dict[str, Any] = {}
         if "time_ms" in event:
             tags[IMPORT_TAG] = table.notation
@@ -132,7 +132,7 @@ class Predictions:
         # A table takes calls with one id, time and content for one call that was sent twice.
         if (count := sightings.count(key, content)) > 1:
             tags["occurrence"] = count
-        self._rows.append((table.place, key, _encode(event | {"tags": tags} if tags else event), key, label))
+        self._rows.append((table.place, key, encode(event | {"tags": tags} if tags else event), key, label))
 
     def _time(self, value: Any) -> int:
         if value is None:
@@ -141,12 +141,12 @@ class Predictions:
         return time_of(_text(value), self._options.time_format)
 
     def _label(self, value: Any, call_time_ms: int | None) -> bytes | None:
-        if value == "" or _encode(value) == b"null":  # as infinity is too, which would withdraw a label
+        if value == "" or encode(value) == b"null":  # as infinity is too, which would withdraw a label
             return None
         # With a row, a list is one label, and not a label for each row of a batch.
         label = {"model": self._model, "label": value} | ({"row": 0} if type(value) is list else {})
         # An id such as a customer's comes again at other times, in this file or in another.
-        text = _encode(label if call_time_ms is None else label | {"call_time_ms": call_time_ms})
+        text = encode(label if call_time_ms is None else label | {"call_time_ms": call_time_ms})
         decode_label(_with_id(text, "unknown"))
         self.label_count += 1
         return text
@@ -189,7 +189,7 @@ def _text(value: Any) -> str:
 
 
 def _with_id(message: bytes, key: str) -> bytes:
-    return b'{"id":%b,%b' % (_encode(key), message[1:])
+    return b'{"id":%b,%b' % (encode(key), message[1:])
 
 
 def _one_request(request: dict[str, Any]) -> dict[str, Any]:

@@ -123,7 +123,7 @@ def stamped(
 
     `origin` is all that the messages follow from, such as the file's checksum. A message with no id gets no
     stamp, since it may be another call that only looks alike. Nor does one with a time, which tables know.
-    With `every`, all get one, and a message with a key stays on that key's partition.
+    With `every`, all get one.
     """
     partitions = len(read_offset_ranges(settings, [topic]))
     sender = sender_id(repr((partitions, *origin)))
@@ -133,9 +133,7 @@ def stamped(
             # Kafka may refuse a large one now and take it next time, after those that follow it.
             own = (number + 1) * partitions if len(message.value) > _LARGE_BYTES else 0
             headers = [*message.headers, stamp_header(sender + partition + own, number)]
-            message = message._replace(
-                partition=None if every and message.key else partition, headers=headers
-            )
+            message = message._replace(partition=partition, headers=headers)
         yield message
 
 

@@ -57,6 +57,8 @@ def _own_formula(prices: Mapping[str, Prices], names: tuple[str, ...]) -> str | 
 
 def _bundled_formula(name: str, tier: str) -> str | None:
     """Return SQL for the cost by genai-prices, whose prices can change on a date or with the time of day."""
+    if _IS_LOCAL.fullmatch(name):
+        return None
     from genai_prices.data_snapshot import get_snapshot  # slow to import, and only LLMs need it
 
     # genai-prices tells a provider from the names of its chat models only.
@@ -64,8 +66,6 @@ def _bundled_formula(name: str, tier: str) -> str | None:
     try:
         _, model = get_snapshot().find_provider_model(name.removeprefix("models/"), None, provider, None)
     except LookupError:
-        return None
-    if _IS_LOCAL.fullmatch(name):
         return None
     conditional = [*(model.prices if isinstance(model.prices, list) else ()), *(model.price_variants or ())]
     bounds = [bound for one in conditional if one.constraint for bound in vars(one.constraint).values()]

@@ -12,7 +12,7 @@ from inferlog.schemas.calls.protocols.instances import CANDIDATE_LISTS
 from inferlog.schemas.calls.ranking import RANK
 
 _SAMPLE = 2000  # labels
-_MOST = 0.9
+_MOST = 0.9  # the share of the labels whose items a field must have
 
 
 def describes_ranking(output: Field) -> bool:

@@ -30,7 +30,10 @@ def is_file(value: Raw) -> bool:
 
 
 def attached(data: bytes, content_type: str, files: dict[str, Attachment]) -> Raw:
-    """Add the bytes to a body's `files`, and return their digest. Their own look comes before their label."""
+    """Add the bytes to a body's `files`, and return their digest.
+
+    The media type is told from the first bytes. `content_type` counts only where those tell nothing.
+    """
     stated = _MEDIA_TYPE.match(content_type.strip().lower())
     known, sha256 = filetype.guess(data[:8192]), hashlib.sha256(data).hexdigest()
     media_type = known.mime if known else stated[0] if stated else UNKNOWN_TYPE

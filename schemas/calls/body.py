@@ -49,6 +49,7 @@ class Rows(msgspec.Struct, gc=False):
     are_tensors: bool = False
     is_nameless: bool = False  # the only column is a list whose items are not objects, under the list's key
     is_guess: bool = False  # the body may just as well be one call's input, as a list of numbers may
+    is_paired: bool = False  # these are a ranker's answers, each put beside its item
     form: Mapping[str, Any] = _NOTHING  # the fields of a `Form` that say how the body held these rows
 
     def each(self) -> Iterator[Any]:

@@ -186,7 +186,7 @@ def _half_body(half: Half, side: Side, may_be_damaged: bool, cut_off: bool) -> B
     except DataError as error:
         if isinstance(error, PastLimit) and len(half.body) > _LARGE_BYTES and not cut_off:
             data = inflated(half.body, half.content_encoding)
-            return protocols.unread_body(data, side, half.content_type or "")
+            return protocols.body_past_limit(data, side, half.content_type or "")
         if may_be_damaged:  # which may be just why the call failed, so it is still logged
             return protocols.digest_of(half.body, side)
         raise DataError(f"in the {'request' if side is REQUEST else 'response'}: {error}") from None

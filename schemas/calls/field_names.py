@@ -59,6 +59,11 @@ def names_score(name: str) -> bool:
     return _is(_SCORE, name)
 
 
+def names_distance(name: str) -> bool:
+    """Return whether an output's name is that of a score whose lowest value is the best."""
+    return "distance" in name.lower()
+
+
 def names_subject(name: str) -> bool:
     """Return whether a field's name says whom or what a row is about, as `user_id` and `order_id` do."""
     return _is(_SUBJECT, name)
@@ -72,6 +77,11 @@ def names_class(name: str) -> bool:
 def names_id(name: str) -> bool:
     """Return whether a field's name says that it holds an id of any kind."""
     return _is(_SUBJECT, name) or (len(name) <= _MAX_NAME and _ENDS_IN_ID.fullmatch(name) is not None)
+
+
+def names_id_or_item(name: str) -> bool:
+    """Return whether a field's name is an id's or an item's, and not also a class's, as `category_id` is."""
+    return (names_id(name) or names_item(name)) and not names_class(name)
 
 
 def leads_to_item_ids(path: str, bare_id: bool = True) -> bool:

@@ -29,6 +29,7 @@ from inferlog.schemas.calls.body import (
 )
 from inferlog.schemas.calls.field_names import (
     names_class,
+    names_distance,
     names_id,
     names_index,
     names_item,
@@ -44,7 +45,8 @@ RANK = "rank"
 ANSWER_LISTS = (*CANDIDATE_LISTS, "results", "ranking", "ranked", "ranked_items", "recommendations", "hits")
 _MAX_LISTS = 4  # of one body, that are tried
 _MAX_FIELDS = 8  # that both sides have, and that are compared
-_NO_CHANCE = 5  # so many classes are all different on both sides, and sorted, in 1 of 80,000 calls
+# With so many rows, a classifier's answer looks like a sorted permutation in only 1 of 80,000 calls.
+_NO_CHANCE = 5
 _QUERIES = frozenset({"query", "queries", "question", "q"})
 
 
@@ -161,7 +163,7 @@ class _Side:
         """Return whether the rows are sorted by their score or, if none is named so, by a falling number."""
         has_score = self.has_score()
         return any(
-            values == sorted(values, reverse="distance" not in name.lower())
+            values == sorted(values, reverse=not names_distance(name))
             for name, values in self.numbers(key)
             if (names_score(name) if has_score else len(values) == 1 or len(set(values)) > 1)
         )
@@ -240,7 +242,7 @@ class Pairing(NamedTuple):
         if added := len(outputs) - requests.count:
             form = {**requests.form, "added": added}
             requests = Rows(len(outputs), requests.shared, records=[*asked.own, *[{}] * added], form=form)
-        return requests, Rows(len(outputs), answered.rows.shared, records=outputs)
+        return requests, Rows(len(outputs), answered.rows.shared, records=outputs, is_paired=True)
 
     def _copy_redaction(self, asked: _Side, answered: _Side) -> None:
         """An id that a rule has hashed or dropped in the request must not stand beside it in the answer."""
@@ -375,7 +377,9 @@ def _keys(field: _Shared, fields: list[_Shared]) -> list[_Shared]:
     """Return the field, and others that tell its repeats apart, as one item can be there for two stores."""
     keys = [field]
     for other in fields:
-        if _has_repeats(keys) and _places([*keys, other]).count(None) == _places(keys).count(None):
+        if not _has_repeats(keys):
+            break
+        if _places([*keys, other]).count(None) == _places(keys).count(None):
             keys.append(other)
     return keys
 

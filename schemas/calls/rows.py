@@ -117,7 +117,7 @@ def has_candidates(call: Call) -> bool:
 
 
 def keep_pairing(call: Call, pairing: Pairing) -> None:
-    """Fix the rows of a call that has been redacted since `pairing` was found, unless it is still found."""
+    """Store the paired rows in a call, if redaction has changed the fields by which `pairing` was found."""
     if pairing_of(call) != pairing:
         plain = _unpacked(call)
         parts = _parts(plain, _request_splits(plain), _response_splits(plain), is_ranking=True)
@@ -204,7 +204,10 @@ def _request_splits(call: Call) -> list[Rows]:
 
 
 def _parts(call: Call, asked: list[Rows], answered: list[Rows], is_ranking: bool) -> tuple[Parts, Parts]:
-    """Return where each side may have its items. With `is_ranking` it has, even if their ids are gone."""
+    """Return where each side may have its items.
+
+    `is_ranking` says that the call is known to be a ranker's, even if redaction has dropped its items' ids.
+    """
     outputs = call.outputs.members
     if not call.is_captured:
         outputs = {name: only_row(value) for name, value in outputs.items()}

@@ -148,7 +148,7 @@ class CsvReader:
 
 
 class _Rows:
-    """Splits lines as standard CSV, up to a row that is broken so and has a backslash before a quote.
+    """Splits lines as standard CSV, until a row is not valid that way and has a backslash before a quote.
 
     From that row on, a backslash in a quoted cell escapes a quote or a backslash, as Spark writes them.
     """

@@ -29,8 +29,8 @@ ROLES = {
     "route": "p",
     "tags": "g",
 }
-# The order of a line's members never tells this one, so a line that has it always has a note.
-NOTED_ROLES = {"response_id": "a"}
+# The order of a line's members never tells `response_id`, so a line that has it always has a note.
+NOTED_ROLES = ROLES | {"response_id": "a"}
 OUTCOME_KEYS = ("http_status", "error", "route", "tags")  # the last members of a line
 
 

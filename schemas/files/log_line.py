@@ -46,7 +46,7 @@ from inferlog.schemas.files.line_notes import NO_HINTS, NOTED_ROLES, OUTCOME_KEY
 Row = dict[str, Any]
 
 _OUR_TIME = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\.\d{3}\+00")
-_ROLE_KEYS = {role: key for key, role in (ROLES | NOTED_ROLES).items()}
+_ROLE_KEYS = {role: key for key, role in NOTED_ROLES.items()}
 _ROW_KEYS = _ROLE_KEYS | {"d": "eval_duration_us", "i": "id"}
 # What can follow the outputs, from the last to the first, and the types that it has.
 _ENDINGS = {"s": (int, float), "v": (str, int), "i": (str, int), "b": (int,), "r": (int,)}

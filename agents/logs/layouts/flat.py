@@ -72,7 +72,7 @@ def flat_line(
     roles = [
         *map(ROLES.__getitem__, before),
         OUTPUT * len(outputs),
-        *map((ROLES | NOTED_ROLES).__getitem__, after),
+        *map(NOTED_ROLES.__getitem__, after),
     ]
     return line, Note("".join(roles), call.time_ms, hints=hints)
 

@@ -29,7 +29,7 @@ from inferlog.schemas.calls.body import (
 from inferlog.schemas.calls.call import Call, tag_texts
 from inferlog.schemas.calls.decoding import Outcome, request_body
 from inferlog.schemas.calls.protocols import MARKS, splits
-from inferlog.schemas.calls.rows import only_row, pairing_of, rows, unpack_tensors
+from inferlog.schemas.calls.rows import CallRows, only_row, rows, unpack_tensors
 from inferlog.schemas.calls.tensors import array_text
 from inferlog.schemas.errors import Rejected
 from inferlog.schemas.files.line_notes import OUTCOME_KEYS, OUTPUT, ROLES, Hints, Note
@@ -48,9 +48,14 @@ def mly_lines(call: Call) -> Lines:
     A ranking that a reader could not pair again is written in the rows layout: one whose ids were redacted,
     and a captured one, whose answer this layout doesn't keep whole.
     """
-    if call.request.rows or (call.is_captured and pairing_of(call)):
+    if call.request.rows:
         return row_lines(call)
-    outputs, batch_size, hints = _captured_outputs(call) if call.has_response else _event_outputs(call)
+    if not call.has_response:
+        outputs, batch_size, hints = _event_outputs(call)
+    elif (found := rows(call)).outputs.is_paired:
+        return row_lines(call)
+    else:
+        outputs, batch_size, hints = _captured_outputs(call, found)
     if call.request.form:
         hints = replace(hints, form=encode(dict(call.request.form)).decode())
     line, note = flat_line(call, call.request.members, outputs, batch_size, hints)
@@ -77,8 +82,8 @@ def _event_outputs(call: Call) -> tuple[dict[str, Any], int | None, Hints]:
     return {name: value for name, value in outputs.items() if value is not UNSET}, size, hints
 
 
-def _captured_outputs(call: Call) -> tuple[dict[str, Any], int | None, Hints]:
-    _, outputs, batch_size = rows(call)
+def _captured_outputs(call: Call, found: CallRows) -> tuple[dict[str, Any], int | None, Hints]:
+    _, outputs, batch_size = found
     hints = Hints(is_split=True, batch_size=batch_size, rows_from=call.rows_from)
     check_cells(outputs.count * (len(outputs.columns) + len(outputs.shared)))
     each = list(map(as_members, outputs.each()))

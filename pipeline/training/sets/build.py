@@ -156,10 +156,12 @@ class _Writer:
         value_type = features.value_type if recipe.form == "recordio" else "float64"
         labels = check_labels(rows, features, value_type) if has_labels else {}
         check_features(rows, features, fields, value_type)
-        form: RecordIo | Parquet = RecordIo(features, fields, is_weighted)
+        form: RecordIo | Parquet
         if recipe.form == "parquet":
             form = Parquet(features, fields, texts, files, self._snapshot.store)
             form.row_bytes += int(file_bytes)
+        else:
+            form = RecordIo(features, fields, is_weighted)
         for number, (name, count) in enumerate(rows.split_sizes().items()):
             shards = list(self._shards(form, number, f"{name}/", count))
             self._add(name, f"{name}/", shards).labels = labels.get(number)

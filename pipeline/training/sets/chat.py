@@ -44,12 +44,12 @@ def write_chats(rows: Iterable[Row], schema: Any, file: BinaryIO, ids: BinaryIO)
     return counts
 
 
-def _chat(request: Row, outputs: Row, is_providers: bool) -> Row:
+def _chat(request: Row, outputs: Row, has_response_id: bool) -> Row:
     answer = {key: outputs[key] for key in ("content", "tool_calls", "function_call") if outputs.get(key)}
     if not (answer and is_chat(request, outputs)):
         raise Unusable("no_chat")
     # A provider's answer says why it ended. Outputs that a program has logged by itself need not.
-    if outputs.get("finish_reason", None if is_providers else "stop") not in _FINISHED:
+    if outputs.get("finish_reason", None if has_response_id else "stop") not in _FINISHED:
         raise Unusable("cut_short")
     conversation = Conversation(request)
     asked = len(conversation.messages)
@@ -76,7 +76,7 @@ def _with_turns_merged(messages: list[Row], asked: int) -> list[Row]:
         last = merged.pop()
         if number == asked and last.get("tool_calls"):  # no tool has answered those
             raise Unusable("invalid_chat")
-        # An answer goes on from the words that its request has put in the assistant's mouth.
+        # If the request ends with the assistant's message (a prefill), the answer continues that text.
         text = ("" if number == asked else "\n\n").join(filter(None, map(text_of, (last, message))))
         calls = [*last.get("tool_calls", ()), *message.get("tool_calls", ())]
         merged.append({"role": "assistant", "content": text, "tool_calls": calls})

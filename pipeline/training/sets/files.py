@@ -46,7 +46,10 @@ class FileColumn:
 
 
 def _file_columns(rows: SetRows, wanted: list[Candidate]) -> Iterator[tuple[FileColumn, bool]]:
-    """Yield each wanted field that has files in at least half of its rows, and whether any was kept."""
+    """Yield each wanted field that has files in at least half of its rows, and whether any was kept.
+
+    Where fewer rows have a file than have another value, those with a file are deleted from `rows`.
+    """
     prefixes = {one.field.keys[:end] for one in wanted for end in range(2, len(one.field.keys) + 1)}
     fields = [one for one in fields_of(rows.schema) if one.keys in prefixes]
     if not rows.workspace.row(f"""SELECT 1 FROM {rows.table} WHERE contains(rescued, '"sha256"') LIMIT 1"""):
@@ -59,7 +62,7 @@ def _file_columns(rows: SetRows, wanted: list[Candidate]) -> Iterator[tuple[File
                        max(len(links)), bool_or(links[1].path NOTNULL)
                 FROM (SELECT {column.links} AS links, {column.is_other} AS is_other FROM {rows.table})
             """)
-            if with_files >= max(others, not field.holds_files):
+            if with_files >= others and (with_files or field.holds_files):
                 yield replace(column, is_list=most > 1 or field.depth > 0), is_kept or not with_files
             elif with_files:
                 rows.delete("odd_file", f"WHERE len({column.links}) > 0")

@@ -113,7 +113,7 @@ def _file_body(data: bytes, side: Side, content_type: str) -> Body:
     return Body({side.nameless: attached(data, content_type, files)}, files=files, form=_FILE)
 
 
-def unread_body(data: bytes, side: Side, content_type: str) -> Body:
+def body_past_limit(data: bytes, side: Side, content_type: str) -> Body:
     """Return a body that is past a limit on values as a file. A request keeps its short members beside it.
 
     Of a stream only the digest is kept, since nothing could find a credential that its events cut up.

@@ -133,7 +133,7 @@ class Conversation:
         return None
 
     def _image(self, media_type: Any, data: Any) -> Json:
-        if type(data) is str:  # Google's client writes the base64 of URLs, which a data URL doesn't take
+        if type(data) is str:  # Google's client writes URL-safe base64, which a data URL doesn't take
             data = data.replace("-", "+").replace("_", "/")
         if type(data) is str and not media_type:
             with suppress(ValueError):
