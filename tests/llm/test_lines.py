@@ -336,8 +336,10 @@ def test_a_damaged_or_odd_answer_gives_a_line_or_an_error_of_ours():
         b'data: {"choices":[],"x":%b}\n\n' % (b"[" * 200 + b"]" * 200),
         b'data: {"choices":[],"x":%b}\n\n' % (b"[" * 100_000 + b"]" * 100_000),
         b'data: {"choices":[],"x":[%b1]}\n\n' % (b"1," * 2**21),
+        sse([{"choices": [{"index": n, "delta": {}} for n in range(2**13 + 1)]}]),
+        sse([{"choices": [{"delta": {"tool_calls": [{"index": n} for n in range(2**13 + 1)]}}]}]),
     ],
-    ids=["events", "nesting", "more nesting", "values"],
+    ids=["events", "nesting", "more nesting", "values", "choices", "tool calls"],
 )
 def test_a_stream_past_a_limit_is_refused_or_if_large_logged_as_its_hash(data):
     """As a file it could hold a key in pieces."""

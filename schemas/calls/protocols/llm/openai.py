@@ -23,7 +23,7 @@ from inferlog.schemas.calls.protocols.llm.answer import (
 )
 from inferlog.schemas.calls.tensors import array_text
 from inferlog.schemas.json_text import PastLimit
-from inferlog.schemas.limits import MAX_ROWS, MAX_VALUES
+from inferlog.schemas.limits import MAX_ROWS, MAX_STREAM_ITEMS, MAX_VALUES
 
 
 class _Embedding(msgspec.Struct, gc=False):
@@ -128,6 +128,7 @@ _GROWING = {"delta", "text", "logprobs", "token_ids"}
 
 def _join(events: list[Json]) -> Json:
     whole: Json = joined(events, _GROWING)
+    _check_count(len(objects(whole.get("choices"))), "choices")
     # Few streams call tools, and looking for that in each event would cost a third more.
     if any(inside(choice, "delta").get("tool_calls") for choice in objects(whole.get("choices"))):
         _number_tool_calls(events)
@@ -158,6 +159,12 @@ def _number_tool_calls(events: list[Json]) -> None:
                 first_ids[place, reuses[place]] = own_id
             call["id"] = first_ids[place, reuses[place]]
             call["index"] = numbers.setdefault((place, reuses[place]), len(numbers))
+            _check_count(len(numbers), "tool calls")
+
+
+def _check_count(count: int, what: str) -> None:
+    if count > MAX_STREAM_ITEMS:
+        raise PastLimit(f"the stream is past the limit of {MAX_STREAM_ITEMS} {what}")
 
 
 def _is_event(event: Json) -> bool:
