@@ -183,3 +183,12 @@ def test_any_form_with_any_rows_gives_a_request_or_an_error_of_ours():
         except DataError:
             continue
     assert 300 < written < 2700
+
+
+def test_a_large_batch_keeps_its_form_in_the_first_row_and_is_not_refused_for_it():
+    count, names = 2**16, [f"col_{n:03}" for n in range(20)]
+    frame = {"columns": names, "data": [[1] * len(names)] * count}
+    sink = run_call(frame, {"predictions": [0] * count})
+    first, *others = sink.texts
+    assert not sink.rejects and len(others) == count - 1
+    assert json.loads(first)["form"]["columns"] == names and b'"form"' not in b"".join(others)

@@ -16,7 +16,7 @@ from inferlog.schemas.calls.protocols.llm import ANSWER_KEYS
 from inferlog.schemas.calls.rows import SIGNS_OF_ROWS, forms_of, only_row, rows
 from inferlog.schemas.calls.tensors import is_packed
 from inferlog.schemas.calls.times import time_writer
-from inferlog.schemas.json_text import on_one_line
+from inferlog.schemas.json_text import PastLimit, on_one_line
 from inferlog.schemas.limits import MAX_TENSORS
 from inferlog.schemas.messages.envelope import Envelope
 from inferlog.schemas.messages.event import Event
@@ -32,12 +32,16 @@ def envelope_lines(call: Call) -> Lines:
     outcome = call.http_status, call.error, call.route, call.tags
     line = _envelope(call, call.position, call.time_ms, call.sample_pct, outcome, None, None)
     line.batch_size, line.response_id = batch_size, call.response_id
-    first_form, other_form = (cast(Form, form) for form in forms_of(call, requests))
+    first_form, other_form = (cast(Form | None, form) for form in forms_of(call, requests))
     if requests.count == 1:
         [line.request], [line.outputs], line.form = requests.each(), outputs.each(), first_form
         return Lines(_text(line))
     line.form = other_form
-    found.check_size(len(encode(line)))
+    try:
+        found.check_size(len(encode(line)))
+    except PastLimit:  # repeating the form must not cost the call its lines
+        line.form = other_form = None
+        found.check_size(len(encode(line)))
     (line.request, inputs), (line.outputs, results) = template(requests), template(outputs)
     line.row = cast(int, HOLE)
     numbers = row_numbers(requests.count)
