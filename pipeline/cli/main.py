@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from inferlog.pipeline.cli import admin, convert, erase, quality, run, tables, training
+from inferlog.pipeline.cli import admin, convert, erase, evaluate, report, run, tables, training
 from inferlog.pipeline.cli.failures import EXPECTED, exit_status
 from inferlog.pipeline.observe.logs import quiet_libraries
 from inferlog.pipeline.observe.progress import console
@@ -58,9 +58,9 @@ for command in (convert.send, convert.shape, convert.encode, convert.cat, conver
 for command in (admin.verify, admin.status, admin.expire, admin.replay, admin.mend):
     app.command(rich_help_panel="Store")(command)
 app.add_typer(tables.table, name="table", rich_help_panel="Tables")
-for command in (quality.report, tables.query, tables.show, erase.erase):
+for command in (report.report, tables.query, tables.show, erase.erase):
     app.command(rich_help_panel="Tables")(command)
-for command in (quality.evaluate, training.dataset, training.manifest):
+for command in (evaluate.evaluate, training.dataset, training.manifest):
     app.command(rich_help_panel="Training")(command)
 app.add_typer(training.idx, name="idx", rich_help_panel="Training")
 

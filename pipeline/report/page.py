@@ -3,20 +3,28 @@
 import base64
 import gzip
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib.resources import files
-from itertools import pairwise
-from typing import Any
 
 import jinja2
-import numpy as np
 
-from inferlog.pipeline.report.findings import USUAL_PERIODS, Finding, pool
+from inferlog.pipeline.report.changes import USUAL_PERIODS, pool
+from inferlog.pipeline.report.charts import (
+    Chart,
+    histogram,
+    mix_chart,
+    quantiles,
+    quartile_chart,
+    share_chart,
+    stacked_chart,
+    time_chart,
+)
+from inferlog.pipeline.report.findings import Finding
 from inferlog.pipeline.report.formatting import duration, number, percent, printable, rounded
 from inferlog.pipeline.report.profiles import MIN_CALLS, Profile
 from inferlog.pipeline.report.report import Report
-from inferlog.pipeline.report.summaries import LARGEST, Mix, Share, Sketch
+from inferlog.pipeline.report.summaries import Mix, Share, Sketch
 from inferlog.schemas.calls.times import moment_of
 
 MAX_BYTES = 3_000_000
@@ -30,10 +38,6 @@ _ROLES = {
     "few": "Too few calls to show its values.",
     "text": "Free text, shown by its length.",
 }
-# `type` is bars, lines, band or stack, with a value for each period; or histogram or shares, with their `x`.
-Chart = dict[str, Any]
-_BINS, _MAX_BARS, _MAX_LAYERS = 16, 7, 6
-_OTHERS = "(others)"
 
 
 @dataclass
@@ -115,28 +119,28 @@ def _call_cards(report: Report) -> Iterator[Card]:
         own = [one for one in report.findings if one.kind == kind and (not columns or one.column in columns)]
         return Card(title, detail, [chart], own)
 
-    calls = _time_chart("bars", {"calls": [round(one.whole) for one in report.calls]})
+    calls = time_chart("bars", {"calls": [round(one.whole) for one in report.calls]})
     pale = [at for at, period in enumerate(report.periods) if len(period.times) < 0.9 * period.length]
     detail = f"per {report.unit}" + ("; a pale bar covers only a part of one" if pale else "")
     yield card("Calls", detail, calls | {"pale": pale}, "volume")
-    yield card("Errors", "share of calls that failed", _share_chart("failed", report.calls), "errors")
+    yield card("Errors", "share of calls that failed", share_chart("failed", report.calls), "errors")
     if any(one.whole for one in report.latency):
         ranks = {"median": 0.5, "95th percentile": 0.95}
-        lines = {name: _quantiles(report.latency, rank, 1000) for name, rank in ranks.items()}
-        yield card("Latency", "of calls that succeeded", _time_chart("lines", lines, " ms"), "latency")
+        lines = {name: quantiles(report.latency, rank, 1000) for name, rank in ranks.items()}
+        yield card("Latency", "of calls that succeeded", time_chart("lines", lines, " ms"), "latency")
     if any(one.weights for one in report.versions):
-        yield card("Versions", "share of rows", _stacked_chart(report.versions), "version")
+        yield card("Versions", "share of rows", stacked_chart(report.versions), "version")
     if (accuracy := report.accuracy) and accuracy.hits:
-        chart = _share_chart("accuracy", accuracy.hits) | {"free": True}
+        chart = share_chart("accuracy", accuracy.hits) | {"free": True}
         yield card("Accuracy", f"of {accuracy.column}, by the call's {report.unit}", chart, "accuracy")
     elif accuracy:
         misses = [rounded(one.value) if one.whole else None for one in accuracy.misses]
-        chart = _time_chart("lines", {"error": misses})
+        chart = time_chart("lines", {"error": misses})
         yield card("Mean absolute error", f"of {accuracy.column}", chart, "accuracy")
     outputs = [one for one in report.profiles if one.feature.column.startswith("outputs.")]
     if tokens := [one for one in outputs if one.feature.column in _TOKENS and one.numbers]:
-        medians = {one.feature.column[8:-7]: _quantiles(one.numbers, 0.5) for one in tokens}
-        yield card("Tokens", "of the median call", _time_chart("lines", medians), "shift", *_TOKENS)
+        medians = {one.feature.column[8:-7]: quantiles(one.numbers, 0.5) for one in tokens}
+        yield card("Tokens", "of the median call", time_chart("lines", medians), "shift", *_TOKENS)
     drawn = ((one, _trend(one)) for one in outputs if one.feature.column not in _TOKENS)
     predictions = [(one, chart) for one, chart in drawn if chart and one.feature.aspect != "size"]
     for one, chart in predictions[:_MAX_PREDICTIONS]:
@@ -169,15 +173,15 @@ def _of_column(report: Report, profile: Profile, findings: list[Finding]) -> Car
     drawn: list[Chart | None] = []
     if profile.numbers and not profile.is_constant:
         sketches = {name: pool(profile.numbers, indexes) for name, indexes in compared.items()}
-        drawn.append(_histogram(sketches))
+        drawn.append(histogram(sketches))
     elif profile.mixes and not profile.is_constant:
         mixes: dict[str, Mix] = {name: pool(profile.mixes, indexes) for name, indexes in compared.items()}
         mixes = {name: mix for name, mix in mixes.items() if mix.whole}
-        drawn.append(_mix_chart(mixes) if mixes else None)
+        drawn.append(mix_chart(mixes) if mixes else None)
     if findings and findings[0].kind in ("nulls", "type"):
         is_null = findings[0].kind == "nulls"
         series = profile.nulls if is_null else report.misfits[profile.feature.column]
-        drawn.append(_share_chart("null" if is_null else "of another type", series) | {"legend": True})
+        drawn.append(share_chart("null" if is_null else "of another type", series) | {"legend": True})
     elif findings:
         drawn.append((trend := _trend(profile)) and trend | {"legend": True})
     nulls = Share.pooled(profile.nulls)
@@ -213,106 +217,5 @@ def _periods_to_compare(
 
 def _trend(profile: Profile) -> Chart | None:
     if any(one.n >= MIN_CALLS for one in profile.numbers):
-        return _quartile_chart(profile.numbers)
-    return _stacked_chart(profile.mixes) if profile.mixes else None
-
-
-def _time_chart(type: str, series: Mapping[str, Sequence[float | None]], unit: str = "") -> Chart:
-    """Return a chart whose series have a value for each period."""
-    return {"type": type, "unit": unit, "series": list(series.items())}
-
-
-def _share_chart(name: str, series: list[Share]) -> Chart:
-    """Return a line chart of a share, in percent."""
-    return _time_chart("lines", {name: [_percent(one.value) if one.whole else None for one in series]}, "%")
-
-
-def _quartile_chart(series: list[Sketch]) -> Chart:
-    """Return a chart of the quartiles. A period with few rows is blank, as it would show single calls."""
-    rows = [one.quantiles([0.25, 0.5, 0.75]).tolist() if one.n >= MIN_CALLS else None for one in series]
-    lines = {
-        name: [row and _short(rounded(row[at], row[2] - row[0])) for row in rows]
-        for at, name in enumerate(("lower quartile", "median", "upper quartile"))
-    }
-    return _time_chart("band", lines)
-
-
-def _quantiles(series: list[Sketch], rank: float, unit: float = 1) -> list[float | None]:
-    """Return one quantile for each period, divided by `unit`."""
-    return [_short(rounded(one.quantile(rank) / unit)) if one.whole else None for one in series]
-
-
-def _stacked_chart(series: list[Mix]) -> Chart:
-    """Return a stacked chart of the commonest values' shares in each period."""
-    values = _commonest([one for one in series if one.whole], _MAX_LAYERS)
-    mixes = [one.only(values) for one in series]
-    layers = {printable(value): [one.share(value) for one in mixes] for value in values}
-    if any(one.others.value > 1e-9 for one in mixes):
-        layers[_OTHERS] = [one.others for one in mixes]
-    return _time_chart("stack", {name: [_percent(one.value) for one in y] for name, y in layers.items()}, "%")
-
-
-def _mix_chart(sides: dict[str, Mix]) -> Chart:
-    """Return a bar chart that shows the named mixes side by side."""
-    values = _commonest(list(sides.values()), _MAX_BARS)
-    mixes = {name: mix.only(values) for name, mix in sides.items()}
-    rest = any(mix.others.value > 1e-9 for mix in mixes.values())
-    series = [
-        (name, [_percent(one.value) for one in [*map(mix.share, values), *[mix.others] * rest]])
-        for name, mix in mixes.items()
-    ]
-    names = [*map(printable, values), *[_OTHERS] * rest]
-    return {"type": "shares", "unit": "%", "x": names, "series": series}
-
-
-def _histogram(sides: dict[str, Sketch]) -> Chart | None:
-    """Return a histogram of the named sketches. The outer bins take the tails, to hide single calls."""
-    if not (sides := {name: one for name, one in sides.items() if one.n >= MIN_CALLS}):
-        return None
-    both = Sketch.pooled(list(sides.values()))
-    distinct = np.unique(both.values)
-    if len(distinct) <= _MAX_BARS:
-        common = distinct[np.diff(both.up_to(distinct), prepend=0) * both.n >= MIN_CALLS - 1e-6]
-        gap = float(np.diff(distinct).min()) if len(distinct) > 1 else 0
-        mixes = {
-            name: Mix(
-                one.whole, 0, {number(x, gap): float(one.weights[one.values == x].sum()) for x in common}
-            )
-            for name, one in sides.items()
-        }
-        return _mix_chart(mixes)
-    ends = [one.quantiles([tail := max(0.01, 5 / one.n), 1 - tail]) for one in sides.values()]
-    low, high = float(np.min(ends)), float(np.max(ends))
-    is_whole = bool((distinct == np.trunc(distinct)).all())
-    width = _round_step(max((high - low) / _BINS or abs(low) or 1, 1 / LARGEST), is_whole)
-    edges = np.arange(np.floor(low / width), np.floor(high / width) + 2) * width
-    inner = edges[1:-1] - width * 1e-9  # a bin has its lower edge
-    series = [
-        (name, [_percent(b - a) for a, b in pairwise([0, *one.up_to(inner).tolist(), 1])])
-        for name, one in sides.items()
-    ]
-    start = edges[0].item() - 0.5 * (is_whole and width == 1)  # a count's bar stands on its number
-    return {"type": "histogram", "unit": "%", "from": start, "step": width, "series": series}
-
-
-def _round_step(least: float, is_whole: bool) -> float:
-    power = 10.0 ** float(np.floor(np.log10(least)))
-    step = next(power * times for times in (1, 2, 5, 10) if power * times >= least * 0.8)
-    return max(step, 1) if is_whole else step
-
-
-def _commonest(mixes: list[Mix], count: int) -> list[str]:
-    """Return the values with the largest share in any period, so that a new value is among them."""
-    peaks = {value: max(one.share(value).value for one in mixes) for value in Mix.pooled(mixes).weights}
-    chosen = sorted((value for value in peaks if peaks[value]), key=lambda value: -peaks[value])[:count]
-    if all(value.isdigit() for value in chosen):
-        return sorted(chosen, key=lambda value: (len(value), value))
-    return sorted(chosen, key=lambda value: (-sum(one.share(value).part for one in mixes), value))
-
-
-def _percent(share: float) -> float:
-    return _short(round(100 * share, 2 if share < 0.01 else 1))
-
-
-def _short(value: float) -> float:
-    return int(value) if value == int(value) and abs(value) < 1e15 else value
+        return quartile_chart(profile.numbers)
+    return stacked_chart(profile.mixes) if profile.mixes else None

@@ -13,17 +13,12 @@ from inferlog.pipeline.query.labels import NoLabels, OnlyPositives, has_stored_l
 from inferlog.pipeline.query.selection import Selection
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.report.accuracy import Accuracy, accuracy_of
-from inferlog.pipeline.report.checks import (
-    Checks,
-    check_accuracy,
-    check_errors,
-    check_rows,
-    check_type,
-    check_versions,
-    check_volume,
-)
+from inferlog.pipeline.report.call_checks import check_accuracy, check_errors, check_versions, check_volume
+from inferlog.pipeline.report.checks import Checks
+from inferlog.pipeline.report.column_checks import check_type
 from inferlog.pipeline.report.findings import Finding
 from inferlog.pipeline.report.formatting import percent, printable
+from inferlog.pipeline.report.partial_days import check_rows
 from inferlog.pipeline.report.periods import Period, Traffic, choose_periods
 from inferlog.pipeline.report.profiles import (
     MIN_CALLS,

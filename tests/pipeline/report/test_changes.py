@@ -1,6 +1,6 @@
 import pytest
 
-from inferlog.pipeline.report.findings import DOWN, comparing, find_changes
+from inferlog.pipeline.report.changes import DOWN, comparing, find_changes
 from inferlog.pipeline.report.measures import of_shares
 from inferlog.pipeline.report.periods import periods_in
 from inferlog.pipeline.report.summaries import Share

@@ -1,0 +1,166 @@
+"""Finds changes in a column's nulls, type and values, and puts them into words."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from inferlog.pipeline.report import measures
+from inferlog.pipeline.report.changes import (
+    DOWN,
+    Change,
+    comparing,
+    pool,
+)
+from inferlog.pipeline.report.checks import (
+    LEAST_DISTANCE,
+    LEAST_MISFITS,
+    LEAST_NULLS,
+    LEAST_OUTLIERS,
+    LEAST_VALUE,
+    Checks,
+    far_limits,
+    moved,
+)
+from inferlog.pipeline.report.findings import Finding
+from inferlog.pipeline.report.formatting import direction, number, percent, printable
+from inferlog.pipeline.report.measures import Effect
+from inferlog.pipeline.report.profiles import (
+    MIN_CALLS,
+    Profile,
+)
+from inferlog.pipeline.report.summaries import Mix, Share, Sketch
+
+
+def check_column(checks: Checks, profile: Profile) -> Iterator[Finding]:
+    """Yield changes in a column's nulls, its distribution and its set of values."""
+    column = profile.feature.column
+    if profile.feature.keys:
+        for change, now, before in checks.of_share(profile.nulls, LEAST_NULLS, weekly=True, better=DOWN):
+            text = f"{column.removeprefix('request.')} was null in {moved(now, before)}"
+            yield checks.finding("nulls", column, text, change, "cohens_h", max(now - before, 0))
+    if profile.numbers:
+        yield from _shifts_of_numbers(checks, profile)
+    if profile.mixes:
+        values = list(_new_and_gone(checks, profile))
+        reported = {at for finding in values for at in finding.change.during}
+        yield from values
+        yield from (one for one in _shifts_of_mix(checks, profile) if one.change.during[0] not in reported)
+
+
+def check_type(
+    checks: Checks, column: str, own_type: str, misfits: list[Counter[str]], series: list[Share]
+) -> Iterator[Finding]:
+    """Yield findings on values that don't fit a column, given their types (`misfits`) and their share."""
+
+    def subject(at: int) -> str:
+        name, (found, _) = column.removeprefix("request."), misfits[at].most_common(1)[0]
+        if found != own_type:
+            return f"{name} was {found}, not {own_type},"
+        return (
+            f"{name} had keys that fit no column" if found == "an object" else f"{name} didn't fit its column"
+        )
+
+    changes = list(checks.of_share(series, LEAST_MISFITS))
+    for change, now, before in changes:
+        # The column's type is that of the first value that was synced, which need not be the oldest.
+        at = change.during[0] if now > before else max(change.usual, key=lambda n: series[n].part)
+        text = f"{subject(at)} in {moved(now, before)}"
+        yield checks.finding("type", column, text, change, "cohens_h", abs(now - before))
+    during = [at for at, one in enumerate(series) if one.part]
+    if not changes and not checks.periods[during[0]].is_baseline:
+        text = f"{subject(during[0])} in {percent(series[during[0]].value)} of rows"
+        change = Change(during, [], Effect(0, 1), is_over=during[-1] < len(series) - 1)
+        yield checks.finding("type", column, text, change, "", series[during[0]].value - 0.5)
+
+
+def _shifts_of_numbers(checks: Checks, profile: Profile) -> Iterator[Finding]:
+    def outliers(now: Sketch, before: Sketch) -> tuple[Share, Share]:
+        limits = far_limits(before)
+        return now.outside(*limits), before.outside(*limits)
+
+    def measure(now: Sketch, before: Sketch) -> Effect:
+        """Also look at outliers, since a few wild values such as -999 hardly move the distribution."""
+        whole = measures.of_numbers(now, before, LEAST_DISTANCE, checks.alpha)
+        # The limits are taken from the usual rows, so with few of those, new rows pass them by chance.
+        if whole.is_change or before.n < 200:
+            return whole
+        far = measures.of_shares(*outliers(now, before), LEAST_OUTLIERS, checks.alpha)
+        return Effect(whole.size, whole.size) if far.is_change and whole.size else whole
+
+    name, series = profile.feature.name, profile.numbers
+    for change in checks.changes(comparing(series, measure), weekly=True):
+        now, before = series[change.during[0]], pool(series, change.usual)
+        if measures.of_numbers(now, before, LEAST_DISTANCE, checks.alpha).is_change:
+            text = f"{name} {_how_moved(now, before)}"
+        else:
+            text = f"{name} was far out of its usual range in about "
+            far, was_far = outliers(now, before)
+            text += moved(far.value, was_far.value)
+        yield checks.finding("shift", profile.feature.column, text, change, "ks", change.effect.size)
+
+
+def _how_moved(now: Sketch, before: Sketch) -> str:
+    """Describe a shift by one value, the median or the spread, or else by where the two differ most."""
+    (low, new, high), (was_low, old, was_high) = (one.quantiles([0.25, 0.5, 0.75]) for one in (now, before))
+    distance, gap = measures.ks_distance(now, before), abs(new - old)
+    values = np.unique(now.values)
+    shares, were = now.shares_of(values), before.shares_of(values)
+    at = (shares - were).argmax()
+    is_stuck = shares[at] - were[at] >= 0.8 * distance and shares[at] * now.n >= MIN_CALLS
+    if is_stuck and was_low < was_high:  # as at a default, or an empty answer
+        return f"was {number(values[at], was_high - was_low)} in {moved(shares[at], were[at])}"
+    if gap and max(abs(now.up_to([new, old]) - before.up_to([new, old]))) >= distance * 0.45:
+        return f"had a median of {number(new, gap)}, {direction(new, old)} from {number(old, gap)}"
+    spread, was = high - low, was_high - was_low
+    if spread and was and abs(math.log(spread / was)) > 0.3:
+        ends = [number(value, min(spread, was)) for value in (low, high, was_low, was_high)]
+        how = "spread out" if spread > was else "narrowed"
+        return f"{how}: its middle half was {ends[0]} to {ends[1]}, against {ends[2]} to {ends[3]}"
+    limits = Sketch.pooled([now, before]).values
+    limit = limits[abs(now.up_to(limits) - before.up_to(limits)).argmax()]
+    above, was_above = (1 - float(side.up_to([limit])[0]) for side in (now, before))
+    return f"was above {number(limit, was)} in {moved(above, was_above)}"
+
+
+def _shifts_of_mix(checks: Checks, profile: Profile) -> Iterator[Finding]:
+    def measure(now: Mix, before: Mix) -> Effect:
+        return measures.of_mixes(now, before, LEAST_DISTANCE, checks.alpha)
+
+    for change in checks.changes(comparing(profile.mixes, measure), weekly=True):
+        now, before = profile.mixes[change.during[0]], pool(profile.mixes, change.usual)
+        shares = {
+            f'"{printable(one)}"': (now.share(one).value, before.share(one).value) for one in now.weights
+        }
+        shares["a rare value"] = now.others.value, before.others.value
+        # Of two values that trade places, the one that grew is named.
+        value = max(shares, key=lambda one: abs(gap := shares[one][0] - shares[one][1]) + 1e-6 * (gap > 0))
+        text = f"{profile.feature.name} was {value} in {moved(*shares[value])}"
+        yield checks.finding("shift", profile.feature.column, text, change, "tv", change.effect.size)
+
+
+def _new_and_gone(checks: Checks, profile: Profile) -> Iterator[Finding]:
+    """Yield one finding for each period in which values of a category appeared or disappeared."""
+    values = profile.mixes[0].weights
+    each = replace(checks, alpha=checks.alpha / len(values))
+    found: dict[int, list[tuple[bool, float, str, Change]]] = {}
+    for value in values:
+        series = [mix.share(value) for mix in profile.mixes]
+        if all(one.part for one in series if one.whole):
+            continue
+        for change, now, before in each.of_share(series, LEAST_VALUE, weekly=True):
+            if before < now / 50:
+                text = f'had a new value, "{printable(value)}", in {percent(now)} of rows'
+                text = text if not before else f'was "{printable(value)}" in {moved(now, before)}'
+            elif not now:
+                text = f'was never "{printable(value)}", which it had been in {percent(before)} of rows'
+            else:
+                continue
+            found.setdefault(change.during[0], []).append((now > 0, abs(now - before), text, change))
+    for together in found.values():
+        _, harm, text, change = max(together, key=lambda one: one[:2])
+        more = f"; {len(together) - 1} more came or went" if len(together) > 1 else ""
+        text = f"{profile.feature.name} {text}{more}"
+        yield checks.finding("category", profile.feature.column, text, change, "cohens_h", harm)
