@@ -7,11 +7,11 @@ from typing import Any
 import pyarrow as pa
 
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.evaluation.ranking import CALL, ranking_query
+from inferlog.pipeline.evaluation.ranking import CALL, GAIN, ranking_query
 from inferlog.pipeline.evaluation.rule import Rule
 from inferlog.pipeline.query.fields import Field, find_scalar, narrowed
 from inferlog.pipeline.query.selection import SelectedRows
-from inferlog.pipeline.query.sql import LABEL_NUMBER, literal, literals
+from inferlog.pipeline.query.sql import literal, literals
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.tables.columns import GROWING
 from inferlog.schemas.errors import DataError
@@ -43,7 +43,7 @@ def measure(
     workspace = rows.workspace
     fields = narrowed(workspace, rows.view, list(keys.values()))
     members = ", ".join(f"k{at}: {_key(field)}" for at, field in enumerate(fields)) or "k: 0"
-    of_ranking = f", {CALL} AS call, greatest({LABEL_NUMBER}, 0) AS gain" if rule.task == "ranking" else ""
+    of_ranking = f", {CALL} AS call, {GAIN} AS gain" if rule.task == "ranking" else ""
     query = f"""
         SELECT {{{members}}} AS part, weight, {rule.truth} AS truth, {rule.predicted} AS predicted,
                {rule.scores or "NULL"} AS scores {of_ranking}
@@ -124,21 +124,36 @@ def _precision_and_recall(positive: str | None) -> str:
 
 
 def _roc_auc(classes: tuple[str, ...]) -> str:
-    """Return the query for the chance that a class's row outscores another row, averaged over classes."""
+    return f"SELECT part, roc_auc FROM ({roc_auc_query('answered', classes)})"
+
+
+def roc_auc_query(judged: str, classes: tuple[str, ...]) -> str:
+    """Return the query for the chance that a class's row outscores another row, averaged over classes.
+
+    `judged` has `part`, `weight`, `truth` and `scores`. Beside `roc_auc` the result has DeLong's `variance`,
+    and `n`, which is about the number of rows in the smaller class.
+    """
     return f"""
         WITH levels AS (
-            SELECT part, class, score, sum(weight * (truth = class)::INTEGER) AS own,
-                   sum(weight * (truth <> class)::INTEGER) AS other
-            FROM (SELECT part, weight, truth, unnest(scores) AS score, unnest({literals(classes)}) AS class
-                  FROM answered)
+            SELECT part, class, score, sum(weight * is_own) AS own, sum(weight * (1 - is_own)) AS other,
+                   sum(weight * weight * is_own) AS own2, sum(weight * weight * (1 - is_own)) AS other2
+            FROM (SELECT *, (truth = class)::INTEGER AS is_own FROM (
+                SELECT part, weight, truth, unnest(scores) AS score, unnest({literals(classes)}) AS class
+                FROM {judged}))
             GROUP BY ALL),
         ranked AS (
-            SELECT *, sum(other) OVER (PARTITION BY part, class ORDER BY score ROWS UNBOUNDED PRECEDING)
-                AS up_to FROM levels),
+            SELECT *, sum(other) OVER rising - other / 2 AS beats, sum(own) OVER rising - own / 2 AS beaten
+            FROM levels WINDOW rising AS (PARTITION BY part, class ORDER BY score ROWS UNBOUNDED PRECEDING)),
         areas AS (
-            SELECT part, fsum(own * (up_to - other / 2)) / nullif(fsum(own) * fsum(other), 0) AS area
+            SELECT part, nullif(fsum(own), 0) AS owns, nullif(fsum(other), 0) AS others,
+                   fsum(own * beats) / (owns * others) AS area,
+                   sum(own2) / owns ** 2 AS per_own, sum(other2) / others ** 2 AS per_other,
+                   (sum(own * beats * beats) / (owns * others ** 2) - area ** 2) * per_own
+                   + (sum(other * beaten * beaten) / (others * owns ** 2) - (1 - area) ** 2) * per_other
+                   AS variance
             FROM ranked GROUP BY part, class)
-        SELECT part, avg(area) AS roc_auc FROM areas GROUP BY part
+        SELECT part, avg(area) AS roc_auc, avg(variance) AS variance, 1 / avg(per_own + per_other) AS n
+        FROM areas GROUP BY part
     """
 
 

@@ -1,5 +1,6 @@
 """Tells from the values whether an output is a class, a score or a number, and so when it is right."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -21,6 +22,14 @@ Task = Literal["classes", "scores", "numbers", "ranking"]
 _MAX_CLASSES = 10_000
 # Whole numbers are classes if the labels have few values, or if predictions often equal them exactly.
 _FEW, _OFTEN = 20, 0.3
+
+
+class OddLabels(DataError):
+    """Some labels can't be compared with the output. `labels` has them as classes."""
+
+    def __init__(self, message: str, labels: Iterable[str]) -> None:
+        super().__init__(message)
+        self.labels = list(labels)
 
 
 @dataclass(frozen=True)
@@ -71,7 +80,7 @@ class _Values:
 
 def find_rule(rows: SelectedRows, hints: OutputHints) -> Rule:
     """Return the rule for an output of these labelled rows. Raise an error if the labels don't suit it."""
-    workspace, output = rows.workspace, _output(rows, hints)
+    workspace, output = rows.workspace, output_of(rows, hints)
     scores = _score_lists(rows, output, hints)
     predicted = "NULL::VARCHAR" if scores else output.as_class
     query = (
@@ -83,10 +92,11 @@ def find_rule(rows: SelectedRows, hints: OutputHints) -> Rule:
         (hit_rate,) = workspace.row(f"SELECT avg((truth = predicted)::INTEGER) FROM {pairs}")
     finally:
         workspace.db.execute(f"DROP TABLE {pairs}")
-    if any(text[:1] in ("[", "{") for text in labels.texts):
-        raise DataError(
+    if nested := [text for text in labels.texts if text[:1] in ("[", "{")]:
+        raise OddLabels(
             "some labels are lists or objects. --label-field takes one member of an object; "
-            "a list is dealt out to a batch's rows only if the call was split into them"
+            "a list is dealt out to a batch's rows only if the call was split into them",
+            nested,
         )
     # One class may be all that has been labelled of a model that has many, and then nothing is amiss.
     has_many_classes = len(scores[1]) > 2 if scores else answers.are_whole and len(answers.some) > 2
@@ -127,7 +137,8 @@ def predictions_of(schema: Any) -> list[Field]:
     )
 
 
-def _output(rows: SelectedRows, hints: OutputHints) -> Field:
+def output_of(rows: SelectedRows, hints: OutputHints) -> Field:
+    """Return the output that the hints name, or the only one that could be judged."""
     if hints.output:
         return find_field(rows.schema, hints.output, ("outputs",))
     found = predictions_of(rows.schema)
@@ -159,10 +170,11 @@ def _for_one_value(
     whole = labels.are_whole and answers.are_whole and not labels.texts and not answers.texts
     if task == "numbers":
         if labels.texts:
-            raise DataError(f"the label {labels.texts[0][:40]!r} is no number: {both}")
+            raise OddLabels(f"the label {labels.texts[0][:40]!r} is no number: {both}", labels.texts)
         in_unit = 0 <= answers.low <= answers.high <= 1
         if not hints.task and in_unit and labels.are_whole and labels.high > 1:
-            raise DataError(f"{both}. If that is a confidence, name another --output; else --task numbers")
+            advice = "If that is a confidence, name another --output; else --task numbers"
+            raise OddLabels(f"{both}. {advice}", set(labels.some) - {"0", "1"})
         return Rule(output, task, LABEL_NUMBER, output.number, are_whole=whole)
     if task == "scores":
         return _for_score(output, labels, answers, hints, both)
@@ -186,7 +198,9 @@ def _for_ranking(
 ) -> Rule:
     """Return the rule for an output that orders each call's rows. Its class says if a row is relevant."""
     if labels.texts:
-        raise DataError(f"the label {labels.texts[0][:40]!r} is no number, and a ranking's labels are gains")
+        raise OddLabels(
+            f"the label {labels.texts[0][:40]!r} is no number, and a ranking's labels are gains", labels.texts
+        )
     if labels.low > 0 and rows.join and rows.join.counts.unlabelled and not rows.join.counts.filled:
         raise OnlyPositives(rows.join.counts.unlabelled)
     if scores and len(scores[1]) == 2 and output.depth:
@@ -207,11 +221,12 @@ def _check_spelling(labels: _Values, answers: _Values, both: str) -> None:
     """Refuse labels that look mistyped, since no prediction can equal them and the model would be blamed."""
     anyway = "Correct such labels, or give --task classes to count them as classes of their own"
     if labels.texts and not answers.texts:
-        raise DataError(f"the label {labels.texts[0][:40]!r} is no number: {both}. {anyway}")
+        raise OddLabels(f"the label {labels.texts[0][:40]!r} is no number: {both}. {anyway}", labels.texts)
     if twins := near_twins(set(labels.texts) - set(answers.texts), answers.texts):
-        raise DataError(
+        raise OddLabels(
             f"the label {twins[0][:40]!r} differs from the prediction {twins[1][:40]!r} "
-            f"only by case or outer spaces. {anyway}"
+            f"only by case or outer spaces. {anyway}",
+            set(labels.texts) - set(answers.texts),
         )
 
 
@@ -240,6 +255,10 @@ def _positive(classes: set[str], hints: OutputHints) -> str | None:
 def _for_score(output: Field, labels: _Values, answers: _Values, hints: OutputHints, both: str) -> Rule:
     """Return the rule for an output that is one score, that of the positive class."""
     positive = _positive(set(labels.some), hints)
+    if positive is None and not {"0", "1"}.isdisjoint(labels.some):
+        odd = [label for label in labels.some if label not in ("0", "1")]
+        advice = "Correct such labels, or give --positive 1 to count them as negative"
+        raise OddLabels(f"the label {odd[0][:40]!r} is neither 0 nor 1: {both}. {advice}", odd)
     if positive is None:
         raise DataError(
             f"the labels share no class with the predictions: {both}. "
@@ -290,10 +309,11 @@ def _for_score_lists(
 ) -> Rule:
     if unknown := [label for label in labels.some if label not in classes]:
         which = f"the label {unknown[0][:40]!r} is none of the classes"
-        raise DataError(
+        raise OddLabels(
             f"{'the labels share no class with the predictions' if unknown == labels.some else which}: "
             f"the labels are {labels}, and {output} has scores for {listed(map(repr, classes), 10)}"
-            + (". --classes names them in the order of the scores" if output.depth else "")
+            + (". --classes names them in the order of the scores" if output.depth else ""),
+            unknown,
         )
     whole = f"CASE WHEN list_count({scores}) = {len(classes)} THEN {scores} END"
     probable = (

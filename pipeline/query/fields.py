@@ -39,6 +39,13 @@ class Field:
         return quoted(first) + "".join(f"[{literal(name)}]" for name in rest)
 
     @property
+    def plain_sql(self) -> str:
+        """The same as `sql`, as a user would write it: request.age."""
+        return ".".join(
+            name if name.isascii() and name.isidentifier() else quoted(name) for name in self.names
+        )
+
+    @property
     def depth(self) -> int:
         """How many lists are nested around the values: 0 for a plain value, 2 for a matrix."""
         return _unwrapped(self.type)[0]

@@ -12,11 +12,11 @@ import msgspec
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.query.fields import Field, find_scalar
 from inferlog.pipeline.query.items import find_item_field, item_text, may_rank, named_item_field
-from inferlog.pipeline.query.labels import LabelSource, NoLabels
+from inferlog.pipeline.query.labels import LabelSource, NoLabels, NoLabelsYet
 from inferlog.pipeline.query.sql import LABEL_CLASS, REQUEST_HASH, during, literal, salted_hash
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.schemas.calls.call import FAILED
-from inferlog.schemas.calls.times import iso_time, moment_of
+from inferlog.schemas.calls.times import MAX_TIME_MS, iso_time, moment_of
 
 AMBIGUOUS = (
     "A label is ambiguous if calls with different requests share its id, "
@@ -68,6 +68,7 @@ class Counts:
 class Join:
     """Joins the view `labels` to the view `calls`. The result is `view`: the rows in `times`, with `label`.
 
+    Beside it, `label_ms` has the label's time, if it has one.
     A row's key is what a label's id is compared with: the call's id, or the field that `source` names.
     Labels that name a row, an item, or a row and its call's time are joined apart, and the latest counts.
     """
@@ -119,6 +120,8 @@ class Join:
             raise self._item_error
         if counts.matched or not counts.unlabelled + counts.failed:
             return
+        if counts.outside_range and not counts.ambiguous:  # so the ids are of the right kind
+            raise NoLabelsYet(f"no call in this time range has a label yet. {counts.sentences()[1]}")
         of_call, of_label = self._examples(self._key_sql, "key")
         items = ""
         if self.item:
@@ -248,7 +251,8 @@ class Join:
         label = f"coalesce(CASE WHEN label::VARCHAR <> 'null' THEN label END, {missing})"
         query = f"""
             SELECT * EXCLUDE (own_key, own_row, own_item, label, age),
-                   CASE WHEN NOT {FAILED} THEN {label} END AS label
+                   CASE WHEN NOT {FAILED} THEN {label} END AS label,
+                   nullif(age[1], {MAX_TIME_MS + 1}) AS label_ms
             FROM {self._joined}
         """
         return self._workspace.create_view("labelled", query)

@@ -33,6 +33,10 @@ class NoLabels(DataError):
     """The model has no labels, or none of them fits a call."""
 
 
+class NoLabelsYet(NoLabels):
+    """Labels fit other calls of the model, but none in the time range."""
+
+
 class OnlyPositives(DataError):
     """Labels were sent for the positive rows alone, as they are for clicks."""
 

@@ -75,7 +75,7 @@ class Selection:
         if self.skip_failed:
             view = workspace.create_view("succeeded", f"FROM {view} WHERE NOT {FAILED}")
         if self.where:
-            view = self._filtered(workspace, view, _condition(self.where, table.schema))
+            view = self._filtered(workspace, view, condition_of(self.where, table.schema))
         return SelectedRows(workspace, self.model, view, table.schema, table.version, join, origin)
 
     def _known_at(self, workspace: Workspace, view: str, as_of: int) -> str:
@@ -107,7 +107,7 @@ class Selection:
         return view
 
 
-def _condition(where: str, schema: Any) -> str:
+def condition_of(where: str, schema: Any) -> str:
     """Return `where` as SQL. In FIELD=VALUE the value needs no quotes, and 1, 1.0 and true are the same."""
     if found := re.fullmatch(r"""([\w.]+)=(?!(?:request|outputs|tags)\.)([^\s'"()]+)""", where):
         path, value = found.groups()

@@ -1,24 +1,37 @@
 """Which journal segments hold logs of which model, so that a sync reads only those that are new to it.
 
+It also counts the events that never became logs, so that a report reads no journal for those.
 `tables/_index.json` follows from the journals alone. Any sync may overwrite it, and it may be deleted.
 """
 
 import functools
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 
 import msgspec
 
 from inferlog.pipeline.catalog.catalog import Catalog
-from inferlog.pipeline.streams import LOGS
+from inferlog.pipeline.streams import DEAD_LETTERS, LOGS
 from inferlog.pipeline.tables.extra import TABLES
+from inferlog.schemas.calls.times import HOUR_MS
 from inferlog.schemas.journal.commit_pb2 import Commit, File
 
 _PATH = f"{TABLES}/_index.json"
 _READ_AHEAD = 64
+_LONGEST_LOSS = 31 * 24  # hours
+
+
+class Missing(msgspec.Struct, omit_defaults=True):
+    """A model's events of one hour that are not in its logs."""
+
+    lost: float = 0  # dropped by their senders
+    rejected: dict[str, float] = {}  # by reason
 
 
 class _Saved(msgspec.Struct):
+    # By model, and by the hour since 1970. An index without it is of an earlier release, and is made again.
+    missing: dict[str, dict[int, Missing]]
     read: dict[str, int] = {}  # by journal, the number of its next segment
     models: dict[
         str, dict[str, tuple[int, int]]
@@ -27,7 +40,7 @@ class _Saved(msgspec.Struct):
 
 class Index:
     def __init__(self, catalog: Catalog) -> None:
-        self._catalog, self._saved = catalog, _Saved()
+        self._catalog, self._saved = catalog, _Saved({})
         with suppress(msgspec.DecodeError):
             self._saved = msgspec.json.decode(catalog.store.read(_PATH) or b"", type=_Saved)
         self.changed = False
@@ -40,6 +53,11 @@ class Index:
 
     def spans(self, model: str) -> dict[str, range]:
         return {folder: range(*span) for folder, span in self._saved.models.get(model, {}).items()}
+
+    @property
+    def missing(self) -> dict[str, dict[int, Missing]]:
+        """By model and hour. The name is empty where the model is not known."""
+        return self._saved.missing
 
     def update(self) -> None:
         def unread(folder: str) -> range:
@@ -57,7 +75,24 @@ class Index:
                 }:
                     spans = self._saved.models.setdefault(name, {})
                     spans[folder] = spans.get(folder, (number,))[0], number + 1
+                for commit in commits:
+                    self._count_missing(commit)
                 self._saved.read[folder], self.changed = number + 1, True
+
+    def _count_missing(self, commit: Commit) -> None:
+        def of(model: str, hour: int) -> Missing:
+            return self._saved.missing.setdefault(model, {}).setdefault(hour, Missing())
+
+        for loss in commit.lost if commit.agent == LOGS.name else ():
+            last = loss.last_ms // HOUR_MS
+            hours = range(max(min(loss.first_ms // HOUR_MS, last), last - _LONGEST_LOSS), last + 1)
+            for hour in hours:
+                of(loss.name, hour).lost += loss.count / len(hours)
+        for counts in commit.counts:
+            for reason in counts.rejected.keys() & LOGS.reasons:
+                for hour, share in _hours_of_rejects(commit, counts.name).items():
+                    rejected = of(counts.name, hour).rejected
+                    rejected[reason] = rejected.get(reason, 0) + counts.rejected[reason] * share
 
     def save(self) -> None:
         self._catalog.store.write(_PATH, msgspec.json.encode(self._saved))
@@ -80,3 +115,16 @@ class Index:
 
     def _read(self, folder: str, number: int) -> list[Commit]:
         return self._catalog.journal_in(folder, with_expired=True).commits(number)
+
+
+def _hours_of_rejects(commit: Commit, model: str) -> dict[int, float]:
+    """Return the share of a commit's rejected events that each hour gets.
+
+    Their own times are not on record, and a backlog or an import reaches Kafka long after its calls. So they
+    go by the model's other events in the commit, and only without those by their time in Kafka.
+    """
+    files = [file for file in commit.files if (file.kind, file.name) == (LOGS.name, model)]
+    records = Counter[int]()
+    for file in files or (file for file in commit.files if file.kind == DEAD_LETTERS):
+        records[file.min_time_ms // HOUR_MS] += max(file.records, 1)
+    return {hour: count / records.total() for hour, count in records.items()}

@@ -25,6 +25,7 @@ _CLASS = re.compile(
     f"|action|language|token|rank|position|prediction|target)(?:e?s)?(?:{_ID})?"
 )
 _SCORE = re.compile(".*(?:score|relevance|similarity|distance).*")
+_CONFIDENCE = re.compile(".*(?:score|confidence|certainty|prob|likelihood).*|conf|p")
 _INDEX = re.compile("index|indexes|indices|corpusid")
 _ROW = re.compile(f"{_ITEM.pattern}|{_INDEX.pattern}")
 _ENDS_IN_ID = re.compile(r".*(?:[_ .-](?i:ids?)|[a-z]I[dD]s?)")  # this one matches the name as it is
@@ -57,6 +58,11 @@ def names_row(name: str) -> bool:
 def names_score(name: str) -> bool:
     """Return whether an output's name is one that rankers give to what they sort by."""
     return _is(_SCORE, name)
+
+
+def names_confidence(name: str) -> bool:
+    """Return whether an output's name is one that classifiers give to how sure they are."""
+    return _is(_CONFIDENCE, name)
 
 
 def names_distance(name: str) -> bool:
