@@ -17,9 +17,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import typer
 
-from benchmarks.alarms import DAYS, FIRST_DAY, draw_features
 from benchmarks.peers import peer_python
 from benchmarks.querying import make_store
+from benchmarks.simulation import DAYS, FIRST_DAY, draw_features
 from benchmarks.usage import Usage, measure
 from inferlog.pipeline.store.store import StorageSettings, open_store
 from inferlog.pipeline.tables.columns import FIXED

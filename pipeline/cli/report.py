@@ -1,5 +1,7 @@
-"""The command report, which says what changed."""
+"""The command report, which says what changed in one model or in all of them."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
@@ -13,9 +15,11 @@ from inferlog.pipeline.cli.options import (
     StoreUrl,
     split_commas,
     time_option,
+    time_range,
     with_flag_groups,
 )
-from inferlog.pipeline.cli.tables import NoSync, opened_workspace
+from inferlog.pipeline.cli.tables import NoSync, opened_tables
+from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.observe.progress import console
 from inferlog.pipeline.report.findings import KINDS
@@ -23,15 +27,86 @@ from inferlog.pipeline.report.formatting import printable
 from inferlog.pipeline.settings import load_settings
 from inferlog.pipeline.store.user_files import check_apart, open_output
 from inferlog.schemas.calls.times import DAY_MS
+from inferlog.schemas.errors import DataError
 
 if TYPE_CHECKING:
+    from inferlog.pipeline.query.tables import Tables
+    from inferlog.pipeline.report.notify import Notifier
     from inferlog.pipeline.report.report import Report
+
+
+@dataclass
+class AlertFlags:
+    """What an alerting run fails on, and whom it tells."""
+
+    fail_on: Annotated[
+        str | None,
+        typer.Option(
+            metavar="KINDS", help=f"Exit with 1 on such a finding: any, or some of {', '.join(KINDS)}."
+        ),
+    ] = None
+    fail_since: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="Fail only on findings that are new since then, such as 1d."),
+    ] = None
+    notify: Annotated[
+        str | None, typer.Option(metavar="URL", help="Post each new incident once, as JSON that Slack shows.")
+    ] = None
+
+
+class _Alerts:
+    """Posts the reports' incidents, and keeps what decides the exit status."""
+
+    def __init__(self, flags: AlertFlags) -> None:
+        self._flags, self._kinds = flags, _kinds(flags.fail_on)
+        if flags.fail_since is not None and not self._kinds:
+            raise typer.BadParameter("--fail-since does nothing without --fail-on")
+        self._recent = 0 if flags.fail_since is None else time_option(flags.fail_since)
+        self.are_wanted = bool(self._kinds) or flags.notify is not None
+        self.notifier: Notifier | None = None
+        self.matches: list[str] = []
+        self.failures: list[str] = []
+
+    def add(self, made: "Report", prefix: str = "") -> None:
+        for kind, needs, is_there in (
+            ("accuracy", "labels", made.quality),
+            ("estimate", "labels, and an output that is a score", made.quality and made.quality.has_scores),
+            ("latency", "eval_duration_us", any(one.whole for one in made.latency)),
+            ("version", "model_version", any(one.weights for one in made.versions)),
+            ("cost", "an LLM's token counts", made.costs),
+            ("prompt", "an LLM's messages", made.has_messages),
+        ):
+            if kind in split_commas((self._flags.fail_on or "").lower()) and not is_there:
+                made.notes.append(f"--fail-on {kind} does nothing without {needs}.")
+        failing = (one for one in made.findings if one.kind in self._kinds and one.noticed > self._recent)
+        self.matches += (prefix + one.sentence for one in failing)
+        try:
+            if self.notifier:
+                self.notifier.tell(made.model, made.incidents)
+        except (SetupError, OSError) as error:
+            self.failures.append(f"--notify can't keep its record in the store: {error}")
+
+    def finish(self) -> None:
+        """Exit with 1 if a finding matches --fail-on, and else with 2 if a post or a report failed."""
+        if notifier := self.notifier:
+            console.print(f"Posted {counted(notifier.posted, 'new incident')}.")
+            if notifier.failed:
+                self.failures.append(f"{counted(notifier.failed, 'incident')} will be posted at the next run")
+        for failure in self.failures:
+            console.print(f"inferlog: {failure}.")
+        if self.matches:
+            console.print(
+                f"inferlog: --fail-on matches {counted(len(self.matches), 'finding')}. {self.matches[0]}"
+            )
+        if self.matches or self.failures:
+            raise typer.Exit(1 if self.matches else 2)
 
 
 @with_flag_groups
 def report(
     store: StoreUrl,
-    model: Annotated[str, typer.Argument(metavar="MODEL")],
+    model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="All models unless set.")] = None,
+    *,
     selection_flags: SelectionFlags,
     output_flags: OutputFlags,
     page: Annotated[
@@ -42,60 +117,107 @@ def report(
     baseline: Annotated[
         str | None,
         typer.Option(
-            metavar="RANGE", help="Compare with these calls: 2026-01-01..2026-01-15, 30d..7d or one date."
+            metavar="RANGE|FILE",
+            help="Compare with these calls: 2026-01-01..2026-01-15, 30d..7d or one date. "
+            "Or with training data: CSV, Parquet, or a set of `dataset` by its name or folder.",
         ),
     ] = None,
-    fail_on: Annotated[
-        str | None,
-        typer.Option(
-            metavar="KINDS", help=f"Exit with 1 on such a finding: any, or some of {', '.join(KINDS)}."
-        ),
-    ] = None,
-    fail_since: Annotated[
-        str | None,
-        typer.Option(metavar="TIME", help="Fail only on findings that began since then, such as 1d."),
-    ] = None,
+    alert_flags: AlertFlags,
     no_sync: NoSync = False,
     config: Config = None,
 ) -> None:
-    """Say what changed in a model's calls, the most serious first."""
-    settings, failing = load_settings(config), _kinds(fail_on)
-    if fail_since is not None and not failing:
-        raise typer.BadParameter("--fail-since does nothing without --fail-on")
-    if output_flags.task == "ranking":
-        raise typer.BadParameter("--task ranking is for evaluate; a report judges the rows' scores")
-    recent = 0 if fail_since is None else time_option(fail_since)
+    """Say what changed in a model's calls, the most serious first, or how all models are doing."""
+    settings, alerts = load_settings(config), _Alerts(alert_flags)
     usual = None if baseline is None else _baseline_times(baseline)
+    training = None if usual else baseline
     if (output_flags.output or "").lower().endswith(".html"):
         raise typer.BadParameter("--output names one of the model's outputs; the page's file follows -o")
-    check_apart([page], [selection_flags.labels], settings.storage)
-    selection = selection_flags.selection(model, settings)
+    check_apart([page], [selection_flags.labels, training], settings.storage)
+    decimal = selection_flags.file_flags.decimal
+    if training and not selection_flags.labels:  # --decimal is then for the training data alone
+        selection_flags.file_flags.decimal = None
+    if model is None:
+        shared = SelectionFlags(
+            type(selection_flags.file_flags)(), selection_flags.since, selection_flags.until
+        )
+        if page or training or selection_flags != shared or output_flags != OutputFlags():
+            raise typer.BadParameter("-o, training data and the options for labels and outputs need a MODEL")
+    selection_flags.selection(model or "", settings)  # so that a wrong flag is told before the store is read
+    from inferlog.pipeline.imports.table import TableOptions
+    from inferlog.pipeline.query.workspace import Workspace
+    from inferlog.pipeline.report import output
+    from inferlog.pipeline.report.notify import Notifier
     from inferlog.pipeline.report.page import render
     from inferlog.pipeline.report.report import make_report
+    from inferlog.pipeline.report.training_data import TrainingData
 
-    with opened_workspace(store, config, no_sync) as workspace:
-        made = make_report(workspace, selection, output_flags.hints(), usual)
-    for kind, needs, is_there in (
-        ("accuracy", "labels", made.accuracy),
-        ("latency", "eval_duration_us", any(one.whole for one in made.latency)),
-        ("version", "model_version", any(one.weights for one in made.versions)),
-    ):
-        if kind in split_commas(fail_on and fail_on.lower()) and not is_there:
-            made.notes.append(f"--fail-on {kind} does nothing without {needs}.")
+    with opened_tables(store, config) as tables:
+        if alert_flags.notify is not None:
+            alerts.notifier = Notifier(tables.store, alert_flags.notify, console.print)
+
+        def make(name: str) -> "Report":
+            against: range | TrainingData | None = usual
+            if training is not None:
+                against = TrainingData.find(
+                    training, tables.store, name, settings.storage, TableOptions(decimal=decimal)
+                )
+            selection = selection_flags.selection(name, settings)
+            with Workspace(tables, sync=not no_sync) as workspace:
+                return make_report(workspace, selection, output_flags.hints(), against, alerts.are_wanted)
+
+        if model is None:
+            _report_fleet(
+                tables, time_range(selection_flags.since, selection_flags.until), make, alerts, as_json
+            )
+            return alerts.finish()
+        alerts.add(made := make(model))
     if page:
         with open_output("/dev/stdout" if page == "-" else page, settings.storage) as html:
             html.write(render(made))
-        console.print(f"Wrote {page}, with {counted(len(made.findings), 'finding')}.")
+        console.print(f"Wrote {page}, with {counted(len(made.incidents), 'incident')}.")
     if as_json:
-        _print_json(made)
+        print(msgspec.json.encode(output.as_json(made)).decode())
     elif not page:
-        _print_text(made)
+        print(output.as_text(made))
     else:
         for note in made.notes:
             console.print(note)
-    if failed := [one for one in made.findings if one.kind in failing and one.first.times.stop > recent]:
-        console.print(f"inferlog: --fail-on matches {counted(len(failed), 'finding')}. {failed[0].sentence}")
-        raise typer.Exit(1)
+    alerts.finish()
+
+
+def _report_fleet(
+    tables: "Tables", times: range, make: Callable[[str], "Report"], alerts: _Alerts, as_json: bool
+) -> None:
+    """Print a row for each model. One that can't be read doesn't keep the others from being judged."""
+    from inferlog.pipeline.report import output
+    from inferlog.pipeline.report.lost_calls import missing_events
+    from inferlog.pipeline.report.report import NoCalls
+
+    names = {
+        *tables.models(),
+        *(name for name in tables.index.missing if name and missing_events(tables, name, times)),
+    }
+    if not names:
+        raise SetupError(f"{tables.store.url()} has no logs of any model")
+    rows = []
+    for name in sorted(names):
+        try:
+            alerts.add(made := make(name), f"{printable(name)}, ")
+            rows.append(output.fleet_row(made))
+        except NoCalls as error:
+            rows.append(output.row_without_report(name, "no calls", str(error)))
+        except (SetupError, DataError, OSError) as error:
+            rows.append(output.row_without_report(name, "unreadable", str(error)))
+            alerts.failures.append(f"there is no report on {name!r}")
+    rows.sort(key=lambda row: output.STATES.index(row.json["state"]))
+    nameless = round(
+        sum(one.lost + sum(one.rejected.values()) for one in missing_events(tables, "", times).values())
+    )
+    notes = [f"Lost or rejected, and of no known model: {counted(nameless, 'event')}."] * bool(nameless)
+    if as_json:
+        print(msgspec.json.encode({"models": [row.json for row in rows], "notes": notes}).decode())
+    else:
+        print(output.fleet_text(rows), *notes, sep="\n")
 
 
 def _kinds(text: str | None) -> set[str]:
@@ -105,34 +227,16 @@ def _kinds(text: str | None) -> set[str]:
     return set(KINDS) if kinds & {"any", "all"} else kinds
 
 
-def _baseline_times(text: str) -> range:
+def _baseline_times(text: str) -> range | None:
+    """Return the range that --baseline gives, or None if it names no time, and so names training data."""
     start, dots, stop = text.replace("/", "..").partition("..")
     try:
         first = time_option(start) if start else 0
         times = range(first, time_option(stop) if dots else first + DAY_MS)
     except typer.BadParameter:
-        times = range(0)
+        return None
     if not times or not (dots or (first % DAY_MS == 0 and start)):
         raise typer.BadParameter(
             "--baseline takes a date, or FROM..UNTIL without the end, as in 2026-01-01..2026-01-15 or 30d..7d"
         )
     return times
-
-
-def _print_json(made: "Report") -> None:
-    result = {
-        "model": made.model,
-        "by": made.unit,
-        "calls": round(sum(made.calls[at].whole for at in made.judged)),
-        "rows": made.rows,
-        "findings": [one.as_json() for one in made.findings],
-        "notes": made.notes,
-    }
-    print(msgspec.json.encode(result).decode())
-
-
-def _print_text(made: "Report") -> None:
-    print(f"{printable(made.model)}, {made.span(made.judged)}: {counted(made.rows, 'row')}. {made.method}\n")
-    print("\n".join(f"{one.kind:<9} {one.sentence}" for one in made.findings) or "No change was found.")
-    if made.notes:
-        print("", *made.notes, sep="\n")

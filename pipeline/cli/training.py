@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from inferlog.agents.logs.settings import settings_of
+from inferlog.pipeline.cli.failures import EXPECTED
 from inferlog.pipeline.cli.options import (
     Again,
     BrokerAddress,
@@ -256,6 +257,9 @@ def dataset(
     """Make a training set from a model's calls and labels, and print where a training job finds it."""
     settings = load_settings(config)
     selection = replace(selection_flags.selection(model, settings), where=where, as_of=as_of)
+    import duckdb
+
+    from inferlog.pipeline.report.overlap import overlapping_incidents
     from inferlog.pipeline.training.sets.build import build
     from inferlog.pipeline.training.sets.features import read_features
     from inferlog.pipeline.training.sets.rows import Recipe, Splitting
@@ -280,7 +284,12 @@ def dataset(
     with opened_workspace(store, config, no_sync) as workspace, progress("rows") as bar:
         workspace.tables.models([model])
         snapshot = Snapshot(workspace.tables.store, settings.storage, model, name, bar)
-        made = build(workspace, selection, recipe, snapshot)
+        made, rows = build(workspace, selection, recipe, snapshot)
+        try:
+            for line in overlapping_incidents(selection, rows):
+                console.print(line)
+        except (*EXPECTED, duckdb.Error) as error:  # the set is complete, and must be announced
+            console.print(f"Warning: the set's rows were not checked for incidents: {type(error).__name__}.")
     snapshot.announce(made)
     if form == "chat":
         print(*(one.prefix + one.shards[0].name for one in made.splits.values()), sep="\n")

@@ -32,6 +32,10 @@ class OddLabels(DataError):
         self.labels = list(labels)
 
 
+class NoProbability(DataError):
+    """A score lies outside 0 to 1, so it takes a threshold to tell which class it means."""
+
+
 @dataclass(frozen=True)
 class OutputHints:
     """What the user says about an output. Whatever is not set is inferred from its values and the labels."""
@@ -266,7 +270,7 @@ def _for_score(output: Field, labels: _Values, answers: _Values, hints: OutputHi
         )
     are_probabilities = 0 <= answers.low <= answers.high <= 1
     if hints.threshold is None and not are_probabilities:
-        raise DataError(f"{both}, which is no probability. Give --threshold, or --task numbers")
+        raise NoProbability(f"{both}, which is no probability. Give --threshold, or --task numbers")
     threshold = 0.5 if hints.threshold is None else hints.threshold
     return _thresholded(output, output.number, positive, threshold, are_probabilities)
 

@@ -5,8 +5,8 @@ import statistics
 from collections.abc import Iterator
 
 from inferlog.pipeline.observe.counts import listed
+from inferlog.pipeline.query.sql import literal
 from inferlog.pipeline.report import measures
-from inferlog.pipeline.report.accuracy import Accuracy
 from inferlog.pipeline.report.changes import (
     DOWN,
     UP,
@@ -17,31 +17,32 @@ from inferlog.pipeline.report.changes import (
     pool,
 )
 from inferlog.pipeline.report.checks import (
-    LEAST_ACCURACY,
     LEAST_ERRORS,
     LEAST_LATENCY,
-    LEAST_MISS,
     LEAST_OUTLIERS,
     LEAST_VOLUME,
     Checks,
     far_limits,
     moved,
 )
-from inferlog.pipeline.report.findings import Finding
-from inferlog.pipeline.report.formatting import direction, duration, number, percent, printable
+from inferlog.pipeline.report.findings import Finding, Trend
+from inferlog.pipeline.report.formatting import direction, duration, percent, printable, rounded
 from inferlog.pipeline.report.measures import Effect
-from inferlog.pipeline.report.periods import Traffic
+from inferlog.pipeline.report.periods import MINUTE_MS, Traffic
 from inferlog.pipeline.report.profiles import (
     MIN_CALLS,
     Feature,
     PeriodSummary,
 )
 from inferlog.pipeline.report.summaries import Mix, Share, Sketch
-from inferlog.schemas.calls.times import DAY_MS
+from inferlog.schemas.calls.call import FAILED
+from inferlog.schemas.calls.times import DAY_MS, moment_of
 
 # Night and day, or a weekday and the only weekend, can differ by this ratio with nothing wrong.
 _LEAST_VOLUME_UNLIKE = 6
 _USUAL_HOURS = 3
+# A model is silent after this many times its longest pause, and this much more.
+_LONGER_PAUSE, _LEAST_SILENCE = 1.5, 30 * MINUTE_MS
 
 
 def check_volume(checks: Checks, traffic: list[Traffic]) -> Iterator[Finding]:
@@ -86,7 +87,7 @@ def check_errors(
         if now > before:
             text = f"{percent(now)} of calls failed, up from {percent(before)}"
             text += _cause(features, scanned[change.during[0]])
-            yield checks.finding("errors", None, text, change, "cohens_h", math.sqrt(now - before))
+            yield checks.finding("errors", None, text, change, "cohens_h", math.sqrt(now - before), FAILED)
 
 
 def _cause(features: list[Feature], period: PeriodSummary) -> str:
@@ -101,7 +102,7 @@ def _cause(features: list[Feature], period: PeriodSummary) -> str:
     ]
     lacked = [one for one, seen in usual if seen.null_in_failed > most and one.keys not in period.misfits]
     if 0 < len(lacked) <= min(3, len(usual) / 2):  # else the requests weren't logged, or couldn't be read
-        shared.append("lacked " + ", ".join(one.column.removeprefix("request.") for one in lacked))
+        shared.append("lacked " + ", ".join(one.title.removeprefix("request.") for one in lacked))
     return f"; most of them {' and '.join(shared)}" if shared else ""
 
 
@@ -114,7 +115,7 @@ def check_latency(checks: Checks, series: list[Sketch]) -> Iterator[Finding]:
         return Effect(abs(gap), math.log(LEAST_LATENCY) if is_clear else math.inf, UP if gap > 0 else DOWN)
 
     def slow(now: Sketch, before: Sketch) -> tuple[float, Share, Share]:
-        limit = max(far_limits(before)[1], 2 * before.quantile(0.5))
+        limit = rounded(max(far_limits(before)[1], 2 * before.quantile(0.5)))
         return limit, now.outside(-math.inf, limit), before.outside(-math.inf, limit)
 
     def measure(now: Sketch, before: Sketch) -> Effect:
@@ -133,34 +134,81 @@ def check_latency(checks: Checks, series: list[Sketch]) -> Iterator[Finding]:
             yield checks.finding("latency", "eval_duration_us", text, change, "log_ratio", harm)
         elif not by_medians and late.value > was_late.value:
             text = f"latency was over {duration(limit)} in about {moved(late.value, was_late.value, 'calls')}"
-            yield checks.finding("latency", "eval_duration_us", text, change, "cohens_h", late.value)
+            rows = f"eval_duration_us > {limit:.0f}"
+            finding = checks.finding(
+                "latency", "eval_duration_us", text, change, "cohens_h", late.value, rows
+            )
+            shares = [one.outside(-math.inf, limit).value if one.whole else None for one in series]
+            finding.trend = Trend(f"calls that took over {duration(limit)}", {"slow": shares}, percent)
+            yield finding
 
 
 def check_versions(checks: Checks, series: list[Mix]) -> Iterator[Finding]:
-    """Yield a finding for each period in which a model version first appears."""
+    """Yield a finding for each period in which a model version first appears, or a usual one is gone."""
     known: set[str] = set()
+    arrivals = []
     for at, (period, mix) in enumerate(zip(checks.periods, series, strict=True)):
         new = sorted(mix.weights.keys() - known, key=lambda one: (-mix.weights[one], one))
         known.update(new)
         if new and at and not period.is_baseline:
-            names = listed(map(printable, new), 3)
             share = sum(mix.share(one).value for one in new)
-            text = f"version{'s' * (len(new) > 1)} {names} first seen, {percent(share)} of rows"
-            change = Change([at], [], Effect(0, 1), is_over=True)
+            text = f"{_versions(new)} first seen, {percent(share)} of rows"
+            rows = f"model_version IN ({', '.join(map(literal, new))})"
+            arrivals.append(checks.finding("version", "model_version", text, arrival(at), "", 0, rows))
+    yield from arrivals
+    for at, gone in _gone_versions(checks, series).items():
+        share = sum(pool(series, range(max(at - 3, 0), at)).share(one).value for one in gone)
+        text = f"{_versions(gone)} no longer seen, after {percent(share)} of rows"
+        # A version that replaces another is one event.
+        if replacing := next((one for one in arrivals if at in one.change.starts), None):
+            replacing.text += f", in place of {_versions(gone)}"
+        else:
+            change = Change([at], [], Effect(0, 1), True, frozenset({at - 1}))
             yield checks.finding("version", "model_version", text, change, "", 0)
 
 
-def check_accuracy(checks: Checks, accuracy: Accuracy) -> Iterator[Finding]:
-    """Yield falls in accuracy, or rises in the mean absolute error."""
-    for change, now, before in checks.of_share(accuracy.hits, LEAST_ACCURACY, better=UP):
-        if now < before:
-            text = f"accuracy was {percent(now)}, down from {percent(before)}"
-            harm = math.sqrt(before - now)
-            yield checks.finding("accuracy", accuracy.column, text, change, "cohens_h", harm)
-    if misses := accuracy.misses:
-        compare = comparing(misses, lambda now, then: measures.of_means(now, then, LEAST_MISS, checks.alpha))
-        for change in checks.changes(compare, better=DOWN):
-            now, before = misses[change.during[0]].value, pool(misses, change.usual).value
-            if now > before:
-                text = f"the mean absolute error was {number(now)}, up from {number(before)}"
-                yield checks.finding("accuracy", accuracy.column, text, change, "log_ratio", 1 - before / now)
+def arrival(at: int) -> Change:
+    """Return the change for something first seen in this period, which may tell only in the next one."""
+    return Change([at], [], Effect(0, 1), True, frozenset({at + 1}))
+
+
+def _versions(names: list[str]) -> str:
+    return f"version{'s' * (len(names) > 1)} {listed(map(printable, names), 3)}"
+
+
+def _gone_versions(checks: Checks, series: list[Mix]) -> dict[int, list[str]]:
+    """Return, by the first period without them, the versions that chance doesn't explain the absence of."""
+    gone: dict[int, list[str]] = {}
+    for name in Mix.pooled(series).weights:
+        last = max(at for at, mix in enumerate(series) if name in mix.weights)
+        later = [
+            at
+            for at in range(last + 1, len(series))
+            if series[at].whole and not checks.periods[at].is_baseline
+        ]
+        share = pool(series, range(max(last - 2, 0), last + 1)).share(name).value
+        is_long = sum(len(checks.periods[at].times) for at in later) >= 0.9 * checks.periods[0].length
+        if is_long and share * pool(series, later).n >= MIN_CALLS:
+            gone.setdefault(later[0], []).append(name)
+    return gone
+
+
+def check_silence(checks: Checks, traffic: Traffic, falls: list[Finding]) -> Iterator[Finding]:
+    """Yield a finding if the calls stopped for longer than they ever pause, and `falls` has none for that."""
+    periods, end = checks.periods, checks.periods[-1].times.stop
+    last = int(traffic.minutes[-1]) if len(traffic.minutes) else None
+    if last is None:
+        during = [at for at, period in enumerate(periods) if not period.is_baseline]
+        text = "no calls"
+    else:
+        ended = [one.times for one in falls if one.change.is_over]
+        if end - last <= _LONGER_PAUSE * traffic.longest_pause(ended) + _LEAST_SILENCE:
+            return
+        during = [at for at, period in enumerate(periods) if period.times.stop > last + MINUTE_MS]
+        text = f"no calls after {moment_of(last).day} {moment_of(last):%b %H:%M}"
+    if lasting := next((one for one in falls if not one.change.is_over), None):
+        lasting.text += f"; {text}" if lasting.harm < 1 and last else ""
+        lasting.harm = 1
+    else:
+        change = Change(during, [], Effect(0, 1), confirmed=min(during[0] + 1, during[-1]))
+        yield checks.finding("volume", None, text, change, "", 1)

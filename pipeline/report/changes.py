@@ -15,7 +15,8 @@ Compare = Callable[[int, list[int]], Effect | None]
 USUAL_PERIODS = 28
 _WEEKS = 4
 _SETTLED = 7  # periods after which a change is the level that the next one is measured from
-_GAINED = 3  # periods after which a change for the better is usual; a weekend is too short
+GAINED = 3  # periods after which a change for the better is usual; a weekend is too short
+_PARTLY = 1.5
 UP, DOWN = 1, -1
 
 
@@ -25,8 +26,19 @@ class Change:
 
     during: list[int]  # indexes of periods
     usual: list[int]  # the periods that it is compared with
-    effect: Effect  # in its first period
+    effect: Effect  # in its first period, or of a metric in all of them
     is_over: bool = False
+    other_starts: frozenset[int] = frozenset()  # periods in which it may as well have begun
+    confirmed: int = 0  # the period that made it clear, if that came after the first
+
+    @property
+    def starts(self) -> frozenset[int]:
+        return self.other_starts | {self.during[0]}
+
+    def covers(self, other: "Change") -> bool:
+        """Return whether the two overlap, and this one may have begun no later than the other."""
+        overlap = self.during[0] <= other.during[-1] and other.during[0] <= self.during[-1]
+        return overlap and min(self.starts) <= max(other.starts)
 
 
 def pool(series: Sequence[S], indexes: Sequence[int]) -> S:
@@ -52,18 +64,20 @@ def find_changes(
     memory: int = USUAL_PERIODS,
     skipped: Container[int] = (),
     better: int = 0,
+    training: bool = False,
 ) -> list[Change]:
     """Return the changes of each period from the baseline, or else from the last `memory` unchanged ones.
 
     A changed period never becomes a usual one, so a lasting change is reported once. With `weekly`, what
     recurs every week is no change. Where UP or DOWN is `better`, losing a lasting gain is a change too.
+    With `training`, the baseline is the training data, whose index is the one after the last period's.
     """
-    usual = [at for at, period in enumerate(periods) if period.is_baseline]
+    usual = [len(periods)] if training else [at for at, period in enumerate(periods) if period.is_baseline]
     is_fixed = bool(usual)
     changes: list[Change] = []
     side = 0  # UP or DOWN: where the current change lies from the usual level
-    for at in range(len(usual), len(periods)):
-        if at in skipped:
+    for at, period in enumerate(periods):
+        if at in skipped or period.is_baseline:
             continue
         effect = compare(at, usual) if usual else None
         current = changes[-1] if changes and not changes[-1].is_over else None
@@ -84,12 +98,22 @@ def find_changes(
                     current.during.append(at)
                 continue
             current.is_over = True
-        if effect and effect.is_change and not (weekly and _is_weekly(at, usual, effect, compare, periods)):
+        has_weeks = weekly and not training
+        if (
+            effect
+            and effect.is_change
+            and not (has_weeks and _is_weekly(at, usual, effect, compare, periods))
+        ):
             if not (weekly and _is_its_weekday(at, usual, effect, compare, periods)):
                 changes.append(Change([at], usual, effect))
                 side = effect.sign
         elif not is_fixed:
             usual = [*usual, at][-memory:]
+    for change in changes:
+        # What begins late in a period shows in some measures only in the next one.
+        later = compare(change.during[1], change.usual) if change.during[1:] else None
+        if later and later.size > _PARTLY * change.effect.size:
+            change.other_starts = frozenset(change.during[1:2])
     return changes
 
 
@@ -98,7 +122,7 @@ def _loss(
 ) -> Effect | None:
     """Return the effect if the period has fallen back from a gain that had lasted, and else None."""
     level = gain.during[1:][-USUAL_PERIODS:]
-    step = compare(at, level) if len(gain.during) >= _GAINED else None
+    step = compare(at, level) if len(gain.during) >= GAINED else None
     if not step or not step.is_change or step.sign != -better:
         return None
     return None if periods and _is_weekly(at, level, step, compare, periods) else step

@@ -1,18 +1,28 @@
 """Turns summaries into the data of the charts that page.js draws."""
 
-from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise, takewhile
 from typing import Any
 
 import numpy as np
 
-from inferlog.pipeline.report.formatting import number, printable, rounded
+from inferlog.pipeline.report.formatting import (
+    dollars,
+    duration,
+    number,
+    percent,
+    printable,
+    rounded,
+    shortened,
+)
 from inferlog.pipeline.report.profiles import MIN_CALLS
+from inferlog.pipeline.report.quality.estimate import Estimate
 from inferlog.pipeline.report.summaries import LARGEST, Mix, Share, Sketch
 
 # `type` is bars, lines, band or stack, with a value for each period; or histogram or shares, with their `x`.
 Chart = dict[str, Any]
 _BINS, _MAX_BARS, _MAX_LAYERS = 16, 7, 6
+_LABEL_LENGTH = 20
 _OTHERS = "(others)"
 
 
@@ -24,6 +34,23 @@ def time_chart(type: str, series: Mapping[str, Sequence[float | None]], unit: st
 def share_chart(name: str, series: list[Share]) -> Chart:
     """Return a line chart of a share, in percent."""
     return time_chart("lines", {name: [_percent(one.value) if one.whole else None for one in series]}, "%")
+
+
+def trend_chart(lines: Mapping[str, Sequence[float | None]], format: Callable[[float], str]) -> Chart:
+    """Return a line chart of figures that sentences write with `format`, in the same unit."""
+    factor, unit = {percent: (100, "%"), duration: (0.001, " ms"), dollars: (1, " $")}.get(format, (1, ""))
+    scaled = {name: [x and _short(rounded(x * factor)) for x in line] for name, line in lines.items()}
+    values = [x for line in lines.values() for x in line if x is not None]
+    # Shares near the top, as accuracy is, would look flat on an axis from 0.
+    return time_chart("lines", scaled, unit) | {
+        "free": bool(values) and 0.3 < min(values) <= max(values) <= 1
+    }
+
+
+def estimate_chart(estimate: Estimate) -> Chart:
+    """Return what a chart of accuracy has in addition for the estimate: its values and its band."""
+    points = [(at, estimate.metric.value([at]) or 0, *band) for at, band in sorted(estimate.bands.items())]
+    return {"estimate": [(at, *map(_percent, shares)) for at, *shares in points], "legend": True}
 
 
 def quartile_chart(series: list[Sketch]) -> Chart:
@@ -45,7 +72,9 @@ def stacked_chart(series: list[Mix]) -> Chart:
     """Return a stacked chart of the commonest values' shares in each period."""
     values = _commonest([one for one in series if one.whole], _MAX_LAYERS)
     mixes = [one.only(values) for one in series]
-    layers = {printable(value): [one.share(value) for one in mixes] for value in values}
+    layers = {
+        name: [one.share(value) for one in mixes] for value, name in zip(values, _labels(values), strict=True)
+    }
     if any(one.others.value > 1e-9 for one in mixes):
         layers[_OTHERS] = [one.others for one in mixes]
     return time_chart("stack", {name: [_percent(one.value) for one in y] for name, y in layers.items()}, "%")
@@ -60,7 +89,7 @@ def mix_chart(sides: dict[str, Mix]) -> Chart:
         (name, [_percent(one.value) for one in [*map(mix.share, values), *[mix.others] * rest]])
         for name, mix in mixes.items()
     ]
-    names = [*map(printable, values), *[_OTHERS] * rest]
+    names = [*_labels(values), *[_OTHERS] * rest]
     return {"type": "shares", "unit": "%", "x": names, "series": series}
 
 
@@ -107,6 +136,17 @@ def _commonest(mixes: list[Mix], count: int) -> list[str]:
     if all(value.isdigit() for value in chosen):
         return sorted(chosen, key=lambda value: (len(value), value))
     return sorted(chosen, key=lambda value: (-sum(one.share(value).part for one in mixes), value))
+
+
+def _labels(values: list[str]) -> list[str]:
+    """Return short names that tell the values apart, by keeping the part in which they first differ."""
+    names = [shortened(printable(value), _LABEL_LENGTH) for value in values]
+    for at, value in enumerate(values):
+        twins = [other for other in values if shortened(printable(other), _LABEL_LENGTH) == names[at]]
+        if len(twins) > 1:
+            same = len(list(takewhile(lambda letters: len(set(letters)) == 1, zip(*twins, strict=False))))
+            names[at] = "…" + shortened(printable(value[max(same - 4, 0) :]), _LABEL_LENGTH)
+    return [name if names.count(name) == 1 else f"{name} ({at + 1})" for at, name in enumerate(names)]
 
 
 def _percent(share: float) -> float:

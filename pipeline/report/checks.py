@@ -19,7 +19,14 @@ from inferlog.pipeline.report.summaries import Share, Sketch
 # The smallest effects that matter. Those for shares are in Cohen's h, where 0% to 1% is 0.2.
 LEAST_DISTANCE, LEAST_NULLS, LEAST_VALUE, LEAST_OUTLIERS, LEAST_MISFITS = 0.1, 0.2, 0.2, 0.3, 0.06
 LEAST_ERRORS, LEAST_ACCURACY = 0.1, 0.1  # Cohen's h: 1% to 2.2%, and 90% to 87%
-LEAST_VOLUME, LEAST_LATENCY, LEAST_MISS = 1.8, 1.4, 1.25  # ratios
+LEAST_RARE, LEAST_IN_SEGMENT = 0.2, 0.25  # Cohen's h: 60% to 50%, and 80% to 69%
+LEAST_VOLUME, LEAST_LATENCY, LEAST_MISS, LEAST_COST, LEAST_RATIO_IN_SEGMENT = (
+    1.8,
+    1.4,
+    1.25,
+    1.25,
+    1.5,
+)  # ratios
 
 
 @dataclass
@@ -29,9 +36,12 @@ class Checks:
     periods: list[Period]
     alpha: float  # the chance of a false alarm that each comparison may have
     skipped: frozenset[int] = frozenset()  # periods that are neither judged nor usual
+    training: bool = False  # each series ends with the training data, which is then what is usual
 
     def changes(self, compare: Compare, weekly: bool = False, better: int = 0) -> list[Change]:
-        return find_changes(self.periods, compare, weekly, skipped=self.skipped, better=better)
+        return find_changes(
+            self.periods, compare, weekly, skipped=self.skipped, better=better, training=self.training
+        )
 
     def of_share(
         self, series: list[Share], least: float, weekly: bool = False, better: int = 0
@@ -43,9 +53,18 @@ class Checks:
                 yield change, series[change.during[0]].value, pool(series, change.usual).value
 
     def finding(
-        self, kind: str, column: str | None, text: str, change: Change, measure: str, harm: float
+        self,
+        kind: str,
+        column: str | None,
+        text: str,
+        change: Change,
+        measure: str,
+        harm: float,
+        rows: str = "",
     ) -> Finding:
-        return Finding(kind, column, text, change, self.periods, measure, harm)
+        if self.training and change.usual == [len(self.periods)]:
+            text += ", unlike the training data" if kind == "category" else " in the training data"
+        return Finding(kind, column, text, change, self.periods, measure, harm, rows)
 
 
 def moved(now: float, before: float, of: str = "rows") -> str:

@@ -7,6 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from inferlog.pipeline.query.fields import Field
+from inferlog.pipeline.query.sql import literal
 from inferlog.pipeline.report import measures
 from inferlog.pipeline.report.changes import (
     DOWN,
@@ -30,17 +32,28 @@ from inferlog.pipeline.report.measures import Effect
 from inferlog.pipeline.report.profiles import (
     MIN_CALLS,
     Profile,
+    title_of,
+    type_of,
 )
 from inferlog.pipeline.report.summaries import Mix, Share, Sketch
 
 
 def check_column(checks: Checks, profile: Profile) -> Iterator[Finding]:
     """Yield changes in a column's nulls, its distribution and its set of values."""
-    column = profile.feature.column
-    if profile.feature.keys:
+    for finding in _changes_of(replace(checks, training=profile.has_training), profile):
+        finding.subject = profile.feature.name
+        yield finding
+
+
+def _changes_of(checks: Checks, profile: Profile) -> Iterator[Finding]:
+    feature = profile.feature
+    if feature.keys:
         for change, now, before in checks.of_share(profile.nulls, LEAST_NULLS, weekly=True, better=DOWN):
-            text = f"{column.removeprefix('request.')} was null in {moved(now, before)}"
-            yield checks.finding("nulls", column, text, change, "cohens_h", max(now - before, 0))
+            text = f"{feature.title.removeprefix('request.')} was null in {moved(now, before)}"
+            rows = f"{feature.plain_sql} IS NULL" if now > before else ""
+            yield checks.finding(
+                "nulls", feature.column, text, change, "cohens_h", max(now - before, 0), rows
+            )
     if profile.numbers:
         yield from _shifts_of_numbers(checks, profile)
     if profile.mixes:
@@ -51,12 +64,17 @@ def check_column(checks: Checks, profile: Profile) -> Iterator[Finding]:
 
 
 def check_type(
-    checks: Checks, column: str, own_type: str, misfits: list[Counter[str]], series: list[Share]
+    checks: Checks, field: Field, misfits: list[Counter[str]], series: list[Share]
 ) -> Iterator[Finding]:
     """Yield findings on values that don't fit a column, given their types (`misfits`) and their share."""
+    name, own_type = title_of(field).removeprefix("request."), type_of(field)
+
+    def finding(text: str, change: Change, measure: str, harm: float, has_risen: bool) -> Finding:
+        rows = f"{field.rescued} IS NOT NULL" if has_risen else ""
+        return replace(checks.finding("type", str(field), text, change, measure, harm, rows), subject=name)
 
     def subject(at: int) -> str:
-        name, (found, _) = column.removeprefix("request."), misfits[at].most_common(1)[0]
+        found, _ = misfits[at].most_common(1)[0]
         if found != own_type:
             return f"{name} was {found}, not {own_type},"
         return (
@@ -68,12 +86,12 @@ def check_type(
         # The column's type is that of the first value that was synced, which need not be the oldest.
         at = change.during[0] if now > before else max(change.usual, key=lambda n: series[n].part)
         text = f"{subject(at)} in {moved(now, before)}"
-        yield checks.finding("type", column, text, change, "cohens_h", abs(now - before))
+        yield finding(text, change, "cohens_h", abs(now - before), now > before)
     during = [at for at, one in enumerate(series) if one.part]
     if not changes and not checks.periods[during[0]].is_baseline:
         text = f"{subject(during[0])} in {percent(series[during[0]].value)} of rows"
         change = Change(during, [], Effect(0, 1), is_over=during[-1] < len(series) - 1)
-        yield checks.finding("type", column, text, change, "", series[during[0]].value - 0.5)
+        yield finding(text, change, "", series[during[0]].value - 0.5, True)
 
 
 def _shifts_of_numbers(checks: Checks, profile: Profile) -> Iterator[Finding]:
@@ -145,7 +163,7 @@ def _new_and_gone(checks: Checks, profile: Profile) -> Iterator[Finding]:
     """Yield one finding for each period in which values of a category appeared or disappeared."""
     values = profile.mixes[0].weights
     each = replace(checks, alpha=checks.alpha / len(values))
-    found: dict[int, list[tuple[bool, float, str, Change]]] = {}
+    found: dict[int, list[tuple[bool, float, str, Change, str]]] = {}
     for value in values:
         series = [mix.share(value) for mix in profile.mixes]
         if all(one.part for one in series if one.whole):
@@ -158,9 +176,11 @@ def _new_and_gone(checks: Checks, profile: Profile) -> Iterator[Finding]:
                 text = f'was never "{printable(value)}", which it had been in {percent(before)} of rows'
             else:
                 continue
-            found.setdefault(change.during[0], []).append((now > 0, abs(now - before), text, change))
+            found.setdefault(change.during[0], []).append((now > 0, abs(now - before), text, change, value))
     for together in found.values():
-        _, harm, text, change = max(together, key=lambda one: one[:2])
+        _, harm, text, change, _ = max(together, key=lambda one: one[:2])
+        new = ", ".join(literal(value) for is_new, *_, value in together if is_new)
         more = f"; {len(together) - 1} more came or went" if len(together) > 1 else ""
         text = f"{profile.feature.name} {text}{more}"
-        yield checks.finding("category", profile.feature.column, text, change, "cohens_h", harm)
+        rows = f"{profile.feature.plain_sql} IN ({new})" if new else ""
+        yield checks.finding("category", profile.feature.column, text, change, "cohens_h", harm, rows)

@@ -1,8 +1,12 @@
 """Formats figures and callers' text for the report's sentences and charts."""
 
 import math
+import re
 
 from inferlog.pipeline.report.summaries import LARGEST
+
+# Control characters, line breaks, marks that turn the direction of what follows, and halves of a pair.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def percent(share: float) -> str:
@@ -33,11 +37,20 @@ def duration(microseconds: float) -> str:
     return f"{number(microseconds / size)} {unit}"
 
 
+def dollars(amount: float) -> str:
+    """Return an amount in cents, or with three digits if it is below a dollar, such as $0.00125."""
+    return f"${amount:,.{2 - min(math.floor(math.log10(abs(amount) or 1)), 0)}f}"
+
+
 def direction(now: float, before: float) -> str:
     return "up" if now > before else "down"
 
 
 def printable(text: str) -> str:
-    """Return a caller's text cut to 80 characters, with control characters escaped for the terminal."""
-    text = text if len(text) <= 80 else text[:79] + "…"
-    return text if text.isprintable() else ascii(text)[1:-1]
+    """Return a caller's text cut to 80 characters, with what could garble a line escaped."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], shortened(text, 80))
+
+
+def shortened(text: str, length: int) -> str:
+    """Return the text with its middle cut out, since long names often differ only at their end."""
+    return text if len(text) <= length else f"{text[: length // 2]}…{text[1 - (length + 1) // 2 :]}"

@@ -8,11 +8,11 @@ would pass with the probability `alpha` in samples this small.
 import math
 from functools import cache
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from inferlog.pipeline.report.summaries import Floats, Mean, Mix, Share, Sketch, Summary
+from inferlog.pipeline.report.summaries import Floats, Mix, Share, Sketch, Summary
 
 
 class Effect(NamedTuple):
@@ -48,22 +48,21 @@ def cohens_h(one: Share, other: Share) -> float:
     return 2 * abs(math.asin(math.sqrt(one.value)) - math.asin(math.sqrt(other.value)))
 
 
-def g_statistic(one: Share, other: Share) -> float:
-    """Return the G statistic for two shares being equal. Unlike a z-test, it holds for shares near 0."""
-    both = (one.value * one.n + other.value * other.n) / (one.n + other.n)
-    cells = [
-        (side.n, seen, expected)
-        for side in (one, other)
-        for seen, expected in ((side.value, both), (1 - side.value, 1 - both))
-    ]
-    return 2 * sum(n * seen * math.log(seen / expected) for n, seen, expected in cells if seen and expected)
+def g_statistic(share: Any, n: Any, other: Any, m: Any) -> Floats:
+    """Return the G statistic for two shares of n and m rows being equal, or for arrays of them.
+
+    Unlike a z-test, it holds for shares near 0.
+    """
+    both = (share * n + other * m) / (n + m)
+    cells = ((n, share, both), (n, 1 - share, 1 - both), (m, other, both), (m, 1 - other, 1 - both))
+    terms = (
+        size * seen * np.log(np.maximum(seen, 1e-300) / np.maximum(due, 1e-300)) for size, seen, due in cells
+    )
+    return np.asarray(2 * np.maximum(sum(terms), 0))
 
 
-def welch_t(one: Mean, other: Mean) -> float:
-    if min(one.n, other.n) <= 1:
-        return 0.0
-    error = math.sqrt(one.variance / (one.n - 1) + other.variance / (other.n - 1))
-    return (one.value - other.value) / max(error, 1e-300)
+def _z_of_shares(one: Share, other: Share) -> float:
+    return math.sqrt(g_statistic(one.value, one.n, other.value, other.n))
 
 
 @cache
@@ -87,8 +86,7 @@ def of_shares(now: Share, before: Share, least: float, alpha: float) -> Effect:
     by_count = critical_z(alpha) * math.sqrt(1 / now.n + 1 / before.n)
     if size < least / 2:
         return Effect(size, max(least, by_count))
-    z = math.sqrt(max(g_statistic(now, before), 0))
-    return _floored(math.copysign(size, now.value - before.value), least, z, alpha)
+    return _floored(math.copysign(size, now.value - before.value), least, _z_of_shares(now, before), alpha)
 
 
 def of_numbers(now: Sketch, before: Sketch, least: float, alpha: float) -> Effect:
@@ -109,20 +107,13 @@ def of_mixes(now: Mix, before: Mix, least: float, alpha: float) -> Effect:
         for value in now.weights:
             one, other = now.share(value), before.share(value)
             if abs(one.value - other.value) >= least / 2:
-                z = math.sqrt(max(g_statistic(one, other), 0))
+                z = _z_of_shares(one, other)
                 floor = min(floor, _floored(size, least, z, alpha / len(shares)).floor)
     return Effect(size, max(least, floor))
 
 
 def log_ratio(now: float, before: float) -> float:
     return math.log(max(now, 1e-12) / max(before, 1e-12))
-
-
-def of_means(now: Mean, before: Mean, least_ratio: float, alpha: float) -> Effect:
-    """Compare two means by their ratio, with Welch's t for the floor."""
-    # With few rows the variance is itself uncertain, which the smaller side's size allows for.
-    z = abs(welch_t(now, before)) / (1 + critical_z(alpha) ** 2 / (2 * min(now.n, before.n)))
-    return _floored(log_ratio(now.value, before.value), math.log(least_ratio), z, alpha)
 
 
 def of_counts(now: float, usual: float, days: int, weight: float, least_ratio: float, alpha: float) -> Effect:

@@ -4,7 +4,6 @@ const data = JSON.parse(document.getElementById("data").textContent);
 const css = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 // Plotly reads tags and entities in a label.
 const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
-const brief = (text) => plain([...text].length > 18 ? [...text].slice(0, 17).join("") + "…" : text);
 const time = (ms) => new Date(ms).toISOString().slice(0, 19);
 const byDay = data.length >= 864e5;
 
@@ -20,12 +19,20 @@ function overTime(chart, marks, layout) {
     type: "rect", yref: "paper", y0: 0, y1: 1, x0: time(data.starts[from] - half), x1: time(data.starts[to] + half),
     fillcolor: css("mark"), opacity: 0.14, line: { width: 0 }, layer: "below",
   }));
+  if (chart.early?.length) {
+    const [x0, x1] = [time(data.starts[chart.early[0]] - half), time(data.starts[chart.early.at(-1)] + half)];
+    layout.shapes.push({
+      type: "rect", yref: "paper", y0: 0, y1: 1, x0, x1, fillcolor: css("usual"), opacity: 0.25, line: { width: 0 },
+      layer: "below", showlegend: true, name: "too early to judge",
+    });
+    layout.showlegend = true;
+  }
   if (chart.type === "band" || chart.free) layout.yaxis.rangemode = "normal";
   if (chart.series.every(([, y]) => y.every((value) => !value))) layout.yaxis.range = [0, 1];
   if (chart.type === "stack") Object.assign(layout, { barmode: "stack", showlegend: true });
   if (chart.type === "band") layout.showlegend = Boolean(chart.legend);
   const traces = chart.series.map(([name, y], at) => {
-    const colour = colours[chart.type === "band" ? 0 : at % colours.length], own = { name: brief(name), x, y };
+    const colour = colours[chart.type === "band" ? 0 : at % colours.length], own = { name: plain(name), x, y };
     if (chart.type === "bars" || chart.type === "stack") {
       return { ...own, type: "bar", marker: { color: colour, opacity: x.map((_, n) => (chart.pale?.includes(n) ? 0.4 : 1)) } };
     }
@@ -36,6 +43,13 @@ function overTime(chart, marks, layout) {
     }
     return { ...own, mode: "lines+markers", cliponaxis: false, line: { width: 2, color: colour }, marker: { size: x.length > 45 ? 2 : 5 } };
   });
+  if (chart.estimate) {
+    const [at, y, low, high] = [0, 1, 2, 3].map((n) => chart.estimate.map((point) => point[n]));
+    traces.push({
+      name: "estimate", x: at.map((n) => x[n]), y, mode: "markers", marker: { color: colours[1], size: 6, symbol: "diamond-open" },
+      error_y: { array: high.map((end, n) => end - y[n]), arrayminus: low.map((end, n) => y[n] - end), color: colours[1], thickness: 1.2, width: 3 },
+    });
+  }
   return chart.type === "band" ? [traces[0], traces[2], traces[1]] : traces;
 }
 
@@ -57,17 +71,21 @@ function histogram(chart, marks, layout) {
 
 function shares(chart, marks, layout) {
   const y = chart.x.map((_, at) => at), spare = Math.max(4 - y.length, 0) / 2 + 0.5;
-  const labels = { tickvals: y, ticktext: chart.x.map(brief), range: [y.length - 1 + spare, -spare], ticklabelstandoff: 6 };
+  const labels = { tickvals: y, ticktext: chart.x.map(plain), range: [y.length - 1 + spare, -spare], ticklabelstandoff: 6 };
   Object.assign(layout, { showlegend: true, bargap: 0.25, hovermode: "y unified" });
   [layout.xaxis, layout.yaxis] = [layout.yaxis, { ...layout.xaxis, ...labels }];
   return chart.series.map(([name, x], at) => ({ name, x, y, type: "bar", orientation: "h", marker: { color: sideColour(chart, at) } }));
 }
 
-function draw(article) {
+// On paper a chart has this size, as page.css says too. The size of the paper is not known until it is too late.
+const PRINTED = { width: 330, height: 170 };
+
+function draw(article, isPrinted = false) {
   const { charts, marks } = data.cards[article.id.slice(1)];
   article.querySelectorAll("figure").forEach((figure, at) => {
     const chart = charts[at], axis = { fixedrange: true, automargin: true, zeroline: false };
     const layout = {
+      ...(isPrinted && PRINTED),
       margin: { l: 8, r: 10, t: 10, b: 8 }, paper_bgcolor: "transparent", plot_bgcolor: "transparent",
       font: { family: "system-ui, sans-serif", size: 11, color: css("soft") }, dragmode: false,
       xaxis: { ...axis, showgrid: false, linecolor: css("line") },
@@ -77,7 +95,8 @@ function draw(article) {
       hovermode: "x unified", hoverlabel: { bgcolor: css("card"), bordercolor: css("line"), font: { color: css("text") } },
     };
     const traces = ({ histogram, shares }[chart.type] ?? overTime)(chart, marks, layout);
-    Plotly.react(figure, traces, layout, { displayModeBar: false, responsive: true });
+    Plotly.newPlot(figure, traces, layout, { displayModeBar: false, responsive: !isPrinted });
+    if (isPrinted) figure.querySelectorAll(".main-svg").forEach((svg) => svg.setAttribute("viewBox", `0 0 ${PRINTED.width} ${PRINTED.height}`));
   });
 }
 
@@ -93,13 +112,35 @@ function start() {
   const isNear = ({ top, bottom }) => bottom > 0 && top < innerHeight;
   const watch = () => articles.forEach((one) => (isNear(one.getBoundingClientRect()) ? draw(one) : watcher.observe(one)));
   watch();
-  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", watch);
-  addEventListener("beforeprint", () => articles.forEach(draw));
+  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => document.documentElement.classList.contains("printed") || watch());
+  let closed = [];
+  addEventListener("beforeprint", () => {
+    document.documentElement.classList.add("printed");
+    watcher.disconnect();
+    closed = [...document.querySelectorAll("details:not([open])")];
+    closed.forEach((one) => (one.open = true));
+    articles.forEach((one) => draw(one, true));
+  });
+  addEventListener("afterprint", () => {
+    document.documentElement.classList.remove("printed");
+    closed.forEach((one) => (one.open = false));
+    watch();
+  });
 }
 
-document.querySelector("input")?.addEventListener("input", ({ target }) => {
-  for (const article of document.querySelectorAll("#columns article")) {
-    article.hidden = !article.querySelector("h3").textContent.toLowerCase().includes(target.value.toLowerCase());
+const search = document.querySelector("input");
+function filter() {
+  const columns = [...document.querySelectorAll("#columns article")], wanted = search.value.trim().toLowerCase();
+  columns.forEach((one) => (one.hidden = !one.querySelector("h3").textContent.toLowerCase().includes(wanted)));
+  document.getElementById("unmatched").hidden = columns.some((one) => !one.hidden);
+}
+search?.addEventListener("input", filter);
+// A finding's link must reach its chart even where the search hides that.
+document.getElementById("findings").addEventListener("click", ({ target }) => {
+  const link = target.closest("a[href]");
+  if (link && document.querySelector(link.hash).hidden) {
+    search.value = "";
+    filter();
   }
 });
 

@@ -12,6 +12,7 @@ import jinja2
 from inferlog.pipeline.report.changes import USUAL_PERIODS, pool
 from inferlog.pipeline.report.charts import (
     Chart,
+    estimate_chart,
     histogram,
     mix_chart,
     quantiles,
@@ -19,17 +20,20 @@ from inferlog.pipeline.report.charts import (
     share_chart,
     stacked_chart,
     time_chart,
+    trend_chart,
 )
 from inferlog.pipeline.report.findings import Finding
-from inferlog.pipeline.report.formatting import duration, number, percent, printable, rounded
+from inferlog.pipeline.report.formatting import dollars, duration, number, percent, printable
+from inferlog.pipeline.report.llm_checks import COMPLETION_TOKENS, COST, PROMPT_TOKENS
 from inferlog.pipeline.report.profiles import MIN_CALLS, Profile
+from inferlog.pipeline.report.quality.quality import ACCURACY
 from inferlog.pipeline.report.report import Report
-from inferlog.pipeline.report.summaries import Mix, Share, Sketch
+from inferlog.pipeline.report.summaries import Mix, Sketch
 from inferlog.schemas.calls.times import moment_of
 
 MAX_BYTES = 3_000_000
-_MAX_FINDINGS = 500
-_TOKENS = ("outputs.prompt_tokens", "outputs.completion_tokens")
+_MAX_FINDINGS, _MAX_DETAILS = 500, 30
+_TOKENS = {PROMPT_TOKENS: "prompt", COMPLETION_TOKENS: "completion"}
 _MAX_PREDICTIONS = 3
 _ENOUGH_ROWS = 200  # for the latest distribution to be worth a look
 _ROLES = {
@@ -59,7 +63,7 @@ def render(report: Report) -> bytes:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     template = environment.from_string((own / "page.html").read_text("utf-8"))
-    calls, columns = list(_call_cards(report)), _column_cards(report)
+    details, calls, columns = _detail_cards(report), list(_call_cards(report)), _column_cards(report)
     fixed = {
         "report": report,
         "year": moment_of(report.periods[-1].start).year,
@@ -71,11 +75,13 @@ def render(report: Report) -> bytes:
     }
     count, listed = len(columns), _MAX_FINDINGS
     while True:
-        cards = [*calls, *columns[:count]]
-        card_numbers = {id(one): at for at, card in reversed(list(enumerate(cards))) for one in card.findings}
+        cards = [*details, *calls, *columns[:count]]
+        shown = {*report.findings[:listed], *(one.lead for one in report.incidents[:listed])}
         page = template.render(
             fixed,
-            findings=[(one, card_numbers.get(id(one))) for one in report.findings[:listed]],
+            incidents=[(one, [f for f in one.findings if f in shown]) for one in report.incidents[:listed]],
+            card_of={one: at for at, card in reversed(list(enumerate(cards))) for one in card.findings},
+            details=details,
             calls=calls,
             columns=columns[:count],
             left_out=len(columns) - count,
@@ -107,18 +113,38 @@ def _tiles(report: Report) -> Iterator[tuple[str, str]]:
     yield percent(calls.value), "failed"
     if latency.whole:
         yield duration(latency.quantile(0.5)), "median latency"
-    if (accuracy := report.accuracy) and accuracy.hits and (hits := pool(accuracy.hits, report.judged)).whole:
-        yield percent(hits.value), "accuracy"
-    elif accuracy and accuracy.misses and (misses := pool(accuracy.misses, report.judged)).whole:
-        yield number(misses.value), "mean absolute error"
+    for metric in [*(report.quality.metrics.values() if report.quality else ())][:2] + report.costs[:1]:
+        if (value := metric.value(report.judged)) is not None:
+            yield metric.format(value), metric.name.removeprefix("the ")
+
+
+def _detail_cards(report: Report) -> list[Card]:
+    """Return a card for each finding that has lines of its own, such as those of a segment."""
+    return [
+        Card(_capitalized(one.trend.title), "", [trend_chart(one.trend.lines, one.trend.format)], [one])
+        for one in report.findings
+        if one.trend
+    ][:_MAX_DETAILS]
+
+
+def _capitalized(name: str) -> str:
+    name = name.removeprefix("the ")
+    return name[0].upper() + name[1:]
 
 
 def _call_cards(report: Report) -> Iterator[Card]:
+    def card(title: str, detail: str, chart: Chart, *kinds: str, about: str = "") -> Card:
+        own = (one for one in report.findings if one.kind in kinds and not one.segment)
+        return Card(title, detail, [chart], [one for one in own if about in one.text])
 
-    def card(title: str, detail: str, chart: Chart, kind: str, *columns: str) -> Card:
-        own = [one for one in report.findings if one.kind == kind and (not columns or one.column in columns)]
-        return Card(title, detail, [chart], own)
-
+    if quality := report.quality:
+        for name, metric in quality.metrics.items():
+            chart = trend_chart({name: metric.values}, metric.format) | {"early": quality.delays.too_early}
+            detail, kinds = f"of {quality.column}, by the call's {report.unit}", ["accuracy"]
+            if name == ACCURACY and quality.estimate and quality.estimate.bands:
+                chart, kinds = chart | estimate_chart(quality.estimate), ["accuracy", "estimate"]
+                detail += "; the estimate is from scores, not labels"
+            yield card(_capitalized(name), detail, chart, *kinds, about=name)
     calls = time_chart("bars", {"calls": [round(one.whole) for one in report.calls]})
     pale = [at for at, period in enumerate(report.periods) if len(period.times) < 0.9 * period.length]
     detail = f"per {report.unit}" + ("; a pale bar covers only a part of one" if pale else "")
@@ -130,29 +156,24 @@ def _call_cards(report: Report) -> Iterator[Card]:
         yield card("Latency", "of calls that succeeded", time_chart("lines", lines, " ms"), "latency")
     if any(one.weights for one in report.versions):
         yield card("Versions", "share of rows", stacked_chart(report.versions), "version")
-    if (accuracy := report.accuracy) and accuracy.hits:
-        chart = share_chart("accuracy", accuracy.hits) | {"free": True}
-        yield card("Accuracy", f"of {accuracy.column}, by the call's {report.unit}", chart, "accuracy")
-    elif accuracy:
-        misses = [rounded(one.value) if one.whole else None for one in accuracy.misses]
-        chart = time_chart("lines", {"error": misses})
-        yield card("Mean absolute error", f"of {accuracy.column}", chart, "accuracy")
+    costs = {one.name: one.values for one in report.costs}
+    if COST in costs:
+        yield card("Cost", "mean of a call", trend_chart({"cost": costs[COST]}, dollars), "cost", about=COST)
+    if tokens := {short: costs[name] for name, short in _TOKENS.items() if name in costs}:
+        yield card("Tokens", "mean of a call", trend_chart(tokens, number), "cost", about="tokens")
     outputs = [one for one in report.profiles if one.feature.column.startswith("outputs.")]
-    if tokens := [one for one in outputs if one.feature.column in _TOKENS and one.numbers]:
-        medians = {one.feature.column[8:-7]: quantiles(one.numbers, 0.5) for one in tokens}
-        yield card("Tokens", "of the median call", time_chart("lines", medians), "shift", *_TOKENS)
-    drawn = ((one, _trend(one)) for one in outputs if one.feature.column not in _TOKENS)
+    drawn = ((one, _trend(report, one)) for one in outputs if not one.feature.column.endswith("_tokens"))
     predictions = [(one, chart) for one, chart in drawn if chart and one.feature.aspect != "size"]
-    for one, chart in predictions[:_MAX_PREDICTIONS]:
+    for one, chart in [one for one in predictions if not one[0].is_constant][:_MAX_PREDICTIONS]:
         detail = one.feature.name + (", median and middle half" if one.numbers else ", share of rows")
-        yield card("Predictions", detail, chart, "shift", one.feature.column)
+        yield Card("Predictions", detail, [chart])
 
 
 def _column_cards(report: Report) -> list[Card]:
     """Return a card for each feature: first those with findings, and last those without a chart."""
     by_column: dict[str | None, list[Finding]] = {}
     for finding in report.findings:
-        if finding.kind != "accuracy":
+        if finding.kind in ("nulls", "type", "shift", "category"):
             by_column.setdefault(finding.column, []).append(finding)
     cards = []
     for one in report.profiles:
@@ -160,7 +181,7 @@ def _column_cards(report: Report) -> list[Card]:
         own = [
             finding
             for finding in by_column.get(one.feature.column, [])
-            if (finding.text.startswith(one.feature.name) if finding.kind == "shift" else one.feature.keys)
+            if (finding.subject == one.feature.name if finding.kind == "shift" else one.feature.keys)
         ]
         cards.append(_of_column(report, one, own))
     return sorted(cards, key=lambda card: -card.findings[0].seriousness if card.findings else not card.charts)
@@ -178,16 +199,21 @@ def _of_column(report: Report, profile: Profile, findings: list[Finding]) -> Car
         mixes: dict[str, Mix] = {name: pool(profile.mixes, indexes) for name, indexes in compared.items()}
         mixes = {name: mix for name, mix in mixes.items() if mix.whole}
         drawn.append(mix_chart(mixes) if mixes else None)
-    if findings and findings[0].kind in ("nulls", "type"):
-        is_null = findings[0].kind == "nulls"
-        series = profile.nulls if is_null else report.misfits[profile.feature.column]
-        drawn.append(share_chart("null" if is_null else "of another type", series) | {"legend": True})
+    kind, misfits = findings[0].kind if findings else "", report.misfits.get(profile.feature.column)
+    if kind == "nulls":
+        drawn.append(share_chart("null", profile.nulls[: len(report.periods)]) | {"legend": True})
+    elif kind == "type" and misfits:
+        drawn.append(share_chart("of another type", misfits) | {"legend": True})
     elif findings:
-        drawn.append((trend := _trend(profile)) and trend | {"legend": True})
-    nulls = Share.pooled(profile.nulls)
+        drawn.append((trend := _trend(report, profile)) and trend | {"legend": True})
+    nulls = pool(profile.nulls, report.judged)
     facts = [_constant(profile) if profile.is_constant else _ROLES.get(profile.role, "")]
-    facts.append(f"Null in {percent(nulls.value)} of rows." if nulls.part and profile.feature.keys else "")
-    title = profile.feature.column + (f" ({profile.feature.aspect})" if profile.feature.aspect else "")
+    facts.append(
+        f"Null in {percent(nulls.value)} of the whole period's rows."
+        if nulls.part and profile.feature.keys
+        else ""
+    )
+    title = profile.feature.title + (f" ({profile.feature.aspect})" if profile.feature.aspect else "")
     return Card(title, " ".join(facts).strip(), [chart for chart in drawn if chart], findings)
 
 
@@ -204,6 +230,8 @@ def _periods_to_compare(
     for finding in findings:
         if finding.kind in ("shift", "category"):
             return finding.change.usual, finding.change.during
+    if profile.has_training:
+        return [len(report.periods)], report.judged
     if report.baseline:
         return report.baseline, report.judged
     sizes = [one.n for one in profile.numbers or profile.mixes]
@@ -215,7 +243,8 @@ def _periods_to_compare(
     return filled[:start][-USUAL_PERIODS:], filled[start:]
 
 
-def _trend(profile: Profile) -> Chart | None:
-    if any(one.n >= MIN_CALLS for one in profile.numbers):
-        return quartile_chart(profile.numbers)
-    return stacked_chart(profile.mixes) if profile.mixes else None
+def _trend(report: Report, profile: Profile) -> Chart | None:
+    numbers, mixes = profile.numbers[: len(report.periods)], profile.mixes[: len(report.periods)]
+    if any(one.n >= MIN_CALLS for one in numbers):
+        return quartile_chart(numbers)
+    return stacked_chart(mixes) if any(one.whole for one in mixes) else None

@@ -17,11 +17,9 @@ from inferlog.pipeline.report.profiles import (
     profiles_of,
 )
 from inferlog.pipeline.report.summaries import Sketch
-from inferlog.schemas.calls.times import DAY_MS
 
 # Scans the rows again for these features, in this part of each day.
 Read = Callable[[list[Feature], range], list[PeriodSummary]]
-_NEARLY_WHOLE = 0.98 * DAY_MS
 
 
 @dataclass
@@ -43,6 +41,11 @@ class _Subject:
 
     def resting_on(self, edge: int) -> list[Finding]:
         """Return the findings that begin in this period, or that are measured against it alone."""
+        if isinstance(self.series, Profile) and self.series.has_training:
+            # A skew that lasts is not in doubt, and a first day has nothing else to be compared with.
+            return [
+                one for one in self.findings if one.change.during == [edge] and len(self.checks.periods) > 2
+            ]
         return [one for one in self.findings if one.change.during[0] == edge or one.change.usual == [edge]]
 
 
@@ -54,10 +57,8 @@ def check_rows(checks: Checks, latency: list[Sketch], profiles: list[Profile], r
     """
     subjects = [_Subject(latency, checks), *(_Subject(one, checks) for one in profiles)]
     first_judged = sum(period.is_baseline for period in checks.periods)
-    ends = {at: checks.periods[at] for at in (0, first_judged, len(checks.periods) - 1)}
-    edges = [
-        at for at, period in ends.items() if period.length == DAY_MS and len(period.times) < _NEARLY_WHOLE
-    ]
+    last = max(at for at, period in enumerate(checks.periods) if period.times)
+    edges = [at for at in sorted({0, min(first_judged, last), last}) if checks.periods[at].is_part_of_day]
     for edge in edges:
         if doubted := [one for one in subjects if one.resting_on(edge)]:
             other = frozenset(at for at in edges if at != edge and len(checks.periods) > 2)

@@ -36,9 +36,18 @@ class Period:
         return len(self.times) == self.length
 
     @property
+    def is_part_of_day(self) -> bool:
+        """Whether it lacks enough of a day that the hours it has may differ from whole days."""
+        return self.length == DAY_MS and len(self.times) < 0.98 * DAY_MS
+
+    @property
     def part(self) -> range:
         """The milliseconds that the report covers, counted from the period's own start."""
         return range(self.times.start - self.start, self.times.stop - self.start)
+
+    @property
+    def unit(self) -> str:
+        return "day" if self.length == DAY_MS else "hour"
 
     @property
     def is_weekend(self) -> bool:
@@ -87,20 +96,30 @@ class Traffic:
         """Return the share of calls in the range that failed. Its `whole` is the number of calls."""
         return Share(*self._between(times)[:3])
 
+    def longest_pause(self, but: list[range]) -> int:
+        """Return the longest time without a call, apart from pauses that reach into one of these ranges."""
+        starts, stops = self.minutes[:-1], self.minutes[1:]
+        is_usual = np.ones(len(starts), bool)
+        for times in but:
+            is_usual &= (stops <= times.start) | (starts >= times.stop)
+        return int((stops - starts)[is_usual].max(initial=0))
+
     def rows(self, times: range) -> int:
         return round(self._between(times)[3])
 
 
-def choose_periods(now: Traffic, times: range, baseline: Traffic | None) -> tuple[list[Period], list[str]]:
+def choose_periods(
+    now: Traffic, times: range, baseline: Traffic | None, end: int | None = None, by_day: bool = False
+) -> tuple[list[Period], list[str]]:
     """Return the baseline's periods followed by the judged ones, and notes on what was left out.
 
     The report ends with the last call, since a day that has just begun is no drop in volume. Only an
-    --until that has passed says that the silence before it is real.
+    --until that has passed, or an alerting run's `end`, says that the silence before it is real.
     """
     until = times.stop if times.stop < ALL_TIMES.stop and times.stop <= time.time() * 1000 else None
     parts = [part for part in (baseline, now) if part and len(part.minutes)]
     by_hour = len(now.minutes) and _is_one_day(np.concatenate([part.minutes for part in parts]), until)
-    length, periods, notes = HOUR_MS if by_hour else DAY_MS, [], []
+    length, periods, notes, until = HOUR_MS if by_hour and not by_day else DAY_MS, [], [], until or end
     for part in parts:
         busy = np.unique(part.minutes // length)[-MAX_DAYS:] * length
         first = int(part.minutes[np.searchsorted(part.minutes, busy[0])])

@@ -20,6 +20,7 @@ from inferlog.agents.logs.scrub import Kind, Scrubber
 from inferlog.pipeline.query.fields import Field, fields_of
 from inferlog.pipeline.query.selection import SelectedRows
 from inferlog.pipeline.report import measures
+from inferlog.pipeline.report.formatting import printable
 from inferlog.pipeline.report.periods import Period
 from inferlog.pipeline.report.summaries import Floats, Mix, Share, Sketch
 from inferlog.pipeline.tables.columns import GROWING
@@ -59,12 +60,24 @@ class Feature:
     keys: tuple[str, ...] = ()  # its path in `rescued`; empty if another feature reports the column's nulls
     aspect: str = ""  # what is measured, if not the value: size, length, norm or mean
     is_prose: bool = False
+    title: str = ""  # the column in the caller's own keys, such as request.Zip code
+    plain_sql: str = ""  # `sql` as a user would write it
 
     @property
     def name(self) -> str:
         """What a sentence calls it, such as `age` or `the size of messages`."""
-        name = self.column.removeprefix("request.")
+        name = self.title.removeprefix("request.")
         return f"the {self.aspect} of {name}" if self.aspect else name
+
+    @property
+    def key(self) -> str:
+        """What JSON calls it, such as `request.age` or `size(request.messages)`."""
+        return f"{self.aspect}({self.column})" if self.aspect else self.column
+
+
+def title_of(field: Field) -> str:
+    """Return a field's path in the caller's own keys, which a column's name may have lost letters of."""
+    return printable(".".join(field.keys))
 
 
 def is_personal(*texts: str) -> bool:
@@ -87,7 +100,10 @@ def features_of(parts: list[SelectedRows]) -> list[Feature]:
     size_of = {field.names: size for field, size in zip(lists, sizes, strict=True)}
     features: list[Feature] = []
     for one in fields:
-        features += _of_field(one, size_of.get(one.names, 1), len(features) < _MAX_FEATURES)
+        for own in _of_field(one, size_of.get(one.names, 1), len(features) < _MAX_FEATURES):
+            plain_sql = re.sub(r"::(DOUBLE|VARCHAR)$", "", own.sql.replace(one.sql, one.plain_sql))
+            title = title_of(one) + own.column.removeprefix(str(one))
+            features.append(replace(own, title=title, plain_sql=plain_sql))
     return features
 
 
@@ -318,6 +334,7 @@ class Profile:
     numbers: list[Sketch]
     mixes: list[Mix]
     is_constant: bool = False
+    has_training: bool = False  # each list ends with one more item, for the training data
 
 
 def latency_of(scanned: list[PeriodSummary]) -> list[Sketch]:
@@ -326,10 +343,11 @@ def latency_of(scanned: list[PeriodSummary]) -> list[Sketch]:
 
 
 def profiles_of(features: list[Feature], scanned: list[PeriodSummary]) -> list[Profile]:
-    return [_profile(one, [period.features[at] for period in scanned]) for at, one in enumerate(features)]
+    return [profile_of(one, [period.features[at] for period in scanned]) for at, one in enumerate(features)]
 
 
-def _profile(feature: Feature, seen: list[FeatureSummary]) -> Profile:
+def profile_of(feature: Feature, seen: list[FeatureSummary]) -> Profile:
+    """Return a feature's role, and the summaries that suit it."""
     nulls = [Share.pooled(one.nulls) for one in seen]
     bare = Profile(feature, "id", sum(one.filled for one in seen), nulls, [], [])
     if feature.form == "id":
@@ -349,7 +367,7 @@ def _profile(feature: Feature, seen: list[FeatureSummary]) -> Profile:
         return replace(bare, role=role, numbers=numbers, is_constant=is_constant)
     mixes = [Mix.pooled(one.values) for one in seen]
     whole, calls = Mix.pooled(mixes), sum((one.calls for one in seen), Counter[str]())
-    named = [value for value, count in calls.most_common(_MAX_CATEGORIES) if _may_show(value, count)]
+    named = [value for value, count in calls.most_common(_MAX_CATEGORIES) if may_show(value, count)]
     # Categories that turn into ids or junk are a change, though the column as a whole then looks like ids.
     first = next((mix for mix in mixes if mix.n >= MIN_CALLS), whole)
     if whole.only(named).others.value <= 0.5 or first.only(named).others.value <= 0.1:
@@ -359,11 +377,13 @@ def _profile(feature: Feature, seen: list[FeatureSummary]) -> Profile:
         is_constant = len(named) == 1 and whole.only(named).others.value < 1e-9
         return replace(bare, role="category", mixes=mixes, is_constant=is_constant)
     if sum(" " in value for value in calls) > len(calls) / 2 or everything.quantile(0.9) > MAX_VALUE_LENGTH:
-        return replace(bare, feature=replace(feature, aspect="length"), role="text", numbers=numbers)
+        length = replace(feature, aspect="length", plain_sql=f"length({feature.plain_sql})")
+        return replace(bare, feature=length, role="text", numbers=numbers)
     return bare if bare.calls >= 5 * MIN_CALLS else replace(bare, role="few")
 
 
-def _may_show(value: str, calls: int) -> bool:
+def may_show(value: str, calls: int) -> bool:
+    """Return whether a report may name a text value that this many calls had."""
     return calls >= MIN_CALLS and len(value.split()) <= _MAX_WORDS and not is_personal(value)
 
 

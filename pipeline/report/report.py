@@ -1,6 +1,8 @@
-"""Makes a report: the findings about a model's rows, and all that the page shows."""
+"""Makes a report: the findings about a model's rows, their incidents, and all that the page shows."""
 
+import time
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -9,17 +11,20 @@ from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.evaluation.rule import OutputHints
 from inferlog.pipeline.observe.counts import counted, listed
 from inferlog.pipeline.query.fields import fields_of
-from inferlog.pipeline.query.labels import NoLabels, OnlyPositives, has_stored_labels
+from inferlog.pipeline.query.labels import NoLabels, NoLabelsYet, OnlyPositives, has_stored_labels
 from inferlog.pipeline.query.selection import Selection
 from inferlog.pipeline.query.workspace import Workspace
-from inferlog.pipeline.report.accuracy import Accuracy, accuracy_of
-from inferlog.pipeline.report.call_checks import check_accuracy, check_errors, check_versions, check_volume
+from inferlog.pipeline.report.call_checks import check_errors, check_silence, check_versions, check_volume
 from inferlog.pipeline.report.checks import Checks
 from inferlog.pipeline.report.column_checks import check_type
 from inferlog.pipeline.report.findings import Finding
-from inferlog.pipeline.report.formatting import percent, printable
+from inferlog.pipeline.report.formatting import percent
+from inferlog.pipeline.report.incidents import RELEASES, Incident, incidents_of
+from inferlog.pipeline.report.llm_checks import check_prompts, cost_metrics, has_messages
+from inferlog.pipeline.report.lost_calls import check_missing, missing_events
+from inferlog.pipeline.report.metrics import Metric, check_metrics
 from inferlog.pipeline.report.partial_days import check_rows
-from inferlog.pipeline.report.periods import Period, Traffic, choose_periods
+from inferlog.pipeline.report.periods import MAX_DAYS, MINUTE_MS, Period, Traffic, choose_periods, periods_in
 from inferlog.pipeline.report.profiles import (
     MIN_CALLS,
     PeriodSummary,
@@ -29,14 +34,27 @@ from inferlog.pipeline.report.profiles import (
     latency_of,
     profiles_of,
     scan,
-    type_of,
 )
+from inferlog.pipeline.report.quality.estimate import BLIND_SPOT
+from inferlog.pipeline.report.quality.judged import judge
+from inferlog.pipeline.report.quality.quality import Quality, measure_quality
+from inferlog.pipeline.report.rows import PeriodRows
+from inferlog.pipeline.report.segments.findings import find_segments, with_segments
+from inferlog.pipeline.report.segments.sample import MAX_COLUMNS, dividing
 from inferlog.pipeline.report.summaries import Mix, Share, Sketch
-from inferlog.schemas.calls.times import DAY_MS, moment_of
+from inferlog.pipeline.report.training_data import TrainingData, compare_with_training
+from inferlog.pipeline.tables.index import Missing
+from inferlog.schemas.calls.call import FAILED
+from inferlog.schemas.calls.times import DAY_MS, HOUR_MS, moment_of
 from inferlog.schemas.errors import DataError
 
-# The chance of any false alarm in a report, which is shared out among its comparisons.
+# The chance of any false alarm in the comparisons of single periods, which is shared out among them.
 FALSE_ALARMS = 0.02
+UNCOMMITTED_MS = 30 * MINUTE_MS  # calls this recent may still be on their way to the store
+
+
+class NoCalls(DataError):
+    """The model has no calls to report on."""
 
 
 @dataclass
@@ -45,14 +63,19 @@ class Report:
 
     model: str
     periods: list[Period]
-    rows: int  # as logged, not counting the baseline's
+    rows: list[int]  # as logged
+    last_call: int | None  # the minute's start
     calls: list[Share]  # `whole` is their number, and `part` those that failed
     latency: list[Sketch]
     versions: list[Mix]
     profiles: list[Profile]
-    accuracy: Accuracy | None = None
+    training: str = ""  # the name of the training data, if that is the baseline
+    quality: Quality | None = None
+    costs: list[Metric] = field(default_factory=list)
+    has_messages: bool = False
     misfits: dict[str, list[Share]] = field(default_factory=dict)  # rescued values, by column
     findings: list[Finding] = field(default_factory=list)
+    incidents: list[Incident] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -66,10 +89,31 @@ class Report:
 
     @property
     def unit(self) -> str:
-        return "day" if self.periods[0].length == DAY_MS else "hour"
+        return self.periods[0].unit
+
+    @property
+    def has_enough(self) -> bool:
+        """Whether there are rows enough to compare any period with something."""
+        return sum(count >= MIN_CALLS for count in self.rows) + bool(self.training) > 1
+
+    @property
+    def state(self) -> str:
+        """A word or three for a fleet's table. A new version or prompt alone is no trouble."""
+        if any(one.kind == "volume" and one.harm == 1 and not one.change.is_over for one in self.findings):
+            return "silent"
+        if troubles := [one for one in self.incidents if one.lead.kind not in RELEASES]:
+            return "recovered" if all(one.is_over for one in troubles) else "incident"
+        return "ok" if self.has_enough else "too little data"
+
+    @property
+    def verdict(self) -> str:
+        """What to say of a report without findings."""
+        return "No change was found." if self.has_enough else "There is too little data to compare anything."
 
     def span(self, indexes: list[int]) -> str:
         """Return the extent of these periods as text, such as "5 Jan to 18 Jan"."""
+        if indexes == [len(self.periods)]:
+            return "training data"
         periods = [self.periods[at] for at in indexes]
         first, last = min(periods, key=lambda one: one.start), max(periods, key=lambda one: one.start)
         end = f"{moment_of(last.start):%H:%M}" if first.start // DAY_MS == last.start // DAY_MS else str(last)
@@ -81,23 +125,38 @@ class Report:
         against = (
             f"the baseline, {self.span(self.baseline)}" if self.baseline else f"the {self.unit}s before it"
         )
-        return f"Each {self.unit} is compared with {against}. Times are in UTC."
+        inputs = f", and its inputs with the training data, {self.training}" if self.training else ""
+        return f"Each {self.unit} is compared with {against}{inputs}. Times are in UTC."
 
 
 def make_report(
-    workspace: Workspace, selection: Selection, hints: OutputHints, baseline: range | None
+    workspace: Workspace,
+    selection: Selection,
+    hints: OutputHints,
+    baseline: range | TrainingData | None = None,
+    up_to_now: bool = False,
+    labels_must_fit: bool = True,
 ) -> Report:
-    """Return what changed in the selected rows, compared with `baseline` or else with earlier periods."""
-    times = _after_baseline(selection.times, baseline)
-    # The baseline's rows, if there is a baseline, and then the rows that are judged.
-    ranges = [baseline, times] if baseline else [times]
-    parts = [replace(selection, times=one, labels=None).run(workspace) for one in ranges]
+    """Return what changed in the selected rows, compared with `baseline` or else with earlier periods.
+
+    The report ends with the last call, unless it goes `up_to_now`, so that silence is a finding.
+    Labels that were asked for and don't fit are an error, unless `labels_must_fit` is false.
+    """
+    usual = baseline if isinstance(baseline, range) else None
+    times = _after_baseline(selection.times, usual)
+    missing = missing_events(workspace.tables, selection.model, times)
+    if missing and selection.model not in workspace.tables.models():
+        return _of_missing_alone(selection.model, missing)
+    # The baseline's rows, if it is a range of calls, and then the rows that are judged.
+    parts = [replace(selection, times=one, labels=None).run(workspace) for one in (usual, times) if one]
     traffic = [Traffic.read(rows) for rows in parts]
-    if not len(traffic[0].minutes):
-        raise DataError(
-            f"{selection.model!r} has no calls in {'the baseline' if baseline else 'this time range'}"
-        )
-    periods, notes = choose_periods(traffic[-1], times, traffic[0] if baseline else None)
+    if not len(traffic[0].minutes) and (usual or not (up_to_now and times.start)):
+        if missing and not usual:
+            return _of_missing_alone(selection.model, missing)
+        raise NoCalls(f"{selection.model!r} has no calls in {'the baseline' if usual else 'this time range'}")
+    end = round(time.time() * 1000) - UNCOMMITTED_MS if up_to_now else None
+    by_day = isinstance(baseline, TrainingData)
+    periods, notes = choose_periods(traffic[-1], times, traffic[0] if usual else None, end, by_day)
     own_traffic = [traffic[0 if period.is_baseline else -1] for period in periods]
     features = features_of(parts)
     read = partial(scan, parts, periods)
@@ -105,26 +164,71 @@ def make_report(
     report = Report(
         selection.model,
         periods,
-        traffic[-1].rows(range(periods[-1].start + periods[-1].length)),
+        [one.rows(period.times) for one, period in zip(own_traffic, periods, strict=True)],
+        int(traffic[-1].minutes[-1]) if len(traffic[-1].minutes) else None,
         [one.failures(period.times) for one, period in zip(own_traffic, periods, strict=True)],
         latency_of(scanned),
         [Mix.pooled(one.versions.values) for one in scanned],
         profiles_of(features, scanned),
         notes=notes,
     )
-    _add_accuracy(report, workspace, selection, hints)
+    calls, note, findings = PeriodRows.of(parts, periods), notes.append, list[Finding]()
+    _add_quality(report, calls, selection, hints, labels_must_fit)
+    if isinstance(baseline, TrainingData):
+        report.training = baseline.name
+        findings += compare_with_training(
+            baseline, parts[0], periods, features, report.profiles, scanned, note
+        )
     hidden = _leave_out_rare_columns(report)
     checks = Checks(periods, FALSE_ALARMS / (len(report.judged) * (2 * len(report.profiles) + 5)))
-    report.findings += check_rows(checks, report.latency, report.profiles, read)
-    report.findings += check_volume(checks, own_traffic)
-    report.findings += check_errors(checks, report.calls, features, scanned)
-    report.findings += check_versions(checks, report.versions)
-    if report.accuracy:
-        report.findings += check_accuracy(checks, report.accuracy)
-    _check_types(report, checks, parts[0].schema, scanned, hidden)
-    report.findings.sort(key=lambda one: (-one.seriousness, one.first.start, one.column or ""))
-    _note_blind_spots(report)
+    findings += check_rows(_up_to_last_call(checks, report.last_call), report.latency, report.profiles, read)
+    findings += (falls := list(check_volume(checks, own_traffic)))
+    findings += check_silence(checks, traffic[-1], falls)
+    findings += check_errors(checks, report.calls, features, scanned)
+    findings += check_versions(checks, report.versions)
+    findings += _check_types(report, checks, calls.schema, scanned, hidden)
+    findings += check_missing(periods, [one.whole for one in report.calls], missing, note)
+    report.costs = cost_metrics(calls)
+    findings += check_metrics(periods, "cost", None, report.costs)
+    report.has_messages = has_messages(calls)
+    findings += check_prompts(calls, note) if report.has_messages else []
+    findings += report.quality.findings if report.quality else []
+    _conclude(report, calls, findings)
     return report
+
+
+def _of_missing_alone(model: str, missing: dict[int, Missing]) -> Report:
+    """Return the report on a model none of whose events became a log."""
+    periods = periods_in(list(missing), range(min(missing), max(missing) + HOUR_MS), DAY_MS)[-MAX_DAYS:]
+    count = len(periods)
+    empty = [Share.pooled([])] * count, [Sketch.pooled([])] * count, [Mix.pooled([])] * count
+    report = Report(model, periods, [0] * count, None, *empty, [])
+    report.findings += check_missing(periods, [0] * count, missing, report.notes.append)
+    report.incidents += (Incident([one]) for one in report.findings)
+    return report
+
+
+def _conclude(report: Report, calls: PeriodRows, findings: list[Finding]) -> None:
+    """Add the findings about segments, put all in order, and group them into incidents."""
+    if len(columns := dividing(report.profiles)) > MAX_COLUMNS:
+        report.notes.append(f"Segments are searched for in {MAX_COLUMNS} of {len(columns):,} columns.")
+    findings = with_segments(findings, find_segments(calls, columns[:MAX_COLUMNS], report.quality))
+    for finding in findings:
+        finding.wait = report.quality.delays.wait if report.quality and finding.kind == "accuracy" else 0
+    report.findings = sorted(findings, key=lambda one: (-one.seriousness, one.first.start, one.column or ""))
+    report.incidents = incidents_of(report.findings, calls)
+    _note_blind_spots(report)
+
+
+def _up_to_last_call(checks: Checks, last_call: int | None) -> Checks:
+    """Return the checks with periods that end at the last call, so that a day cut short counts as a part."""
+    stop = (last_call or 0) + MINUTE_MS
+    periods = [
+        one if one.is_baseline else replace(one, times=range(one.times.start, min(one.times.stop, stop)))
+        for one in checks.periods
+    ]
+    is_cut = last_call is not None and checks.periods[-1].times.stop - stop > 2 * UNCOMMITTED_MS
+    return replace(checks, periods=periods) if is_cut else checks
 
 
 def _after_baseline(times: range, baseline: range | None) -> range:
@@ -136,34 +240,52 @@ def _after_baseline(times: range, baseline: range | None) -> range:
     return after
 
 
-def _add_accuracy(report: Report, workspace: Workspace, selection: Selection, hints: OutputHints) -> None:
-    """Add accuracy if there are labels. Labels that don't fit are an error only if they were asked for."""
-    if not selection.labels:
+def _add_quality(
+    report: Report, calls: PeriodRows, selection: Selection, hints: OutputHints, must_fit: bool
+) -> None:
+    """Add what the labels tell. Labels that don't fit are an error only if they were asked for."""
+    workspace, note = calls.workspace, report.notes.append
+    if not selection.labels or not any(report.rows):
         return
     is_wanted = selection.labels.is_explicit or hints != OutputHints()
     if not is_wanted and not has_stored_labels(workspace.tables.catalog, report.model):
         return
     times = range(min(p.times.start for p in report.periods), max(p.times.stop for p in report.periods))
-    note = report.notes.append
     try:
         rows = replace(selection, times=times).run(workspace, note)
-        report.accuracy = accuracy_of(rows, hints, report.periods)
-        assert rows.join
-        counts = rows.join.counts
-        gaps = {
-            "Rows that got --missing-label": counts.filled,
-            "Rows without a label": counts.unlabelled,
-            "Labels that fit no call": counts.unknown_ids,
-        }
-        said = f"{report.accuracy.column} is compared with the labels of {counted(counts.matched, 'row')}."
-        note(" ".join([said, *(f"{name}: {count:,}." for name, count in gaps.items() if count)]))
+        judged = judge(rows, hints, calls)
+    except NoLabelsYet:
+        note(
+            "There is no accuracy, as no call in this time range has a label yet. "
+            "An earlier --since gives an estimate."
+        )
+        return
     except (DataError, SetupError) as error:
-        if is_wanted:
+        if is_wanted and must_fit:
             raise
         # The error quotes ids and labels, which a report must not.
         cause = "no label fits a call" if isinstance(error, NoLabels) else "no output fits the labels"
         cause = str(error) if isinstance(error, OnlyPositives) else cause
         note(f"There is no accuracy, as {cause}; `inferlog evaluate` says more.")
+        return
+    (succeeded,) = calls.by_period(f"SELECT period, count(*) FROM {calls.view} WHERE NOT {FAILED} GROUP BY 1")
+    report.quality = quality = measure_quality(calls, judged, succeeded)
+    assert rows.join
+    counts = rows.join.counts
+    gaps = {
+        "Rows that got --missing-label": counts.filled,
+        "Rows without a label": counts.unlabelled,
+        "Labels that fit no call": counts.unknown_ids,
+        "Labels counted apart, as the output can't have such a value": judged.odd,
+    }
+    said = f"{quality.column} is compared with the labels of {counted(counts.matched - judged.odd, 'row')}."
+    note(" ".join([said, *(f"{name}: {count:,}." for name, count in gaps.items() if count)]))
+    if early := quality.delays.too_early:
+        note(f"Too early to judge, as labels are still to come: {report.span(early)}.")
+    if (estimate := quality.estimate) and (bands := estimate.bands):
+        own = list(bands)
+        value, low, high = map(percent, (estimate.metric.value(own) or 0, *estimate.band(own)))
+        note(f"{report.span(own)}: estimated accuracy {value}, likely {low} to {high}. {BLIND_SPOT}")
 
 
 def _leave_out_rare_columns(report: Report) -> set[tuple[str, ...]]:
@@ -178,7 +300,7 @@ def _leave_out_rare_columns(report: Report) -> set[tuple[str, ...]]:
 
 def _check_types(
     report: Report, checks: Checks, schema: Any, scanned: list[PeriodSummary], hidden: set[tuple[str, ...]]
-) -> None:
+) -> Iterator[Finding]:
     rows = [one.rows for one in scanned]
     columns = list(fields_of(schema))
     if personal := {one.keys for one in columns if is_personal(*one.keys)}:
@@ -191,20 +313,22 @@ def _check_types(
                 Share(all.whole, all.squares, own.total()) for all, own in zip(rows, misfits, strict=True)
             ]
             report.misfits[str(column)] = series
-            report.findings += check_type(checks, str(column), type_of(column), misfits, series)
+            yield from check_type(checks, column, misfits, series)
 
 
 def _note_blind_spots(report: Report) -> None:
     """Add a note for each reason why a lack of findings may say little."""
     if (failed := Share.pooled(report.calls).value) > 0.5:
         report.notes.append(f"{percent(failed)} of calls failed. Columns are checked only in the others.")
-    if names := [printable(one.feature.name) for one in report.profiles if one.role in ("id", "clock")]:
+    if names := [one.feature.name for one in report.profiles if one.role in ("id", "clock")]:
         report.notes.append(
             f"Taken for ids or times, and checked only for nulls and type: {listed(names, 5)}."
         )
     sizes = sorted(one.n for one in report.calls if one.whole)
-    if len(report.periods) < 2:
-        report.notes.append(f"All calls fall in one {report.unit}, so there is nothing to compare them with.")
+    if not report.has_enough:
+        report.notes.append(
+            f"Too little data: a comparison takes two {report.unit}s with {MIN_CALLS} rows each."
+        )
     elif sizes[len(sizes) // 2] < 100:
         report.notes.append(
             f"With so few calls per {report.unit}, only large changes can be told from chance."

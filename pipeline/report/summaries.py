@@ -52,26 +52,6 @@ class Share(Summary):
 
 
 @dataclass(slots=True)
-class Mean(Summary):
-    """The weighted mean and variance of a number."""
-
-    total: float
-    total_of_squares: float
-
-    @property
-    def value(self) -> float:
-        return self.total / self.whole if self.whole else 0.0
-
-    @property
-    def variance(self) -> float:
-        return max(self.total_of_squares / self.whole - self.value * self.value, 0.0)
-
-    @classmethod
-    def pooled(cls, parts: Sequence[Self]) -> Self:
-        return cls(*_totals(parts), sum(x.total for x in parts), sum(x.total_of_squares for x in parts))
-
-
-@dataclass(slots=True)
 class Mix(Summary):
     """The weight of each common value of a category. What is left of `whole` belongs to all other values."""
 

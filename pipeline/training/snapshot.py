@@ -59,7 +59,7 @@ class Snapshot:
     bar: Progress
 
     def path(self, name: str) -> str:
-        return f"manifests/{encode_name(self.dataset)}/{encode_name(self.name)}/{name}"
+        return f"{snapshot_folder(self.dataset, self.name)}/{name}"
 
     def freeze(self, times: range, shard_size: int | None, allow_empty_rows: bool) -> Provenance:
         """Check every record that was committed in `times`, then write the snapshot and return it."""
@@ -203,6 +203,10 @@ def no_erasure(store: Store) -> Iterator[None]:
 
 def _shards(split: Split) -> list[Shard]:
     return [Shard(split.prefix + shard.name, shard.bytes, shard.sha256) for shard in split.shards]
+
+
+def snapshot_folder(dataset: str, name: str) -> str:
+    return f"manifests/{encode_name(dataset)}/{encode_name(name)}"
 
 
 def time_text(ms: int) -> str | None:

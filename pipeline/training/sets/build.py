@@ -15,7 +15,7 @@ from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.query.fields import narrowed
 from inferlog.pipeline.query.join import AMBIGUOUS
 from inferlog.pipeline.query.labels import has_stored_labels
-from inferlog.pipeline.query.selection import Selection
+from inferlog.pipeline.query.selection import SelectedRows, Selection
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.store.store import LocalStore
 from inferlog.pipeline.store.user_files import open_output
@@ -50,8 +50,10 @@ class SetProvenance(Provenance):
     weighted: bool
 
 
-def build(workspace: Workspace, selection: Selection, recipe: Recipe, snapshot: Snapshot) -> SetProvenance:
-    """Write the selected rows of successful calls to the snapshot's folder, and return its provenance."""
+def build(
+    workspace: Workspace, selection: Selection, recipe: Recipe, snapshot: Snapshot
+) -> tuple[SetProvenance, SelectedRows]:
+    """Write the selected rows of successful calls to the snapshot. Return its provenance, and those rows."""
     with claimed(snapshot):
         source = selection.labels if _needs_labels(workspace, selection, recipe) else None
         selected = replace(selection, labels=source, skip_failed=True).run(workspace)
@@ -107,7 +109,7 @@ def build(workspace: Workspace, selection: Selection, recipe: Recipe, snapshot: 
         snapshot.store.create(snapshot.path(files.PROVENANCE), files.encode_provenance(provenance))
         for split in writer.splits.values():
             snapshot.store.write(snapshot.path(split.manifest), files.encode_manifest(split))
-    return provenance
+    return provenance, selected
 
 
 def _needs_labels(workspace: Workspace, selection: Selection, recipe: Recipe) -> bool:

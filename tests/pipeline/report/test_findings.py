@@ -131,7 +131,7 @@ def test_what_a_median_or_the_whole_column_would_hide(weeks):
 
 def test_rescued_values_are_a_change_of_type_and_not_nulls(weeks):
     weeks.fill(3, lambda day, rng: {"request": {"Zip code": "secret" if day == 2 else rng.randrange(99)}})
-    assert weeks.sentences() == ["7 Jan: Zip_code was text, not a number, in 100% of rows, up from 0%."]
+    assert weeks.sentences() == ["7 Jan: Zip code was text, not a number, in 100% of rows, up from 0%."]
 
 
 def test_categories_come_and_go(weeks):

@@ -4,7 +4,8 @@ from scipy import stats
 from scipy.spatial import distance
 
 from inferlog.pipeline.report import measures
-from inferlog.pipeline.report.summaries import POINTS, Mean, Mix, Share, Sketch
+from inferlog.pipeline.report.runs import Scale
+from inferlog.pipeline.report.summaries import POINTS, Mix, Share, Sketch
 
 pytestmark = pytest.mark.parametrize("seed", range(5))
 
@@ -49,16 +50,17 @@ def test_shares(seed):
     table = np.random.default_rng(seed).integers(1, 100, (2, 2)) * [[seed > 0, 1], [1, 1]]
     one, other = (Share(row.sum(), row.sum(), row[0]) for row in table)
     expected = stats.chi2_contingency(table, correction=False, lambda_="log-likelihood").statistic
-    assert measures.g_statistic(one, other) == pytest.approx(expected)
+    assert measures.g_statistic(one.value, one.n, other.value, other.n) == pytest.approx(expected)
     angles = np.pi * stats.arcsine.cdf([one.value, other.value])
     assert measures.cohens_h(one, other) == pytest.approx(abs(angles[0] - angles[1]))
 
 
-def test_welch(seed):
+def test_the_z_of_two_means_is_close_to_welchs(seed):
     random = np.random.default_rng(seed)
-    sides = random.exponential(1, 50), random.exponential(2, 300)
-    means = [Mean(len(x), len(x), x.sum(), np.square(x).sum()) for x in sides]
-    assert measures.welch_t(*means) == pytest.approx(stats.ttest_ind(*sides, equal_var=False).statistic)
+    sides = random.normal(5.3, 1, 400), random.normal(5, 1, 900)
+    gap, z = Scale("logs", 0).compare(*(np.array([len(x), len(x), x.sum(), x @ x]) for x in sides))
+    assert gap == pytest.approx(sides[0].mean() - sides[1].mean())
+    assert 0.9 < z / stats.ttest_ind(*sides, equal_var=False).statistic <= 1
 
 
 def test_a_slight_gap_never_counts_and_a_large_one_needs_rows(seed):

@@ -66,7 +66,7 @@ def test_a_constant_is_told_and_not_drawn(chat):
 def test_ten_calls(tmp_path):
     weeks = Weeks(tmp_path / "store").fill(2, lambda _, rng: {"request": {"pay": 76543, "town": "Hamar"}}, 5)
     _, text = page_of(weeks, tmp_path)
-    assert "No change was found." in text and "request.town" in text and "Too few calls" in text
+    assert "too little data" in text and "request.town" in text and "Too few calls" in text
     assert not re.search("765[04]|76,5|Hamar", text)
 
 
@@ -93,4 +93,4 @@ def test_chromium_draws_every_chart_with_no_error_and_no_request(chat, tmp_path)
     # The page's policy refuses any request, and says so on the console.
     assert "CONSOLE" not in shown.stderr
     assert shown.stdout.count('class="js-plotly-plot"') == sum(len(card["charts"]) for card in cards_of(text))
-    assert re.search(r'class="legendtext"[^<]*>&lt;/script&gt;&lt;img', shown.stdout)
+    assert re.search(r'class="legendtext"[^<]*>&lt;/script&gt;&lt;…', shown.stdout)

@@ -1,0 +1,75 @@
+"""A metric is the mean of a loss in each period, such as the share of wrong answers or the cost of a call."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from inferlog.pipeline.report.changes import Change
+from inferlog.pipeline.report.findings import Finding
+from inferlog.pipeline.report.formatting import direction
+from inferlog.pipeline.report.periods import Period
+from inferlog.pipeline.report.runs import RunFinder, Scale, Sums, mean_of, z_for_runs
+
+# The chance of a false alarm in the metrics of one kind of finding: accuracy, its estimate, or cost.
+_FALSE_ALARMS = 0.003
+
+
+@dataclass
+class Metric:
+    """`sums` are those of the loss. Where higher is better, the figure that users know is 1 - loss."""
+
+    name: str  # as a sentence has it
+    sums: Sums
+    scale: Scale
+    format: Callable[[float], str]
+    higher_is_better: bool = False
+
+    def value(self, indexes: Sequence[int]) -> float | None:
+        """Return the figure for these periods together, or None if they have no rows."""
+        loss = float(mean_of(self.sums[:, list(indexes)].sum(1)))
+        if math.isnan(loss):
+            return None
+        return (
+            math.expm1(loss) if self.scale.measure == "logs" else 1 - loss if self.higher_is_better else loss
+        )
+
+    @property
+    def values(self) -> list[float | None]:
+        return [self.value([at]) for at in range(self.sums.shape[1])]
+
+    def finding(self, kind: str, column: str | None, change: Change, periods: list[Period]) -> Finding:
+        """Return the finding for a run, with the figures of all its periods together."""
+        now, before = self.value(change.during) or 0, self.value(change.usual) or 0
+        new, old = self.format(now), self.format(before)
+        is_share = self.scale.measure == "cohens_h"
+        return Finding(
+            kind,
+            column,
+            f"{self.name} was {new}, {direction(now, before)} from {old}",
+            change,
+            periods,
+            "cohens_h" if is_share else "log_ratio",
+            math.sqrt(abs(now - before)) if is_share else 1 - math.exp(-change.effect.size),
+            headline=f"{self.name} {'rose' if now > before else 'fell'} from {old} to {new}",
+            subject=self.name,
+        )
+
+
+def check_metrics(
+    periods: list[Period], kind: str, column: str | None, metrics: list[Metric]
+) -> Iterator[Finding]:
+    """Yield a finding for each run in which metrics got worse. It is told by the first of them that did."""
+    z = z_for_runs(_FALSE_ALARMS / max(len(metrics), 1), len(periods))
+    found: list[Finding] = []
+    for metric in metrics:
+        earlier = list(found)
+        for change in RunFinder(periods, metric.sums, metric.scale, z).changes():
+            own = metric.finding(kind, column, change, periods)
+            # What got worse sooner in this metric is news of its own.
+            same = (one for one in earlier if one.change.covers(change))
+            if not (first := next(same, None)):
+                found.append(own)
+            elif metric.name not in first.text:
+                first.text += f"; {own.text}"
+                first.harm = max(first.harm, own.harm)
+    yield from found

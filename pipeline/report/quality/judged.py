@@ -1,0 +1,177 @@
+"""Chooses the output to judge, and puts its answers beside the labels in one table."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.evaluation.ranking import CALL, GAIN
+from inferlog.pipeline.evaluation.rule import (
+    NoProbability,
+    OddLabels,
+    OutputHints,
+    Rule,
+    find_rule,
+    output_of,
+    predictions_of,
+)
+from inferlog.pipeline.query.fields import Field, members_of
+from inferlog.pipeline.query.labels import OnlyPositives
+from inferlog.pipeline.query.selection import SelectedRows
+from inferlog.pipeline.query.sql import LABEL_CLASS, literal, literals, quoted
+from inferlog.pipeline.report.rows import ROW_KEY, PeriodRows
+from inferlog.pipeline.report.summaries import LARGEST
+from inferlog.schemas.calls.field_names import names_confidence, names_score
+from inferlog.schemas.calls.ranking import RANK
+from inferlog.schemas.errors import DataError
+
+_MAX_OUTPUTS = 8
+_MAX_ODD = 0.1  # the share of labels that may be set apart; with more, the output is the wrong one
+_MAX_ODD_KINDS = 3  # such as lists, words among numbers, and another letter case
+
+
+@dataclass
+class Judged:
+    """One output of the labelled rows, in `table`.
+
+    It has `period`, `weight`, `call`, `key`, `label_ms`, `truth`, `predicted`, `scores`, `certainty`, `gain`
+    and `loss`. The loss is 1 for a wrong class, or the absolute error, and null for a score that only ranks.
+    """
+
+    rule: Rule
+    table: str
+    has_classes: bool  # so that an answer is right or wrong
+    ranks: bool  # a call's rows are candidates that the score puts in order
+    certainty: str | None  # SQL for a number that tells how sure the model was, which needs no label
+    odd: int  # labels that were set apart, as they can't be compared with the output
+    merit: tuple[int, float, bool]  # sorts outputs by how well they agree with the labels
+
+
+def judge(rows: SelectedRows, hints: OutputHints, calls: PeriodRows) -> Judged:
+    """Return the output that is named, or else the one that best fits the labels."""
+    outputs = predictions_of(rows.schema)
+    tried = [hints]
+    if not hints.output and 1 < len(outputs) <= _MAX_OUTPUTS:
+        tried = [replace(hints, output=str(one)) for one in outputs]
+    beside = [one for one in outputs if one.holds_numbers and not one.depth][:_MAX_OUTPUTS]
+    labelled = _labelled(rows, [*(output_of(rows, one) for one in tried), *beside], calls)
+    found, causes = [], []
+    for one in tried:
+        try:
+            found.append(_judged(labelled, one, beside, is_alone=len(tried) == 1))
+        except OnlyPositives:
+            raise
+        except (DataError, SetupError) as error:
+            causes.append(error)
+    if not found:
+        raise causes[0]
+    best = max(found, key=lambda one: one.merit)
+    for table in (labelled.view, *(one.table for one in found if one is not best)):
+        rows.workspace.db.execute(f"DROP TABLE {table}")
+    return best
+
+
+def _labelled(rows: SelectedRows, outputs: list[Field], calls: PeriodRows) -> SelectedRows:
+    """Store the labelled rows with these outputs alone, so that the labels are joined only once."""
+    members: dict[str, dict[str, str]] = {}
+    for root, *below in (one.names for one in outputs):
+        members.setdefault(root, {}).update({name: f"{root}[{literal(name)}]" for name in below[:1]})
+    columns = [
+        f"struct_pack({', '.join(f'{quoted(name)} := {sql}' for name, sql in some.items())}) AS {root}"
+        if some
+        else quoted(root)
+        for root, some in members.items()
+    ]
+    query = f"""
+        SELECT period, weight, {CALL} AS call, {ROW_KEY} AS key, label, label_ms, rescued,
+               {", ".join(columns)}
+        FROM {PeriodRows.of([rows], calls.periods).view} WHERE label NOTNULL
+    """
+    return replace(rows, view=rows.workspace.create_table("labelled", query))
+
+
+def _judged(rows: SelectedRows, hints: OutputHints, beside: list[Field], is_alone: bool) -> Judged:
+    workspace, output = rows.workspace, output_of(rows, hints)
+    rows, rule, has_classes, odd = _rule(rows, hints, is_alone or names_confidence(output.keys[-1]))
+    certainty = None
+    if has_classes and rule.scores:
+        certainty = _certainty(rule)
+    elif has_classes:
+        rule, certainty = _with_score_beside(rows, rule, [one for one in beside if one != output])
+    loss = "(truth <> predicted)::DOUBLE" if has_classes else "NULL::DOUBLE"
+    if rule.task == "numbers":
+        loss = f"CASE WHEN predicted NOTNULL THEN least(abs(truth - predicted), {LARGEST}) END"
+    ranks = rule.task == "ranking" or (rule.classes == ("1",) and bool(rows.join and rows.join.item))
+    query = f"""
+        WITH answers AS MATERIALIZED (  -- or each use of an answer would plan and run the rule again
+            SELECT period, weight, call, key, label_ms, {rule.truth} AS truth, {rule.predicted} AS predicted,
+                   {rule.scores or "NULL"} AS scores, ({certainty or "NULL"})::DOUBLE AS certainty,
+                   {GAIN if ranks else "NULL"} AS gain
+            FROM {rows.view})
+        SELECT *, {loss} AS loss FROM answers
+    """
+    table = workspace.create_table("judged", query)
+    (mean,) = workspace.row(
+        f"SELECT coalesce(sum(weight * loss) / sum(weight * (loss NOTNULL)::INT), 0) FROM {table}"
+    )
+    merit = 2 if has_classes else int(rule.task != "scores"), -round(mean, 4), bool(rule.scores)
+    return Judged(rule, table, has_classes, ranks, certainty, odd, merit)
+
+
+def _rule(rows: SelectedRows, hints: OutputHints, may_be_score: bool) -> tuple[SelectedRows, Rule, bool, int]:
+    """Return the rows that can be judged, their rule, whether it gives classes, and the rows set apart."""
+    (count,) = rows.workspace.row(f"SELECT count(*) FROM {rows.view}")
+    kept = count
+    for _ in range(_MAX_ODD_KINDS):
+        try:
+            rule = _rule_or_ranking(rows, hints)
+            return rows, rule, bool(rule.correct), count - kept
+        except NoProbability:
+            if not may_be_score:
+                raise
+            # Without a threshold such a score has no accuracy, but it has an ROC AUC.
+            return rows, find_rule(rows, replace(hints, threshold=0)), False, count - kept
+        except OddLabels as error:
+            query = f"FROM {rows.view} WHERE {LABEL_CLASS} NOT IN (SELECT unnest({literals(error.labels)}))"
+            rows, last = replace(rows, view=rows.workspace.create_view("usable", query)), error
+            (kept,) = rows.workspace.row(f"SELECT count(*) FROM {rows.view}")
+            if kept < (1 - _MAX_ODD) * count:
+                break
+    raise last
+
+
+def _rule_or_ranking(rows: SelectedRows, hints: OutputHints) -> Rule:
+    """Return the rule. A ranker's score is read as a ranking, unless it is the probability of a click."""
+    has_rank = any(one.keys[-1] == RANK for one in members_of(rows.schema, ("outputs",)))
+    has_items = rows.join and rows.join.item and names_score(output_of(rows, hints).keys[-1])
+    if not (has_rank or has_items) or hints != OutputHints(hints.output):
+        return find_rule(rows, hints)
+    with suppress(DataError):
+        if (rule := find_rule(rows, hints)).task == "scores" and not has_rank:
+            return rule
+    return find_rule(rows, replace(hints, task="ranking"))
+
+
+def _certainty(rule: Rule) -> str:
+    if len(rule.classes) == 1:
+        return f"({rule.scores})[1]"
+    if rule.are_probabilities:
+        return f"list_max({rule.scores})"
+    return f"[top[1] - top[2] FOR top IN [list_reverse_sort({rule.scores})]][1]"
+
+
+def _with_score_beside(rows: SelectedRows, rule: Rule, others: list[Field]) -> tuple[Rule, str | None]:
+    """Return the rule with the score from which two classes were cut, if an output is that, and a certainty.
+
+    The confidence in whichever class was predicted gives a certainty, but no score.
+    """
+    for other in others:
+        if not names_confidence(other.keys[-1]):
+            continue
+        ranges = rows.workspace.rows(f"""
+            SELECT {rule.predicted} AS class, min({other.number}) AS low, max({other.number})
+            FROM {rows.view} GROUP BY 1 HAVING class NOTNULL AND low NOTNULL ORDER BY low LIMIT 3
+        """)
+        if len(ranges) == 2 and ranges[0][2] <= ranges[1][1]:
+            rule = replace(rule, scores=f"[{other.number}]", classes=(ranges[1][0],))
+        return rule, other.number
+    return rule, None

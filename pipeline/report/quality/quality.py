@@ -1,0 +1,163 @@
+"""The metrics that suit a model's output, in the periods whose labels have come, and their findings."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from inferlog.pipeline.evaluation.metrics import roc_auc_query
+from inferlog.pipeline.evaluation.ranking import calls_query
+from inferlog.pipeline.query.sql import literal
+from inferlog.pipeline.report.changes import USUAL_PERIODS
+from inferlog.pipeline.report.checks import LEAST_ACCURACY, LEAST_MISS, LEAST_RARE
+from inferlog.pipeline.report.findings import Finding
+from inferlog.pipeline.report.formatting import number, percent
+from inferlog.pipeline.report.metrics import Metric, check_metrics
+from inferlog.pipeline.report.profiles import MIN_CALLS
+from inferlog.pipeline.report.quality.delays import Delays, learn_delays
+from inferlog.pipeline.report.quality.estimate import Estimate, check_estimate, estimate_accuracy
+from inferlog.pipeline.report.quality.judged import Judged
+from inferlog.pipeline.report.rows import PeriodRows
+from inferlog.pipeline.report.runs import Scale, Sums
+from inferlog.pipeline.report.summaries import Floats
+
+ACCURACY, ROC_AUC, NDCG, MAE = "accuracy", "ROC AUC", "NDCG", "the mean absolute error"
+_RARE = 0.2  # a class with a smaller share hardly shows in the accuracy
+_SHARE = Scale("cohens_h", LEAST_ACCURACY)
+
+
+@dataclass
+class RowLosses:
+    """A loss for each labelled row, in which segments can be searched for."""
+
+    metric: Metric
+    query: str  # has `key` and `loss`
+    repeats: float = 1  # the factor by which batches shrink the sample
+
+
+@dataclass
+class Quality:
+    """How right one output was."""
+
+    column: str
+    has_scores: bool  # from which accuracy can be estimated
+    delays: Delays
+    metrics: dict[str, Metric] = field(default_factory=dict)  # the one that tells most comes first
+    losses: list[RowLosses] = field(default_factory=list)
+    estimate: Estimate | None = None
+    findings: list[Finding] = field(default_factory=list)
+
+
+def measure_quality(calls: PeriodRows, judged: Judged, succeeded: Floats) -> Quality:
+    """Return the output's metrics, estimate and findings. `succeeded` has each period's number of rows."""
+    quality = Quality(str(judged.rule.output), bool(judged.certainty), learn_delays(calls, judged, succeeded))
+    if early := quality.delays.too_early:
+        calls.workspace.db.execute(f"DELETE FROM {judged.table} WHERE period IN {early}")
+    _add_metrics(quality, calls, judged)
+    periods, labelled = calls.periods, quality.delays.labelled
+    quality.findings += check_metrics(periods, "accuracy", quality.column, list(quality.metrics.values()))
+    wanted = [at for at, count in enumerate(labelled) if at in early or count < MIN_CALLS]
+    # After a fall that lasts, the scores no longer mean what they did before it.
+    changed = {at for one in quality.findings for at in one.change.during}
+    unchanged = [at for at, count in enumerate(labelled) if count and at not in changed and at not in early]
+    calibrating = next((one.change.during for one in quality.findings if not one.change.is_over), unchanged)
+    wanted = [at for at in wanted if at not in changed]
+    quality.estimate = estimate_accuracy(calls, judged, calibrating[-USUAL_PERIODS:], wanted)
+    if quality.estimate:
+        quality.findings += check_estimate(periods, quality.column, quality.estimate)
+    return quality
+
+
+def _add_metrics(quality: Quality, calls: PeriodRows, judged: Judged) -> None:
+    table, rule = judged.table, judged.rule
+
+    def add(metric: Metric, losses: str | None = None, repeats: float = 1) -> None:
+        metric.sums[1] *= repeats
+        if metric.sums.any():
+            quality.metrics[metric.name] = metric
+            quality.losses += [RowLosses(metric, losses, repeats)] if losses else []
+
+    if judged.ranks:
+        by_call = _ndcg_losses(calls, table)
+        add(Metric(NDCG, calls.sums(by_call), _SHARE, _decimal, True), by_call)
+    rows, repeats = f"FROM {table}", _repeats(calls, table)
+    if rule.task == "numbers":
+        add(Metric(MAE, calls.sums(rows), Scale("log_ratio", math.log(LEAST_MISS)), number), rows, repeats)
+        return
+    if judged.has_classes:
+        add(Metric(ACCURACY, calls.sums(rows), _SHARE, percent, True), rows, repeats)
+    rare, share = _rarer_of_two(calls, table)
+    if rule.scores:
+        area = Metric(ROC_AUC, _roc_auc_sums(calls, judged), _SHARE, _decimal, True)
+        add(area, None, repeats)
+        if rare and len(rule.classes) == 1 and not judged.ranks and (share < _RARE or not judged.has_classes):
+            name = "the share of the other class that a row of the rarer class outranks"
+            quality.losses.append(
+                RowLosses(replace(area, name=name, format=percent), _outranked(judged, rare))
+            )
+    if rare and share < _RARE and judged.has_classes:
+        for name, column in (("recall", "truth"), ("precision", "predicted")):
+            own = f"FROM {table} WHERE {column} = {literal(rare)}"
+            metric = Metric(
+                f"{name} of the rare class", calls.sums(own), Scale("cohens_h", LEAST_RARE), percent, True
+            )
+            add(metric, own if name == "recall" and not rule.scores else None, repeats)
+
+
+def _decimal(value: float) -> str:
+    return f"{value:.3f}" if 0.985 < value < 1 else f"{value:.2f}"
+
+
+def _repeats(calls: PeriodRows, table: str) -> float:
+    """Return the design effect: how many rows tell as much as one, where a batch is right or wrong as one."""
+    if not calls.workspace.row(f"SELECT 1 FROM {calls.view} WHERE row > 0 LIMIT 1"):
+        return 1
+    (ratio,) = calls.workspace.row(f"""
+        SELECT sum(together * together) / nullif(sum(apart), 0) FROM (
+            SELECT sum(weight * (loss - mean)) AS together, sum((weight * (loss - mean)) ** 2) AS apart
+            FROM {table} JOIN (SELECT period, avg(loss) AS mean FROM {table} GROUP BY 1) USING (period)
+            GROUP BY call)
+    """)
+    return max(float(ratio or 1), 1)
+
+
+def _rarer_of_two(calls: PeriodRows, table: str) -> tuple[str | None, float]:
+    """Return the rarer true class and its share, if there are just two."""
+    found = calls.workspace.rows(f"SELECT truth, sum(weight) FROM {table} GROUP BY 1 ORDER BY 2, 1 LIMIT 3")
+    return (found[0][0], found[0][1] / (found[0][1] + found[1][1])) if len(found) == 2 else (None, 1)
+
+
+def _ndcg_losses(calls: PeriodRows, table: str) -> str:
+    """Return the query for 1 - NDCG of each call with several rows, under the key of its top row."""
+    several = f"SELECT call, arg_max_null(key, scores[1]) AS key FROM {table} GROUP BY 1 HAVING count(*) > 1"
+    query = f"""
+        SELECT part AS period, weight, key, greatest(1 - ndcg, 0) AS loss
+        FROM ({calls_query(f"(SELECT *, period AS part FROM {table})", None)}) JOIN ({several}) USING (call)
+        WHERE ndcg NOTNULL
+    """
+    return f"FROM {calls.workspace.create_table('ndcg', query)}"
+
+
+def _roc_auc_sums(calls: PeriodRows, judged: Judged) -> Sums:
+    """Return sums whose mean is 1 - ROC AUC, and whose standard error is DeLong's."""
+    scored = f"(SELECT *, period AS part FROM {judged.table} WHERE scores[1] NOTNULL)"
+    areas = roc_auc_query(scored, judged.rule.classes)
+    n, loss, variance = calls.by_period(
+        f"SELECT part, n, 1 - roc_auc, variance FROM ({areas}) WHERE roc_auc NOTNULL"
+    )
+    return np.array([n, n, n * loss, n * (n * variance + loss * loss)])
+
+
+def _outranked(judged: Judged, rare: str) -> str:
+    """Return the query for each row of the rare class, with the share of its period's others that beat it."""
+    best_first = "DESC" if rare == judged.rule.classes[0] else "ASC"
+    return f"""
+        SELECT key, loss FROM (
+            SELECT key, truth, (sum(other) OVER ahead - sum(other) OVER tied / 2)
+                               / nullif(sum(other) OVER (PARTITION BY period), 0) AS loss
+            FROM (SELECT *, scores[1] AS score, weight * (truth <> {literal(rare)})::INTEGER AS other
+                  FROM {judged.table} WHERE scores[1] NOTNULL)
+            WINDOW ahead AS (PARTITION BY period ORDER BY score {best_first}),
+                   tied AS (PARTITION BY period, score))
+        WHERE truth = {literal(rare)}
+    """

@@ -1,0 +1,219 @@
+"""Searches one or two conditions at a time for the segments in which a loss rose while it held elsewhere.
+
+Every single condition is screened at once from running sums. Second conditions are screened inside the most
+promising ones, as SliceLine does. The best are then judged one by one, like the model as a whole. Each
+condition has its part of the chance of a false alarm, whether or not the search got as far as trying it.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from inferlog.pipeline.report.changes import Change
+from inferlog.pipeline.report.periods import Period
+from inferlog.pipeline.report.profiles import MIN_CALLS
+from inferlog.pipeline.report.runs import RunFinder, Scale, Sums, size_of, z_for_runs
+from inferlog.pipeline.report.segments.sample import Column, Condition, Sample
+from inferlog.pipeline.report.summaries import Floats
+
+MAX_SEGMENTS = 5
+_PARENTS, _CANDIDATES = 10, 30
+_MAX_SHARE = 0.8  # of the rows; a larger segment is the model as a whole
+_MAX_REST = 1 / 3  # how far the other rows may have moved, beside the segment
+_MAX_BLOCKS = 32  # a longer report is screened in blocks of several periods
+_LENGTHS = (1, 2, 3, 5, 8, 13, 21)  # of the runs that are screened, beside those that last to the end
+Conditions = tuple[Condition, ...]
+
+
+@dataclass
+class Segment:
+    """Rows that got worse during a run of periods."""
+
+    conditions: Conditions
+    change: Change
+    sums: Sums  # its own; before a new segment came, those of the rows that it is compared with
+    rest: Sums
+    rest_gap: float
+    before_new: np.ndarray  # for each period, whether the segment was yet to come
+    margin: float  # by how much its z² passes the one that it needs
+
+    @property
+    def is_new(self) -> bool:
+        return bool(self.before_new[self.change.usual].all())
+
+
+class Search:
+    """The search in one loss of a sample. `alpha` is its chance of a false alarm."""
+
+    def __init__(
+        self, sample: Sample, loss: Floats, repeats: float, periods: list[Period], scale: Scale, alpha: float
+    ) -> None:
+        self._sample, self._periods, self._scale, self._alpha = sample, periods, scale, alpha
+        self._usable = ~np.isnan(loss)
+        weights, loss = sample.weights, np.nan_to_num(loss)
+        self._terms = np.array([weights, weights * weights * repeats, weights * loss, weights * loss * loss])
+        # The baseline is one block, and the last block ends with the report.
+        baseline = sum(period.is_baseline for period in periods)
+        size = math.ceil((len(periods) - baseline) / _MAX_BLOCKS)
+        blocks = (np.arange(len(periods)) - len(periods)) // size
+        blocks[:baseline] = blocks[baseline] - 1
+        self._block, self._blocks = (blocks - blocks[0])[sample.periods], int(blocks[-1] - blocks[0]) + 1
+        runs = {
+            (start, min(start + n, self._blocks)) for start in range(1, self._blocks) for n in (*_LENGTHS, 99)
+        }
+        self._starts, self._stops = np.array(sorted(runs), int).reshape(-1, 2).T
+        self._usual_stops = np.ones_like(self._starts) if baseline else self._starts
+
+    def segments(self) -> list[Segment]:
+        """Return the segments, the clearest first. Rows that one explains are no evidence for the next."""
+        if not len(self._starts) or self._usable.sum() < 2 * MIN_CALLS:
+            return []
+        singles = self._screen(())
+        parents = [found for _, found, is_new in singles if not is_new][:_PARENTS]
+        pairs = [one for parent in parents for one in self._screen(parent)]
+        ranked = sorted(singles + pairs, key=lambda one: self._needs(one[1]) - one[0])
+        left = [found for z, found, _ in ranked[:_CANDIDATES] if z >= 0.8 * self._needs(found)]
+        segments: list[Segment] = []
+        while len(segments) < MAX_SEGMENTS:
+            if not (judged := [one for conditions in left for one in self._judged(conditions)]):
+                break
+            segments.append(best := self._refined(max(judged, key=lambda one: one.margin)))
+            self._usable &= ~(self.rows(best.conditions) & np.isin(self._sample.periods, best.change.during))
+            left = list(dict.fromkeys(one.conditions for one in judged))
+        return segments
+
+    def rows(self, conditions: Conditions) -> np.ndarray:
+        """Return which rows of the sample meet the conditions."""
+        return np.asarray(np.logical_and.reduce([np.ones_like(self._usable), *(c.rows for c in conditions)]))
+
+    def _needs(self, conditions: Conditions) -> float:
+        """Return the z that a segment needs. Half of alpha is for single conditions, and half for pairs."""
+        choices = math.prod(len(self._sample.columns) * len(one.column.ranges[0]) for one in conditions)
+        return z_for_runs(self._alpha / 2 * len(conditions) / choices, len(self._periods))
+
+    def _screen(self, parent: Conditions) -> list[tuple[float, Conditions, bool]]:
+        """Return each column's best conditions inside the parent, with their z and whether they are new."""
+        rows = np.flatnonzero(self._usable & self.rows(parent))
+        terms, blocks = self._terms[:, rows], self._block[rows]
+        inside = _totals(terms, blocks, self._blocks)[..., None]
+        whole = _totals(self._terms[:, self._usable], self._block[self._usable], self._blocks)[..., None]
+        found = []
+        for column in self._sample.columns:
+            if parent and column is parent[0].column:
+                continue
+            own = _by_condition(terms, blocks, self._blocks, column, rows)
+            filled, is_new = _filled(own, inside)
+            now, before = self._in_runs(filled)
+            z = self._excess(now, before, *self._in_runs(np.where(is_new, whole, whole - own))).max(0)
+            starts, stops = column.ranges
+            # Ranges that overlap are much the same segment, whereas each category is another.
+            for at in np.argsort(-z)[: MAX_SEGMENTS if column.numbers is None and not parent else 1]:
+                condition = Condition(column, range(starts[at], stops[at]))
+                found.append((float(z[at]), (*parent, condition), bool(is_new[:, at].any())))
+        return sorted((one for one in found if one[0] > 0), key=lambda one: -one[0])
+
+    def _in_runs(self, sums: Sums) -> tuple[Sums, Sums]:
+        """Return the sums in each run that is screened, and in the usual blocks before it."""
+        running = np.concatenate([np.zeros_like(sums[:, :1]), sums.cumsum(1)], axis=1)
+        return running[:, self._stops] - running[:, self._starts], running[:, self._usual_stops]
+
+    def _excess(self, now: Sums, before: Sums, rest: Sums, rest_before: Sums) -> Floats:
+        """Return the z of the part of a segment's rise that the other rows don't share."""
+        gap, z = self._scale.compare(now, before)
+        excess = np.zeros_like(z)
+        # Few of the screened runs get this far, which saves comparing the rest for the others.
+        at = (z > 2) & (size_of(now) >= MIN_CALLS) & (now[0] <= _MAX_SHARE * (now[0] + rest[0]))
+        now, before, rest, rest_before = (one[:, at] for one in (now, before, rest, rest_before))
+        shared = self._scale.compare(rest, rest_before)[0].clip(0)
+        own, others = (1 / size_of(a).clip(1) + 1 / size_of(b).clip(1) for a, b in ((now, before), (rest, rest_before)))
+        excess[at] = z[at] * (1 - shared / gap[at]) / np.sqrt(1 + others / own)
+        return excess
+
+    def _series(self, conditions: Conditions, usable: np.ndarray) -> tuple[Sums, Sums, np.ndarray]:
+        """Return a segment's sums and those of the rest by period, and the periods before it was new."""
+        own, inside, whole = (
+            _totals(self._terms[:, rows], self._sample.periods[rows], len(self._periods))
+            for rows in (usable & self.rows(conditions), usable & self.rows(conditions[:-1]), usable)
+        )
+        filled, is_new = _filled(own[..., None], inside[..., None])
+        return filled[..., 0], whole - own, is_new[:, 0]
+
+    def _judged(self, conditions: Conditions) -> list[Segment]:
+        """Return a segment for each run in which the conditions' rows clearly got worse, and they alone."""
+        sums, rest, is_new = self._series(conditions, self._usable)
+        needs, found = self._needs(conditions), []
+        for change in RunFinder(self._periods, sums, self._scale, needs).changes():
+            sides = [
+                one[:, at].sum(1, keepdims=True)
+                for one in (sums, rest)
+                for at in (change.during, change.usual)
+            ]
+            (z,), (rest_gap,) = self._excess(*sides), self._scale.compare(*sides[2:])[0]
+            if z < needs or rest_gap > _MAX_REST * change.effect.size:
+                continue
+            if self._holds_in_same_hours(conditions, change):
+                found.append(Segment(conditions, change, sums, rest, rest_gap, is_new, z * z - needs * needs))
+        return found
+
+    def _holds_in_same_hours(self, conditions: Conditions, change: Change) -> bool:
+        """Return whether a change that rests on a part of a day holds against those hours of the others."""
+        times = self._sample.time_of_day
+        for side in (change.during, change.usual):
+            if not all(self._periods[at].is_part_of_day for at in side):
+                continue
+            parts = (self._periods[at].part for at in side)
+            hours = np.any([(times >= part.start) & (times < part.stop) for part in parts], axis=0)
+            own, rest, _ = self._series(conditions, self._usable & hours)
+            sides = change.during, change.usual
+            if min(size_of((own + rest)[:, at].sum(1)) for at in sides) < MIN_CALLS:
+                continue  # the other days have no calls in those hours to compare with
+            gap, z = self._scale.compare(*(own[:, at].sum(1) for at in sides))
+            if gap < change.effect.size / 2 or z < 3:
+                return False
+        return True
+
+    def _refined(self, segment: Segment) -> Segment:
+        """Return the segment with the ends of its ranges moved to where the change begins and ends."""
+        conditions, change = list(segment.conditions), segment.change
+        side = np.full(len(self._periods), 2)
+        side[change.during], side[change.usual] = 0, 1
+        for at, condition in enumerate(conditions):
+            if condition.column.numbers is None or segment.is_new:
+                continue
+            column, others = condition.column.finer(), (*conditions[:at], *conditions[at + 1 :])
+            rows = np.flatnonzero(self._usable & self.rows(others))
+            own = _by_condition(self._terms[:, rows], side[self._sample.periods[rows]], 3, column, rows)
+            starts, stops = column.ranges
+            # An end that is nearly as good at the edge of the values is more likely to be there.
+            open_ends = (starts == 0) * 1 + (stops == len(column.values))
+            z = self._scale.compare(own[:, 0], own[:, 1])[1].clip(0) * (size_of(own[:, 0]) >= MIN_CALLS)
+            best = (z * z + 6 * open_ends).argmax()
+            conditions[at] = Condition(column, range(starts[best], stops[best]))
+        sums, rest, _ = self._series(tuple(conditions), self._usable)
+        gap, _ = RunFinder(self._periods, sums, self._scale, 0).compare(change.during, change.usual)
+        change = replace(change, effect=change.effect._replace(size=gap))
+        return replace(segment, conditions=tuple(conditions), change=change, sums=sums, rest=rest)
+
+
+def _totals(terms: Floats, groups: np.ndarray, count: int) -> Sums:
+    return np.array([np.bincount(groups, term, count) for term in terms])
+
+
+def _by_condition(terms: Floats, groups: np.ndarray, count: int, column: Column, rows: np.ndarray) -> Sums:
+    """Return the sums of these rows for each of `count` groups, and for each condition of the column."""
+    width = len(column.values) + 2
+    cells = _totals(terms, groups * width + column.codes[rows] + 1, count * width)
+    running, (starts, stops) = cells.reshape(4, count, width).cumsum(2), column.ranges
+    return np.asarray(running[..., stops] - running[..., starts])
+
+
+def _filled(own: Sums, others: Sums) -> tuple[Sums, np.ndarray]:
+    """Return the sums with those of `others` in the periods before a segment was new, and those periods.
+
+    A new version or category has no past, so it is held to that of the rows which it joined.
+    """
+    is_before = own[0].cumsum(0) <= 1e-9
+    share = own[0].sum(0) / (others[0] * ~is_before).sum(0).clip(1e-9)
+    is_before &= (size_of(others) * is_before).sum(0) * share >= MIN_CALLS  # else it is absent by chance
+    return np.where(is_before, others, own), is_before
