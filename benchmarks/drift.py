@@ -1,7 +1,8 @@
 """The report beside Evidently's drift report: python -m benchmarks.drift.
 
-Each is a process of its own that reads one table of 14 days and 30 features, and writes an HTML page. Ours is
-charged for its start, and Evidently only from when its code is loaded. Exits with 1 if a target is missed.
+Each is a process of its own that reads one table of 14 days and 30 features, and writes an HTML page. Ours
+also judges a label for each row, estimates the last days and searches for segments. It is charged for its
+start, and Evidently only from when its code is loaded. Exits with 1 if a target is missed.
 """
 
 import os
@@ -12,6 +13,7 @@ from datetime import date, timedelta
 from pathlib import Path
 from typing import Annotated, Any
 
+import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,36 +21,61 @@ import typer
 
 from benchmarks.peers import peer_python
 from benchmarks.querying import make_store
-from benchmarks.simulation import DAYS, FIRST_DAY, draw_features
+from benchmarks.simulation import DAYS, FIRST_DAY, draw_features, table_of
 from benchmarks.usage import Usage, measure
-from inferlog.pipeline.store.store import StorageSettings, open_store
-from inferlog.pipeline.tables.columns import FIXED
+from inferlog.agents.contract import Route, Run
+from inferlog.pipeline.settings import Settings
+from inferlog.pipeline.sink.buffer import Buffer
+from inferlog.pipeline.sink.writer import Writer
+from inferlog.pipeline.store.store import StorageSettings, Store, open_store
 from inferlog.pipeline.tables.delta import Part, Table, part_path
 from inferlog.schemas.calls.times import DAY_MS
+from inferlog.schemas.journal.commit_pb2 import Commit
 
-MIN_RATIO, MAX_MIB = 5, 2048
+MIN_RATIO, MAX_MIB = 8, 2048
 _PATIENCE = 3600  # seconds; on a busy machine Evidently needs more than the usual limit
-_CHANGED_DAY, _FINDING = 10, "normal1 had a median of 5"
+_CHANGED_DAY, _DELAY = 10, 2 * DAY_MS
+_FINDINGS = (
+    "normal1 had a median of 5",
+    "where few1 is &#34;c&#34;",
+    "Too early to judge",
+    "estimated accuracy",
+)
 
 
-def rows_of(day: int, count: int) -> Any:
+def rows_of(day: int, count: int) -> tuple[Any, Any]:
+    """A day's rows, and a label for each. The negative ones take two days, so the last days lack them."""
     random = np.random.default_rng(day)
-    features = draw_features(random, count)
+    features, score = draw_features(random, count), random.random(count)
     features["normal1"] += 5 * (day >= _CHANGED_DAY)
+    ms = ((FIRST_DAY + day + np.arange(count) / count) * DAY_MS).astype(np.int64)
     own = {
         "id": pa.array(np.arange(count) * DAYS + day).cast(pa.string()),
         "row": np.zeros(count, int),
-        "time": ((FIRST_DAY + day + np.arange(count) / count) * DAY_MS).astype(np.int64) * 1000,
+        "time": ms * 1000,
         "model_version": pa.repeat("1", count),
         "eval_duration_us": random.lognormal(7, 0.4, count).astype(int),
         "weight": np.ones(count),
+        "http_status": np.where(random.random(count) < 0.01, 500, 200),
     }
-    columns = {
-        f.name: pa.array(own[f.name], f.type) if f.name in own else pa.nulls(count, f.type) for f in FIXED
-    }
-    request = pa.StructArray.from_arrays(list(features.values()), list(features))
-    outputs = pa.StructArray.from_arrays([random.random(count)], ["score"])
-    return pa.table(columns | {"request": request, "outputs": outputs})
+    truth = random.random(count) < np.where((features["few1"] == "c") & (day >= _CHANGED_DAY), 0.5, score)
+    labels = pa.table({"id": own["id"], "label": truth * 1, "time_ms": (ms := ms + ~truth * _DELAY)})
+    rows = table_of(own, request=features, outputs={"score": score})
+    return rows, labels.filter(ms < (FIRST_DAY + DAYS) * DAY_MS)
+
+
+def _store_labels(store: Store, day: int, labels: Any) -> None:
+    """Commit a day's labels as a worker does, in a partition of their own."""
+    settings = Settings()
+    source = settings.source("labels", day)
+    line = "to_json({model: 'm', id: id, label: label, time_ms: time_ms, kafka_ms: time_ms, 'offset': 0})"
+    lines = [one for (one,) in duckdb.from_arrow(labels).select(f"encode({line} || chr(10))").fetchall()]
+    buffer = Buffer(source, Commit(start_offset=0, end_offset=0, agent="labels"), settings)
+    buffer.write(Route("labels", "m", (FIRST_DAY + day) * 24), Run(0, lines, [(FIRST_DAY + day) * DAY_MS]))
+    buffer.advance(len(lines), len(lines))
+    writer = Writer(store, source, lambda step, *args: step(*args))
+    writer.recover()
+    writer.commit(*buffer.close())
 
 
 def make_table(folder: Path, rows: int) -> list[str]:
@@ -58,7 +85,8 @@ def make_table(folder: Path, rows: int) -> list[str]:
     table = Table.open(store, StorageSettings(), "m", create=True)
     assert table
     for day in range(DAYS):
-        made, file = rows_of(day, (rows + day) // DAYS), pa.BufferOutputStream()
+        (made, labels), file = rows_of(day, (rows + day) // DAYS), pa.BufferOutputStream()
+        _store_labels(store, day, labels)
         pq.write_table(made.drop_columns("date"), file, compression="zstd", row_group_size=122_880)
         data, when = file.getvalue().to_pybytes(), date(1970, 1, 1) + timedelta(FIRST_DAY + day)
         parts.append(
@@ -83,8 +111,8 @@ def show(name: str, rows: int, runs: list[Usage], page: Path) -> tuple[float, fl
 def run_ours(folder: Path) -> Usage:
     command = [sys.executable, "-m", "inferlog", "report", "store", "m", "--no-sync", "-o", "ours.html"]
     used = measure([command], folder, seconds=_PATIENCE)
-    if _FINDING not in (folder / "ours.html").read_text():
-        sys.exit("the report missed the planted change")
+    if missed := [one for one in _FINDINGS if one not in (folder / "ours.html").read_text()]:
+        sys.exit(f"the report lacks {missed}")
     return used
 
 

@@ -24,7 +24,7 @@ from inferlog.schemas.calls.field_names import names_confidence, names_score
 from inferlog.schemas.calls.ranking import RANK
 from inferlog.schemas.errors import DataError
 
-_MAX_OUTPUTS = 8
+_MAX_OUTPUTS, _RULE_ROWS = 8, 50_000
 _MAX_ODD = 0.1  # the share of labels that may be set apart; with more, the output is the wrong one
 _MAX_ODD_KINDS = 3  # such as lists, words among numbers, and another letter case
 
@@ -99,7 +99,7 @@ def _judged(rows: SelectedRows, hints: OutputHints, beside: list[Field], is_alon
         rule, certainty = _with_score_beside(rows, rule, [one for one in beside if one != output])
     loss = "(truth <> predicted)::DOUBLE" if has_classes else "NULL::DOUBLE"
     if rule.task == "numbers":
-        loss = f"CASE WHEN predicted NOTNULL THEN least(abs(truth - predicted), {LARGEST}) END"
+        loss = f"CASE WHEN truth - predicted NOTNULL THEN least(abs(truth - predicted), {LARGEST}) END"
     ranks = rule.task == "ranking" or (rule.classes == ("1",) and bool(rows.join and rows.join.item))
     query = f"""
         WITH answers AS MATERIALIZED (  -- or each use of an answer would plan and run the rule again
@@ -122,14 +122,15 @@ def _rule(rows: SelectedRows, hints: OutputHints, may_be_score: bool) -> tuple[S
     (count,) = rows.workspace.row(f"SELECT count(*) FROM {rows.view}")
     kept = count
     for _ in range(_MAX_ODD_KINDS):
+        telling = _telling(rows, kept)
         try:
-            rule = _rule_or_ranking(rows, hints)
+            rule = _rule_or_ranking(telling, hints)
             return rows, rule, bool(rule.correct), count - kept
         except NoProbability:
             if not may_be_score:
                 raise
             # Without a threshold such a score has no accuracy, but it has an ROC AUC.
-            return rows, find_rule(rows, replace(hints, threshold=0)), False, count - kept
+            return rows, find_rule(telling, replace(hints, threshold=0)), False, count - kept
         except OddLabels as error:
             query = f"FROM {rows.view} WHERE {LABEL_CLASS} NOT IN (SELECT unnest({literals(error.labels)}))"
             rows, last = replace(rows, view=rows.workspace.create_view("usable", query)), error
@@ -137,6 +138,18 @@ def _rule(rows: SelectedRows, hints: OutputHints, may_be_score: bool) -> tuple[S
             if kept < (1 - _MAX_ODD) * count:
                 break
     raise last
+
+
+def _telling(rows: SelectedRows, count: int) -> SelectedRows:
+    """Return enough of the rows to tell a rule from: a sample, and a row for each rare label."""
+    if count <= _RULE_ROWS:
+        return rows
+    query = f"""
+        FROM {rows.view} WHERE key % {count // _RULE_ROWS + 1} = 0 OR key IN (
+            SELECT min(key) FROM {rows.view} GROUP BY label
+            ORDER BY try_cast(label::VARCHAR AS DOUBLE) NOTNULL, 1 LIMIT {_RULE_ROWS})
+    """
+    return replace(rows, view=rows.workspace.create_table("telling", query))
 
 
 def _rule_or_ranking(rows: SelectedRows, hints: OutputHints) -> Rule:

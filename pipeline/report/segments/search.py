@@ -52,7 +52,7 @@ class Search:
         self._sample, self._periods, self._scale, self._alpha = sample, periods, scale, alpha
         self._usable = ~np.isnan(loss)
         weights, loss = sample.weights, np.nan_to_num(loss)
-        self._terms = np.array([weights, weights * weights * repeats, weights * loss, weights * loss * loss])
+        self._weights, self._repeats, self._loss = weights, repeats, loss
         # The baseline is one block, and the last block ends with the report.
         baseline = sum(period.is_baseline for period in periods)
         size = math.ceil((len(periods) - baseline) / _MAX_BLOCKS)
@@ -69,9 +69,11 @@ class Search:
         """Return the segments, the clearest first. Rows that one explains are no evidence for the next."""
         if not len(self._starts) or self._usable.sum() < 2 * MIN_CALLS:
             return []
-        singles = self._screen(())
+        rows = np.flatnonzero(self._usable)
+        whole = self._terms(rows).totals(self._block[rows], self._blocks)[..., None]
+        singles = self._screen((), whole)
         parents = [found for _, found, is_new in singles if not is_new][:_PARENTS]
-        pairs = [one for parent in parents for one in self._screen(parent)]
+        pairs = [one for parent in parents for one in self._screen(parent, whole)]
         ranked = sorted(singles + pairs, key=lambda one: self._needs(one[1]) - one[0])
         left = [found for z, found, _ in ranked[:_CANDIDATES] if z >= 0.8 * self._needs(found)]
         segments: list[Segment] = []
@@ -87,17 +89,19 @@ class Search:
         """Return which rows of the sample meet the conditions."""
         return np.asarray(np.logical_and.reduce([np.ones_like(self._usable), *(c.rows for c in conditions)]))
 
+    def _terms(self, rows: np.ndarray) -> "_Terms":
+        return _Terms(self._weights[rows], self._loss[rows], self._repeats)
+
     def _needs(self, conditions: Conditions) -> float:
         """Return the z that a segment needs. Half of alpha is for single conditions, and half for pairs."""
         choices = math.prod(len(self._sample.columns) * len(one.column.ranges[0]) for one in conditions)
         return z_for_runs(self._alpha / 2 * len(conditions) / choices, len(self._periods))
 
-    def _screen(self, parent: Conditions) -> list[tuple[float, Conditions, bool]]:
+    def _screen(self, parent: Conditions, whole: Sums) -> list[tuple[float, Conditions, bool]]:
         """Return each column's best conditions inside the parent, with their z and whether they are new."""
         rows = np.flatnonzero(self._usable & self.rows(parent))
-        terms, blocks = self._terms[:, rows], self._block[rows]
-        inside = _totals(terms, blocks, self._blocks)[..., None]
-        whole = _totals(self._terms[:, self._usable], self._block[self._usable], self._blocks)[..., None]
+        terms, blocks = self._terms(rows), self._block[rows]
+        inside = terms.totals(blocks, self._blocks)[..., None]
         found = []
         for column in self._sample.columns:
             if parent and column is parent[0].column:
@@ -126,16 +130,21 @@ class Search:
         at = (z > 2) & (size_of(now) >= MIN_CALLS) & (now[0] <= _MAX_SHARE * (now[0] + rest[0]))
         now, before, rest, rest_before = (one[:, at] for one in (now, before, rest, rest_before))
         shared = self._scale.compare(rest, rest_before)[0].clip(0)
-        own, others = (1 / size_of(a).clip(1) + 1 / size_of(b).clip(1) for a, b in ((now, before), (rest, rest_before)))
+        own, others = (
+            1 / size_of(a).clip(1) + 1 / size_of(b).clip(1) for a, b in ((now, before), (rest, rest_before))
+        )
         excess[at] = z[at] * (1 - shared / gap[at]) / np.sqrt(1 + others / own)
         return excess
 
     def _series(self, conditions: Conditions, usable: np.ndarray) -> tuple[Sums, Sums, np.ndarray]:
         """Return a segment's sums and those of the rest by period, and the periods before it was new."""
-        own, inside, whole = (
-            _totals(self._terms[:, rows], self._sample.periods[rows], len(self._periods))
-            for rows in (usable & self.rows(conditions), usable & self.rows(conditions[:-1]), usable)
+        rows, count = np.flatnonzero(usable), len(self._periods)
+        is_inside = self.rows(conditions[:-1])[rows]
+        depth = is_inside.astype(np.int8) + (is_inside & conditions[-1].rows[rows])
+        sums = (
+            self._terms(rows).totals(self._sample.periods[rows] * 3 + depth, count * 3).reshape(4, count, 3)
         )
+        own, inside, whole = sums[..., 2], sums[..., 1:].sum(2), sums.sum(2)
         filled, is_new = _filled(own[..., None], inside[..., None])
         return filled[..., 0], whole - own, is_new[:, 0]
 
@@ -183,7 +192,7 @@ class Search:
                 continue
             column, others = condition.column.finer(), (*conditions[:at], *conditions[at + 1 :])
             rows = np.flatnonzero(self._usable & self.rows(others))
-            own = _by_condition(self._terms[:, rows], side[self._sample.periods[rows]], 3, column, rows)
+            own = _by_condition(self._terms(rows), side[self._sample.periods[rows]], 3, column, rows)
             starts, stops = column.ranges
             # An end that is nearly as good at the edge of the values is more likely to be there.
             open_ends = (starts == 0) * 1 + (stops == len(column.values))
@@ -196,14 +205,28 @@ class Search:
         return replace(segment, conditions=tuple(conditions), change=change, sums=sums, rest=rest)
 
 
-def _totals(terms: Floats, groups: np.ndarray, count: int) -> Sums:
-    return np.array([np.bincount(groups, term, count) for term in terms])
+class _Terms:
+    """Adds up some rows' weights and losses. Most of a search's time goes here, so no sum is taken twice."""
+
+    def __init__(self, weights: Floats, loss: Floats, repeats: float) -> None:
+        self._weights, self._repeats, self._losses = weights, repeats, weights * loss
+        self._is_even = not len(weights) or weights.min() == weights.max()
+        self._squares = None if ((loss == 0) | (loss == 1)).all() else self._losses * loss
+
+    def totals(self, groups: np.ndarray, count: int) -> Sums:
+        total = np.bincount(groups, self._losses, count)
+        squares = total if self._squares is None else np.bincount(groups, self._squares, count)
+        if self._is_even:
+            whole = np.bincount(groups, minlength=count) * (weight := self._weights[:1].sum())
+            return np.array([whole, whole * weight * self._repeats, total, squares])
+        whole, spread = (np.bincount(groups, one, count) for one in (self._weights, self._weights**2))
+        return np.array([whole, spread * self._repeats, total, squares])
 
 
-def _by_condition(terms: Floats, groups: np.ndarray, count: int, column: Column, rows: np.ndarray) -> Sums:
+def _by_condition(terms: _Terms, groups: np.ndarray, count: int, column: Column, rows: np.ndarray) -> Sums:
     """Return the sums of these rows for each of `count` groups, and for each condition of the column."""
     width = len(column.values) + 2
-    cells = _totals(terms, groups * width + column.codes[rows] + 1, count * width)
+    cells = terms.totals(groups * width + column.codes[rows] + 1, count * width)
     running, (starts, stops) = cells.reshape(4, count, width).cumsum(2), column.ranges
     return np.asarray(running[..., stops] - running[..., starts])
 
