@@ -1,7 +1,7 @@
 """The report beside Evidently's drift report: python -m benchmarks.drift.
 
-Each is a process of its own that reads one table of 14 days and 30 features, and writes an HTML page. Ours
-also judges a label for each row, estimates the last days and searches for segments. It is charged for its
+Each is a process of its own that reads one table of 14 days and 30 features, and writes an HTML page. They
+do so without labels, and with a label for each row, which turns on all of our checks. Ours is charged for its
 start, and Evidently only from when its code is loaded. Exits with 1 if a target is missed.
 """
 
@@ -78,7 +78,7 @@ def _store_labels(store: Store, day: int, labels: Any) -> None:
     writer.commit(*buffer.close())
 
 
-def make_table(folder: Path, rows: int) -> list[str]:
+def make_table(folder: Path, rows: int, with_labels: bool) -> list[str]:
     """Its files, by day. It is written directly, since benchmarks.querying measures the sync."""
     make_store(folder, "envelope", 1)  # a model is known by its logs
     store, parts = open_store(folder, StorageSettings()), []
@@ -86,7 +86,10 @@ def make_table(folder: Path, rows: int) -> list[str]:
     assert table
     for day in range(DAYS):
         (made, labels), file = rows_of(day, (rows + day) // DAYS), pa.BufferOutputStream()
-        _store_labels(store, day, labels)
+        if with_labels:
+            _store_labels(store, day, labels)
+            (folder.parent / "labels").mkdir(exist_ok=True)
+            pq.write_table(labels, folder.parent / "labels" / f"{day}.parquet")
         pq.write_table(made.drop_columns("date"), file, compression="zstd", row_group_size=122_880)
         data, when = file.getvalue().to_pybytes(), date(1970, 1, 1) + timedelta(FIRST_DAY + day)
         parts.append(
@@ -111,7 +114,11 @@ def show(name: str, rows: int, runs: list[Usage], page: Path) -> tuple[float, fl
 def run_ours(folder: Path) -> Usage:
     command = [sys.executable, "-m", "inferlog", "report", "store", "m", "--no-sync", "-o", "ours.html"]
     used = measure([command], folder, seconds=_PATIENCE)
-    if missed := [one for one in _FINDINGS if one not in (folder / "ours.html").read_text()]:
+    if missed := [
+        one
+        for one in _FINDINGS[: None if (folder / "labels").exists() else 1]
+        if one not in (folder / "ours.html").read_text()
+    ]:
         sys.exit(f"the report lacks {missed}")
     return used
 
@@ -123,22 +130,30 @@ def main(
 ) -> None:
     """Measure the time of both reports, and the memory of ours."""
     os.environ["DO_NOT_TRACK"] = "1"  # Evidently's telemetry
-    peer = [str(peer_python("evidently")), "-m", "benchmarks.contenders.evidently_drift", "theirs.html"]
+    peer = [
+        str(peer_python("evidently")),
+        "-m",
+        "benchmarks.contenders.evidently_drift",
+        "theirs.html",
+        "labels",
+    ]
     print("| report | rows | CPU s | wall s | MiB | page, MB |\n" + "| --- " * 6 + "|")
     met, said = True, [f"The load average was {os.getloadavg()[0]:.1f} at the start."]
     with tempfile.TemporaryDirectory(prefix="inferlog-drift-") as scratch:
-        if rows:
-            parts = make_table((folder := Path(scratch, "both")) / "store", rows)
+        for case in ("without labels", "with labels") if rows else ():
+            parts = make_table((folder := Path(scratch, case)) / "store", rows, case == "with labels")
             turns = [
                 (run_ours(folder), measure([[*peer, *parts]], folder, seconds=_PATIENCE)) for _ in range(runs)
             ]
-            ours, _ = show("inferlog", rows, [turn[0] for turn in turns], folder / "ours.html")
-            theirs, _ = show("Evidently", rows, [turn[1] for turn in turns], folder / "theirs.html")
+            ours, _ = show(f"inferlog, {case}", rows, [turn[0] for turn in turns], folder / "ours.html")
+            theirs, _ = show(f"Evidently, {case}", rows, [turn[1] for turn in turns], folder / "theirs.html")
             met &= theirs / ours >= MIN_RATIO
-            said.append(f"By CPU time ours is {theirs / ours:.1f} times as fast; the target is {MIN_RATIO}.")
+            said.append(
+                f"By CPU time, {case}, ours is {theirs / ours:.1f} times as fast; the target is {MIN_RATIO}."
+            )
         if most:
-            make_table((folder := Path(scratch, "most")) / "store", most)
-            _, mib = show("inferlog", most, [run_ours(folder)], folder / "ours.html")
+            make_table((folder := Path(scratch, "most")) / "store", most, True)
+            _, mib = show("inferlog, with labels", most, [run_ours(folder)], folder / "ours.html")
             met &= mib < MAX_MIB
     print("", *said, "All targets are met." if met else "A target is missed.", sep="\n")
     raise typer.Exit(not met)

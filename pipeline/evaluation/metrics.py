@@ -133,12 +133,18 @@ def roc_auc_query(judged: str, classes: tuple[str, ...]) -> str:
     `judged` has `part`, `weight`, `truth` and `scores`. Beside `roc_auc` the result has DeLong's `variance`,
     and `n`, which is about the number of rows in the smaller class.
     """
+    # Numbers for the classes make the sort several times faster than their names would.
+    score, number = (
+        ("scores[1]", "1")
+        if len(classes) == 1
+        else ("unnest(scores)", f"unnest(range(1, {len(classes) + 1}))")
+    )
     return f"""
         WITH levels AS (
             SELECT part, class, score, sum(weight * is_own) AS own, sum(weight * (1 - is_own)) AS other,
                    sum(weight * weight * is_own) AS own2, sum(weight * weight * (1 - is_own)) AS other2
-            FROM (SELECT *, (truth = class)::INTEGER AS is_own FROM (
-                SELECT part, weight, truth, unnest(scores) AS score, unnest({literals(classes)}) AS class
+            FROM (SELECT *, (truth = ({literals(classes)})[class])::INTEGER AS is_own FROM (
+                SELECT part, weight, truth, {score} AS score, {number} AS class
                 FROM {judged}))
             GROUP BY ALL),
         ranked AS (

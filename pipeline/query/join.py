@@ -84,6 +84,7 @@ class Join:
         self._key_sql = "id" if self.is_by_id else self.key.text
         self.has_unique_ids = False  # known for sure: no two calls that succeeded share an id
         self.item: Field | None = None  # the field that the labels' items are in
+        self._has_two_classes = False  # known for sure, from the lowest and the highest label
         self.notes: list[str] = []  # for the user
         self._item_error: NoLabels | None = None  # why `item` could not be found
         self._schema = schema
@@ -138,7 +139,7 @@ class Join:
 
     def has_only_positives(self) -> bool:
         """Return whether some rows have no label, and all labels are one class that is not a negative one."""
-        if self.counts.filled or not self.counts.unlabelled:
+        if self.counts.filled or not self.counts.unlabelled or self._has_two_classes:
             return False
         classes = f"SELECT {LABEL_CLASS} AS class FROM {self.view} WHERE label NOTNULL"
         first, last = self._workspace.row(f"SELECT min(class), max(class) FROM ({classes})")
@@ -397,7 +398,8 @@ class Join:
 
     def _count_rows(self) -> None:
         counts = self.counts
-        rows, counts.matched, counts.failed = self._workspace.row(
-            f"SELECT count(*), count(label), count(*) FILTER (WHERE {FAILED}) FROM {self.view}"
+        ends = " <> ".join(f"[{LABEL_CLASS} FOR label IN [{end}(label)]][1]" for end in ("min", "max"))
+        rows, counts.matched, counts.failed, self._has_two_classes = self._workspace.row(
+            f"SELECT count(*), count(label), count(*) FILTER (WHERE {FAILED}), {ends} FROM {self.view}"
         )
         counts.unlabelled = rows - counts.matched - counts.failed

@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
 import msgspec
@@ -105,7 +106,11 @@ class LabelSource:
         # A label that its file gives no time counts as the newest.
         age = f'(coalesce(time_ms, {MAX_TIME_MS + 1}), coalesce(kafka_ms, 0), "offset")'
         lines = f"read_json({literal(str(path))}, format = 'newline_delimited', columns = {_COLUMNS})"
-        columns = f"id, row, item, call_time_ms AS call_ms, {label} AS label, {age} AS age"
+        # Most labels lack these two, and a search of the bytes is far quicker than a query that tells so.
+        item, call_ms = (name if _has_key(path, name) else "NULL" for name in ("item", "call_time_ms"))
+        columns = (
+            f"id, row, {item}::VARCHAR AS item, {call_ms}::BIGINT AS call_ms, {label} AS label, {age} AS age"
+        )
         query = f"SELECT {columns} FROM {lines} WHERE {wanted}"
         if not workspace.row(f"FROM {(view := workspace.create_view('labels', query))} LIMIT 1"):
             raise NoLabels(
@@ -115,6 +120,13 @@ class LabelSource:
                 + ("" if self.file else "; send some with `inferlog send labels`, or give --labels FILE")
             )
         return view, origin
+
+
+def _has_key(path: Path, name: str) -> bool:
+    """Return whether a file of labels, as `encode_label` writes them, may have this key."""
+    key = f'"{name}"'.encode()
+    with path.open("rb") as file:
+        return any(key in block + file.readline() for block in iter(lambda: file.read(2**20), b""))
 
 
 def _copy_file(

@@ -1,7 +1,11 @@
 """Searches accuracy, errors and latency for segments, and puts those that got worse into words."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
 
 from inferlog.pipeline.report.checks import LEAST_ACCURACY, LEAST_IN_SEGMENT, LEAST_RATIO_IN_SEGMENT
 from inferlog.pipeline.report.findings import Finding, Trend
@@ -13,46 +17,61 @@ from inferlog.pipeline.report.rows import ROW_KEY, PeriodRows
 from inferlog.pipeline.report.runs import Scale, size_of
 from inferlog.pipeline.report.segments.sample import Sample
 from inferlog.pipeline.report.segments.search import Search, Segment
-from inferlog.pipeline.report.summaries import Floats
 from inferlog.schemas.calls.call import FAILED
 
 _FALSE_ALARMS = 0.006  # for each of accuracy, errors and latency
 
 
-def find_segments(calls: PeriodRows, profiles: list[Profile], quality: Quality | None) -> list[Finding]:
-    """Return the findings about segments that these inputs, or the version, define."""
-    workspace, periods, found = calls.workspace, calls.periods, list[Finding]()
+class _Subject(NamedTuple):
+    """What is searched: a kind of finding, its metric, and SQL for a row's loss."""
 
-    def search(kind: str, column: str | None, metric: Metric, sample: Sample, loss: Floats, n: float) -> None:
-        is_share = metric.scale.measure == "cohens_h"
-        scale = replace(
-            metric.scale, least=LEAST_IN_SEGMENT if is_share else math.log(LEAST_RATIO_IN_SEGMENT)
-        )
-        alpha = _FALSE_ALARMS / (len(quality.losses) if quality and kind == "accuracy" else 1)
-        for segment in Search(sample, loss, n, periods, scale, alpha).segments():
-            whole = replace(metric, sums=segment.sums).finding(kind, column, segment.change, periods)
-            found.append(_in_segment(whole, segment, metric))
+    kind: str
+    column: str | None
+    metric: Metric
+    loss: str
+    repeats: float = 1
+    alpha: float = _FALSE_ALARMS
 
-    for losses in quality.losses if quality else ():
-        assert quality
-        own = workspace.create_table("losses", f"SELECT key, loss FROM ({losses.query}) WHERE loss NOTNULL")
-        rows = f"(SELECT *, {ROW_KEY} AS key FROM {calls.view}) JOIN {own} USING (key)"
-        sample = Sample.read(calls, profiles, rows, workspace.row(f"SELECT count(*) FROM {own}")[0], ["loss"])
-        search("accuracy", quality.column, losses.metric, sample, sample.losses[0], losses.repeats)
-    rows = f"(SELECT *, {ROW_KEY} AS key FROM {calls.view} WHERE row = 0)"
-    count, has_failed, has_latency = workspace.row(
-        f"SELECT count(*), bool_or({FAILED}), count(eval_duration_us) > 0 FROM {rows}"
+
+def find_segments(calls: PeriodRows, profiles: list[Profile], quality: Quality | None) -> Iterator[Finding]:
+    """Yield the findings about segments that these inputs, or the version, define."""
+    for rows, count, subjects in _samples(calls, quality):
+        sample = Sample.read(calls, profiles, rows, count, [one.loss for one in subjects])
+        for (kind, column, metric, _, repeats, alpha), loss in zip(subjects, sample.losses, strict=True):
+            is_share = metric.scale.measure == "cohens_h"
+            scale = replace(
+                metric.scale, least=LEAST_IN_SEGMENT if is_share else math.log(LEAST_RATIO_IN_SEGMENT)
+            )
+            for segment in Search(sample, loss, repeats, calls.periods, scale, alpha).segments():
+                own = replace(metric, sums=segment.sums).finding(kind, column, segment.change, calls.periods)
+                yield _in_segment(own, segment, metric)
+
+
+def _samples(calls: PeriodRows, quality: Quality | None) -> Iterator[tuple[str, int, list[_Subject]]]:
+    """Yield the rows to draw each sample from, their number, and the subjects that share that sample."""
+    workspace, keyed = calls.workspace, f"(SELECT *, {ROW_KEY} AS key FROM {calls.view})"
+    count, firsts, has_failed, has_latency = workspace.row(
+        f"SELECT count(*), count_if(row = 0), bool_or({FAILED}), count(eval_duration_us) > 0 FROM {calls.view}"
     )
-    if has_failed or has_latency:
-        took = f"CASE WHEN NOT {FAILED} AND eval_duration_us >= 0 THEN ln(eval_duration_us + 1) END"
-        sample = Sample.read(calls, profiles, rows, count, [FAILED, took])
-        none = sample.weights[:0]
-        if has_failed:
-            failures = Metric("the share of failed calls", none, Scale("cohens_h", 0), percent)
-            search("errors", None, failures, sample, sample.losses[0], 1)
-        latency = Metric("a typical call's latency", none, Scale("logs", 0), duration)
-        search("latency", "eval_duration_us", latency, sample, sample.losses[1], 1)
-    return found
+    took = f"CASE WHEN NOT {FAILED} AND eval_duration_us >= 0 THEN ln(eval_duration_us + 1) END"
+    failures = Metric("the share of failed calls", np.zeros((4, 0)), Scale("cohens_h", 0), percent)
+    latency = Metric("a typical call's latency", np.zeros((4, 0)), Scale("logs", 0), duration)
+    of_calls = [_Subject("errors", None, failures, FAILED)] * bool(has_failed)
+    of_calls += [_Subject("latency", "eval_duration_us", latency, took)] * has_latency
+    rows = f"(FROM {keyed} WHERE row = 0)"
+    for at, losses in enumerate(quality.losses if quality else ()):
+        assert quality
+        own = f"(SELECT key, loss AS loss{at} FROM ({losses.query}) WHERE loss NOTNULL)"
+        alpha = _FALSE_ALARMS / len(quality.losses)
+        subject = _Subject("accuracy", quality.column, losses.metric, f"loss{at}", losses.repeats, alpha)
+        (labelled,) = workspace.row(f"SELECT count(*) FROM {own}")
+        # Where most rows are single calls with a label, one pass over the table does for all.
+        if min(labelled, firsts) >= 0.75 * count:
+            rows, of_calls = f"{rows} LEFT JOIN {own} USING (key)", [subject, *of_calls]
+        else:
+            yield f"{keyed} JOIN {own} USING (key)", labelled, [subject]
+    if of_calls:
+        yield rows, firsts, of_calls
 
 
 def _in_segment(finding: Finding, segment: Segment, metric: Metric) -> Finding:
@@ -80,7 +99,7 @@ def _in_segment(finding: Finding, segment: Segment, metric: Metric) -> Finding:
     )
 
 
-def with_segments(findings: list[Finding], segments: list[Finding]) -> list[Finding]:
+def with_segments(findings: list[Finding], segments: Iterator[Finding]) -> list[Finding]:
     """Return both lists as one. A change of the whole that a segment explains is told with that segment."""
     kept = list(findings)
     for own in segments:
