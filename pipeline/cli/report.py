@@ -24,15 +24,17 @@ from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.observe.progress import console
 from inferlog.pipeline.report.findings import KINDS
 from inferlog.pipeline.report.formatting import printable
-from inferlog.pipeline.settings import load_settings
+from inferlog.pipeline.settings import Settings, load_settings
 from inferlog.pipeline.store.user_files import check_apart, open_output
 from inferlog.schemas.calls.times import DAY_MS
 from inferlog.schemas.errors import DataError
+from inferlog.schemas.files.cells import DecimalMark
 
 if TYPE_CHECKING:
     from inferlog.pipeline.query.tables import Tables
     from inferlog.pipeline.report.notify import Notifier
     from inferlog.pipeline.report.report import Report
+    from inferlog.pipeline.report.training_data import TrainingData
 
 
 @dataclass
@@ -143,24 +145,18 @@ def report(
         if page or training or selection_flags != shared or output_flags != OutputFlags():
             raise typer.BadParameter("-o, training data and the options for labels and outputs need a MODEL")
     selection_flags.selection(model or "", settings)  # so that a wrong flag is told before the store is read
-    from inferlog.pipeline.imports.table import TableOptions
     from inferlog.pipeline.query.workspace import Workspace
     from inferlog.pipeline.report import output
     from inferlog.pipeline.report.notify import Notifier
     from inferlog.pipeline.report.page import render
     from inferlog.pipeline.report.report import make_report
-    from inferlog.pipeline.report.training_data import TrainingData
 
     with opened_tables(store, config) as tables:
         if alert_flags.notify is not None:
             alerts.notifier = Notifier(tables.store, alert_flags.notify, console.print)
 
         def make(name: str) -> "Report":
-            against: range | TrainingData | None = usual
-            if training is not None:
-                against = TrainingData.find(
-                    training, tables.store, name, settings.storage, TableOptions(decimal=decimal)
-                )
+            against = usual if training is None else _training_data(training, tables, name, settings, decimal)
             selection = selection_flags.selection(name, settings)
             with Workspace(tables, sync=not no_sync) as workspace:
                 return make_report(workspace, selection, output_flags.hints(), against, alerts.are_wanted)
@@ -218,6 +214,15 @@ def _report_fleet(
         print(msgspec.json.encode({"models": [row.json for row in rows], "notes": notes}).decode())
     else:
         print(output.fleet_text(rows), *notes, sep="\n")
+
+
+def _training_data(
+    text: str, tables: "Tables", model: str, settings: Settings, decimal: DecimalMark | None
+) -> "TrainingData":
+    from inferlog.pipeline.imports.table import TableOptions
+    from inferlog.pipeline.report.training_data import TrainingData
+
+    return TrainingData.find(text, tables.store, model, settings.storage, TableOptions(decimal=decimal))
 
 
 def _kinds(text: str | None) -> set[str]:

@@ -160,6 +160,7 @@ class PeriodSummary:
     latency: FeatureSummary = field(default_factory=FeatureSummary)
     versions: FeatureSummary = field(default_factory=FeatureSummary)
     rows: Share = field(default_factory=lambda: Share(0, 0, 0))  # failed calls' too
+    succeeded: int = 0  # rows, as logged
     statuses: FeatureSummary = field(default_factory=FeatureSummary)  # of failed calls
     misfits: dict[Keys, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))  # by type
 
@@ -248,6 +249,7 @@ def _add(period: PeriodSummary, block: Any, features: list[Feature], is_struct: 
         rows = _Rows(_array(block["weight"]), _array(block["row"]))
     if not len(block):
         return
+    period.succeeded += len(block)
     _add_numbers(period.latency, _array(block["latency"]), _Rows(rows.weights, np.zeros(len(block))))
     for at, (feature, seen) in enumerate(zip(features, period.features, strict=True)):
         column = _column(block, at, feature)

@@ -5,7 +5,9 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.evaluation.rule import OutputHints
@@ -42,11 +44,12 @@ from inferlog.pipeline.report.rows import PeriodRows
 from inferlog.pipeline.report.segments.findings import find_segments, with_segments
 from inferlog.pipeline.report.segments.sample import MAX_COLUMNS, dividing
 from inferlog.pipeline.report.summaries import Mix, Share, Sketch
-from inferlog.pipeline.report.training_data import TrainingData, compare_with_training
 from inferlog.pipeline.tables.index import Missing
-from inferlog.schemas.calls.call import FAILED
 from inferlog.schemas.calls.times import DAY_MS, HOUR_MS, moment_of
 from inferlog.schemas.errors import DataError
+
+if TYPE_CHECKING:  # it loads SciPy, which other reports can do without
+    from inferlog.pipeline.report.training_data import TrainingData
 
 # The chance of any false alarm in the comparisons of single periods, which is shared out among them.
 FALSE_ALARMS = 0.02
@@ -133,7 +136,7 @@ def make_report(
     workspace: Workspace,
     selection: Selection,
     hints: OutputHints,
-    baseline: range | TrainingData | None = None,
+    baseline: "range | TrainingData | None" = None,
     up_to_now: bool = False,
     labels_must_fit: bool = True,
 ) -> Report:
@@ -142,7 +145,7 @@ def make_report(
     The report ends with the last call, unless it goes `up_to_now`, so that silence is a finding.
     Labels that were asked for and don't fit are an error, unless `labels_must_fit` is false.
     """
-    usual = baseline if isinstance(baseline, range) else None
+    usual, training = (baseline, None) if isinstance(baseline, range) else (None, baseline)
     times = _after_baseline(selection.times, usual)
     missing = missing_events(workspace.tables, selection.model, times)
     if missing and selection.model not in workspace.tables.models():
@@ -155,8 +158,7 @@ def make_report(
             return _of_missing_alone(selection.model, missing)
         raise NoCalls(f"{selection.model!r} has no calls in {'the baseline' if usual else 'this time range'}")
     end = round(time.time() * 1000) - UNCOMMITTED_MS if up_to_now else None
-    by_day = isinstance(baseline, TrainingData)
-    periods, notes = choose_periods(traffic[-1], times, traffic[0] if usual else None, end, by_day)
+    periods, notes = choose_periods(traffic[-1], times, traffic[0] if usual else None, end, bool(training))
     own_traffic = [traffic[0 if period.is_baseline else -1] for period in periods]
     features = features_of(parts)
     read = partial(scan, parts, periods)
@@ -173,12 +175,10 @@ def make_report(
         notes=notes,
     )
     calls, note, findings = PeriodRows.of(parts, periods), notes.append, list[Finding]()
-    _add_quality(report, calls, selection, hints, labels_must_fit)
-    if isinstance(baseline, TrainingData):
-        report.training = baseline.name
-        findings += compare_with_training(
-            baseline, parts[0], periods, features, report.profiles, scanned, note
-        )
+    _add_quality(report, calls, scanned, selection, hints, labels_must_fit)
+    if training:
+        report.training = training.name
+        findings += training.compare(parts[0], periods, features, report.profiles, scanned, note)
     hidden = _leave_out_rare_columns(report)
     checks = Checks(periods, FALSE_ALARMS / (len(report.judged) * (2 * len(report.profiles) + 5)))
     findings += check_rows(_up_to_last_call(checks, report.last_call), report.latency, report.profiles, read)
@@ -241,7 +241,12 @@ def _after_baseline(times: range, baseline: range | None) -> range:
 
 
 def _add_quality(
-    report: Report, calls: PeriodRows, selection: Selection, hints: OutputHints, must_fit: bool
+    report: Report,
+    calls: PeriodRows,
+    scanned: list[PeriodSummary],
+    selection: Selection,
+    hints: OutputHints,
+    must_fit: bool,
 ) -> None:
     """Add what the labels tell. Labels that don't fit are an error only if they were asked for."""
     workspace, note = calls.workspace, report.notes.append
@@ -268,7 +273,7 @@ def _add_quality(
         cause = str(error) if isinstance(error, OnlyPositives) else cause
         note(f"There is no accuracy, as {cause}; `inferlog evaluate` says more.")
         return
-    (succeeded,) = calls.by_period(f"SELECT period, count(*) FROM {calls.view} WHERE NOT {FAILED} GROUP BY 1")
+    succeeded = np.array([one.succeeded for one in scanned])
     report.quality = quality = measure_quality(calls, judged, succeeded)
     assert rows.join
     counts = rows.join.counts

@@ -89,6 +89,8 @@ class Sketch(Summary):
         """Return the sketch of unsorted values."""
         whole = float(weights.sum())
         if len(values) > POINTS and weights.min() == weights.max():  # a plain sort is many times faster
+            if len(values) > 1.5 * len(_DRAWN):
+                values = values[(_DRAWN * len(values)).astype(np.int64)]
             kept = np.sort(values)[(_RANKS * len(values)).astype(np.int64)].clip(-LARGEST, LARGEST)
             return cls(whole, squares, kept, np.broadcast_to(whole / POINTS, POINTS))
         order = np.argsort(values)
@@ -131,3 +133,5 @@ class Sketch(Summary):
 
 
 _RANKS = (np.arange(POINTS) + 0.5) / POINTS
+# Of more values, only these places are sorted: one by chance from each stretch, so that no rhythm shows.
+_DRAWN = (np.arange(20_000) + np.random.default_rng(0).random(20_000)) / 20_000

@@ -87,6 +87,58 @@ class TrainingData:
     def name(self) -> str:
         return printable(posixpath.basename(without_secrets(self.url).rstrip("/")))
 
+    def compare(
+        self,
+        rows: SelectedRows,
+        periods: list[Period],
+        features: list[Feature],
+        profiles: list[Profile],
+        scanned: list[PeriodSummary],
+        note: Callable[[str], None],
+    ) -> list[Finding]:
+        """Add the training data to the profiles of the inputs that it has, and return those of another type.
+
+        `scanned` has the summaries that the profiles were made from.
+        """
+        fields = [
+            one
+            for one in fields_of(rows.schema)
+            if one.names[0] in GROWING and not pa.types.is_struct(one.item)
+        ]
+        columns = _read_set(self, fields) if self.is_set else _read_files(self, [self.url], fields, note)
+        arrays, findings = {}, []
+        for own, values in columns.values.items():
+            arrays[own] = array = _as_array(values, own)
+            if 2 * (len(array) - array.null_count) < sum(value is not None for value in values):
+                del arrays[own]
+                name = title_of(own).removeprefix("request.")
+                change = Change(list(range(len(periods))), [len(periods)], Effect(0, 1))
+                text = f"{name} was {type_of(own)}, unlike in the training data"
+                findings.append(Finding("type", str(own), text, change, periods, harm=1, subject=name))
+        names = {str(one): one for one in arrays}
+        matched = [at for at, one in enumerate(profiles) if one.feature.column.partition("[")[0] in names]
+        matched = [at for at in matched if not _is_hashed(profiles[at])]
+        summary = _scanned(rows, arrays, columns.weights, [features[at] for at in matched])
+        for at, seen in zip(matched, summary.features, strict=True):
+            seen.numbers = [_snapped(one, profiles[at]) for one in seen.numbers]
+            if names[features[at].column.partition("[")[0]] in columns.one_hot:
+                seen.nulls = []
+            profiles[at] = replace(
+                profile_of(features[at], [*(one.features[at] for one in scanned), seen]), has_training=True
+            )
+        others = [
+            one.feature.name
+            for one in profiles
+            if not one.has_training and one.feature.keys[:1] == ("request",)
+        ]
+        inputs = counted(len(matched), "input is", "inputs are")
+        note(f"{inputs} compared with {counted(len(columns.weights), 'row')} of {self.name}.")
+        if others:
+            note(f"Compared with earlier days instead: {listed(others, 5)}.")
+        if unmatched := [printable(name) for name in columns.unmatched if not is_personal(name)]:
+            note(f"In the training data, but in no request: {listed(unmatched, 5)}.")
+        return findings
+
 
 @dataclass
 class _Columns:
@@ -96,55 +148,6 @@ class _Columns:
     weights: Sequence[float]
     unmatched: list[str]  # names of the other columns
     one_hot: frozenset[Field] = frozenset()  # where a null can't be told from a rare category
-
-
-def compare_with_training(
-    data: TrainingData,
-    rows: SelectedRows,
-    periods: list[Period],
-    features: list[Feature],
-    profiles: list[Profile],
-    scanned: list[PeriodSummary],
-    note: Callable[[str], None],
-) -> list[Finding]:
-    """Add the training data to the profiles of the inputs that it has, and return those of another type.
-
-    `scanned` has the summaries that the profiles were made from.
-    """
-    fields = [
-        one for one in fields_of(rows.schema) if one.names[0] in GROWING and not pa.types.is_struct(one.item)
-    ]
-    columns = _read_set(data, fields) if data.is_set else _read_files(data, [data.url], fields, note)
-    arrays, findings = {}, []
-    for own, values in columns.values.items():
-        arrays[own] = array = _as_array(values, own)
-        if 2 * (len(array) - array.null_count) < sum(value is not None for value in values):
-            del arrays[own]
-            name = title_of(own).removeprefix("request.")
-            change = Change(list(range(len(periods))), [len(periods)], Effect(0, 1))
-            text = f"{name} was {type_of(own)}, unlike in the training data"
-            findings.append(Finding("type", str(own), text, change, periods, harm=1, subject=name))
-    names = {str(one): one for one in arrays}
-    matched = [at for at, one in enumerate(profiles) if one.feature.column.partition("[")[0] in names]
-    matched = [at for at in matched if not _is_hashed(profiles[at])]
-    summary = _scanned(rows, arrays, columns.weights, [features[at] for at in matched])
-    for at, seen in zip(matched, summary.features, strict=True):
-        seen.numbers = [_snapped(one, profiles[at]) for one in seen.numbers]
-        if names[features[at].column.partition("[")[0]] in columns.one_hot:
-            seen.nulls = []
-        profiles[at] = replace(
-            profile_of(features[at], [*(one.features[at] for one in scanned), seen]), has_training=True
-        )
-    others = [
-        one.feature.name for one in profiles if not one.has_training and one.feature.keys[:1] == ("request",)
-    ]
-    inputs = counted(len(matched), "input is", "inputs are")
-    note(f"{inputs} compared with {counted(len(columns.weights), 'row')} of {data.name}.")
-    if others:
-        note(f"Compared with earlier days instead: {listed(others, 5)}.")
-    if unmatched := [printable(name) for name in columns.unmatched if not is_personal(name)]:
-        note(f"In the training data, but in no request: {listed(unmatched, 5)}.")
-    return findings
 
 
 def _is_hashed(profile: Profile) -> bool:

@@ -15,7 +15,7 @@ from inferlog.pipeline.report.findings import Finding
 from inferlog.pipeline.report.formatting import percent
 from inferlog.pipeline.report.metrics import Metric, check_metrics
 from inferlog.pipeline.report.periods import Period
-from inferlog.pipeline.report.quality.judged import Judged
+from inferlog.pipeline.report.quality.judged import Judged, steps_of
 from inferlog.pipeline.report.rows import PeriodRows
 from inferlog.pipeline.report.runs import Scale
 from inferlog.pipeline.report.summaries import Floats
@@ -58,12 +58,11 @@ def estimate_accuracy(
     """)
     if count < _LEAST_LABELS or low == high:
         return None
-    # Steps of the logit tell 0.99 from 0.999. The two classes of a binary model are calibrated apart.
-    step = f"least(greatest((certainty - {low!r}) / {high - low!r}, -1), 2) * 200"
-    if low >= 0 and high <= 1:
-        step = "10 * ln(greatest(certainty, 1e-6) / greatest(1 - certainty, 1e-6))"
+    # The two classes of a binary model are calibrated apart.
     side = f"(predicted <> {literal(first)})::INTEGER" if classes <= 2 else "0::INTEGER"
-    cell = f"{side} AS side, round({step}) AS step, sum(weight), sum(weight * weight)"
+    cell = (
+        f"{side} AS side, {steps_of('certainty', low, high, 10)} AS step, sum(weight), sum(weight * weight)"
+    )
     labelled = np.array(workspace.rows(f"SELECT {cell}, sum(weight * loss) {known} GROUP BY 1, 2 ORDER BY 2"))
     found = workspace.rows(f"""
         WITH answers AS MATERIALIZED (
@@ -106,15 +105,27 @@ def _expected(labelled: Floats, cells: Floats, periods: int, wanted: list[int]) 
 
 def _calibrated(weights: Floats, squares: Floats, wrong: Floats) -> tuple[Floats, np.ndarray, Floats]:
     """Return each step's chance of a wrong answer, its block of equal chances, and each block's variance."""
-    from scipy.optimize import isotonic_regression  # slow to import
+    fits = isotonic(wrong, weights), isotonic(wrong[::-1], weights[::-1])[::-1]
+    fit = min(fits, key=lambda one: float(weights @ (one - wrong / weights) ** 2))
+    blocks = np.append(0, np.cumsum(abs(np.diff(fit)) > 1e-12))
+    whole, spread, total = (np.bincount(blocks, one) for one in (weights, squares, wrong))
+    n = whole * whole / spread
+    chance = (total / whole * n + 0.5) / (n + 1)  # a block without a wrong answer is not free of doubt
+    return fit, blocks, chance * (1 - chance) / n
 
-    shares = wrong / weights
-    fits = (isotonic_regression(shares, weights=weights, increasing=rises) for rises in (True, False))
-    fit = min(fits, key=lambda one: float(weights @ (one.x - shares) ** 2))
-    starts = fit.blocks[:-1]
-    n = np.add.reduceat(weights, starts) ** 2 / np.add.reduceat(squares, starts)
-    chance = (fit.x[starts] * n + 0.5) / (n + 1)  # a block without a wrong answer is not free of doubt
-    return fit.x, np.repeat(np.arange(len(starts)), np.diff(fit.blocks)), chance * (1 - chance) / n
+
+def isotonic(totals: Floats, weights: Floats) -> Floats:
+    """Return the rising sequence nearest to `totals / weights`, by the formula of maxima of minima.
+
+    SciPy has this too, but importing it takes a twentieth of a report on a million rows.
+    """
+    sums, sizes = (np.append(0, np.cumsum(one)) for one in (totals, weights))
+    starts, ends = np.indices((len(totals), len(totals)))
+    means = (sums[ends + 1] - sums[starts]) / np.where(
+        starts <= ends, sizes[ends + 1] - sizes[starts], np.nan
+    )
+    least_from_here = np.fmin.accumulate(means[:, ::-1], axis=1)[:, ::-1]
+    return np.asarray(np.where(starts <= ends, least_from_here, -np.inf).max(0).clip(0, 1))
 
 
 def check_estimate(periods: list[Period], column: str, estimate: Estimate) -> Iterator[Finding]:

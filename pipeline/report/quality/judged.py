@@ -24,7 +24,7 @@ from inferlog.schemas.calls.field_names import names_confidence, names_score
 from inferlog.schemas.calls.ranking import RANK
 from inferlog.schemas.errors import DataError
 
-_MAX_OUTPUTS, _RULE_ROWS = 8, 50_000
+_MAX_OUTPUTS, _RULE_ROWS = 8, 20_000
 _MAX_ODD = 0.1  # the share of labels that may be set apart; with more, the output is the wrong one
 _MAX_ODD_KINDS = 3  # such as lists, words among numbers, and another letter case
 
@@ -188,3 +188,13 @@ def _with_score_beside(rows: SelectedRows, rule: Rule, others: list[Field]) -> t
             rule = replace(rule, scores=f"[{other.number}]", classes=(ranges[1][0],))
         return rule, other.number
     return rule, None
+
+
+def steps_of(score: str, low: float, high: float, fineness: int) -> str:
+    """Return SQL that rounds a score from about `low` to `high` to some 20 to 40 times `fineness` steps.
+
+    Probabilities go by their logit, which tells 0.99 from 0.999.
+    """
+    if low >= 0 and high <= 1:
+        return f"round({fineness} * ln(greatest({score}, 1e-9) / greatest(1 - {score}, 1e-9)))"
+    return f"round({20 * fineness} * least(greatest(({score} - {low!r}) / {high - low or 1!r}, -1), 2))"

@@ -16,12 +16,13 @@ from inferlog.pipeline.report.metrics import Metric, check_metrics
 from inferlog.pipeline.report.profiles import MIN_CALLS
 from inferlog.pipeline.report.quality.delays import Delays, learn_delays
 from inferlog.pipeline.report.quality.estimate import Estimate, check_estimate, estimate_accuracy
-from inferlog.pipeline.report.quality.judged import Judged
+from inferlog.pipeline.report.quality.judged import Judged, steps_of
 from inferlog.pipeline.report.rows import PeriodRows
 from inferlog.pipeline.report.runs import Scale, Sums
 from inferlog.pipeline.report.summaries import Floats
 
 ACCURACY, ROC_AUC, NDCG, MAE = "accuracy", "ROC AUC", "NDCG", "the mean absolute error"
+_EXACT_ROWS = 200_000
 _RARE = 0.2  # a class with a smaller share hardly shows in the accuracy
 _SHARE = Scale("cohens_h", LEAST_ACCURACY)
 
@@ -140,7 +141,11 @@ def _ndcg_losses(calls: PeriodRows, table: str) -> str:
 
 def _roc_auc_sums(calls: PeriodRows, judged: Judged) -> Sums:
     """Return sums whose mean is 1 - ROC AUC, and whose standard error is DeLong's."""
-    scored = f"(SELECT *, period AS part FROM {judged.table} WHERE scores[1] NOTNULL)"
+    scores, rows = "scores", f"FROM {judged.table} WHERE scores[1] NOTNULL"
+    count, low, high = calls.workspace.row(f"SELECT count(*), min(scores[1]), max(scores[1]) {rows}")
+    if count > _EXACT_ROWS and len(judged.rule.classes) == 1 and low >= 0 and high <= 1:
+        scores = f"[{steps_of('scores[1]', low, high, 200)}]"  # far less to sort, and right to 0.0001
+    scored = f"(SELECT period AS part, weight, truth, {scores} AS scores {rows})"
     areas = roc_auc_query(scored, judged.rule.classes)
     n, loss, variance = calls.by_period(
         f"SELECT part, n, 1 - roc_auc, variance FROM ({areas}) WHERE roc_auc NOTNULL"

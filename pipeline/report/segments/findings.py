@@ -51,7 +51,8 @@ def _samples(calls: PeriodRows, quality: Quality | None) -> Iterator[tuple[str, 
     """Yield the rows to draw each sample from, their number, and the subjects that share that sample."""
     workspace, keyed = calls.workspace, f"(SELECT *, {ROW_KEY} AS key FROM {calls.view})"
     count, firsts, has_failed, has_latency = workspace.row(
-        f"SELECT count(*), count_if(row = 0), bool_or({FAILED}), count(eval_duration_us) > 0 FROM {calls.view}"
+        f"SELECT count(*), count_if(row = 0), bool_or({FAILED}), count(eval_duration_us) > 0 "
+        f"FROM {calls.view}"
     )
     took = f"CASE WHEN NOT {FAILED} AND eval_duration_us >= 0 THEN ln(eval_duration_us + 1) END"
     failures = Metric("the share of failed calls", np.zeros((4, 0)), Scale("cohens_h", 0), percent)

@@ -108,8 +108,7 @@ class Search:
                 continue
             own = _by_condition(terms, blocks, self._blocks, column, rows)
             filled, is_new = _filled(own, inside)
-            now, before = self._in_runs(filled)
-            z = self._excess(now, before, *self._in_runs(np.where(is_new, whole, whole - own))).max(0)
+            z = self._best_runs(filled, np.where(is_new, whole, whole - own))
             starts, stops = column.ranges
             # Ranges that overlap are much the same segment, whereas each category is another.
             for at in np.argsort(-z)[: MAX_SEGMENTS if column.numbers is None and not parent else 1]:
@@ -117,24 +116,30 @@ class Search:
                 found.append((float(z[at]), (*parent, condition), bool(is_new[:, at].any())))
         return sorted((one for one in found if one[0] > 0), key=lambda one: -one[0])
 
-    def _in_runs(self, sums: Sums) -> tuple[Sums, Sums]:
-        """Return the sums in each run that is screened, and in the usual blocks before it."""
-        running = np.concatenate([np.zeros_like(sums[:, :1]), sums.cumsum(1)], axis=1)
-        return running[:, self._stops] - running[:, self._starts], running[:, self._usual_stops]
+    def _best_runs(self, own: Sums, rest: Sums) -> Floats:
+        """Return each condition's highest z in any run, given its sums and those of the rest by block."""
+        own, rest = (np.concatenate([one[:, :1] * 0, one.cumsum(1)], axis=1) for one in (own, rest))
+        now, before = own[:, self._stops] - own[:, self._starts], own[:, self._usual_stops]
+        # A rough test passes over the nineteen in twenty that are plainly as usual.
+        with np.errstate(all="ignore"):
+            usual = before[2] / before[0]
+            rise, variance = now[2] - usual * now[0], before[3] / before[0] - usual * usual
+            runs, at = np.nonzero((rise > 0) & (rise * rise > 4 * variance * now[1]))
+        rest_now = rest[:, self._stops[runs], at] - rest[:, self._starts[runs], at]
+        z = self._excess(
+            now[:, runs, at], before[:, runs, at], rest_now, rest[:, self._usual_stops[runs], at]
+        )
+        best = np.zeros(own.shape[2])
+        np.maximum.at(best, at, z)
+        return best
 
     def _excess(self, now: Sums, before: Sums, rest: Sums, rest_before: Sums) -> Floats:
         """Return the z of the part of a segment's rise that the other rows don't share."""
-        gap, z = self._scale.compare(now, before)
-        excess = np.zeros_like(z)
-        # Few of the screened runs get this far, which saves comparing the rest for the others.
-        at = (z > 2) & (size_of(now) >= MIN_CALLS) & (now[0] <= _MAX_SHARE * (now[0] + rest[0]))
-        now, before, rest, rest_before = (one[:, at] for one in (now, before, rest, rest_before))
-        shared = self._scale.compare(rest, rest_before)[0].clip(0)
-        own, others = (
-            1 / size_of(a).clip(1) + 1 / size_of(b).clip(1) for a, b in ((now, before), (rest, rest_before))
-        )
-        excess[at] = z[at] * (1 - shared / gap[at]) / np.sqrt(1 + others / own)
-        return excess
+        sides = np.stack([now, rest], axis=1), np.stack([before, rest_before], axis=1)
+        ((gap, shared), (z, _)), (n, m) = self._scale.compare(*sides), map(size_of, sides)
+        own, others = 1 / n.clip(1) + 1 / m.clip(1)
+        counts = (z > 0) & (n[0] >= MIN_CALLS) & (now[0] <= _MAX_SHARE * (now[0] + rest[0]))
+        return np.where(counts, z * (1 - shared.clip(0) / gap.clip(1e-9)) / np.sqrt(1 + others / own), 0)
 
     def _series(self, conditions: Conditions, usable: np.ndarray) -> tuple[Sums, Sums, np.ndarray]:
         """Return a segment's sums and those of the rest by period, and the periods before it was new."""
