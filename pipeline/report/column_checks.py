@@ -26,7 +26,7 @@ from inferlog.pipeline.report.checks import (
     far_limits,
     moved,
 )
-from inferlog.pipeline.report.findings import Finding
+from inferlog.pipeline.report.findings import Finding, Trend
 from inferlog.pipeline.report.formatting import direction, number, percent, printable
 from inferlog.pipeline.report.measures import Effect
 from inferlog.pipeline.report.profiles import (
@@ -111,13 +111,19 @@ def _shifts_of_numbers(checks: Checks, profile: Profile) -> Iterator[Finding]:
     name, series = profile.feature.name, profile.numbers
     for change in checks.changes(comparing(series, measure), weekly=True):
         now, before = series[change.during[0]], pool(series, change.usual)
+        trend = None
         if measures.of_numbers(now, before, LEAST_DISTANCE, checks.alpha).is_change:
             text = f"{name} {_how_moved(now, before)}"
         else:
             text = f"{name} was far out of its usual range in about "
             far, was_far = outliers(now, before)
             text += moved(far.value, was_far.value)
-        yield checks.finding("shift", profile.feature.column, text, change, "ks", change.effect.size)
+            shares = [
+                outliers(one, before)[0].value if one.whole else None for one in series[: len(checks.periods)]
+            ]
+            trend = Trend("", {"far out of range": shares}, percent)
+        finding = checks.finding("shift", profile.feature.column, text, change, "ks", change.effect.size)
+        yield replace(finding, trend=trend)
 
 
 def _how_moved(now: Sketch, before: Sketch) -> str:

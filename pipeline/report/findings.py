@@ -63,7 +63,9 @@ class Finding:
 
     @property
     def times(self) -> range:
-        return range(self.first.start, self.last.start + self.last.length)
+        """Its extent. One that is not over includes the last periods, even if they can't be judged yet."""
+        last = self.last if self.change.is_over else self.periods[-1]
+        return range(self.first.start, last.start + last.length)
 
     @property
     def noticed(self) -> int:

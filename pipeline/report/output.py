@@ -10,7 +10,7 @@ from inferlog.pipeline.report.report import Report
 from inferlog.pipeline.report.summaries import Share
 from inferlog.schemas.calls.times import DAY_MS, moment_of
 
-_LISTED = 3  # findings below an incident
+_LISTED = 4  # findings below an incident
 _JSON_NAMES = {ACCURACY: "accuracy", ROC_AUC: "roc_auc", NDCG: "ndcg", MAE: "mae"}
 
 

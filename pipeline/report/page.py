@@ -34,6 +34,7 @@ from inferlog.schemas.calls.times import moment_of
 MAX_BYTES = 3_000_000
 _MAX_FINDINGS, _MAX_DETAILS = 500, 30
 _TOKENS = {PROMPT_TOKENS: "prompt", COMPLETION_TOKENS: "completion"}
+_OF_COLUMNS = ("nulls", "type", "shift", "category")
 _MAX_PREDICTIONS = 3
 _ENOUGH_ROWS = 200  # for the latest distribution to be worth a look
 _ROLES = {
@@ -123,7 +124,7 @@ def _detail_cards(report: Report) -> list[Card]:
     return [
         Card(_capitalized(one.trend.title), "", [trend_chart(one.trend.lines, one.trend.format)], [one])
         for one in report.findings
-        if one.trend
+        if one.trend and one.kind not in _OF_COLUMNS
     ][:_MAX_DETAILS]
 
 
@@ -173,7 +174,7 @@ def _column_cards(report: Report) -> list[Card]:
     """Return a card for each feature: first those with findings, and last those without a chart."""
     by_column: dict[str | None, list[Finding]] = {}
     for finding in report.findings:
-        if finding.kind in ("nulls", "type", "shift", "category"):
+        if finding.kind in _OF_COLUMNS:
             by_column.setdefault(finding.column, []).append(finding)
     cards = []
     for one in report.profiles:
@@ -204,6 +205,8 @@ def _of_column(report: Report, profile: Profile, findings: list[Finding]) -> Car
         drawn.append(share_chart("null", profile.nulls[: len(report.periods)]) | {"legend": True})
     elif kind == "type" and misfits:
         drawn.append(share_chart("of another type", misfits) | {"legend": True})
+    elif findings and (own := findings[0].trend):
+        drawn.append(trend_chart(own.lines, own.format) | {"legend": True})
     elif findings:
         drawn.append((trend := _trend(report, profile)) and trend | {"legend": True})
     nulls = pool(profile.nulls, report.judged)

@@ -62,7 +62,7 @@ def test_a_command_that_fails_stops_the_demo_with_its_message(tmp_path):
 
 
 def test_a_report_that_misses_a_planted_change_stops_the_demo(tmp_path, monkeypatch):
-    monkeypatch.setattr(Shell, "read", lambda *_: '{"findings": []}')
+    monkeypatch.setattr(Shell, "read", lambda *_: '{"incidents": [], "findings": []}')
     with pytest.raises(Stop, match="not so: the report finds"):
         Churn(Shell(tmp_path)).report()
 

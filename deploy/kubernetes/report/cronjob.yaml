@@ -32,9 +32,7 @@ spec:
                 - $(REPORT_MODEL)
                 - --config=/etc/inferlog/inferlog.toml
                 - --since=28d
-                # With an end, a model that has fallen silent is a finding.
-                - --until=30m
-                - --fail-on=accuracy,errors,type,nulls,volume
+                - --fail-on=accuracy,errors,lost,type,nulls,volume
                 - --fail-since=1d
                 - --json
                 - -o

@@ -150,10 +150,10 @@ class Churn:
             f'a plan "{NEW_PLAN}", which the model has never seen. The report is told of neither.'
         )
         command = "report store churn -o report.html --json"
-        prompt(f"inferlog {command} | jq -r '.findings[].sentence'")
-        findings = json.loads(self._shell.read(command))["findings"]
-        quote("\n".join(one["sentence"] for one in findings))
-        kinds = {(one["kind"], one["date"]) for one in findings}
+        prompt(f"inferlog {command} | jq -r '.incidents[].sentence'")
+        report = json.loads(self._shell.read(command))
+        quote("\n".join(one["sentence"] for one in report["incidents"]))
+        kinds = {(one["kind"], one["date"]) for one in report["findings"]}
         expect(("errors", broken) in kinds, "the report finds the failed calls")
         expect(("category", since) in kinds, "the report finds the new plan")
         expect(("accuracy", since) in kinds, "the report finds that accuracy fell")

@@ -1,6 +1,7 @@
 """Tells which periods are too early to judge, because some kinds of label take longer to come than others.
 
-A kind is a true class, together with whether the model was right. Numbers count as low, middle or high.
+A kind is a true class, together with whether the model was right. Numbers count as low, middle or high,
+and as right if their error is below the median.
 How long each kind takes, and how common it is, are learnt from the oldest third of the labelled periods.
 """
 
@@ -34,10 +35,13 @@ def learn_delays(calls: PeriodRows, judged: Judged, succeeded: Floats) -> Delays
     periods, length = calls.periods, calls.periods[0].length
     starts = np.array([period.start for period in periods])
     # The labels are as old as their newest, but one with a wrong clock must not count.
-    (newest,) = calls.workspace.row(f"SELECT quantile_disc(label_ms, 0.999) FROM {judged.table}")
+    middle = "median(loss)" if judged.rule.task == "numbers" else "0"
+    newest, usual_loss = calls.workspace.row(
+        f"SELECT quantile_disc(label_ms, 0.999), {middle} FROM {judged.table}"
+    )
     found = calls.workspace.rows(f"""
         SELECT period, {_class_number(calls, judged)},
-               {"coalesce(loss, 0)::INTEGER" if judged.has_classes else "0::INTEGER"},
+               coalesce(loss > '{usual_loss or 0!r}'::DOUBLE, false)::INTEGER,
                greatest({newest or 0} - coalesce(label_ms, 0), 0) // {length}
                + 1000000 * (label_ms IS NULL)::INTEGER, count(*)
         FROM {judged.table} GROUP BY ALL
@@ -51,10 +55,10 @@ def learn_delays(calls: PeriodRows, judged: Judged, succeeded: Floats) -> Delays
     old = filled[: max(len(filled) // 3, 1)]
     later = [at for at in np.argsort(-starts).tolist() if old and starts[at] > starts[old[-1]]]
     usual = counts[old].sum(0)
-    coverage = float(np.quantile(labelled[old] / succeeded[old].clip(1), 0.25)) if old else 0
+    due = _labels_due(labelled, succeeded, old) if old else labelled
     early, is_recent, is_old = [], True, np.isin(period, old)
     for at in later:
-        expected = usual / usual.sum() * coverage * succeeded[at]
+        expected = usual / usual.sum() * due[at]
         # The old periods' labels that had come when those periods were as young as this one is now.
         had_come = is_old & (since >= (starts[at] - starts[period]) // length)
         come = np.zeros_like(usual)
@@ -65,6 +69,14 @@ def learn_delays(calls: PeriodRows, judged: Judged, succeeded: Floats) -> Delays
         elif succeeded[at] and labelled[at] >= expected.sum() / 2:
             is_recent = False
     return Delays(labelled.astype(int).tolist(), sorted(early), _wait(calls, judged))
+
+
+def _labels_due(labelled: Floats, succeeded: Floats, old: list[int]) -> Floats:
+    """Return how many labels each period gets in the end: a share of its rows, or as many as a team can make."""
+    counts, shares = labelled[old], labelled[old] / succeeded[old].clip(1)
+    if counts.std() / counts.mean() < shares.std() / shares.mean():
+        return np.asarray(np.minimum(np.quantile(counts, 0.25), succeeded))
+    return np.asarray(np.quantile(shares, 0.25) * succeeded)
 
 
 def _class_number(calls: PeriodRows, judged: Judged) -> str:
