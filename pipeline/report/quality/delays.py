@@ -51,7 +51,7 @@ def learn_delays(calls: PeriodRows, judged: Judged, succeeded: Floats) -> Delays
     counts = np.zeros((len(periods), truth.max(initial=0) + 1, 2))
     np.add.at(counts, (period, truth, wrong), count)
     labelled = counts.sum((1, 2))
-    filled = sorted(np.flatnonzero(labelled), key=lambda at: starts[at])
+    filled = sorted(np.flatnonzero(labelled).tolist(), key=lambda at: starts[at])
     old = filled[: max(len(filled) // 3, 1)]
     later = [at for at in np.argsort(-starts).tolist() if old and starts[at] > starts[old[-1]]]
     usual = counts[old].sum(0)
@@ -72,7 +72,7 @@ def learn_delays(calls: PeriodRows, judged: Judged, succeeded: Floats) -> Delays
 
 
 def _labels_due(labelled: Floats, succeeded: Floats, old: list[int]) -> Floats:
-    """Return how many labels each period gets in the end: a share of its rows, or as many as a team can make."""
+    """Return how many labels each period gets in the end: a share of its rows, or a steady number."""
     counts, shares = labelled[old], labelled[old] / succeeded[old].clip(1)
     if counts.std() / counts.mean() < shares.std() / shares.mean():
         return np.asarray(np.minimum(np.quantile(counts, 0.25), succeeded))

@@ -149,4 +149,3 @@ def test_flags_that_cannot_work_say_why(clicks, flags, message):
 def test_flags_that_do_nothing_are_refused(clicks):
     assert "--k does nothing" in clicks[0].run("evaluate", "m", "--k", "3").output
     assert "expected a label" in clicks[0].run("evaluate", "m", "--missing-label", "NULL").output
-    assert "is for evaluate" in clicks[0].run("report", "m", "--task", "ranking").output

@@ -91,7 +91,7 @@ def test_a_report_takes_a_condition(tmp_path):
         report = make_report(
             workspace, Selection("m", where="plan=b", labels=LabelSource()), OutputHints(), None
         )
-    assert report.rows == sum(share.whole for share in report.accuracy.hits) == 3
+    assert sum(report.rows) == sum(report.quality.delays.labelled) == 3
 
 
 @pytest.mark.parametrize("where", ["nope > 1", "request.plan::INTEGER > 1", "label >"])
