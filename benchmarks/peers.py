@@ -16,7 +16,7 @@ from platformdirs import user_cache_path
 
 from inferlog.pipeline.observe.progress import console
 
-Peer = Literal["sagemaker", "quix", "spark", "delta", "evidently"]
+Peer = Literal["sagemaker", "quix", "spark", "delta", "evidently", "nannyml"]
 CONNECT_VERSION, ICEBERG_VERSION = "4.3.1", "1.12.0"
 _REQUIREMENTS = Path(__file__).with_name("requirements")
 

@@ -13,6 +13,7 @@ from inferlog.agents.logs.models import Models
 from inferlog.schemas.calls.call import Call
 from inferlog.schemas.calls.times import HOUR_MS
 from inferlog.schemas.files.line_notes import Note
+from inferlog.schemas.messages.event import model_named_in
 from inferlog.schemas.messages.wrapping import INTAKE_HEADER
 
 
@@ -89,6 +90,7 @@ class Output:
         reason, detail = explain(error, "bad_event")
         if not model and (origin := dict(records[0].headers).get(INTAKE_HEADER)):
             detail = f"an intake could not read {origin[:600].decode(errors='replace')}"
+        model = model or model_named_in(records[0].value)
         self.sink.reject(records, model, reason, detail, self._redacts_letters)
         self.size += sum(len(record.value or b"") for record in records)
 

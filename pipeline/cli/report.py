@@ -186,7 +186,7 @@ def _report_fleet(
 ) -> None:
     """Print a row for each model. One that can't be read doesn't keep the others from being judged."""
     from inferlog.pipeline.report import output
-    from inferlog.pipeline.report.lost_calls import missing_events
+    from inferlog.pipeline.report.lost_calls import missing_events, of_no_model
     from inferlog.pipeline.report.report import NoCalls
 
     names = {
@@ -206,10 +206,7 @@ def _report_fleet(
             rows.append(output.row_without_report(name, "unreadable", str(error)))
             alerts.failures.append(f"there is no report on {name!r}")
     rows.sort(key=lambda row: output.STATES.index(row.json["state"]))
-    nameless = round(
-        sum(one.lost + sum(one.rejected.values()) for one in missing_events(tables, "", times).values())
-    )
-    notes = [f"Lost or rejected, and of no known model: {counted(nameless, 'event')}."] * bool(nameless)
+    notes = of_no_model(tables, times)
     if as_json:
         print(msgspec.json.encode({"models": [row.json for row in rows], "notes": notes}).decode())
     else:

@@ -20,23 +20,32 @@ from inferlog.schemas.calls.times import DAY_MS, HOUR_MS
 LEAST_REJECTED = 0.01  # of a period's events. Every lost one counts, since no dead letter has it.
 
 
-def missing_events(tables: Tables, model: str, times: range) -> dict[int, Missing]:
-    """Return a model's lost and rejected events in a time range, by the start of their hour."""
-    start = max(times.start, tables.catalog.expiry.first_day(model) * DAY_MS)
-    hours = tables.index.missing.get(model, {})
-    return {
-        hour * HOUR_MS: one for hour, one in hours.items() if start // HOUR_MS <= hour < times.stop / HOUR_MS
-    }
+def missing_events(tables: Tables, model: str, times: range) -> list[tuple[int, Missing]]:
+    """Return a model's lost and rejected events in a time range, each with the start of its hour.
+
+    Those whose model is not known go under the name "", unless the store has only one model.
+    """
+    is_alone = len(tables.models()) == 1
+    names = [model] if not is_alone else [model, ""] if model in tables.models() else [model] * bool(model)
+    start = max(times.start, tables.catalog.expiry.first_day(model) * DAY_MS) // HOUR_MS
+    hours = (one for name in names for one in tables.index.missing.get(name, {}).items())
+    return [(hour * HOUR_MS, one) for hour, one in hours if start <= hour < times.stop / HOUR_MS]
+
+
+def of_no_model(tables: Tables, times: range) -> list[str]:
+    """Return a note on the missing events that may be of any model, if there are such."""
+    count = round(sum(one.lost + sum(one.rejected.values()) for _, one in missing_events(tables, "", times)))
+    return [f"Lost or rejected, and of no known model: {counted(count, 'event')}."] * bool(count)
 
 
 def check_missing(
-    periods: list[Period], calls: list[float], missing: dict[int, Missing], note: Callable[[str], None]
+    periods: list[Period], calls: list[float], missing: list[tuple[int, Missing]], note: Callable[[str], None]
 ) -> Iterator[Finding]:
     """Yield a finding for each run of periods with lost events, and for each with many rejected ones."""
     judged = [at for at, period in enumerate(periods) if not period.is_baseline]
     starts = [periods[at].start for at in judged]
     lost, reasons = np.zeros(len(periods)), [Counter[str]() for _ in periods]
-    for ms, one in missing.items():
+    for ms, one in missing:
         at = judged[max(int(np.searchsorted(starts, ms, "right")) - 1, 0)]
         lost[at] += one.lost
         reasons[at].update(one.rejected)

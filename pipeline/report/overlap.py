@@ -35,6 +35,7 @@ def overlapping_incidents(selection: Selection, rows: SelectedRows) -> Iterator[
     # NOT would also drop the rows for which a segment's condition is null.
     avoiding = [f"({incident.where}) IS NOT TRUE" for incident, _ in found]
     own = [condition_of(selection.where, rows.schema)] if selection.where else []
+    own = [one if "--" in one else one.replace("\n)", ")") for one in own]  # the line break ends a comment
     yield f"To leave them out, make the set again with --where {_quoted(' AND '.join(own + avoiding))}"
 
 

@@ -23,7 +23,7 @@ from inferlog.pipeline.report.findings import Finding
 from inferlog.pipeline.report.formatting import percent
 from inferlog.pipeline.report.incidents import RELEASES, Incident, incidents_of
 from inferlog.pipeline.report.llm_checks import check_prompts, cost_metrics, has_messages
-from inferlog.pipeline.report.lost_calls import check_missing, missing_events
+from inferlog.pipeline.report.lost_calls import check_missing, missing_events, of_no_model
 from inferlog.pipeline.report.metrics import Metric, check_metrics
 from inferlog.pipeline.report.partial_days import check_rows
 from inferlog.pipeline.report.periods import MAX_DAYS, MINUTE_MS, Period, Traffic, choose_periods, periods_in
@@ -188,6 +188,7 @@ def make_report(
     findings += check_versions(checks, report.versions)
     findings += _check_types(report, checks, calls.schema, scanned, hidden)
     findings += check_missing(periods, [one.whole for one in report.calls], missing, note)
+    notes += of_no_model(workspace.tables, times)
     report.costs = cost_metrics(calls)
     findings += check_metrics(periods, "cost", None, report.costs)
     report.has_messages = has_messages(calls)
@@ -197,9 +198,10 @@ def make_report(
     return report
 
 
-def _of_missing_alone(model: str, missing: dict[int, Missing]) -> Report:
+def _of_missing_alone(model: str, missing: list[tuple[int, Missing]]) -> Report:
     """Return the report on a model none of whose events became a log."""
-    periods = periods_in(list(missing), range(min(missing), max(missing) + HOUR_MS), DAY_MS)[-MAX_DAYS:]
+    hours = sorted(ms for ms, _ in missing)
+    periods = periods_in(hours, range(hours[0], hours[-1] + HOUR_MS), DAY_MS)[-MAX_DAYS:]
     count = len(periods)
     empty = [Share.pooled([])] * count, [Sketch.pooled([])] * count, [Mix.pooled([])] * count
     report = Report(model, periods, [0] * count, None, *empty, [])

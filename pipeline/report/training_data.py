@@ -33,7 +33,7 @@ from inferlog.pipeline.report.profiles import (
     type_of,
 )
 from inferlog.pipeline.report.summaries import Sketch
-from inferlog.pipeline.store.store import StorageSettings, Store, open_store
+from inferlog.pipeline.store.store import StorageSettings, Store, locate, open_store
 from inferlog.pipeline.store.user_files import open_input, without_secrets
 from inferlog.pipeline.tables.columns import FIXED, GROWING
 from inferlog.pipeline.training.arrays import as_batch
@@ -72,7 +72,8 @@ class TrainingData:
             r"/([^/]+\.manifest|(provenance|features)\.json|[^/]+/part-\d+\.pbr|train/?)$", "", text
         )
         is_link = text == "-" or text.startswith(("http://", "https://"))
-        if not is_link and open_store(above, storage).size(PROVENANCE) is not None:
+        fs, path = locate(above, storage)
+        if not is_link and fs.exists(f"{path}/{PROVENANCE}"):
             return cls(above, storage, options, is_set=True)
         if not (is_link or "://" in text or os.path.exists(text)):
             if store.size(f"{(folder := snapshot_folder(model, text))}/{PROVENANCE}") is None:

@@ -123,7 +123,7 @@ def _hours_of_rejects(commit: Commit, model: str) -> dict[int, float]:
     Their own times are not on record, and a backlog or an import reaches Kafka long after its calls. So they
     go by the model's other events in the commit, and only without those by their time in Kafka.
     """
-    files = [file for file in commit.files if (file.kind, file.name) == (LOGS.name, model)]
+    files = [file for file in commit.files if file.kind == LOGS.name and model in ("", file.name)]
     records = Counter[int]()
     for file in files or (file for file in commit.files if file.kind == DEAD_LETTERS):
         records[file.min_time_ms // HOUR_MS] += max(file.records, 1)

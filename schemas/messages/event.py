@@ -76,6 +76,18 @@ def decode_event(value: bytes | None) -> tuple[Event, int]:
     return decode_unchecked(encode(_converted(decode_members(text)))), non_finite
 
 
+class _Named(msgspec.Struct):
+    model: Name
+
+
+def model_named_in(value: bytes | None) -> str:
+    """Return the model of an event that is JSON but can't be decoded, or "" if it names none."""
+    try:
+        return msgspec.json.decode(value or b"", type=_Named).model
+    except (ValueError, RecursionError):
+        return ""
+
+
 def _converted(fields: Members) -> Members:
     """Convert the fields that some serialisers write with another type, such as numbers in strings."""
     for name in INTEGER_FIELDS:

@@ -1,7 +1,8 @@
 """Estimates accuracy where labels have not come, from how sure the model was.
 
-This is confidence-based performance estimation (Kivimäki et al., arXiv:2407.08649). Isotonic regression on
-labelled rows turns a score into the chance that the answer is wrong, and a period's estimate is the mean.
+This is NannyML's confidence-based performance estimation, which arXiv:2401.08348 describes. Isotonic
+regression on labelled rows turns a score into the chance that the answer is wrong, and a period's estimate
+is the mean of those chances.
 """
 
 from collections.abc import Iterator
