@@ -26,7 +26,7 @@ class Metric:
 
     def value(self, indexes: Sequence[int]) -> float | None:
         """Return the figure for these periods together, or None if they have no rows."""
-        loss = float(mean_of(self.sums[:, list(indexes)].sum(1)))
+        loss = float(f"{mean_of(self.sums[:, list(indexes)].sum(1)):.10g}")  # sums come in any order
         if math.isnan(loss):
             return None
         return (

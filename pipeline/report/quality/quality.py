@@ -96,13 +96,14 @@ def _add_metrics(quality: Quality, calls: PeriodRows, judged: Judged) -> None:
             quality.losses.append(
                 RowLosses(replace(area, name=name, format=percent), _outranked(judged, rare))
             )
-    if rare and share < _RARE and judged.has_classes:
+    if rare and share < _RARE and ACCURACY in quality.metrics:
         for name, column in (("recall", "truth"), ("precision", "predicted")):
             own = f"FROM {table} WHERE {column} = {literal(rare)}"
             metric = Metric(
                 f"{name} of the rare class", calls.sums(own), Scale("cohens_h", LEAST_RARE), percent, True
             )
             add(metric, own if name == "recall" and not rule.scores else None, repeats)
+        quality.metrics[ACCURACY] = quality.metrics.pop(ACCURACY)  # it tells least of such a model
 
 
 def _decimal(value: float) -> str:

@@ -1,19 +1,16 @@
-"""The first trials of `python -m benchmarks.alarms`."""
+"""One trial of each change and 20 steady ones, of the hundreds in `python -m benchmarks.alarms`."""
 
 import pytest
 
-from benchmarks.alarms import PLANTS, false_alarms, is_found
-
-QUICK = "-999 in 8% of rows"
-
-
-@pytest.mark.parametrize(
-    "plant", [one if one == QUICK else pytest.param(one, marks=pytest.mark.slow) for one in PLANTS]
-)
-def test_a_planted_change_is_found_once(plant):
-    assert is_found(plant, 0)
+from benchmarks.alarms import false_alarms, is_found
+from benchmarks.simulation import PLANTS
 
 
-@pytest.mark.slow
-def test_steady_reports_have_at_most_one_false_alarm_in_20():
-    assert len([one for seed in range(20) for one in false_alarms(seed)]) <= 1
+@pytest.mark.parametrize("half", [0, 1])
+def test_each_planted_change_is_found_once(half):
+    assert [plant for plant in list(PLANTS)[half::2] if not is_found(plant, 1)] == []
+
+
+@pytest.mark.parametrize("first", [0, 10])
+def test_steady_reports_have_no_false_alarm(first):
+    assert [one for seed in range(first, first + 10) for one in false_alarms(seed)] == []
