@@ -1,7 +1,10 @@
 """The command report, which says what changed in one model or in all of them."""
 
+import calendar
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
@@ -10,6 +13,7 @@ import typer
 from inferlog.pipeline.cli.options import (
     AsJson,
     Config,
+    LabelFileFlags,
     OutputFlags,
     SelectionFlags,
     StoreUrl,
@@ -139,34 +143,35 @@ def report(
     if training and not selection_flags.labels:  # --decimal is then for the training data alone
         selection_flags.file_flags.decimal = None
     if model is None:
-        shared = SelectionFlags(
-            type(selection_flags.file_flags)(), selection_flags.since, selection_flags.until
-        )
-        if page or training or selection_flags != shared or output_flags != OutputFlags():
+        shared = SelectionFlags(LabelFileFlags())
+        own = replace(selection_flags, since=None, until=None, missing_label=None)
+        if page or training or own != shared or output_flags != OutputFlags():
             raise typer.BadParameter("-o, training data and the options for labels and outputs need a MODEL")
     selection_flags.selection(model or "", settings)  # so that a wrong flag is told before the store is read
     from inferlog.pipeline.query.workspace import Workspace
     from inferlog.pipeline.report import output
     from inferlog.pipeline.report.notify import Notifier
     from inferlog.pipeline.report.page import render
-    from inferlog.pipeline.report.report import make_report
+    from inferlog.pipeline.report.report import UNCOMMITTED_MS, make_report
 
     with opened_tables(store, config) as tables:
         if alert_flags.notify is not None:
             alerts.notifier = Notifier(tables.store, alert_flags.notify, console.print)
 
-        def make(name: str) -> "Report":
+        end = round(time.time() * 1000) - UNCOMMITTED_MS if alerts.are_wanted else None
+
+        def make(name: str, flags: SelectionFlags) -> "Report":
             against = usual if training is None else _training_data(training, tables, name, settings, decimal)
-            selection = selection_flags.selection(name, settings)
             with Workspace(tables, sync=not no_sync) as workspace:
-                return make_report(workspace, selection, output_flags.hints(), against, alerts.are_wanted)
+                return make_report(
+                    workspace, flags.selection(name, settings), output_flags.hints(), against, end
+                )
 
         if model is None:
-            _report_fleet(
-                tables, time_range(selection_flags.since, selection_flags.until), make, alerts, as_json
-            )
+            end = end or _last_busy_day(tables, not no_sync)
+            _report_fleet(tables, selection_flags, make, alerts, as_json)
             return alerts.finish()
-        alerts.add(made := make(model))
+        alerts.add(made := make(model, selection_flags))
     if page:
         with open_output("/dev/stdout" if page == "-" else page, settings.storage) as html:
             html.write(render(made))
@@ -182,13 +187,18 @@ def report(
 
 
 def _report_fleet(
-    tables: "Tables", times: range, make: Callable[[str], "Report"], alerts: _Alerts, as_json: bool
+    tables: "Tables",
+    flags: SelectionFlags,
+    make: Callable[[str, SelectionFlags], "Report"],
+    alerts: _Alerts,
+    as_json: bool,
 ) -> None:
     """Print a row for each model. One that can't be read doesn't keep the others from being judged."""
     from inferlog.pipeline.report import output
     from inferlog.pipeline.report.lost_calls import missing_events, of_no_model
-    from inferlog.pipeline.report.report import NoCalls
+    from inferlog.pipeline.report.report import ONLY_POSITIVES, NoCalls
 
+    times = time_range(flags.since, flags.until)
     names = {
         *tables.models(),
         *(name for name in tables.index.missing if name and missing_events(tables, name, times)),
@@ -198,7 +208,10 @@ def _report_fleet(
     rows = []
     for name in sorted(names):
         try:
-            alerts.add(made := make(name), f"{printable(name)}, ")
+            made = make(name, replace(flags, missing_label=None))
+            if made.unjudged == ONLY_POSITIVES and flags.missing_label is not None:
+                made = make(name, flags)
+            alerts.add(made, f"{printable(name)}, ")
             rows.append(output.fleet_row(made))
         except NoCalls as error:
             rows.append(output.row_without_report(name, "no calls", str(error)))
@@ -211,6 +224,16 @@ def _report_fleet(
         print(msgspec.json.encode({"models": [row.json for row in rows], "notes": notes}).decode())
     else:
         print(output.fleet_text(rows), *notes, sep="\n")
+
+
+def _last_busy_day(tables: "Tables", sync: bool) -> int | None:
+    """Return the start of the last day, up to today, on which any model had a call."""
+    days = [0]
+    for name in tables.models():
+        with suppress(SetupError, DataError, OSError):  # its own report says so
+            table = tables.table(name) if sync else tables.stored(name)
+            days += (calendar.timegm(part.day.timetuple()) for part in (table.parts if table else ()))
+    return 1000 * max(day for day in days if day <= time.time()) or None
 
 
 def _training_data(

@@ -63,8 +63,10 @@ def check_volume(checks: Checks, traffic: list[Traffic]) -> Iterator[Finding]:
 
     def compare(at: int, others: list[int]) -> Effect | None:
         now, before, are_alike = counts(at, others)
-        if not before or not (both := Share.pooled([now, *before])).whole:
+        if not before:
             return None
+        if not (both := Share.pooled([now, *before])).whole:
+            return Effect(0, math.inf)
         least = LEAST_VOLUME if are_alike and by_day else _LEAST_VOLUME_UNLIKE
         usual, weight = statistics.median(one.whole for one in before), both.squares / both.whole
         return measures.of_counts(now.whole, usual, len(before), weight, least, checks.alpha)

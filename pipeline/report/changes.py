@@ -1,7 +1,9 @@
 """Finds the runs of periods in which a measure was not as usual, by comparing one period at a time."""
 
+import statistics
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from inferlog.pipeline.report.measures import Effect
@@ -16,7 +18,8 @@ USUAL_PERIODS = 28
 _WEEKS = 4
 _SETTLED = 7  # periods after which a change is the level that the next one is measured from
 GAINED = 3  # periods after which a change for the better is usual; a weekend is too short
-_PARTLY = 1.5
+_PARTLY = 1.5  # how many times larger a change is in its second period, if it filled only a part of the first
+_RHYTHM = 1.4  # how many times further a weekend lies from weekdays than from other weekends
 UP, DOWN = 1, -1
 
 
@@ -30,15 +33,18 @@ class Change:
     is_over: bool = False
     other_starts: frozenset[int] = frozenset()  # periods in which it may as well have begun
     confirmed: int = 0  # the period that made it clear, if that came after the first
+    has_next: bool = False  # it is over only because a further change took its place
 
     @property
     def starts(self) -> frozenset[int]:
         return self.other_starts | {self.during[0]}
 
+    def overlaps(self, other: "Change") -> bool:
+        return self.during[0] <= other.during[-1] and other.during[0] <= self.during[-1]
+
     def covers(self, other: "Change") -> bool:
         """Return whether the two overlap, and this one may have begun no later than the other."""
-        overlap = self.during[0] <= other.during[-1] and other.during[0] <= self.during[-1]
-        return overlap and min(self.starts) <= max(other.starts)
+        return self.overlaps(other) and min(self.starts) <= max(other.starts)
 
 
 def pool(series: Sequence[S], indexes: Sequence[int]) -> S:
@@ -72,10 +78,64 @@ def find_changes(
     recurs every week is no change. Where UP or DOWN is `better`, losing a lasting gain is a change too.
     With `training`, the baseline is the training data, whose index is the one after the last period's.
     """
+    search = partial(_changes, periods, compare, weekly, memory, skipped, better, training)
+    changes = search(0)
+    if changes and weekly and (rhythm := _rhythm(periods, compare)):
+        changes = search(rhythm)
+    for change in changes:
+        # What begins late in a period shows in some measures only in the next one.
+        later = compare(change.during[1], change.usual) if change.during[1:] else None
+        if later and later.size > _PARTLY * change.effect.size:
+            change.other_starts = frozenset(change.during[1:2])
+    return changes
+
+
+def _rhythm(periods: list[Period], compare: Compare) -> float:
+    """Return how far weekends lie from weekdays, if they are nearer to other weekends, and else 0."""
+    gaps = []
+    for at in [at for at, period in enumerate(periods) if period.is_weekend][-2 * _WEEKS :]:
+        days = {n: abs(one.start - periods[at].start) // DAY_MS for n, one in enumerate(periods)}
+        weekdays = [n for n in days if days[n] <= 3 and not periods[n].is_weekend]
+        # A change may lie between this weekend and the one before, or the one after, but hardly both.
+        sides = (
+            [n for n in days if 5 < days[n] < 9 and (n < at) == is_before] for is_before in (True, False)
+        )
+        others = [
+            gap.size for side in sides if (gap := compare(at, [n for n in side if periods[n].is_weekend]))
+        ]
+        if others and (own := compare(at, weekdays)):
+            gaps.append(own.size * (own.size > _RHYTHM * min(others)))
+    return statistics.median_low(gaps) if gaps else 0
+
+
+def _changes(
+    periods: list[Period],
+    compare_all: Compare,
+    weekly: bool,
+    memory: int,
+    skipped: Container[int],
+    better: int,
+    training: bool,
+    rhythm: float,
+) -> list[Change]:
+    """Do what `find_changes` says. With a `rhythm`, weekends and weekdays each go by their own kind."""
+
+    def alike(at: int, others: list[int]) -> list[int]:
+        return [n for n in others if n < len(periods) and periods[n].is_weekend == periods[at].is_weekend]
+
+    def peers(at: int, others: list[int]) -> list[int]:
+        return alike(at, others) or others if rhythm else others
+
+    def compare(at: int, others: list[int]) -> Effect | None:
+        effect = compare_all(at, peers(at, others))
+        # Against the other kind of day, or the training data's mix of both, a change must pass the rhythm.
+        return effect._replace(floor=effect.floor + rhythm) if effect and not alike(at, others) else effect
+
     usual = [len(periods)] if training else [at for at, period in enumerate(periods) if period.is_baseline]
     is_fixed = bool(usual)
     changes: list[Change] = []
     side = 0  # UP or DOWN: where the current change lies from the usual level
+    calendar = periods if weekly and not rhythm else None
     for at, period in enumerate(periods):
         if at in skipped or period.is_baseline:
             continue
@@ -84,7 +144,6 @@ def find_changes(
         if current:
             if effect is None:
                 continue
-            calendar = periods if weekly else None
             is_gain = better and side == better and not is_fixed
             if is_gain and (loss := _loss(at, current, better, compare, calendar)):
                 usual, effect = current.during[1:][-memory:], loss
@@ -92,28 +151,21 @@ def find_changes(
                 step = _further_step(at, current, effect, compare, calendar)
                 # What has eased and is still worse than usual is not over.
                 if step and not (better and step.sign == better == -side):
-                    current.is_over = True
-                    changes.append(Change([at], current.during[-memory:], step))
+                    current.is_over = current.has_next = True
+                    changes.append(Change([at], peers(at, current.during[-memory:]), step))
                 else:
                     current.during.append(at)
                 continue
             current.is_over = True
-        has_weeks = weekly and not training
-        if (
-            effect
-            and effect.is_change
-            and not (has_weeks and _is_weekly(at, usual, effect, compare, periods))
-        ):
+        is_usual = not (effect and effect.is_change)
+        if effect and not is_usual and calendar and not training:
+            is_usual = _is_weekly(at, usual, effect, compare, periods)
+        if effect and not is_usual:
             if not (weekly and _is_its_weekday(at, usual, effect, compare, periods)):
-                changes.append(Change([at], usual, effect))
+                changes.append(Change([at], peers(at, usual), effect))
                 side = effect.sign
         elif not is_fixed:
             usual = [*usual, at][-memory:]
-    for change in changes:
-        # What begins late in a period shows in some measures only in the next one.
-        later = compare(change.during[1], change.usual) if change.during[1:] else None
-        if later and later.size > _PARTLY * change.effect.size:
-            change.other_starts = frozenset(change.during[1:2])
     return changes
 
 

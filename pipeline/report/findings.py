@@ -49,6 +49,7 @@ class Finding:
     subject: str = ""  # the name of the feature or the metric that it is about
     headline: str = ""  # the words with which it leads an incident, if not `text`
     segment: dict[str, Any] | None = None
+    place: str = ""  # the segment in words
     explains_all: bool = False  # the rows outside its segment are as usual
     trend: Trend | None = None
     wait: int = 0  # milliseconds that its labels took
@@ -81,6 +82,8 @@ class Finding:
     @property
     def course(self) -> str:
         """A sentence on how long the change lasted, or nothing if it took one period."""
+        if self.change.has_next:
+            return f"It changed again after {self.last}."
         if len(self.change.during) == 1:
             return ""
         return f"It lasted until {self.last}." if self.change.is_over else "It has lasted since."

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.report.findings import Finding, condition
 from inferlog.pipeline.report.periods import Period
 from inferlog.pipeline.report.rows import PeriodRows
@@ -36,12 +37,24 @@ class Incident:
     def is_over(self) -> bool:
         return all(one.change.is_over for one in self.findings)
 
+    def is_detail(self, finding: Finding) -> bool:
+        """Return whether the finding is about a segment of a harm that the incident has for all rows."""
+        wholes = (
+            one
+            for one in self.findings
+            if finding.segment and (one.kind, one.segment) == (finding.kind, None)
+        )
+        start = finding.change.during[0]
+        return any(
+            one.change.overlaps(finding.change) and abs(one.change.during[0] - start) <= 2 for one in wholes
+        )
+
     @property
     def text(self) -> str:
         """The harm, followed by the likely cause."""
         if len(self.findings) == 1:
             return self.lead.text
-        harms = [one.headline or one.text for one in self.findings if one.kind in HARMS]
+        harms = [self._harm(one) for one in self.findings if one.kind in HARMS and not self.is_detail(one)]
         causes = [one.text for one in self.findings if one.kind in RELEASES]
         columns = [one for one in self.findings if one.kind not in HARMS | RELEASES]
         outputs = [one for one in columns if (one.column or "").startswith("outputs")]
@@ -53,10 +66,20 @@ class Incident:
             harms[_MAX_HARMS:] = [f"{more} more got worse"]
         return "; ".join(harms + causes)
 
+    def _harm(self, finding: Finding) -> str:
+        details = [one for one in self.findings if one.kind == finding.kind and self.is_detail(one)]
+        text = finding.headline or finding.text
+        if not details or finding.segment:
+            return text
+        more = f", and in {counted(len(details) - 1, 'more segment')}" * (len(details) > 1)
+        return f"{text}, most of all {details[0].place}{more}"
+
     def _moved(self, findings: list[Finding], what: str) -> str:
         most = max(findings, key=lambda one: (round(one.harm, 2), one.seriousness))
         if (count := len({one.column for one in findings})) == 1:
             return findings[0].text
+        if what == "outputs":  # which are few, and change together
+            return most.text
         if most.change.usual == [len(most.periods)]:
             return f"{count} {what} differ from the training data, most of all {most.subject}"
         return f"{count} {what} moved that {self.first.unit}, most of all {most.subject}"
@@ -97,21 +120,31 @@ class Incident:
 def incidents_of(findings: list[Finding], calls: PeriodRows) -> list[Incident]:
     """Return the incidents, the most serious first, of findings that are in that order themselves."""
     incidents: list[Incident] = []
-    for finding in sorted(findings, key=lambda one: (one.kind not in HARMS) + (one.kind in RELEASES)):
-        together = (one for one in incidents if _began_with(one, finding))
-        same = [one for one in together if all(_share_rows(calls, finding, other) for other in one.findings)]
-        if same:
-            min(same, key=lambda one: abs(one.lead.first.start - finding.first.start)).findings.append(
-                finding
-            )
+    # Harms come first, and among them the whole before its segments.
+    for finding in sorted(
+        findings, key=lambda f: ((f.kind not in HARMS) + (f.kind in RELEASES), bool(f.segment))
+    ):
+        if same := [one for one in incidents if _belongs_to(one, finding, calls)]:
+            nearest = min(same, key=lambda one: abs(one.lead.first.start - finding.first.start))
+            nearest.findings.append(finding)
         else:
             incidents.append(Incident([finding]))
+    for incident in incidents:
+        # A segment's harm leads where it is of a worse kind than what happened to all rows.
+        lead = max(
+            incident.findings, key=lambda f: (f.kind in HARMS, not incident.is_detail(f), f.seriousness)
+        )
+        incident.findings.sort(key=lambda one: one is not lead)
     return sorted(incidents, key=lambda one: -max(each.seriousness for each in one.findings))
 
 
-def _began_with(incident: Incident, finding: Finding) -> bool:
-    """Return whether one period can be the start of the finding and of all the incident's findings."""
-    return bool(finding.change.starts.intersection(*(one.change.starts for one in incident.findings)))
+def _belongs_to(incident: Incident, finding: Finding, calls: PeriodRows) -> bool:
+    """Return whether the finding may have begun with all of the incident's, and is about the same rows."""
+    if incident.is_detail(finding):
+        return True
+    own = [one for one in incident.findings if not incident.is_detail(one)]
+    began_with = finding.change.starts.intersection(*(one.change.starts for one in own))
+    return bool(began_with) and all(_share_rows(calls, finding, other) for other in own)
 
 
 def _share_rows(calls: PeriodRows, one: Finding, other: Finding) -> bool:

@@ -12,6 +12,7 @@ from inferlog.pipeline.report.runs import RunFinder, Scale, Sums, mean_of, z_for
 
 # The chance of a false alarm in the metrics of one kind of finding: accuracy, its estimate, or cost.
 _FALSE_ALARMS = 0.003
+_MAX_TOLD = 3  # metrics in one sentence
 
 
 @dataclass
@@ -58,18 +59,25 @@ class Metric:
 def check_metrics(
     periods: list[Period], kind: str, column: str | None, metrics: list[Metric]
 ) -> Iterator[Finding]:
-    """Yield a finding for each run in which metrics got worse. It is told by the first of them that did."""
+    """Yield a finding for each run in which metrics got worse. The one that did so first tells it."""
     z = z_for_runs(_FALSE_ALARMS / max(len(metrics), 1), len(periods))
     found: list[Finding] = []
     for metric in metrics:
-        earlier = list(found)
         for change in RunFinder(periods, metric.sums, metric.scale, z).changes():
             own = metric.finding(kind, column, change, periods)
-            # What got worse sooner in this metric is news of its own.
-            same = (one for one in earlier if one.change.covers(change))
-            if not (first := next(same, None)):
-                found.append(own)
-            elif metric.name not in first.text:
-                first.text += f"; {own.text}"
-                first.harm = max(first.harm, own.harm)
+            others = [one for one in found if one.subject != metric.name and one.change.overlaps(change)]
+            if first := next((one for one in others if one.change.covers(change)), None):
+                _add_to(first, own)
+                continue
+            # It showed sooner in this metric, which then tells it.
+            for later in [one for one in others if one.change.during[-1] <= change.during[-1]][:1]:
+                found.remove(later)
+                _add_to(own, later)
+            found.append(own)
     yield from found
+
+
+def _add_to(finding: Finding, other: Finding) -> None:
+    finding.harm = max(finding.harm, other.harm)
+    if other.subject not in finding.text and finding.text.count("; ") < _MAX_TOLD - 1:
+        finding.text += f"; {other.text}"

@@ -98,7 +98,7 @@ def fleet_row(report: Report) -> FleetRow:
         f"{calls.whole:,.0f}",
         "" if report.last_call is None else f"{moment_of(report.last_call):%Y-%m-%d %H:%M}",
         percent(calls.value) if calls.whole else "",
-        next(figures, ""),
+        report.unjudged or next(figures, ""),
         str(len(report.incidents)),
         lasting[0].sentence if lasting else "",
     ]

@@ -36,7 +36,11 @@ def overlapping_incidents(selection: Selection, rows: SelectedRows) -> Iterator[
     avoiding = [f"({incident.where}) IS NOT TRUE" for incident, _ in found]
     own = [condition_of(selection.where, rows.schema)] if selection.where else []
     own = [one if "--" in one else one.replace("\n)", ")") for one in own]  # the line break ends a comment
-    yield f"To leave them out, make the set again with --where {_quoted(' AND '.join(own + avoiding))}"
+    kept, count = workspace.row(f"SELECT count_if({' AND '.join(avoiding)}), count(*) FROM {used}")
+    yield f"Without them, {kept:,} of {counted(count, 'row')} are left."
+    if len(found) > 1:
+        yield "`inferlog report --json` has each incident's own condition."
+    yield f"To leave all of them out, make the set again with --where {_quoted(' AND '.join(own + avoiding))}"
 
 
 def _quoted(condition: str) -> str:

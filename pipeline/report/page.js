@@ -83,7 +83,7 @@ const PRINTED = { width: 330, height: 170 };
 function draw(article, isPrinted = false) {
   const { charts, marks } = data.cards[article.id.slice(1)];
   article.querySelectorAll("figure").forEach((figure, at) => {
-    const chart = charts[at], axis = { fixedrange: true, automargin: true, zeroline: false };
+    const chart = charts[at], axis = { fixedrange: true, automargin: true, zeroline: false, minexponent: 7 };
     const layout = {
       ...(isPrinted && PRINTED),
       margin: { l: 8, r: 10, t: 10, b: 8 }, paper_bgcolor: "transparent", plot_bgcolor: "transparent",

@@ -35,7 +35,7 @@ MAX_BYTES = 3_000_000
 _MAX_FINDINGS, _MAX_DETAILS = 500, 30
 _TOKENS = {PROMPT_TOKENS: "prompt", COMPLETION_TOKENS: "completion"}
 _OF_COLUMNS = ("nulls", "type", "shift", "category")
-_MAX_PREDICTIONS = 3
+_MAX_PREDICTIONS, _MAX_METRICS = 3, 4
 _ENOUGH_ROWS = 200  # for the latest distribution to be worth a look
 _ROLES = {
     "id": "An identifier. Only its nulls are checked.",
@@ -67,7 +67,9 @@ def render(report: Report) -> bytes:
     details, calls, columns = _detail_cards(report), list(_call_cards(report)), _column_cards(report)
     fixed = {
         "report": report,
-        "year": moment_of(report.periods[-1].start).year,
+        "years": "/".join(
+            dict.fromkeys(str(moment_of(report.periods[at].start).year) for at in report.judged)
+        ),
         "tiles": list(_tiles(report)),
         "script": script,
         "digest": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -145,7 +147,9 @@ def _call_cards(report: Report) -> Iterator[Card]:
             if name == ACCURACY and quality.estimate and quality.estimate.bands:
                 chart, kinds = chart | estimate_chart(quality.estimate), ["accuracy", "estimate"]
                 detail += "; the estimate is from scores, not labels"
-            yield card(_capitalized(name), detail, chart, *kinds, about=name)
+            own = card(_capitalized(name), detail, chart, *kinds, about=name)
+            if own.findings or not name.startswith("recall") or len(quality.metrics) <= _MAX_METRICS:
+                yield own
     calls = time_chart("bars", {"calls": [round(one.whole) for one in report.calls]})
     pale = [at for at, period in enumerate(report.periods) if len(period.times) < 0.9 * period.length]
     detail = f"per {report.unit}" + ("; a pale bar covers only a part of one" if pale else "")

@@ -33,9 +33,10 @@ _MAX_ITEMS = 64  # a list of numbers up to this length has a feature for each it
 _MAX_FEATURES = 2000
 _IDENTIFIES = re.compile(
     r"(^|_)(id|ids|uid|uuid|guid|e_?mail|phone|mobile_number|address|ip"
-    r"|ssn|iban|card_number|token|key|secret|password|passwd|pwd?|apikey|authorization|cookie"
+    r"|ssn|dob|birth_?(date|day)|date_of_birth|iban"
+    r"|card_number|token|key|secret|password|passwd|pwd?|apikey|authorization|cookie"
     r"|(user|first|last|full|sur|customer)_?name)$"
-    r"|^(name|user|customer|account|patient|session)$"
+    r"|^(name|user|caller|login|nickname|customer|account|patient|session)$"
 )
 _IS_PROSE = re.compile(r"(^|_)(content|prompt|text|message|query|question|comment|notes?|description)$")
 _PERSONAL = Scrubber(get_args(Kind), [])
@@ -80,6 +81,15 @@ def title_of(field: Field) -> str:
     return printable(".".join(field.keys))
 
 
+def names_id(name: str) -> bool:
+    """Return whether a column's name is that of an id, a person's detail or a secret."""
+    return bool(_IDENTIFIES.search(_snake_case(name)))
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+
+
 def is_personal(*texts: str) -> bool:
     """Return whether a scrubbing rule would match one of the texts."""
     return _PERSONAL.scrubbed(orjson.dumps(texts), (), []) is not None
@@ -108,12 +118,11 @@ def features_of(parts: list[SelectedRows]) -> list[Feature]:
 
 
 def _of_field(field: Field, size: int, has_room: bool) -> list[Feature]:
-    snake_name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", field.names[-1]).lower()
     value = f"({field.items})[1]" if field.depth else field.sql
     own = Feature(str(field), "number", f"{value}::DOUBLE", field.keys)
     if size > 1 or pa.types.is_struct(field.item):
         own = replace(own, sql=f"len({field.items})::DOUBLE", aspect="size")
-        if not field.holds_numbers or _IDENTIFIES.search(snake_name):
+        if not field.holds_numbers or names_id(field.names[-1]):
             return [own]
         items = f"({field.items})::DOUBLE[]"
         if size <= _MAX_ITEMS and has_room:
@@ -123,11 +132,11 @@ def _of_field(field: Field, size: int, has_room: bool) -> list[Feature]:
         return [own, norm, Feature(str(field), "number", f"list_avg({items})", aspect="mean")]
     if field.item == pa.bool_():
         return [replace(own, form="text", sql=f"{value}::VARCHAR")]
-    if _IDENTIFIES.search(snake_name):
+    if names_id(field.names[-1]):
         return [replace(own, form="id", sql=f"CASE WHEN {value} IS NOT NULL THEN true END")]
     if field.holds_numbers:
         return [own]
-    if _IS_PROSE.search(snake_name):
+    if _IS_PROSE.search(_snake_case(field.names[-1])):
         return [replace(own, sql=f"length({value})::DOUBLE", aspect="length", is_prose=True)]
     return [replace(own, form="text", sql=value)]
 
@@ -180,7 +189,11 @@ class _Rows:
             return 1.0
         near = np.mean((values != np.roll(values, 1))[self.follows])
         far = np.mean(values != np.roll(values, len(values) // 2))
-        return float(np.square(np.bincount(self.call)).sum() / len(values)) if near <= far / 2 else 1.0
+        if near <= far / 2:
+            return float(np.square(np.bincount(self.call)).sum() / len(values))
+        # A batch's values can also just be alike, as one user's candidates are.
+        sides = (is_high := values > np.median(values)) - is_high.mean()
+        return max(float(np.square(np.bincount(self.call, sides)).sum() / max(sides @ sides, 1)), 1)
 
     def kept(self, present: np.ndarray, values: np.ndarray) -> tuple[Floats, float]:
         """Return the weights of the rows that have a value, and the sum of their squares."""

@@ -1,6 +1,5 @@
 """Makes a report: the findings about a model's rows, their incidents, and all that the page shows."""
 
-import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -54,6 +53,7 @@ if TYPE_CHECKING:  # it loads SciPy, which other reports can do without
 # The chance of any false alarm in the comparisons of single periods, which is shared out among them.
 FALSE_ALARMS = 0.02
 UNCOMMITTED_MS = 30 * MINUTE_MS  # calls this recent may still be on their way to the store
+ONLY_POSITIVES = "needs --missing-label"
 
 
 class NoCalls(DataError):
@@ -74,6 +74,7 @@ class Report:
     profiles: list[Profile]
     training: str = ""  # the name of the training data, if that is the baseline
     quality: Quality | None = None
+    unjudged: str = ""  # why its labels tell nothing, or nothing of late
     costs: list[Metric] = field(default_factory=list)
     has_messages: bool = False
     misfits: dict[str, list[Share]] = field(default_factory=dict)  # rescued values, by column
@@ -137,12 +138,12 @@ def make_report(
     selection: Selection,
     hints: OutputHints,
     baseline: "range | TrainingData | None" = None,
-    up_to_now: bool = False,
+    end: int | None = None,
     labels_must_fit: bool = True,
 ) -> Report:
     """Return what changed in the selected rows, compared with `baseline` or else with earlier periods.
 
-    The report ends with the last call, unless it goes `up_to_now`, so that silence is a finding.
+    The report ends with the last call, unless it has an `end`, up to which silence is a finding.
     Labels that were asked for and don't fit are an error, unless `labels_must_fit` is false.
     """
     usual, training = (baseline, None) if isinstance(baseline, range) else (None, baseline)
@@ -153,11 +154,10 @@ def make_report(
     # The baseline's rows, if it is a range of calls, and then the rows that are judged.
     parts = [replace(selection, times=one, labels=None).run(workspace) for one in (usual, times) if one]
     traffic = [Traffic.read(rows) for rows in parts]
-    if not len(traffic[0].minutes) and (usual or not (up_to_now and times.start)):
+    if not len(traffic[0].minutes) and (usual or not (end and 0 < times.start < end)):
         if missing and not usual:
             return _of_missing_alone(selection.model, missing)
         raise NoCalls(f"{selection.model!r} has no calls in {'the baseline' if usual else 'this time range'}")
-    end = round(time.time() * 1000) - UNCOMMITTED_MS if up_to_now else None
     periods, notes = choose_periods(traffic[-1], times, traffic[0] if usual else None, end, bool(training))
     own_traffic = [traffic[0 if period.is_baseline else -1] for period in periods]
     features = features_of(parts)
@@ -214,7 +214,7 @@ def _conclude(report: Report, calls: PeriodRows, findings: list[Finding]) -> Non
     """Add the findings about segments, put all in order, and group them into incidents."""
     if len(columns := dividing(report.profiles)) > MAX_COLUMNS:
         report.notes.append(f"Segments are searched for in {MAX_COLUMNS} of {len(columns):,} columns.")
-    findings = with_segments(findings, find_segments(calls, columns[:MAX_COLUMNS], report.quality))
+    findings = with_segments(findings, list(find_segments(calls, columns[:MAX_COLUMNS], report.quality)))
     for finding in findings:
         finding.wait = report.quality.delays.wait if report.quality and finding.kind == "accuracy" else 0
     report.findings = sorted(findings, key=lambda one: (-one.seriousness, one.first.start, one.column or ""))
@@ -272,6 +272,7 @@ def _add_quality(
             raise
         # The error quotes ids and labels, which a report must not.
         cause = "no label fits a call" if isinstance(error, NoLabels) else "no output fits the labels"
+        report.unjudged = ONLY_POSITIVES if isinstance(error, OnlyPositives) else cause
         cause = str(error) if isinstance(error, OnlyPositives) else cause
         note(f"There is no accuracy, as {cause}; `inferlog evaluate` says more.")
         return
@@ -285,8 +286,20 @@ def _add_quality(
         "Labels that fit no call": counts.unknown_ids,
         "Labels counted apart, as the output can't have such a value": judged.odd,
     }
-    said = f"{quality.column} is compared with the labels of {counted(counts.matched - judged.odd, 'row')}."
+    cut = (
+        f", cut at {rule.threshold:g},"
+        if (rule := judged.rule).threshold is not None and judged.has_classes
+        else ""
+    )
+    said = (
+        f"{quality.column}{cut} is compared with the labels of {counted(counts.matched - judged.odd, 'row')}."
+    )
     note(" ".join([said, *(f"{name}: {count:,}." for name, count in gaps.items() if count)]))
+    if rule.threshold is not None and not (judged.has_classes or judged.ranks):
+        note(f"{quality.column} is no probability, so it has an accuracy only with --threshold.")
+    if stopped := quality.delays.stopped:
+        report.unjudged = "labels have stopped"
+        note(f"Labels have stopped: {report.span(stopped)} have none that fit, which used to come sooner.")
     if early := quality.delays.too_early:
         note(f"Too early to judge, as labels are still to come: {report.span(early)}.")
     if (estimate := quality.estimate) and (bands := estimate.bands):

@@ -101,8 +101,8 @@ class RunFinder:
                 elif self._goes_on(stretch, current, usual):
                     current.during += stretch
                     continue
-                current.is_over = True
-                if changes[-1] is not current:
+                current.is_over, current.has_next = True, changes[-1] is not current
+                if current.has_next:
                     continue
             side = 0 if self._is_weekly(stretch, usual) else self._side(stretch, usual)
             if side == UP:

@@ -27,6 +27,7 @@ from inferlog.pipeline.report.profiles import (
     PeriodSummary,
     Profile,
     is_personal,
+    names_id,
     profile_of,
     scan,
     title_of,
@@ -49,7 +50,9 @@ from inferlog.schemas.files.csv_reader import column_key
 from inferlog.schemas.files.snapshot import CONTENT_TYPE, PROVENANCE, decode_provenance
 
 _MAX_ROWS, _MAX_CELLS = 100_000, 3_000_000
-_NOT_FEATURES = {"id", "row", "time", "weight", "label", "target", "y"}
+_LABELS = {"label", "target", "y"}
+_NOT_FEATURES = {"id", "row", "time", "weight", *_LABELS}
+_BOOKKEEPING = {"date", "timestamp", "split", "fold", "index", "prediction", "sample_weight"}
 _PSEUDONYM_LENGTH = 64
 
 
@@ -97,7 +100,7 @@ class TrainingData:
         scanned: list[PeriodSummary],
         note: Callable[[str], None],
     ) -> list[Finding]:
-        """Add the training data to the profiles of the inputs that it has, and return those of another type.
+        """Add the training data to its inputs' profiles. Return findings on those absent or of another type.
 
         `scanned` has the summaries that the profiles were made from.
         """
@@ -108,14 +111,14 @@ class TrainingData:
         ]
         columns = _read_set(self, fields) if self.is_set else _read_files(self, [self.url], fields, note)
         arrays, findings = {}, []
+        always = Change(list(range(len(periods))), [len(periods)], Effect(0, 1))
         for own, values in columns.values.items():
             arrays[own] = array = _as_array(values, own)
             if 2 * (len(array) - array.null_count) < sum(value is not None for value in values):
                 del arrays[own]
                 name = title_of(own).removeprefix("request.")
-                change = Change(list(range(len(periods))), [len(periods)], Effect(0, 1))
                 text = f"{name} was {type_of(own)}, unlike in the training data"
-                findings.append(Finding("type", str(own), text, change, periods, harm=1, subject=name))
+                findings.append(Finding("type", str(own), text, always, periods, harm=1, subject=name))
         names = {str(one): one for one in arrays}
         matched = [at for at, one in enumerate(profiles) if one.feature.column.partition("[")[0] in names]
         matched = [at for at in matched if not _is_hashed(profiles[at])]
@@ -136,8 +139,27 @@ class TrainingData:
         note(f"{inputs} compared with {counted(len(columns.weights), 'row')} of {self.name}.")
         if others:
             note(f"Compared with earlier days instead: {listed(others, 5)}.")
-        if unmatched := [printable(name) for name in columns.unmatched if not is_personal(name)]:
-            note(f"In the training data, but in no request: {listed(unmatched, 5)}.")
+        known = {column_key(one.keys[-1]) for one in fields_of(rows.schema)}
+        unmatched = [name for name in columns.unmatched if not is_personal(name)]
+        lacking = [
+            name for name in unmatched if not (names_id(name) or column_key(name) in known | _BOOKKEEPING)
+        ]
+        # Where no column is known to be the label, any of these may be that.
+        if lacking and columns.has_label:
+            text = f"no request had {listed(map(printable, lacking), 5)}, which the training data has"
+            findings.append(
+                Finding(
+                    "nulls",
+                    f"request.{column_name(lacking[0])}",
+                    text,
+                    always,
+                    periods,
+                    harm=1,
+                    subject=printable(lacking[0]),
+                )
+            )
+        elif unmatched:
+            note(f"In the training data, but in no request: {listed(map(printable, unmatched), 5)}.")
         return findings
 
 
@@ -148,6 +170,7 @@ class _Columns:
     values: dict[Field, Sequence[Any]]
     weights: Sequence[float]
     unmatched: list[str]  # names of the other columns
+    has_label: bool = True  # a column that is known to be the label, and so is not among those
     one_hot: frozenset[Field] = frozenset()  # where a null can't be told from a rare category
 
 
@@ -217,9 +240,9 @@ def _read_files(
     weights = values.pop() if data.is_set else [1.0] * len(sample.rows)
     if vector:
         return _Columns({vector: list(map(list, sample.rows))}, weights, [])
-    return _Columns(
-        dict(zip(by_name.values(), values, strict=True)), weights, [table.names[at] for at in unmatched]
-    )
+    has_label = data.is_set or not _LABELS.isdisjoint(map(column_key, table.names))
+    matched: dict[Field, Sequence[Any]] = dict(zip(by_name.values(), values, strict=True))
+    return _Columns(matched, weights, [table.names[at] for at in unmatched], has_label)
 
 
 def _only_vector(table: Table, fields: list[Field]) -> Field:
@@ -259,7 +282,7 @@ def _read_set(data: TrainingData, fields: list[Field]) -> _Columns:
         {own: decoded[at] for at, own in found.items()},
         matrix[:, -1].tolist(),
         [one.name for at, one in enumerate(features.features) if at not in found],
-        frozenset(own for at, own in found.items() if features.features[at].kind == "category"),
+        one_hot=frozenset(own for at, own in found.items() if features.features[at].kind == "category"),
     )
 
 

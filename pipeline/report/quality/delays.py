@@ -13,12 +13,14 @@ from inferlog.pipeline.query.sql import literals
 from inferlog.pipeline.report.quality.judged import Judged
 from inferlog.pipeline.report.rows import PeriodRows
 from inferlog.pipeline.report.summaries import Floats
+from inferlog.schemas.calls.times import DAY_MS
 
 _MAX_CLASSES = 20  # rarer ones count as one
 _LEAST_LABELS = 10  # of a kind, to learn its delay from
 # The slowest kind's labels that must have come, as a share of the quickest's. It can move an accuracy by
 # at most 0.08 in Cohen's h, which is less than the least that matters.
 _EVEN = 0.85
+_OVERDUE = 3 * DAY_MS  # a long weekend without labels is no news
 
 
 @dataclass
@@ -27,6 +29,7 @@ class Delays:
 
     labelled: list[int]  # the rows with a label, in each period
     too_early: list[int]  # indexes of periods
+    stopped: list[int]  # the last periods, if they have no label long after theirs used to come
     wait: int  # milliseconds after a period's end until the slowest class has come; 0 if unknown
 
 
@@ -68,7 +71,10 @@ def learn_delays(calls: PeriodRows, judged: Judged, succeeded: Floats) -> Delays
             early.append(at)
         elif succeeded[at] and labelled[at] >= expected.sum() / 2:
             is_recent = False
-    return Delays(labelled.astype(int).tolist(), sorted(early), _wait(calls, judged))
+    wait, bare = _wait(calls, judged), sorted(at for at in early if starts[at] > starts[filled[-1]])
+    is_overdue = bare and wait is not None and starts[bare[-1]] - starts[bare[0]] > 2 * wait + _OVERDUE
+    stopped = bare if is_overdue else []
+    return Delays(labelled.astype(int).tolist(), sorted({*early} - {*stopped}), stopped, wait or 0)
 
 
 def _labels_due(labelled: Floats, succeeded: Floats, old: list[int]) -> Floats:
@@ -117,7 +123,7 @@ def _lacks_a_kind(seen: Floats, expected: Floats) -> bool:
     return False
 
 
-def _wait(calls: PeriodRows, judged: Judged) -> int:
+def _wait(calls: PeriodRows, judged: Judged) -> int | None:
     by_class = f"""
         SELECT period, quantile_disc(label_ms, {_EVEN}) AS ms FROM {judged.table} WHERE label_ms NOTNULL
         GROUP BY period, {_class_number(calls, judged)}
@@ -125,5 +131,5 @@ def _wait(calls: PeriodRows, judged: Judged) -> int:
     found = calls.workspace.rows(f"SELECT period, max(ms) FROM ({by_class}) GROUP BY 1")
     ends, arrivals = np.array([(calls.periods[at].times.stop, ms) for at, ms in found]).reshape(-1, 2).T
     if len(found) < 2 or np.ptp(arrivals) < np.ptp(ends) / 4:  # all were loaded at once
-        return 0
+        return None
     return max(int(np.median(arrivals - ends)), 0)

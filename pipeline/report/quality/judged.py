@@ -18,6 +18,7 @@ from inferlog.pipeline.query.fields import Field, members_of
 from inferlog.pipeline.query.labels import OnlyPositives
 from inferlog.pipeline.query.selection import SelectedRows
 from inferlog.pipeline.query.sql import LABEL_CLASS, literal, literals, quoted
+from inferlog.pipeline.report.profiles import MIN_CALLS
 from inferlog.pipeline.report.rows import ROW_KEY, PeriodRows
 from inferlog.pipeline.report.summaries import LARGEST
 from inferlog.schemas.calls.field_names import names_confidence, names_score
@@ -113,7 +114,9 @@ def _judged(rows: SelectedRows, hints: OutputHints, beside: list[Field], is_alon
     (mean,) = workspace.row(
         f"SELECT coalesce(sum(weight * loss) / sum(weight * (loss NOTNULL)::INT), 0) FROM {table}"
     )
-    merit = 2 if has_classes else int(rule.task != "scores"), -round(mean, 4), bool(rule.scores)
+    # The class that the model served, beside the score that it cut it from, beats a guess at that cut.
+    is_served = rule.task == "classes" and bool(rule.scores)
+    merit = 2 + is_served if has_classes else int(rule.task != "scores"), -round(mean, 4), bool(rule.scores)
     return Judged(rule, table, has_classes, ranks, certainty, odd, merit)
 
 
@@ -129,15 +132,28 @@ def _rule(rows: SelectedRows, hints: OutputHints, may_be_score: bool) -> tuple[S
         except NoProbability:
             if not may_be_score:
                 raise
+            score = output_of(rows, hints).number
+            if _holds_at_first(rows, f"coalesce({score} BETWEEN 0 AND 1, true)", 1):  # and then it broke
+                return rows, find_rule(telling, replace(hints, threshold=0.5)), True, count - kept
             # Without a threshold such a score has no accuracy, but it has an ROC AUC.
             return rows, find_rule(telling, replace(hints, threshold=0)), False, count - kept
         except OddLabels as error:
-            query = f"FROM {rows.view} WHERE {LABEL_CLASS} NOT IN (SELECT unnest({literals(error.labels)}))"
-            rows, last = replace(rows, view=rows.workspace.create_view("usable", query)), error
+            fits = f"{LABEL_CLASS} NOT IN (SELECT unnest({literals(error.labels)}))"
+            fitted_at_first, last = _holds_at_first(rows, fits, 1 - _MAX_ODD), error
+            rows = replace(rows, view=rows.workspace.create_view("usable", f"FROM {rows.view} WHERE {fits}"))
             (kept,) = rows.workspace.row(f"SELECT count(*) FROM {rows.view}")
-            if kept < (1 - _MAX_ODD) * count:
+            if kept < (1 - _MAX_ODD) * count and not fitted_at_first:
                 break
     raise last
+
+
+def _holds_at_first(rows: SelectedRows, condition: str, share: float) -> bool:
+    """Return whether this share of the rows meet the condition in the first period that has enough rows."""
+    query = f"""
+        SELECT avg(({condition})::INTEGER) >= {share} FROM {rows.view}
+        GROUP BY period HAVING count(*) >= {MIN_CALLS} ORDER BY period LIMIT 1
+    """
+    return any(rows.workspace.row(query))
 
 
 def _telling(rows: SelectedRows, count: int) -> SelectedRows:

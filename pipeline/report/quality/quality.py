@@ -1,6 +1,7 @@
 """The metrics that suit a model's output, in the periods whose labels have come, and their findings."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -11,9 +12,9 @@ from inferlog.pipeline.query.sql import literal
 from inferlog.pipeline.report.changes import USUAL_PERIODS
 from inferlog.pipeline.report.checks import LEAST_ACCURACY, LEAST_MISS, LEAST_RARE
 from inferlog.pipeline.report.findings import Finding
-from inferlog.pipeline.report.formatting import number, percent
+from inferlog.pipeline.report.formatting import number, percent, printable
 from inferlog.pipeline.report.metrics import Metric, check_metrics
-from inferlog.pipeline.report.profiles import MIN_CALLS
+from inferlog.pipeline.report.profiles import MAX_VALUE_LENGTH, MIN_CALLS, may_show
 from inferlog.pipeline.report.quality.delays import Delays, learn_delays
 from inferlog.pipeline.report.quality.estimate import Estimate, check_estimate, estimate_accuracy
 from inferlog.pipeline.report.quality.judged import Judged, steps_of
@@ -22,7 +23,7 @@ from inferlog.pipeline.report.runs import Scale, Sums
 from inferlog.pipeline.report.summaries import Floats
 
 ACCURACY, ROC_AUC, NDCG, MAE = "accuracy", "ROC AUC", "NDCG", "the mean absolute error"
-_EXACT_ROWS = 200_000
+_EXACT_ROWS, _MAX_RARE = 200_000, 20
 _RARE = 0.2  # a class with a smaller share hardly shows in the accuracy
 _SHARE = Scale("cohens_h", LEAST_ACCURACY)
 
@@ -96,14 +97,30 @@ def _add_metrics(quality: Quality, calls: PeriodRows, judged: Judged) -> None:
             quality.losses.append(
                 RowLosses(replace(area, name=name, format=percent), _outranked(judged, rare))
             )
-    if rare and share < _RARE and ACCURACY in quality.metrics:
-        for name, column in (("recall", "truth"), ("precision", "predicted")):
-            own = f"FROM {table} WHERE {column} = {literal(rare)}"
+    if ACCURACY not in quality.metrics:
+        return
+    for name, own in _rare_classes(calls, table):
+        for measure, column in (("recall", "truth"), ("precision", "predicted"))[: 2 if rare else 1]:
+            rows = f"FROM {table} WHERE {column} = {literal(own)}"
             metric = Metric(
-                f"{name} of the rare class", calls.sums(own), Scale("cohens_h", LEAST_RARE), percent, True
+                f"{measure} of {name}", calls.sums(rows), Scale("cohens_h", LEAST_RARE), percent, True
             )
-            add(metric, own if name == "recall" and not rule.scores else None, repeats)
+            add(metric, rows if rare and measure == "recall" and not rule.scores else None, repeats)
+    if rare and share < _RARE:
         quality.metrics[ACCURACY] = quality.metrics.pop(ACCURACY)  # it tells least of such a model
+
+
+def _rare_classes(calls: PeriodRows, table: str) -> Iterator[tuple[str, str]]:
+    """Yield the commonest of the classes that are rare, each after the words by which a sentence names it."""
+    found = calls.workspace.rows(f"""
+        SELECT truth, count(DISTINCT call) FROM {table} WHERE truth IN (
+            SELECT truth FROM {table} GROUP BY 1 HAVING count(*) >= {MIN_CALLS}
+            AND sum(weight) < {_RARE} * (SELECT sum(weight) FROM {table}))
+        GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT {_MAX_RARE}
+    """)
+    for at, (truth, count) in enumerate(found, 1):
+        is_shown = len(truth) <= MAX_VALUE_LENGTH and may_show(truth, count)
+        yield f'class "{printable(truth)}"' if is_shown else f"rare class number {at}", truth
 
 
 def _decimal(value: float) -> str:

@@ -93,6 +93,7 @@ def _in_segment(finding: Finding, segment: Segment, metric: Metric) -> Finding:
         text=f"{place} ({percent(share)} of rows), {text}",
         headline=f"{headline} {place}",
         harm=finding.harm * share**0.25,
+        place=place,
         segment={one.column.feature.key: one.value for one in segment.conditions},
         rows=" AND ".join(one.sql for one in segment.conditions),
         trend=Trend(f"{metric.name} {place}", lines, metric.format),
@@ -100,12 +101,16 @@ def _in_segment(finding: Finding, segment: Segment, metric: Metric) -> Finding:
     )
 
 
-def with_segments(findings: list[Finding], segments: Iterator[Finding]) -> list[Finding]:
-    """Return both lists as one. A change of the whole that a segment explains is told with that segment."""
+def with_segments(findings: list[Finding], segments: list[Finding]) -> list[Finding]:
+    """Return both lists as one. A change of the whole that one segment explains is told with that segment."""
     kept = list(findings)
     for own in segments:
-        same = (one for one in kept if (one.kind, one.segment) == (own.kind, None) and own.explains_all)
-        if wholes := [one for one in same if own.change.covers(one.change)]:
+        is_alone = not any(
+            one is not own and one.kind == own.kind and one.change.overlaps(own.change) for one in segments
+        )
+        same = (one for one in kept if (one.kind, one.segment) == (own.kind, None))
+        wholes = [one for one in same if own.change.covers(one.change)]
+        if wholes and is_alone and own.explains_all:
             kept = [one for one in kept if one not in wholes]
             harm = max(one.harm for one in (own, *wholes))
             own = replace(own, text=f"{own.text}; overall, {wholes[0].text}", harm=harm)

@@ -143,7 +143,7 @@ class Sample:
         """Return a sample, with these losses, of the `count` rows of `rows`, a FROM clause with `key`."""
         features = [VERSION, *(one.feature for one in profiles)]
         share = min(_MAX_ROWS, _MAX_CELLS // len(features)) / max(count, 1)
-        columns = ["period", "weight", f"epoch_ms(time) % {DAY_MS}", "row = 0"]
+        columns = ["key", "period", "weight", f"epoch_ms(time) % {DAY_MS}", "row = 0"]
         columns += [f"({loss})::DOUBLE" for loss in losses]
         columns.append("model_version")
         for profile in profiles:
@@ -157,7 +157,7 @@ class Sample:
             columns.append(sql)
         query = f"SELECT {', '.join(columns)} FROM {rows} WHERE key % 1000000 < {share * 1e6}"
         result: Any = calls.workspace.db.sql(query)
-        arrays = iter(result.to_arrow_table().columns)
+        arrays = iter(result.to_arrow_table().sort_by("key").columns[1:])  # rows come in any order
         periods, weights, time_of_day, first_rows, *values = (
             next(arrays).to_numpy() for _ in range(4 + len(losses))
         )

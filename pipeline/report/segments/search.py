@@ -13,7 +13,7 @@ import numpy as np
 from inferlog.pipeline.report.changes import Change
 from inferlog.pipeline.report.periods import Period
 from inferlog.pipeline.report.profiles import MIN_CALLS
-from inferlog.pipeline.report.runs import RunFinder, Scale, Sums, size_of, z_for_runs
+from inferlog.pipeline.report.runs import RunFinder, Scale, Sums, mean_of, size_of, z_for_runs
 from inferlog.pipeline.report.segments.sample import Column, Condition, Sample
 from inferlog.pipeline.report.summaries import Floats
 
@@ -21,6 +21,7 @@ MAX_SEGMENTS = 5
 _PARENTS, _CANDIDATES = 10, 30
 _MAX_SHARE = 0.8  # of the rows; a larger segment is the model as a whole
 _MAX_REST = 1 / 3  # how far the other rows may have moved, beside the segment
+_OPEN_END = 4  # how much less a range may explain, if it then has no limit at one end
 _MAX_BLOCKS = 32  # a longer report is screened in blocks of several periods
 _LENGTHS = (1, 2, 3, 5, 8, 13, 21)  # of the runs that are screened, beside those that last to the end
 Conditions = tuple[Condition, ...]
@@ -77,11 +78,15 @@ class Search:
         ranked = sorted(singles + pairs, key=lambda one: self._needs(one[1]) - one[0])
         left = [found for z, found, _ in ranked[:_CANDIDATES] if z >= 0.8 * self._needs(found)]
         segments: list[Segment] = []
-        while len(segments) < MAX_SEGMENTS:
+        everything = self._usable
+        for _ in range(MAX_SEGMENTS):
             if not (judged := [one for conditions in left for one in self._judged(conditions)]):
                 break
-            segments.append(best := self._refined(max(judged, key=lambda one: one.margin)))
-            self._usable &= ~(self.rows(best.conditions) & np.isin(self._sample.periods, best.change.during))
+            best = self._refined(self._widened(max(judged, key=lambda one: one.margin)))
+            own = everything & self.rows(best.conditions) & np.isin(self._sample.periods, best.change.during)
+            if 2 * self._usable[own].sum() > own.sum():  # else it is what an earlier segment left at its edge
+                segments.append(self._measured(best, everything))
+            self._usable = self._usable & ~own
             left = list(dict.fromkeys(one.conditions for one in judged))
         return segments
 
@@ -199,15 +204,41 @@ class Search:
             rows = np.flatnonzero(self._usable & self.rows(others))
             own = _by_condition(self._terms(rows), side[self._sample.periods[rows]], 3, column, rows)
             starts, stops = column.ranges
+            with np.errstate(all="ignore"):
+                now, before = own[:, 0], own[:, 1]
+                # Least squares: the range that explains most of the rise, in units of the loss's variance.
+                rise = np.nan_to_num(mean_of(now) - mean_of(before)).clip(0)
+                whole = segment.sums[:, change.during].sum(1)
+                variance = max(whole[3] / whole[0] - mean_of(whole) ** 2, 1e-12)
+                explained = size_of(now) * rise * rise / variance
             # An end that is nearly as good at the edge of the values is more likely to be there.
             open_ends = (starts == 0) * 1 + (stops == len(column.values))
-            z = self._scale.compare(own[:, 0], own[:, 1])[1].clip(0) * (size_of(own[:, 0]) >= MIN_CALLS)
-            best = (z * z + 6 * open_ends).argmax()
-            conditions[at] = Condition(column, range(starts[best], stops[best]))
-        sums, rest, _ = self._series(tuple(conditions), self._usable)
-        gap, _ = RunFinder(self._periods, sums, self._scale, 0).compare(change.during, change.usual)
+            is_large = np.minimum(size_of(now), size_of(before)) >= MIN_CALLS
+            if is_large.any():
+                best = ((explained + _OPEN_END * open_ends) * is_large).argmax()
+                conditions[at] = Condition(column, range(starts[best], stops[best]))
+        return replace(segment, conditions=tuple(conditions))
+
+    def _widened(self, segment: Segment) -> Segment:
+        """Return one condition of a pair in its place, if the rest of that condition's rows got worse too."""
+        inside, change = self.rows(segment.conditions), segment.change
+        for condition in segment.conditions if len(segment.conditions) > 1 else ():
+            sums = self._series((condition,), self._usable & ~inside)[0]
+            gap, z = RunFinder(self._periods, sums, self._scale, 0).compare(change.during, change.usual)
+            wider = self._judged((condition,)) if gap >= self._scale.least and z >= 3 else []
+            if same := [one for one in wider if one.change.covers(change) or change.covers(one.change)]:
+                return same[0]
+        return segment
+
+    def _measured(self, segment: Segment, usable: np.ndarray) -> Segment:
+        """Return the segment with the figures of all its rows, which are those that its conditions select."""
+        (sums, rest, before_new), change = self._series(segment.conditions, usable), segment.change
+        gap, rest_gap = (
+            RunFinder(self._periods, one, self._scale, 0).compare(change.during, change.usual)[0]
+            for one in (sums, rest)
+        )
         change = replace(change, effect=change.effect._replace(size=gap))
-        return replace(segment, conditions=tuple(conditions), change=change, sums=sums, rest=rest)
+        return Segment(segment.conditions, change, sums, rest, rest_gap, before_new, segment.margin)
 
 
 class _Terms:

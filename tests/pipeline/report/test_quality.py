@@ -51,7 +51,7 @@ def test_a_rare_class_without_a_score_is_judged_by_its_recall(tmp_path):
 
     weeks = Weeks(tmp_path).fill(6, make, 1500)
     weeks.label([label(one["id"], y) for one, y in zip(weeks.events, truth, strict=True)])
-    assert any(one.startswith("8 Jan: recall of the rare class was") for one in weeks.sentences())
+    assert any(one.startswith('8 Jan: recall of class "fraud" was') for one in weeks.sentences())
 
 
 def test_a_ranker_that_turned_random(tmp_path):
@@ -160,3 +160,46 @@ def test_a_batch_that_is_right_or_wrong_as_one_counts_once(tmp_path):
     )
     rng = random.Random(3)
     assert weeks.label([label(one["id"], [rng.choice("aab")] * 40) for one in weeks.events]).found() == []
+
+
+def test_a_rare_class_among_several(tmp_path):
+    truth = []
+
+    def make(day, rng):
+        truth.append("abuse" if rng.random() < 0.02 else rng.choice("abc"))
+        is_right = rng.random() < 0.85 and not (day >= 3 and truth[-1] == "abuse")
+        return {"outputs": {"class": truth[-1] if is_right else rng.choice("abc")}}
+
+    weeks = Weeks(tmp_path).fill(6, make, 600)
+    weeks.label([label(one["id"], y) for one, y in zip(weeks.events, truth, strict=True)])
+    assert weeks.sentences()[0].startswith('8 Jan: recall of class "abuse" was 0%, down from')
+
+
+def test_the_class_that_was_served_is_judged_with_its_score(tmp_path):
+    weeks, calls = scored(tmp_path, 2, outputs=lambda score: {"score": score, "flag": int(score > 0.1)})
+    report = weeks.label([label(one["id"], y) for one, y in calls]).report()
+    hits = [one["outputs"]["flag"] == y for one, y in calls[:300]]
+    assert (
+        report["days"][0]["accuracy"] == pytest.approx(sum(hits) / 300) and report["days"][0]["roc_auc"] > 0.8
+    )
+
+
+def test_a_probability_that_turns_into_a_percentage_is_a_fall(tmp_path):
+    weeks, calls = scored(tmp_path, 3)
+    later = [
+        (one | {"id": f"x{n}", "time_ms": one["time_ms"] + 3 * DAY}, y) for n, (one, y) in enumerate(calls)
+    ]
+    weeks.commit([one | {"outputs": {"score": 100 * one["outputs"]["score"]}} for one, _ in later])
+    weeks.label([label(one["id"], y) for one, y in calls + later])
+    assert ("accuracy", "2026-01-08", "outputs.score") in weeks.found()
+
+
+def test_labels_that_turn_into_other_words_have_stopped(tmp_path):
+    weeks, calls = scored(tmp_path, 12, 60)
+    values = [y if at < 6 * 60 else ["no", "yes"][y] for at, (_, y) in enumerate(calls)]
+    weeks.label(
+        [label(one["id"], y, time_ms=one["time_ms"]) for (one, _), y in zip(calls, values, strict=True)]
+    )
+    report = weeks.report()
+    assert report["days"][0]["accuracy"] > 0.7 and not report["days"][-1]["too_early"]
+    assert any(note.startswith("Labels have stopped: 11 Jan to 16 Jan") for note in report["notes"])

@@ -54,7 +54,7 @@ def test_errors_in_a_pair_of_conditions(tmp_path):
         )
 
     (finding,) = firm(tmp_path, more=more).report()["findings"]
-    assert finding["segment"] == {"request.vip": "true", "request.age": pytest.approx({"from": 65}, abs=2)}
+    assert finding["segment"] == {"request.vip": "true", "request.age": {"from": 65}}
     assert (finding["kind"], finding["ongoing"]) == ("errors", False) and "; overall, " in finding["sentence"]
 
 
@@ -95,3 +95,23 @@ def test_two_segments_are_both_named_and_an_id_never_is(tmp_path):
         tmp_path / "users", lambda day, row: 0.4 if day >= 4 and row["user"] == "u1" else 0.9
     ).report()
     assert report["findings"] and "u1" not in json.dumps(report)
+
+
+def test_a_segments_figures_are_those_of_the_rows_that_it_selects(tmp_path):
+    def make(day, rng):
+        request = {"age": rng.randrange(18, 70), "spend": rng.lognormvariate(4, 0.7)}
+        return {"request": request, "outputs": {"price": 3 * request["spend"] + 2 * request["age"]}}
+
+    weeks, rng = Weeks(tmp_path).fill(8, make, 500), random.Random(2)
+    is_off = [at >= 2500 and one["request"]["age"] >= 55 for at, one in enumerate(weeks.events)]
+    prices = [one["outputs"]["price"] for one in weeks.events]
+    truth = [price * rng.lognormvariate(0.4 * off, 0.1) for price, off in zip(prices, is_off, strict=True)]
+    (finding,) = weeks.label(
+        [label(one["id"], y) for one, y in zip(weeks.events, truth, strict=True)]
+    ).report()["findings"]
+    misses = [abs(y - price) for y, price, off in zip(truth, prices, is_off, strict=True) if off]
+    assert finding["segment"] == {"request.age": {"from": 55}}
+    assert (
+        f"({len(misses) / 1500:.0%} of rows), the mean absolute error was {sum(misses) / len(misses):.0f},"
+        in finding["sentence"]
+    )
