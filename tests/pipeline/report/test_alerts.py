@@ -6,6 +6,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from inferlog.pipeline.errors import SetupError
+from tests.pipeline.evaluation.labelled import label
 from tests.pipeline.report.weeks import MONDAY, Weeks
 from tests.pipeline.tables.stores import DAY, event
 
@@ -105,6 +106,19 @@ def test_a_fleet_has_one_table_and_one_exit_status(fleet):
         *states,
     ]
     assert fleet.run("report", "-o", "page.html").exit_code == 2
+
+
+def test_a_fleet_shows_silence_and_takes_a_label_for_click_models(fleet):
+    add_day(fleet, 3, "clicks", count=1, id="a")
+    add_day(fleet, 3, "clicks", count=30)
+    fleet.label([label("a", 1, model="clicks")])
+    lines = {line.split()[0]: line for line in fleet.run("report").stdout.splitlines()}
+    assert (
+        " silent " in lines["quiet"]
+        and " ok " in lines["fine"]
+        and "needs --missing-label" in lines["clicks"]
+    )
+    assert "needs" not in fleet.run("report", "--missing-label", "0").stdout
 
 
 def test_a_model_that_cannot_be_read_does_not_hide_the_others(fleet):

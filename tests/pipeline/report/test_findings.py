@@ -206,3 +206,14 @@ def test_a_call_with_a_wrong_clock(weeks):
     weeks.fill(2, lambda day, rng: {})
     weeks.commit([weeks.events[0] | {"time_ms": MONDAY - 3000 * DAY}])
     assert {kind for kind, _, _ in weeks.found()} <= {"volume"}
+
+
+def test_values_that_are_alike_within_a_batch_count_for_less(weeks):
+    def make(day, rng):
+        user = rng.gauss(0, 1)
+        return {
+            "request": {"instances": [{"fit": rng.gauss(user, 1)} for _ in range(50)]},
+            "outputs": {"y": [1] * 50},
+        }
+
+    assert weeks.fill(10, make, 12).found() == []

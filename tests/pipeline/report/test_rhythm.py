@@ -50,3 +50,34 @@ def test_24_hours_across_midnight_go_by_the_hour(shop):
 def test_what_happens_on_one_day_of_every_week_is_no_news(tmp_path, days, found):
     weeks = Weeks(tmp_path).fill(18, lambda day, rng: {"request": {"x": rng.gauss(3 * (day in days), 1)}}, 60)
     assert sorted(date for _, date, _ in weeks.found()) == found
+
+
+@pytest.fixture(scope="module")
+def weekends(tmp_path_factory):
+    """Weekends have younger users, and `spend` rises on the third Wednesday."""
+
+    def make(day, rng):
+        return {
+            "request": {
+                "age": rng.gauss(35 if day % 7 > 4 else 41, 12),
+                "spend": rng.gauss((day % 7 > 4) / 2 + (day == 16), 1),
+            }
+        }
+
+    return Weeks(tmp_path_factory.mktemp("weekends")).fill(28, make, 350)
+
+
+@pytest.mark.parametrize("since", ["05", "09", "10", "11"])
+def test_a_report_may_begin_on_any_day_of_the_week(weekends, since):
+    assert weekends.found("--since", f"2026-01-{since}") == [("shift", "2026-01-21", "request.spend")]
+
+
+def test_weekends_are_no_skew(weekends):
+    assert weekends.run("dataset", "m", "--name", "v1", "--format", "parquet").exit_code == 0
+    assert weekends.found("--baseline", "v1") == [("shift", "2026-01-21", "request.spend")]
+
+
+def test_a_model_that_is_called_on_weekdays_alone(tmp_path):
+    weeks = Weeks(tmp_path).fill(19, lambda *_: {}, [0 if day % 7 > 4 else 50 for day in range(19)])
+    assert weeks.found("--until", "2026-01-26") == []
+    assert [date for _, date, _ in weeks.found("--until", "2026-01-28")] == ["2026-01-26"]

@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 
@@ -91,6 +92,8 @@ def test_two_segments_are_both_named_and_an_id_never_is(tmp_path):
         "a",
         "b",
     ]
+    (incident,) = report["incidents"]
+    assert ", most of all where Team name is" in incident["sentence"]
     report = firm(
         tmp_path / "users", lambda day, row: 0.4 if day >= 4 and row["user"] == "u1" else 0.9
     ).report()

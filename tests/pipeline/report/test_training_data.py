@@ -106,3 +106,9 @@ def test_a_hashed_field_is_not_compared_with_its_plain_values(tmp_path):
     )
     weeks.fill(1, lambda _, rng: {"request": customer(rng)}, 500)
     assert weeks.found("--baseline", write(tmp_path / "t.csv", trained())) == []
+
+
+def test_an_input_that_no_request_has(first_day, tmp_path):
+    rows = [{"label": row.pop("churned")} | row for row in trained(tickets=1, customer_id=7)]
+    found = first_day.sentences("--baseline", write(tmp_path / "t.csv", rows))
+    assert found[0] == "5 Jan: no request had tickets, which the training data has."
