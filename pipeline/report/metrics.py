@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from inferlog.pipeline.report.changes import Change
 from inferlog.pipeline.report.findings import Finding
@@ -79,5 +79,8 @@ def check_metrics(
 
 def _add_to(finding: Finding, other: Finding) -> None:
     finding.harm = max(finding.harm, other.harm)
+    if not (other.change.is_over or finding.change.has_next):
+        later = [at for at in other.change.during if at > finding.change.during[-1]]
+        finding.change = replace(finding.change, during=finding.change.during + later, is_over=False)
     if other.subject not in finding.text and finding.text.count("; ") < _MAX_TOLD - 1:
         finding.text += f"; {other.text}"
