@@ -87,8 +87,14 @@ class LabelSource:
         """Create a view of the labels, and return it with their origin. Raise NoLabels if it is empty.
 
         Its columns are `id`, `row`, `item`, `call_ms`, `label` and `age`, by which the later of two labels
-        sorts last.
+        sorts last. They are read once for each workspace, since a pipe can't be read again.
         """
+        if (key := (model, as_of, self.file, self.member)) not in workspace.labels:
+            workspace.labels[key] = self._load(workspace, model, as_of, note)
+        view, origin = workspace.labels[key]
+        return view, origin
+
+    def _load(self, workspace: Workspace, model: str, as_of: int | None, note: Note) -> tuple[str, Origin]:
         with (path := workspace.scratch / workspace.new_name("labels")).open("wb") as copy:
             if self.file:
                 origin = _copy_file(self.file, self.stored_item, copy, as_of, note)

@@ -37,6 +37,7 @@ class Workspace:
         self.tables, self._numbers = tables, itertools.count(1)
         # A model's table is synced and opened once, so that all selections see the same version of it.
         self.table_of = functools.cache(functools.partial(tables.table, sync=sync))
+        self.labels: dict[tuple[Any, ...], Any] = {}  # what LabelSource has loaded
         self.db = duckdb.connect(config={"autoinstall_known_extensions": False})
         self.scratch = Path(tempfile.mkdtemp(prefix="inferlog-"))
         self._remove_scratch = weakref.finalize(self.db, shutil.rmtree, self.scratch, ignore_errors=True)

@@ -201,10 +201,11 @@ def check_silence(checks: Checks, traffic: Traffic, falls: list[Finding]) -> Ite
     last = int(traffic.minutes[-1]) if len(traffic.minutes) else None
     if last is None:
         during = [at for at, period in enumerate(periods) if not period.is_baseline]
-        text = "no calls"
+        text, silent_at = "no calls", 0
     else:
         ended = [one.times for one in falls if one.change.is_over]
-        if end - last <= _LONGER_PAUSE * traffic.longest_pause(ended) + _LEAST_SILENCE:
+        silent_at = last + round(_LONGER_PAUSE * traffic.longest_pause(ended)) + _LEAST_SILENCE
+        if end <= silent_at:
             return
         during = [at for at, period in enumerate(periods) if period.times.stop > last + MINUTE_MS]
         text = f"no calls after {moment_of(last).day} {moment_of(last):%b %H:%M}"
@@ -212,5 +213,6 @@ def check_silence(checks: Checks, traffic: Traffic, falls: list[Finding]) -> Ite
         lasting.text += f"; {text}" if lasting.harm < 1 and last else ""
         lasting.harm = 1
     else:
-        change = Change(during, [], Effect(0, 1), confirmed=min(during[0] + 1, during[-1]))
+        confirmed = next(at for at in during if periods[at].times.stop > silent_at)
+        change = Change(during, [], Effect(0, 1), confirmed=confirmed)
         yield checks.finding("volume", None, text, change, "", 1)

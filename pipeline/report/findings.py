@@ -50,7 +50,7 @@ class Finding:
     headline: str = ""  # the words with which it leads an incident, if not `text`
     segment: dict[str, Any] | None = None
     place: str = ""  # the segment in words
-    explains_all: bool = False  # the rows outside its segment are as usual
+    explains: Callable[[Change], bool] | None = None  # whether the rows outside its segment held in a change
     trend: Trend | None = None
     wait: int = 0  # milliseconds that its labels took
 

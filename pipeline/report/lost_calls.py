@@ -25,8 +25,9 @@ def missing_events(tables: Tables, model: str, times: range) -> list[tuple[int, 
 
     Those whose model is not known go under the name "", unless the store has only one model.
     """
-    is_alone = len(tables.models()) == 1
-    names = [model] if not is_alone else [model, ""] if model in tables.models() else [model] * bool(model)
+    known = tables.models()
+    owner_of_nameless = known[0] if len(known) == 1 else ""
+    names = {model} - {""} | ({""} if model == owner_of_nameless else set())
     start = max(times.start, tables.catalog.expiry.first_day(model) * DAY_MS) // HOUR_MS
     hours = (one for name in names for one in tables.index.missing.get(name, {}).items())
     return [(hour * HOUR_MS, one) for hour, one in hours if start <= hour < times.stop / HOUR_MS]
@@ -61,7 +62,7 @@ def check_missing(
         return Finding("lost", None, text, change, periods, harm=float(share), subject=title, trend=trend)
 
     for during in _runs(lost, events, 0):
-        yield finding(lost, during, "dropped by the sender before Kafka, {} of all", "lost events")
+        yield finding(lost, during, "lost on the way to the store, {} of all", "lost events")
     told = list(_runs(rejected, events, LEAST_REJECTED))
     for during in told:
         ((reason, _),) = sum((reasons[at] for at in during), Counter[str]()).most_common(1)

@@ -66,6 +66,8 @@ def check_metrics(
         for change in RunFinder(periods, metric.sums, metric.scale, z).changes():
             own = metric.finding(kind, column, change, periods)
             others = [one for one in found if one.subject != metric.name and one.change.overlaps(change)]
+            if kind == "cost":  # prompts and answers grow for causes of their own
+                others = [one for one in others if one.change.starts & change.starts]
             if first := next((one for one in others if one.change.covers(change)), None):
                 _add_to(first, own)
                 continue

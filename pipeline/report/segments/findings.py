@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from inferlog.pipeline.report.changes import Change
 from inferlog.pipeline.report.checks import LEAST_ACCURACY, LEAST_IN_SEGMENT, LEAST_RATIO_IN_SEGMENT
 from inferlog.pipeline.report.findings import Finding, Trend
 from inferlog.pipeline.report.formatting import duration, percent
@@ -83,6 +84,11 @@ def _in_segment(finding: Finding, segment: Segment, metric: Metric) -> Finding:
     text, headline = finding.text, finding.headline
     if segment.is_new:
         text += " before there were such rows"
+
+    def explains(change: Change) -> bool:
+        sides = (segment.rest[:, at].sum(1) for at in (change.during, segment.change.usual))
+        return bool(metric.scale.compare(*sides)[0] < LEAST_ACCURACY)
+
     # A period with few rows would show single calls.
     lines = {
         name: replace(metric, sums=sums * (size_of(sums) >= MIN_CALLS / 2)).values
@@ -97,7 +103,7 @@ def _in_segment(finding: Finding, segment: Segment, metric: Metric) -> Finding:
         segment={one.column.feature.key: one.value for one in segment.conditions},
         rows=" AND ".join(one.sql for one in segment.conditions),
         trend=Trend(f"{metric.name} {place}", lines, metric.format),
-        explains_all=segment.rest_gap < LEAST_ACCURACY,
+        explains=explains,
     )
 
 
@@ -109,8 +115,10 @@ def with_segments(findings: list[Finding], segments: list[Finding]) -> list[Find
             one is not own and one.kind == own.kind and one.change.overlaps(own.change) for one in segments
         )
         same = (one for one in kept if (one.kind, one.segment) == (own.kind, None))
-        wholes = [one for one in same if own.change.covers(one.change)]
-        if wholes and is_alone and own.explains_all:
+        wholes = [
+            one for one in same if own.change.covers(one.change) and own.explains and own.explains(one.change)
+        ]
+        if wholes and is_alone:
             kept = [one for one in kept if one not in wholes]
             harm = max(one.harm for one in (own, *wholes))
             own = replace(own, text=f"{own.text}; overall, {wholes[0].text}", harm=harm)

@@ -35,7 +35,6 @@ class Segment:
     change: Change
     sums: Sums  # its own; before a new segment came, those of the rows that it is compared with
     rest: Sums
-    rest_gap: float
     before_new: np.ndarray  # for each period, whether the segment was yet to come
     margin: float  # by how much its z² passes the one that it needs
 
@@ -172,7 +171,7 @@ class Search:
             if z < needs or rest_gap > _MAX_REST * change.effect.size:
                 continue
             if self._holds_in_same_hours(conditions, change):
-                found.append(Segment(conditions, change, sums, rest, rest_gap, is_new, z * z - needs * needs))
+                found.append(Segment(conditions, change, sums, rest, is_new, z * z - needs * needs))
         return found
 
     def _holds_in_same_hours(self, conditions: Conditions, change: Change) -> bool:
@@ -233,12 +232,9 @@ class Search:
     def _measured(self, segment: Segment, usable: np.ndarray) -> Segment:
         """Return the segment with the figures of all its rows, which are those that its conditions select."""
         (sums, rest, before_new), change = self._series(segment.conditions, usable), segment.change
-        gap, rest_gap = (
-            RunFinder(self._periods, one, self._scale, 0).compare(change.during, change.usual)[0]
-            for one in (sums, rest)
-        )
+        gap, _ = RunFinder(self._periods, sums, self._scale, 0).compare(change.during, change.usual)
         change = replace(change, effect=change.effect._replace(size=gap))
-        return Segment(segment.conditions, change, sums, rest, rest_gap, before_new, segment.margin)
+        return Segment(segment.conditions, change, sums, rest, before_new, segment.margin)
 
 
 class _Terms:

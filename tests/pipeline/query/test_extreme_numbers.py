@@ -86,7 +86,7 @@ def test_a_column_of_the_smallest_doubles_gets_a_chart(tmp_path):
 def test_a_label_that_no_double_holds_is_left_out_or_named(tmp_path):
     assert filled(tmp_path / "a", ["1e999"], 0, in_labels=True).evaluate()["groups"][0]["rows"] == 239
     logs = filled(tmp_path / "b", ["9" * 400], 0, in_labels=True)
-    assert "There is no accuracy" in logs.run("report", "m").stdout
+    assert "can't have such a value: 1." in logs.run("report", "m").stdout
     with pytest.raises(DataError, match=r"the label '9+' is no number"):
         logs.evaluate()
 

@@ -5,11 +5,11 @@ import pytest
 from tests.pipeline.report.weeks import Weeks
 
 
-def chats(folder, system, tokens=lambda day: 100, days=6):
+def chats(folder, system, tokens=lambda day: 100, days=6, longer=lambda day: 1):
     def make(day, rng):
         messages = [{"role": "system", "content": system(day, rng)}, {"role": "user", "content": "Hello"}]
         usage = {
-            "prompt_tokens": rng.randrange(200, 300),
+            "prompt_tokens": rng.randrange(200, 300) * longer(day),
             "completion_tokens": int(rng.uniform(0.5, 1.5) * tokens(day)),
         }
         choice = {"index": 0, "message": {"role": "assistant", "content": "Hi"}, "finish_reason": "stop"}
@@ -49,3 +49,10 @@ def test_a_new_prompt_and_what_it_costs_are_one_incident(tmp_path):
 )
 def test_a_prompt_with_a_date_or_a_context_is_not_new(tmp_path, system):
     assert chats(tmp_path, system).found() == []
+
+
+def test_a_second_rise_in_other_tokens_is_a_finding_of_its_own(tmp_path):
+    weeks = chats(
+        tmp_path, lambda *_: "Be brief.", lambda day: 100 * (1 + (day >= 6)), 8, lambda day: 1 + (day >= 2)
+    )
+    assert sorted(date for kind, date, _ in weeks.found() if kind == "cost") == ["2026-01-07", "2026-01-11"]

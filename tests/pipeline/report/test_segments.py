@@ -118,3 +118,14 @@ def test_a_segments_figures_are_those_of_the_rows_that_it_selects(tmp_path):
         f"({len(misses) / 1500:.0%} of rows), the mean absolute error was {sum(misses) / len(misses):.0f},"
         in finding["sentence"]
     )
+
+
+def test_a_lasting_segment_does_not_hide_a_later_fall_of_all(tmp_path):
+    def right(day, row):
+        return 0.3 if day >= 3 and row["Team name"] == "a" else 0.7 if day == 13 else 0.9
+
+    found = {
+        (one["date"], bool(one["segment"]))
+        for one in firm(tmp_path, right, days=14, calls=400).report()["findings"]
+    }
+    assert {("2026-01-08", True), ("2026-01-18", False)} <= found
