@@ -81,7 +81,7 @@ class FleetRow:
 
 FLEET_HEADER = ["model", "state", "calls", "last call", "failed", "quality", "incidents", "most serious"]
 # The states that need someone come first.
-STATES = ("unreadable", "silent", "incident", "recovered", "too little data", "no calls", "ok")
+STATES = ("unreadable", "silent", "failing", "incident", "recovered", "too little data", "no calls", "ok")
 
 
 def fleet_row(report: Report) -> FleetRow:

@@ -105,6 +105,8 @@ class Report:
         """A word or three for a fleet's table. A new version or prompt alone is no trouble."""
         if any(one.kind == "volume" and one.harm == 1 and not one.change.is_over for one in self.findings):
             return "silent"
+        if next((one.value > 0.5 for one in reversed(self.calls) if one.n >= MIN_CALLS), False):
+            return "failing"  # which is no change, and so no finding, if it always did
         if troubles := [one for one in self.incidents if one.lead.kind not in RELEASES]:
             return "recovered" if all(one.is_over for one in troubles) else "incident"
         return "ok" if self.has_enough else "too little data"

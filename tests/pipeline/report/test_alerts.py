@@ -6,6 +6,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.sink.buffer import Buffer
+from inferlog.pipeline.sink.writer import Writer
+from inferlog.schemas.journal.commit_pb2 import Commit, Loss
 from tests.pipeline.evaluation.labelled import label
 from tests.pipeline.report.weeks import MONDAY, Weeks
 from tests.pipeline.tables.stores import DAY, event
@@ -170,3 +173,19 @@ def test_a_webhook_that_is_down_or_no_url(fleet, hook):
     assert result.exit_code == 2 and "plan had a new value" in result.stdout and "secret" not in result.output
     with pytest.raises(SetupError, match="takes a URL"):
         fleet.run("report", "m", "--notify", "file:///secret")
+
+
+def test_a_model_that_always_failed_is_not_ok(tmp_path):
+    assert Weeks(tmp_path).fill(2, lambda *_: {"http_status": 500}, 30).report()["state"] == "failing"
+
+
+def test_events_that_a_sender_dropped_are_a_finding(tmp_path):
+    weeks = Weeks(tmp_path).fill(3, lambda *_: {}, 50)
+    source = weeks.settings.source("events", 1)
+    buffer = Buffer(source, Commit(start_offset=0, end_offset=0, agent="logs"), weeks.settings)
+    buffer.lose(Loss(name="m", count=7, first_ms=MONDAY + DAY, last_ms=MONDAY + DAY * 3 // 2))
+    buffer.advance(1, 1)
+    writer = Writer(weeks.store, source, lambda step, *args: step(*args))
+    writer.recover()
+    writer.commit(*buffer.close())
+    assert weeks.sentences() == ["6 Jan: 7 events were lost on the way to the store, 12% of all."]
