@@ -113,7 +113,8 @@ class LabelSource:
         age = f'(coalesce(time_ms, {MAX_TIME_MS + 1}), coalesce(kafka_ms, 0), "offset")'
         lines = f"read_json({literal(str(path))}, format = 'newline_delimited', columns = {_COLUMNS})"
         # Most labels lack these two, and a search of the bytes is far quicker than a query that tells so.
-        item, call_ms = (name if _has_key(path, name) else "NULL" for name in ("item", "call_time_ms"))
+        present = _keys_in(path, rare := ("item", "call_time_ms"))
+        item, call_ms = (name if name in present else "NULL" for name in rare)
         columns = (
             f"id, row, {item}::VARCHAR AS item, {call_ms}::BIGINT AS call_ms, {label} AS label, {age} AS age"
         )
@@ -128,11 +129,13 @@ class LabelSource:
         return view, origin
 
 
-def _has_key(path: Path, name: str) -> bool:
-    """Return whether a file of labels, as `encode_label` writes them, may have this key."""
-    key = f'"{name}"'.encode()
+def _keys_in(path: Path, names: tuple[str, ...]) -> set[str]:
+    """Return those of the keys that a file of labels, as `encode_label` writes them, may have."""
+    found: set[str] = set()
     with path.open("rb") as file:
-        return any(key in block + file.readline() for block in iter(lambda: file.read(2**20), b""))
+        while block := file.read(2**18) + file.readline():
+            found.update(name for name in names if f'"{name}"'.encode() in block)
+    return found
 
 
 def _copy_file(

@@ -16,7 +16,7 @@ from inferlog.schemas.calls.times import DAY_MS
 
 MAX_COLUMNS = 100
 VERSION = Feature("model_version", "text", "model_version", title="the version", plain_sql="model_version")
-_MAX_ROWS, _MAX_CELLS = 150_000, 8_000_000
+_MAX_ROWS, _MAX_CELLS = 100_000, 8_000_000
 _MAX_VALUES = 100
 _COARSE = np.array([0.02, 0.05, *np.arange(1, 10) / 10, 0.95, 0.98])
 _FINE = np.arange(1, 100) / 100

@@ -19,6 +19,7 @@ from inferlog.pipeline.report.summaries import Floats
 
 MAX_SEGMENTS = 5
 _PARENTS, _CANDIDATES = 10, 30
+_AT_ONCE = 8  # columns that are screened together, which saves calls and bounds the memory
 _MAX_SHARE = 0.8  # of the rows; a larger segment is the model as a whole
 _MAX_REST = 1 / 3  # how far the other rows may have moved, beside the segment
 _OPEN_END = 4  # how much less a range may explain, if it then has no limit at one end
@@ -106,18 +107,23 @@ class Search:
         rows = np.flatnonzero(self._usable & self.rows(parent))
         terms, blocks = self._terms(rows), self._block[rows]
         inside = terms.totals(blocks, self._blocks)[..., None]
+        columns = [one for one in self._sample.columns if not parent or one is not parent[0].column]
         found = []
-        for column in self._sample.columns:
-            if parent and column is parent[0].column:
-                continue
-            own = _by_condition(terms, blocks, self._blocks, column, rows)
+        for start in range(0, len(columns), _AT_ONCE):
+            some = columns[start : start + _AT_ONCE]
+            own = np.concatenate(
+                [_by_condition(terms, blocks, self._blocks, one, rows) for one in some], axis=2
+            )
             filled, is_new = _filled(own, inside)
-            z = self._best_runs(filled, np.where(is_new, whole, whole - own))
-            starts, stops = column.ranges
-            # Ranges that overlap are much the same segment, whereas each category is another.
-            for at in np.argsort(-z)[: MAX_SEGMENTS if column.numbers is None and not parent else 1]:
-                condition = Condition(column, range(starts[at], stops[at]))
-                found.append((float(z[at]), (*parent, condition), bool(is_new[:, at].any())))
+            scores, first = self._best_runs(filled, np.where(is_new, whole, whole - own)), 0
+            for column in some:
+                starts, stops = column.ranges
+                z = scores[first : first + len(starts)]
+                # Ranges that overlap are much the same segment, whereas each category is another.
+                for at in np.argsort(-z)[: MAX_SEGMENTS if column.numbers is None and not parent else 1]:
+                    condition = Condition(column, range(starts[at], stops[at]))
+                    found.append((float(z[at]), (*parent, condition), bool(is_new[:, first + at].any())))
+                first += len(starts)
         return sorted((one for one in found if one[0] > 0), key=lambda one: -one[0])
 
     def _best_runs(self, own: Sums, rest: Sums) -> Floats:
