@@ -1,16 +1,25 @@
-"""One trial of each change and 20 steady ones, of the hundreds in `python -m benchmarks.alarms`."""
+"""One trial of each change and 20 steady ones, of the hundreds in `python -m benchmarks.alarms`.
+
+CI has the time for a change of each kind, and for each kind of model and of late labels.
+"""
 
 import pytest
 
 from benchmarks.alarms import false_alarms, is_found
 from benchmarks.simulation import PLANTS
 
-
-@pytest.mark.parametrize("half", [0, 1])
-def test_each_planted_change_is_found_once(half):
-    assert [plant for plant in list(PLANTS)[half::2] if not is_found(plant, 1)] == []
+FIRST_OF_KIND = {(plant.kind, plant.model, plant.segment): name for name, plant in reversed(PLANTS.items())}
 
 
-@pytest.mark.parametrize("first", [0, 10])
-def test_steady_reports_have_no_false_alarm(first):
-    assert [one for seed in range(first, first + 10) for one in false_alarms(seed)] == []
+def slow_unless(is_quick, value):
+    return value if is_quick else pytest.param(value, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("plant", [slow_unless(name in FIRST_OF_KIND.values(), name) for name in PLANTS])
+def test_a_planted_change_is_found_once(plant):
+    assert is_found(plant, 1)
+
+
+@pytest.mark.parametrize("seed", [slow_unless(seed < 8, seed) for seed in range(20)])
+def test_a_steady_report_has_no_false_alarm(seed):
+    assert false_alarms(seed) == []
