@@ -20,13 +20,8 @@ from inferlog.pipeline.report.summaries import Share, Sketch
 LEAST_DISTANCE, LEAST_NULLS, LEAST_VALUE, LEAST_OUTLIERS, LEAST_MISFITS = 0.1, 0.2, 0.2, 0.3, 0.06
 LEAST_ERRORS, LEAST_ACCURACY = 0.1, 0.1  # Cohen's h: 1% to 2.2%, and 90% to 87%
 LEAST_RARE, LEAST_IN_SEGMENT = 0.2, 0.25  # Cohen's h: 60% to 50%, and 80% to 69%
-LEAST_VOLUME, LEAST_LATENCY, LEAST_MISS, LEAST_COST, LEAST_RATIO_IN_SEGMENT = (
-    1.8,
-    1.4,
-    1.25,
-    1.25,
-    1.5,
-)  # ratios
+LEAST_VOLUME, LEAST_LATENCY, LEAST_MISS = 1.8, 1.4, 1.25  # ratios
+LEAST_COST, LEAST_RATIO_IN_SEGMENT = 1.25, 1.5  # ratios
 
 
 @dataclass

@@ -69,6 +69,11 @@ class Scale:
                 has_rows & (squared > 0), np.sign(gap) * squared**0.5, 0
             )
 
+    def between(self, sums: Sums, some: list[int], others: list[int]) -> tuple[float, float]:
+        """Return the gap and the z of some periods of a series against others."""
+        gap, z = self.compare(sums[:, some].sum(1), sums[:, others].sum(1))
+        return float(gap), float(z)
+
 
 def z_for_runs(alpha: float, periods: int) -> float:
     """Return the z that chance exceeds with the probability alpha in any run of this many periods."""
@@ -111,10 +116,8 @@ class RunFinder:
                 usual = (stretch if side else usual + stretch)[-USUAL_PERIODS:]
         return changes
 
-    def compare(self, some: list[int], others: list[int]) -> tuple[float, float]:
-        """Return the gap and the z of some periods against others."""
-        gap, z = self.scale.compare(self.sums[:, some].sum(1), self.sums[:, others].sum(1))
-        return float(gap), float(z)
+    def _compare(self, some: list[int], others: list[int]) -> tuple[float, float]:
+        return self.scale.between(self.sums, some, others)
 
     def _levels(self, indexes: list[int]) -> list[list[int]]:
         """Cut out the stretch that differs most from the rest, if it clearly does, and go on in each part."""
@@ -132,7 +135,7 @@ class RunFinder:
 
     def _side(self, stretch: list[int], usual: list[int]) -> int:
         """Return UP or DOWN if the stretch clearly differs from the usual periods, and else 0."""
-        gap, z = self.compare(stretch, usual)
+        gap, z = self._compare(stretch, usual)
         is_clear = abs(gap) >= self.scale.least and abs(z) >= self.z * self._unrest(usual)
         return int(np.sign(gap)) if is_clear else 0
 
@@ -146,15 +149,15 @@ class RunFinder:
         return max(1, math.sqrt(squares / (freedom + 2 * math.sqrt(2 * freedom))))
 
     def _goes_on(self, stretch: list[int], change: Change, usual: list[int]) -> bool:
-        eased, z = self.compare(change.during, stretch)
-        is_nearer = eased < self.compare(stretch, change.usual)[0]
+        eased, z = self._compare(change.during, stretch)
+        is_nearer = eased < self._compare(stretch, change.usual)[0]
         return is_nearer or z < _RECOVERED or self._side(stretch, usual) == UP
 
     def _is_further_step(self, stretch: list[int], change: Change, before: list[int]) -> bool:
         """Return whether a second, sudden change lies on top of this one. Slow growth is not a new one."""
         if len(change.during) < GAINED or self._side(stretch, change.during[1:]) != UP:
             return False
-        sudden = self.compare(stretch[:1], before[-1:])[0] >= self.scale.least
+        sudden = self._compare(stretch[:1], before[-1:])[0] >= self.scale.least
         return sudden and not self._is_weekly(stretch, change.during)
 
     def _is_weekly(self, stretch: list[int], usual: list[int]) -> bool:
@@ -163,7 +166,7 @@ class RunFinder:
         weekends = sum(periods[at].is_weekend for at in stretch) / len(stretch)
         if len(stretch) > 5 or 1 / 3 < weekends < 1 / 2 or not usual:
             return False
-        is_weekend, gap = weekends >= 1 / 2, abs(self.compare(stretch, usual)[0])
+        is_weekend, gap = weekends >= 1 / 2, abs(self._compare(stretch, usual)[0])
         peers = [at for at in usual if periods[at].is_weekend == is_weekend]
         if not peers:  # the first of its kind: the next week tells, if the days between were as usual
             week = [
@@ -173,16 +176,16 @@ class RunFinder:
             ]
             peers = [at for at in week if periods[at].is_weekend == is_weekend]
             between = [at for at in week if at not in peers]
-            if not (peers and between) or abs(self.compare(between, usual)[0]) > gap / 2:
+            if not (peers and between) or abs(self._compare(between, usual)[0]) > gap / 2:
                 return False
-        return abs(self.compare(stretch, peers)[0]) < gap / 2
+        return abs(self._compare(stretch, peers)[0]) < gap / 2
 
     def _change(self, stretch: list[int], usual: list[int]) -> Change:
-        gap, z = self.compare(stretch, usual)
+        gap, z = self._compare(stretch, usual)
         first, starts = stretch[0], set[int]()
         for start in range(max(first - 2, 1), min(first + 2, stretch[-1]) + 1):
             earlier = [at for at in usual if at < start] + [at for at in stretch if at < start]
-            if self.compare(list(range(start, stretch[-1] + 1)), earlier)[1] ** 2 >= z * z - _LIKELY_START:
+            if self._compare(list(range(start, stretch[-1] + 1)), earlier)[1] ** 2 >= z * z - _LIKELY_START:
                 starts.add(start)
         _, so_far = self.scale.compare(self.sums[:, stretch].cumsum(1), self.sums[:, usual].sum(1)[:, None])
         confirmed = stretch[int(np.argmax(so_far >= min(self.z, so_far[-1])))]

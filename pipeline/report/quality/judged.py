@@ -125,18 +125,18 @@ def _rule(rows: SelectedRows, hints: OutputHints, may_be_score: bool) -> tuple[S
     (count,) = rows.workspace.row(f"SELECT count(*) FROM {rows.view}")
     kept = count
     for _ in range(_MAX_ODD_KINDS):
-        telling = _telling(rows, kept)
+        sample = _sample_for_rule(rows, kept)
         try:
-            rule = _rule_or_ranking(telling, hints)
+            rule = _rule_or_ranking(sample, hints)
             return rows, rule, bool(rule.correct), count - kept
         except NoProbability:
             if not may_be_score:
                 raise
             score = output_of(rows, hints).number
             if _holds_at_first(rows, f"coalesce({score} BETWEEN 0 AND 1, true)", 1):  # and then it broke
-                return rows, find_rule(telling, replace(hints, threshold=0.5)), True, count - kept
+                return rows, find_rule(sample, replace(hints, threshold=0.5)), True, count - kept
             # Without a threshold such a score has no accuracy, but it has an ROC AUC.
-            return rows, find_rule(telling, replace(hints, threshold=0)), False, count - kept
+            return rows, find_rule(sample, replace(hints, threshold=0)), False, count - kept
         except OddLabels as error:
             fits = f"{LABEL_CLASS} NOT IN (SELECT unnest({literals(error.labels)}))"
             fitted_at_first, last = _holds_at_first(rows, fits, 1 - _MAX_ODD), error
@@ -156,8 +156,8 @@ def _holds_at_first(rows: SelectedRows, condition: str, share: float) -> bool:
     return any(rows.workspace.row(query))
 
 
-def _telling(rows: SelectedRows, count: int) -> SelectedRows:
-    """Return enough of the rows to tell a rule from: a sample, and a row for each rare label."""
+def _sample_for_rule(rows: SelectedRows, count: int) -> SelectedRows:
+    """Return enough rows for `find_rule`: a sample, and a row for each rare label."""
     if count <= _RULE_ROWS:
         return rows
     query = f"""
@@ -165,7 +165,7 @@ def _telling(rows: SelectedRows, count: int) -> SelectedRows:
             SELECT min(key) FROM {rows.view} GROUP BY label
             ORDER BY try_cast(label::VARCHAR AS DOUBLE) NOTNULL, 1 LIMIT {_RULE_ROWS})
     """
-    return replace(rows, view=rows.workspace.create_table("telling", query))
+    return replace(rows, view=rows.workspace.create_table("sample", query))
 
 
 def _rule_or_ranking(rows: SelectedRows, hints: OutputHints) -> Rule:

@@ -86,8 +86,8 @@ def _in_segment(finding: Finding, segment: Segment, metric: Metric) -> Finding:
         text += " before there were such rows"
 
     def explains(change: Change) -> bool:
-        sides = (segment.rest[:, at].sum(1) for at in (change.during, segment.change.usual))
-        return bool(metric.scale.compare(*sides)[0] < LEAST_ACCURACY)
+        gap, _ = metric.scale.between(segment.rest, change.during, segment.change.usual)
+        return gap < LEAST_ACCURACY
 
     # A period with few rows would show single calls.
     lines = {

@@ -17,7 +17,7 @@ from inferlog.pipeline.report.runs import RunFinder, Scale, Sums, mean_of, size_
 from inferlog.pipeline.report.segments.sample import Column, Condition, Sample
 from inferlog.pipeline.report.summaries import Floats
 
-MAX_SEGMENTS = 5
+_MAX_SEGMENTS = 5
 _PARENTS, _CANDIDATES = 10, 30
 _AT_ONCE = 8  # columns that are screened together, which saves calls and bounds the memory
 _MAX_SHARE = 0.8  # of the rows; a larger segment is the model as a whole
@@ -79,7 +79,7 @@ class Search:
         left = [found for z, found, _ in ranked[:_CANDIDATES] if z >= 0.8 * self._needs(found)]
         segments: list[Segment] = []
         everything = self._usable
-        for _ in range(MAX_SEGMENTS):
+        for _ in range(_MAX_SEGMENTS):
             if not (judged := [one for conditions in left for one in self._judged(conditions)]):
                 break
             best = self._refined(self._widened(max(judged, key=lambda one: one.margin)))
@@ -120,7 +120,7 @@ class Search:
                 starts, stops = column.ranges
                 z = scores[first : first + len(starts)]
                 # Ranges that overlap are much the same segment, whereas each category is another.
-                for at in np.argsort(-z)[: MAX_SEGMENTS if column.numbers is None and not parent else 1]:
+                for at in np.argsort(-z)[: _MAX_SEGMENTS if column.numbers is None and not parent else 1]:
                     condition = Condition(column, range(starts[at], stops[at]))
                     found.append((float(z[at]), (*parent, condition), bool(is_new[:, first + at].any())))
                 first += len(starts)
@@ -192,7 +192,7 @@ class Search:
             sides = change.during, change.usual
             if min(size_of((own + rest)[:, at].sum(1)) for at in sides) < MIN_CALLS:
                 continue  # the other days have no calls in those hours to compare with
-            gap, z = self._scale.compare(*(own[:, at].sum(1) for at in sides))
+            gap, z = self._scale.between(own, *sides)
             if gap < change.effect.size / 2 or z < 3:
                 return False
         return True
@@ -229,7 +229,7 @@ class Search:
         inside, change = self.rows(segment.conditions), segment.change
         for condition in segment.conditions if len(segment.conditions) > 1 else ():
             sums = self._series((condition,), self._usable & ~inside)[0]
-            gap, z = RunFinder(self._periods, sums, self._scale, 0).compare(change.during, change.usual)
+            gap, z = self._scale.between(sums, change.during, change.usual)
             wider = self._judged((condition,)) if gap >= self._scale.least and z >= 3 else []
             if same := [one for one in wider if one.change.covers(change) or change.covers(one.change)]:
                 return same[0]
@@ -238,7 +238,7 @@ class Search:
     def _measured(self, segment: Segment, usable: np.ndarray) -> Segment:
         """Return the segment with the figures of all its rows, which are those that its conditions select."""
         (sums, rest, before_new), change = self._series(segment.conditions, usable), segment.change
-        gap, _ = RunFinder(self._periods, sums, self._scale, 0).compare(change.during, change.usual)
+        gap, _ = self._scale.between(sums, change.during, change.usual)
         change = replace(change, effect=change.effect._replace(size=gap))
         return Segment(segment.conditions, change, sums, rest, before_new, segment.margin)
 
