@@ -23,6 +23,8 @@ _AT_ONCE = 8  # columns that are screened together, which saves calls and bounds
 _MAX_SHARE = 0.8  # of the rows; a larger segment is the model as a whole
 _MAX_REST = 1 / 3  # how far the other rows may have moved, beside the segment
 _OPEN_END = 4  # how much less a range may explain, if it then has no limit at one end
+# A rough z that a condition needs to be tested in full. A weak single one may be the parent of a clear pair.
+_ROUGH_Z_OF_SINGLE, _ROUGH_Z_OF_PAIR = 2, 3
 _MAX_BLOCKS = 32  # a longer report is screened in blocks of several periods
 _LENGTHS = (1, 2, 3, 5, 8, 13, 21)  # of the runs that are screened, beside those that last to the end
 Conditions = tuple[Condition, ...]
@@ -108,14 +110,14 @@ class Search:
         terms, blocks = self._terms(rows), self._block[rows]
         inside = terms.totals(blocks, self._blocks)[..., None]
         columns = [one for one in self._sample.columns if not parent or one is not parent[0].column]
-        found = []
+        least, found = _ROUGH_Z_OF_PAIR if parent else _ROUGH_Z_OF_SINGLE, []
         for start in range(0, len(columns), _AT_ONCE):
             some = columns[start : start + _AT_ONCE]
             own = np.concatenate(
                 [_by_condition(terms, blocks, self._blocks, one, rows) for one in some], axis=2
             )
             filled, is_new = _filled(own, inside)
-            scores, first = self._best_runs(filled, np.where(is_new, whole, whole - own)), 0
+            scores, first = self._best_runs(filled, np.where(is_new, whole, whole - own), least), 0
             for column in some:
                 starts, stops = column.ranges
                 z = scores[first : first + len(starts)]
@@ -126,19 +128,19 @@ class Search:
                 first += len(starts)
         return sorted((one for one in found if one[0] > 0), key=lambda one: -one[0])
 
-    def _best_runs(self, own: Sums, rest: Sums) -> Floats:
+    def _best_runs(self, own: Sums, rest: Sums, least: float) -> Floats:
         """Return each condition's highest z in any run, given its sums and those of the rest by block."""
         own, rest = (np.concatenate([one[:, :1] * 0, one.cumsum(1)], axis=1) for one in (own, rest))
-        now, before = own[:, self._stops] - own[:, self._starts], own[:, self._usual_stops]
-        # A rough test passes over the nineteen in twenty that are plainly as usual.
         with np.errstate(all="ignore"):
-            usual = before[2] / before[0]
-            rise, variance = now[2] - usual * now[0], before[3] / before[0] - usual * usual
-            runs, at = np.nonzero((rise > 0) & (rise * rise > 4 * variance * now[1]))
-        rest_now = rest[:, self._stops[runs], at] - rest[:, self._starts[runs], at]
-        z = self._excess(
-            now[:, runs, at], before[:, runs, at], rest_now, rest[:, self._usual_stops[runs], at]
-        )
+            mean = mean_of(own)
+            usual, variance = mean[self._usual_stops], (own[3] / own[0] - mean * mean)[self._usual_stops]
+            # A rough test passes over the many that are plainly as usual.
+            weight, squares, loss = (one[self._stops] - one[self._starts] for one in own[:3])
+            rise = loss - usual * weight
+            runs, at = np.nonzero((rise > 0) & (rise * rise > least * least * variance * squares))
+        starts, stops, usual_stops = self._starts[runs], self._stops[runs], self._usual_stops[runs]
+        now, rest_now = (one[:, stops, at] - one[:, starts, at] for one in (own, rest))
+        z = self._excess(now, own[:, usual_stops, at], rest_now, rest[:, usual_stops, at])
         best = np.zeros(own.shape[2])
         np.maximum.at(best, at, z)
         return best
