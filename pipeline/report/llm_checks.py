@@ -39,16 +39,12 @@ def cost_metrics(calls: PeriodRows) -> list[Metric]:
         PROMPT_TOKENS: (prompt.sql, number),
         COMPLETION_TOKENS: (completion.sql if completion.holds_numbers else "NULL", number),
     }
-    rows = f"FROM {calls.view} WHERE NOT {FAILED}"
-    metrics = (
-        Metric(
-            name,
-            calls.sums(f"SELECT period, weight, {sql} AS loss {rows}"),
-            Scale("log_ratio", math.log(LEAST_COST)),
-            text,
-        )
-        for name, (sql, text) in amounts.items()
-    )
+    metrics = []
+    for name, (sql, text) in amounts.items():
+        losses = f"SELECT period, weight, {calls.units}, {sql} AS loss FROM {calls.view} WHERE NOT {FAILED}"
+        sums = calls.sums(losses)
+        sums[1] *= calls.repeats(losses, has_batches=False)
+        metrics.append(Metric(name, sums, Scale("log_ratio", math.log(LEAST_COST)), text))
     return [one for one in metrics if one.sums[2].any()]
 
 

@@ -22,6 +22,7 @@ from inferlog.pipeline.query.selection import SelectedRows
 from inferlog.pipeline.report import measures
 from inferlog.pipeline.report.formatting import printable
 from inferlog.pipeline.report.periods import Period
+from inferlog.pipeline.report.rows import Visits
 from inferlog.pipeline.report.summaries import Floats, Mix, Share, Sketch
 from inferlog.pipeline.tables.columns import GROWING
 from inferlog.schemas.calls.call import FAILED
@@ -175,40 +176,57 @@ class PeriodSummary:
 
 
 class _Rows:
-    """The weights of a block's rows, and which call each row belongs to."""
+    """The weights of a block's rows, and which call and which visit each row belongs to."""
 
-    def __init__(self, weights: Floats, row_numbers: np.ndarray) -> None:
-        self.weights, self.follows = weights, row_numbers > 0
+    def __init__(self, block: Any, visits: Visits | None) -> None:
+        self.weights, self.follows = _array(block["weight"]), _array(block["row"]) > 0
         self.follows[:1] = False
         self.call = np.cumsum(~self.follows) if self.follows.any() else None
-        self.whole, self.squares = float(weights.sum()), float(np.square(weights).sum())
+        self.visits = visits
+        self.visit = _array(pc.dictionary_encode(block["visitor"]).indices) if visits else None
+        self.whole, self.squares = float(self.weights.sum()), float(np.square(self.weights).sum())
 
     def repeats(self, values: np.ndarray) -> float:
-        """Return by what factor batches shrink the sample: a value that a whole batch shares counts once."""
+        """Return by what factor the sample shrinks: a value that a batch or a visit shares counts once."""
+        of_calls = self._repeats_in_calls(values)
+        if not self.visits or self.visit is None:
+            return of_calls
+        return min(max(_alike(self.visit, values), of_calls), of_calls * self.visits.repeats)
+
+    def _repeats_in_calls(self, values: np.ndarray) -> float:
         if self.call is None:
             return 1.0
         near = np.mean((values != np.roll(values, 1))[self.follows])
         far = np.mean(values != np.roll(values, len(values) // 2))
         if near <= far / 2:
             return float(np.square(np.bincount(self.call)).sum() / len(values))
-        # A batch's values can also just be alike, as one user's candidates are.
-        sides = (is_high := values > np.median(values)) - is_high.mean()
-        return max(float(np.square(np.bincount(self.call, sides)).sum() / max(sides @ sides, 1)), 1)
+        return _alike(self.call, values)  # as one user's candidates are
 
     def kept(self, present: np.ndarray, values: np.ndarray) -> tuple[Floats, float]:
         """Return the weights of the rows that have a value, and the sum of their squares."""
-        weights = self.weights if present.all() else self.weights[present]
-        squares = self.squares if weights is self.weights else float(np.square(weights).sum())
-        return weights, squares * self.repeats(
-            np.where(present, values, 0) if self.call is not None else values
-        )
+        if present.all():
+            return self.weights, self.squares * self.repeats(values)
+        weights = self.weights[present]
+        return weights, float(np.square(weights).sum()) * self.repeats(np.where(present, values, 0))
 
     def calls(self, present: np.ndarray) -> int:
         return int(present.sum()) if self.call is None else len(np.unique(self.call[present]))
 
 
+def _alike(groups: np.ndarray, values: np.ndarray) -> float:
+    """Return the design effect of groups, by how far their values lie on one side of the median."""
+    median = np.median(values[:: len(values) // 1000 + 1])
+    is_apart = is_high if (is_high := values > median).any() else values < median
+    sides = is_apart - is_apart.mean() if is_apart.any() else np.ones(len(values))
+    return max(float(np.square(np.bincount(groups, sides)).sum() / max(sides @ sides, 1)), 1)
+
+
 def scan(
-    parts: list[SelectedRows], periods: list[Period], features: list[Feature], hours: range
+    parts: list[SelectedRows],
+    periods: list[Period],
+    visits: Visits | None,
+    features: list[Feature],
+    hours: range,
 ) -> list[PeriodSummary]:
     """Return a summary for each period, of the calls in the same `hours` (in milliseconds) of every day.
 
@@ -219,6 +237,7 @@ def scan(
     columns = [f"epoch_ms(time) AS ms, weight, row, {FAILED} AS failed, rescued, model_version"]
     columns.append("CASE WHEN failed THEN http_status::VARCHAR END AS status")
     columns.append("CASE WHEN row = 0 THEN eval_duration_us::DOUBLE END AS latency")
+    columns += [f"{visits.visitor} AS visitor"] if visits else []
     for at, one in enumerate(features):
         if one.form == "text":  # long text stays in DuckDB
             columns.append(f"length({one.sql}) AS n{at}")
@@ -237,7 +256,7 @@ def scan(
             present = np.flatnonzero(np.bincount(indexes + 1)) - 1
             for at in present[present >= 0]:
                 in_period = block if len(present) == 1 else block.filter(indexes == at)
-                _add(scanned[own[at]], in_period, features, is_struct)
+                _add(scanned[own[at]], in_period, visits, features, is_struct)
     return scanned
 
 
@@ -245,8 +264,14 @@ def _array(column: Any) -> np.ndarray:
     return np.asarray(column.to_numpy(zero_copy_only=False))
 
 
-def _add(period: PeriodSummary, block: Any, features: list[Feature], is_struct: dict[Keys, bool]) -> None:
-    rows, ok = _Rows(_array(block["weight"]), _array(block["row"])), ~_array(block["failed"])
+def _add(
+    period: PeriodSummary,
+    block: Any,
+    visits: Visits | None,
+    features: list[Feature],
+    is_struct: dict[Keys, bool],
+) -> None:
+    rows, ok = _Rows(block, visits), ~_array(block["failed"])
     _add_values(period.versions, block["model_version"], rows, np.ones(len(ok), bool))
     period.rows = Share.pooled([period.rows, Share(rows.whole, rows.squares * rows.repeats(ok | True), 0)])
     rescued: dict[Keys, list[int]] = defaultdict(list)
@@ -259,11 +284,13 @@ def _add(period: PeriodSummary, block: Any, features: list[Feature], is_struct: 
     if not ok.all():
         _add_failed(period, block.filter(~ok), features)
         block = block.filter(ok)
-        rows = _Rows(_array(block["weight"]), _array(block["row"]))
+        rows = _Rows(block, visits)
     if not len(block):
         return
     period.succeeded += len(block)
-    _add_numbers(period.latency, _array(block["latency"]), _Rows(rows.weights, np.zeros(len(block))))
+    calls = block.select(["weight", "row", "latency", *["visitor"] * bool(visits)])
+    calls = calls if rows.call is None else calls.filter(~rows.follows)
+    _add_numbers(period.latency, _array(calls["latency"]), _Rows(calls, visits))
     for at, (feature, seen) in enumerate(zip(features, period.features, strict=True)):
         column = _column(block, at, feature)
         present = _array(column.is_valid()) if column.null_count else np.ones(len(block), bool)
@@ -285,7 +312,7 @@ def _add(period: PeriodSummary, block: Any, features: list[Feature], is_struct: 
 
 
 def _add_failed(period: PeriodSummary, block: Any, features: list[Feature]) -> None:
-    rows = _Rows(_array(block["weight"]), _array(block["row"]))
+    rows = _Rows(block, None)
     _add_values(period.statuses, block["status"], rows, np.ones(len(block), bool))
     for at, (feature, seen) in enumerate(zip(features, period.features, strict=True)):
         if (column := _column(block, at, feature)).null_count:

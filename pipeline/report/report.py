@@ -43,6 +43,7 @@ from inferlog.pipeline.report.rows import PeriodRows
 from inferlog.pipeline.report.segments.findings import find_segments, with_segments
 from inferlog.pipeline.report.segments.sample import MAX_COLUMNS, dividing
 from inferlog.pipeline.report.summaries import Mix, Share, Sketch
+from inferlog.pipeline.report.visits import find_visits
 from inferlog.pipeline.tables.index import Missing
 from inferlog.schemas.calls.times import DAY_MS, HOUR_MS, moment_of
 from inferlog.schemas.errors import DataError
@@ -163,12 +164,14 @@ def make_report(
     periods, notes = choose_periods(traffic[-1], times, traffic[0] if usual else None, end, bool(training))
     own_traffic = [traffic[0 if period.is_baseline else -1] for period in periods]
     features = features_of(parts)
-    read = partial(scan, parts, periods)
+    sizes = [one.rows(period.times) for one, period in zip(own_traffic, periods, strict=True)]
+    visits = find_visits(parts[-1], periods, sizes)
+    read = partial(scan, parts, periods, visits)
     scanned = read(features, range(DAY_MS))
     report = Report(
         selection.model,
         periods,
-        [one.rows(period.times) for one, period in zip(own_traffic, periods, strict=True)],
+        sizes,
         int(traffic[-1].minutes[-1]) if len(traffic[-1].minutes) else None,
         [one.failures(period.times) for one, period in zip(own_traffic, periods, strict=True)],
         latency_of(scanned),
@@ -176,7 +179,7 @@ def make_report(
         profiles_of(features, scanned),
         notes=notes,
     )
-    calls, note, findings = PeriodRows.of(parts, periods), notes.append, list[Finding]()
+    calls, note, findings = PeriodRows.of(parts, periods, visits), notes.append, list[Finding]()
     _add_quality(report, calls, scanned, selection, hints, labels_must_fit)
     if training:
         report.training = training.name

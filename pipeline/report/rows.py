@@ -16,6 +16,14 @@ ROW_KEY = f"hash({CALL}, row, file, line)"
 
 
 @dataclass(frozen=True)
+class Visits:
+    """How calls come in groups, such as those of one user."""
+
+    visitor: str  # SQL for a number that the rows of a visit share
+    repeats: float  # how many calls tell as much as one, of anything that is the same throughout a visit
+
+
+@dataclass(frozen=True)
 class PeriodRows:
     """`view` has the table's columns and `period`."""
 
@@ -23,9 +31,10 @@ class PeriodRows:
     schema: Any
     view: str
     periods: list[Period]
+    visits: Visits | None = None
 
     @classmethod
-    def of(cls, parts: list[SelectedRows], periods: list[Period]) -> Self:
+    def of(cls, parts: list[SelectedRows], periods: list[Period], visits: Visits | None = None) -> Self:
         """Return the rows of these selections that lie in one of the periods."""
         workspace, length = parts[0].workspace, periods[0].length
         bounds = (
@@ -36,7 +45,34 @@ class PeriodRows:
             JOIN (VALUES {", ".join(bounds)}) periods(period, number, start, stop)
             ON epoch_ms(time) // {length} = number AND epoch_ms(time) >= start AND epoch_ms(time) < stop
         """
-        return cls(workspace, parts[0].schema, workspace.create_view("periods", query), periods)
+        return cls(workspace, parts[0].schema, workspace.create_view("periods", query), periods, visits)
+
+    @property
+    def units(self) -> str:
+        """SQL for the columns `call` and `visitor`."""
+        return f"{CALL} AS call, {self.visits.visitor if self.visits else 'NULL'} AS visitor"
+
+    def repeats(self, losses: str, has_batches: bool) -> float:
+        """Return the design effect: how many rows tell as much as one, as those of a call or visit agree.
+
+        The query `losses` has `period`, `weight`, `loss` and the columns of `units`.
+        """
+
+        def within(unit: str) -> float:
+            (ratio,) = self.workspace.row(f"""
+                WITH losses AS (SELECT period, weight, {unit}, loss::DOUBLE AS loss FROM ({losses}))
+                SELECT sum(together * together) / nullif(sum(apart), 0) FROM (
+                    SELECT sum(weight * (loss - mean)) AS together,
+                           sum((weight * (loss - mean)) ** 2) AS apart
+                    FROM losses JOIN (SELECT period, avg(loss) AS mean FROM losses GROUP BY 1) USING (period)
+                    GROUP BY period, {unit})
+            """)
+            return max(float(ratio or 1), 1)
+
+        of_calls = within("call") if has_batches else 1
+        if not self.visits:
+            return of_calls
+        return min(max(within("visitor"), of_calls), of_calls * self.visits.repeats)
 
     def sums(self, losses: str) -> Sums:
         """Return the sums for each period of a query that has `period`, `weight` and `loss`."""

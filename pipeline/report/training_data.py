@@ -364,4 +364,4 @@ def _scanned(
     }
     rows.workspace.db.register(view := rows.workspace.new_name("training"), pa.table(fixed | nested(())))
     day = range(DAY_MS)
-    return scan([replace(rows, view=view)], [Period(0, DAY_MS, day)], features, day)[0]
+    return scan([replace(rows, view=view)], [Period(0, DAY_MS, day)], None, features, day)[0]

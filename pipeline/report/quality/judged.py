@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.evaluation.ranking import CALL, GAIN
+from inferlog.pipeline.evaluation.ranking import GAIN
 from inferlog.pipeline.evaluation.rule import (
     NoProbability,
     OddLabels,
@@ -34,8 +34,9 @@ _MAX_ODD_KINDS = 3  # such as lists, words among numbers, and another letter cas
 class Judged:
     """One output of the labelled rows, in `table`.
 
-    It has `period`, `weight`, `call`, `key`, `label_ms`, `truth`, `predicted`, `scores`, `certainty`, `gain`
-    and `loss`. The loss is 1 for a wrong class, or the absolute error, and null for a score that only ranks.
+    It has `period`, `weight`, `call`, `visitor`, `key`, `label_ms`, `truth`, `predicted`, `scores`,
+    `certainty`, `gain` and `loss`. The loss is 1 for a wrong class, or the absolute error, and null for a
+    score that only ranks.
     """
 
     rule: Rule
@@ -83,7 +84,7 @@ def _labelled(rows: SelectedRows, outputs: list[Field], calls: PeriodRows) -> Se
         for root, some in members.items()
     ]
     query = f"""
-        SELECT period, weight, {CALL} AS call, {ROW_KEY} AS key, label, label_ms, rescued,
+        SELECT period, weight, {calls.units}, {ROW_KEY} AS key, label, label_ms, rescued,
                {", ".join(columns)}
         FROM {PeriodRows.of([rows], calls.periods).view} WHERE label NOTNULL
     """
@@ -104,9 +105,9 @@ def _judged(rows: SelectedRows, hints: OutputHints, beside: list[Field], is_alon
     ranks = rule.task == "ranking" or (rule.classes == ("1",) and bool(rows.join and rows.join.item))
     query = f"""
         WITH answers AS MATERIALIZED (  -- or each use of an answer would plan and run the rule again
-            SELECT period, weight, call, key, label_ms, {rule.truth} AS truth, {rule.predicted} AS predicted,
-                   {rule.scores or "NULL"} AS scores, ({certainty or "NULL"})::DOUBLE AS certainty,
-                   {GAIN if ranks else "NULL"} AS gain
+            SELECT period, weight, call, visitor, key, label_ms, {rule.truth} AS truth,
+                   {rule.predicted} AS predicted, {rule.scores or "NULL"} AS scores,
+                   ({certainty or "NULL"})::DOUBLE AS certainty, {GAIN if ranks else "NULL"} AS gain
             FROM {rows.view})
         SELECT *, {loss} AS loss FROM answers
     """

@@ -81,8 +81,9 @@ def _add_metrics(quality: Quality, calls: PeriodRows, judged: Judged) -> None:
 
     if judged.ranks:
         by_call = _ndcg_losses(calls, table)
-        add(Metric(NDCG, calls.sums(by_call), _SHARE, _decimal, True), by_call)
-    rows, repeats = f"FROM {table}", _repeats(calls, table)
+        add(Metric(NDCG, calls.sums(by_call), _SHARE, _decimal, True), by_call, calls.repeats(by_call, False))
+    has_batches = bool(calls.workspace.row(f"SELECT 1 FROM {calls.view} WHERE row > 0 LIMIT 1"))
+    repeats = calls.repeats(rows := f"FROM {table}", has_batches)
     if rule.task == "numbers":
         add(Metric(MAE, calls.sums(rows), Scale("log_ratio", math.log(LEAST_MISS)), number), rows, repeats)
         return
@@ -93,9 +94,9 @@ def _add_metrics(quality: Quality, calls: PeriodRows, judged: Judged) -> None:
         area = Metric(ROC_AUC, _roc_auc_sums(calls, judged), _SHARE, _decimal, True)
         add(area, None, repeats)
         if rare and len(rule.classes) == 1 and not judged.ranks and (share < _RARE or not judged.has_classes):
-            name = "the share of the other class that a row of the rarer class outranks"
+            of_rare = replace(area, name=f"the rarer class's {ROC_AUC}")
             quality.losses.append(
-                RowLosses(replace(area, name=name, format=percent), _outranked(judged, rare))
+                RowLosses(of_rare, _outranked(judged, rare), repeats if calls.visits else 1)
             )
     if ACCURACY not in quality.metrics:
         return
@@ -127,19 +128,6 @@ def _decimal(value: float) -> str:
     return f"{value:.3f}" if 0.985 < value < 1 else f"{value:.2f}"
 
 
-def _repeats(calls: PeriodRows, table: str) -> float:
-    """Return the design effect: how many rows tell as much as one, where a batch is right or wrong as one."""
-    if not calls.workspace.row(f"SELECT 1 FROM {calls.view} WHERE row > 0 LIMIT 1"):
-        return 1
-    (ratio,) = calls.workspace.row(f"""
-        SELECT sum(together * together) / nullif(sum(apart), 0) FROM (
-            SELECT sum(weight * (loss - mean)) AS together, sum((weight * (loss - mean)) ** 2) AS apart
-            FROM {table} JOIN (SELECT period, avg(loss) AS mean FROM {table} GROUP BY 1) USING (period)
-            GROUP BY call)
-    """)
-    return max(float(ratio or 1), 1)
-
-
 def _rarer_of_two(calls: PeriodRows, table: str) -> tuple[str | None, float]:
     """Return the rarer true class and its share, if there are just two."""
     found = calls.workspace.rows(f"SELECT truth, sum(weight) FROM {table} GROUP BY 1 ORDER BY 2, 1 LIMIT 3")
@@ -148,9 +136,12 @@ def _rarer_of_two(calls: PeriodRows, table: str) -> tuple[str | None, float]:
 
 def _ndcg_losses(calls: PeriodRows, table: str) -> str:
     """Return the query for 1 - NDCG of each call with several rows, under the key of its top row."""
-    several = f"SELECT call, arg_max_null(key, scores[1]) AS key FROM {table} GROUP BY 1 HAVING count(*) > 1"
+    several = f"""
+        SELECT call, arg_max_null(key, scores[1]) AS key, min(visitor) AS visitor
+        FROM {table} GROUP BY 1 HAVING count(*) > 1
+    """
     query = f"""
-        SELECT part AS period, weight, key, greatest(1 - ndcg, 0) AS loss
+        SELECT part AS period, weight, key, visitor, greatest(1 - ndcg, 0) AS loss
         FROM ({calls_query(f"(SELECT *, period AS part FROM {table})", None)}) JOIN ({several}) USING (call)
         WHERE ndcg NOTNULL
     """
