@@ -1,7 +1,6 @@
-"""Finds changes in the calls' number, errors, latency and versions, and puts them into words."""
+"""Finds changes in the calls' errors, latency and versions, and puts them into words."""
 
 import math
-import statistics
 from collections.abc import Iterator
 
 from inferlog.pipeline.observe.counts import listed
@@ -10,25 +9,21 @@ from inferlog.pipeline.report import measures
 from inferlog.pipeline.report.changes import (
     DOWN,
     UP,
-    USUAL_PERIODS,
     Change,
     comparing,
-    find_changes,
     pool,
 )
 from inferlog.pipeline.report.checks import (
     LEAST_ERRORS,
     LEAST_LATENCY,
     LEAST_OUTLIERS,
-    LEAST_VOLUME,
     Checks,
     far_limits,
     moved,
 )
 from inferlog.pipeline.report.findings import Finding, Trend
-from inferlog.pipeline.report.formatting import direction, duration, percent, printable, rounded
+from inferlog.pipeline.report.formatting import duration, percent, printable, rounded
 from inferlog.pipeline.report.measures import Effect
-from inferlog.pipeline.report.periods import MINUTE_MS, Traffic
 from inferlog.pipeline.report.profiles import (
     MIN_CALLS,
     Feature,
@@ -36,49 +31,6 @@ from inferlog.pipeline.report.profiles import (
 )
 from inferlog.pipeline.report.summaries import Mix, Share, Sketch
 from inferlog.schemas.calls.call import FAILED
-from inferlog.schemas.calls.times import DAY_MS, moment_of
-
-# Night and day, or a weekday and the only weekend, can differ by this ratio with nothing wrong.
-_LEAST_VOLUME_UNLIKE = 6
-_USUAL_HOURS = 3
-# A model is silent after this many times its longest pause, and this much more.
-_LONGER_PAUSE, _LEAST_SILENCE = 1.5, 30 * MINUTE_MS
-
-
-def check_volume(checks: Checks, traffic: list[Traffic]) -> Iterator[Finding]:
-    """Yield changes in the number of calls. A part of a day is compared with that part of other days."""
-    periods, by_day = checks.periods, checks.periods[0].length == DAY_MS
-
-    def counts(at: int, others: list[int]) -> tuple[Share, list[Share], bool]:
-        own, found = periods[at], {}
-        for n in others:
-            other = periods[n]
-            part = range(other.start + own.part.start, other.start + own.part.stop)
-            # The first day may begin with its first call. Where that is early, little is missing.
-            covered = range(max(part.start, other.times.start), min(part.stop, other.times.stop))
-            if len(covered) >= 0.9 * len(part):
-                found[n] = traffic[n].failures(part)
-        alike = [one for n, one in found.items() if periods[n].is_weekend == own.is_weekend]
-        return traffic[at].failures(own.times), alike or list(found.values()), bool(alike)
-
-    def compare(at: int, others: list[int]) -> Effect | None:
-        now, before, are_alike = counts(at, others)
-        if not before:
-            return None
-        if not (both := Share.pooled([now, *before])).whole:
-            return Effect(0, math.inf)
-        least = LEAST_VOLUME if are_alike and by_day else _LEAST_VOLUME_UNLIKE
-        usual, weight = statistics.median(one.whole for one in before), both.squares / both.whole
-        return measures.of_counts(now.whole, usual, len(before), weight, least, checks.alpha)
-
-    memory = USUAL_PERIODS if by_day else _USUAL_HOURS
-    for change in find_changes(periods, compare, weekly=True, memory=memory):
-        seen, before, _ = counts(at := change.during[0], change.usual)
-        now, usual = seen.whole, statistics.median(one.whole for one in before)
-        text = f"{f'{now:,.0f}' if now else 'no'} calls, {direction(now, usual)} from a usual {usual:,.0f}"
-        text += "" if periods[at].is_whole else f" in that part of the {'day' if by_day else 'hour'}"
-        harm = 1 - now / usual if now < usual else (1 - usual / now) / 2
-        yield checks.finding("volume", None, text, change, "log_ratio", harm)
 
 
 def check_errors(
@@ -193,26 +145,3 @@ def _gone_versions(checks: Checks, series: list[Mix]) -> dict[int, list[str]]:
         if is_long and share * pool(series, later).n >= MIN_CALLS:
             gone.setdefault(later[0], []).append(name)
     return gone
-
-
-def check_silence(checks: Checks, traffic: Traffic, falls: list[Finding]) -> Iterator[Finding]:
-    """Yield a finding if the calls stopped for longer than they ever pause, and `falls` has none for that."""
-    periods, end = checks.periods, checks.periods[-1].times.stop
-    last = int(traffic.minutes[-1]) if len(traffic.minutes) else None
-    if last is None:
-        during = [at for at, period in enumerate(periods) if not period.is_baseline]
-        text, silent_at = "no calls", 0
-    else:
-        ended = [one.times for one in falls if one.change.is_over]
-        silent_at = last + round(_LONGER_PAUSE * traffic.longest_pause(ended)) + _LEAST_SILENCE
-        if end <= silent_at:
-            return
-        during = [at for at, period in enumerate(periods) if period.times.stop > last + MINUTE_MS]
-        text = f"no calls after {moment_of(last).day} {moment_of(last):%b %H:%M}"
-    if lasting := next((one for one in falls if not one.change.is_over), None):
-        lasting.text += f"; {text}" if lasting.harm < 1 and last else ""
-        lasting.harm = 1
-    else:
-        confirmed = next(at for at in during if periods[at].times.stop > silent_at)
-        change = Change(during, [], Effect(0, 1), confirmed=confirmed)
-        yield checks.finding("volume", None, text, change, "", 1)

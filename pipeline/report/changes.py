@@ -1,5 +1,6 @@
 """Finds the runs of periods in which a measure was not as usual, by comparing one period at a time."""
 
+import math
 import statistics
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
@@ -87,6 +88,11 @@ def find_changes(
         later = compare(change.during[1], change.usual) if change.during[1:] else None
         if later and later.size > _PARTLY * change.effect.size:
             change.other_starts = frozenset(change.during[1:2])
+        # And a slight change can stay just below the floor in its first period.
+        *others, last = change.usual
+        earlier = compare(last, others) if others and last == change.during[0] - 1 else None
+        if earlier and earlier.sign == change.effect.sign and _PARTLY * earlier.size > change.effect.size:
+            change.other_starts |= {last}
     return changes
 
 
@@ -142,7 +148,7 @@ def _changes(
         effect = compare(at, usual) if usual else None
         current = changes[-1] if changes and not changes[-1].is_over else None
         if current:
-            if effect is None:
+            if effect is None or _is_too_short(period, effect, current):
                 continue
             is_gain = better and side == better and not is_fixed
             if is_gain and (loss := _loss(at, current, better, compare, calendar)):
@@ -178,6 +184,11 @@ def _loss(
     if not step or not step.is_change or step.sign != -better:
         return None
     return None if periods and _is_weekly(at, level, step, compare, periods) else step
+
+
+def _is_too_short(period: Period, effect: Effect, change: Change) -> bool:
+    """Return whether a part of a day has too few rows to show the change, and so can't show its end."""
+    return period.is_part_of_day and not effect.is_change and 2 * change.effect.size < effect.floor < math.inf
 
 
 def _goes_on(at: int, change: Change, side: int, effect: Effect, compare: Compare) -> bool:

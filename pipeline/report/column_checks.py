@@ -1,9 +1,11 @@
 """Finds changes in a column's nulls, type and values, and puts them into words."""
 
 import math
+import statistics
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from inferlog.pipeline.report import measures
 from inferlog.pipeline.report.changes import (
     DOWN,
     Change,
+    S,
     comparing,
     pool,
 )
@@ -29,6 +32,7 @@ from inferlog.pipeline.report.checks import (
 from inferlog.pipeline.report.findings import Finding, Trend
 from inferlog.pipeline.report.formatting import direction, number, percent, printable
 from inferlog.pipeline.report.measures import Effect
+from inferlog.pipeline.report.periods import Period
 from inferlog.pipeline.report.profiles import (
     MIN_CALLS,
     Profile,
@@ -36,6 +40,9 @@ from inferlog.pipeline.report.profiles import (
     type_of,
 )
 from inferlog.pipeline.report.summaries import Mix, Share, Sketch
+
+_LEAST_STEPS = 5  # from one period to the next, to tell how far a column usually moves
+_STEPS_APART = 6  # how many of its usual steps such a column must be from its usual values
 
 
 def check_column(checks: Checks, profile: Profile) -> Iterator[Finding]:
@@ -94,14 +101,28 @@ def check_type(
         yield finding(text, change, "", series[during[0]].value - 0.5, True)
 
 
+def _least_distance(periods: list[Period], series: list[S], distance: Callable[[S, S], float]) -> float:
+    """Return the smallest shift that matters. It is larger for a column that moves daily, as weather does."""
+    # In a short report, one odd day can decide the median, so each step must be clearer.
+    steps, alpha = [], 0.1 if len(periods) >= 14 else 0.01
+    for (one, period), (other, following) in pairwise(zip(series, periods, strict=False)):
+        if min(one.n, other.n) >= MIN_CALLS and period.is_weekend == following.is_weekend:
+            by_chance = measures.chance_gap(one, other, alpha)
+            steps.append(math.sqrt(max(distance(one, other) ** 2 - by_chance**2, 0)))
+    step = statistics.median_low(steps) if len(steps) >= _LEAST_STEPS else 0
+    return max(LEAST_DISTANCE, 1 - (1 - min(step, 1)) ** _STEPS_APART)  # a distance is at most 1
+
+
 def _shifts_of_numbers(checks: Checks, profile: Profile) -> Iterator[Finding]:
+    least = _least_distance(checks.periods, profile.numbers, measures.ks_distance)
+
     def outliers(now: Sketch, before: Sketch) -> tuple[Share, Share]:
         limits = far_limits(before)
         return now.outside(*limits), before.outside(*limits)
 
     def measure(now: Sketch, before: Sketch) -> Effect:
         """Also look at outliers, since a few wild values such as -999 hardly move the distribution."""
-        whole = measures.of_numbers(now, before, LEAST_DISTANCE, checks.alpha)
+        whole = measures.of_numbers(now, before, least, checks.alpha)
         # The limits are taken from the usual rows, so with few of those, new rows pass them by chance.
         if whole.is_change or before.n < 200:
             return whole
@@ -112,7 +133,7 @@ def _shifts_of_numbers(checks: Checks, profile: Profile) -> Iterator[Finding]:
     for change in checks.changes(comparing(series, measure), weekly=True):
         now, before = series[change.during[0]], pool(series, change.usual)
         trend = None
-        if measures.of_numbers(now, before, LEAST_DISTANCE, checks.alpha).is_change:
+        if measures.of_numbers(now, before, least, checks.alpha).is_change:
             text = f"{name} {_how_moved(now, before)}"
         else:
             text = f"{name} was far out of its usual range in about "
@@ -150,8 +171,10 @@ def _how_moved(now: Sketch, before: Sketch) -> str:
 
 
 def _shifts_of_mix(checks: Checks, profile: Profile) -> Iterator[Finding]:
+    least = _least_distance(checks.periods, profile.mixes, measures.total_variation)
+
     def measure(now: Mix, before: Mix) -> Effect:
-        return measures.of_mixes(now, before, LEAST_DISTANCE, checks.alpha)
+        return measures.of_mixes(now, before, least, checks.alpha)
 
     for change in checks.changes(comparing(profile.mixes, measure), weekly=True):
         now, before = profile.mixes[change.during[0]], pool(profile.mixes, change.usual)

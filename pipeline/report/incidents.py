@@ -59,7 +59,7 @@ class Incident:
         columns = [one for one in self.findings if one.kind not in HARMS | RELEASES]
         outputs = [one for one in columns if (one.column or "").startswith("outputs")]
         if inputs := [one for one in columns if one not in outputs]:
-            causes.append(self._moved(inputs, "inputs"))
+            causes.append(self._moved(inputs, "inputs", in_full=not harms))
         if outputs and not (harms and causes):
             causes.insert(len(causes) if harms else 0, self._moved(outputs, "outputs"))
         if (more := len(harms) - _MAX_HARMS) > 0:
@@ -74,15 +74,18 @@ class Incident:
         more = f", and in {counted(len(details) - 1, 'more segment')}" * (len(details) > 1)
         return f"{text}, most of all {details[0].place}{more}"
 
-    def _moved(self, findings: list[Finding], what: str) -> str:
+    def _moved(self, findings: list[Finding], what: str, in_full: bool = False) -> str:
         most = max(findings, key=lambda one: (round(one.harm, 2), one.seriousness))
         if (count := len({one.column for one in findings})) == 1:
             return findings[0].text
         if what == "outputs":  # which are few, and change together
             return most.text
+        name = most.subject
+        if in_full and most.text.startswith(f"{name} "):
+            name += ", which" + most.text.removeprefix(name)
         if most.change.usual == [len(most.periods)]:
-            return f"{count} {what} differ from the training data, most of all {most.subject}"
-        return f"{count} {what} moved that {self.first.unit}, most of all {most.subject}"
+            return f"{count} {what} differ from the training data, most of all {name}"
+        return f"{count} {what} moved that {self.first.unit}, most of all {name}"
 
     @property
     def course(self) -> str:

@@ -86,10 +86,12 @@ STATES = ("unreadable", "silent", "failing", "incident", "recovered", "too littl
 
 def fleet_row(report: Report) -> FleetRow:
     calls = Share.pooled([report.calls[at] for at in report.judged])
+    falls = (one for one in report.findings if one.kind == "accuracy" and not one.change.is_over)
+    current = max((one.change.during for one in falls), default=report.judged)  # since a fall that lasts
     figures = (
         f"{one.name.removeprefix('the ')} {one.format(value)}"
         for one in (report.quality.metrics.values() if report.quality else ())
-        if (value := one.value(report.judged)) is not None
+        if (value := one.value(current)) is not None
     )
     lasting = [one for one in report.incidents if not one.is_over] or report.incidents
     cells = [

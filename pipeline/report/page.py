@@ -67,9 +67,7 @@ def render(report: Report) -> bytes:
     details, calls, columns = _detail_cards(report), list(_call_cards(report)), _column_cards(report)
     fixed = {
         "report": report,
-        "years": "/".join(
-            dict.fromkeys(str(moment_of(report.periods[at].start).year) for at in report.judged)
-        ),
+        "year": moment_of(report.periods[-1].start).year,
         "tiles": list(_tiles(report)),
         "script": script,
         "digest": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

@@ -40,6 +40,7 @@ _IDENTIFIES = re.compile(
     r"|^(name|user|caller|login|nickname|customer|account|patient|session)$"
 )
 _IS_PROSE = re.compile(r"(^|_)(content|prompt|text|message|query|question|comment|notes?|description)$")
+_CALENDAR = re.compile(r"(\w+_)?(year|quarter|season|month|week)(_(sin|cos|num|number|name))?")
 _PERSONAL = Scrubber(get_args(Kind), [])
 Keys = tuple[str, ...]
 _BLOCK_CELLS, _MAX_BLOCK_ROWS = 4_000_000, 65_536
@@ -402,12 +403,15 @@ def profile_of(feature: Feature, seen: list[FeatureSummary]) -> Profile:
         if _are_serial_numbers(everything):
             return bare
         filled = [one for one in numbers if one.whole]
-        if _always_moves([measures.ks_distance(*pair) for pair in pairwise(filled)]):
+        is_calendar = _is_calendar(feature, [len(np.unique(one.values)) for one in filled])
+        if is_calendar or _always_moves([measures.ks_distance(*pair) for pair in pairwise(filled)]):
             return replace(bare, role="clock")
         role: Role = "text" if feature.is_prose else "number"
         is_constant = len({end for one in seen for end in one.ends}) == 1
         return replace(bare, role=role, numbers=numbers, is_constant=is_constant)
     mixes = [Mix.pooled(one.values) for one in seen]
+    if _is_calendar(feature, [len(one.weights) for one in mixes if one.whole]):
+        return replace(bare, role="clock")
     whole, calls = Mix.pooled(mixes), sum((one.calls for one in seen), Counter[str]())
     named = [value for value, count in calls.most_common(_MAX_CATEGORIES) if may_show(value, count)]
     # Categories that turn into ids or junk are a change, though the column as a whole then looks like ids.
@@ -434,6 +438,12 @@ def _are_serial_numbers(numbers: Sketch) -> bool:
     low, high = numbers.quantiles([0.05, 0.95])
     is_time = any(1.2e9 * unit < low and high < 2.5e9 * unit for unit in (1, 1e3, 1e6, 1e9))
     return bool(is_time or (low >= 1e8 and (numbers.values == np.trunc(numbers.values)).all() and high > 1e9))
+
+
+def _is_calendar(feature: Feature, values: list[int]) -> bool:
+    """Return whether the feature is the call's month or the like, given each period's number of values."""
+    name = _snake_case(feature.column.rpartition(".")[2])
+    return bool(_CALENDAR.fullmatch(name)) and 2 * sum(count <= 2 for count in values) >= len(values)
 
 
 def _always_moves(steps: list[float]) -> bool:

@@ -15,7 +15,7 @@ from inferlog.pipeline.query.fields import fields_of
 from inferlog.pipeline.query.labels import NoLabels, NoLabelsYet, OnlyPositives, has_stored_labels
 from inferlog.pipeline.query.selection import Selection
 from inferlog.pipeline.query.workspace import Workspace
-from inferlog.pipeline.report.call_checks import check_errors, check_silence, check_versions, check_volume
+from inferlog.pipeline.report.call_checks import check_errors, check_versions
 from inferlog.pipeline.report.checks import Checks
 from inferlog.pipeline.report.column_checks import check_type
 from inferlog.pipeline.report.findings import Finding
@@ -44,6 +44,7 @@ from inferlog.pipeline.report.segments.findings import find_segments, with_segme
 from inferlog.pipeline.report.segments.sample import MAX_COLUMNS, dividing
 from inferlog.pipeline.report.summaries import Mix, Share, Sketch
 from inferlog.pipeline.report.visits import find_visits
+from inferlog.pipeline.report.volume_checks import check_traffic
 from inferlog.pipeline.tables.index import Missing
 from inferlog.schemas.calls.times import DAY_MS, HOUR_MS, moment_of
 from inferlog.schemas.errors import DataError
@@ -187,8 +188,7 @@ def make_report(
     hidden = _leave_out_rare_columns(report)
     checks = Checks(periods, FALSE_ALARMS / (len(report.judged) * (2 * len(report.profiles) + 5)))
     findings += check_rows(_up_to_last_call(checks, report.last_call), report.latency, report.profiles, read)
-    findings += (falls := list(check_volume(checks, own_traffic)))
-    findings += check_silence(checks, traffic[-1], falls)
+    findings += check_traffic(checks, own_traffic)
     findings += check_errors(checks, report.calls, features, scanned)
     findings += check_versions(checks, report.versions)
     findings += _check_types(report, checks, calls.schema, scanned, hidden)
@@ -281,6 +281,9 @@ def _add_quality(
         cause = str(error) if isinstance(error, OnlyPositives) else cause
         note(f"There is no accuracy, as {cause}; `inferlog evaluate` says more.")
         return
+    unanswered, last_answer = workspace.row(
+        f"SELECT count(*) - count(predicted), max(period) FILTER (predicted NOTNULL) FROM {judged.table}"
+    )
     succeeded = np.array([one.succeeded for one in scanned])
     report.quality = quality = measure_quality(calls, judged, succeeded)
     assert rows.join
@@ -288,6 +291,7 @@ def _add_quality(
     gaps = {
         "Rows that got --missing-label": counts.filled,
         "Rows without a label": counts.unlabelled,
+        f"Rows with a label and no {quality.column}": unanswered,
         "Labels that fit no call": counts.unknown_ids,
         "Labels counted apart, as the output can't have such a value": judged.odd,
     }
@@ -296,16 +300,29 @@ def _add_quality(
         if (rule := judged.rule).threshold is not None and judged.has_classes
         else ""
     )
-    said = (
-        f"{quality.column}{cut} is compared with the labels of {counted(counts.matched - judged.odd, 'row')}."
-    )
+    compared = counted(counts.matched - judged.odd - unanswered, "row")
+    said = f"{quality.column}{cut} is compared with the labels of {compared}."
     note(" ".join([said, *(f"{name}: {count:,}." for name, count in gaps.items() if count)]))
     if rule.threshold is not None and not (judged.has_classes or judged.ranks):
         note(f"{quality.column} is no probability, so it has an accuracy only with --threshold.")
+    _note_unjudged_periods(report, quality, last_answer or 0)
+
+
+def _note_unjudged_periods(report: Report, quality: Quality, last_answer: int) -> None:
+    """Add notes on the periods that labels don't judge. `last_answer` is the last one with the output."""
+    note, labelled = report.notes.append, quality.delays.labelled
+    if gone := [at for at in report.judged if at > last_answer and labelled[at] >= MIN_CALLS]:
+        report.unjudged = f"{quality.column} is gone"
+        note(
+            f"Not judged, as no row has {quality.column}: {report.span(gone)}. --output names another output."
+        )
     if stopped := quality.delays.stopped:
         report.unjudged = "labels have stopped"
         note(f"Labels have stopped: {report.span(stopped)} have none that fit, which used to come sooner.")
-    if early := quality.delays.too_early:
+    if (early := quality.delays.too_early) and quality.delays.are_overdue:
+        report.unjudged = "some labels are overdue"
+        note(f"Not judged, as labels of one kind are overdue: {report.span(early)}.")
+    elif early:
         note(f"Too early to judge, as labels are still to come: {report.span(early)}.")
     if (estimate := quality.estimate) and (bands := estimate.bands):
         own = list(bands)

@@ -52,13 +52,15 @@ from inferlog.schemas.files.snapshot import CONTENT_TYPE, PROVENANCE, decode_pro
 _MAX_ROWS, _MAX_CELLS = 100_000, 3_000_000
 _LABELS = {"label", "target", "y"}
 _NOT_FEATURES = {"id", "row", "time", "weight", *_LABELS}
-_BOOKKEEPING = {"date", "timestamp", "split", "fold", "index", "prediction", "sample_weight"}
+_BOOKKEEPING = re.compile(
+    r"(.*_)?(date|datetime|timestamp|ts|dt|at|split|fold)|index|prediction|sample_weight"
+)
 _PSEUDONYM_LENGTH = 64
 
 
 @dataclass(frozen=True)
 class TrainingData:
-    """Where the training data is: a CSV or Parquet file, or the folder of a set that `dataset` made."""
+    """Where the training data is: a CSV or Parquet file, a folder of Parquet files, or a set of `dataset`."""
 
     url: str
     storage: StorageSettings
@@ -74,7 +76,7 @@ class TrainingData:
         above = re.sub(
             r"/([^/]+\.manifest|(provenance|features)\.json|[^/]+/part-\d+\.pbr|train/?)$", "", text
         )
-        is_link = text == "-" or text.startswith(("http://", "https://"))
+        is_link = _is_link(text)
         fs, path = locate(above, storage)
         if not is_link and fs.exists(f"{path}/{PROVENANCE}"):
             return cls(above, storage, options, is_set=True)
@@ -90,6 +92,20 @@ class TrainingData:
     @property
     def name(self) -> str:
         return printable(posixpath.basename(without_secrets(self.url).rstrip("/")))
+
+    def _files(self) -> list[str]:
+        """Return the file, or the Parquet files below the folder, as Spark and pandas write them."""
+        fs, path = locate(self.url, self.storage)
+        if _is_link(self.url) or not fs.isdir(path):
+            return [self.url]
+        folder = open_store(self.url, self.storage)
+        # Folders such as _delta_log and _temporary hold no rows.
+        parts = [one for one in folder.files("") if re.fullmatch(r"([^_.][^/]*/)*[^_.][^/]*\.parquet", one)]
+        if not parts or folder.files("_delta_log"):
+            raise SetupError(
+                f"{self.name} is a folder, but neither a training set nor one of plain Parquet files"
+            )
+        return [folder.url(one) for one in sorted(parts)]
 
     def compare(
         self,
@@ -107,9 +123,9 @@ class TrainingData:
         fields = [
             one
             for one in fields_of(rows.schema)
-            if one.names[0] in GROWING and not pa.types.is_struct(one.item)
+            if one.names[0] in GROWING and not (one.depth and pa.types.is_struct(one.item))
         ]
-        columns = _read_set(self, fields) if self.is_set else _read_files(self, [self.url], fields, note)
+        columns = _read_set(self, fields) if self.is_set else _read_files(self, self._files(), fields, note)
         arrays, findings = {}, []
         always = Change(list(range(len(periods))), [len(periods)], Effect(0, 1))
         for own, values in columns.values.items():
@@ -141,9 +157,8 @@ class TrainingData:
             note(f"Compared with earlier days instead: {listed(others, 5)}.")
         known = {column_key(one.keys[-1]) for one in fields_of(rows.schema)}
         unmatched = [name for name in columns.unmatched if not is_personal(name)]
-        lacking = [
-            name for name in unmatched if not (names_id(name) or column_key(name) in known | _BOOKKEEPING)
-        ]
+        others = [name for name in unmatched if not (names_id(name) or column_key(name) in known)]
+        lacking = [name for name in others if not _BOOKKEEPING.fullmatch(column_key(name))]
         # Where no column is known to be the label, any of these may be that.
         if lacking and columns.has_label:
             text = f"no request had {listed(map(printable, lacking), 5)}, which the training data has"
@@ -161,6 +176,10 @@ class TrainingData:
         elif unmatched:
             note(f"In the training data, but in no request: {listed(map(printable, unmatched), 5)}.")
         return findings
+
+
+def _is_link(text: str) -> bool:
+    return text == "-" or text.startswith(("http://", "https://"))
 
 
 @dataclass
@@ -212,13 +231,16 @@ def _matching(names: Sequence[str], fields: list[Field]) -> dict[int, Field]:
 def _read_files(
     data: TrainingData, urls: list[str], fields: list[Field], note: Callable[[str], None]
 ) -> _Columns:
-    """Read one file of the user's, or the Parquet shards of a set."""
+    """Read files of the user's, or the Parquet shards of a set."""
     sample: _Reservoir | None = None
+    names: Sequence[str] = ()
     for url in urls:
         with (
             open_input(url, data.storage) as stream,
             open_table(stream, data.name, data.options, {}) as table,
         ):
+            if (names := names or table.names) != table.names:
+                raise DataError("its files don't all have the same columns in the same order")
             free = [at for at in table.others(()) if not (data.is_set and table.names[at] in _NOT_FEATURES)]
             found = _matching([table.names[at] for at in free], fields)
             by_name = {free[at]: own for at, own in found.items()}
@@ -241,8 +263,21 @@ def _read_files(
     if vector:
         return _Columns({vector: list(map(list, sample.rows))}, weights, [])
     has_label = data.is_set or not _LABELS.isdisjoint(map(column_key, table.names))
-    matched: dict[Field, Sequence[Any]] = dict(zip(by_name.values(), values, strict=True))
+    matched = dict(pair for one in zip(by_name.values(), values, strict=True) for pair in _leaves(*one))
     return _Columns(matched, weights, [table.names[at] for at in unmatched], has_label)
+
+
+def _leaves(own: Field, values: Sequence[Any]) -> Iterator[tuple[Field, Sequence[Any]]]:
+    """Yield a field with its values, or else each member that a column of objects has."""
+    if not pa.types.is_struct(own.type):
+        yield own, values
+        return
+    objects = [one if type(one) is dict else {} for one in values]
+    for member in fields_of(own.type, own):
+        key = member.keys[-1]
+        is_plain = not (member.depth and pa.types.is_struct(member.item))
+        if member.names[:-1] == own.names and is_plain and any(key in one for one in objects):
+            yield from _leaves(member, [one.get(key) for one in objects])
 
 
 def _only_vector(table: Table, fields: list[Field]) -> Field:

@@ -30,6 +30,7 @@ class Delays:
     labelled: list[int]  # the rows with a label, in each period
     too_early: list[int]  # indexes of periods
     stopped: list[int]  # the last periods, if they have no label long after theirs used to come
+    are_overdue: bool  # the periods that are too early lack a kind of label that used to come far sooner
     wait: int  # milliseconds after a period's end until the slowest class has come; 0 if unknown
 
 
@@ -71,10 +72,15 @@ def learn_delays(calls: PeriodRows, judged: Judged, succeeded: Floats) -> Delays
             early.append(at)
         elif succeeded[at] and labelled[at] >= expected.sum() / 2:
             is_recent = False
-    wait, bare = _wait(calls, judged), sorted(at for at in early if starts[at] > starts[filled[-1]])
-    is_overdue = bare and wait is not None and starts[bare[-1]] - starts[bare[0]] > 2 * wait + _OVERDUE
-    stopped = bare if is_overdue else []
-    return Delays(labelled.astype(int).tolist(), sorted({*early} - {*stopped}), stopped, wait or 0)
+    wait, bare = _wait(calls, judged, early), [at for at in early if starts[at] > starts[filled[-1]]]
+
+    def overdue(indexes: list[int]) -> list[int]:
+        is_long = indexes and wait is not None and np.ptp(starts[indexes]) > 2 * wait + _OVERDUE
+        return sorted(indexes) if is_long else []
+
+    stopped = overdue(bare)
+    early = sorted({*early} - {*stopped})
+    return Delays(labelled.astype(int).tolist(), early, stopped, bool(overdue(early)), wait or 0)
 
 
 def _labels_due(labelled: Floats, succeeded: Floats, old: list[int]) -> Floats:
@@ -123,12 +129,13 @@ def _lacks_a_kind(seen: Floats, expected: Floats) -> bool:
     return False
 
 
-def _wait(calls: PeriodRows, judged: Judged) -> int | None:
+def _wait(calls: PeriodRows, judged: Judged, early: list[int]) -> int | None:
     by_class = f"""
         SELECT period, quantile_disc(label_ms, {_EVEN}) AS ms FROM {judged.table} WHERE label_ms NOTNULL
         GROUP BY period, {_class_number(calls, judged)}
     """
     found = calls.workspace.rows(f"SELECT period, max(ms) FROM ({by_class}) GROUP BY 1")
+    found = [one for one in found if one[0] not in early]
     ends, arrivals = np.array([(calls.periods[at].times.stop, ms) for at, ms in found]).reshape(-1, 2).T
     if len(found) < 2 or np.ptp(arrivals) < np.ptp(ends) / 4:  # all were loaded at once
         return None

@@ -21,6 +21,7 @@ from inferlog.pipeline.report.segments.search import Search, Segment
 from inferlog.schemas.calls.call import FAILED
 
 _FALSE_ALARMS = 0.006  # for each of accuracy, errors and latency
+_OTHER_ROWS = 0.5  # the distance of a shift after which a range of the column holds other rows than before
 
 
 class _Subject(NamedTuple):
@@ -81,8 +82,6 @@ def _samples(calls: PeriodRows, quality: Quality | None) -> Iterator[tuple[str, 
 
 def _in_segment(finding: Finding, segment: Segment, metric: Metric) -> Finding:
     """Return the finding about a segment's own figures with the segment named."""
-    own, rest = (one[0, segment.change.during].sum() for one in (segment.sums, segment.rest))
-    share = own / (own + rest)
     place = "where " + " and ".join(map(str, segment.conditions))
     text, headline = finding.text, finding.headline
     if segment.is_new:
@@ -99,9 +98,9 @@ def _in_segment(finding: Finding, segment: Segment, metric: Metric) -> Finding:
     }
     return replace(
         finding,
-        text=f"{place} ({percent(share)} of rows), {text}",
+        text=f"{place} ({percent(segment.share)} of rows), {text}",
         headline=f"{headline} {place}",
-        harm=finding.harm * share**0.25,
+        harm=finding.harm * segment.share**0.25,
         place=place,
         segment={one.column.feature.key: one.value for one in segment.conditions},
         rows=" AND ".join(one.sql for one in segment.conditions),
@@ -113,6 +112,7 @@ def _in_segment(finding: Finding, segment: Segment, metric: Metric) -> Finding:
 def with_segments(findings: list[Finding], segments: list[Finding]) -> list[Finding]:
     """Return both lists as one. A change of the whole that one segment explains is told with that segment."""
     kept = list(findings)
+    segments = [one for one in segments if not _follows_its_column(one, findings)]
     for own in segments:
         is_alone = not any(
             one is not own and one.kind == own.kind and one.change.overlaps(own.change) for one in segments
@@ -127,3 +127,11 @@ def with_segments(findings: list[Finding], segments: list[Finding]) -> list[Find
             own = replace(own, text=f"{own.text}; overall, {wholes[0].text}", harm=harm)
         kept.append(own)
     return kept
+
+
+def _follows_its_column(segment: Finding, findings: list[Finding]) -> bool:
+    """Return whether all rows got worse as a column of the segment moved far, as when its unit changes."""
+    wholes = [one for one in findings if one.change.overlaps(segment.change)]
+    shifts = (one for one in wholes if one.measure == "ks" and one.change.effect.size >= _OTHER_ROWS)
+    has_moved = any(one.column in (segment.segment or ()) for one in shifts)
+    return has_moved and any(one.kind == segment.kind for one in wholes)

@@ -45,6 +45,12 @@ class Segment:
     def is_new(self) -> bool:
         return bool(self.before_new[self.change.usual].all())
 
+    @property
+    def share(self) -> float:
+        """Its share of the rows, during its run."""
+        own, rest = (one[0, self.change.during].sum() for one in (self.sums, self.rest))
+        return float(own / (own + rest))
+
 
 class Search:
     """The search in one loss of a sample. `alpha` is its chance of a false alarm."""
@@ -86,8 +92,9 @@ class Search:
                 break
             best = self._refined(self._widened(max(judged, key=lambda one: one.margin)))
             own = everything & self.rows(best.conditions) & np.isin(self._sample.periods, best.change.during)
-            if 2 * self._usable[own].sum() > own.sum():  # else it is what an earlier segment left at its edge
-                segments.append(self._measured(best, everything))
+            is_own = 2 * self._usable[own].sum() > own.sum()  # and not what an earlier one left at its edge
+            if is_own and (measured := self._measured(best, everything)).share <= _MAX_SHARE:
+                segments.append(measured)
             self._usable = self._usable & ~own
             left = list(dict.fromkeys(one.conditions for one in judged))
         return segments

@@ -79,3 +79,13 @@ def test_a_version_that_disappears(tmp_path, versions, sentence):
         Weeks(tmp_path).fill(4, lambda day, rng: {"model_version": rng.choice(versions[day])}, 60).sentences()
     )
     assert found.startswith(sentence)
+
+
+def test_inputs_that_do_no_known_harm_are_told_with_a_figure(tmp_path):
+    def make(day, rng):
+        return {"request": {"a": None if day == 2 else rng.random(), "b": rng.random() + 0.4 * (day == 2)}}
+
+    (incident,) = Weeks(tmp_path).fill(3, make, 200).report()["incidents"]
+    assert incident["sentence"] == (
+        "7 Jan: 2 inputs moved that day, most of all a, which was null in 100% of rows, up from 0%."
+    )

@@ -203,3 +203,31 @@ def test_labels_that_turn_into_other_words_have_stopped(tmp_path):
     report = weeks.report()
     assert report["days"][0]["accuracy"] > 0.7 and not report["days"][-1]["too_early"]
     assert any(note.startswith("Labels have stopped: 11 Jan to 16 Jan") for note in report["notes"])
+
+
+def test_labels_of_one_class_that_have_stopped_are_not_still_to_come(tmp_path):
+    weeks, calls = scored(tmp_path, 12, 100)
+    sent = [(one, y) for at, (one, y) in enumerate(calls) if y or at < 600]
+    report = weeks.label([label(one["id"], y, time_ms=one["time_ms"]) for one, y in sent]).report()
+    assert not report["findings"]
+    assert "Not judged, as labels of one kind are overdue: 11 Jan to 16 Jan." in report["notes"]
+
+
+def test_an_output_that_was_renamed_is_not_judged_by_its_past(tmp_path):
+    def make(day, rng):
+        return {"outputs": {"risk": 0.9} if day < 2 else {"score": rng.random()}}
+
+    weeks = Weeks(tmp_path).fill(4, make, 100)
+    first, second = weeks.label(
+        [label(one["id"], int(at % 9 > 0)) for at, one in enumerate(weeks.events)]
+    ).report()["notes"]
+    assert "labels of 200 rows" in first and second.startswith(
+        "Not judged, as no row has outputs.risk: 7 Jan"
+    )
+    assert "outputs.risk is gone" in weeks.run("report").stdout
+
+
+def test_a_fleet_shows_the_quality_since_a_fall(tmp_path):
+    weeks = Weeks(tmp_path).fill(4, lambda *_: {"outputs": {"class": "a"}}, 100)
+    weeks.label([label(one["id"], "ab"[at >= 200 and at % 2]) for at, one in enumerate(weeks.events)])
+    assert " accuracy 50% " in weeks.run("report").stdout

@@ -81,3 +81,20 @@ def test_a_model_that_is_called_on_weekdays_alone(tmp_path):
     weeks = Weeks(tmp_path).fill(19, lambda *_: {}, [0 if day % 7 > 4 else 50 for day in range(19)])
     assert weeks.found("--until", "2026-01-26") == []
     assert [date for _, date, _ in weeks.found("--until", "2026-01-28")] == ["2026-01-26"]
+
+
+def test_a_column_that_moves_every_day_is_held_to_its_own_steps(tmp_path):
+    means = [8, 9, 7.5, 8.5, 6, 8, 9.5, 8, 7, 9, 8, 40]
+
+    def make(day, rng):
+        return {"request": {"degrees": rng.gauss(means[day], 2)}}
+
+    assert Weeks(tmp_path).fill(12, make).found() == [("shift", "2026-01-16", "request.degrees")]
+
+
+def test_a_new_month_is_no_finding_but_other_birth_years_are(tmp_path):
+    def make(day, rng):
+        later = day >= 3
+        return {"request": {"month": 1 + later, "birth_year": rng.randrange(1950, 1990) + 20 * later}}
+
+    assert Weeks(tmp_path).fill(5, make, 100).found() == [("shift", "2026-01-08", "request.birth_year")]

@@ -112,3 +112,21 @@ def test_an_input_that_no_request_has(first_day, tmp_path):
     rows = [{"label": row.pop("churned")} | row for row in trained(tickets=1, customer_id=7)]
     found = first_day.sentences("--baseline", write(tmp_path / "t.csv", rows))
     assert found[0] == "5 Jan: no request had tickets, which the training data has."
+
+
+def test_a_folder_of_parquet_files_with_objects_and_dates(tmp_path):
+    weeks = Weeks(tmp_path / "store").fill(1, lambda _, rng: {"request": {"who": customer(rng, 50)}}, 500)
+    rng = random.Random(2)
+    rows = [
+        {"who": customer(rng), "label": 1, "snapshot_date": "2025-12-01", "fold": n % 2} for n in range(900)
+    ]
+    pq.write_to_dataset(pa.Table.from_pylist(rows), folder := tmp_path / "parts", ["fold"])
+    (folder / "_SUCCESS").touch()
+    report = weeks.report("--baseline", str(folder))
+    assert [one["column"] for one in report["findings"]] == ["request.who.Age_years"]
+    assert "5 inputs are compared with 900 rows of parts." in report["notes"]
+    write(folder / "other.parquet", trained())
+    with pytest.raises(DataError, match="same columns"):
+        weeks.report("--baseline", str(folder))
+    with pytest.raises(SetupError, match="is a folder"):
+        weeks.report("--baseline", str(tmp_path / "store" / "logs"))
