@@ -40,7 +40,7 @@ _IDENTIFIES = re.compile(
     r"|^(name|user|caller|login|nickname|customer|account|patient|session)$"
 )
 _IS_PROSE = re.compile(r"(^|_)(content|prompt|text|message|query|question|comment|notes?|description)$")
-_CALENDAR = re.compile(r"(\w+_)?(year|quarter|season|month|week)(_(sin|cos|num|number|name))?")
+_CALENDAR = re.compile(r"((current|calendar)_)?(year|quarter|season|month|week)(_(sin|cos|num|number|name))?")
 _PERSONAL = Scrubber(get_args(Kind), [])
 Keys = tuple[str, ...]
 _BLOCK_CELLS, _MAX_BLOCK_ROWS = 4_000_000, 65_536
@@ -443,7 +443,7 @@ def _are_serial_numbers(numbers: Sketch) -> bool:
 def _is_calendar(feature: Feature, values: list[int]) -> bool:
     """Return whether the feature is the call's month or the like, given each period's number of values."""
     name = _snake_case(feature.column.rpartition(".")[2])
-    return bool(_CALENDAR.fullmatch(name)) and 2 * sum(count <= 2 for count in values) >= len(values)
+    return bool(_CALENDAR.fullmatch(name)) and 2 * values.count(1) >= len(values)
 
 
 def _always_moves(steps: list[float]) -> bool:
