@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from inferlog.pipeline.observe.counts import listed
 from inferlog.pipeline.query.sql import literal
@@ -29,14 +30,21 @@ from inferlog.pipeline.report.profiles import (
     Feature,
     PeriodSummary,
 )
+from inferlog.pipeline.report.rows import PeriodRows
 from inferlog.pipeline.report.summaries import Mix, Share, Sketch
 from inferlog.schemas.calls.call import FAILED
 
 
 def check_errors(
-    checks: Checks, failures: list[Share], features: list[Feature], scanned: list[PeriodSummary]
+    checks: Checks,
+    failures: list[Share],
+    calls: PeriodRows,
+    features: list[Feature],
+    scanned: list[PeriodSummary],
 ) -> Iterator[Finding]:
     """Yield rises in the share of calls that failed."""
+    repeats = calls.repeats_of_calls(FAILED)
+    failures = [replace(one, squares=one.squares * repeats) for one in failures]
     for change, now, before in checks.of_share(failures, LEAST_ERRORS, better=DOWN):
         if now > before:
             text = f"{percent(now)} of calls failed, up from {percent(before)}"

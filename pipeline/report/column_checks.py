@@ -5,7 +5,7 @@ import statistics
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import numpy as np
 
@@ -34,6 +34,8 @@ from inferlog.pipeline.report.formatting import direction, number, percent, prin
 from inferlog.pipeline.report.measures import Effect
 from inferlog.pipeline.report.periods import Period
 from inferlog.pipeline.report.profiles import (
+    ALL_NEW,
+    CLOCK_STEPS,
     MIN_CALLS,
     Profile,
     title_of,
@@ -61,6 +63,8 @@ def _changes_of(checks: Checks, profile: Profile) -> Iterator[Finding]:
             yield checks.finding(
                 "nulls", feature.column, text, change, "cohens_h", max(now - before, 0), rows
             )
+    if not profile.has_training:
+        yield from _stops(checks, profile)
     if profile.numbers:
         yield from _shifts_of_numbers(checks, profile)
     if profile.mixes:
@@ -99,6 +103,20 @@ def check_type(
         text = f"{subject(during[0])} in {percent(series[during[0]].value)} of rows"
         change = Change(during, [], Effect(0, 1), is_over=during[-1] < len(series) - 1)
         yield finding(text, change, "", series[during[0]].value - 0.5, True)
+
+
+def _stops(checks: Checks, profile: Profile) -> Iterator[Finding]:
+    """Yield each run of three periods or more in which a column that had always moved stood still."""
+    steps, moved_last = profile.steps, 0
+    if sum(step > ALL_NEW for step in list(steps.values())[:CLOCK_STEPS]) < CLOCK_STEPS:
+        return
+    for is_still, run in groupby(steps, lambda at: not steps[at]):
+        during = [at for at in (moved_last, *run) if not checks.periods[at].is_baseline]
+        if is_still and len(during) >= 3:
+            text = f"{profile.feature.name} stood still, after changing every {checks.periods[0].unit}"
+            change = Change(during, [], Effect(0, 1), during[-1] < max(steps), confirmed=during[2])
+            yield checks.finding("shift", profile.feature.column, text, change, "", 1)
+        moved_last = during[-1] if during else moved_last
 
 
 def _least_distance(periods: list[Period], series: list[S], distance: Callable[[S, S], float]) -> float:

@@ -41,9 +41,8 @@ def cost_metrics(calls: PeriodRows) -> list[Metric]:
     }
     metrics = []
     for name, (sql, text) in amounts.items():
-        losses = f"SELECT period, weight, {calls.units}, {sql} AS loss FROM {calls.view} WHERE NOT {FAILED}"
-        sums = calls.sums(losses)
-        sums[1] *= calls.repeats(losses, has_batches=False)
+        sums = calls.sums(f"SELECT period, weight, {sql} AS loss FROM {calls.view} WHERE NOT {FAILED}")
+        sums[1] *= calls.repeats_of_calls(sql)
         metrics.append(Metric(name, sums, Scale("log_ratio", math.log(LEAST_COST)), text))
     return [one for one in metrics if one.sums[2].any()]
 

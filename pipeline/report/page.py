@@ -39,7 +39,7 @@ _MAX_PREDICTIONS, _MAX_METRICS = 3, 4
 _ENOUGH_ROWS = 200  # for the latest distribution to be worth a look
 _ROLES = {
     "id": "An identifier. Only its nulls are checked.",
-    "clock": "Follows the clock or the calendar. Only its nulls are checked.",
+    "clock": "Follows the clock or the calendar. Its values are not compared.",
     "few": "Too few calls to show its values.",
     "text": "Free text, shown by its length.",
 }

@@ -96,16 +96,21 @@ class Traffic:
         """Return the share of calls in the range that failed. Its `whole` is the number of calls."""
         return Share(*self._between(times)[:3])
 
-    def longest_pause(self, but: list[range]) -> int:
-        """Return the longest time without a call, apart from pauses that reach into one of these ranges."""
+    def longest_pauses(self, but: list[range]) -> list[int]:
+        """Return the two longest times without a call, apart from those that reach into these ranges."""
         starts, stops = self.minutes[:-1], self.minutes[1:]
         is_usual = np.ones(len(starts), bool)
         for times in but:
             is_usual &= (stops <= times.start) | (starts >= times.stop)
-        return int((stops - starts)[is_usual].max(initial=0))
+        return [*map(int, np.sort((stops - starts)[is_usual])[:-3:-1]), 0, 0][:2]
 
     def rows(self, times: range) -> int:
         return round(self._between(times)[3])
+
+
+def passed_end(times: range) -> int | None:
+    """Return the end of a time range, if it has one that has passed."""
+    return times.stop if times.stop < ALL_TIMES.stop and times.stop <= time.time() * 1000 else None
 
 
 def choose_periods(
@@ -116,7 +121,7 @@ def choose_periods(
     The report ends with the last call, since a day that has just begun is no drop in volume. Only an
     --until that has passed, or an alerting run's `end`, says that the silence before it is real.
     """
-    until = times.stop if times.stop < ALL_TIMES.stop and times.stop <= time.time() * 1000 else None
+    until = passed_end(times)
     parts = [part for part in (baseline, now) if part and len(part.minutes)]
     by_hour = len(now.minutes) and _is_one_day(np.concatenate([part.minutes for part in parts]), until)
     length, periods, notes, until = HOUR_MS if by_hour and not by_day else DAY_MS, [], [], until or end

@@ -6,7 +6,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, Literal, get_args
@@ -20,6 +20,7 @@ from inferlog.agents.logs.scrub import Kind, Scrubber
 from inferlog.pipeline.query.fields import Field, fields_of
 from inferlog.pipeline.query.selection import SelectedRows
 from inferlog.pipeline.report import measures
+from inferlog.pipeline.report.changes import S
 from inferlog.pipeline.report.formatting import printable
 from inferlog.pipeline.report.periods import Period
 from inferlog.pipeline.report.rows import Visits
@@ -49,6 +50,7 @@ _MAX_PIECES = 64
 _TYPES = {bool: "a boolean", str: "text", list: "a list", dict: "an object"}
 MIN_CALLS = 20  # nothing that fewer calls had is shown
 _MAX_CATEGORIES = 100
+ALL_NEW, CLOCK_STEPS = 0.95, 7  # a column that moves this far, this often in a row, follows the clock
 _MAX_WORDS = 4  # of a value that may be shown
 Role = Literal["number", "category", "text", "id", "clock", "few"]
 
@@ -377,6 +379,7 @@ class Profile:
     numbers: list[Sketch]
     mixes: list[Mix]
     is_constant: bool = False
+    steps: dict[int, float] = field(default_factory=dict)  # of a clock: each period's distance from the last
     has_training: bool = False  # each list ends with one more item, for the training data
 
 
@@ -403,9 +406,10 @@ def profile_of(feature: Feature, seen: list[FeatureSummary]) -> Profile:
         if _are_serial_numbers(everything):
             return bare
         filled = [one for one in numbers if one.whole]
-        is_calendar = _is_calendar(feature, [len(np.unique(one.values)) for one in filled])
-        if is_calendar or _always_moves([measures.ks_distance(*pair) for pair in pairwise(filled)]):
+        if _is_calendar(feature, [len(np.unique(one.values)) for one in filled]):
             return replace(bare, role="clock")
+        if _always_moves(steps := _steps(numbers, measures.ks_distance)):
+            return replace(bare, role="clock", steps=steps)
         role: Role = "text" if feature.is_prose else "number"
         is_constant = len({end for one in seen for end in one.ends}) == 1
         return replace(bare, role=role, numbers=numbers, is_constant=is_constant)
@@ -418,8 +422,8 @@ def profile_of(feature: Feature, seen: list[FeatureSummary]) -> Profile:
     first = next((mix for mix in mixes if mix.n >= MIN_CALLS), whole)
     if whole.only(named).others.value <= 0.5 or first.only(named).others.value <= 0.1:
         mixes = [mix.only(named) for mix in mixes]
-        if _always_moves([measures.total_variation(*pair) for pair in pairwise(m for m in mixes if m.whole)]):
-            return replace(bare, role="clock")
+        if _always_moves(steps := _steps(mixes, measures.total_variation)):
+            return replace(bare, role="clock", steps=steps)
         is_constant = len(named) == 1 and whole.only(named).others.value < 1e-9
         return replace(bare, role="category", mixes=mixes, is_constant=is_constant)
     if sum(" " in value for value in calls) > len(calls) / 2 or everything.quantile(0.9) > MAX_VALUE_LENGTH:
@@ -446,6 +450,13 @@ def _is_calendar(feature: Feature, values: list[int]) -> bool:
     return bool(_CALENDAR.fullmatch(name)) and 2 * values.count(1) >= len(values)
 
 
-def _always_moves(steps: list[float]) -> bool:
-    """Return whether nearly every period has new values, as with a date or a counter, which is no news."""
-    return len(steps) >= 3 and sum(step > 0.95 for step in steps) > 0.75 * len(steps)
+def _steps(series: list[S], distance: Callable[[S, S], float]) -> dict[int, float]:
+    """Return the distance of each period that has values from the last one that had."""
+    filled = [at for at, one in enumerate(series) if one.whole]
+    return {at: distance(series[before], series[at]) for before, at in pairwise(filled)}
+
+
+def _always_moves(steps: dict[int, float]) -> bool:
+    """Return whether nearly every period has new values, or each did at first, as with a date."""
+    moves = [step > ALL_NEW for step in steps.values()]
+    return (len(moves) >= 3 and sum(moves) > 0.75 * len(moves)) or sum(moves[:CLOCK_STEPS]) == CLOCK_STEPS

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,7 +25,15 @@ from inferlog.pipeline.report.llm_checks import check_prompts, cost_metrics, has
 from inferlog.pipeline.report.lost_calls import check_missing, missing_events, of_no_model
 from inferlog.pipeline.report.metrics import Metric, check_metrics
 from inferlog.pipeline.report.partial_days import check_rows
-from inferlog.pipeline.report.periods import MAX_DAYS, MINUTE_MS, Period, Traffic, choose_periods, periods_in
+from inferlog.pipeline.report.periods import (
+    MAX_DAYS,
+    MINUTE_MS,
+    Period,
+    Traffic,
+    choose_periods,
+    passed_end,
+    periods_in,
+)
 from inferlog.pipeline.report.profiles import (
     MIN_CALLS,
     PeriodSummary,
@@ -44,7 +52,7 @@ from inferlog.pipeline.report.segments.findings import find_segments, with_segme
 from inferlog.pipeline.report.segments.sample import MAX_COLUMNS, dividing
 from inferlog.pipeline.report.summaries import Mix, Share, Sketch
 from inferlog.pipeline.report.visits import find_visits
-from inferlog.pipeline.report.volume_checks import check_traffic
+from inferlog.pipeline.report.volume_checks import HISTORY_MS, check_traffic
 from inferlog.pipeline.tables.index import Missing
 from inferlog.schemas.calls.times import DAY_MS, HOUR_MS, moment_of
 from inferlog.schemas.errors import DataError
@@ -188,8 +196,12 @@ def make_report(
     hidden = _leave_out_rare_columns(report)
     checks = Checks(periods, FALSE_ALARMS / (len(report.judged) * (2 * len(report.profiles) + 5)))
     findings += check_rows(_up_to_last_call(checks, report.last_call), report.latency, report.profiles, read)
-    findings += check_traffic(checks, own_traffic)
-    findings += check_errors(checks, report.calls, features, scanned)
+    earlier = replace(selection, times=range(max(times.start - HISTORY_MS, 0), times.stop), labels=None)
+    history = cache(lambda: Traffic.read(earlier.run(workspace)) if times.start else traffic[-1])
+    findings += check_traffic(
+        checks, own_traffic, history, visits.repeats if visits else 1, passed_end(times) or end
+    )
+    findings += check_errors(checks, report.calls, calls, features, scanned)
     findings += check_versions(checks, report.versions)
     findings += _check_types(report, checks, calls.schema, scanned, hidden)
     findings += check_missing(periods, [one.whole for one in report.calls], missing, note)
@@ -302,6 +314,7 @@ def _add_quality(
     )
     compared = counted(counts.matched - judged.odd - unanswered, "row")
     said = f"{quality.column}{cut} is compared with the labels of {compared}."
+    said += f" Rows without it are judged by {judged.twin}." if judged.twin else ""
     note(" ".join([said, *(f"{name}: {count:,}." for name, count in gaps.items() if count)]))
     if rule.threshold is not None and not (judged.has_classes or judged.ranks):
         note(f"{quality.column} is no probability, so it has an accuracy only with --threshold.")

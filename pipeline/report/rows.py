@@ -74,6 +74,11 @@ class PeriodRows:
             return of_calls
         return min(max(within("visitor"), of_calls), of_calls * self.visits.repeats)
 
+    def repeats_of_calls(self, loss: str) -> float:
+        """Return the design effect of visits on a figure that each call has once, given as SQL."""
+        losses = f"SELECT period, weight, {self.units}, {loss} AS loss FROM {self.view} WHERE row = 0"
+        return self.repeats(losses, has_batches=False)
+
     def sums(self, losses: str) -> Sums:
         """Return the sums for each period of a query that has `period`, `weight` and `loss`."""
         return self.by_period(f"""

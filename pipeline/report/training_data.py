@@ -103,7 +103,7 @@ class TrainingData:
         parts = [one for one in folder.files("") if re.fullmatch(r"([^_.][^/]*/)*[^_.][^/]*\.parquet", one)]
         if not parts or folder.files("_delta_log"):
             raise SetupError(
-                f"{self.name} is a folder, but neither a training set nor one of plain Parquet files"
+                f"{self.name} is a folder, but no training set, and no plain one of *.parquet files"
             )
         return [folder.url(one) for one in sorted(parts)]
 
@@ -192,6 +192,19 @@ class _Columns:
     has_label: bool = True  # a column that is known to be the label, and so is not among those
     one_hot: frozenset[Field] = frozenset()  # where a null can't be told from a rare category
 
+    def add(self, own: Field, values: Sequence[Any]) -> None:
+        """Add a field's values, or for a column of objects those of each member."""
+        if not pa.types.is_struct(own.type):
+            self.values[own] = values
+            return
+        objects = [one if type(one) is dict else {} for one in values]
+        members = {one.keys[-1]: one for one in fields_of(own.type, own) if one.names[:-1] == own.names}
+        for key in dict.fromkeys(key for one in objects for key in one):
+            if not (member := members.get(key)):
+                self.unmatched.append(".".join((*own.keys[1:], key)))
+            elif not (member.depth and pa.types.is_struct(member.item)):
+                self.add(member, [one.get(key) for one in objects])
+
 
 def _is_hashed(profile: Profile) -> bool:
     """Return whether redaction hashed the column, which leaves nothing to compare with the plain values."""
@@ -263,21 +276,10 @@ def _read_files(
     if vector:
         return _Columns({vector: list(map(list, sample.rows))}, weights, [])
     has_label = data.is_set or not _LABELS.isdisjoint(map(column_key, table.names))
-    matched = dict(pair for one in zip(by_name.values(), values, strict=True) for pair in _leaves(*one))
-    return _Columns(matched, weights, [table.names[at] for at in unmatched], has_label)
-
-
-def _leaves(own: Field, values: Sequence[Any]) -> Iterator[tuple[Field, Sequence[Any]]]:
-    """Yield a field with its values, or else each member that a column of objects has."""
-    if not pa.types.is_struct(own.type):
-        yield own, values
-        return
-    objects = [one if type(one) is dict else {} for one in values]
-    for member in fields_of(own.type, own):
-        key = member.keys[-1]
-        is_plain = not (member.depth and pa.types.is_struct(member.item))
-        if member.names[:-1] == own.names and is_plain and any(key in one for one in objects):
-            yield from _leaves(member, [one.get(key) for one in objects])
+    columns = _Columns({}, weights, [table.names[at] for at in unmatched], has_label)
+    for own, column in zip(by_name.values(), values, strict=True):
+        columns.add(own, column)
+    return columns
 
 
 def _only_vector(table: Table, fields: list[Field]) -> Field:

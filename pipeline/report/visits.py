@@ -16,7 +16,7 @@ from inferlog.pipeline.report.rows import Visits
 
 _ENOUGH_ROWS, _MAX_IDS = 50_000, 8
 # A few callers who each send much of the traffic are its steady mix, and a change in that is news.
-_LEAST_VISITORS, _MAX_SHARE = 100, 0.05
+_LEAST_IDS, _LEAST_REQUESTS, _MAX_SHARE = 30, 100, 0.1
 _LEAST_REPEATS = 1.3
 
 
@@ -28,8 +28,8 @@ def find_visits(rows: SelectedRows, periods: list[Period], sizes: list[int]) -> 
     """
     busy = [at for at, size in enumerate(sizes) if size and not periods[at].is_baseline]
     fields = [one for one in fields_of(rows.schema) if one.names[0] in ("request", "tags")]
-    ids = [one for one in fields if names_id(one.names[-1]) and not pa.types.is_nested(one.type)]
-    keys = ids[:_MAX_IDS] + [one for one in fields if one.names == ("request",)]
+    ids = [one for one in fields if names_id(one.names[-1]) and not pa.types.is_nested(one.type)][:_MAX_IDS]
+    keys = ids + [one for one in fields if one.names == ("request",)]
     if len(busy) < 2 or not keys:
         return None
     count = next((n for n in range(2, len(busy)) if sum(sizes[at] for at in busy[:n]) > _ENOUGH_ROWS), None)
@@ -47,7 +47,8 @@ def find_visits(rows: SelectedRows, periods: list[Period], sizes: list[int]) -> 
         totals AS (SELECT at_key, sum(odd) AS odds, sum(even) AS evens FROM counts GROUP BY 1)
         SELECT at_key, sum((odd * evens - even * odds) ** 2) / sum((odd + even) * odds * evens) AS repeats
         FROM counts JOIN totals USING (at_key) WHERE odd + even < {_MAX_SHARE} * (odds + evens)
-        GROUP BY 1 HAVING count(*) >= {_LEAST_VISITORS} AND isfinite(repeats) AND repeats >= {_LEAST_REPEATS}
+        GROUP BY 1 HAVING count(*) >= if(at_key < {len(ids)}, {_LEAST_IDS}, {_LEAST_REQUESTS})
+        AND isfinite(repeats) AND repeats >= {_LEAST_REPEATS}
         ORDER BY 2 DESC, 1 LIMIT 1
     """)
     return Visits(visitors[found[0]], float(found[1])) if found else None

@@ -18,6 +18,7 @@ from inferlog.pipeline.query.fields import Field, members_of
 from inferlog.pipeline.query.labels import OnlyPositives
 from inferlog.pipeline.query.selection import SelectedRows
 from inferlog.pipeline.query.sql import LABEL_CLASS, literal, literals, quoted
+from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.report.profiles import MIN_CALLS
 from inferlog.pipeline.report.rows import ROW_KEY, PeriodRows
 from inferlog.pipeline.report.summaries import LARGEST
@@ -46,6 +47,7 @@ class Judged:
     certainty: str | None  # SQL for a number that tells how sure the model was, which needs no label
     odd: int  # labels that were set apart, as they can't be compared with the output
     merit: tuple[int, float, bool]  # sorts outputs by how well they agree with the labels
+    twin: Field | None = None  # the same answer under another name, in the rows that lack this one
 
 
 def judge(rows: SelectedRows, hints: OutputHints, calls: PeriodRows) -> Judged:
@@ -67,9 +69,29 @@ def judge(rows: SelectedRows, hints: OutputHints, calls: PeriodRows) -> Judged:
     if not found:
         raise causes[0]
     best = max(found, key=lambda one: one.merit)
-    for table in (labelled.view, *(one.table for one in found if one is not best)):
+    twins = (_with_twin(rows.workspace, best, one) for one in found if one is not best)
+    best = next(filter(None, twins), best)
+    for table in {labelled.view, *(one.table for one in found)} - {best.table}:
         rows.workspace.db.execute(f"DROP TABLE {table}")
     return best
+
+
+def _with_twin(workspace: Workspace, one: Judged, other: Judged) -> Judged | None:
+    """Return two outputs as one, named by the later, if they are of a kind and no row has both."""
+    if (
+        len({(own.rule.task, own.rule.classes, own.rule.positive, own.has_classes) for own in (one, other)})
+        > 1
+    ):
+        return None
+    first, second = (f"(FROM {own.table} WHERE predicted NOTNULL)" for own in (one, other))
+    if workspace.row(f"FROM {first} SEMI JOIN {second} USING (key) LIMIT 1"):
+        return None
+    ends = [workspace.row(f"SELECT coalesce(max(period), -1) FROM {own}")[0] for own in (first, second)]
+    if min(ends) < 0:
+        return None
+    both = f"FROM {one.table} ANTI JOIN {second} USING (key) UNION ALL FROM {second}"
+    later, earlier = (other, one) if ends[1] > ends[0] else (one, other)
+    return replace(later, table=workspace.create_table("judged", both), twin=earlier.rule.output)
 
 
 def _labelled(rows: SelectedRows, outputs: list[Field], calls: PeriodRows) -> SelectedRows:

@@ -61,9 +61,7 @@ def _samples(calls: PeriodRows, quality: Quality | None) -> Iterator[tuple[str, 
     latency = Metric("a typical call's latency", np.zeros((4, 0)), Scale("logs", 0), duration)
     of_calls = [_Subject("errors", None, failures, FAILED)] * bool(has_failed)
     of_calls += [_Subject("latency", "eval_duration_us", latency, took)] * has_latency
-    for at, one in enumerate(of_calls):
-        own = f"SELECT period, weight, {calls.units}, {one.loss} AS loss FROM {calls.view} WHERE row = 0"
-        of_calls[at] = one._replace(repeats=calls.repeats(own, has_batches=False))
+    of_calls = [one._replace(repeats=calls.repeats_of_calls(one.loss)) for one in of_calls]
     rows = f"(FROM {keyed} WHERE row = 0)"
     for at, losses in enumerate(quality.losses if quality else ()):
         assert quality

@@ -36,9 +36,19 @@ def test_a_usual_pause_is_no_outage(tmp_path, is_busy):
 
 def test_a_weekly_job_is_silent_only_when_it_misses_a_run(tmp_path, monkeypatch):
     weeks = served(tmp_path, 15, lambda day, hour: day % 7 == 0 and hour < 20)
-    for day, found in ((20.5, []), (22.5, [("volume", "2026-01-26", None)])):
+    for day, flags, status in (
+        (20.5, [], 0),
+        (20.5, ["--since", "7d"], 0),
+        (20.5, ["--since", "2d"], 0),
+        (22.5, [], 1),
+        (26, ["--since", "12d"], 1),
+    ):
         monkeypatch.setattr(time, "time", lambda day=day: (MONDAY + day * DAY) / 1000)
-        assert weeks.found("--fail-on", "errors") == found
+        assert weeks.run("report", "m", "--fail-on", "volume", *flags).exit_code == status
+
+
+def test_a_monthly_job(tmp_path):
+    assert served(tmp_path, 93, lambda day, hour: day in (0, 31, 61, 92) and hour < 20).found() == []
 
 
 def test_a_long_outage_does_not_excuse_itself(tmp_path):

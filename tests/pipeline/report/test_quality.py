@@ -213,18 +213,16 @@ def test_labels_of_one_class_that_have_stopped_are_not_still_to_come(tmp_path):
     assert "Not judged, as labels of one kind are overdue: 11 Jan to 16 Jan." in report["notes"]
 
 
-def test_an_output_that_was_renamed_is_not_judged_by_its_past(tmp_path):
+def test_an_output_that_was_renamed_is_judged_as_one(tmp_path):
     def make(day, rng):
         return {"outputs": {"risk": 0.9} if day < 2 else {"score": rng.random()}}
 
     weeks = Weeks(tmp_path).fill(4, make, 100)
-    first, second = weeks.label(
-        [label(one["id"], int(at % 9 > 0)) for at, one in enumerate(weeks.events)]
-    ).report()["notes"]
-    assert "labels of 200 rows" in first and second.startswith(
-        "Not judged, as no row has outputs.risk: 7 Jan"
-    )
-    assert "outputs.risk is gone" in weeks.run("report").stdout
+    weeks.label([label(one["id"], int(at % 9 > 0)) for at, one in enumerate(weeks.events)])
+    assert ("accuracy", "2026-01-07", "outputs.score") in weeks.found()
+    first, second = weeks.report("--output", "risk")["notes"]
+    assert "labels of 200 rows" in first
+    assert second.startswith("Not judged, as no row has outputs.risk: 7 Jan")
 
 
 def test_a_fleet_shows_the_quality_since_a_fall(tmp_path):

@@ -98,3 +98,9 @@ def test_a_new_month_is_no_finding_but_other_birth_years_are(tmp_path):
         return {"request": {"month": 1 + later, "birth_year": rng.randrange(1950, 1990) + 20 * later}}
 
     assert Weeks(tmp_path).fill(5, make, 100).found() == [("shift", "2026-01-08", "request.birth_year")]
+
+
+@pytest.mark.parametrize("name", [int, "day {}".format])
+def test_a_weekday_that_stands_still(tmp_path, name):
+    weeks = Weeks(tmp_path).fill(16, lambda day, _: {"request": {"day": name(day % 7 * (day < 9))}}, 30)
+    assert weeks.sentences() == ["14 Jan: day stood still, after changing every day. It has lasted since."]

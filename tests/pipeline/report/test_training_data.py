@@ -125,6 +125,8 @@ def test_a_folder_of_parquet_files_with_objects_and_dates(tmp_path):
     report = weeks.report("--baseline", str(folder))
     assert [one["column"] for one in report["findings"]] == ["request.who.Age_years"]
     assert "5 inputs are compared with 900 rows of parts." in report["notes"]
+    lacking = write(tmp_path / "t.parquet", [one | {"who": one["who"] | {"pets": 1}} for one in rows])
+    assert "no request had who.pets" in weeks.sentences("--baseline", lacking)[0]
     write(folder / "other.parquet", trained())
     with pytest.raises(DataError, match="same columns"):
         weeks.report("--baseline", str(folder))

@@ -14,9 +14,10 @@ def visited(folder, who, older=lambda day: 0, right=lambda day, region: 0.8):
             request = {"age": rng.gauss(40 + older(day), 10), "spend": rng.random(), "region": region}
             visit.update(request=request, user=len(truth), label=int(rng.random() < right(day, region)))
             visit.update(eval_duration_us=int(rng.lognormvariate(8, 1)))
+            visit.update(http_status=422 if rng.random() < 0.03 else 200)
         truth.append(visit["label"])
         own = {"request": visit["request"] | who(visit["user"], rng), "outputs": {"class": 1}}
-        return own | {"eval_duration_us": visit["eval_duration_us"]}
+        return own | {name: visit[name] for name in ("eval_duration_us", "http_status")}
 
     weeks = Weeks(folder).fill(6, make, 900)
     return weeks.label([label(one["id"], y) for one, y in zip(weeks.events, truth, strict=True)])
