@@ -107,7 +107,8 @@ def _is_time_off(times: range, history: Traffic) -> bool:
         # A long pause doesn't excuse itself, and the times before and after all calls tell nothing.
         if first < last or first not in (0, own_pause, len(minutes)):
             are_empty.append(first == last)
-    return 2 * sum(nearest := are_empty[:_WEEKS]) > len(nearest)
+    nearest = are_empty[:_WEEKS]
+    return any(nearest[:2]) and 2 * sum(nearest) > len(nearest)  # the weeks before a launch excuse nothing
 
 
 def _check_outages(

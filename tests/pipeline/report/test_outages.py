@@ -54,3 +54,8 @@ def test_a_monthly_job(tmp_path):
 def test_a_long_outage_does_not_excuse_itself(tmp_path):
     weeks = served(tmp_path, 24, lambda day, hour: not 3 <= day < 22)
     assert weeks.found() == [("volume", "2026-01-08", None)]
+
+
+def test_the_weeks_between_a_trial_and_the_launch_excuse_no_outage(tmp_path):
+    weeks = served(tmp_path, 67, lambda day, hour: day == 0 or (day >= 49 and day != 64 and hour % 2))
+    assert weeks.found("--since", "2026-02-23") == [("volume", "2026-03-10", None)]
