@@ -218,7 +218,8 @@ class _Rows:
 
 def _alike(groups: np.ndarray, values: np.ndarray) -> float:
     """Return the design effect of groups, by how far their values lie on one side of the median."""
-    median = np.median(values[:: len(values) // 1000 + 1])
+    some = np.sort(values[:: len(values) // 1000 + 1])
+    median = some[(len(some) - 1) // 2]  # the mean of two huge numbers would overflow
     is_apart = is_high if (is_high := values > median).any() else values < median
     sides = is_apart - is_apart.mean() if is_apart.any() else np.ones(len(values))
     return max(float(np.square(np.bincount(groups, sides)).sum() / max(sides @ sides, 1)), 1)
