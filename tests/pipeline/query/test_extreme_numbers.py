@@ -57,8 +57,8 @@ def test_numbers_that_no_double_holds_are_a_finding_and_are_shown_as_sent(tmp_pa
 @pytest.mark.parametrize(
     "numbers",
     [
-        [LARGEST],
-        ["-" + LARGEST],
+        pytest.param([LARGEST], marks=pytest.mark.slow),
+        pytest.param(["-" + LARGEST], marks=pytest.mark.slow),
         [LARGEST, "-" + LARGEST],
         [f"1.{n}e308" for n in range(1, 8)] + ["1e308", "1e307"],
     ],

@@ -8,7 +8,9 @@ import pytest
 from benchmarks.alarms import false_alarms, is_found
 from benchmarks.simulation import PLANTS
 
-FIRST_OF_KIND = {(plant.kind, plant.model, plant.segment): name for name, plant in reversed(PLANTS.items())}
+FIRST_OF_KIND = {
+    (plant.kind, plant.model, bool(plant.segment)): name for name, plant in reversed(PLANTS.items())
+}
 
 
 def slow_unless(is_quick, value):
@@ -20,6 +22,6 @@ def test_a_planted_change_is_found_once(plant):
     assert is_found(plant, 1)
 
 
-@pytest.mark.parametrize("seed", [slow_unless(seed < 8, seed) for seed in range(20)])
+@pytest.mark.parametrize("seed", [slow_unless(seed < 6, seed) for seed in range(20)])
 def test_a_steady_report_has_no_false_alarm(seed):
     assert false_alarms(seed) == []
