@@ -34,10 +34,9 @@ from inferlog.pipeline.report.formatting import direction, number, percent, prin
 from inferlog.pipeline.report.measures import Effect
 from inferlog.pipeline.report.periods import Period
 from inferlog.pipeline.report.profiles import (
-    ALL_NEW,
-    CLOCK_STEPS,
     MIN_CALLS,
     Profile,
+    moved_at_first,
     title_of,
     type_of,
 )
@@ -108,7 +107,7 @@ def check_type(
 def _stops(checks: Checks, profile: Profile) -> Iterator[Finding]:
     """Yield each run of three periods or more in which a column that had always moved stood still."""
     steps, moved_last = profile.steps, 0
-    if sum(step > ALL_NEW for step in list(steps.values())[:CLOCK_STEPS]) < CLOCK_STEPS:
+    if not moved_at_first(steps):
         return
     for is_still, run in groupby(steps, lambda at: not steps[at]):
         during = [at for at in (moved_last, *run) if not checks.periods[at].is_baseline]

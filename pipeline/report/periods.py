@@ -96,13 +96,14 @@ class Traffic:
         """Return the share of calls in the range that failed. Its `whole` is the number of calls."""
         return Share(*self._between(times)[:3])
 
-    def longest_pauses(self, but: list[range]) -> list[int]:
+    def longest_pauses(self, but: list[range]) -> tuple[int, int]:
         """Return the two longest times without a call, apart from those that reach into these ranges."""
         starts, stops = self.minutes[:-1], self.minutes[1:]
         is_usual = np.ones(len(starts), bool)
         for times in but:
             is_usual &= (stops <= times.start) | (starts >= times.stop)
-        return [*map(int, np.sort((stops - starts)[is_usual])[:-3:-1]), 0, 0][:2]
+        *_, second, longest = np.sort(np.append((stops - starts)[is_usual], [0, 0]))
+        return int(longest), int(second)
 
     def rows(self, times: range) -> int:
         return round(self._between(times)[3])

@@ -50,7 +50,7 @@ _MAX_PIECES = 64
 _TYPES = {bool: "a boolean", str: "text", list: "a list", dict: "an object"}
 MIN_CALLS = 20  # nothing that fewer calls had is shown
 _MAX_CATEGORIES = 100
-ALL_NEW, CLOCK_STEPS = 0.95, 7  # a column that moves this far, this often in a row, follows the clock
+_ALL_NEW, _CLOCK_STEPS = 0.95, 7  # a column that moves this far, this often in a row, follows the clock
 _MAX_WORDS = 4  # of a value that may be shown
 Role = Literal["number", "category", "text", "id", "clock", "few"]
 
@@ -194,7 +194,7 @@ class _Rows:
         of_calls = self._repeats_in_calls(values)
         if not self.visits or self.visit is None:
             return of_calls
-        return min(max(_alike(self.visit, values), of_calls), of_calls * self.visits.repeats)
+        return self.visits.design_effect(_alike(self.visit, values), of_calls)
 
     def _repeats_in_calls(self, values: np.ndarray) -> float:
         if self.call is None:
@@ -459,5 +459,10 @@ def _steps(series: list[S], distance: Callable[[S, S], float]) -> dict[int, floa
 
 def _always_moves(steps: dict[int, float]) -> bool:
     """Return whether nearly every period has new values, or each did at first, as with a date."""
-    moves = [step > ALL_NEW for step in steps.values()]
-    return (len(moves) >= 3 and sum(moves) > 0.75 * len(moves)) or sum(moves[:CLOCK_STEPS]) == CLOCK_STEPS
+    moves = sum(step > _ALL_NEW for step in steps.values())
+    return (len(steps) >= 3 and moves > 0.75 * len(steps)) or moved_at_first(steps)
+
+
+def moved_at_first(steps: dict[int, float]) -> bool:
+    """Return whether each of the first seven steps from one period to the next brought only new values."""
+    return sum(step > _ALL_NEW for step in list(steps.values())[:_CLOCK_STEPS]) == _CLOCK_STEPS

@@ -198,9 +198,7 @@ def make_report(
     findings += check_rows(_up_to_last_call(checks, report.last_call), report.latency, report.profiles, read)
     earlier = replace(selection, times=range(max(times.start - HISTORY_MS, 0), times.stop), labels=None)
     history = cache(lambda: Traffic.read(earlier.run(workspace)) if times.start else traffic[-1])
-    findings += check_traffic(
-        checks, own_traffic, history, visits.repeats if visits else 1, passed_end(times) or end
-    )
+    findings += check_traffic(checks, own_traffic, history, calls.calls_per_visit, passed_end(times) or end)
     findings += check_errors(checks, report.calls, calls, features, scanned)
     findings += check_versions(checks, report.versions)
     findings += _check_types(report, checks, calls.schema, scanned, hidden)

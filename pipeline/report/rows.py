@@ -22,6 +22,10 @@ class Visits:
     visitor: str  # SQL for a number that the rows of a visit share
     repeats: float  # how many calls tell as much as one, of anything that is the same throughout a visit
 
+    def design_effect(self, of_visitors: float, of_calls: float) -> float:
+        """Return the design effect measured by visitor, held between that of batches and of whole visits."""
+        return min(max(of_visitors, of_calls), of_calls * self.repeats)
+
 
 @dataclass(frozen=True)
 class PeriodRows:
@@ -48,6 +52,11 @@ class PeriodRows:
         return cls(workspace, parts[0].schema, workspace.create_view("periods", query), periods, visits)
 
     @property
+    def calls_per_visit(self) -> float:
+        """How many calls count as one in a figure that is the same throughout a visit; 1 without visits."""
+        return self.visits.repeats if self.visits else 1
+
+    @property
     def units(self) -> str:
         """SQL for the columns `call` and `visitor`."""
         return f"{CALL} AS call, {self.visits.visitor if self.visits else 'NULL'} AS visitor"
@@ -72,7 +81,7 @@ class PeriodRows:
         of_calls = within("call") if has_batches else 1
         if not self.visits:
             return of_calls
-        return min(max(within("visitor"), of_calls), of_calls * self.visits.repeats)
+        return self.visits.design_effect(within("visitor"), of_calls)
 
     def repeats_of_calls(self, loss: str) -> float:
         """Return the design effect of visits on a figure that each call has once, given as SQL."""

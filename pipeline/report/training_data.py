@@ -157,8 +157,8 @@ class TrainingData:
             note(f"Compared with earlier days instead: {listed(others, 5)}.")
         known = {column_key(one.keys[-1]) for one in fields_of(rows.schema)}
         unmatched = [name for name in columns.unmatched if not is_personal(name)]
-        others = [name for name in unmatched if not (names_id(name) or column_key(name) in known)]
-        lacking = [name for name in others if not _BOOKKEEPING.fullmatch(column_key(name))]
+        absent = [name for name in unmatched if not (names_id(name) or column_key(name) in known)]
+        lacking = [name for name in absent if not _BOOKKEEPING.fullmatch(column_key(name))]
         # Where no column is known to be the label, any of these may be that.
         if lacking and columns.has_label:
             text = f"no request had {listed(map(printable, lacking), 5)}, which the training data has"

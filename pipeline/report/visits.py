@@ -9,7 +9,7 @@ import pyarrow as pa
 from inferlog.pipeline.evaluation.ranking import CALL
 from inferlog.pipeline.query.fields import fields_of
 from inferlog.pipeline.query.selection import SelectedRows
-from inferlog.pipeline.report.findings import condition
+from inferlog.pipeline.query.sql import during
 from inferlog.pipeline.report.periods import Period
 from inferlog.pipeline.report.profiles import names_id
 from inferlog.pipeline.report.rows import Visits
@@ -40,7 +40,7 @@ def find_visits(rows: SelectedRows, periods: list[Period], sizes: list[int]) -> 
         WITH calls AS (
             SELECT unnest(range({len(keys)})) AS at_key, unnest([{", ".join(visitors)}]) AS visitor,
                    epoch_ms(time) // {own[0].length} IN {odd} AS is_odd
-            FROM {rows.view} WHERE row = 0 AND {condition(range(own[0].start, own[-1].times.stop))}),
+            FROM {rows.view} WHERE row = 0 AND {during(range(own[0].start, own[-1].times.stop))}),
         counts AS (
             SELECT at_key, count_if(is_odd)::DOUBLE AS odd, count_if(NOT is_odd)::DOUBLE AS even
             FROM calls GROUP BY at_key, visitor),

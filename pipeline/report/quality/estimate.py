@@ -61,7 +61,7 @@ def estimate_accuracy(
         return None
     # The two classes of a binary model are calibrated apart.
     side = f"(predicted <> {literal(first)})::INTEGER" if classes <= 2 else "0::INTEGER"
-    squares = f"sum(weight * weight) * {calls.visits.repeats if calls.visits else 1}::DOUBLE"
+    squares = f"sum(weight * weight) * {calls.calls_per_visit}::DOUBLE"
     cell = f"{side} AS side, {steps_of('certainty', low, high, 10)} AS step, sum(weight), {squares}"
     labelled = np.array(workspace.rows(f"SELECT {cell}, sum(weight * loss) {known} GROUP BY 1, 2 ORDER BY 2"))
     found = workspace.rows(f"""

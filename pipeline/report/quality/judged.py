@@ -77,11 +77,12 @@ def judge(rows: SelectedRows, hints: OutputHints, calls: PeriodRows) -> Judged:
 
 
 def _with_twin(workspace: Workspace, one: Judged, other: Judged) -> Judged | None:
-    """Return two outputs as one, named by the later, if they are of a kind and no row has both."""
-    if (
-        len({(own.rule.task, own.rule.classes, own.rule.positive, own.has_classes) for own in (one, other)})
-        > 1
-    ):
+    """Return two outputs as one, if they are judged alike and no row has both, as after a renaming.
+
+    The result has the name of the one that was served last.
+    """
+    kinds = {(own.rule.task, own.rule.classes, own.rule.positive, own.has_classes) for own in (one, other)}
+    if len(kinds) > 1:
         return None
     first, second = (f"(FROM {own.table} WHERE predicted NOTNULL)" for own in (one, other))
     if workspace.row(f"FROM {first} SEMI JOIN {second} USING (key) LIMIT 1"):

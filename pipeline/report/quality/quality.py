@@ -81,7 +81,8 @@ def _add_metrics(quality: Quality, calls: PeriodRows, judged: Judged) -> None:
 
     if judged.ranks:
         by_call = _ndcg_losses(calls, table)
-        add(Metric(NDCG, calls.sums(by_call), _SHARE, _decimal, True), by_call, calls.repeats(by_call, False))
+        ndcg = Metric(NDCG, calls.sums(by_call), _SHARE, _decimal, True)
+        add(ndcg, by_call, calls.repeats(by_call, has_batches=False))
     has_batches = bool(calls.workspace.row(f"SELECT 1 FROM {calls.view} WHERE row > 0 LIMIT 1"))
     repeats = calls.repeats(rows := f"FROM {table}", has_batches)
     if rule.task == "numbers":
