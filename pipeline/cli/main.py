@@ -10,7 +10,7 @@ import typer
 from typer.core import TyperGroup
 
 from inferlog.pipeline.cli import admin, convert, erase, evaluate, report, run, tables, training
-from inferlog.pipeline.cli.failures import EXPECTED, exit_status
+from inferlog.pipeline.cli.failures import EXPECTED, exit_status, restored_interrupts
 from inferlog.pipeline.observe.logs import quiet_libraries
 from inferlog.pipeline.observe.progress import console
 
@@ -18,11 +18,18 @@ _METAVARS = {"<path>": "PATH", "<int>": "N", "<int range>": "N", "<float>": "N",
 
 
 class Commands(TyperGroup):
-    """Puts --help in the user's terms. Typer would show Python's types, such as <bool> by a flag."""
+    """Puts --help in the user's terms, and lets an interrupted query end like any interrupted command.
+
+    Typer would show Python's types, such as <bool> by a flag.
+    """
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         _name_values(self)
+
+    def invoke(self, ctx: Any) -> Any:
+        with restored_interrupts():
+            return super().invoke(ctx)
 
 
 def _name_values(command: Any) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from inferlog.pipeline.cli.failures import EXPECTED, exit_status
+from inferlog.pipeline.cli.failures import EXPECTED, exit_status, restored_interrupts
 from inferlog.pipeline.cli.options import AsJson, Config, Since, StoreUrl, Until, time_range
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.observe.progress import console, progress
@@ -74,7 +74,7 @@ def sync(
     load_settings(config)
     # As a container's first process, it would ignore the signal without a handler.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt):
+    with suppress(KeyboardInterrupt), restored_interrupts():
         while True:
             try:
                 _sync_once(store, config, model or [], keep_days, follow)
