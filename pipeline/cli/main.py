@@ -1,5 +1,7 @@
 """The `inferlog` command."""
 
+import atexit
+import gc
 import signal
 import sys
 from collections.abc import Callable
@@ -90,6 +92,8 @@ def _options(
 
 
 def main() -> None:
+    # Python's last searches for garbage would go through every module, which is slow for a short command.
+    atexit.register(gc.freeze)
     try:
         app(prog_name="inferlog")
     except EXPECTED as error:
