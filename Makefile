@@ -12,8 +12,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/installed
 	@$(BIN)/inferlog demo
 
+# In the order of the files, since xdist's own would start the few long chaos tests last.
 test: .venv/installed-dev
-	$(BIN)/python -m pytest -q -n 3 --dist loadgroup $(SELECT) $(ARGS)
+	$(BIN)/python -m pytest -q -n 3 --dist loadgroup --no-loadscope-reorder $(SELECT) $(ARGS)
 
 slow: .venv/installed-dev tools
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow $(ARGS)

@@ -27,6 +27,8 @@ os.environ.update(AWS_ENVIRONMENT)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 os.environ["JDK_JAVA_OPTIONS"] = "-XX:TieredStopAtLevel=1"
+# NumPy would start threads in each, which spin while they wait for work.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 # A shell's background job ignores Ctrl-C, and would hand that down to the commands under test.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

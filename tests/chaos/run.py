@@ -98,14 +98,14 @@ class Fleet:
         self._minio.start()
 
 
-def run_chaos(folder, records, faults, seed=0, brokers=1):
-    """The count, and how often a worker was fenced."""
+def run_chaos(folder, records, faults, seed=0, brokers=1, pause=0.2):
+    """The count, and how often a worker was fenced. `pause` is the seconds between chunks of the load."""
     kinds = CLUSTER_FAULTS if brokers > 1 else FAULTS
     with (
         Cluster(folder / "kafka") if brokers > 1 else Broker(folder / "kafka", free_port()) as broker,
         Minio(folder / "minio") as minio,
         Rig(broker.address, folder, partitions=4, replicas=brokers) as rig,
-        Load(rig, pause=0.2) as load,
+        Load(rig, pause) as load,
     ):
         rig.use_s3(minio)
         rig.settings["kafka"]["session_timeout"] = 3

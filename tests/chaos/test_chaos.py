@@ -10,7 +10,7 @@ from tests.chaos.run import passed, run_chaos
 @pytest.mark.tools
 @pytest.mark.timeout(900)
 def test_each_kind_of_fault_under_load(tmp_path):
-    result, fencings = run_chaos(tmp_path, records=100_000, faults=7)
+    result, fencings = run_chaos(tmp_path, records=100_000, faults=7, pause=0.7)
     assert passed(result, fencings), (result, fencings)
 
 

@@ -120,8 +120,17 @@ def test_what_does_not_fit_in_memory_goes_to_the_scratch_folder(tmp_path):
         assert {Path(path).parent for (path,) in spilled} == {workspace.scratch}
 
 
-@pytest.mark.parametrize("failure", [{"http_status": 500}, {"error": "boom"}])
-@pytest.mark.parametrize("layout", [None, "rows", "envelope"])
+@pytest.mark.parametrize(
+    ("failure", "layout"),
+    [
+        ({"http_status": 500}, None),
+        ({"http_status": 500}, "rows"),
+        ({"error": "boom"}, "envelope"),
+        pytest.param({"error": "boom"}, None, marks=pytest.mark.slow),
+        pytest.param({"error": "boom"}, "rows", marks=pytest.mark.slow),
+        pytest.param({"http_status": 500}, "envelope", marks=pytest.mark.slow),
+    ],
+)
 def test_failed_calls_are_a_finding_and_stay_out_of_metrics_and_sets(tmp_path, failure, layout):
     """On the third day every third call fails, with an answer that would be wrong."""
     failed = {n for n in range(200, 300) if n % 3 == 0}
