@@ -97,9 +97,26 @@ class S3Server(ABC):
         self.stop()
 
 
+# moto checks If-None-Match and writes the object in two steps, so two racing creations could both succeed.
+_MOTO_WITH_ATOMIC_PUTS = """
+import threading
+from moto.s3.responses import S3Response
+from moto.server import main
+
+lock, put = threading.Lock(), S3Response._key_response_put
+
+def put_alone(*arguments, **options):
+    with lock:
+        return put(*arguments, **options)
+
+S3Response._key_response_put = put_alone
+main()
+"""
+
+
 class Moto(S3Server):
     def command(self) -> list[str]:
-        return [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(self.port)]
+        return [sys.executable, "-c", _MOTO_WITH_ATOMIC_PUTS, "-H", "127.0.0.1", "-p", str(self.port)]
 
 
 class Minio(S3Server):
