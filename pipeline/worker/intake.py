@@ -22,7 +22,12 @@ from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.store.store import Store
 from inferlog.pipeline.worker.health import AgentHealth
-from inferlog.pipeline.worker.transactions import SizeLimits, Transactions, committed_bookmark
+from inferlog.pipeline.worker.transactions import (
+    SizeLimits,
+    Transactions,
+    committed_bookmark,
+    raise_if_cancelled,
+)
 from inferlog.schemas.journal.commit_pb2 import Sender
 
 log = logging.getLogger(__name__)
@@ -101,6 +106,7 @@ class InputPartitions:
                 time_ms = min(one.behind_at_ms or 0, time.time_ns() // 1_000_000) - _LEAD_MS
                 if time_ms > 0 and await self._others_are_before(time_ms):
                     ahead.add(one)
+                raise_if_cancelled()
             if ahead != self._ahead_of_others:
                 self._ahead_of_others = ahead
                 async with self._busy:

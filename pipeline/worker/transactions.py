@@ -155,6 +155,15 @@ async def committed_bookmark(settings: Settings, group: str, key: TopicPartition
     )
 
 
+def raise_if_cancelled() -> None:
+    """Raise a cancellation of this task that aiokafka has swallowed, as it can while it closes or waits.
+
+    A task that went on would keep its worker from joining the group again, and fence the next owner.
+    """
+    if (task := asyncio.current_task()) and task.cancelling():
+        raise asyncio.CancelledError
+
+
 class Transactions:
     """One worker's transactions on one input partition. After a failure it resumes at the last commit."""
 
@@ -189,12 +198,14 @@ class Transactions:
                     self.committed = await committed_bookmark(self._settings, self._group, self._key)
                     if self.committed.offset is None:
                         await self._skip_stored(writer)
+                    raise_if_cancelled()
                     self._broken, self._writer, self.bookmark = asyncio.Future(), writer, self.committed
                     error = await self._broken
             except (SetupError, *_TRANSIENT) as raised:
                 error = raised
             finally:
                 self._writer = self.bookmark = None
+            raise_if_cancelled()
             self._note_failure(error)
             await asyncio.sleep(0 if isinstance(error, errors.MessageSizeTooLargeError) else _RETRY_SECONDS)
 

@@ -74,6 +74,25 @@ def test_an_owner_that_was_replaced_commits_nothing_and_starts_over_from_the_new
     assert sorted(half.id for half in halves_on(rig)) == list("01234")
 
 
+def test_a_release_ends_an_owner_at_any_step_of_closing_its_fenced_producer(rig):
+    """aiokafka swallows a cancellation that comes while it closes."""
+    key = TopicPartition(rig.examples, 0)
+
+    async def scene():
+        old = await owner(rig, 0)
+        for steps in range(16):
+            new = await owner(rig, 0)
+            await give(old, key, range(2))
+            for _ in range(steps):
+                await asyncio.sleep(0)
+            async with asyncio.timeout(20):
+                await old.release(5)
+            old = new
+        await old.release(5)
+
+    run_loop(scene())
+
+
 def test_in_a_backlog_a_partition_waits_for_one_that_is_behind_it(rig):
     ahead, behind = (TopicPartition(rig.examples, number) for number in (0, 1))
 
