@@ -22,6 +22,10 @@ _MAX_GAP = 31  # empty periods in a row; one call with a wrong clock must not ad
 _MAX_PAUSE = 3 * HOUR_MS
 
 
+def in_weekend(ms: int) -> bool:
+    return moment_of(ms).weekday() >= 5
+
+
 @dataclass(frozen=True)
 class Period:
     """One day or one hour."""
@@ -51,7 +55,7 @@ class Period:
 
     @property
     def is_weekend(self) -> bool:
-        return self.length == DAY_MS and moment_of(self.start).weekday() >= 5
+        return self.length == DAY_MS and in_weekend(self.start)
 
     def __str__(self) -> str:
         start = moment_of(self.start)

@@ -312,7 +312,7 @@ def _add_quality(
     )
     compared = counted(counts.matched - judged.odd - unanswered, "row")
     said = f"{quality.column}{cut} is compared with the labels of {compared}."
-    said += f" Rows without it are judged by {judged.twin}." if judged.twin else ""
+    said += f" Rows without it are judged by {judged.earlier_output}." if judged.earlier_output else ""
     note(" ".join([said, *(f"{name}: {count:,}." for name, count in gaps.items() if count)]))
     if rule.threshold is not None and not (judged.has_classes or judged.ranks):
         note(f"{quality.column} is no probability, so it has an accuracy only with --threshold.")

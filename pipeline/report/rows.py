@@ -20,11 +20,11 @@ class Visits:
     """How calls come in groups, such as those of one user."""
 
     visitor: str  # SQL for a number that the rows of a visit share
-    repeats: float  # how many calls tell as much as one, of anything that is the same throughout a visit
+    calls_per_visit: float  # how many calls count as one in a figure that is the same throughout a visit
 
     def design_effect(self, of_visitors: float, of_calls: float) -> float:
         """Return the design effect measured by visitor, held between that of batches and of whole visits."""
-        return min(max(of_visitors, of_calls), of_calls * self.repeats)
+        return min(max(of_visitors, of_calls), of_calls * self.calls_per_visit)
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class PeriodRows:
     @property
     def calls_per_visit(self) -> float:
         """How many calls count as one in a figure that is the same throughout a visit; 1 without visits."""
-        return self.visits.repeats if self.visits else 1
+        return self.visits.calls_per_visit if self.visits else 1
 
     @property
     def units(self) -> str:

@@ -8,22 +8,13 @@ import numpy as np
 
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.report import measures
-from inferlog.pipeline.report.changes import (
-    USUAL_PERIODS,
-    Change,
-    find_changes,
-)
-from inferlog.pipeline.report.checks import (
-    LEAST_VOLUME,
-    Checks,
-)
+from inferlog.pipeline.report.changes import USUAL_PERIODS, Change, find_changes
+from inferlog.pipeline.report.checks import LEAST_VOLUME, Checks
 from inferlog.pipeline.report.findings import Finding, condition
 from inferlog.pipeline.report.formatting import direction, rounded
 from inferlog.pipeline.report.measures import Effect
-from inferlog.pipeline.report.periods import MAX_DAYS, MINUTE_MS, Traffic
-from inferlog.pipeline.report.profiles import (
-    MIN_CALLS,
-)
+from inferlog.pipeline.report.periods import MAX_DAYS, MINUTE_MS, Traffic, in_weekend
+from inferlog.pipeline.report.profiles import MIN_CALLS
 from inferlog.pipeline.report.summaries import Share
 from inferlog.schemas.calls.times import DAY_MS, HOUR_MS, moment_of
 
@@ -41,16 +32,16 @@ History = Callable[[], Traffic]
 
 
 def check_traffic(
-    checks: Checks, traffic: list[Traffic], history: History, repeats: float, end: int | None
+    checks: Checks, traffic: list[Traffic], history: History, calls_per_visit: float, end: int | None
 ) -> list[Finding]:
     """Return the findings of the kind `volume`.
 
-    `traffic` has the calls that each period belongs to, and `repeats` calls are as one visit. Silence is
-    judged up to `end`, which can lie far beyond the last period.
+    `traffic` has the calls that each period belongs to. Silence is judged up to `end`, which can lie far
+    beyond the last period.
     """
-    falls = list(_check_volume(checks, traffic, history, repeats))
+    falls = list(_check_volume(checks, traffic, history, calls_per_visit))
     if checks.periods[0].length == DAY_MS and traffic[-1].longest_pauses([])[0] > _LEAST_OUTAGE:
-        falls += list(_check_outages(checks, history(), repeats, falls))
+        falls += list(_check_outages(checks, history(), calls_per_visit, falls))
     return [
         *falls,
         *_check_silence(checks, traffic[-1], history, end or checks.periods[-1].times.stop, falls),
@@ -58,7 +49,7 @@ def check_traffic(
 
 
 def _check_volume(
-    checks: Checks, traffic: list[Traffic], history: History, repeats: float
+    checks: Checks, traffic: list[Traffic], history: History, calls_per_visit: float
 ) -> Iterator[Finding]:
     """Yield changes in the number of calls. A part of a day is compared with that part of other days."""
     periods, by_day = checks.periods, checks.periods[0].length == DAY_MS
@@ -82,7 +73,8 @@ def _check_volume(
         if not (both := Share.pooled([now, *before])).whole:
             return Effect(0, math.inf)
         least = LEAST_VOLUME if are_alike and by_day else _LEAST_VOLUME_UNLIKE
-        usual, weight = statistics.median(one.whole for one in before), both.squares / both.whole * repeats
+        usual = statistics.median(one.whole for one in before)
+        weight = both.squares / both.whole * calls_per_visit
         return measures.of_counts(now.whole, usual, len(before), weight, least, checks.alpha)
 
     memory = USUAL_PERIODS if by_day else _USUAL_HOURS
@@ -112,7 +104,7 @@ def _is_time_off(times: range, history: Traffic) -> bool:
 
 
 def _check_outages(
-    checks: Checks, traffic: Traffic, repeats: float, falls: list[Finding]
+    checks: Checks, traffic: Traffic, calls_per_visit: float, falls: list[Finding]
 ) -> Iterator[Finding]:
     """Yield each pause of several hours in which other days had calls, unless `falls` has its day."""
     periods, minutes = checks.periods, traffic.minutes
@@ -125,7 +117,7 @@ def _check_outages(
     hours = hours[(hours >= minutes[0]) & (hours + HOUR_MS <= minutes[-1])]
     calls = np.array([traffic.failures(range(ms, ms + HOUR_MS)).whole for ms in hours.tolist()])
     # Hours are alike if they have the same time of day, and both or neither lie in a weekend.
-    kinds = hours % DAY_MS // HOUR_MS + 24 * ((hours // DAY_MS + 3) % 7 >= 5)
+    kinds = hours % DAY_MS // HOUR_MS + 24 * np.array([in_weekend(ms) for ms in hours.tolist()], int)
     for before in np.flatnonzero(np.diff(minutes) > _LEAST_OUTAGE):
         pause = range(int(minutes[before]) + MINUTE_MS, int(minutes[before + 1]))
         during = [
@@ -141,7 +133,7 @@ def _check_outages(
         chances = (empty + 0.5) / (seen + 1)  # that such an hour is empty
         are_missed = chances < 0.5
         usual = (total[are_missed] / seen[are_missed]).sum()
-        if chances[are_missed].prod() * len(hours) >= _FALSE_OUTAGES or usual < MIN_CALLS * repeats:
+        if chances[are_missed].prod() * len(hours) >= _FALSE_OUTAGES or usual < MIN_CALLS * calls_per_visit:
             continue
         missed = (range(ms, ms + HOUR_MS) for ms in hours[inside][are_missed].tolist())
         if 2 * sum(_is_time_off(one, traffic) for one in missed) <= are_missed.sum():

@@ -47,7 +47,7 @@ class Judged:
     certainty: str | None  # SQL for a number that tells how sure the model was, which needs no label
     odd: int  # labels that were set apart, as they can't be compared with the output
     merit: tuple[int, float, bool]  # sorts outputs by how well they agree with the labels
-    twin: Field | None = None  # the same answer under another name, in the rows that lack this one
+    earlier_output: Field | None = None  # its name before a renaming, in the rows that lack this output
 
 
 def judge(rows: SelectedRows, hints: OutputHints, calls: PeriodRows) -> Judged:
@@ -69,14 +69,14 @@ def judge(rows: SelectedRows, hints: OutputHints, calls: PeriodRows) -> Judged:
     if not found:
         raise causes[0]
     best = max(found, key=lambda one: one.merit)
-    twins = (_with_twin(rows.workspace, best, one) for one in found if one is not best)
-    best = next(filter(None, twins), best)
+    joined = (_joined_if_renamed(rows.workspace, best, one) for one in found if one is not best)
+    best = next(filter(None, joined), best)
     for table in {labelled.view, *(one.table for one in found)} - {best.table}:
         rows.workspace.db.execute(f"DROP TABLE {table}")
     return best
 
 
-def _with_twin(workspace: Workspace, one: Judged, other: Judged) -> Judged | None:
+def _joined_if_renamed(workspace: Workspace, one: Judged, other: Judged) -> Judged | None:
     """Return two outputs as one, if they are judged alike and no row has both, as after a renaming.
 
     The result has the name of the one that was served last.
@@ -92,7 +92,7 @@ def _with_twin(workspace: Workspace, one: Judged, other: Judged) -> Judged | Non
         return None
     both = f"FROM {one.table} ANTI JOIN {second} USING (key) UNION ALL FROM {second}"
     later, earlier = (other, one) if ends[1] > ends[0] else (one, other)
-    return replace(later, table=workspace.create_table("judged", both), twin=earlier.rule.output)
+    return replace(later, table=workspace.create_table("judged", both), earlier_output=earlier.rule.output)
 
 
 def _labelled(rows: SelectedRows, outputs: list[Field], calls: PeriodRows) -> SelectedRows:
