@@ -2,16 +2,18 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 
 from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.observe.counts import counted, listed
 from inferlog.pipeline.settings import Prices
-from inferlog.pipeline.store.store import StorageSettings, Store
-from inferlog.pipeline.tables.delta import Table
+from inferlog.pipeline.store.store import StorageSettings, Store, open_store
+from inferlog.pipeline.tables.delta import DISTINCT, FIRST_DAY, Table
 from inferlog.pipeline.tables.draft import files_before, sweep
 from inferlog.pipeline.tables.index import Index
 from inferlog.pipeline.tables.migration import is_outdated
+from inferlog.pipeline.tables.private_copy import private_copy
 from inferlog.pipeline.tables.sync import ReadOnly, Sync
 from inferlog.schemas.calls.times import moment_of
 from inferlog.schemas.journal.commit_pb2 import File
@@ -68,6 +70,15 @@ class Tables:
         if lag := self.lag(table):
             self.warn(f"The table of {model!r} {lag}, and {cause}.")
         return table
+
+    def table_without_writing(self, model: str, scratch: Path) -> Table:
+        """Return the model's table as a sync would leave it. What the store lacks is made in `scratch`."""
+        self.models([model])
+        table = self.stored(model)
+        has_expired = table and self.catalog.expiry.first_day(model) > table.mark(FIRST_DAY)
+        if table and table.mark(DISTINCT) and not (has_expired or self.lag(table)):
+            return table
+        return private_copy(self.sync, model, table, open_store(scratch, StorageSettings()))
 
     def delete_expired_days(self) -> list[str]:
         """Delete the rows and files of the days that have expired, and return the tables' folders."""

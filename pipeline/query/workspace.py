@@ -31,15 +31,22 @@ class Workspace:
 
     Tables and views get numbered names in the schema `_work`, which `create_table` and `create_view` return.
     So any number of selections can share a workspace, and `main` is free for views named after models.
+    With `read_only`, a table is synced in the scratch folder, and the store stays as it is.
     """
 
-    def __init__(self, tables: Tables, sync: bool = True, limit_memory: bool = True) -> None:
+    def __init__(
+        self, tables: Tables, sync: bool = True, limit_memory: bool = True, read_only: bool = False
+    ) -> None:
         self.tables, self._numbers = tables, itertools.count(1)
-        # A model's table is synced and opened once, so that all selections see the same version of it.
-        self.table_of = functools.cache(functools.partial(tables.table, sync=sync))
         self.labels: dict[tuple[Any, ...], Any] = {}  # what LabelSource has loaded
         self.db = duckdb.connect(config={"autoinstall_known_extensions": False})
         self.scratch = Path(tempfile.mkdtemp(prefix="inferlog-"))
+        # A model's table is synced and opened once, so that all selections see the same version of it.
+        self.table_of = functools.cache(
+            functools.partial(tables.table_without_writing, scratch=self.scratch)
+            if read_only and sync
+            else functools.partial(tables.table, sync=sync)
+        )
         self._remove_scratch = weakref.finalize(self.db, shutil.rmtree, self.scratch, ignore_errors=True)
         self.db.execute(f"""
             SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false;
@@ -77,9 +84,12 @@ class Workspace:
     def read(self, table: Table, times: range = ALL_TIMES) -> str:
         """Create a view of a Delta table's rows whose call time lies in the range, and return its name."""
         first, last = (day_of(min(max(ms, 0), MAX_TIME_MS)) for ms in (times.start, times.stop - 1))
-        paths = (f"{table.folder}/{part.path}" for part in table.parts if first <= part.day <= last)
-        files = [literal(glob.escape(table.store.url(path).removeprefix("file://"))) for path in paths]
-        empty = self.db.from_arrow(pa.schema(table.schema).empty_table())
+        return self.read_parquet(table.urls(first, last), table.schema, during(times))
+
+    def read_parquet(self, urls: list[str], arrow_schema: Any, condition: str = "true") -> str:
+        """Create a view of files that have some of a schema's columns, and return its name."""
+        files = [literal(glob.escape(url.removeprefix("file://"))) for url in urls]
+        empty = self.db.from_arrow(pa.schema(arrow_schema).empty_table())
         types = dict(zip(empty.columns, map(str, empty.types), strict=True))
         if not files:
             nulls = ", ".join(f"NULL::{kind} AS {quoted(name)}" for name, kind in types.items())
@@ -90,7 +100,7 @@ class Workspace:
             for name, kind in types.items()
         )
         rows = f"read_parquet([{', '.join(files)}], hive_partitioning = false, schema = MAP {{{schema}}})"
-        return self.create_view("rows", f"FROM {rows} WHERE {during(times)}")
+        return self.create_view("rows", f"FROM {rows} WHERE {condition}")
 
     def rows(self, query: str) -> list[tuple[Any, ...]]:
         return self.db.execute(query).fetchall()

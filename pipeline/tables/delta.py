@@ -131,6 +131,7 @@ class Table:
         self.schema = pa.schema([*stored, *self.new_columns])
         self._marks: dict[str, int] = {}
         self.drafted: list[str] = []  # the files that were written for the next version
+        self.borrowed: list[tuple[date, str]] = []  # of a private copy: the stored table's parts, by URL
 
     @classmethod
     def open(
@@ -181,6 +182,11 @@ class Table:
             for path, day, size, rows, first, last in zip(*(one.to_pylist() for one in columns), strict=True)
         )
         return sorted(parts, key=lambda part: (part.day, part.path))
+
+    def urls(self, first: date, last: date) -> list[str]:
+        """Return the URLs of the Parquet files that hold the rows of these days."""
+        own = ((part.day, self.store.url(f"{self.folder}/{part.path}")) for part in self.parts)
+        return [url for day, url in (*self.borrowed, *own) if first <= day <= last]
 
     def parts_before(self, day: int) -> list[Part]:
         """Return the parts of the days before this one, which is counted from 1970."""

@@ -20,7 +20,7 @@ from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.catalog.expiry import first_kept_day, last_day
 from inferlog.pipeline.catalog.rewrites import REWRITES, Rewrite
 from inferlog.pipeline.store.lines import line_blocks
-from inferlog.pipeline.store.store import StorageSettings, StoreError
+from inferlog.pipeline.store.store import StorageSettings, Store, StoreError
 from inferlog.pipeline.streams import LOGS
 from inferlog.pipeline.tables.delta import DISTINCT, FIRST_DAY, FORMAT, KEEP_DAYS, Table
 from inferlog.pipeline.tables.draft import Draft, day_of, parts_to_merge, sweep
@@ -67,10 +67,11 @@ class Sync:
     advance: Callable[[int], None] = lambda rows: None
     keep_days: int | None = None  # None leaves each table as it is set, and 0 keeps all
     clock: Callable[[], float] = time.time
+    elsewhere: Store | None = None  # where the tables are, if not in the store that has the logs
 
     def run(self, model: str, catch_up: bool = True) -> Synced:
         """Bring a model's table up to date. Without `catch_up`, only erase, migrate and follow `expire`."""
-        table = Table.open(self.catalog.store, self.settings, model)
+        table = Table.open(self.elsewhere or self.catalog.store, self.settings, model)
         if table is None:
             self._check_writable()
             table = self._open(model)
@@ -107,14 +108,15 @@ class Sync:
         return [one for one in done[table.mark(REWRITES) :] if touches(one, table.model)] if done else []
 
     def _open(self, model: str) -> Table:
-        table = Table.open(self.catalog.store, self.settings, model, create=True)
+        table = Table.open(self.elsewhere or self.catalog.store, self.settings, model, create=True)
         assert table
         return table
 
     def _check_writable(self) -> None:
         """Fail before the work, which could take minutes, if its result can't be written."""
         try:
-            self.index.save()
+            if not self.elsewhere:
+                self.index.save()
         except StoreError as error:
             raise ReadOnly(str(error)) from error
 
@@ -159,7 +161,7 @@ class Sync:
         self._take(draft, [file for path, file in files.items() if path in held])
         draft.commit()
         after = self._open(table.model)
-        sweep(after, self.catalog.store.files(after.folder))
+        sweep(after, after.store.files(after.folder))
         return True
 
     def _migrate(self, synced: Synced) -> bool:

@@ -57,6 +57,9 @@ class Logs:
         writer.commit(*buffer.close())
         return self
 
+    def contents(self):
+        return {path: self.store.read(path) for path in self.store.files("")}
+
     def tables(self, store=None):
         return Tables(
             store or self.store, self.settings.storage, self.warnings.append, prices=self.settings.prices

@@ -1,0 +1,45 @@
+"""Brings a table up to date in a scratch folder, for a command that must not write to the store."""
+
+from dataclasses import replace
+
+from inferlog.pipeline.catalog.rewrites import REWRITES
+from inferlog.pipeline.store.store import StorageSettings, Store
+from inferlog.pipeline.tables.delta import DISTINCT, FIRST_DAY, FORMAT, KEEP_DAYS, STEP, Table
+from inferlog.pipeline.tables.draft import day_of
+from inferlog.pipeline.tables.migration import is_outdated
+from inferlog.pipeline.tables.sync import Sync
+from inferlog.schemas.calls.times import DAY_MS
+
+
+def private_copy(sync: Sync, model: str, stored: Table | None, scratch: Store) -> Table:
+    """Return the table as a sync would leave it.
+
+    Only the days that the sync would change are copied. The result reads the others where they are.
+    """
+    aside = replace(sync, settings=StorageSettings(), elsewhere=scratch)
+    if stored is None:
+        return aside.run(model).table
+    days = {
+        day_of(ms)
+        for folder, numbers in sync.unread(stored).items()
+        for *_, files in sync.index.files(model, folder, numbers)
+        for file in files
+        for ms in (file.min_time_ms, file.max_time_ms)
+    }
+    if sync.unapplied(stored) or is_outdated(stored) or not stored.mark(DISTINCT):
+        days = {part.day for part in stored.parts}
+    copy = Table.open(scratch, aside.settings, model, create=True)
+    assert copy
+    parts = [part for part in stored.parts if part.day in days]
+    for path in (f"{stored.folder}/{part.path}" for part in parts):
+        with stored.store.open(path) as source:
+            scratch.write(path, source.read())
+    names = [*sync.index.spans(model), REWRITES, KEEP_DAYS, FIRST_DAY, DISTINCT, FORMAT, STEP]
+    copy.commit(parts, [], stored.schema, {name: stored.mark(name) for name in names}, replace=True)
+    copy = aside.run(model).table
+    copy.borrowed = [
+        (part.day, stored.store.url(f"{stored.folder}/{part.path}"))
+        for part in stored.parts
+        if part.day not in days and part.day >= day_of(copy.mark(FIRST_DAY) * DAY_MS)
+    ]
+    return copy
