@@ -1,13 +1,8 @@
 """The report as one HTML file: its findings, and cards with the data of the charts that page.js draws."""
 
-import base64
-import gzip
-import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib.resources import files
-
-import jinja2
 
 from inferlog.pipeline.report.changes import USUAL_PERIODS, pool
 from inferlog.pipeline.report.charts import (
@@ -24,6 +19,7 @@ from inferlog.pipeline.report.charts import (
 )
 from inferlog.pipeline.report.findings import Finding
 from inferlog.pipeline.report.formatting import dollars, duration, number, percent, printable
+from inferlog.pipeline.report.frame import page_template
 from inferlog.pipeline.report.llm_checks import COMPLETION_TOKENS, COST, PROMPT_TOKENS
 from inferlog.pipeline.report.profiles import MIN_CALLS, Profile
 from inferlog.pipeline.report.quality.quality import ACCURACY
@@ -57,22 +53,12 @@ class Card:
 
 def render(report: Report) -> bytes:
     """Return the page. If it would pass MAX_BYTES, cards are left out, those of unchanged columns first."""
-    own = files(__package__)
-    script, style = ((own / name).read_text("utf-8") for name in ("page.js", "page.css"))
-    # Plotly is 4.7 MB as it comes. The browser unpacks it.
-    plotly = (files("plotly") / "package_data" / "plotly.min.js").read_bytes()
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    template = environment.from_string((own / "page.html").read_text("utf-8"))
+    template = page_template((files(__package__) / "page.html").read_text("utf-8"))
     details, calls, columns = _detail_cards(report), list(_call_cards(report)), _column_cards(report)
     fixed = {
         "report": report,
         "year": moment_of(report.periods[-1].start).year,
         "tiles": list(_tiles(report)),
-        "script": script,
-        "digest": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        "style": style,
-        "plotly": base64.b64encode(gzip.compress(plotly, 5, mtime=0)).decode(),
     }
     count, listed = len(columns), _MAX_FINDINGS
     while True:
