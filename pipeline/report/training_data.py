@@ -39,15 +39,15 @@ from inferlog.pipeline.store.user_files import open_input, without_secrets
 from inferlog.pipeline.tables.columns import FIXED, GROWING
 from inferlog.pipeline.training.arrays import as_batch
 from inferlog.pipeline.training.sets.features import FEATURES, Features, decode_features
-from inferlog.pipeline.training.shards import Shard, shard_blocks
-from inferlog.pipeline.training.snapshot import snapshot_folder
+from inferlog.pipeline.training.sets.stored import StoredSet, find_set, is_link
+from inferlog.pipeline.training.shards import shard_blocks
 from inferlog.schemas.calls.body import flattened
 from inferlog.schemas.calls.field_path import column_name
 from inferlog.schemas.calls.times import DAY_MS
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.column_types import Role
 from inferlog.schemas.files.csv_reader import column_key
-from inferlog.schemas.files.snapshot import CONTENT_TYPE, PROVENANCE, decode_provenance
+from inferlog.schemas.files.snapshot import CONTENT_TYPE
 
 _MAX_ROWS, _MAX_CELLS = 100_000, 3_000_000
 _LABELS = {"label", "target", "y"}
@@ -72,21 +72,13 @@ class TrainingData:
         cls, text: str, store: Store, model: str, storage: StorageSettings, options: TableOptions
     ) -> Self:
         """Return the data that a user means by a file, or by a set's name, folder or manifest."""
-        # A set's own files stand for the set, and a shard lies one folder further down.
-        above = re.sub(
-            r"/([^/]+\.manifest|(provenance|features)\.json|[^/]+/part-\d+\.pbr|train/?)$", "", text
-        )
-        is_link = _is_link(text)
-        fs, path = locate(above, storage)
-        if not is_link and fs.exists(f"{path}/{PROVENANCE}"):
-            return cls(above, storage, options, is_set=True)
-        if not (is_link or "://" in text or os.path.exists(text)):
-            if store.size(f"{(folder := snapshot_folder(model, text))}/{PROVENANCE}") is None:
-                raise SetupError(
-                    f"--baseline {text!r} is no file, no training set of {model!r} and no time. "
-                    "It takes a date, or FROM..UNTIL without the end, as in 30d..7d"
-                )
-            return cls(store.url(folder), storage, options, is_set=True)
+        if url := find_set(text, store, model, storage):
+            return cls(url, storage, options, is_set=True)
+        if not (is_link(text) or "://" in text or os.path.exists(text)):
+            raise SetupError(
+                f"--baseline {text!r} is no file, no training set of {model!r} and no time. "
+                "It takes a date, or FROM..UNTIL without the end, as in 30d..7d"
+            )
         return cls(text, storage, options)
 
     @property
@@ -96,7 +88,7 @@ class TrainingData:
     def _files(self) -> list[str]:
         """Return the file, or the Parquet files below the folder, as Spark and pandas write them."""
         fs, path = locate(self.url, self.storage)
-        if _is_link(self.url) or not fs.isdir(path):
+        if is_link(self.url) or not fs.isdir(path):
             return [self.url]
         folder = open_store(self.url, self.storage)
         # Folders such as _delta_log and _temporary hold no rows.
@@ -176,10 +168,6 @@ class TrainingData:
         elif unmatched:
             note(f"In the training data, but in no request: {listed(map(printable, unmatched), 5)}.")
         return findings
-
-
-def _is_link(text: str) -> bool:
-    return text == "-" or text.startswith(("http://", "https://"))
 
 
 @dataclass
@@ -298,15 +286,13 @@ def _only_vector(table: Table, fields: list[Field]) -> Field:
 
 def _read_set(data: TrainingData, fields: list[Field]) -> _Columns:
     """Read the first split of a training set, which is the one to train on."""
-    folder = open_store(data.url, data.storage)
-    provenance = decode_provenance(folder.read(PROVENANCE) or b"", folder.url(PROVENANCE))
+    stored = StoredSet.open(data.url, data.storage)
+    folder, shards = stored.folder, stored.train_shards
     if (described := folder.read(FEATURES)) is None:
         raise SetupError(
             f"{data.name} has no {FEATURES}; a baseline is a recordio or parquet set of `dataset`"
         )
-    name, split = next(iter(provenance.splits.items()))
-    shards = [Shard(folder.url(f"{name}/{one.name}"), one.bytes, one.sha256) for one in split.shards]
-    if provenance.content_type != CONTENT_TYPE:
+    if stored.provenance.content_type != CONTENT_TYPE:
         return _read_files(data, [one.url for one in shards], fields, lambda _: None)
     features = decode_features(described, folder.url(FEATURES))
     sample = _Reservoir(len(features.names))
