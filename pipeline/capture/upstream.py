@@ -2,9 +2,11 @@
 
 import asyncio
 import ipaddress
+import os
 import re
 import ssl
 from collections.abc import Callable
+from importlib.util import find_spec
 from urllib.parse import urlsplit
 
 from inferlog.pipeline.capture.http_messages import Head
@@ -16,11 +18,11 @@ _ORIGIN = re.compile(rb"^[A-Za-z][\w+.-]*://[^/?]*/?")
 
 
 class Upstream:
-    """The one server that a proxy forwards to."""
+    """The one server that a proxy forwards to. `flag` is the option that named it."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, flag: str = "--upstream") -> None:
         wrong = SetupError(
-            "--upstream is a URL such as http://127.0.0.1:8080 or grpc://127.0.0.1:8081, "
+            f"{flag} is a URL such as http://127.0.0.1:8080 or grpc://127.0.0.1:8081, "
             "with no login and no query"
         )
         try:
@@ -35,7 +37,7 @@ class Upstream:
         self._tls = ssl.create_default_context() if parts.scheme == "https" else None
         self.root, self._prefix = parts.path.rstrip("/"), parts.path.rstrip("/").encode()
         if self.is_grpc and self.root:
-            raise SetupError("a gRPC --upstream has no path, since each call names its own method")
+            raise SetupError(f"a gRPC {flag} has no path, since each call names its own method")
         host = re.escape(f"[{self.host}]" if ":" in self.host else self.host)
         port = f"(?::{self.port})" + "?" * (self.port in (80, 443))
         self._own_url = re.compile(
@@ -46,6 +48,13 @@ class Upstream:
         except ValueError:
             self.is_local = self.host == "localhost"
             self._is_named = not self.is_local
+
+    def require_grpc(self) -> None:
+        """Raise SetupError unless gRPC's library is installed. Call this before importing it."""
+        if not find_spec("grpc"):
+            raise SetupError("a gRPC server needs one more library: pip install 'inferlog[grpc]'")
+        # gRPC's core reads this as it is imported. It would write lines of its own format among ours.
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
     def require_other_than(self, host: str, port: int) -> None:
         """Raise SetupError if a proxy that listens at this address would be its own upstream."""

@@ -26,6 +26,17 @@ from inferlog.schemas.limits import MAX_ROWS
 if TYPE_CHECKING:
     from inferlog.pipeline.evaluation.rule import Rule
 
+Places = Annotated[
+    int | None,
+    typer.Option(
+        "--k",
+        "-k",
+        min=1,
+        max=MAX_ROWS,
+        help="The places that count in a ranking; all, and 10 for recall, unless set.",
+    ),
+]
+
 
 @with_flag_groups
 def evaluate(
@@ -36,16 +47,7 @@ def evaluate(
     by: Annotated[
         str | None, typer.Option(metavar="COLUMNS", help="Such as model_version,date or request.plan.")
     ] = None,
-    k: Annotated[
-        int | None,
-        typer.Option(
-            "--k",
-            "-k",
-            min=1,
-            max=MAX_ROWS,
-            help="The places that count in a ranking; all, and 10 for recall, unless set.",
-        ),
-    ] = None,
+    k: Places = None,
     as_json: AsJson = False,
     no_sync: NoSync = False,
     config: Config = None,

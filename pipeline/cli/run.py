@@ -3,7 +3,6 @@
 import logging
 import os
 from codecs import BOM_UTF8
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -207,10 +206,7 @@ def _proxy_for(upstream: "Upstream", recorder: "Recorder") -> "Proxy":
         from inferlog.pipeline.capture.proxy import HttpProxy
 
         return HttpProxy(upstream, recorder)
-    if not find_spec("grpc"):
-        raise SetupError("a gRPC upstream needs one more library: pip install 'inferlog[grpc]'")
-    # gRPC's core reads this as it is imported. It would write lines of its own format among ours.
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    upstream.require_grpc()
     from inferlog.pipeline.capture.grpc_proxy import GrpcProxy
 
     return GrpcProxy(upstream, recorder)

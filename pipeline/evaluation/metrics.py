@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.evaluation.ranking import CALL, GAIN, ranking_query
+from inferlog.pipeline.evaluation.ranking import CALL, GAIN, RANKING_METRICS, ranking_query
 from inferlog.pipeline.evaluation.rule import Rule
 from inferlog.pipeline.query.fields import Field, find_scalar, narrowed
 from inferlog.pipeline.query.selection import SelectedRows
@@ -17,7 +17,7 @@ from inferlog.pipeline.tables.columns import GROWING
 from inferlog.schemas.errors import DataError
 
 METRICS = ("accuracy", "precision", "recall", "f1", "roc_auc", "log_loss", "mae", "rmse")
-_RANKING_FIGURES = ("calls", "none_relevant", "ndcg", "mrr", "recall_at_k")
+_RANKING_FIGURES = ("calls", "none_relevant", *RANKING_METRICS)
 MAX_GROUPS = 10_000
 _ALIASES = {"day": "date", "version": "model_version"}
 _EPSILON = sys.float_info.epsilon  # a certain and wrong answer has a finite loss, as in scikit-learn
@@ -75,18 +75,33 @@ def _mean(value: str) -> str:
     return f"fsum(weight * ({value})::DOUBLE) / fsum(weight)"
 
 
+def metric_names(rule: Rule) -> list[str]:
+    """Return the metrics that suit a rule, in the order in which they are shown."""
+    if rule.task == "ranking":
+        return [*RANKING_METRICS, "roc_auc"]
+    has_classes = rule.task != "numbers"
+    return [
+        *["accuracy"] * (has_classes or rule.are_whole),
+        *["precision", "recall", "f1"] * has_classes,
+        *["roc_auc"] * bool(rule.scores),
+        *["log_loss"] * rule.are_probabilities,
+        *["mae", "rmse"] * (not has_classes or rule.are_whole),
+    ]
+
+
 def _queries(rule: Rule) -> Iterator[str]:
     """Yield a query on `answered` for each metric that suits the rule. `part` has a row's group keys."""
     yield "SELECT part, count(*) AS rows FROM answered GROUP BY part"
-    if rule.task != "numbers" or rule.are_whole:
+    names = metric_names(rule)
+    if "accuracy" in names:
         yield f"SELECT part, {_mean('truth = predicted')} AS accuracy FROM answered GROUP BY part"
-    if rule.task != "numbers":
+    if "f1" in names:
         yield _precision_and_recall(rule.positive)
-    if rule.scores:
+    if "roc_auc" in names:
         yield _roc_auc(rule.classes)
-    if rule.are_probabilities:
-        yield _log_loss(rule.classes)
-    if rule.task == "numbers" or rule.are_whole:
+    if "log_loss" in names:
+        yield f"SELECT part, {_mean(log_loss(rule.classes))} AS log_loss FROM answered GROUP BY part"
+    if "mae" in names:
         miss = "truth::DOUBLE - predicted::DOUBLE"
         figures = f"{_mean(f'abs({miss})')} AS mae, sqrt({_mean(f'({miss}) ** 2')}) AS rmse"
         yield f"SELECT part, {figures} FROM answered GROUP BY part"
@@ -163,7 +178,7 @@ def roc_auc_query(judged: str, classes: tuple[str, ...]) -> str:
     """
 
 
-def _log_loss(classes: tuple[str, ...]) -> str:
+def log_loss(classes: tuple[str, ...]) -> str:
+    """Return SQL for the loss of a row that has `truth` and `scores`."""
     of_truth = f"coalesce(scores[list_position({literals(classes)}, truth)], 1 - scores[1])"
-    loss = f"-ln(least(greatest({of_truth}, {_EPSILON}), 1 - {_EPSILON}))"
-    return f"SELECT part, {_mean(loss)} AS log_loss FROM answered GROUP BY part"
+    return f"-ln(least(greatest({of_truth}, {_EPSILON}), 1 - {_EPSILON}))"

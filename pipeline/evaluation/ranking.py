@@ -7,6 +7,7 @@ A row without a score was not returned, so it adds to what was possible and not 
 from inferlog.pipeline.query.sql import LABEL_NUMBER
 from inferlog.schemas.limits import MAX_ROWS
 
+RANKING_METRICS = ("ndcg", "mrr", "recall_at_k")
 RECALL_K = 10  # unless the user gives k
 # Retries and shadow versions share an id, and each is a call of its own.
 CALL = "hash(id, time, model_version)"
@@ -17,7 +18,7 @@ def ranking_query(judged: str, k: int | None) -> str:
     """Return the query for each group's figures, which are the means of those of `calls_query`."""
     means = (
         f"fsum(weight * {name}) / fsum(weight) FILTER (WHERE {name} NOTNULL) AS {name}"
-        for name in ("ndcg", "mrr", "recall_at_k")
+        for name in RANKING_METRICS
     )
     return f"""
         SELECT part, count(ndcg) AS calls, count(*) - count(ndcg) AS none_relevant, {", ".join(means)}
