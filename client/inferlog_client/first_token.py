@@ -7,11 +7,17 @@ from typing import Any
 import orjson
 
 _MAX_LINE_BYTES = 2**20
+_STREAMS = (b"text/event-stream", b"application/x-ndjson", b"application/jsonl")
 _PING = re.compile(rb"event: ?(?:ping|keep-?alive|heartbeat)")
 _NO_DATA = (b":", b"event:", b"id:", b"retry:")
 _GEMINI_PART = re.compile(rb'"text": ?"[^"]|"(?:functionCall|inlineData|executableCode)"')
 _TOOL_CALLS = ("tool_use", "function_call", "tool_call")  # how the types of blocks and items end
 _ANTHROPIC_EVENTS = ("ping", "message_start", "message_delta", "message_stop", "content_block_stop")
+
+
+def is_token_stream(content_type: bytes) -> bool:
+    """Return whether an answer of this type comes piece by piece."""
+    return content_type.lower().startswith(_STREAMS)
 
 
 class FirstToken:

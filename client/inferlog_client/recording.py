@@ -16,7 +16,7 @@ from urllib.parse import quote
 
 from . import naming
 from .bodies import Room, SpillingBody
-from .first_token import FirstToken
+from .first_token import FirstToken, is_token_stream
 from .halves import half
 from .sampling import Sampler
 from .sender import Senders
@@ -32,7 +32,6 @@ _KILLED = "the process that captured the call was killed"
 # A stream of tokens repeats itself so much that it may have many times the size of a body.
 _STREAM_FACTOR = 8
 _DONE = (b"data: [DONE]\n\n", b"data: [DONE]\r\n\r\n")
-_STREAMS = (b"text/event-stream", b"application/x-ndjson", b"application/jsonl")
 # Their bodies are credentials. The same words can be a model's name, as in /predict/login.
 _LOGIN = re.compile(
     r"(?!.*/(?:models|deployments|predictions|predict|infer|score|classify)/[^/]+/?$)"
@@ -168,7 +167,7 @@ class Recording:
         if encoding := headers.get(b"content-encoding"):
             self._facts["content_encoding"] = naming.text(encoding[:100])
         is_gemini = self._path.endswith(":streamGenerateContent")
-        if is_gemini or (self._content_type and self._content_type.lower().startswith(_STREAMS)):
+        if is_gemini or (self._content_type and is_token_stream(self._content_type)):
             self._is_stream, self._response.limit = True, self._recorder.max_stream_bytes
             self._first_token = FirstToken(naming.text(encoding).lower(), is_gemini)
         in_body = None

@@ -53,8 +53,7 @@ def evaluate(
     config: Config = None,
 ) -> None:
     """Compare a model's predictions with its labels. Times are those of the calls."""
-    if k and output_flags.task != "ranking":
-        raise typer.BadParameter("--k does nothing without --task ranking")
+    output_flags.check_ranking(k)
     selection = selection_flags.selection(model, load_settings(config))
     from inferlog.pipeline.evaluation.metrics import group_keys, measure
     from inferlog.pipeline.evaluation.ranking import RECALL_K

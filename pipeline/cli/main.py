@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from inferlog.pipeline.cli import admin, convert, erase, evaluate, report, run, tables, training
+from inferlog.pipeline.cli import admin, compare, convert, erase, evaluate, report, run, tables, training
 from inferlog.pipeline.cli.failures import EXPECTED, exit_status, restored_interrupts
 from inferlog.pipeline.observe.logs import quiet_libraries
 from inferlog.pipeline.observe.progress import console
@@ -69,7 +69,7 @@ for command in (admin.verify, admin.status, admin.expire, admin.replay, admin.me
 app.add_typer(tables.table, name="table", rich_help_panel="Tables")
 for command in (report.report, tables.query, tables.show, erase.erase):
     app.command(rich_help_panel="Tables")(command)
-for command in (evaluate.evaluate, training.dataset, training.manifest):
+for command in (evaluate.evaluate, training.dataset, compare.compare, training.manifest):
     app.command(rich_help_panel="Training")(command)
 app.add_typer(training.idx, name="idx", rich_help_panel="Training")
 

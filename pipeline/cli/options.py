@@ -222,6 +222,14 @@ class OutputFlags:
         str | None, typer.Option(metavar="A,B,C", help="In the order of a list of scores; 0,1,2… unless set.")
     ] = None
 
+    def check_ranking(self, k: int | None) -> None:
+        if k and self.task != "ranking":
+            raise typer.BadParameter("--k does nothing without --task ranking")
+
+    def check_is_no_page(self) -> None:
+        if (self.output or "").lower().endswith(".html"):
+            raise typer.BadParameter("--output names one of the model's outputs; the page's file follows -o")
+
     def hints(self) -> "OutputHints":
         from inferlog.pipeline.evaluation.rule import OutputHints
 

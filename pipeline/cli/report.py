@@ -136,8 +136,7 @@ def report(
     settings, alerts = load_settings(config), _Alerts(alert_flags)
     usual = None if baseline is None else _baseline_times(baseline)
     training = None if usual else baseline
-    if (output_flags.output or "").lower().endswith(".html"):
-        raise typer.BadParameter("--output names one of the model's outputs; the page's file follows -o")
+    output_flags.check_is_no_page()
     check_apart([page], [selection_flags.labels, training], settings.storage)
     decimal = selection_flags.file_flags.decimal
     if training and not selection_flags.labels:  # --decimal is then for the training data alone

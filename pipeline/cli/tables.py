@@ -111,6 +111,16 @@ def _sync_once(
     return status
 
 
+def check_result_file(
+    path: Path, form: str, flag: str, advice: str = "expected the suffix .csv, .jsonl or .parquet"
+) -> None:
+    """Refuse a file that the result of a query can't be written to."""
+    if form not in ("jsonl", "csv", "parquet"):
+        raise typer.BadParameter(advice, param_hint=flag)
+    if path.is_dir() or not path.parent.is_dir():
+        raise typer.BadParameter("expected a file in a local folder that exists", param_hint=flag)
+
+
 def query(
     store: StoreUrl,
     sql: Annotated[
@@ -131,10 +141,10 @@ def query(
 ) -> None:
     """Run SQL on the tables. Times are those of the calls."""
     chosen = form or (output.suffix.lower().lstrip(".") if output else "table")
-    if output and chosen not in ("jsonl", "csv", "parquet"):
-        raise typer.BadParameter("a file needs --format jsonl, csv or parquet, or such a suffix")
-    if output and (output.is_dir() or not output.parent.is_dir()):
-        raise typer.BadParameter("expected a file in a local folder that exists", param_hint="-o")
+    if output:
+        check_result_file(
+            output, chosen, "-o", "a file needs --format jsonl, csv or parquet, or such a suffix"
+        )
     if chosen == "parquet" and not output and sys.stdout.isatty():
         raise typer.BadParameter("Parquet is not for a terminal; give -o FILE")
     times = time_range(since, until)

@@ -3,6 +3,7 @@
 import pickle
 import tempfile
 import weakref
+from array import array
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
@@ -10,20 +11,24 @@ T = TypeVar("T")
 
 
 class Scratch(Generic[T]):
-    """A list in a nameless temporary file, which no other process can open. Fill it, and then iterate."""
+    """A list in a nameless temporary file, which no other process can open. Fill it, and then read it."""
 
     def __init__(self) -> None:
-        self._file, self._count = tempfile.TemporaryFile(), 0  # noqa: SIM115
+        self._file, self._starts = tempfile.TemporaryFile(), array("Q")  # noqa: SIM115
+        self._size = 0
         weakref.finalize(self, self._file.close)
 
     def append(self, item: T) -> None:
-        pickle.dump(item, self._file)
-        self._count += 1
+        self._starts.append(self._size)
+        self._size += self._file.write(pickle.dumps(item))
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._starts)
+
+    def __getitem__(self, index: int) -> T:
+        self._file.seek(self._starts[index])
+        item: T = pickle.load(self._file)
+        return item
 
     def __iter__(self) -> Iterator[T]:
-        self._file.seek(0)
-        for _ in range(self._count):
-            yield pickle.load(self._file)
+        return map(self.__getitem__, range(len(self)))

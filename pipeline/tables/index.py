@@ -5,6 +5,7 @@ It also counts the events that never became logs, so that a report reads no jour
 """
 
 import functools
+import heapq
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -105,6 +106,17 @@ class Index:
             files = [f for commit in commits for f in commit.files if (f.kind, f.name) == (LOGS.name, model)]
             files = [file for file in files if not expiry.covers(folder, number, file)]
             yield number, commits[-1].committed_ms if commits else 0, files
+
+    def commits_of(self, model: str, paths: set[str]) -> Iterator[tuple[File, Commit]]:
+        """Yield these log files of a model with their commits. It reads back from the newest commit."""
+        journals = (
+            (commit for _, commits in self._segments(folder, numbers[::-1]) for commit in reversed(commits))
+            for folder, numbers in self.spans(model).items()
+        )
+        newest_first, left = heapq.merge(*journals, key=lambda commit: -commit.committed_ms), set(paths)
+        while left and (commit := next(newest_first, None)):
+            yield from ((file, commit) for file in commit.files if file.path in left)
+            left.difference_update(file.path for file in commit.files)
 
     def _segments(self, folder: str, numbers: range) -> Iterator[tuple[int, list[Commit]]]:
         for start in range(0, len(numbers), _READ_AHEAD):

@@ -51,6 +51,11 @@ class StoredSet:
         return cls(folder, storage, decode_provenance(folder.read(PROVENANCE) or b"", folder.url(PROVENANCE)))
 
     @property
+    def is_of_calls(self) -> bool:
+        """Whether `dataset` made it. A snapshot of examples has the same files, but names no calls."""
+        return not self.provenance.offsets
+
+    @property
     def train_shards(self) -> list[Shard]:
         name, split = next(iter(self.provenance.splits.items()))
         below = "" if self.provenance.content_type == chat.CONTENT_TYPE else f"{name}/"
@@ -58,7 +63,7 @@ class StoredSet:
 
     def train_ids(self) -> Iterator[Any]:
         """Yield the call's id for each row of the train split, in lists or Arrow arrays."""
-        if self.provenance.offsets:
+        if not self.is_of_calls:
             raise SetupError(f"{self.folder.url()} is a snapshot of examples, which name no calls")
         shards = self.train_shards
         if self.provenance.content_type == CONTENT_TYPE:
@@ -71,3 +76,11 @@ class StoredSet:
             for shard in shards:
                 with self.folder.open(shard.url.removeprefix(self.folder.url() + "/")) as file:
                     yield pyarrow.parquet.ParquetFile(file).read(["id"])["id"]
+
+
+def sets_of(store: Store, model: str, storage: StorageSettings) -> list[StoredSet]:
+    """Return the finished sets that were made from a model's calls, the newest first."""
+    folders = store.folders(snapshot_folder(model, "any").rpartition("/")[0])
+    finished = (folder for folder in folders if store.size(f"{folder}/{PROVENANCE}") is not None)
+    sets = (StoredSet.open(store.url(folder), storage) for folder in finished)
+    return sorted((one for one in sets if one.is_of_calls), key=lambda one: one.provenance.created)[::-1]

@@ -1,0 +1,191 @@
+"""The command compare, which tries a candidate model on logged calls."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+import typer
+
+from inferlog.agents.logs.settings import settings_of
+from inferlog.pipeline.cli.evaluate import Places
+from inferlog.pipeline.cli.options import (
+    AsJson,
+    Config,
+    OutputFlags,
+    SelectionFlags,
+    StoreUrl,
+    split_commas,
+    with_flag_groups,
+)
+from inferlog.pipeline.cli.tables import NoSync, check_result_file, opened_tables
+from inferlog.pipeline.settings import load_settings
+from inferlog.pipeline.store.user_files import check_apart, open_output
+
+if TYPE_CHECKING:
+    from inferlog.pipeline.compare.sources import Servers
+
+
+def _of_servers(metavar: str, text: str, **limits: Any) -> Any:
+    return typer.Option(metavar=metavar, help=text, rich_help_panel="Servers", **limits)
+
+
+@dataclass
+class ServerFlags:
+    """Where the logged requests are sent, and how fast."""
+
+    candidate: Annotated[
+        str | None, _of_servers("URL", "The new model's server: http, https, grpc or grpcs.")
+    ] = None
+    against: Annotated[
+        str | None, _of_servers("URL", "The current model's server, to ask in place of its logged answers.")
+    ] = None
+    candidate_model: Annotated[
+        str | None, _of_servers("NAME", "The new model's name, to put in the requests and their routes.")
+    ] = None
+    header: Annotated[
+        list[str] | None,
+        _of_servers(
+            "'NAME: VALUE'", "Sent with each call; $NAME is read from the environment. Can be repeated."
+        ),
+    ] = None
+    against_header: Annotated[
+        list[str] | None, _of_servers("'NAME: VALUE'", "For --against, which else gets those of --header.")
+    ] = None
+    concurrency: Annotated[
+        int | None, _of_servers("N", "Calls at a time; 4 unless set.", min=1, max=1000)
+    ] = None
+    rate: Annotated[float | None, _of_servers("N", "At most so many calls a second to each server.")] = None
+    timeout: Annotated[float | None, _of_servers("SECONDS", "For a whole answer; 60 unless set.")] = None
+
+    def servers(self, times: range, rows_from: str | None) -> "Servers":
+        from inferlog.pipeline.compare.replay import Pace
+        from inferlog.pipeline.compare.servers import Address
+        from inferlog.pipeline.compare.sources import Servers
+
+        for flag, value in (("--rate", self.rate), ("--timeout", self.timeout)):
+            if value is not None and not 0 < value < math.inf:
+                raise typer.BadParameter("expected a number above 0", param_hint=flag)
+        if self.against_header and self.against is None:
+            raise typer.BadParameter("--against-header does nothing without --against")
+        headers, against = self.header or [], None
+        candidate = Address.parse("--candidate", self.candidate or "", headers, self.candidate_model)
+        if self.against is not None:
+            against = Address.parse("--against", self.against, self.against_header or headers)
+        return Servers(
+            candidate, against, Pace(self.concurrency or 4, self.rate, self.timeout or 60), times, rows_from
+        )
+
+
+@with_flag_groups
+def compare(
+    store: StoreUrl,
+    model: Annotated[str, typer.Argument(metavar="MODEL")],
+    *,
+    server_flags: ServerFlags,
+    predictions: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            help="In place of a server: CSV, Parquet or JSONL with id, maybe row, and the outputs.",
+        ),
+    ] = None,
+    where: Annotated[
+        str | None,
+        typer.Option(metavar="CONDITION", help="Only these rows: FIELD=VALUE, or a condition in SQL."),
+    ] = None,
+    limit: Annotated[
+        int | None,
+        typer.Option(min=0, help="The calls in the sample, or 0 for all; 1,000 for a server unless set."),
+    ] = None,
+    trained_on: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SET", help="Leave out the calls of this set's train split. Can be repeated."),
+    ] = None,
+    tolerance: Annotated[
+        float,
+        typer.Option(help="The difference that counts as none; for MAE, RMSE and log loss, as a share."),
+    ] = 0.01,
+    metric: Annotated[
+        str | None, typer.Option(metavar="NAMES", help="The metrics that decide, such as roc_auc,recall.")
+    ] = None,
+    selection_flags: SelectionFlags,
+    output_flags: OutputFlags,
+    candidate_output: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The candidate's output, if it has another name.")
+    ] = None,
+    candidate_threshold: Annotated[
+        float | None, typer.Option(help="The candidate's threshold, if it is not --threshold.")
+    ] = None,
+    k: Places = None,
+    as_json: AsJson = False,
+    page: Annotated[
+        str | None, typer.Option("-o", metavar="FILE", help="Write an HTML page to this path or URL.")
+    ] = None,
+    differences: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Write the rows on which they disagree, as .csv, .jsonl or .parquet."
+        ),
+    ] = None,
+    no_sync: NoSync = False,
+    config: Config = None,
+) -> None:
+    """Try a new model on logged calls, and say whether it is better. Exits with 1 if it is worse."""
+    if (server_flags.candidate is None) == (predictions is None):
+        raise typer.BadParameter("give either --candidate URL or --predictions FILE")
+    if predictions is not None and server_flags != ServerFlags():
+        raise typer.BadParameter("the options for servers do nothing with --predictions")
+    if not 0 <= tolerance < 1:
+        raise typer.BadParameter(
+            "expected a number from 0 to below 1, such as 0.01", param_hint="--tolerance"
+        )
+    output_flags.check_ranking(k)
+    output_flags.check_is_no_page()
+    if differences:
+        check_result_file(differences, differences.suffix.lower().lstrip("."), "--differences")
+    if page and "://" not in page and not Path(page).parent.is_dir():  # now, and not after a long replay
+        raise typer.BadParameter("expected a file in a folder that exists", param_hint="-o")
+    settings, decimal = load_settings(config), selection_flags.file_flags.decimal
+    check_apart([page, str(differences or "")], [selection_flags.labels, predictions], settings.storage)
+    if predictions and not selection_flags.labels:  # --decimal is then for the predictions alone
+        selection_flags.file_flags.decimal = None
+    selection = replace(selection_flags.selection(model, settings), where=where)
+    from inferlog.pipeline.compare import comparison, output
+    from inferlog.pipeline.compare.options import Options
+    from inferlog.pipeline.compare.page import render
+    from inferlog.pipeline.compare.sources import BatchJob
+    from inferlog.pipeline.query.workspace import Workspace
+
+    source = (
+        server_flags.servers(selection.times, settings_of(settings.models, model).rows_from)
+        if predictions is None
+        else BatchJob(predictions, settings.storage, candidate_output, decimal)
+    )
+    metrics = tuple(dict.fromkeys(split_commas((metric or "").lower())))
+    options = Options(
+        output_flags.hints(),
+        candidate_output,
+        candidate_threshold,
+        k,
+        metrics,
+        tolerance,
+        limit,
+        tuple(trained_on or ()),
+    )
+    with opened_tables(store, config) as tables:
+        workspace = Workspace(tables, sync=not no_sync, read_only=True)
+        workspace.table_of(model)
+    with workspace:  # after the progress bar of the sync
+        made = comparison.compare(workspace, selection, source, options, settings.storage)
+        if as_json:
+            print(msgspec.json.encode(output.as_json(made)).decode())
+        else:
+            output.print_text(made)
+        if differences:
+            output.write_differences(workspace, made, differences)
+    if page:
+        with open_output(page, settings.storage) as file:
+            file.write(render(made))
+    raise typer.Exit(1 if made.verdict == "worse" else 0)

@@ -1,0 +1,110 @@
+"""Chooses the logged calls on which two models are compared."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from inferlog.pipeline.observe.counts import counted
+from inferlog.pipeline.query.selection import SelectedRows
+from inferlog.pipeline.query.sql import REQUEST_HASH, salted_hash
+from inferlog.schemas.calls.call import FAILED
+from inferlog.schemas.errors import DataError
+
+Note = Callable[[str], None]
+# Unlike an id, this also tells apart two calls that share their id and their time, unless they are batches.
+CALL_KEY = "hash(id, time, model_version, file, if(batch_size > 1, 0, line))"
+_CAUSES = {
+    "trained_on": "in the train split of --trained-on",
+    "redacted": "that redaction changed, which only --against can compare",
+    "not_in_file": "that the file has no prediction for",
+    "shared_id": "whose id other requests have too, so that the file can't tell them apart",
+    "unwritable": "whose request can't be written again, as when a file or a large body was not kept",
+    "no_form": "logged by an earlier release, which kept no record of a request's form",
+    "no_log": "whose log file is gone or has changed",
+    "odd_route": "whose route leads out of the URL's path",
+    "not_sent": "not sent, since the candidate had failed all of the first ones",
+    "current_failed": "that the server of --against failed",
+}
+
+
+class Calls:
+    """The selected calls that succeeded, less those that are left out step by step.
+
+    `view` has their rows, with `call`. After `fix`, it is a table in which each row also has a number `n`,
+    and a `unit` that it shares with the rows that are no independent evidence beside it.
+    """
+
+    def __init__(self, selected: SelectedRows, note: Note) -> None:
+        self.selected, self.workspace, self.note = selected, selected.workspace, note
+        self.left_out: dict[str, int] = {}  # calls, by cause
+        label = "" if selected.join else ", NULL::JSON AS label"
+        every = f"(SELECT * EXCLUDE (messages), {CALL_KEY} AS call {label} FROM {selected.view})"
+        self.view = self.workspace.create_view("calls", f"FROM {every} WHERE NOT {FAILED}")
+        # A status from 400 to 499 is the caller's fault, and so says nothing of how often the model fails.
+        self.count, failures, rate = self.workspace.row(f"""
+            SELECT count(*) - count(*) FILTER (failed), count(*) FILTER (failed),
+                   coalesce(sum(weight) FILTER (failed) / sum(weight), 0)
+            FROM (SELECT any_value(weight) AS weight, bool_or({FAILED}) AS failed FROM {every}
+                  WHERE coalesce(http_status, 0) // 100 <> 4 GROUP BY call)
+        """)
+        # How many failed, and among how many calls that would be if sampling had kept errors no more often.
+        self.logged_failures = failures, failures / rate if failures else self.count
+        if not self.count:
+            raise DataError(f"no call of {selected.model!r} that succeeded fits the times and --where")
+
+    @property
+    def rows(self) -> SelectedRows:
+        return replace(self.selected, view=self.view)
+
+    def leave_out(self, cause: str, calls: str) -> None:
+        """Leave out whole calls, which the query `calls` gives, and tell the user why."""
+        workspace = self.workspace
+        gone = workspace.create_table(
+            "gone", f"SELECT DISTINCT call FROM {self.view} WHERE call IN ({calls})"
+        )
+        if not (count := workspace.row(f"SELECT count(*) FROM {gone}")[0]):
+            return
+        self.left_out[cause], self.count = count, self.count - count
+        if not self.count:
+            which = (f"{counted(n, 'call')} {_CAUSES[name]}" for name, n in self.left_out.items())
+            raise DataError(f"no call is left to compare: {'; '.join(which)}")
+        self.note(f"Left out: {counted(count, 'call')} {_CAUSES[cause]}.")
+        self.view = workspace.create_view("calls", f"FROM {self.view} ANTI JOIN {gone} USING (call)")
+
+    def leave_out_listed(self, cause: str, calls: list[int]) -> None:
+        if calls:
+            listed = self.workspace.create_table("listed", "SELECT unnest(?::UBIGINT[])", calls)
+            self.leave_out(cause, f"FROM {listed}")
+
+    def draw(self, limit: int) -> None:
+        """Keep a sample of so many calls, the same in every run. Those with a label are drawn first."""
+        if not limit or self.count <= limit:
+            return
+        lot = salted_hash("compare", "id || epoch_ms(time)")
+        query = f"""
+            SELECT call FROM {self.view} GROUP BY call, id, time
+            ORDER BY count(label) > 0 DESC, {lot}, call LIMIT {limit}
+        """
+        drawn = self.workspace.create_table("drawn", query)
+        first = ", those with a label first" if self.selected.join else ""
+        self.note(f"Took a sample of {limit:,} of {self.count:,} calls{first}; --limit 0 takes all.")
+        self.count = limit
+        self.view = self.workspace.create_view("calls", f"FROM {self.view} SEMI JOIN {drawn} USING (call)")
+
+    def fix(self) -> None:
+        """Copy the rows into a table, and give each its `n` and its `unit`."""
+        workspace, join = self.workspace, self.selected.join
+        rows = workspace.create_table(
+            "rows", f"SELECT * EXCLUDE (form), row_number() OVER () AS n FROM {self.view}"
+        )
+        # A retry repeats a call's id and request, and calls that are joined by a field may share one label.
+        request = REQUEST_HASH if "request" in self.selected.schema.names else "call"
+        key = f"hash(id, {request})"
+        if join and not join.is_by_id:
+            key = f"if({join.key.text} IS NULL, call, hash({join.key.text}))"
+        units = workspace.create_table("units", f"SELECT call, min({key}) AS unit FROM {rows} GROUP BY call")
+        self.view = workspace.create_view("calls", f"FROM {rows} JOIN {units} USING (call)")
+        versions = workspace.rows(f"SELECT DISTINCT model_version FROM {rows} WHERE model_version NOTNULL")
+        if len(versions) > 1:
+            self.note(
+                f"The logged calls are of {len(versions):,} versions; --where model_version=V takes one."
+            )

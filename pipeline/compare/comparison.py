@@ -1,0 +1,199 @@
+"""Compares a candidate with the current model: chooses calls, gets the answers, measures and decides."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from inferlog.pipeline.compare.calls import Calls, Note
+from inferlog.pipeline.compare.chats import Figures, form_figures, usage_figures
+from inferlog.pipeline.compare.estimates import Difference, mean
+from inferlog.pipeline.compare.fairness import leave_out_trained, warn_of_sets
+from inferlog.pipeline.compare.judging import paired_metrics, paired_on
+from inferlog.pipeline.compare.options import Options
+from inferlog.pipeline.compare.outputs import SIDES, columns_of
+from inferlog.pipeline.compare.pairs import NO_OUTPUT, Logged, Pairs, has_labels
+from inferlog.pipeline.compare.segments import Segment, dividing_columns, worst_segments
+from inferlog.pipeline.compare.sources import Answered, BatchJob, Servers
+from inferlog.pipeline.compare.verdict import DECIDING, SEGMENTS_ALPHA, TIEBREAK, Evidence, Failures, Verdict
+from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.evaluation.metrics import metric_names
+from inferlog.pipeline.evaluation.rule import find_rule, output_of
+from inferlog.pipeline.query.fields import field_at
+from inferlog.pipeline.query.labels import NoLabels, NoLabelsYet, has_stored_labels
+from inferlog.pipeline.query.selection import SelectedRows, Selection
+from inferlog.pipeline.query.workspace import Workspace
+from inferlog.pipeline.report.summaries import Sketch
+from inferlog.pipeline.store.store import StorageSettings
+
+WARNING = "Warning:"  # begins a note that goes to standard error too, before any request is sent
+
+
+@dataclass
+class Comparison:
+    """The result. The tables of `pairs` can be read for as long as the workspace is open."""
+
+    model: str
+    tolerance: float
+    times: tuple[int, int]  # of the first call and the last
+    left_out: dict[str, int]
+    notes: list[str]
+    pairs: Pairs
+    failures: Failures
+    rows: int = 0
+    labelled: int = 0  # rows that the metrics are of
+    agreement: float | None = None
+    self_agreement: float | None = None  # of the current model's new answers with its logged ones
+    metrics: dict[str, Difference] = field(default_factory=dict)
+    deciding: list[str] = field(default_factory=list)
+    segments: list[Segment] = field(default_factory=list)
+    durations: dict[str, dict[str, Sketch]] = field(default_factory=dict)  # latency and first_token, by side
+    llm: Figures = field(default_factory=dict)
+    verdict: Verdict = "unknown"
+    sentence: str = ""
+
+
+def compare(
+    workspace: Workspace,
+    selection: Selection,
+    source: Servers | BatchJob,
+    options: Options,
+    storage: StorageSettings,
+) -> Comparison:
+    """Return the comparison. All that can be checked is checked before a request is sent."""
+    notes: list[str] = []
+    selected, is_chat = _select(workspace, selection, options, notes.append)
+    calls, has_outputs = Calls(selected, notes.append), "outputs" in selected.schema.names
+    if not (has_outputs or (isinstance(source, Servers) and source.against)):
+        raise SetupError(f"the logs of {selection.model!r} have no outputs, so it takes --against to compare")
+    if options.hints.output and has_outputs:
+        output_of(selected, options.hints)
+    # From all selected calls, which tell more about the task than a sample does.
+    is_labelled = has_labels(calls.rows)
+    logged = Logged(is_chat, find_rule(calls.rows, options.hints) if is_labelled and has_outputs else None)
+    options.check(logged.rule, is_labelled)
+    if options.trained_on:
+        leave_out_trained(calls, list(options.trained_on), storage)
+    source.choose(calls, options.limit)
+    if not options.trained_on:
+        warn_of_sets(calls, storage)
+    for warning in (note for note in notes if note.startswith(WARNING)):
+        workspace.tables.warn(warning)
+    return _measured(calls, source.answer(calls), options, logged, notes)
+
+
+def _select(
+    workspace: Workspace, selection: Selection, options: Options, note: Note
+) -> tuple[SelectedRows, bool]:
+    """Return the selected rows, with labels if there are any that apply, and whether they are chats."""
+    model, labels = selection.model, selection.labels
+    assert labels
+    every = Selection(model, selection.times).run(workspace)
+    (share,) = workspace.row(f"SELECT avg((messages NOTNULL)::INTEGER) FROM {every.view}")
+    is_chat = (share or 0) > 0.5 and not options.hints.output
+    if labels.is_explicit or has_stored_labels(workspace.tables.catalog, model):
+        try:
+            rows = selection.run(workspace, note)
+        except NoLabels as error:
+            if labels.is_explicit:
+                raise
+            unfit = "No label fits a call; `inferlog evaluate` says more."
+            note("None of these calls has a label yet." if isinstance(error, NoLabelsYet) else unfit)
+        else:
+            if is_chat:
+                note("Labels rate only the logged answers. If they are right answers, give --output content.")
+                view = workspace.create_view("chats", f"SELECT * EXCLUDE (label) FROM {rows.view}")
+                rows = replace(rows, view=view, join=None)
+            return rows, is_chat
+    return replace(selection, labels=None).run(workspace), is_chat
+
+
+def _measured(
+    calls: Calls, answered: Answered, options: Options, logged: Logged, notes: list[str]
+) -> Comparison:
+    workspace, pairs = calls.workspace, Pairs(calls, answered.sides, options, logged)
+    times = workspace.row(f"SELECT epoch_ms(min(time)), epoch_ms(max(time)) FROM {pairs.table}")
+    failures = _failures(calls, pairs, answered)
+    made = Comparison(calls.selected.model, options.tolerance, times, calls.left_out, notes, pairs, failures)
+    made.rows, made.agreement, is_identical = workspace.row(f"""
+        SELECT count(*), weighted_avg(if(failure IS NULL, agrees::INTEGER, NULL), weight),
+               coalesce(bool_and(is_equal) FILTER (failure IS NULL), false) FROM {pairs.table}
+    """)
+    if made.agreement is not None:
+        for output in pairs.outputs:
+            output.measure(workspace, pairs.answered)
+        _add_metrics(made, calls, options)
+        made.durations, made.llm = _durations(pairs), usage_figures(pairs.sides, pairs.answered)
+        if logged.is_chat:
+            made.llm |= form_figures(workspace, pairs.outputs, pairs.answered)
+        if answered.is_asked_again:
+            made.self_agreement = pairs.self_agreement()
+        elif len(made.durations.get("latency", ())) == 2:
+            calls.note("The current model's latency is the logged one; --against measures both alike.")
+    if failures.count and not failures.are_new:
+        calls.note(f"The candidate {failures}, which may be chance.")
+    deciding, tiebreak = (
+        [made.metrics[name] for name in made.deciding],
+        None if options.metrics else made.metrics.get(TIEBREAK),
+    )
+    evidence = Evidence(
+        failures, deciding, tiebreak, made.segments, made.agreement, is_identical, made.tolerance
+    )
+    made.verdict, made.sentence = evidence.verdict()
+    return made
+
+
+def _failures(calls: Calls, pairs: Pairs, answered: Answered) -> Failures:
+    by_cause = f"""
+        SELECT split_part(failure, ': ', 1), count(DISTINCT call) FROM {pairs.table}
+        WHERE failure NOTNULL GROUP BY 1 ORDER BY 2 DESC, 1
+    """
+    causes, (of_current, among) = dict(calls.workspace.rows(by_cause)), answered.current_failures
+    # The current model too may have left some answers empty.
+    if empty := calls.workspace.row(f"SELECT count(DISTINCT call) FROM {pairs.table} WHERE only_candidate")[
+        0
+    ]:
+        of_current, among = empty + round(of_current / among * calls.count), calls.count
+    return Failures(causes, calls.count, answered.failure_repeats or NO_OUTPUT in causes, of_current, among)
+
+
+def _add_metrics(made: Comparison, calls: Calls, options: Options) -> None:
+    """Add the metrics and the worst segments. With no labels, those are where the models agree least."""
+    workspace, pairs = calls.workspace, made.pairs
+    rows = workspace.create_view("labelled", f"FROM {pairs.answered} WHERE is_judged")
+    made.labelled = workspace.row(f"SELECT count(*) FROM {rows}")[0] if pairs.rules else 0
+    if made.labelled:
+        paired, deciding = (
+            paired_metrics(pairs.sides, pairs.rules, rows, options.k),
+            DECIDING[pairs.rules[0].task],
+        )
+        made.metrics = {name: found for name in paired.metrics if (found := paired.difference(name))}
+        made.deciding = [name for name in options.metrics or deciding if name in made.metrics]
+        if lacking := sorted(
+            {name for rule in pairs.rules for name in metric_names(rule)} - made.metrics.keys()
+        ):
+            calls.note(f"Not compared, as a model has none on these rows: {', '.join(lacking)}.")
+        searched, alpha = made.deciding, SEGMENTS_ALPHA
+    else:
+        rows, searched, alpha = pairs.answered, ["agreement"], 0
+        (agrees,) = columns_of(workspace, f"SELECT all_agree::DOUBLE FROM {rows} ORDER BY n")
+        paired = paired_on(
+            workspace, rows, {"agreement": (mean(np.full(len(agrees), made.agreement)), mean(agrees))}
+        )
+    view = workspace.create_view("inputs", f"FROM {calls.view} SEMI JOIN {rows} USING (n)")
+    columns = list(dividing_columns(replace(calls.rows, view=view), paired, options.is_ranking))
+    made.segments = worst_segments(columns, paired, searched, options.tolerance, alpha)
+
+
+def _durations(pairs: Pairs) -> dict[str, dict[str, Sketch]]:
+    found: dict[str, dict[str, Sketch]] = {}
+    for side_name, side in zip(SIDES, pairs.sides, strict=True):
+        first_token = field_at(side.schema, ("outputs", "first_token_us")).number
+        for name, value in (("latency", "eval_duration_us"), ("first_token", first_token)):
+            query = f"""
+                SELECT max({value})::DOUBLE AS us, max(weight) FROM {side.view}
+                SEMI JOIN {pairs.answered} USING (n) GROUP BY call HAVING us NOTNULL
+            """
+            values, weights = columns_of(side.workspace, query)
+            if len(values):
+                found.setdefault(name, {})[side_name] = Sketch.of(values, weights, float(weights @ weights))
+    return found

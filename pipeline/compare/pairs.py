@@ -1,0 +1,130 @@
+"""Pairs two models' answers row by row: which outputs count, whether they agree, and which calls failed."""
+
+from dataclasses import dataclass, replace
+
+from inferlog.pipeline.compare.calls import Calls
+from inferlog.pipeline.compare.chats import chat_outputs
+from inferlog.pipeline.compare.judging import rule_like
+from inferlog.pipeline.compare.options import Options
+from inferlog.pipeline.compare.outputs import Output, comparable_outputs, compare_output, counterparts
+from inferlog.pipeline.errors import SetupError
+from inferlog.pipeline.evaluation.rule import Rule, find_rule, output_of
+from inferlog.pipeline.observe.counts import listed
+from inferlog.pipeline.query.selection import SelectedRows
+
+NO_OUTPUT, _EMPTY_CHAT = "no usable output", "an empty answer"
+
+
+@dataclass(frozen=True)
+class Logged:
+    """What the logs show of the model, before any server is asked."""
+
+    is_chat: bool
+    rule: Rule | None  # None with no labels, or no outputs
+
+
+def has_labels(rows: SelectedRows, condition: str = "true") -> bool:
+    return bool(rows.workspace.row(f"SELECT 1 FROM {rows.view} WHERE label NOTNULL AND {condition} LIMIT 1"))
+
+
+class Pairs:
+    """The calls with the answers of the current model and of the candidate, which `sides` has in that order.
+
+    `table` has each row's `n`, `call`, `unit`, `weight`, `id`, `row`, `time` and `label`, and also:
+
+    - `agrees` and `is_equal`, which hold for all outputs;
+    - `is_judged`, whether it has a label and a prediction of the current model;
+    - `failure`, why the candidate failed its call, and `only_candidate`, whether it alone had an answer.
+
+    `answered` is a view of the rows whose call the candidate did not fail.
+    """
+
+    def __init__(self, calls: Calls, sides: list[SelectedRows], options: Options, logged: Logged) -> None:
+        self._calls, self.sides, self._options, self._logged = calls, sides, options, logged
+        self.rules: list[Rule] = []  # one for each side, where there are labels
+        self.outputs = chat_outputs(sides) if logged.is_chat else self._outputs()
+        self.table = self._create_table()
+        columns = "n, call, unit, weight, is_judged, agrees AS all_agree"
+        self.answered = calls.workspace.create_view(
+            "answered", f"SELECT {columns} FROM {self.table} WHERE failure IS NULL"
+        )
+
+    def self_agreement(self) -> float | None:
+        """Return how often the current model's new answers agree with its logged ones, if those were kept."""
+        calls = self._calls
+        if "outputs" not in calls.selected.schema.names:
+            return None
+        options = replace(self._options, candidate_output=None, candidate_threshold=None)
+        rows = Pairs(calls, [calls.rows, self.sides[0]], options, self._logged).table
+        share: float | None = calls.workspace.row(
+            f"SELECT weighted_avg(agrees::INTEGER, weight) FROM {rows}"
+        )[0]
+        return share
+
+    def _outputs(self) -> list[Output]:
+        """Return the outputs that are compared. With labels that is one, and this also sets `rules`."""
+        options, (current, candidate) = self._options, self.sides
+        if "outputs" not in current.schema.names:
+            raise SetupError("the answers of --against have no outputs")
+        if "outputs" not in candidate.schema.names:
+            return []
+        if rule := self._current_rule():
+            outputs = [rule.output]
+        else:
+            outputs = (
+                [output_of(current, options.hints)]
+                if options.hints.output
+                else comparable_outputs(current.schema)
+            )
+        pairs = counterparts(outputs, candidate.schema, options.candidate_output)
+        if lacking := [str(one) for one in outputs if one not in dict(pairs)]:
+            self._calls.note(f"The candidate has no {listed(lacking, 10)}, which its callers may miss.")
+        if rule and has_labels(candidate, f"{pairs[0][1].sql} NOTNULL"):
+            self.rules = [rule, rule_like(rule, candidate, pairs[0][1], options.candidate_hints, "candidate")]
+        hints = [options.hints, options.candidate_hints]
+        return [compare_output(self.sides, pair, self.rules, hints, options.tolerance) for pair in pairs]
+
+    def _current_rule(self) -> Rule | None:
+        current, rule, hints = self.sides[0], self._logged.rule, self._options.hints
+        if current.schema is self._calls.selected.schema:  # the logged answers
+            return rule
+        if not has_labels(current, "error IS NULL"):
+            return None
+        if not rule:
+            return find_rule(current, hints)
+        [(_, output)] = counterparts([rule.output], current.schema, None)
+        return rule_like(rule, current, output, hints, "current model")
+
+    def _create_table(self) -> str:
+        # `a` and `b` say whether the current model and the candidate have a value in the row.
+        each = [
+            f"SELECT n, agrees, is_equal, current NOTNULL, candidate NOTNULL FROM {one.table}"
+            for one in self.outputs
+        ]
+        every = " UNION ALL ".join(each) or f"SELECT n, false, false, true, false FROM {self._calls.view}"
+        rows = f"""
+            SELECT n, bool_and(agrees) AS agrees, bool_and(is_equal) AS is_equal,
+                   bool_or(a) AS a, bool_or(b) AS b
+            FROM ({every}) each(n, agrees, is_equal, a, b) GROUP BY n
+        """
+        if self.rules:  # which may find a value unusable, such as a list that lacks a score
+            rows = f"FROM (SELECT n, agrees, is_equal FROM ({rows}))"
+            for name, side, rule in zip("ab", self.sides, self.rules, strict=True):
+                rows += f" JOIN (SELECT n, {rule.predicted} NOTNULL AS {name} FROM {side.view}) USING (n)"
+        is_ranking = self._options.is_ranking
+
+        def only(one: str, other: str) -> str:
+            if is_ranking:  # a ranker may leave rows out of its answer, but not all of them
+                return f"bool_or({one}) OVER call AND NOT bool_or({other}) OVER call"
+            return f"bool_or({one} AND NOT {other}) OVER call"
+
+        lacking = _EMPTY_CHAT if self._logged.is_chat else NO_OUTPUT
+        query = f"""
+            SELECT n, call, unit, weight, id, row, time, label, agrees, is_equal,
+                   label NOTNULL AND (a OR {is_ranking}) AS is_judged, {only("b", "a")} AS only_candidate,
+                   coalesce(failure, if({only("a", "b")}, '{lacking}', NULL)) AS failure
+            FROM {self._calls.view} JOIN ({rows}) USING (n)
+            JOIN (SELECT n, error AS failure FROM {self.sides[1].view}) USING (n)
+            WINDOW call AS (PARTITION BY call)
+        """
+        return self._calls.workspace.create_table("pairs", query)
