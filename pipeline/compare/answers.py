@@ -85,15 +85,21 @@ def read_answers(
         request = requests[index]
         of_call, outputs = _read(request, request.sent[server][1], answer, rows_from)
         if "error" in of_call:
+            replayed.failed.add(index)
             of_call["error"] = replayed.address.without_logins(of_call["error"])
         elif replayed.address.model:
             of_call["model_version"] = of_call["model_version"] or replayed.address.model  # for its price
-        replayed.fails_again |= of_call.get("error") in (_UNREADABLE, _OTHER_ROWS)
         size = len(answer.body) // len(request.rows)
         for number, own in zip(request.rows, outputs or [{}] * len(request.rows), strict=False):
             answers.add(of_call | {"id": str(request.call), "row": number, "outputs": own}, size)
     same_row = "calls.call = answers.id::UBIGINT AND calls.row = answers.row"
     return answers.beside(calls, f"{calls.view} calls JOIN {answers.view()} answers ON {same_row}")
+
+
+def any_failed(requests: Scratch[Request], replayed: Replayed, rows_from: str | None) -> bool:
+    """Return whether one of the candidate's answers is a failure."""
+    asked = ((requests[index], answer) for index, answer in replayed.answers)
+    return any("error" in _read(one, one.sent[-1][1], answer, rows_from)[0] for one, answer in asked)
 
 
 def _read(request: Request, sent: Written, answer: Half, rows_from: str | None) -> tuple[Row, list[Row]]:

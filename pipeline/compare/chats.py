@@ -50,6 +50,8 @@ def _parsed(text: Any) -> Any:
 def usage_figures(sides: list[SelectedRows], answered: str) -> Figures:
     """Return the mean tokens and cost of a call by model, where either model has them."""
     figures: Figures = {}
+    if not any(field_at(side.schema, ("outputs", "prompt_tokens")).holds_numbers for side in sides):
+        return figures
     for name in ("prompt_tokens", "completion_tokens", "cost"):
         means: list[float | None] = []
         for side in sides:

@@ -31,9 +31,9 @@ _NOT_REACHED |= dict.fromkeys(
 )
 # So many calls in a row that don't reach the model mean that it is down: before its first answer, and after.
 _DOWN_AT_FIRST, _DOWN_LATER = 9, 20
+MAX_AGAIN = _DOWN_AT_FIRST - 1  # failed calls that are sent a second time
 _HOPELESS = 50  # failed calls, with none that succeeded
 _FIRST_PAUSE, _LONGEST_PAUSE, _MAX_PAUSES = 0.25, 60, 8  # seconds; in a row
-_MAX_SECOND_TRIES = 20
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Replayed:
 
     address: Address
     answers: Scratch[tuple[int, Half]] = field(default_factory=Scratch)
-    fails_again: bool = False  # a call that it had failed was sent once more, and failed again
+    failed: set[int] = field(default_factory=set)  # the indexes, once the answers have been read
 
 
 def cause_of(answer: Half) -> str:
@@ -59,23 +59,27 @@ def cause_of(answer: Half) -> str:
     return answer.error or "an error inside the answer"
 
 
-def replay(requests: Scratch[Request], addresses: list[Address], pace: Pace) -> list[Replayed]:
-    """Return each server's answers. The candidate comes last. Raise SetupError if a server can't be used."""
+def replay(
+    requests: Scratch[Request], addresses: list[Address], pace: Pace, again: list[int] | None = None
+) -> list[Replayed]:
+    """Return each server's answers. The candidate comes last. Raise SetupError if a server can't be used.
+
+    With `again`, only the requests that have these indexes are sent, and only to the candidate.
+    """
     # Mixed, so that a bad hour in the logs doesn't look like a server that has gone down.
-    order = random.Random(0).sample(range(len(requests)), len(requests))
+    order = again or random.Random(0).sample(range(len(requests)), len(requests))
 
     async def work(servers: list[_Server], indexes: Iterator[int]) -> None:
         for index in itertools.takewhile(lambda _: not servers[-1].is_hopeless, indexes):
-            failed = False
-            for server, sent in zip(servers, requests[index].sent, strict=True):
-                failed = await server.ask(index, *sent, may_repeat=server is servers[-1] and not failed)
+            for server, sent in zip(servers, requests[index].sent[-len(servers) :], strict=True):
+                await server.ask(index, *sent)
             bar.advance(task)
 
     async def run() -> list[Replayed]:
         async with AsyncExitStack() as stack:
             servers = [
                 _Server(one, await stack.enter_async_context(connected(one, pace.timeout)), pace.rate)
-                for one in addresses
+                for one in (addresses[-1:] if again else addresses)
             ]
             # The first call goes alone, so that only one can enter the logs.
             await work(servers, itertools.islice(indexes := iter(order), 1))
@@ -85,12 +89,12 @@ def replay(requests: Scratch[Request], addresses: list[Address], pace: Pace) -> 
                         group.create_task(work(servers, indexes))
             except* SetupError as errors:
                 raise errors.exceptions[0] from None
-        for server in servers:
+        for server in () if again else servers:
             server.check_reached(len(requests))
         return [server.replayed for server in servers]
 
-    with progress(f"of {counted(len(requests), 'call')}") as bar:
-        task = bar.add_task("replaying", total=len(requests))
+    with progress(f"of {counted(len(order), 'call')}") as bar:
+        task = bar.add_task("replaying", total=len(order))
         return uvloop.run(run())
 
 
@@ -101,19 +105,18 @@ class _Server:
         self.replayed, self._send, self._interval = Replayed(address), send, 1 / rate if rate else 0
         self._name = f"{address.origin} ({address.flag})"
         self._next_turn = self._paused_until = 0.0
-        self._pauses = self._second_tries = self._succeeded = 0
+        self._pauses = self._succeeded = 0
         self._not_reached, self._problem = 0, ""  # the calls in a row, and what became of the last
 
     @property
     def is_hopeless(self) -> bool:
         return not self._succeeded and len(self.replayed.answers) >= _HOPELESS
 
-    async def ask(self, index: int, path: str, request: Written, may_repeat: bool) -> bool:
-        """Send a request, keep its answer, and return whether it failed."""
+    async def ask(self, index: int, path: str, request: Written) -> None:
+        """Send a request, and keep its answer."""
         answer = await self._exchange(path, request)
         self.replayed.answers.append((index, answer))
-        if not (failed := has_failed(answer.status, answer.error)):
-            self._succeeded += 1
+        self._succeeded += not has_failed(answer.status, answer.error)
         is_reached = not answer.error and answer.status not in _NOT_REACHED
         self._not_reached = 0 if is_reached else self._not_reached + 1
         if not is_reached:
@@ -122,12 +125,6 @@ class _Server:
                 advice = " Redirects are not followed; give the URL that it leads to."
             self._problem = f"{cause_of(answer)}, at {path.partition('?')[0][:200]}.{advice}"
             self.check_reached(_DOWN_LATER if self._succeeded else _DOWN_AT_FIRST)
-        is_open = not self.replayed.fails_again and self._second_tries < _MAX_SECOND_TRIES
-        if failed and may_repeat and is_open and (is_reached or self._succeeded):
-            self._second_tries += 1
-            again = await self._exchange(path, request)
-            self.replayed.fails_again |= has_failed(again.status, again.error)
-        return failed
 
     def check_reached(self, limit: int) -> None:
         """Raise SetupError if the last `limit` calls did not reach the model."""

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from inferlog.pipeline.compare.answers import read_answers
+from inferlog.pipeline.compare.answers import any_failed, read_answers
 from inferlog.pipeline.compare.calls import Calls
 from inferlog.pipeline.compare.fairness import redacted_calls
 from inferlog.pipeline.compare.predictions import Predictions
-from inferlog.pipeline.compare.replay import Pace, replay
+from inferlog.pipeline.compare.replay import MAX_AGAIN, Pace, replay
 from inferlog.pipeline.compare.requests import write_requests
 from inferlog.pipeline.compare.servers import Address
 from inferlog.pipeline.observe.counts import counted
@@ -59,18 +59,16 @@ class Servers:
             calls.note(
                 f"Left out: {counted(added, 'row')} of items that the current model added to its ranking."
             )
-        repeats = replayed[-1].fails_again
+        # A second try tells a call that the candidate can't answer from one that failed by chance.
+        failed = sorted(replayed[-1].failed.difference(*(one.failed for one in replayed[:-1])))[:MAX_AGAIN]
+        repeats = bool(failed) and any_failed(
+            requests, replay(requests, addresses, self.pace, failed)[0], self.rows_from
+        )
         if not again:
             return Answered([calls.rows, candidate], False, repeats, calls.logged_failures)
-        of_current, of_candidate = (
-            f"SELECT call FROM {one.view} WHERE error NOTNULL" for one in (*again, candidate)
-        )
         # A call that both fail says nothing of either.
-        failures = (
-            calls.workspace.row(f"SELECT count(*) FROM ({of_current} EXCEPT {of_candidate})")[0],
-            calls.count,
-        )
-        calls.leave_out("current_failed", of_current)
+        failures = len(replayed[0].failed - replayed[1].failed), calls.count
+        calls.leave_out("current_failed", f"SELECT call FROM {again[0].view} WHERE error NOTNULL")
         return Answered([*again, candidate], True, repeats, failures)
 
 

@@ -98,7 +98,7 @@ class Evidence:
             )
         unsure = [one for one in self.deciding if not one.is_within(self.tolerance)]
         if self.deciding and not unsure:
-            names = " and ".join(name_of(one.name) for one in self.deciding)
+            names = " and ".join(", ".join(name_of(one.name) for one in self.deciding).rsplit(", ", 1))
             return (
                 "same",
                 f"The candidate is the same, within the tolerance of {self.tolerance:g}, in {names}.",
