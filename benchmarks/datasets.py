@@ -86,7 +86,8 @@ def check(folder: Path, output: Path) -> None:
                 raise Failed(f"the {side} splits differ")
 
 
-def _line(title: str, runs: list[Usage]) -> float:
+def print_line(title: str, runs: list[Usage]) -> float:
+    """Print the runs' figures as a line of a table, and return their median CPU time."""
     cpu = statistics.median(run.cpu_seconds[0] for run in runs)
     wall, peak = statistics.median(run.wall_seconds for run in runs), max(run.peak_rss for run in runs)
     print(f"| {title} | {cpu:.1f} | {wall:.1f} | {peak / 2**20:,.0f} |", flush=True)
@@ -112,11 +113,11 @@ def main(
         print("| contender | CPU s | wall s | peak RSS, MiB |\n| --- | ---: | ---: | ---: |")
         turns = [(ours(small), theirs(small, Path(scratch))) for _ in range(runs)]
         check(small, Path(scratch))
-        own = _line(f"inferlog, {rows:,} rows", [turn[0] for turn in turns])
-        ratio = _line(f"pandas and the SDK, {rows:,} rows", [turn[1] for turn in turns]) / own
+        own = print_line(f"inferlog, {rows:,} rows", [turn[0] for turn in turns])
+        ratio = print_line(f"pandas and the SDK, {rows:,} rows", [turn[1] for turn in turns]) / own
         outcomes = [(f"{ratio:.1f} times as fast as the peer (at least 3)", ratio >= 3)]
         if factor > 1:
-            growth = _line(f"inferlog, {rows * factor:,} rows", [run := ours(large)]) / own
+            growth = print_line(f"inferlog, {rows * factor:,} rows", [run := ours(large)]) / own
             outcomes.append(
                 (f"{growth:.1f} times the CPU for {factor} times the rows", growth <= 1.25 * factor)
             )

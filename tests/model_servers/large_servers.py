@@ -78,12 +78,10 @@ def test_kserve(rig, tmp_path, port):
     assert {line["model"] for line in lines.values()} == {"sum"}
 
 
-def test_llama_cpp_with_the_official_clients(rig, tmp_path, port):
-    python, url = python_of("openai"), f"http://127.0.0.1:{port}"
-
+def llama_cpp(folder, port, *flags):
     def convert(folder):
         folder.mkdir()
-        run([python, PROGRAMS / "write_gguf.py", "smol.gguf"], folder)
+        run([python_of("openai"), PROGRAMS / "write_gguf.py", "smol.gguf"], folder)
 
     command = [
         conda_program("llama.cpp=9222=cpu*", "llama-server"),
@@ -91,8 +89,46 @@ def test_llama_cpp_with_the_official_clients(rig, tmp_path, port):
         cached("smol", convert) / "smol.gguf",
     ]
     command += ["--alias", "smol", "--host", "127.0.0.1", "--port", port, "-c", 2048, "-t", 1]
-    command += ["--offline", "--no-webui", "--embeddings", "--pooling", "mean"]
-    with server(command, tmp_path, f"{url}/health"), capture_source(rig, "proxy", "--upstream", url) as proxy:
+    return server([*command, "--offline", "--no-webui", *flags], folder, f"http://127.0.0.1:{port}/health")
+
+
+def test_llama_cpp_is_compared_with_itself_and_with_a_limit_on_its_answers(rig, tmp_path, port):
+    url, other_port = f"http://127.0.0.1:{port}", free_port()
+    (other := tmp_path / "other").mkdir()
+    with llama_cpp(tmp_path, port, "-n", 40), llama_cpp(other, other_port, "-n", 3):
+        schema = {
+            "type": "object",
+            "properties": {"capital": {"type": "string", "maxLength": 20}},
+            "required": ["capital"],
+        }
+        with capture_source(rig, "proxy", "--upstream", url) as proxy:
+            for n, country in enumerate(["France", "Italy", "Spain", "Japan", "Peru", "Kenya"]):
+                chat = {"model": "smol", "temperature": 0, "cache_prompt": False, "stream": n % 2 == 0}
+                chat |= {"messages": [{"role": "user", "content": f"What is the capital of {country}?"}]}
+                chat |= {"response_format": {"type": "json_object", "schema": schema}} if n < 2 else {}
+                chat |= {"stream_options": {"include_usage": True}} if chat["stream"] else {}
+                assert httpx.post(f"{proxy.url}/v1/chat/completions", json=chat, timeout=120).is_success
+            assert proxy.stop() == 0
+        lines_of(rig)
+        flags = ["--candidate", f"http://127.0.0.1:{other_port}/v1", "--against", url, "--concurrency", "1"]
+        found = json.loads(rig.cli("compare", rig.store, "smol", *flags, "--json").stdout)
+    assert (found["calls"], found["self_agreement"], found["agreement"]) == (6, 1, 0)
+    assert found["failures"].keys() <= {"an empty answer"}  # three tokens may all be white space
+    llm = found["llm"]
+    assert llm["prompt_tokens"]["current"] == llm["prompt_tokens"]["candidate"] > 20
+    assert llm["completion_tokens"]["current"] > llm["completion_tokens"]["candidate"] == 3
+    assert (
+        llm["valid_json"]["current"] > llm["valid_json"]["candidate"] == llm["valid_json"]["agreement"] == 0
+    )
+    assert 0 < llm["first_token"]["current"]["median_ms"] < found["latency"]["current"]["p95_ms"]
+
+
+def test_llama_cpp_with_the_official_clients(rig, tmp_path, port):
+    python, url = python_of("openai"), f"http://127.0.0.1:{port}"
+    with (
+        llama_cpp(tmp_path, port, "--embeddings", "--pooling", "mean"),
+        capture_source(rig, "proxy", "--upstream", url) as proxy,
+    ):
         returned = json.loads(run([python, PROGRAMS / "openai_calls.py", proxy.url], tmp_path))
         clients = Clients(proxy.url)
         streams = {"openai": clients.openai(), "anthropic": clients.anthropic()}

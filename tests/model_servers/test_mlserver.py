@@ -1,13 +1,20 @@
-"""A real MLServer, behind the proxy over HTTP and gRPC, and through its own Kafka topics, to log lines."""
+"""A real MLServer, behind the proxy over HTTP and gRPC, and through its own Kafka topics, to log lines.
+
+Two models in it are also compared.
+"""
 
 import json
 import shutil
 import struct
 import uuid
+from contextlib import contextmanager
 
 import grpc
 import httpx
 import pytest
+from sklearn.datasets import load_digits
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import accuracy_score
 
 from inferlog.pipeline.capture.grpc_calls import MODEL_INFER
 from inferlog.pipeline.local.broker import free_port
@@ -60,24 +67,34 @@ def call_over_grpc(rig, port):
         assert proxy.stop() == 0
 
 
+@contextmanager
+def mlserver(folder, models, **settings):
+    """Serve classes of mlserver_model.py with their parameters, by name. Yield the URL and the gRPC port."""
+    for name, (kind, extra) in models.items():
+        (own := folder / "models" / name).mkdir(parents=True)
+        shutil.copy(PROGRAMS / "mlserver_model.py", own)
+        model = {"name": name, "implementation": f"mlserver_model.{kind}", "parameters": {"extra": extra}}
+        (own / "model-settings.json").write_text(json.dumps(model))
+    settings |= {f"{kind}_port": free_port() for kind in ("http", "grpc", "metrics")}
+    settings |= {"host": "127.0.0.1", "debug": False, "parallel_workers": 0}
+    (folder / "models" / "settings.json").write_text(json.dumps(settings))
+    url = f"http://127.0.0.1:{settings['http_port']}"
+    command = [python_of("mlserver").with_name("mlserver"), "start", folder / "models"]
+    with server(command, folder, f"{url}/v2/models/{name}/ready"):
+        yield url, settings["grpc_port"]
+
+
 def test_calls_over_http_grpc_and_kafka_become_lines(rig, tmp_path):
     asked, answered = topics = [f"{rig.events}-{side}" for side in ("input", "output")]
     for topic in topics:
         rig.create_topic(topic)
     rig.settings["intake"] = {"mlserver": {"topics": topics, "format": "mlserver"}}
     rig.settings["models"] = {"private": {"drop_fields": ["x"]}}
-    (folder := tmp_path / "models" / "sum").mkdir(parents=True)
-    shutil.copy(PROGRAMS / "mlserver_model.py", folder)
-    (folder / "model-settings.json").write_text('{"name": "sum", "implementation": "mlserver_model.Sum"}')
-    settings = {f"{kind}_port": free_port() for kind in ("http", "grpc", "metrics")}
-    settings |= {"host": "127.0.0.1", "debug": False, "parallel_workers": 0, "kafka_enabled": True}
-    settings |= {"kafka_servers": rig.address, "kafka_topic_input": asked, "kafka_topic_output": answered}
-    (folder.parent / "settings.json").write_text(json.dumps(settings))
-    url, path = f"http://127.0.0.1:{settings['http_port']}", "/v2/models/sum/infer"
-    command = [python_of("mlserver").with_name("mlserver"), "start", folder.parent]
+    kafka = {"kafka_servers": rig.address, "kafka_topic_input": asked, "kafka_topic_output": answered}
+    path = "/v2/models/sum/infer"
 
     with (
-        server(command, tmp_path, f"{url}/v2/models/sum/ready"),
+        mlserver(tmp_path, {"sum": ("Sum", {})}, kafka_enabled=True, **kafka) as (url, grpc_port),
         capture_source(rig, "proxy", "--upstream", url) as proxy,
     ):
         direct, proxied = (httpx.post(base + path, json=tensor(200, id="http")) for base in (url, proxy.url))
@@ -86,7 +103,7 @@ def test_calls_over_http_grpc_and_kafka_become_lines(rig, tmp_path):
         assert httpx.post(proxy.url + path, json={"id": "wrong"}).status_code == 422
         assert httpx.get(f"{proxy.url}/v2/health/ready").is_success
         assert proxy.stop() == 0
-        call_over_grpc(rig, settings["grpc_port"])
+        call_over_grpc(rig, grpc_port)
 
         def ask(body, key=None):
             rig.send(asked, [json.dumps(body).encode()], key=key, headers=[("mlserver-model", b"sum")])
@@ -114,3 +131,44 @@ def test_calls_over_http_grpc_and_kafka_become_lines(rig, tmp_path):
     failures = [(lines[id, 0]["http_status"], lines[id, 0]["error"]) for id in ("absent", "private")]
     assert failures == [(404, "Model absent with version  not found"), (404, "Not Found")]
     assert ("stream", 0) not in lines
+
+
+def test_two_trained_models_are_compared_on_logged_calls(rig, tmp_path):
+    pixels, digits = load_digits(return_X_y=True)
+    pixels, served = pixels / 16, slice(1200, 1700)
+    trained = {
+        name: LogisticRegression().fit(pixels[:n], digits[:n]) for name, n in (("old", 40), ("new", 1200))
+    }
+    models = {
+        name: ("Linear", {"weights": one.coef_.tolist(), "offsets": one.intercept_.tolist()})
+        for name, one in trained.items()
+    }
+
+    def compare(*flags, status=0):
+        flags = [*flags, "--labels", labels, "--json"]
+        return rig.cli("compare", rig.store, "old", *flags, status=status)
+
+    with (
+        mlserver(tmp_path, models) as (url, grpc_port),
+        capture_source(rig, "proxy", "--upstream", url) as proxy,
+    ):
+        with httpx.Client() as web:
+            for n, batch in enumerate(pixels[served].reshape(-1, 4, 64)):
+                inputs = [{"name": "x", "shape": [4, 64], "datatype": "FP64", "data": batch.ravel().tolist()}]
+                web.post(f"{proxy.url}/v2/models/old/infer", json={"id": f"c{n}", "inputs": inputs})
+        wait_until(lambda: len(records_on(rig)) == 2 * 125)
+        rig.drain("--agent", "logs")
+        rows = (f"c{n // 4},{n % 4},{digit}\n" for n, digit in enumerate(digits[served]))
+        (labels := tmp_path / "labels.csv").write_text("id,row,label\n" + "".join(rows))
+        new = f"{url}/v2/models/new/infer"
+        better = json.loads(
+            compare("--candidate", f"grpc://127.0.0.1:{grpc_port}", "--candidate-model", "new").stdout
+        )
+        worse = json.loads(compare("--candidate", url, "--against", new, status=1).stdout)
+        assert "x-inferlog-id" in compare("--candidate", proxy.url, status=2).stderr
+    old, new = (accuracy_score(digits[served], one.predict(pixels[served])) for one in trained.values())
+    for found, verdict, expected in ((better, "better", (old, new)), (worse, "worse", (new, old))):
+        assert (found["verdict"], found["calls"], found["rows"], found["failed"]) == (verdict, 125, 500, 0)
+        assert [found["metrics"]["accuracy"][side] for side in ("current", "candidate")] == pytest.approx(
+            expected
+        )
