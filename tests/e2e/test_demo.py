@@ -45,8 +45,8 @@ def test_the_demo_after_one_that_was_interrupted(tmp_path):
     (tmp_path / "inferlog-demo/store/logs/of-the-last-run").touch()
     done = demo(tmp_path, INFERLOG_LOGS__TOPICS='["production"]')
     assert done.returncode == 0, done.stderr
-    served, retrained = map(float, re.search(r"Accuracy went from (.+)% to (.+)%", done.stdout).groups())
-    assert served < 80 and retrained > 88 and "simulated" in done.stdout
+    served, retrained = map(float, re.search(r"accuracy +(0\.\d+) +(0\.\d+)", done.stdout).groups())
+    assert served < 0.8 and retrained > 0.86 and "simulated" in done.stdout
     assert "trial" in (tmp_path / "inferlog-demo/report.html").read_text()
     assert os.listdir(tmp_path) == ["inferlog-demo"]
 

@@ -140,7 +140,10 @@ class Churn:
     def label(self) -> None:
         heading("Labels come later")
         say("Who really left is known only afterwards. A CSV file ties that to the calls' ids.")
-        self._label("outcomes.csv", self._everyone)
+        write_labels(self._shell.folder / "outcomes.csv", self._everyone)
+        self._shell.run("send labels outcomes.csv --model churn")
+        self.sent += len(self._everyone)
+        self._shell.run(DRAIN)
 
     def report(self) -> None:
         heading("Ask what changed")
@@ -173,40 +176,27 @@ class Churn:
         say(f"Version 2 is fitted to those {len(rows):,} rows, and served with the set's own features.json.")
 
     def compare(self) -> None:
-        heading("See whether it is better")
-        since, new = datetime.now(UTC), self._customers.of_day(0)
-        self._serve(new)
-        say(f"Both versions answered {len(new):,} new customers, through the proxy.")
-        self._label("new-outcomes.csv", new)
-        command = f"evaluate store churn --by model_version --since {since:%Y-%m-%dT%H:%M:%S}"
-        table = [line.split() for line in self._shell.run(command).splitlines()]
-        names = next(cells for cells in table if "accuracy" in cells)
-        old, better = (
-            dict(zip(names, cells, strict=True)) for cells in table if cells and cells[0] in self._versions
+        heading("See whether it is safe to ship")
+        say(
+            "Version 2 gets the logged calls that it was not trained on. Version 1 is asked again too, "
+            "since the logged requests lack the email that it first saw."
         )
-        before, after = float(old["accuracy"]), float(better["accuracy"])
-        expect(old["rows"] == better["rows"], "both versions are judged on the same customers")
-        expect(after > before, "version 2 is better")
-        say(f"Accuracy went from {before:.1%} to {after:.1%}.")
+        with serving(self._versions) as url:
+            servers = f"--candidate {url}{route('2')} --against {url}{route('1')}"
+            found = self._shell.run(f"compare store churn {servers} --trained-on v2")
+        expect("The candidate is better" in found, "version 2 is better")
 
     def _serve(self, customers: list[Customer]) -> list[int]:
-        """Ask each version about each customer. Return the statuses once the proxy has sent all to Kafka."""
-        port, statuses = free_port(), []
+        """Ask version 1 about each customer. Return the statuses once the proxy has sent all to Kafka."""
+        port = free_port()
         with (
             serving(self._versions) as url,
             self._shell.serving(f"proxy --upstream {url} --port {port} --spool spool", port),
         ):
-            for version in self._versions:
-                prompt(f"# {len(customers):,} times: POST http://127.0.0.1:{port}{route(version)}")
-                statuses += call(port, version, customers)
+            prompt(f"# {len(customers):,} times: POST http://127.0.0.1:{port}{route('1')}")
+            statuses = call(port, "1", customers)
         self.sent += 2 * len(statuses)  # a request and a response
         return statuses
-
-    def _label(self, name: str, customers: list[Customer]) -> None:
-        write_labels(self._shell.folder / name, customers)
-        self._shell.run(f"send labels {name} --model churn")
-        self.sent += len(customers)
-        self._shell.run(DRAIN)
 
     def _day(self, ago: int) -> datetime:
         """Each day's calls come at one time, as today's do; else today would look unusually busy."""
