@@ -40,6 +40,9 @@ class Form(msgspec.Struct, omit_defaults=True, gc=False):
         _Names, Meta(description="Other members that a data frame had, such as `index`.")
     ] = []
     unnamed: Annotated[bool, Meta(description="A data frame had no column names.")] = False
+    numbered: Annotated[bool, Meta(description="Its column names were integers, as pandas' are unasked.")] = (
+        False
+    )
     block: Annotated[int, Meta(ge=0, description="The number of rows in each of the blocks.")] = 0
     added: Annotated[int, Meta(ge=0, description="So many last rows are items that only the answer had.")] = 0
     tensors: list[TensorForm] = []

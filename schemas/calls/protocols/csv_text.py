@@ -123,7 +123,7 @@ def _read(text: bytes, side: Side, content_type: str) -> Body | None:
 def _write(members: dict[str, Any], form: Form, read_file: ReadFile) -> Written:
     rows = [members["columns"], *members["data"]] if "columns" in members else members[REQUEST.nameless]
     text = io.StringIO()
-    writer = csv.writer(text, delimiter=form.separator or ",")
+    writer = csv.writer(text, delimiter=form.separator or ",", lineterminator="\n")
     writer.writerows(row if type(row) is list else [row] for row in rows)
     return Written(text.getvalue().encode(), {"content-type": form.content_type or "text/csv"})
 

@@ -68,11 +68,19 @@ def _split(body: Body, side: Side, other: Body) -> list[Rows]:
     rows.form = {"rows": "frame", "at": [SPLIT] * is_split, "columns": names, "in_frame": in_frame}
     if "columns" not in frame or first_byte(frame["columns"]) != LIST:
         rows.form = {**rows.form, "unnamed": True}
+    elif names and b'"' not in bytes(frame["columns"]) and all(map(_is_index, names)):
+        rows.form = {**rows.form, "numbered": True}
     return [rows]
+
+
+def _is_index(name: str) -> bool:
+    return name.isascii() and name.isdecimal()
 
 
 def _join(members: dict[str, Any], rows: list[dict[str, Any]], form: Form) -> None:
     frame: dict[str, Any] = {} if form.unnamed else {"columns": form.columns}
+    if form.numbered:
+        frame["columns"] = list(map(int, form.columns))
     frame["data"] = [[row.get(name) for name in form.columns] for row in rows]
     for key in form.in_frame:
         frame[key] = members.pop(key) if key in members else [row.get(key) for row in rows]

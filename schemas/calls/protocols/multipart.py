@@ -1,5 +1,6 @@
 """Multipart forms. A text field becomes a member, and an uploaded file is attached to the body."""
 
+import mimetypes
 import posixpath
 import re
 from collections import defaultdict
@@ -89,7 +90,10 @@ def _write(members: dict[str, Any], form: Form, read_file: ReadFile) -> Written:
         if type(value) is not dict:
             return str(value)
         data = read_file(value)  # first, as it refuses a file that was not kept
-        return posixpath.basename(value["path"]), data, value["type"]
+        stem, suffix = posixpath.splitext(posixpath.basename(value["path"]))
+        if suffix == ".bin":  # a server may go by the name, which was not logged
+            suffix = mimetypes.guess_extension(value["type"]) or suffix
+        return stem + suffix, data, value["type"]
 
     fields = [(name, part(value)) for name, own in members.items() for value in flattened(own)]
     data, content_type = urllib3.encode_multipart_formdata(fields)
