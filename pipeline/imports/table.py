@@ -10,9 +10,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.imports.scratch import Scratch
 from inferlog.pipeline.observe.counts import counted, listed
 from inferlog.pipeline.observe.progress import progress
+from inferlog.pipeline.store.store import StorageSettings, locate, open_store
+from inferlog.pipeline.store.user_files import is_link, without_secrets
 from inferlog.pipeline.tables.extra import require_extra
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.cells import DecimalMark, IdColumn, is_missing
@@ -52,6 +55,19 @@ def table_kind(head: bytes) -> Kind:
     kind = kind_of(text)
     # The first line of a wide table is longer than the head, and a table may have one row.
     return Kind.CSV if kind in (Kind.CSV, Kind.TEXT) and re.search(rb"[,;\t|]", text) else kind_of(head)
+
+
+def table_files(url: str, storage: StorageSettings) -> list[str]:
+    """Return the file, or the Parquet files below the folder, as Spark and pandas write them."""
+    fs, path = locate(url, storage)
+    if is_link(url) or not fs.isdir(path):
+        return [url]
+    folder = open_store(url, storage)
+    # Folders such as _delta_log and _temporary hold no rows.
+    parts = [one for one in folder.files("") if re.fullmatch(r"([^_.][^/]*/)*[^_.][^/]*\.parquet", one)]
+    if not parts or folder.files("_delta_log"):
+        raise SetupError(f"{without_secrets(url)} is a folder, but no plain one of *.parquet files")
+    return [folder.url(one) for one in sorted(parts)]
 
 
 def vector_as_list(value: Any, widest: int = 2**20) -> Any:

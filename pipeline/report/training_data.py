@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.imports.table import Table, TableOptions, open_table, vector_as_list
+from inferlog.pipeline.imports.table import Table, TableOptions, open_table, table_files, vector_as_list
 from inferlog.pipeline.observe.counts import counted, listed
 from inferlog.pipeline.query.fields import Field, fields_of
 from inferlog.pipeline.query.selection import SelectedRows
@@ -34,12 +34,12 @@ from inferlog.pipeline.report.profiles import (
     type_of,
 )
 from inferlog.pipeline.report.summaries import Sketch
-from inferlog.pipeline.store.store import StorageSettings, Store, locate, open_store
-from inferlog.pipeline.store.user_files import open_input, without_secrets
+from inferlog.pipeline.store.store import StorageSettings, Store
+from inferlog.pipeline.store.user_files import is_link, open_input, without_secrets
 from inferlog.pipeline.tables.columns import FIXED, GROWING
 from inferlog.pipeline.training.arrays import as_batch
 from inferlog.pipeline.training.sets.features import FEATURES, Features, decode_features
-from inferlog.pipeline.training.sets.stored import StoredSet, find_set, is_link
+from inferlog.pipeline.training.sets.stored import StoredSet, find_set
 from inferlog.pipeline.training.shards import shard_blocks
 from inferlog.schemas.calls.body import flattened
 from inferlog.schemas.calls.field_path import column_name
@@ -85,20 +85,6 @@ class TrainingData:
     def name(self) -> str:
         return printable(posixpath.basename(without_secrets(self.url).rstrip("/")))
 
-    def _files(self) -> list[str]:
-        """Return the file, or the Parquet files below the folder, as Spark and pandas write them."""
-        fs, path = locate(self.url, self.storage)
-        if is_link(self.url) or not fs.isdir(path):
-            return [self.url]
-        folder = open_store(self.url, self.storage)
-        # Folders such as _delta_log and _temporary hold no rows.
-        parts = [one for one in folder.files("") if re.fullmatch(r"([^_.][^/]*/)*[^_.][^/]*\.parquet", one)]
-        if not parts or folder.files("_delta_log"):
-            raise SetupError(
-                f"{self.name} is a folder, but no training set, and no plain one of *.parquet files"
-            )
-        return [folder.url(one) for one in sorted(parts)]
-
     def compare(
         self,
         rows: SelectedRows,
@@ -117,7 +103,11 @@ class TrainingData:
             for one in fields_of(rows.schema)
             if one.names[0] in GROWING and not (one.depth and pa.types.is_struct(one.item))
         ]
-        columns = _read_set(self, fields) if self.is_set else _read_files(self, self._files(), fields, note)
+        columns = (
+            _read_set(self, fields)
+            if self.is_set
+            else _read_files(self, table_files(self.url, self.storage), fields, note)
+        )
         arrays, findings = {}, []
         always = Change(list(range(len(periods))), [len(periods)], Effect(0, 1))
         for own, values in columns.values.items():

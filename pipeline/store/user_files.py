@@ -35,6 +35,11 @@ def without_secrets(text: str) -> str:
     return re.sub(r"(https?://[^?\s]*)\?\S*", r"\1", re.sub(r"(?<=://)[^/@:]*:[^/]*@", "", text))
 
 
+def is_link(url: str) -> bool:
+    """Return whether a URL may be readable only once, so that nothing may be asked about it first."""
+    return url == "-" or url.startswith(("http://", "https://"))
+
+
 @contextmanager
 def open_input(url: str, storage: StorageSettings, tap: Tap | None = None) -> Iterator[io.BufferedReader]:
     """Yield the decompressed content of a path, a URL or `-`. `tap` sees the bytes as they are fetched."""

@@ -11,16 +11,11 @@ import pyarrow.parquet
 
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.store.store import StorageSettings, Store, locate, open_store
-from inferlog.pipeline.store.user_files import read_lines
+from inferlog.pipeline.store.user_files import is_link, read_lines
 from inferlog.pipeline.training.sets import chat
 from inferlog.pipeline.training.shards import Shard, shard_blocks
 from inferlog.pipeline.training.snapshot import snapshot_folder
 from inferlog.schemas.files.snapshot import CONTENT_TYPE, PROVENANCE, Provenance, decode_provenance
-
-
-def is_link(url: str) -> bool:
-    """Return whether a URL may be readable only once, so that nothing may be asked about it first."""
-    return url == "-" or url.startswith(("http://", "https://"))
 
 
 def find_set(text: str, store: Store, model: str, storage: StorageSettings) -> str | None:
