@@ -14,6 +14,7 @@ import typer
 from scipy.special import expit
 
 from inferlog.pipeline.compare.estimates import Metric, Paired, mean, of_classes, roc_auc, root_mean_square
+from inferlog.pipeline.compare.replay import MAX_AGAIN
 from inferlog.pipeline.compare.segments import CUTS, worst_segments
 from inferlog.pipeline.compare.verdict import DECIDING, SEGMENTS_ALPHA, TIEBREAK, Evidence, Failures
 from inferlog.pipeline.report.profiles import Feature
@@ -114,8 +115,9 @@ def verdicts(case: Case, trials: int, noise: float, tolerance: float = 0.01) -> 
         deciding = [one for name in DECIDING[case.task] if (one := paired.difference(name))]
         segments = worst_segments(columns, paired, [one.name for one in deciding], tolerance, SEGMENTS_ALPHA)
         own, other = random.binomial(case.calls, case.failure_rate, 2).tolist()
-        repeats = bool(random.binomial(own, case.failure_rate))
-        failures = Failures({"500": own}, case.calls, repeats, other, case.calls)
+        tries = min(own, MAX_AGAIN)
+        again = random.binomial(tries, case.failure_rate)
+        failures = Failures({"500": own}, case.calls, (other, case.calls), (again, tries))
         tiebreak = paired.difference(TIEBREAK) if TIEBREAK in paired.metrics else None
         found[Evidence(failures, deciding, tiebreak, segments, None, False, tolerance).verdict()[0]] += 1
     return found

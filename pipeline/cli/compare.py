@@ -1,6 +1,8 @@
 """The command compare, which tries a candidate model on logged calls."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -20,8 +22,10 @@ from inferlog.pipeline.cli.options import (
     with_flag_groups,
 )
 from inferlog.pipeline.cli.tables import NoSync, check_result_file, opened_tables
+from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.settings import load_settings
 from inferlog.pipeline.store.user_files import check_apart, open_output
+from inferlog.schemas.errors import DataError
 
 if TYPE_CHECKING:
     from inferlog.pipeline.compare.sources import Servers
@@ -76,6 +80,15 @@ class ServerFlags:
         return Servers(
             candidate, against, Pace(self.concurrency or 4, self.rate, self.timeout or 60), times, rows_from
         )
+
+
+@contextmanager
+def _keeping_status_1() -> Iterator[None]:
+    """Give bad data the status 2, so that a CI job can tell it from a candidate that is worse."""
+    try:
+        yield
+    except DataError as error:
+        raise SetupError(str(error)) from None
 
 
 @with_flag_groups
@@ -147,21 +160,26 @@ def compare(
         check_result_file(differences, differences.suffix.lower().lstrip("."), "--differences")
     if page and "://" not in page and not Path(page).parent.is_dir():  # now, and not after a long replay
         raise typer.BadParameter("expected a file in a folder that exists", param_hint="-o")
-    settings, decimal = load_settings(config), selection_flags.file_flags.decimal
+    settings, columns = load_settings(config), replace(selection_flags.file_flags)
     check_apart([page, str(differences or "")], [selection_flags.labels, predictions], settings.storage)
-    if predictions and not selection_flags.labels:  # --decimal is then for the predictions alone
-        selection_flags.file_flags.decimal = None
+    if predictions and not selection_flags.labels:  # these are then for the predictions alone
+        selection_flags.file_flags = replace(
+            columns, id_column=None, time_column=None, time_format=None, decimal=None
+        )
     selection = replace(selection_flags.selection(model, settings), where=where)
     from inferlog.pipeline.compare import comparison, output
     from inferlog.pipeline.compare.options import Options
     from inferlog.pipeline.compare.page import render
+    from inferlog.pipeline.compare.predictions import PredictionsFile
     from inferlog.pipeline.compare.sources import BatchJob
+    from inferlog.pipeline.imports.table import TableOptions
     from inferlog.pipeline.query.workspace import Workspace
 
+    of_file = TableOptions(columns.id_column, None, columns.time_column, columns.time_format, columns.decimal)
     source = (
         server_flags.servers(selection.times, settings_of(settings.models, model).rows_from)
         if predictions is None
-        else BatchJob(predictions, settings.storage, candidate_output, decimal)
+        else BatchJob(PredictionsFile(predictions, settings.storage, of_file, candidate_output))
     )
     metrics = tuple(dict.fromkeys(split_commas((metric or "").lower())))
     options = Options(
@@ -173,11 +191,12 @@ def compare(
         tolerance,
         limit,
         tuple(trained_on or ()),
+        names_version="model_version" in (where or "").lower(),
     )
-    with opened_tables(store, config) as tables:
+    with _keeping_status_1(), opened_tables(store, config) as tables:
         workspace = Workspace(tables, sync=not no_sync, read_only=True)
         workspace.table_of(model)
-    with workspace:  # after the progress bar of the sync
+    with _keeping_status_1(), workspace:  # after the progress bar of the sync
         made = comparison.compare(workspace, selection, source, options, settings.storage)
         if as_json:
             print(msgspec.json.encode(output.as_json(made)).decode())

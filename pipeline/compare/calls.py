@@ -3,27 +3,32 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from inferlog.pipeline.observe.counts import counted
+from inferlog.pipeline.observe.counts import counted, listed
 from inferlog.pipeline.query.selection import SelectedRows
 from inferlog.pipeline.query.sql import REQUEST_HASH, salted_hash
+from inferlog.pipeline.report.formatting import printable
 from inferlog.schemas.calls.call import FAILED
 from inferlog.schemas.errors import DataError
 
 Note = Callable[[str], None]
+WARNING = "Warning:"  # begins a note that goes to standard error too, before any request is sent
 # Unlike an id, this also tells apart two calls that share their id and their time, unless they are batches.
 CALL_KEY = "hash(id, time, model_version, file, if(batch_size > 1, 0, line))"
 _CAUSES = {
     "trained_on": "in the train split of --trained-on",
     "redacted": "that redaction changed, which only --against can compare",
+    "retired": "of versions that no longer answer; --where model_version=V compares with one of those",
     "not_in_file": "that the file has no prediction for",
-    "shared_id": "whose id other requests have too, so that the file can't tell them apart",
+    "shared_id": "whose id other requests have too, so that the file needs the column time",
     "unwritable": "whose request can't be written again, as when a file or a large body was not kept",
     "no_form": "logged by an earlier release, which kept no record of a request's form",
     "no_log": "whose log file is gone or has changed",
     "odd_route": "whose route leads out of the URL's path",
-    "not_sent": "not sent, since the candidate had failed all of the first ones",
+    "not_sent": "not sent, since a server had failed all of the first ones",
     "current_failed": "that the server of --against failed",
 }
+_UNLIKELY_GAP = 20  # calls of a version that were to be expected after its last one
+_MAX_VERSIONS = 50
 
 
 class Calls:
@@ -72,23 +77,42 @@ class Calls:
 
     def leave_out_listed(self, cause: str, calls: list[int]) -> None:
         if calls:
-            listed = self.workspace.create_table("listed", "SELECT unnest(?::UBIGINT[])", calls)
-            self.leave_out(cause, f"FROM {listed}")
+            table = self.workspace.create_table("listed", "SELECT unnest(?::UBIGINT[])", calls)
+            self.leave_out(cause, f"FROM {table}")
+
+    def leave_out_retired(self) -> None:
+        """Leave out the calls of versions that others have replaced, as those are not the current model."""
+        calls = f"(SELECT DISTINCT call, time, model_version FROM {self.view} WHERE model_version NOTNULL)"
+        versions = (
+            f"SELECT model_version AS version, max(time) AS last, count(*) AS own FROM {calls} GROUP BY 1"
+        )
+        versions = self.workspace.create_table("versions", versions)
+        if 1 < self.workspace.row(f"SELECT count(*) FROM {versions}")[0] <= _MAX_VERSIONS:
+            retired = f"""
+                SELECT version FROM {versions}, {calls} GROUP BY version, own
+                HAVING own / count_if(time <= last) * count_if(time > last) > {_UNLIKELY_GAP}
+            """
+            self.leave_out("retired", f"SELECT call FROM {self.view} WHERE model_version IN ({retired})")
 
     def draw(self, limit: int) -> None:
-        """Keep a sample of so many calls, the same in every run. Those with a label are drawn first."""
+        """Keep a sample of so many calls, the same in every run.
+
+        Calls with a label are drawn first. A tenth is kept for the others, which are often the newest.
+        """
         if not limit or self.count <= limit:
             return
-        lot = salted_hash("compare", "id || epoch_ms(time)")
-        query = f"""
-            SELECT call FROM {self.view} GROUP BY call, id, time
-            ORDER BY count(label) > 0 DESC, {lot}, call LIMIT {limit}
-        """
-        drawn = self.workspace.create_table("drawn", query)
-        first = ", those with a label first" if self.selected.join else ""
-        self.note(f"Took a sample of {limit:,} of {self.count:,} calls{first}; --limit 0 takes all.")
-        self.count = limit
-        self.view = self.workspace.create_view("calls", f"FROM {self.view} SEMI JOIN {drawn} USING (call)")
+        workspace, lot = self.workspace, salted_hash("compare", "id || epoch_ms(time)")
+        columns = f"call, count(label) > 0 AS has_label, {lot} AS lot"
+        lots = workspace.create_table("lots", f"SELECT {columns} FROM {self.view} GROUP BY call, id, time")
+        (labelled,) = workspace.row(f"SELECT count_if(has_label) FROM {lots}")
+        others = min(max(limit // 10, limit - labelled), self.count - labelled)
+        drawn = " UNION ALL ".join(
+            f"(SELECT call FROM {lots} WHERE {condition} ORDER BY lot, call LIMIT {count})"
+            for condition, count in (("has_label", limit - others), ("NOT has_label", others))
+        )
+        self.note(f"Took a sample of {limit:,} of {self.count:,} calls; --limit 0 takes all.")
+        drawn, self.count = workspace.create_table("drawn", drawn), limit
+        self.view = workspace.create_view("calls", f"FROM {self.view} SEMI JOIN {drawn} USING (call)")
 
     def fix(self) -> None:
         """Copy the rows into a table, and give each its `n` and its `unit`."""
@@ -103,8 +127,6 @@ class Calls:
             key = f"if({join.key.text} IS NULL, call, hash({join.key.text}))"
         units = workspace.create_table("units", f"SELECT call, min({key}) AS unit FROM {rows} GROUP BY call")
         self.view = workspace.create_view("calls", f"FROM {rows} JOIN {units} USING (call)")
-        versions = workspace.rows(f"SELECT DISTINCT model_version FROM {rows} WHERE model_version NOTNULL")
-        if len(versions) > 1:
-            self.note(
-                f"The logged calls are of {len(versions):,} versions; --where model_version=V takes one."
-            )
+        versions = f"SELECT DISTINCT model_version FROM {rows} WHERE model_version NOTNULL ORDER BY 1"
+        if len(names := [printable(name) for (name,) in workspace.rows(versions)]) > 1:
+            self.note(f"The logged calls are of the versions {listed(names, 5)}; --where can choose one.")

@@ -4,17 +4,33 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from inferlog.pipeline.compare.calls import Calls, Note
+from inferlog.pipeline.compare.calls import WARNING, Calls, Note
 from inferlog.pipeline.compare.chats import Figures, form_figures, usage_figures
+from inferlog.pipeline.compare.doubts import changed_outputs, differ_more_without_labels, where_calls_fail
 from inferlog.pipeline.compare.estimates import Difference, mean
 from inferlog.pipeline.compare.fairness import leave_out_trained, warn_of_sets
 from inferlog.pipeline.compare.judging import paired_metrics, paired_on
 from inferlog.pipeline.compare.options import Options
-from inferlog.pipeline.compare.outputs import SIDES, columns_of
-from inferlog.pipeline.compare.pairs import NO_OUTPUT, Logged, Pairs, has_labels
-from inferlog.pipeline.compare.segments import Segment, dividing_columns, worst_segments
+from inferlog.pipeline.compare.outputs import SIDES, Output, columns_of
+from inferlog.pipeline.compare.pairs import NO_CHANCE, Logged, Pairs, has_labels
+from inferlog.pipeline.compare.segments import (
+    SHOWN,
+    Segment,
+    dividing_columns,
+    label_column,
+    lost_classes,
+    worst_segments,
+)
 from inferlog.pipeline.compare.sources import Answered, BatchJob, Servers
-from inferlog.pipeline.compare.verdict import DECIDING, SEGMENTS_ALPHA, TIEBREAK, Evidence, Failures, Verdict
+from inferlog.pipeline.compare.verdict import (
+    DECIDING,
+    SEGMENTS_ALPHA,
+    TIEBREAK,
+    Evidence,
+    Failures,
+    Verdict,
+    name_of,
+)
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.evaluation.metrics import metric_names
 from inferlog.pipeline.evaluation.rule import find_rule, output_of
@@ -22,10 +38,9 @@ from inferlog.pipeline.query.fields import field_at
 from inferlog.pipeline.query.labels import NoLabels, NoLabelsYet, has_stored_labels
 from inferlog.pipeline.query.selection import SelectedRows, Selection
 from inferlog.pipeline.query.workspace import Workspace
+from inferlog.pipeline.report.formatting import percent
 from inferlog.pipeline.report.summaries import Sketch
 from inferlog.pipeline.store.store import StorageSettings
-
-WARNING = "Warning:"  # begins a note that goes to standard error too, before any request is sent
 
 
 @dataclass
@@ -41,6 +56,7 @@ class Comparison:
     failures: Failures
     rows: int = 0
     labelled: int = 0  # rows that the metrics are of
+    has_labels: bool = False
     agreement: float | None = None
     self_agreement: float | None = None  # of the current model's new answers with its logged ones
     metrics: dict[str, Difference] = field(default_factory=dict)
@@ -50,6 +66,11 @@ class Comparison:
     llm: Figures = field(default_factory=dict)
     verdict: Verdict = "unknown"
     sentence: str = ""
+
+    @property
+    def outputs(self) -> list[Output]:
+        """The outputs that the verdict is about, and then the others."""
+        return [*self.pairs.outputs, *self.pairs.others]
 
 
 def compare(
@@ -73,12 +94,12 @@ def compare(
     options.check(logged.rule, is_labelled)
     if options.trained_on:
         leave_out_trained(calls, list(options.trained_on), storage)
-    source.choose(calls, options.limit)
+    source.choose(calls, options)
     if not options.trained_on:
         warn_of_sets(calls, storage)
     for warning in (note for note in notes if note.startswith(WARNING)):
         workspace.tables.warn(warning)
-    return _measured(calls, source.answer(calls), options, logged, notes)
+    return _measured(calls, source.answer(calls, options), options, logged, notes)
 
 
 def _select(
@@ -118,10 +139,15 @@ def _measured(
         SELECT count(*), weighted_avg(if(failure IS NULL, agrees::INTEGER, NULL), weight),
                coalesce(bool_and(is_equal) FILTER (failure IS NULL), false) FROM {pairs.table}
     """)
+    made.has_labels = has_labels(calls.rows)
+    _explain(failures, calls, pairs, answered)
+    caveats, doubt = list[str](), None
     if made.agreement is not None:
-        for output in pairs.outputs:
+        for output in made.outputs:
             output.measure(workspace, pairs.answered)
-        _add_metrics(made, calls, options)
+        if not answered.is_served:
+            pairs.lacking = []  # a batch job needn't write all outputs
+        caveats, doubt = list(changed_outputs(pairs, made.agreement)), _add_metrics(made, calls, options)
         made.durations, made.llm = _durations(pairs), usage_figures(pairs.sides, pairs.answered)
         if logged.is_chat:
             made.llm |= form_figures(workspace, pairs.outputs, pairs.answered)
@@ -129,59 +155,83 @@ def _measured(
             made.self_agreement = pairs.self_agreement()
         elif len(made.durations.get("latency", ())) == 2:
             calls.note("The current model's latency is the logged one; --against measures both alike.")
-    if failures.count and not failures.are_new:
-        calls.note(f"The candidate {failures}, which may be chance.")
-    deciding, tiebreak = (
-        [made.metrics[name] for name in made.deciding],
-        None if options.metrics else made.metrics.get(TIEBREAK),
-    )
-    evidence = Evidence(
-        failures, deciding, tiebreak, made.segments, made.agreement, is_identical, made.tolerance
-    )
-    made.verdict, made.sentence = evidence.verdict()
+    deciding = [made.metrics[name] for name in made.deciding]
+    tiebreak = None if options.metrics else made.metrics.get(TIEBREAK)
+    figures = deciding, tiebreak, made.segments, made.agreement, is_identical
+    made.verdict, made.sentence = Evidence(failures, *figures, made.tolerance, caveats, doubt).verdict()
     return made
 
 
 def _failures(calls: Calls, pairs: Pairs, answered: Answered) -> Failures:
+    workspace, (own, among) = calls.workspace, answered.current_failures
     by_cause = f"""
         SELECT split_part(failure, ': ', 1), count(DISTINCT call) FROM {pairs.table}
         WHERE failure NOTNULL GROUP BY 1 ORDER BY 2 DESC, 1
     """
-    causes, (of_current, among) = dict(calls.workspace.rows(by_cause)), answered.current_failures
+    causes = dict(workspace.rows(by_cause))
     # The current model too may have left some answers empty.
-    if empty := calls.workspace.row(f"SELECT count(DISTINCT call) FROM {pairs.table} WHERE only_candidate")[
-        0
-    ]:
-        of_current, among = empty + round(of_current / among * calls.count), calls.count
-    return Failures(causes, calls.count, answered.failure_repeats or NO_OUTPUT in causes, of_current, among)
+    (empty,) = workspace.row(f"SELECT count(DISTINCT call) FROM {pairs.table} WHERE only_candidate")
+    of_current = (empty + round(own / among * calls.count), calls.count) if empty else (own, among)
+    is_certain = not (empty or causes.keys().isdisjoint(NO_CHANCE))
+    where = where_calls_fail(calls, pairs, sum(causes.values()))
+    return Failures(causes, calls.count, of_current, answered.second_tries, is_certain, where)
 
 
-def _add_metrics(made: Comparison, calls: Calls, options: Options) -> None:
-    """Add the metrics and the worst segments. With no labels, those are where the models agree least."""
+def _explain(failures: Failures, calls: Calls, pairs: Pairs, answered: Answered) -> None:
+    """Add the notes on the candidate's failures, and on what its callers would notice."""
+    if failures.count and not failures.are_new:
+        own, among = failures.of_current
+        calls.note(
+            f"The candidate {failures}. That may be chance; the current model failed {percent(own / among)}."
+        )
+    if any(cause[0].isdecimal() for cause in failures.causes):  # a status
+        calls.note("--differences FILE shows what the server said of each call that it failed.")
+    if any(cause.startswith("4") for cause in failures.causes) and not answered.is_asked_again:
+        calls.note(
+            "A logged request has no headers and no query; --against shows if the current model needs those."
+        )
+    for own_output, theirs in pairs.renamed if answered.is_served else ():
+        calls.note(f"The candidate has {theirs} where the current model has {own_output}.")
+
+
+def _add_metrics(made: Comparison, calls: Calls, options: Options) -> str | None:
+    """Add the metrics and the worst segments. With no labels, those are where the models agree least.
+
+    Return why the metrics may not hold, if there is a reason.
+    """
     workspace, pairs = calls.workspace, made.pairs
     rows = workspace.create_view("labelled", f"FROM {pairs.answered} WHERE is_judged")
     made.labelled = workspace.row(f"SELECT count(*) FROM {rows}")[0] if pairs.rules else 0
-    if made.labelled:
-        paired, deciding = (
-            paired_metrics(pairs.sides, pairs.rules, rows, options.k),
-            DECIDING[pairs.rules[0].task],
-        )
-        made.metrics = {name: found for name in paired.metrics if (found := paired.difference(name))}
-        made.deciding = [name for name in options.metrics or deciding if name in made.metrics]
-        if lacking := sorted(
-            {name for rule in pairs.rules for name in metric_names(rule)} - made.metrics.keys()
-        ):
-            calls.note(f"Not compared, as a model has none on these rows: {', '.join(lacking)}.")
-        searched, alpha = made.deciding, SEGMENTS_ALPHA
-    else:
-        rows, searched, alpha = pairs.answered, ["agreement"], 0
-        (agrees,) = columns_of(workspace, f"SELECT all_agree::DOUBLE FROM {rows} ORDER BY n")
-        paired = paired_on(
-            workspace, rows, {"agreement": (mean(np.full(len(agrees), made.agreement)), mean(agrees))}
-        )
-    view = workspace.create_view("inputs", f"FROM {calls.view} SEMI JOIN {rows} USING (n)")
-    columns = list(dividing_columns(replace(calls.rows, view=view), paired, options.is_ranking))
-    made.segments = worst_segments(columns, paired, searched, options.tolerance, alpha)
+    if not made.labelled:
+        (agrees,) = columns_of(workspace, f"SELECT all_agree::DOUBLE FROM {pairs.answered} ORDER BY n")
+        overall = np.full(len(agrees), made.agreement)
+        paired = paired_on(workspace, pairs.answered, {"agreement": (mean(overall), mean(agrees))})
+        columns = list(dividing_columns(_inputs(calls, pairs.answered), paired, options.is_ranking))
+        made.segments = worst_segments(columns, paired, ["agreement"], options.tolerance, 0)
+        return None
+    paired, inputs = paired_metrics(pairs.sides, pairs.rules, rows, options.k), _inputs(calls, rows)
+    made.metrics = {name: found for name in paired.metrics if (found := paired.difference(name))}
+    wanted = options.metrics or DECIDING[pairs.rules[0].task]
+    made.deciding = [name for name in wanted if name in made.metrics]
+    if lacking := {name for rule in pairs.rules for name in metric_names(rule)} - made.metrics.keys():
+        calls.note(f"Not compared, as one of the models has none: {', '.join(sorted(lacking))}.")
+    alpha = SEGMENTS_ALPHA
+    if "accuracy" in made.deciding and pairs.rules[0].positive is None:
+        alpha /= 2
+        made.segments += lost_classes(label_column(inputs, paired), paired, alpha)
+    columns = list(dividing_columns(inputs, paired, options.is_ranking))
+    made.segments = (
+        made.segments + worst_segments(columns, paired, made.deciding, options.tolerance, alpha)
+    )[:SHOWN]
+    if undefined := [name for name in options.metrics if name not in made.metrics]:
+        return f"one of the models has no {name_of(undefined[0])} on these rows"
+    is_apart = differ_more_without_labels(calls, pairs)
+    return "the models differ far more on the calls that have no label" if is_apart else None
+
+
+def _inputs(calls: Calls, rows: str) -> SelectedRows:
+    view = calls.workspace.create_view("inputs", f"FROM {calls.view} SEMI JOIN {rows} USING (n)")
+    return replace(calls.rows, view=view)
 
 
 def _durations(pairs: Pairs) -> dict[str, dict[str, Sketch]]:

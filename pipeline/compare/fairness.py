@@ -6,7 +6,8 @@ from contextlib import suppress
 import pyarrow as pa
 
 from inferlog.agents.logs.credentials.masking import LABEL
-from inferlog.pipeline.compare.calls import Calls
+from inferlog.agents.logs.credentials.patterns import MASK
+from inferlog.pipeline.compare.calls import WARNING, Calls
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.query.sql import literal
@@ -19,7 +20,7 @@ from inferlog.schemas.errors import DataError
 
 # Of the sets that are searched for the calls unasked. For the older ones beyond it, their times must do.
 _SEARCHED_BYTES = 2**29
-_PSEUDONYM = '"[0-9a-f]{64}"'
+_PSEUDONYM, _SECRET = '"[0-9a-f]{64}"', re.escape(MASK.decode())
 
 
 def leave_out_trained(calls: Calls, names: list[str], storage: StorageSettings) -> None:
@@ -56,7 +57,7 @@ def warn_of_sets(calls: Calls, storage: StorageSettings) -> None:
                 overlap = f"has {count:,} of these {counted(calls.count, 'call')}"
         name = printable(made.snapshot)
         calls.note(
-            f"Warning: the train split of the set {name!r} {overlap}. If the candidate was trained on it, "
+            f"{WARNING} the train split of the set {name!r} {overlap}. If the candidate was trained on it, "
             f"it looks better than it is; give --trained-on {name}."
         )
 
@@ -89,12 +90,19 @@ def redacted_calls(calls: Calls) -> str:
     dropped_in, marked_in = (
         workspace.create_table("files", "SELECT unnest(?::VARCHAR[])", some) for some in (dropped, marked)
     )
-    sides = [name for name in ("request", "outputs") if name in calls.selected.schema.names]
-    text = f"concat(route, rescued, {', '.join(['NULL', *(f'to_json({name})' for name in sides)])})"
+    names = calls.selected.schema.names
+    request, outputs = (f"to_json({name})" if name in names else "NULL" for name in ("request", "outputs"))
+    asked, answered = (
+        f"concat({side}, rescued -> '{name}')" for name, side in (("request", request), ("outputs", outputs))
+    )
+    # Credentials in an answer are masked in the candidate's too.
+    is_marked = " OR ".join(
+        f"regexp_matches({text}, {literal('|'.join(sorted(own)))})"
+        for text, own in ((f"concat(route, {asked})", marks), (answered, marks - {_SECRET}))
+    )
     return f"""
         SELECT call FROM {calls.view} WHERE file IN (FROM {dropped_in}) UNION ALL
-        SELECT call FROM {calls.view} WHERE CASE WHEN file IN (FROM {marked_in})
-            THEN regexp_matches({text}, {literal("|".join(sorted(marks)))}) END
+        SELECT call FROM {calls.view} WHERE CASE WHEN file IN (FROM {marked_in}) THEN {is_marked} END
     """
 
 
@@ -105,4 +113,4 @@ def _mark_of(rule: str) -> str | None:
         return None if name.lower().startswith("tags.") else _PSEUDONYM
     if kind == "scrub":
         return rf"\[{'redacted' if name.startswith('pattern ') else name}\]"
-    return r"\[secret\]" if rule == LABEL else None
+    return _SECRET if rule == LABEL else None

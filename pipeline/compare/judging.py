@@ -1,6 +1,7 @@
 """Reads both models' answers and the labels as the metrics of `evaluate`."""
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -16,23 +17,26 @@ from inferlog.pipeline.evaluation.ranking import GAIN, RANKING_METRICS, calls_qu
 from inferlog.pipeline.evaluation.rule import OutputHints, Rule, Task, find_rule
 from inferlog.pipeline.query.fields import Field
 from inferlog.pipeline.query.selection import SelectedRows
-from inferlog.pipeline.query.sql import literal
+from inferlog.pipeline.query.sql import LABEL_NUMBER, literal
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.report.summaries import LARGEST, Floats
 from inferlog.schemas.errors import DataError
 
 _SCORES_AT_ONCE = 2**23
+_WILD = 10  # times the range of the labels and the current answers, beyond its ends
 
 
 def rule_like(other: Rule, rows: SelectedRows, output: Field, hints: OutputHints, whose: str) -> Rule:
     """Return the rule for one model's output, for the same task as the `other` model's wherever that fits."""
     is_one_value = not (output.depth or pa.types.is_struct(output.type))
     task: Task | None = other.task if other.task in ("numbers", "ranking") else None
-    if is_one_value and other.task == "scores" and other.positive and output.holds_numbers:
-        task = (
-            "scores"  # one that says only 0 or 1 is a poor score, and must not escape the metrics of scores
-        )
-    elif is_one_value and output.type != pa.float64() and hints.threshold is None:
+    # One that says only 0 or 1 is a poor score, and must not escape the metrics of scores.
+    is_score = other.task == "scores" and other.positive is not None and is_one_value
+    if is_one_value and (task or is_score):
+        numbers = rows.workspace.create_view("numbers", f"FROM {rows.view} WHERE {output.number} NOTNULL")
+        if rows.workspace.row(f"FROM {numbers} WHERE label NOTNULL LIMIT 1"):
+            rows, task = replace(rows, view=numbers), task or "scores"
+    if is_one_value and output.type != pa.float64() and hints.threshold is None:
         task = task or "classes"
     own = replace(
         hints,
@@ -47,6 +51,31 @@ def rule_like(other: Rule, rows: SelectedRows, output: Field, hints: OutputHints
         flags = str(error).replace("--threshold", "--candidate-threshold") if whose == "candidate" else error
         kind = DataError if isinstance(error, DataError) else SetupError
         raise kind(f"of the {whose}'s answers: {flags}") from None
+
+
+def wild_values(
+    sides: list[SelectedRows], fields: tuple[Field, Field], rule: Rule | None, hints: OutputHints
+) -> str:
+    """Return the condition that the candidate's number is one that the current model could never give.
+
+    One such number would swamp a metric and its interval alike. If most are, the scale has changed instead.
+    """
+    (current, candidate), (own, theirs) = sides, (one.number for one in fields)
+    if not fields[0].holds_numbers or (rule and rule.task in ("classes", "ranking")):
+        return "false"
+    label = LABEL_NUMBER if rule and rule.task == "numbers" else "NULL"
+    low, high = current.workspace.row(
+        f"SELECT least(min({own}), min({label})), greatest(max({own}), max({label})) FROM {current.view}"
+    )
+    if low is None:
+        return "false"
+    reach = _WILD * (max(high - low, abs(low), abs(high)) or math.inf)
+    low, high = (
+        (0, 1) if rule and rule.are_probabilities and hints.threshold is None else (low - reach, high + reach)
+    )
+    is_wild = f"{theirs} NOT BETWEEN '{low!r}'::DOUBLE AND '{high!r}'::DOUBLE"
+    (share,) = candidate.workspace.row(f"SELECT avg(({is_wild})::INTEGER) FROM {candidate.view}")
+    return is_wild if share and share < 0.25 else "false"
 
 
 def paired_metrics(sides: list[SelectedRows], rules: list[Rule], labelled: str, k: int | None) -> Paired:

@@ -18,6 +18,7 @@ class Options:
     tolerance: float = 0.01
     limit: int | None = None
     trained_on: tuple[str, ...] = ()
+    names_version: bool = False  # whether --where chooses among the model's versions
 
     @property
     def candidate_hints(self) -> OutputHints:

@@ -9,7 +9,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from inferlog.pipeline.compare.comparison import WARNING, Comparison
+from inferlog.pipeline.compare.calls import WARNING
+from inferlog.pipeline.compare.comparison import Comparison
 from inferlog.pipeline.compare.estimates import Difference
 from inferlog.pipeline.compare.outputs import SIDES, Output
 from inferlog.pipeline.compare.segments import Segment
@@ -51,7 +52,7 @@ def as_json(made: Comparison) -> dict[str, Any]:
         "decided_by": made.deciding,
         "metrics": {name: _figures(one) for name, one in made.metrics.items()},
         "segments": list(map(_segment, made.segments)),
-        "outputs": {one.name: _movement(one) for one in made.pairs.outputs},
+        "outputs": {one.name: _movement(one) for one in made.outputs},
         "latency": _durations(made.durations.get("latency", {})),
         "llm": made.llm | first_token or None,
         "notes": made.notes,
@@ -118,7 +119,7 @@ def other_lines(made: Comparison) -> Iterator[Line]:
     def line(name: str, values: dict[str, Any], text: Callable[[float], str]) -> Line:
         return Line(name, *("-" if values.get(side) is None else text(values[side]) for side in SIDES))
 
-    for output in made.pairs.outputs[:_MOVED_OUTPUTS]:
+    for output in made.outputs[:_MOVED_OUTPUTS]:
         name = output.name.removeprefix("outputs.")
         if output.sketches:
             yield line(f"{name}, mean", output.means, lambda x: number(x, abs(x) / 100))
@@ -144,14 +145,13 @@ def other_lines(made: Comparison) -> Iterator[Line]:
 
 def summary(made: Comparison) -> Iterator[str]:
     """Yield sentences on how much was compared, and on how far the models agree."""
-    calls, labelled = (
-        made.failures.calls,
-        f", {made.labelled:,} with a label" if made.labelled else ", with no labels",
-    )
+    calls, labelled = made.failures.calls, "" if made.has_labels else ", with no labels"
     size = counted(calls, "call") + (f" of {made.rows:,} rows" if made.rows != calls else "")
     failed = f"{made.failures.count:,}" if made.failures.count else "none"
     yield f"Compared {size}{labelled}. The candidate failed {failed}."
-    for output in (one for one in made.pairs.outputs[:_MOVED_OUTPUTS] if one.agreement is not None):
+    if 0 < made.labelled < made.rows:
+        yield f"The metrics are of the {counted(made.labelled, 'row')} with a label and both answers."
+    for output in (one for one in made.outputs[:_MOVED_OUTPUTS] if one.agreement is not None):
         if output.name != "outputs.tool_calls" or "tool_calls" not in made.llm:
             change = output.means.get("change")
             moved = f", and moves by {number(change)} on average" if change else ""
@@ -187,7 +187,7 @@ def print_text(made: Comparison) -> None:
 def write_differences(workspace: Workspace, made: Comparison, path: Path) -> None:
     """Write the rows on which the models disagree or the candidate failed, as the file's suffix says."""
     columns, joins = ["id", "row", "time", "scalar_of(label) AS label"], ""
-    for at, output in enumerate(made.pairs.outputs):
+    for at, output in enumerate(made.outputs):
         name = output.name.removeprefix("outputs.")
         columns += [f"o{at}.{side} AS {quoted(f'{side}_{name}')}" for side in SIDES]
         joins += f" LEFT JOIN {output.table} o{at} USING (n)"

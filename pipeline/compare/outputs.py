@@ -94,9 +94,13 @@ def comparable_outputs(schema: Any) -> list[Field]:
     found = predictions_of(schema)
     while nested := [one for one in found if pa.types.is_struct(one.type) and not _members(schema, one)]:
         found = [one for one in found if one not in nested]
-        found += (
-            member for one in nested if one.keys[-1] != "extra" for member in members_of(schema, one.names)
-        )
+        for one in (one for one in nested if one.keys[-1] != "extra"):
+            # Of a file, the checksum says all.
+            found += (
+                own
+                for own in members_of(schema, one.names)
+                if own.keys[-1] == "sha256" or not one.holds_files
+            )
 
     def is_bookkeeping(name: str) -> bool:
         return bool(_BOOKKEEPING.fullmatch(name.lower())) or (names_id(name) and not names_class(name))
@@ -104,8 +108,14 @@ def comparable_outputs(schema: Any) -> list[Field]:
     return [one for one in found if not is_bookkeeping(one.keys[-1])] or found
 
 
-def counterparts(own: list[Field], schema: Any, named: str | None) -> list[tuple[Field, Field]]:
-    """Return the current model's outputs, each with its counterpart in the candidate's `schema`."""
+def namesakes(own: list[Field], schema: Any) -> list[tuple[Field, Field]]:
+    """Return those of the outputs that `schema` has too, each with the one that it has."""
+    by_name = {column_key(str(one)): one for one in fields_of(schema)}
+    return [(one, by_name[key]) for one in own if (key := column_key(str(one))) in by_name]
+
+
+def counterparts(own: list[Field], current: Any, schema: Any, named: str | None) -> list[tuple[Field, Field]]:
+    """Return some outputs of the `current` schema, each with its counterpart in the candidate's `schema`."""
     if named:
         if len(own) > 1:
             raise SetupError(
@@ -117,11 +127,11 @@ def counterparts(own: list[Field], schema: Any, named: str | None) -> list[tuple
             raise SetupError(
                 f"--candidate-output: {str(error).replace('the calls', 'its answers', 1)}"
             ) from None
-    by_name = {column_key(str(one)): one for one in fields_of(schema)}
-    if pairs := [(one, by_name[key]) for one in own if (key := column_key(str(one))) in by_name]:
+    if pairs := namesakes(own, schema):
         return pairs
-    if len(own) == len(theirs := comparable_outputs(schema)) == 1:
-        return [(own[0], theirs[0])]
+    theirs = comparable_outputs(schema)
+    if len(own) == len(free := [one for one in theirs if not namesakes([one], current)]) == 1:
+        return [(own[0], free[0])]
     raise SetupError(
         f"the current model has {listed(map(str, own), 10)}, and the candidate "
         f"{listed(map(str, theirs), 10)}; say which to compare, with --output and --candidate-output"
@@ -210,8 +220,13 @@ def _value_of(side: SelectedRows, output: Field) -> tuple[Form, str]:
         return "list", f"CASE WHEN {output.sql} NOTNULL THEN [{', '.join(one.number for one in members)}] END"
     if pa.types.is_struct(output.item):
         return "text", "NULL"
-    if output.depth and (side.workspace.row(f"SELECT max(len({output.items})) FROM {side.view}")[0] or 0) > 1:
-        return ("list", output.numbers) if output.holds_numbers else ("text", "NULL")
+    if output.holds_numbers and (output.depth or output.may_be_rescued):  # a column of numbers rescues a list
+        if (side.workspace.row(f"SELECT max(len({output.numbers})) FROM {side.view}")[0] or 0) > 1:
+            return "list", f"coalesce({output.numbers}, if({output.number} NOTNULL, [{output.number}], NULL))"
+    elif (
+        output.depth and (side.workspace.row(f"SELECT max(len({output.items})) FROM {side.view}")[0] or 0) > 1
+    ):
+        return "text", "NULL"
     return ("number", output.number) if output.holds_numbers else ("class", output.as_class)
 
 

@@ -60,7 +60,7 @@ def _bar(one: Difference, tolerance: float) -> dict[str, float]:
 
 
 def _cards(made: Comparison) -> Iterator[Card]:
-    for output in made.pairs.outputs:
+    for output in made.outputs:
         if chart := histogram(output.sketches):
             yield Card(output.name, "share of rows", [chart])
         if len(output.mixes) == 2:

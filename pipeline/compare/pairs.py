@@ -4,15 +4,23 @@ from dataclasses import dataclass, replace
 
 from inferlog.pipeline.compare.calls import Calls
 from inferlog.pipeline.compare.chats import chat_outputs
-from inferlog.pipeline.compare.judging import rule_like
+from inferlog.pipeline.compare.judging import rule_like, wild_values
 from inferlog.pipeline.compare.options import Options
-from inferlog.pipeline.compare.outputs import Output, comparable_outputs, compare_output, counterparts
+from inferlog.pipeline.compare.outputs import (
+    Output,
+    comparable_outputs,
+    compare_output,
+    counterparts,
+    namesakes,
+)
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.evaluation.rule import Rule, find_rule, output_of
-from inferlog.pipeline.observe.counts import listed
+from inferlog.pipeline.evaluation.rule import OutputHints, Rule, find_rule, output_of
+from inferlog.pipeline.query.fields import Field
 from inferlog.pipeline.query.selection import SelectedRows
+from inferlog.schemas.errors import DataError
 
-NO_OUTPUT, _EMPTY_CHAT = "no usable output", "an empty answer"
+_NO_OUTPUT, _WILD, _EMPTY_CHAT = "no usable output", "a value far out of range", "an empty answer"
+NO_CHANCE = (_NO_OUTPUT, _WILD)  # causes of failure that a network or a busy server can't explain
 
 
 @dataclass(frozen=True)
@@ -32,7 +40,7 @@ class Pairs:
 
     `table` has each row's `n`, `call`, `unit`, `weight`, `id`, `row`, `time` and `label`, and also:
 
-    - `agrees` and `is_equal`, which hold for all outputs;
+    - `agrees` and `is_equal`, which hold for all of `outputs`;
     - `is_judged`, whether it has a label and a prediction of the current model;
     - `failure`, why the candidate failed its call, and `only_candidate`, whether it alone had an answer.
 
@@ -40,7 +48,10 @@ class Pairs:
     """
 
     def __init__(self, calls: Calls, sides: list[SelectedRows], options: Options, logged: Logged) -> None:
-        self._calls, self.sides, self._options, self._logged = calls, sides, options, logged
+        self._calls, self.sides, self._options, self._logged = calls, list(sides), options, logged
+        self.others: list[Output] = []  # beside the one that is judged or named
+        self.lacking: list[str] = []  # the current model's outputs that the candidate doesn't have
+        self.renamed: list[tuple[Field, Field]] = []
         self.rules: list[Rule] = []  # one for each side, where there are labels
         self.outputs = chat_outputs(sides) if logged.is_chat else self._outputs()
         self.table = self._create_table()
@@ -68,19 +79,31 @@ class Pairs:
             raise SetupError("the answers of --against have no outputs")
         if "outputs" not in candidate.schema.names:
             return []
-        if rule := self._current_rule():
-            outputs = [rule.output]
-        else:
-            outputs = (
-                [output_of(current, options.hints)]
-                if options.hints.output
-                else comparable_outputs(current.schema)
+        rule, every = self._current_rule(), comparable_outputs(current.schema)
+        named = rule.output if rule else output_of(current, options.hints) if options.hints.output else None
+        pairs = counterparts(
+            [named] if named else every, current.schema, candidate.schema, options.candidate_output
+        )
+        rest = [one for one in every if not any(one.names[: len(own.names)] == own.names for own, _ in pairs)]
+        self.renamed = [(own, theirs) for own, theirs in pairs if own.names != theirs.names]
+        self.lacking = [str(one) for one in rest if not namesakes([one], candidate.schema)]
+        if len(pairs) == 1 and not options.is_ranking:
+            is_wild = wild_values(self.sides, pairs[0], rule, options.candidate_hints)
+            error = f"coalesce(error, if({is_wild}, '{_WILD}', NULL))"
+            marked = f"SELECT * REPLACE ({error} AS error) FROM {candidate.view}"
+            self.sides[1] = candidate = replace(
+                candidate, view=candidate.workspace.create_view("tamed", marked)
             )
-        pairs = counterparts(outputs, candidate.schema, options.candidate_output)
-        if lacking := [str(one) for one in outputs if one not in dict(pairs)]:
-            self._calls.note(f"The candidate has no {listed(lacking, 10)}, which its callers may miss.")
-        if rule and has_labels(candidate, f"{pairs[0][1].sql} NOTNULL"):
-            self.rules = [rule, rule_like(rule, candidate, pairs[0][1], options.candidate_hints, "candidate")]
+        usable = replace(candidate, view=f"(FROM {candidate.view} WHERE error IS NULL)")
+        if rule and has_labels(usable, f"{pairs[0][1].sql} NOTNULL"):
+            self.rules = [rule, rule_like(rule, usable, pairs[0][1], options.candidate_hints, "candidate")]
+        for pair in () if options.is_ranking else namesakes(rest, candidate.schema):
+            try:
+                self.others.append(
+                    compare_output(self.sides, pair, [], [OutputHints()] * 2, options.tolerance)
+                )
+            except DataError:
+                self.lacking.append(f"{pair[0]} in the same form")
         hints = [options.hints, options.candidate_hints]
         return [compare_output(self.sides, pair, self.rules, hints, options.tolerance) for pair in pairs]
 
@@ -92,7 +115,7 @@ class Pairs:
             return None
         if not rule:
             return find_rule(current, hints)
-        [(_, output)] = counterparts([rule.output], current.schema, None)
+        [(_, output)] = counterparts([rule.output], self._calls.selected.schema, current.schema, None)
         return rule_like(rule, current, output, hints, "current model")
 
     def _create_table(self) -> str:
@@ -118,11 +141,11 @@ class Pairs:
                 return f"bool_or({one}) OVER call AND NOT bool_or({other}) OVER call"
             return f"bool_or({one} AND NOT {other}) OVER call"
 
-        lacking = _EMPTY_CHAT if self._logged.is_chat else NO_OUTPUT
+        lacking = _EMPTY_CHAT if self._logged.is_chat else _NO_OUTPUT
         query = f"""
             SELECT n, call, unit, weight, id, row, time, label, agrees, is_equal,
                    label NOTNULL AND (a OR {is_ranking}) AS is_judged, {only("b", "a")} AS only_candidate,
-                   coalesce(failure, if({only("a", "b")}, '{lacking}', NULL)) AS failure
+                   coalesce(max(failure) OVER call, if({only("a", "b")}, '{lacking}', NULL)) AS failure
             FROM {self._calls.view} JOIN ({rows}) USING (n)
             JOIN (SELECT n, error AS failure FROM {self.sides[1].view}) USING (n)
             WINDOW call AS (PARTITION BY call)

@@ -4,14 +4,14 @@ import asyncio
 import itertools
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 
 import uvloop
 
 from inferlog.pipeline.compare.requests import Request
-from inferlog.pipeline.compare.servers import Address, Send, connected, is_logged
+from inferlog.pipeline.compare.servers import TOO_LARGE, Address, Send, connected, is_logged
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.imports.scratch import Scratch
 from inferlog.pipeline.observe.counts import counted
@@ -26,12 +26,13 @@ _NOT_REACHED = dict.fromkeys((501, 502, 503, 504), "")
 _NOT_REACHED |= dict.fromkeys((401, 403), " --header gives it a login.")
 _NOT_REACHED |= dict.fromkeys(
     (404, 405),
-    " A path in the URL replaces the logged route, or goes before it if it ends in a slash, "
-    "and --candidate-model names the model.",
+    " --candidate-model gives the model another name. Over HTTP, a path in the URL replaces the logged "
+    "route, or goes before it if it ends in a slash.",
 )
 # So many calls in a row that don't reach the model mean that it is down: before its first answer, and after.
 _DOWN_AT_FIRST, _DOWN_LATER = 9, 20
 MAX_AGAIN = _DOWN_AT_FIRST - 1  # failed calls that are sent a second time
+_REPLAYING = "replaying"
 _HOPELESS = 50  # failed calls, with none that succeeded
 _FIRST_PAUSE, _LONGEST_PAUSE, _MAX_PAUSES = 0.25, 60, 8  # seconds; in a row
 
@@ -70,15 +71,18 @@ def replay(
     order = again or random.Random(0).sample(range(len(requests)), len(requests))
 
     async def work(servers: list[_Server], indexes: Iterator[int]) -> None:
-        for index in itertools.takewhile(lambda _: not servers[-1].is_hopeless, indexes):
+        for index in itertools.takewhile(lambda _: not any(one.is_hopeless for one in servers), indexes):
             for server, sent in zip(servers, requests[index].sent[-len(servers) :], strict=True):
                 await server.ask(index, *sent)
             bar.advance(task)
 
+    def say(text: str) -> None:
+        bar.update(task, description=text)
+
     async def run() -> list[Replayed]:
         async with AsyncExitStack() as stack:
             servers = [
-                _Server(one, await stack.enter_async_context(connected(one, pace.timeout)), pace.rate)
+                _Server(one, await stack.enter_async_context(connected(one, pace.timeout)), pace.rate, say)
                 for one in (addresses[-1:] if again else addresses)
             ]
             # The first call goes alone, so that only one can enter the logs.
@@ -94,14 +98,16 @@ def replay(
         return [server.replayed for server in servers]
 
     with progress(f"of {counted(len(order), 'call')}") as bar:
-        task = bar.add_task("replaying", total=len(order))
+        task = bar.add_task(_REPLAYING, total=len(order))
         return uvloop.run(run())
 
 
 class _Server:
     """Paces the calls to one server, and watches how they end."""
 
-    def __init__(self, address: Address, send: Send, rate: float | None) -> None:
+    def __init__(self, address: Address, send: Send, rate: float | None, say: Callable[[str], None]) -> None:
+        """`say` is told what the server is doing, for the progress bar."""
+        self._say = say
         self.replayed, self._send, self._interval = Replayed(address), send, 1 / rate if rate else 0
         self._name = f"{address.origin} ({address.flag})"
         self._next_turn = self._paused_until = 0.0
@@ -117,7 +123,7 @@ class _Server:
         answer = await self._exchange(path, request)
         self.replayed.answers.append((index, answer))
         self._succeeded += not has_failed(answer.status, answer.error)
-        is_reached = not answer.error and answer.status not in _NOT_REACHED
+        is_reached = answer.error in (None, TOO_LARGE) and answer.status not in _NOT_REACHED
         self._not_reached = 0 if is_reached else self._not_reached + 1
         if not is_reached:
             advice = _NOT_REACHED.get(answer.status or 0, "")
@@ -150,6 +156,8 @@ class _Server:
                     "logs, as this call has. Give the address of the server itself, with no proxy before it."
                 )
             if answer.status != 429:
+                if self._pauses:
+                    self._say(_REPLAYING)
                 self._pauses = 0
                 return answer
             if sent_at >= self._paused_until:  # or else another call has begun the pause
@@ -161,5 +169,6 @@ class _Server:
             raise SetupError(
                 f"stopped, as {self._name} keeps answering 429; try later, or with a lower --rate"
             )
+        self._say("waiting after a 429")
         seconds = _FIRST_PAUSE * 2**self._pauses if asked_for is None else asked_for
         self._pauses, self._paused_until = self._pauses + 1, time.monotonic() + min(seconds, _LONGEST_PAUSE)

@@ -143,8 +143,9 @@ class _Writer:
             route = f"/v2/models/{quote(name, '')}/infer" if route in (MODEL_INFER, "") else route
         elif address.model:
             renamed = [row | {"model": name} if type(row.get("model")) is str else row for row in rows]
-            if not (in_route or "model" in rows[0] or "model_name" in options):
-                raise SetupError("--candidate-model does nothing, as these requests name no model")
+            is_in_path = in_route and address.path_for(route) != address.path_for(f"/other{route}")
+            if not (is_in_path or "model" in rows[0] or "model_name" in options):
+                raise SetupError("--candidate-model does nothing, as no model's name would be sent")
             rows, options = renamed, options | ({"model_name": name} if "model_name" in options else {})
             route = _renamed(route, in_route, version, name) if in_route else route
         return address.path_for(route), write_request(rows, form | {"options": options}, self._read_file)

@@ -25,7 +25,9 @@ from inferlog.schemas.calls.body import Written
 from inferlog.schemas.messages.half import MAX_BODY_BYTES, Half
 
 TIMED_OUT, NO_CONNECTION, HUNG_UP = "no answer within --timeout", "no connection", "the server hung up"
+TOO_LARGE = "an answer of over 32 MiB"
 _IN_PATHS = "/:@%!$&'()*+,;=~"
+_PAGE = re.compile(rb"(?i)\s*+<(?:!doctype html|html[\s>])")
 _HEADER = re.compile(r"([\w!#$%&'*+.^`|~-]+):(.*)", re.ASCII | re.DOTALL)
 # An answer, and its headers.
 Reply = tuple[Half, Mapping[str, str]]
@@ -46,13 +48,17 @@ class Address:
     @classmethod
     def parse(cls, flag: str, url: str, headers: list[str], model: str | None = None) -> Self:
         url, _, query = url.partition("?")
+        if not re.fullmatch(r"(?i)(https?|grpcs?)://[!-~]+", url) or "#" in url:
+            raise SetupError(f"{flag} is a URL such as http://127.0.0.1:8080 or grpc://127.0.0.1:8081")
         if "@" in url:
             raise SetupError(f"{flag} takes no login; give it with --header")
         server = Upstream(url, flag)
         if server.is_grpc:
             server.require_grpc()
         origin = f"{url.partition(':')[0].lower()}://{server.address}"
-        return cls(flag, origin, url[len(origin) :], query, dict(map(_header, headers)), model)
+        if len(named := dict(map(_header, headers))) < len(headers):
+            raise SetupError("two headers have the same name; give their values in one, with a comma between")
+        return cls(flag, origin, url[len(origin) :], query, named, model)
 
     @property
     def is_grpc(self) -> bool:
@@ -79,9 +85,15 @@ def _header(text: str) -> tuple[str, str]:
     if not (found := _HEADER.fullmatch(text.strip())):
         raise SetupError("a --header is written as 'Name: value', such as 'Authorization: Bearer $TOKEN'")
     try:
-        value = string.Template(found[2]).substitute(os.environ).strip()
+        value = (
+            string.Template(found[2])
+            .substitute({name: text for name, text in os.environ.items() if text})
+            .strip()
+        )
     except KeyError as error:
-        raise SetupError(f"the header {found[1]} needs the variable {error}, which is not set") from None
+        raise SetupError(
+            f"the header {found[1]} needs the variable {error}, which is empty or not set"
+        ) from None
     except ValueError:
         raise SetupError(f"the header {found[1]} has a $ that starts no variable; write it as $$") from None
     if not (value and value.isascii() and value.isprintable()):
@@ -108,12 +120,14 @@ async def connected(address: Address, timeout: float) -> AsyncIterator[Send]:
 
 @asynccontextmanager
 async def _over_http(address: Address, timeout: float) -> AsyncIterator[Send]:
-    async def exchange(path: str, request: Written) -> Reply:
-        url, headers = URL(address.origin + path, encoded=True), request.headers | address.headers
+    async def exchange(path: str, request: Written, method: str = "POST") -> Reply:
+        # Headers are not logged, and Anthropic's API refuses a call without this one.
+        usual = {"anthropic-version": "2023-06-01"} if path.partition("?")[0].endswith("/v1/messages") else {}
+        url, headers = URL(address.origin + path, encoded=True), usual | request.headers | address.headers
         started, first_token_us, body = time.perf_counter_ns(), None, bytearray()
         try:
-            async with session.post(
-                url, data=request.data, headers=headers, allow_redirects=False
+            async with session.request(
+                method, url, data=request.data, headers=headers, allow_redirects=False
             ) as response:
                 content_type, is_gemini = (
                     response.headers.get("content-type"),
@@ -126,25 +140,33 @@ async def _over_http(address: Address, timeout: float) -> AsyncIterator[Send]:
                         first_token_us, waiting = _answer(started).duration_us, None
                     body += chunk
                     if len(body) > MAX_BODY_BYTES:
-                        return _answer(started, error="the answer is over 32 MiB"), response.headers
+                        return _answer(started, error=TOO_LARGE), response.headers
         except TimeoutError:
             return _answer(started, error=TIMED_OUT), {}
         except aiohttp.ClientSSLError:
             raise SetupError(
-                f"no trusted TLS connection to {address.origin}; SSL_CERT_FILE names your own authority"
+                f"no TLS connection to {address.origin}: it may speak only http, or have a certificate "
+                "of an authority that SSL_CERT_FILE must name"
             ) from None
         except aiohttp.ClientConnectorError:
             return _answer(started, error=NO_CONNECTION), {}
         except aiohttp.ClientError:
             return _answer(started, error=HUNG_UP), {}
-        answer = _answer(started, response.status, "a redirect" if response.status // 100 == 3 else None)
+        problem = "a redirect" if response.status // 100 == 3 else None
+        if response.status // 100 == 2 and _PAGE.match(body):  # as from a gateway that wants a login
+            problem = "a web page in place of an answer"
+        answer = _answer(started, response.status, problem)
         answer.body, answer.content_type, answer.first_token_us = bytes(body), content_type, first_token_us
         return answer, response.headers
 
     async def send(path: str, request: Written) -> Reply:
         # A server may close an idle connection just as a request goes out, which is no failure of its model.
         reply = await exchange(path, request)
-        return await exchange(path, request) if reply[0].error == HUNG_UP else reply
+        if reply[0].error == HUNG_UP:
+            reply = await exchange(path, request)
+        # A call is logged if it is a POST or a PUT, but not which of them it was.
+        is_put = reply[0].status == 405 and "PUT" in reply[1].get("allow", "").upper()
+        return await exchange(path, request, "PUT") if is_put else reply
 
     # The session takes no proxy from the environment, and keeps no cookie from one call for the next.
     async with aiohttp.ClientSession(
@@ -165,9 +187,7 @@ async def _over_grpc(address: Address, timeout: float) -> AsyncIterator[Send]:
     async def send(path: str, request: Written) -> Reply:
         started = time.perf_counter_ns()
         async with channels.lend() as channel:
-            call = channel.unary_unary(path)(
-                request.data, metadata=[*address.headers.items()], timeout=timeout
-            )
+            call = channel.unary_unary(path)(request.data, metadata=metadata, timeout=timeout)
             try:
                 body, content_type, code = await call, "application/grpc", "OK"
             except grpc.aio.AioRpcError as error:
@@ -178,6 +198,9 @@ async def _over_grpc(address: Address, timeout: float) -> AsyncIterator[Send]:
             answer.body, answer.content_type = b"" if problem else body, content_type
             return answer, {key: str(value) for key, value in await call.trailing_metadata() or ()}
 
+    metadata = [
+        (key, text.encode() if key.endswith("-bin") else text) for key, text in address.headers.items()
+    ]
     channels = Channels(Upstream(address.origin))
     try:
         yield send

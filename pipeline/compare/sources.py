@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass
 
-from inferlog.pipeline.compare.answers import any_failed, read_answers
-from inferlog.pipeline.compare.calls import Calls
+from inferlog.pipeline.compare.answers import AnswerReader
+from inferlog.pipeline.compare.calls import WARNING, Calls
 from inferlog.pipeline.compare.fairness import redacted_calls
-from inferlog.pipeline.compare.predictions import Predictions
+from inferlog.pipeline.compare.options import Options
+from inferlog.pipeline.compare.predictions import Predictions, PredictionsFile
 from inferlog.pipeline.compare.replay import MAX_AGAIN, Pace, replay
 from inferlog.pipeline.compare.requests import write_requests
 from inferlog.pipeline.compare.servers import Address
+from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.query.selection import SelectedRows
-from inferlog.pipeline.store.store import StorageSettings
-from inferlog.schemas.files.cells import DecimalMark
 
 DEFAULT_CALLS = 1000  # that are replayed
 
@@ -22,9 +22,10 @@ class Answered:
     """The chosen calls, once with each model's answers."""
 
     sides: list[SelectedRows]  # the current model's, and the candidate's
-    is_asked_again: bool  # the current model's answers are a server's, and not the logged ones
-    failure_repeats: bool  # a failure of the candidate's is known not to be by chance
     current_failures: tuple[int, float]  # calls that the current model failed, and of how many
+    second_tries: tuple[int, int] = 0, 0  # the candidate's that failed again, and all of them
+    is_served: bool = False  # the candidate's answers are a server's
+    is_asked_again: bool = False  # so are the current model's
 
 
 @dataclass(frozen=True)
@@ -37,60 +38,59 @@ class Servers:
     times: range  # of the selection
     rows_from: str | None  # the model's setting
 
-    def choose(self, calls: Calls, limit: int | None) -> None:
+    def choose(self, calls: Calls, options: Options) -> None:
         """Narrow the calls down to those that will be sent."""
+        if not (self.against or options.names_version):
+            calls.leave_out_retired()
         if not self.against:
             calls.leave_out("redacted", redacted_calls(calls))
-        calls.draw(DEFAULT_CALLS if limit is None else limit)
+        calls.draw(DEFAULT_CALLS if options.limit is None else options.limit)
         calls.fix()
 
-    def answer(self, calls: Calls) -> Answered:
+    def answer(self, calls: Calls, options: Options) -> Answered:
         addresses = [*filter(None, [self.against]), self.candidate]
         requests = write_requests(calls, self.times, addresses)
         replayed = replay(requests, addresses, self.pace)
-        *again, candidate = (
-            read_answers(calls, requests, one, at, self.rows_from) for at, one in enumerate(replayed)
-        )
+        reader = AnswerReader(calls, requests, self.rows_from)
+        *again, candidate = (reader.beside_calls(one, at) for at, one in enumerate(replayed))
         calls.leave_out("not_sent", f"SELECT call FROM {calls.view} ANTI JOIN {candidate.view} USING (call)")
-        (added,) = calls.workspace.row(
-            f"SELECT count(*) FROM {calls.view} ANTI JOIN {candidate.view} USING (n)"
-        )
-        if added:
-            calls.note(
-                f"Left out: {counted(added, 'row')} of items that the current model added to its ranking."
-            )
+        unasked = f"SELECT count(*) FROM {calls.view} ANTI JOIN {candidate.view} USING (n)"
+        if added := calls.workspace.row(unasked)[0]:
+            calls.note(f"Left out: {counted(added, 'row')} that the current model added to its ranking.")
         # A second try tells a call that the candidate can't answer from one that failed by chance.
         failed = sorted(replayed[-1].failed.difference(*(one.failed for one in replayed[:-1])))[:MAX_AGAIN]
-        repeats = bool(failed) and any_failed(
-            requests, replay(requests, addresses, self.pace, failed)[0], self.rows_from
-        )
+        repeated = reader.count_failed(replay(requests, addresses, self.pace, failed)[0]) if failed else 0
         if not again:
-            return Answered([calls.rows, candidate], False, repeats, calls.logged_failures)
+            return Answered([calls.rows, candidate], calls.logged_failures, (repeated, len(failed)), True)
+        if len(replayed[0].failed) == calls.count:
+            (cause,) = calls.workspace.row(f"SELECT mode(split_part(error, ': ', 1)) FROM {again[0].view}")
+            raise SetupError(
+                f"the server of --against failed all {counted(calls.count, 'call')}, with {cause}"
+            )
         # A call that both fail says nothing of either.
         failures = len(replayed[0].failed - replayed[1].failed), calls.count
         calls.leave_out("current_failed", f"SELECT call FROM {again[0].view} WHERE error NOTNULL")
-        return Answered([*again, candidate], True, repeats, failures)
+        return Answered([*again, candidate], failures, (repeated, len(failed)), True, True)
 
 
 @dataclass
 class BatchJob:
     """A file of the candidate's predictions."""
 
-    url: str
-    storage: StorageSettings
-    output: str | None  # the column
-    decimal: DecimalMark | None
+    file: PredictionsFile
 
-    def choose(self, calls: Calls, limit: int | None) -> None:
+    def choose(self, calls: Calls, options: Options) -> None:
         """Narrow the calls down to those that the file has."""
-        self._predictions = Predictions(calls, self.url, self.storage, self.output, self.decimal)
-        calls.draw(limit or 0)
+        self._predictions = Predictions(calls, self.file)
+        if not options.names_version:
+            calls.leave_out_retired()
+        calls.draw(options.limit or 0)
         calls.fix()
         if calls.workspace.row(f"FROM ({redacted_calls(calls)}) LIMIT 1"):
             calls.note(
-                "Warning: redaction changed some of these calls. If the batch job read them from the store, "
-                "the candidate saw less than the current model did."
+                f"{WARNING} redaction changed some of these calls. If the batch job read them from the "
+                "store, the candidate saw less than the current model did."
             )
 
-    def answer(self, calls: Calls) -> Answered:
-        return Answered([calls.rows, self._predictions.beside_calls()], False, True, (0, calls.count))
+    def answer(self, calls: Calls, options: Options) -> Answered:
+        return Answered([calls.rows, self._predictions.beside_calls(options.is_ranking)], (0, calls.count))

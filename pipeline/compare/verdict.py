@@ -1,6 +1,7 @@
 """Weighs the failures, the metrics and the segments, and says in one sentence what follows from them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,6 +12,7 @@ from inferlog.pipeline.compare.segments import Segment
 from inferlog.pipeline.evaluation.rule import Task
 from inferlog.pipeline.observe.counts import counted, listed
 from inferlog.pipeline.report.formatting import number, percent
+from inferlog.pipeline.report.segments.sample import Condition
 
 Verdict = Literal["better", "worse", "same", "unknown"]
 # An equal model is called worse at most 5% of the time, which these three ways share.
@@ -33,9 +35,10 @@ class Failures:
 
     causes: dict[str, int]  # the commonest first
     calls: int  # that the candidate was asked
-    repeats: bool  # one of them failed for a reason that is no chance
-    of_current: int  # calls that the current model failed through no fault of the caller's,
-    among: float  # and of how many
+    of_current: tuple[int, float]  # calls that it failed through no fault of the caller's, and of how many
+    second_tries: tuple[int, int] = 0, 0  # the candidate's that failed again, and all of them
+    is_certain: bool = False  # one has a cause that is no chance
+    where: Condition | None = None  # nearly all of them are
 
     @property
     def count(self) -> int:
@@ -44,19 +47,20 @@ class Failures:
     @property
     def are_new(self) -> bool:
         """Whether the current model would hardly have failed in this way."""
-        rate = self.of_current / self.among
-        if not self.count or (self.repeats and self.calls * rate * rate < _FAILURES_ALPHA):
+        if not self.count or self.is_certain or self.count == self.calls:
             return bool(self.count)
-        # If both fail equally often, each of all the failures is the candidate's by its share of the calls.
-        chance = special.bdtrc(
-            self.count - 1, self.count + self.of_current, self.calls / (self.calls + self.among)
-        )
-        return bool(chance < _FAILURES_ALPHA)
+        (own, among), (again, tries) = self.of_current, self.second_tries
+        # If both fail equally often, each of all the failures is the candidate's by its share of the calls,
+        # and a second try fails as rarely as the current model does.
+        so_many = special.bdtrc(self.count - 1, self.count + own, self.calls / (self.calls + among))
+        so_often_again = special.bdtrc(again - 1, tries, min(own / among, 1)) if again else 1
+        return bool(min(so_many, so_often_again) < _FAILURES_ALPHA / 2)
 
     def __str__(self) -> str:
         causes = listed((f"{count:,} with {cause}" for cause, count in self.causes.items()), 3)
         calls = counted(self.calls, "call")
-        return f"failed {self.count:,} of {calls} that the current model answered ({causes})"
+        where = f", nearly all where {self.where}" if self.where else ""
+        return f"failed {self.count:,} of {calls} that the current model answered ({causes}){where}"
 
 
 @dataclass(frozen=True)
@@ -70,52 +74,69 @@ class Evidence:
     agreement: float | None
     is_identical: bool  # every output of every call
     tolerance: float
+    caveats: Sequence[str] = ()  # clauses on changes that the metrics don't show, which rule out `same`
+    doubt: str | None = None  # a clause on why the metrics may not hold, which rules out `better` too
 
     def verdict(self) -> tuple[Verdict, str]:
         """Return the verdict and its sentence."""
         alpha = _METRICS_ALPHA / max(len(self.deciding) + bool(self.tiebreak), 1)
         sides = [(one, one.side(self.tolerance, alpha)) for one in self.deciding]
-        if self.tiebreak and not any(side for _, side in sides):
-            sides.append((self.tiebreak, self.tiebreak.side(self.tolerance, alpha)))
+        caveats = list(self.caveats)
+        if self.tiebreak and (side := self.tiebreak.side(self.tolerance, alpha)):
+            if not any(side for _, side in sides):
+                sides.append((self.tiebreak, side))
+            elif side < 0:
+                caveats.append(_moved(self.tiebreak))
         better, worse = ([one for one, side in sides if side == wanted] for wanted in (1, -1))
-        although = f", although {_moved(better[0])}" if better else ""
-        if self.failures.are_new:
-            return "worse", f"The candidate is worse: it {self.failures}{although}."
-        if worse:
-            return "worse", f"The candidate is worse: {_moved(worse[0])}{although}."
-        if segment := next((one for one in self.segments if one.is_worse), None):
-            where = f"where {segment.condition}, which is {percent(segment.share)} of the rows"
-            overall = f", although over all rows {_moved(better[0])}" if better else ""
-            return "worse", f"The candidate is worse {where}: {_moved(segment.difference)}{overall}."
+        if why := self._why_worse(worse):
+            although = f", although over all rows {_moved(better[0])}" if better else ""
+            return "worse", f"The candidate is worse{why}{although}."
+        but = " and ".join(filter(None, [self.doubt, *caveats]))
+        finding = _moved(better[0]) if better else self._why_same()
+        if finding and (self.doubt or (but and not better)):
+            return "unknown", f"It is unknown which is better: {finding}, but {but}."
         if better:
-            return "better", f"The candidate is better: {_moved(better[0])}."
+            return "better", f"The candidate is better: {finding}{f', although {but}' if but else ''}."
+        if finding:
+            return "same", f"The candidate is the same: {finding}."
+        also = f" Also, {but}." if but and self.deciding else ""
+        return "unknown", f"It is unknown which is better: {self._why_unknown()}.{also}"
+
+    def _why_worse(self, worse: list[Difference]) -> str | None:
+        if self.failures.are_new:
+            return f": it {self.failures}"
+        if worse:
+            return f": {_moved(worse[0])}"
+        if segment := next((one for one in self.segments if one.is_worse), None):
+            share = percent(segment.share)
+            return f" where {segment.condition}, which is {share} of the rows: {_moved(segment.difference)}"
+        return None
+
+    def _why_same(self) -> str | None:
         calls = self.failures.calls - self.failures.count
         # By the rule of three: if none of n calls differs, hardly more than 3 in n of all calls would.
         if self.is_identical and calls * self.tolerance >= 3 - 1e-9:
-            return (
-                "same",
-                f"The candidate is the same: it gave the current model's answer to all {calls:,} calls.",
-            )
-        unsure = [one for one in self.deciding if not one.is_within(self.tolerance)]
-        if self.deciding and not unsure:
+            return f"it gave the current model's value in all {calls:,} calls"
+        if self.deciding and all(one.is_within(self.tolerance) for one in self.deciding):
             names = " and ".join(", ".join(name_of(one.name) for one in self.deciding).rsplit(", ", 1))
-            return (
-                "same",
-                f"The candidate is the same, within the tolerance of {self.tolerance:g}, in {names}.",
-            )
-        return "unknown", f"It is unknown which is better: {self._doubt(unsure, calls)}."
+            return f"any difference in {names} is within the tolerance of {self.tolerance:g}"
+        return None
 
-    def _doubt(self, unsure: list[Difference], calls: int) -> str:
+    def _why_unknown(self) -> str:
         if self.is_identical:
-            few = counted(calls, "call is", "calls are")
+            few = counted(self.failures.calls - self.failures.count, "call is", "calls are")
             return f"they gave the same answers, but {few} too few to show that they always do"
-        if not unsure:
+        if not (unsure := [one for one in self.deciding if not one.is_within(self.tolerance)]):
             share = (
                 "" if self.agreement is None else f"they agree on {percent(self.agreement)} of the rows, and "
             )
-            return f"{share}no labels say which is right"
+            return share + (self.doubt or "no labels say which is right")
         first = max(unsure, key=lambda one: abs(one.gain) / (one.error or math.inf))
-        return f"{_moved(first)}, which is too little evidence for a difference, or for none"
+        if abs(first.gain) <= first.margin():
+            return f"{_moved(first)}, which is too little evidence for a difference, or for none"
+        if abs(first.gain) <= first.tolerated(self.tolerance):
+            return f"{_moved(first)}, which may or may not be within the tolerance of {self.tolerance:g}"
+        return f"{_moved(first)}, which is not clear enough, as chance has several metrics to choose from"
 
 
 def name_of(metric: str) -> str:

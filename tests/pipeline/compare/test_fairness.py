@@ -3,7 +3,6 @@
 import pytest
 
 from inferlog.pipeline.errors import SetupError
-from inferlog.schemas.errors import DataError
 from tests.llm.calls import CASES, response_of
 from tests.pipeline.compare.models import Compared, Customers, predictions, serving
 from tests.pipeline.training.sets.sets import Made
@@ -56,7 +55,7 @@ def test_requests_that_redaction_changed_are_sent_only_with_against(tmp_path):
     assert found["left_out"] == {"redacted": 6} and [one.json for one in logs.server.seen] == [
         {"text": "[sic]"}
     ]
-    with pytest.raises(DataError, match="2 calls that redaction changed, which only --against can compare"):
+    with pytest.raises(SetupError, match="2 calls that redaction changed, which only --against can compare"):
         logs.replay(lambda request: {"y": 1}, "--where", "request.x > 0")
     with serving(lambda request: {"y": 1}) as current:
         assert (

@@ -10,11 +10,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from inferlog.pipeline.errors import SetupError
-from inferlog.schemas.errors import DataError
 from tests.pipeline.compare.models import Compared, Customers, predictions
 from tests.pipeline.evaluation.labelled import call
 from tests.pipeline.report.test_page import MARKUP, cards_of, chromium
-from tests.pipeline.tables.stores import event
+from tests.pipeline.tables.stores import DAY, NOON, event
 
 SCORES = [0.25, 0.75, 0.5]
 
@@ -64,16 +63,17 @@ def test_a_file_is_read_however_it_was_saved(logs, tmp_path, content):
         ("id,y\n1,0.5\n1,0.6\n", "the call '1' has two different predictions"),
         ("id,y\nbatch,0.5\n", "'batch' is a batch, so the file needs the column row"),
         ("id,row,y\nbatch,-1,0.5\n", "line 2: `row` is not a whole number"),
+        ("id,row,y\nbatch,1,0.5\nbatch,2,0.5\n", "has no row 2; rows are counted from 0"),
+        ("id,y,new_y\n1,0.25,0.5\n", "could be 'y', 'new_y'"),
         ("id,y\nc1,0.5\n", "a call's id is '1', and one in the file is 'c1'"),
         ("id,y\nreused,0.5\n", "whose id other requests have too"),
         ("id,label,x\n1,1,9\n", "no column holds a prediction"),
-        ("id,a,b\n1,0.5,0.5\n", "the candidate outputs.a, outputs.b; say which"),
         ('id,y\n1,"[0.5,0.5]"\n', "a list for only one of the models"),
         ('{"id":1,"y":0.5}\n{"y":', "line 2: "),
     ],
 )
 def test_a_file_that_is_unclear_is_refused_with_the_cause(logs, tmp_path, content, words):
-    with pytest.raises((DataError, SetupError), match=re.escape(words)):
+    with pytest.raises(SetupError, match=re.escape(words)):
         logs.compare(*file_of(tmp_path, content))
 
 
@@ -89,7 +89,7 @@ def test_a_file_that_is_unclear_is_refused_with_the_cause(logs, tmp_path, conten
         ("--candidate http://127.0.0.1:1 --rate 0", "a number above 0"),
         ("--candidate http://127.0.0.1:1 --differences d.xlsx", "expected the suffix"),
         ("--candidate http://127.0.0.1:1 --metric f1", "does nothing, as these calls have no labels"),
-        ("--candidate http://127.0.0.1:1 --candidate-model new", "these requests name no model"),
+        ("--candidate http://127.0.0.1:1 --candidate-model new", "no model's name would be sent"),
         ("--candidate grpc://127.0.0.1:1", "takes only tensors"),
     ],
 )
@@ -144,3 +144,18 @@ def test_the_page_has_the_worst_segment_as_text_and_nothing_of_a_single_call(wri
 def test_a_browser_draws_the_page(written, tmp_path):
     shown = chromium(written[0] / "page.html", tmp_path)
     assert shown.stdout.count('class="plot-container') == 2 and "CONSOLE" not in shown.stderr
+
+
+def test_a_folder_of_parts_with_a_column_for_each_class_and_ids_that_come_again(tmp_path):
+    times = [NOON, NOON + DAY]
+    logs = Compared(tmp_path / "store").commit(
+        call("u1", [n / 4, 1 - n / 4], {"x": n}, time_ms=ms) for n, ms in enumerate(times)
+    )
+    (folder := tmp_path / "scores.parquet").mkdir()
+    for n, ms in enumerate(times):
+        time = pa.array([ms], pa.timestamp("ms", "UTC"))
+        (folder / f"part-{n}.parquet").write_bytes(
+            parquet(user=["u1"], time=time, p0=[n / 4], p1=[1 - n / 4])
+        )
+    found = logs.compare("--predictions", folder, "--id-column", "user")
+    assert (found["calls"], found["outputs"]["outputs.y"]["mean"]) == (2, {"change": 0})

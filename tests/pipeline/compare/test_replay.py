@@ -50,6 +50,7 @@ def test_each_form_reaches_its_route_as_it_was_sent(tmp_path, layout):
         f"ranker {name}": make(list("abc"), [("c", 0.9), ("a", 0.5)])[:2]
         for name, make in rankers.FORMS.items()
     }
+    calls["numbered"] = {"dataframe_split": {"columns": [0, 1], "data": [[1, 2]]}}, {"risk": 1}
     # A table has no null and no order of keys, and one type for a column.
     calls["exact"] = {"z": None, "rate": 3, "plan": [], "age": {"b": 1, "a": 2.0}}, {"risk": 1}
     logs = Compared(tmp_path, models={"m": {"layout": layout}})
@@ -66,7 +67,7 @@ def test_each_form_reaches_its_route_as_it_was_sent(tmp_path, layout):
         again = Captured(request.data, request.headers["content-type"])
         old, new = ([line["request"] for line in shape_call(one, answer)] for one in (sent, again))
         assert old == new
-        if sent is calls["exact"][0]:
+        if sent in (calls["exact"][0], calls["numbered"][0]):
             assert request.data == json.dumps(sent, separators=(",", ":")).encode()
     assert not routes
 
@@ -144,10 +145,11 @@ def test_the_sample_is_the_same_in_each_run_and_four_calls_go_at_a_time(logs, sa
     ("reply", "most", "words"),
     [
         (Reply(503), 12, "503 Service Unavailable"),
-        (Reply(404), 12, "at /predict. A path in the URL"),
+        (Reply(404), 12, "at /predict. --candidate-model"),
         (Reply(401, {"error": "bad key hunter2hunter2"}), 12, "--header gives it a login"),
         (Reply(200, {"y": 1}, {"X-Inferlog-Id": "7"}), 1, "the replay would enter the logs"),
         (Reply(429, b"", {"retry-after": "0"}), 9, "keeps answering 429"),
+        (Reply(200, b"<!DOCTYPE html><p>Log in</p>"), 12, "a web page"),
         (None, 24, "the server hung up"),
     ],
 )
@@ -226,7 +228,7 @@ def test_one_failure_is_worse_if_it_repeats_and_else_may_be_chance(logs, same):
         "--concurrency",
         1,
     )
-    assert (found["verdict"], found["failed"]) == ("same", 1) and "may be chance" in found["notes"][-1]
+    assert (found["verdict"], found["failed"]) == ("same", 1) and "may be chance" in found["notes"][0]
 
 
 def test_a_429_holds_back_all_calls_and_is_no_failure(logs, same, monkeypatch):
@@ -355,3 +357,32 @@ def test_chats_are_compared_by_tokens_cost_tool_calls_and_json(tmp_path):
         "tool_calls": pytest.approx([1 / 3, 1 / 3, 0.5]),
         "valid_json": pytest.approx([1 / 3, 1 / 6, 0.5]),
     }
+
+
+def test_an_outage_in_the_logs_is_no_excuse_for_failures_that_repeat(tmp_path):
+    pairs = [({"plan": "gold" if n % 10 == 0 else "free"}, {"y": 1}) for n in range(300)]
+    logs = Compared(tmp_path).capture(pairs).capture(pairs[:60], 300, http_status=503)
+    found = logs.replay(lambda request: Reply(500) if request.json["plan"] == "gold" else {"y": 1})
+    assert (found["verdict"], found["failed"]) == ("worse", 30)
+    assert found["sentence"].endswith('nearly all where plan is "gold".')
+
+
+def test_two_servers_that_answer_200_with_an_error_are_not_the_same(logs):
+    with (
+        serving(lambda request: {"error": "no model"}) as both,
+        pytest.raises(SetupError, match="failed all 5"),
+    ):
+        logs.compare("--candidate", both.url, "--against", both.url, "--limit", 5)
+
+
+def test_an_output_beside_the_judged_one_counts_too(tmp_path):
+    answer = {"risk": 0.25, "action": "keep", "reason": "none", "api_key": "hunter2hunter2"}
+    logs = Compared(tmp_path).capture(({"x": n}, answer) for n in range(30))
+    changed = {"risk": 0.25, "action": "drop", "api_key": "hunter2hunter2"}
+    found = logs.replay(lambda request: changed, "--output", "risk", "--tolerance", 0.1)
+    assert (found["verdict"], found["agreement"], found["outputs"]["outputs.api_key"]["agreement"]) == (
+        "unknown",
+        1,
+        1,
+    )
+    assert found["sentence"].endswith("no outputs.reason and outputs.action is equal in only 0% of the rows.")

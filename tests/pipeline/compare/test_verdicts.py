@@ -8,10 +8,13 @@ from scipy.special import softmax
 
 from benchmarks.verdicts import CASES, coverage, verdicts
 from inferlog.pipeline.compare.estimates import Paired, mean, of_classes, roc_auc, root_mean_square
+from inferlog.pipeline.compare.segments import CUTS, worst_segments
+from inferlog.pipeline.report.profiles import Feature
+from inferlog.pipeline.report.segments.sample import Column
 from tests.pipeline import rankers
 from tests.pipeline.compare.models import Compared, Customers, predictions, write_csv
 from tests.pipeline.evaluation.labelled import call, label
-from tests.pipeline.tables.stores import event
+from tests.pipeline.tables.stores import NOON, event
 
 
 @pytest.fixture(scope="module")
@@ -57,13 +60,49 @@ def test_scores_that_rank_as_before_but_claim_too_much_are_worse(logs, current, 
     assert (found["verdict"], found["agreement"]) == ("worse", 1) and "log loss" in found["sentence"]
 
 
-def test_an_empty_prediction_is_a_failed_call(logs, people, tmp_path):
-    found = logs.compare(*predictions(tmp_path, ["", *people.scores(0)[1:]]))
-    assert (found["verdict"], found["failures"], found["labelled"]) == (
-        "worse",
-        {"no usable output": 1},
-        1999,
+def test_a_prediction_that_is_empty_or_no_probability_is_a_failed_call(logs, people, tmp_path):
+    found = logs.compare(*predictions(tmp_path, ["", "inf", -1, *people.scores(0)[3:]]))
+    assert found["failures"] == {"no usable output": 2, "a value far out of range": 1}
+    assert (found["verdict"], found["labelled"]) == ("worse", 1997)
+
+
+def test_one_huge_amount_does_not_hide_in_the_interval_that_it_widens(tmp_path):
+    logs = (
+        Compared(tmp_path / "store").commit(call(f"c{n}", n + 0.5) for n in range(50)).label_each(range(50))
     )
+    found = logs.compare(*predictions(tmp_path, [1e6, *(n + 0.25 for n in range(1, 50))]))
+    assert (found["verdict"], found["failed"], found["metrics"]["mae"]["candidate"]) == ("worse", 1, 0.25)
+
+
+def test_labels_say_nothing_for_calls_on_which_the_models_are_much_further_apart(tmp_path, people, current):
+    logs = people.store(tmp_path, current, is_labelled=False).label_each(people.labels[:1000])
+    found = logs.replay(
+        lambda request: {"y": abs(current[n := request.json["n"]] - (n >= 1000))}, "--limit", 500
+    )
+    assert (found["verdict"], found["labelled"]) == ("unknown", 450) and "have no label" in found["sentence"]
+
+
+def test_a_rare_class_that_is_never_found_again_is_worse_and_a_retired_version_is_not_current(tmp_path):
+    truth = ["abuse" if n % 40 == 0 else "ab"[n % 2] for n in range(1600)]
+    old = [one if n % 3 or one == "abuse" else "b" for n, one in enumerate(truth)]
+    events = (call(f"c{n}", y, time_ms=NOON + n, model_version=1 + (n >= 200)) for n, y in enumerate(old))
+    logs = Compared(tmp_path / "store").commit(events).label_each(truth)
+    found = logs.compare(*predictions(tmp_path, [one[0] for one in truth]), "--metric", "accuracy")
+    assert found["metrics"]["accuracy"]["low"] > 0 and found["left_out"] == {"retired": 200}
+    assert found["verdict"] == "worse" and found["segments"][0]["where"] == "label = 'abuse'"
+
+
+def test_a_small_loss_in_one_half_for_a_gain_in_the_other_is_no_worse_segment():
+    random = np.random.default_rng(0)
+    halves = Column.of_numbers(Feature("x", "number", "x"), np.arange(4000.0) % 2, CUTS)
+    misses = random.exponential(size=4000)
+
+    def is_worse(change):
+        sides = mean(misses, True), mean(misses * (1 + np.where(halves.codes, change, -change)), True)
+        paired = Paired(np.ones(4000), np.arange(4000), {"mae": sides})
+        return worst_segments([halves], paired, ["mae"], 0.01, 0.01)[0].is_worse
+
+    assert (is_worse(0.03), is_worse(0.06)) == (False, True)
 
 
 def answers(kind, random, truth):
@@ -111,15 +150,9 @@ def test_a_ranker_is_judged_call_by_call_as_evaluate_does(tmp_path):
 
     flags, new = ["--task", "ranking", "--missing-label", "0", "-k", "3"], ranked(0.3)
     logs = store("current", ranked(2))
-    rows = [(f"c{n}", items.index(item), score) for n, best in enumerate(new) for item, score in best]
-    rows += [
-        (f"c{n}", items.index(item), "")
-        for n, best in enumerate(new)
-        for item in items
-        if item not in dict(best)
-    ]
+    rows = [(f"c{n}", item, score) for n, best in enumerate(new) for item, score in best]
     found = logs.compare(
-        "--predictions", write_csv(tmp_path / "p.csv", [("id", "row", "score"), *rows]), *flags
+        "--predictions", write_csv(tmp_path / "p.csv", [("id", "item_id", "score"), *rows]), *flags
     )
     assert (found["verdict"], found["failed"], found["rows"]) == ("better", 0, 600)
     for side, one in (("current", logs), ("candidate", store("candidate", new))):
