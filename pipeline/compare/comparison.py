@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+import pyarrow as pa
 
 from inferlog.pipeline.compare.calls import WARNING, Calls, Note
 from inferlog.pipeline.compare.chats import Figures, form_figures, usage_figures
@@ -188,10 +189,13 @@ def _explain(failures: Failures, calls: Calls, pairs: Pairs, answered: Answered)
         calls.note("--differences FILE shows what the server said of each call that it failed.")
     if any(cause.startswith("4") for cause in failures.causes) and not answered.is_asked_again:
         calls.note(
-            "A logged request has no headers and no query; --against shows if the current model needs those."
+            "A logged request has no headers, query or NaN; --against shows if the current model needs them."
         )
-    for own_output, theirs in pairs.renamed if answered.is_served else ():
-        calls.note(f"The candidate has {theirs} where the current model has {own_output}.")
+    for old, new in pairs.fields if answered.is_served else ():
+        if old.names != new.names:
+            calls.note(f"The candidate has {new} where the current model has {old}.")
+        if old.holds_numbers and new.item == pa.string():
+            calls.note(f"The candidate has text in {new}, where the current model has numbers.")
 
 
 def _add_metrics(made: Comparison, calls: Calls, options: Options) -> str | None:

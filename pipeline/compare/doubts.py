@@ -26,7 +26,7 @@ def changed_outputs(pairs: Pairs, agreement: float) -> Iterator[str]:
         yield f"it has no {listed(pairs.lacking, 5)}"
     for output in pairs.others:
         if (output.agreement or 0) < agreement - _LESS_AGREEMENT:
-            yield f"{output.name} {output.agrees_if} in only {percent(output.agreement or 0)} of the rows"
+            yield f"{output.name} agrees in only {percent(output.agreement or 0)} of the rows"
 
 
 def differ_more_without_labels(calls: Calls, pairs: Pairs) -> bool:

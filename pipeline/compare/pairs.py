@@ -51,7 +51,7 @@ class Pairs:
         self._calls, self.sides, self._options, self._logged = calls, list(sides), options, logged
         self.others: list[Output] = []  # beside the one that is judged or named
         self.lacking: list[str] = []  # the current model's outputs that the candidate doesn't have
-        self.renamed: list[tuple[Field, Field]] = []
+        self.fields: list[tuple[Field, Field]] = []  # of `outputs`, in each model's answers
         self.rules: list[Rule] = []  # one for each side, where there are labels
         self.outputs = chat_outputs(sides) if logged.is_chat else self._outputs()
         self.table = self._create_table()
@@ -85,7 +85,7 @@ class Pairs:
             [named] if named else every, current.schema, candidate.schema, options.candidate_output
         )
         rest = [one for one in every if not any(one.names[: len(own.names)] == own.names for own, _ in pairs)]
-        self.renamed = [(own, theirs) for own, theirs in pairs if own.names != theirs.names]
+        self.fields = pairs
         self.lacking = [str(one) for one in rest if not namesakes([one], candidate.schema)]
         if len(pairs) == 1 and not options.is_ranking:
             is_wild = wild_values(self.sides, pairs[0], rule, options.candidate_hints)

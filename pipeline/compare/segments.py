@@ -17,7 +17,8 @@ from inferlog.pipeline.report.summaries import Floats
 _MIN_SHARE, _MAX_SHARE, _MIN_CALLS = 0.03, 0.8, 30
 # Any retraining gains a little in one place and loses a little in another. So a segment is worse only if it
 # has clearly lost more than the tolerance, and is estimated to have lost this many times as much.
-_TOLERANCES = 5
+# Two equally good fits of a linear model can differ by 10% in the MAE of a segment.
+_TOLERANCES, _TOLERANCES_OF_LOSS = 5, 15
 CUTS = np.array([0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95])
 _TESTED, SHOWN = 30, 5
 _ROUTE = Feature("route", "text", "route", title="the route", plain_sql="route")
@@ -61,7 +62,8 @@ def worst_segments(
         if found and found.calls >= _MIN_CALLS and -found.gain > found.tolerated(tolerance):
             share = float(weights[inside].sum() / weights.sum())
             lost, tolerated = -found.gain, found.tolerated(tolerance)
-            is_worse = lost - found.margin(own_alpha) > tolerated and lost >= _TOLERANCES * tolerated
+            times = _TOLERANCES_OF_LOSS if name in LOSSES else _TOLERANCES
+            is_worse = lost - found.margin(own_alpha) > tolerated and lost >= times * tolerated
             tested.append(Segment(condition, len(inside), share, found, is_worse))
     tested.sort(key=lambda one: (not one.is_worse, one.difference.gain / (one.difference.error or 1e-300)))
     return list(_distinct(tested))[:SHOWN]

@@ -385,4 +385,4 @@ def test_an_output_beside_the_judged_one_counts_too(tmp_path):
         1,
         1,
     )
-    assert found["sentence"].endswith("no outputs.reason and outputs.action is equal in only 0% of the rows.")
+    assert found["sentence"].endswith("no outputs.reason and outputs.action agrees in only 0% of the rows.")

@@ -102,7 +102,7 @@ def test_a_small_loss_in_one_half_for_a_gain_in_the_other_is_no_worse_segment():
         paired = Paired(np.ones(4000), np.arange(4000), {"mae": sides})
         return worst_segments([halves], paired, ["mae"], 0.01, 0.01)[0].is_worse
 
-    assert (is_worse(0.03), is_worse(0.06)) == (False, True)
+    assert (is_worse(0.1), is_worse(0.2)) == (False, True)
 
 
 def answers(kind, random, truth):
