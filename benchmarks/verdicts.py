@@ -13,10 +13,19 @@ import numpy as np
 import typer
 from scipy.special import expit
 
-from inferlog.pipeline.compare.estimates import Metric, Paired, mean, of_classes, roc_auc, root_mean_square
+from inferlog.pipeline.compare.estimates import (
+    SEGMENTS_ALPHA,
+    Metric,
+    Paired,
+    mean,
+    of_classes,
+    roc_auc,
+    root_mean_square,
+)
+from inferlog.pipeline.compare.failures import Failures
 from inferlog.pipeline.compare.replay import MAX_AGAIN
 from inferlog.pipeline.compare.segments import CUTS, worst_segments
-from inferlog.pipeline.compare.verdict import DECIDING, SEGMENTS_ALPHA, TIEBREAK, Evidence, Failures
+from inferlog.pipeline.compare.verdict import DECIDING, TIEBREAK, Evidence
 from inferlog.pipeline.report.profiles import Feature
 from inferlog.pipeline.report.segments.sample import Column
 from inferlog.pipeline.report.summaries import Floats

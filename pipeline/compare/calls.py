@@ -34,8 +34,8 @@ _MAX_VERSIONS = 50
 class Calls:
     """The selected calls that succeeded, less those that are left out step by step.
 
-    `view` has their rows, with `call`. After `fix`, it is a table in which each row also has a number `n`,
-    and a `unit` that it shares with the rows that are no independent evidence beside it.
+    `view` has their rows, with `call`. After `freeze`, each row also has a number `n`, and a
+    `unit` that it shares with the rows that are no independent evidence beside it.
     """
 
     def __init__(self, selected: SelectedRows, note: Note) -> None:
@@ -60,6 +60,11 @@ class Calls:
     def rows(self) -> SelectedRows:
         return replace(self.selected, view=self.view)
 
+    def among(self, rows: str) -> SelectedRows:
+        """Return the rows whose `n` a table or a view has."""
+        view = self.workspace.create_view("among", f"FROM {self.view} SEMI JOIN {rows} USING (n)")
+        return replace(self.selected, view=view)
+
     def leave_out(self, cause: str, calls: str) -> None:
         """Leave out whole calls, which the query `calls` gives, and tell the user why."""
         workspace = self.workspace
@@ -76,17 +81,14 @@ class Calls:
         self.view = workspace.create_view("calls", f"FROM {self.view} ANTI JOIN {gone} USING (call)")
 
     def leave_out_listed(self, cause: str, calls: list[int]) -> None:
-        if calls:
-            table = self.workspace.create_table("listed", "SELECT unnest(?::UBIGINT[])", calls)
-            self.leave_out(cause, f"FROM {table}")
+        table = self.workspace.create_table("listed", "SELECT unnest(?::UBIGINT[])", calls)
+        self.leave_out(cause, f"FROM {table}")
 
     def leave_out_retired(self) -> None:
         """Leave out the calls of versions that others have replaced, as those are not the current model."""
         calls = f"(SELECT DISTINCT call, time, model_version FROM {self.view} WHERE model_version NOTNULL)"
-        versions = (
-            f"SELECT model_version AS version, max(time) AS last, count(*) AS own FROM {calls} GROUP BY 1"
-        )
-        versions = self.workspace.create_table("versions", versions)
+        figures = "model_version AS version, max(time) AS last, count(*) AS own"
+        versions = self.workspace.create_table("versions", f"SELECT {figures} FROM {calls} GROUP BY 1")
         if 1 < self.workspace.row(f"SELECT count(*) FROM {versions}")[0] <= _MAX_VERSIONS:
             retired = f"""
                 SELECT version FROM {versions}, {calls} GROUP BY version, own
@@ -114,7 +116,7 @@ class Calls:
         drawn, self.count = workspace.create_table("drawn", drawn), limit
         self.view = workspace.create_view("calls", f"FROM {self.view} SEMI JOIN {drawn} USING (call)")
 
-    def fix(self) -> None:
+    def freeze(self) -> None:
         """Copy the rows into a table, and give each its `n` and its `unit`."""
         workspace, join = self.workspace, self.selected.join
         rows = workspace.create_table(

@@ -3,17 +3,17 @@
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-import pyarrow as pa
 
 from inferlog.pipeline.compare.calls import WARNING, Calls, Note
 from inferlog.pipeline.compare.chats import Figures, form_figures, usage_figures
-from inferlog.pipeline.compare.doubts import changed_outputs, differ_more_without_labels, where_calls_fail
-from inferlog.pipeline.compare.estimates import Difference, mean
+from inferlog.pipeline.compare.doubts import changed_forms, changed_outputs, differ_more_without_labels
+from inferlog.pipeline.compare.estimates import SEGMENTS_ALPHA, Difference, mean
+from inferlog.pipeline.compare.failures import Failures, find_failures
 from inferlog.pipeline.compare.fairness import leave_out_trained, warn_of_sets
 from inferlog.pipeline.compare.judging import paired_metrics, paired_on
 from inferlog.pipeline.compare.options import Options
 from inferlog.pipeline.compare.outputs import SIDES, Output, columns_of
-from inferlog.pipeline.compare.pairs import NO_CHANCE, Logged, Pairs, has_labels
+from inferlog.pipeline.compare.pairs import Logged, Pairs, has_labels
 from inferlog.pipeline.compare.segments import (
     SHOWN,
     Segment,
@@ -23,15 +23,7 @@ from inferlog.pipeline.compare.segments import (
     worst_segments,
 )
 from inferlog.pipeline.compare.sources import Answered, BatchJob, Servers
-from inferlog.pipeline.compare.verdict import (
-    DECIDING,
-    SEGMENTS_ALPHA,
-    TIEBREAK,
-    Evidence,
-    Failures,
-    Verdict,
-    name_of,
-)
+from inferlog.pipeline.compare.verdict import DECIDING, TIEBREAK, Evidence, Verdict, name_of
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.evaluation.metrics import metric_names
 from inferlog.pipeline.evaluation.rule import find_rule, output_of
@@ -39,7 +31,6 @@ from inferlog.pipeline.query.fields import field_at
 from inferlog.pipeline.query.labels import NoLabels, NoLabelsYet, has_stored_labels
 from inferlog.pipeline.query.selection import SelectedRows, Selection
 from inferlog.pipeline.query.workspace import Workspace
-from inferlog.pipeline.report.formatting import percent
 from inferlog.pipeline.report.summaries import Sketch
 from inferlog.pipeline.store.store import StorageSettings
 
@@ -92,7 +83,7 @@ def compare(
     # From all selected calls, which tell more about the task than a sample does.
     is_labelled = has_labels(calls.rows)
     logged = Logged(is_chat, find_rule(calls.rows, options.hints) if is_labelled and has_outputs else None)
-    options.check(logged.rule, is_labelled)
+    options.check(logged.rule, is_labelled, is_chat)
     if options.trained_on:
         leave_out_trained(calls, list(options.trained_on), storage)
     source.choose(calls, options)
@@ -134,21 +125,20 @@ def _measured(
 ) -> Comparison:
     workspace, pairs = calls.workspace, Pairs(calls, answered.sides, options, logged)
     times = workspace.row(f"SELECT epoch_ms(min(time)), epoch_ms(max(time)) FROM {pairs.table}")
-    failures = _failures(calls, pairs, answered)
+    failures = find_failures(calls, pairs, answered)
     made = Comparison(calls.selected.model, options.tolerance, times, calls.left_out, notes, pairs, failures)
     made.rows, made.agreement, is_identical = workspace.row(f"""
         SELECT count(*), weighted_avg(if(failure IS NULL, agrees::INTEGER, NULL), weight),
                coalesce(bool_and(is_equal) FILTER (failure IS NULL), false) FROM {pairs.table}
     """)
     made.has_labels = has_labels(calls.rows)
-    _explain(failures, calls, pairs, answered)
     caveats, doubt = list[str](), None
     if made.agreement is not None:
         for output in made.outputs:
             output.measure(workspace, pairs.answered)
-        if not answered.is_served:
-            pairs.lacking = []  # a batch job needn't write all outputs
-        caveats, doubt = list(changed_outputs(pairs, made.agreement)), _add_metrics(made, calls, options)
+        notes += changed_forms(pairs) if answered.is_served else ()
+        caveats = list(changed_outputs(pairs, made.agreement, answered.is_served))
+        doubt = _add_metrics(made, calls, options)
         made.durations, made.llm = _durations(pairs), usage_figures(pairs.sides, pairs.answered)
         if logged.is_chat:
             made.llm |= form_figures(workspace, pairs.outputs, pairs.answered)
@@ -163,41 +153,6 @@ def _measured(
     return made
 
 
-def _failures(calls: Calls, pairs: Pairs, answered: Answered) -> Failures:
-    workspace, (own, among) = calls.workspace, answered.current_failures
-    by_cause = f"""
-        SELECT split_part(failure, ': ', 1), count(DISTINCT call) FROM {pairs.table}
-        WHERE failure NOTNULL GROUP BY 1 ORDER BY 2 DESC, 1
-    """
-    causes = dict(workspace.rows(by_cause))
-    # The current model too may have left some answers empty.
-    (empty,) = workspace.row(f"SELECT count(DISTINCT call) FROM {pairs.table} WHERE only_candidate")
-    of_current = (empty + round(own / among * calls.count), calls.count) if empty else (own, among)
-    is_certain = not (empty or causes.keys().isdisjoint(NO_CHANCE))
-    where = where_calls_fail(calls, pairs, sum(causes.values()))
-    return Failures(causes, calls.count, of_current, answered.second_tries, is_certain, where)
-
-
-def _explain(failures: Failures, calls: Calls, pairs: Pairs, answered: Answered) -> None:
-    """Add the notes on the candidate's failures, and on what its callers would notice."""
-    if failures.count and not failures.are_new:
-        own, among = failures.of_current
-        calls.note(
-            f"The candidate {failures}. That may be chance; the current model failed {percent(own / among)}."
-        )
-    if any(cause[0].isdecimal() for cause in failures.causes):  # a status
-        calls.note("--differences FILE shows what the server said of each call that it failed.")
-    if any(cause.startswith("4") for cause in failures.causes) and not answered.is_asked_again:
-        calls.note(
-            "A logged request has no headers, query or NaN; --against shows if the current model needs them."
-        )
-    for old, new in pairs.fields if answered.is_served else ():
-        if old.names != new.names:
-            calls.note(f"The candidate has {new} where the current model has {old}.")
-        if old.holds_numbers and new.item == pa.string():
-            calls.note(f"The candidate has text in {new}, where the current model has numbers.")
-
-
 def _add_metrics(made: Comparison, calls: Calls, options: Options) -> str | None:
     """Add the metrics and the worst segments. With no labels, those are where the models agree least.
 
@@ -210,10 +165,10 @@ def _add_metrics(made: Comparison, calls: Calls, options: Options) -> str | None
         (agrees,) = columns_of(workspace, f"SELECT all_agree::DOUBLE FROM {pairs.answered} ORDER BY n")
         overall = np.full(len(agrees), made.agreement)
         paired = paired_on(workspace, pairs.answered, {"agreement": (mean(overall), mean(agrees))})
-        columns = list(dividing_columns(_inputs(calls, pairs.answered), paired, options.is_ranking))
+        columns = list(dividing_columns(calls.among(pairs.answered), paired, options.is_ranking))
         made.segments = worst_segments(columns, paired, ["agreement"], options.tolerance, 0)
         return None
-    paired, inputs = paired_metrics(pairs.sides, pairs.rules, rows, options.k), _inputs(calls, rows)
+    paired, inputs = paired_metrics(pairs.sides, pairs.rules, rows, options.k), calls.among(rows)
     made.metrics = {name: found for name in paired.metrics if (found := paired.difference(name))}
     wanted = options.metrics or DECIDING[pairs.rules[0].task]
     made.deciding = [name for name in wanted if name in made.metrics]
@@ -224,18 +179,12 @@ def _add_metrics(made: Comparison, calls: Calls, options: Options) -> str | None
         alpha /= 2
         made.segments += lost_classes(label_column(inputs, paired), paired, alpha)
     columns = list(dividing_columns(inputs, paired, options.is_ranking))
-    made.segments = (
-        made.segments + worst_segments(columns, paired, made.deciding, options.tolerance, alpha)
-    )[:SHOWN]
+    made.segments += worst_segments(columns, paired, made.deciding, options.tolerance, alpha)
+    del made.segments[SHOWN:]
     if undefined := [name for name in options.metrics if name not in made.metrics]:
         return f"one of the models has no {name_of(undefined[0])} on these rows"
     is_apart = differ_more_without_labels(calls, pairs)
     return "the models differ far more on the calls that have no label" if is_apart else None
-
-
-def _inputs(calls: Calls, rows: str) -> SelectedRows:
-    view = calls.workspace.create_view("inputs", f"FROM {calls.view} SEMI JOIN {rows} USING (n)")
-    return replace(calls.rows, view=view)
 
 
 def _durations(pairs: Pairs) -> dict[str, dict[str, Sketch]]:

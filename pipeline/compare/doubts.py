@@ -1,32 +1,35 @@
-"""Looks for what the metrics don't show: other outputs, rows without a label, and where calls fail."""
+"""Looks for what the metrics don't show: other outputs, and the rows without a label."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
-import numpy as np
+import pyarrow as pa
 
 from inferlog.pipeline.compare.calls import Calls
-from inferlog.pipeline.compare.judging import paired_on
-from inferlog.pipeline.compare.outputs import columns_of
 from inferlog.pipeline.compare.pairs import Pairs
-from inferlog.pipeline.compare.segments import dividing_columns, sums_by_condition
 from inferlog.pipeline.observe.counts import listed
 from inferlog.pipeline.report.formatting import percent
-from inferlog.pipeline.report.segments.sample import Condition
 from inferlog.pipeline.report.summaries import LARGEST
 
 _LESS_AGREEMENT = 0.1
 _LEAST_CALLS, _CLEAR_Z = 30, 3.5
-_LEAST_FAILED, _MOST = 10, 0.9
 
 
-def changed_outputs(pairs: Pairs, agreement: float) -> Iterator[str]:
+def changed_outputs(pairs: Pairs, agreement: float, is_served: bool) -> Iterator[str]:
     """Yield a clause for each output that the candidate lacks, or that moved far more than the judged one."""
-    if pairs.lacking:
+    if pairs.lacking and is_served:  # a batch job needn't write all outputs
         yield f"it has no {listed(pairs.lacking, 5)}"
     for output in pairs.others:
         if (output.agreement or 0) < agreement - _LESS_AGREEMENT:
             yield f"{output.name} agrees in only {percent(output.agreement or 0)} of the rows"
+
+
+def changed_forms(pairs: Pairs) -> Iterator[str]:
+    """Yield a sentence for each output that the candidate's callers would have to read in another way."""
+    for old, new in pairs.fields:
+        if old.names != new.names:
+            yield f"The candidate has {new} where the current model has {old}."
+        if old.holds_numbers and new.item == pa.string():
+            yield f"The candidate has text in {new}, where the current model has numbers."
 
 
 def differ_more_without_labels(calls: Calls, pairs: Pairs) -> bool:
@@ -45,18 +48,3 @@ def differ_more_without_labels(calls: Calls, pairs: Pairs) -> bool:
     (without, one), (labelled, other) = groups
     is_large = without > 2 * labelled + (0 if is_amount else _LESS_AGREEMENT / 2)
     return bool(is_large and without - labelled > _CLEAR_Z * (one + other) ** 0.5)
-
-
-def where_calls_fail(calls: Calls, pairs: Pairs, count: int) -> Condition | None:
-    """Return the smallest segment that has nearly all of the `count` failed calls, if it is small enough."""
-    if not _LEAST_FAILED <= count <= calls.count / 2:
-        return None
-    workspace = calls.workspace
-    (failed,) = columns_of(workspace, f"SELECT (failure NOTNULL)::DOUBLE FROM {pairs.table} ORDER BY n")
-    view = workspace.create_view("inputs", f"FROM {calls.view} SEMI JOIN {pairs.table} USING (n)")
-    found = []
-    for column in dividing_columns(replace(calls.rows, view=view), paired_on(workspace, view, {}), False):
-        sizes, hits = (sums_by_condition(column, one) / one.sum() for one in (np.ones(len(failed)), failed))
-        for at in np.flatnonzero((hits >= _MOST) & (sizes <= 0.5)):
-            found.append((sizes[at], Condition(column, range(*(ends[at] for ends in column.ranges)))))
-    return min(found, key=lambda one: one[0])[1] if found else None

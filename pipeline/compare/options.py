@@ -29,7 +29,7 @@ class Options:
     def is_ranking(self) -> bool:
         return self.hints.task == "ranking"
 
-    def check(self, rule: Rule | None, has_labels: bool) -> None:
+    def check(self, rule: Rule | None, has_labels: bool, is_chat: bool) -> None:
         """Raise SetupError for an option that would do nothing."""
         hints = self.hints
         of_labels = {
@@ -40,6 +40,10 @@ class Options:
         }
         if not has_labels and (flag := next((name for name, value in of_labels.items() if value), None)):
             raise SetupError(f"{flag} does nothing, as these calls have no labels")
+        if is_chat and (
+            hints != OutputHints() or self.candidate_output or self.candidate_threshold is not None
+        ):
+            raise SetupError("for chats, the options for an output need --output, such as --output content")
         if rule and (odd := [name for name in self.metrics if name not in metric_names(rule)]):
             raise SetupError(
                 f"--metric {odd[0]} is none of {rule.output}'s: {listed(metric_names(rule), 10)}"

@@ -247,6 +247,9 @@ def _classes_by_values(
         f"SELECT {value} AS x FROM {side.view}" for side, value in zip(sides, values, strict=True)
     )
     workspace, task = sides[0].workspace, hints[0].task
+    thresholds = [one.threshold for one in hints]
+    if thresholds != [None, None] and (form != "number" or task == "numbers"):
+        raise SetupError("without labels, a threshold does nothing for an output that is not one score")
     if form == "class":
         return list(values), _EQUAL
     if task == "numbers":
@@ -260,7 +263,6 @@ def _classes_by_values(
     are_whole, count, in_unit = workspace.row(
         f"SELECT bool_and(x = trunc(x)), count(DISTINCT x), bool_and(x BETWEEN 0 AND 1) FROM ({both})"
     )
-    thresholds = [one.threshold for one in hints]
     if thresholds == [None, None] and (task == "classes" or (are_whole and count <= _MAX_CLASSES)):
         return [f"number_text({value})" for value in values], _EQUAL
     if thresholds == [None, None] and not (in_unit or task):

@@ -107,8 +107,8 @@ class _Server:
 
     def __init__(self, address: Address, send: Send, rate: float | None, say: Callable[[str], None]) -> None:
         """`say` is told what the server is doing, for the progress bar."""
-        self._say = say
-        self.replayed, self._send, self._interval = Replayed(address), send, 1 / rate if rate else 0
+        self.replayed, self._send, self._say = Replayed(address), send, say
+        self._interval = 1 / rate if rate else 0
         self._name = f"{address.origin} ({address.flag})"
         self._next_turn = self._paused_until = 0.0
         self._pauses = self._succeeded = 0
@@ -148,12 +148,13 @@ class _Server:
                 await asyncio.sleep(wait)
             sent_at = time.monotonic()
             # Counted from the last turn if that is near, or each sleep's delay would lower the rate.
-            self._next_turn = max(self._next_turn, sent_at - self._interval / 2) + self._interval
+            is_on_time = sent_at - self._next_turn < self._interval / 2
+            self._next_turn = (self._next_turn if is_on_time else sent_at) + self._interval
             answer, headers = await self._send(path, request)
             if is_logged(headers):
                 raise SetupError(
                     f"stopped, as {self._name} answered with x-inferlog-id, so the replay would enter the "
-                    "logs, as this call has. Give the address of the server itself, with no proxy before it."
+                    "logs. This call has. Give the address of the server itself, with no proxy before it."
                 )
             if answer.status != 429:
                 if self._pauses:

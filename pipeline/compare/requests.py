@@ -95,20 +95,14 @@ def _logged_rows(calls: Calls, file: File | None, wanted: dict[int, Row]) -> Ite
 
 class _Writer:
     def __init__(self, calls: Calls, addresses: list[Address]) -> None:
-        self._store, self._model, self._addresses = (
-            calls.workspace.tables.store,
-            calls.selected.model,
-            addresses,
-        )
+        self._store, self._model = calls.workspace.tables.store, calls.selected.model
+        self._addresses = addresses
 
     def request(self, call: int, rows: list[Row], format_version: int) -> Request:
         if not rows:
             raise _LeftOut("no_log")
-        numbers, form, route = (
-            [row.get("row", 0) for row in rows],
-            rows[0].get("form"),
-            rows[0].get("route") or "",
-        )
+        numbers = [row.get("row", 0) for row in rows]
+        form, route = rows[0].get("form"), rows[0].get("route") or ""
         is_protocol = in_path(route)[0] or route.endswith("/invocations")
         if not form and format_version < _FORMS_SINCE and (len(rows) > 1 or is_protocol):
             raise _LeftOut("no_form")

@@ -84,12 +84,9 @@ def _header(text: str) -> tuple[str, str]:
     """Return the name and the value of a --header. No error quotes the value."""
     if not (found := _HEADER.fullmatch(text.strip())):
         raise SetupError("a --header is written as 'Name: value', such as 'Authorization: Bearer $TOKEN'")
+    variables = {name: text for name, text in os.environ.items() if text}
     try:
-        value = (
-            string.Template(found[2])
-            .substitute({name: text for name, text in os.environ.items() if text})
-            .strip()
-        )
+        value = string.Template(found[2]).substitute(variables).strip()
     except KeyError as error:
         raise SetupError(
             f"the header {found[1]} needs the variable {error}, which is empty or not set"
@@ -129,10 +126,8 @@ async def _over_http(address: Address, timeout: float) -> AsyncIterator[Send]:
             async with session.request(
                 method, url, data=request.data, headers=headers, allow_redirects=False
             ) as response:
-                content_type, is_gemini = (
-                    response.headers.get("content-type"),
-                    ":streamGenerateContent" in path,
-                )
+                content_type = response.headers.get("content-type")
+                is_gemini = ":streamGenerateContent" in path
                 is_stream = is_gemini or is_token_stream((content_type or "").encode(errors="replace"))
                 waiting = FirstToken("", is_gemini) if is_stream else None
                 async for chunk in response.content.iter_any():
@@ -194,7 +189,9 @@ async def _over_grpc(address: Address, timeout: float) -> AsyncIterator[Send]:
                 code = error.code().name
                 body, content_type = orjson.dumps({"error": error.details() or code}), "application/json"
             problem = {"DEADLINE_EXCEEDED": TIMED_OUT, "UNAVAILABLE": NO_CONNECTION}.get(code)
-            answer = _answer(started, None if problem else HTTP_STATUS[code], problem)
+            # gRPC has one code for a server that is busy and for a message that is too large.
+            status = 413 if b"larger than max" in body and code != "OK" else HTTP_STATUS[code]
+            answer = _answer(started, None if problem else status, problem)
             answer.body, answer.content_type = b"" if problem else body, content_type
             return answer, {key: str(value) for key, value in await call.trailing_metadata() or ()}
 

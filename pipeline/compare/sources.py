@@ -45,7 +45,7 @@ class Servers:
         if not self.against:
             calls.leave_out("redacted", redacted_calls(calls))
         calls.draw(DEFAULT_CALLS if options.limit is None else options.limit)
-        calls.fix()
+        calls.freeze()
 
     def answer(self, calls: Calls, options: Options) -> Answered:
         addresses = [*filter(None, [self.against]), self.candidate]
@@ -85,7 +85,7 @@ class BatchJob:
         if not options.names_version:
             calls.leave_out_retired()
         calls.draw(options.limit or 0)
-        calls.fix()
+        calls.freeze()
         if calls.workspace.row(f"FROM ({redacted_calls(calls)}) LIMIT 1"):
             calls.note(
                 f"{WARNING} redaction changed some of these calls. If the batch job read them from the "

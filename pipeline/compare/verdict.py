@@ -5,18 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from scipy import special
-
-from inferlog.pipeline.compare.estimates import LOSSES, Difference
+from inferlog.pipeline.compare.estimates import LOSSES, METRICS_ALPHA, Difference
+from inferlog.pipeline.compare.failures import Failures
 from inferlog.pipeline.compare.segments import Segment
 from inferlog.pipeline.evaluation.rule import Task
-from inferlog.pipeline.observe.counts import counted, listed
+from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.report.formatting import number, percent
-from inferlog.pipeline.report.segments.sample import Condition
 
 Verdict = Literal["better", "worse", "same", "unknown"]
-# An equal model is called worse at most 5% of the time, which these three ways share.
-_METRICS_ALPHA, SEGMENTS_ALPHA, _FAILURES_ALPHA = 0.035, 0.01, 0.005
 DECIDING: dict[Task, tuple[str, ...]] = {
     "classes": ("accuracy", "f1"),
     "scores": ("roc_auc", "accuracy", "f1"),
@@ -27,40 +23,6 @@ DECIDING: dict[Task, tuple[str, ...]] = {
 TIEBREAK = "log_loss"
 _NAMES = {"roc_auc": "ROC AUC", "log_loss": "log loss", "recall_at_k": "recall at k"}
 _NAMES |= {name: name.upper() for name in ("f1", "mae", "rmse", "ndcg", "mrr")}
-
-
-@dataclass(frozen=True)
-class Failures:
-    """The calls that the candidate failed and the current model answered."""
-
-    causes: dict[str, int]  # the commonest first
-    calls: int  # that the candidate was asked
-    of_current: tuple[int, float]  # calls that it failed through no fault of the caller's, and of how many
-    second_tries: tuple[int, int] = 0, 0  # the candidate's that failed again, and all of them
-    is_certain: bool = False  # one has a cause that is no chance
-    where: Condition | None = None  # nearly all of them are
-
-    @property
-    def count(self) -> int:
-        return sum(self.causes.values())
-
-    @property
-    def are_new(self) -> bool:
-        """Whether the current model would hardly have failed in this way."""
-        if not self.count or self.is_certain or self.count == self.calls:
-            return bool(self.count)
-        (own, among), (again, tries) = self.of_current, self.second_tries
-        # If both fail equally often, each of all the failures is the candidate's by its share of the calls,
-        # and a second try fails as rarely as the current model does.
-        so_many = special.bdtrc(self.count - 1, self.count + own, self.calls / (self.calls + among))
-        so_often_again = special.bdtrc(again - 1, tries, min(own / among, 1)) if again else 1
-        return bool(min(so_many, so_often_again) < _FAILURES_ALPHA / 2)
-
-    def __str__(self) -> str:
-        causes = listed((f"{count:,} with {cause}" for cause, count in self.causes.items()), 3)
-        calls = counted(self.calls, "call")
-        where = f", nearly all where {self.where}" if self.where else ""
-        return f"failed {self.count:,} of {calls} that the current model answered ({causes}){where}"
 
 
 @dataclass(frozen=True)
@@ -79,7 +41,7 @@ class Evidence:
 
     def verdict(self) -> tuple[Verdict, str]:
         """Return the verdict and its sentence."""
-        alpha = _METRICS_ALPHA / max(len(self.deciding) + bool(self.tiebreak), 1)
+        alpha = METRICS_ALPHA / max(len(self.deciding) + bool(self.tiebreak), 1)
         sides = [(one, one.side(self.tolerance, alpha)) for one in self.deciding]
         caveats = list(self.caveats)
         if self.tiebreak and (side := self.tiebreak.side(self.tolerance, alpha)):

@@ -248,7 +248,7 @@ def test_a_429_holds_back_all_calls_and_is_no_failure(logs, same, monkeypatch):
 
     found = logs.replay(answer, "--limit", 5, "--concurrency", 1, "--rate", 8)
     assert (found["calls"], found["failed"]) == (5, 0)
-    assert times == [0, 0.125, 0.375, 0.875, 0.9375, 7.9375, 8, 8.125]
+    assert times == [0, 0.125, 0.375, 0.875, 1, 8, 8.125, 8.25]
 
 
 def test_against_asks_the_current_model_again_with_a_login_of_its_own(logs, scores, same):

@@ -41,3 +41,13 @@ def test_it_lacks_rows_that_an_erasure_has_yet_to_take_from_the_table(tmp_path):
         assert workspace.rows(f"SELECT id FROM {Selection('m').run(workspace).view} ORDER BY 1") == [
             (id,) for id in "bcd"
         ]
+
+
+def test_it_reads_parts_in_a_bucket_beside_its_own(s3):
+    logs = Logs(s3.new_bucket(), storage={"endpoint_url": s3.endpoint}).commit(calls(0, "a") + calls(1, "b"))
+    logs.sql("FROM m")
+    logs.commit(calls(1, "bc"))
+    with Workspace(logs.tables(), read_only=True) as workspace:
+        assert workspace.row(
+            f"SELECT string_agg(id, '' ORDER BY id) FROM {Selection('m').run(workspace).view}"
+        ) == ("abc",)
