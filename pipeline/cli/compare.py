@@ -132,6 +132,12 @@ def compare(
         float | None, typer.Option(help="The candidate's threshold, if it is not --threshold.")
     ] = None,
     k: Places = None,
+    ignore_outputs: Annotated[
+        str | None, typer.Option(metavar="NAMES", help="Outputs that may differ, such as the server's name.")
+    ] = None,
+    no_labels: Annotated[
+        bool, typer.Option("--no-labels", help="Compare without the store's labels.")
+    ] = False,
     as_json: AsJson = False,
     page: Annotated[
         str | None, typer.Option("-o", metavar="FILE", help="Write an HTML page to this path or URL.")
@@ -167,6 +173,10 @@ def compare(
             columns, id_column=None, time_column=None, time_format=None, decimal=None
         )
     selection = replace(selection_flags.selection(model, settings), where=where)
+    if no_labels:
+        if selection.labels and selection.labels.is_explicit:
+            raise typer.BadParameter("the options for labels do nothing with --no-labels")
+        selection = replace(selection, labels=None)
     from inferlog.pipeline.compare import comparison, output
     from inferlog.pipeline.compare.options import Options
     from inferlog.pipeline.compare.page import render
@@ -191,7 +201,8 @@ def compare(
         tolerance,
         limit,
         tuple(trained_on or ()),
-        names_version="model_version" in (where or "").lower(),
+        ignored=tuple(split_commas(ignore_outputs)),
+        keeps_versions="model_version" in (where or "").lower(),
     )
     with _keeping_status_1(), opened_tables(store, config) as tables:
         workspace = Workspace(tables, sync=not no_sync, read_only=True)

@@ -20,6 +20,7 @@ from inferlog.pipeline.tables.rows import typed_rows
 from inferlog.schemas.calls.body import encode
 from inferlog.schemas.calls.call import Call
 from inferlog.schemas.calls.decoding import call_of_halves
+from inferlog.schemas.calls.ranking import RANK
 from inferlog.schemas.calls.rows import CallRows, rows
 from inferlog.schemas.calls.times import EPOCH
 from inferlog.schemas.errors import DataError
@@ -123,6 +124,9 @@ class AnswerReader:
                 if found.requests.count - found.requests.form.get("added", 0) == len(request.rows):
                     version = None if call.model_version is None else str(call.model_version)
                     outputs = decode_line(_MASKER.masked(encode({"": list(found.outputs.each())}))[0])[""]
+                    if RANK in self._logged and not any(RANK in one for one in outputs):
+                        # An answer in the order of its request needs no pairing, and so has got no rank.
+                        outputs = [one | {RANK: place} for place, one in enumerate(outputs, 1)]
                     return {"eval_duration_us": answer.duration_us, "model_version": version}, outputs
         except DataError:
             return failure | {"error": _UNREADABLE}, []

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from inferlog.pipeline.observe.counts import counted, listed
+from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.query.selection import SelectedRows
-from inferlog.pipeline.query.sql import REQUEST_HASH, salted_hash
+from inferlog.pipeline.query.sql import REQUEST_HASH, literal, salted_hash
 from inferlog.pipeline.report.formatting import printable
 from inferlog.schemas.calls.call import FAILED
 from inferlog.schemas.errors import DataError
@@ -17,7 +17,7 @@ CALL_KEY = "hash(id, time, model_version, file, if(batch_size > 1, 0, line))"
 _CAUSES = {
     "trained_on": "in the train split of --trained-on",
     "redacted": "that redaction changed, which only --against can compare",
-    "retired": "of versions that no longer answer; --where model_version=V compares with one of those",
+    "other_version": "of other versions than the main one; --where model_version=V chooses another",
     "not_in_file": "that the file has no prediction for",
     "shared_id": "whose id other requests have too, so that the file needs the column time",
     "unwritable": "whose request can't be written again, as when a file or a large body was not kept",
@@ -84,17 +84,29 @@ class Calls:
         table = self.workspace.create_table("listed", "SELECT unnest(?::UBIGINT[])", calls)
         self.leave_out(cause, f"FROM {table}")
 
-    def leave_out_retired(self) -> None:
-        """Leave out the calls of versions that others have replaced, as those are not the current model."""
+    def keep_main_version(self) -> None:
+        """Leave out calls of replaced versions, canaries and shadows, which are not the current model."""
+        workspace = self.workspace
         calls = f"(SELECT DISTINCT call, time, model_version FROM {self.view} WHERE model_version NOTNULL)"
-        figures = "model_version AS version, max(time) AS last, count(*) AS own"
-        versions = self.workspace.create_table("versions", f"SELECT {figures} FROM {calls} GROUP BY 1")
-        if 1 < self.workspace.row(f"SELECT count(*) FROM {versions}")[0] <= _MAX_VERSIONS:
-            retired = f"""
-                SELECT version FROM {versions}, {calls} GROUP BY version, own
-                HAVING own / count_if(time <= last) * count_if(time > last) > {_UNLIKELY_GAP}
-            """
-            self.leave_out("retired", f"SELECT call FROM {self.view} WHERE model_version IN ({retired})")
+        figures = "model_version AS version, min(time) AS first, max(time) AS last, count(*) AS own"
+        versions = workspace.create_table("versions", f"SELECT {figures} FROM {calls} GROUP BY 1")
+        if not 1 < workspace.row(f"SELECT count(*) FROM {versions}")[0] <= _MAX_VERSIONS:
+            return
+        # Of those that still answer, the busiest. A shadow is about as busy as the version before it.
+        (main,) = workspace.row(f"""
+            WITH live AS (
+                SELECT version, first FROM {versions}, {calls} GROUP BY version, first, own
+                HAVING own / count_if(time <= last) * count_if(time > last) <= {_UNLIKELY_GAP}),
+            busy AS (
+                SELECT version, first, count_if(time >= (SELECT max(first) FROM live)) AS recent
+                FROM live JOIN {calls} ON model_version = version GROUP BY ALL)
+            SELECT version FROM busy WHERE recent >= 0.9 * (SELECT max(recent) FROM busy)
+            ORDER BY first, version LIMIT 1
+        """)
+        self.note(f"The current model is version {printable(main)}.")
+        self.leave_out(
+            "other_version", f"SELECT call FROM {self.view} WHERE model_version <> {literal(main)}"
+        )
 
     def draw(self, limit: int) -> None:
         """Keep a sample of so many calls, the same in every run.
@@ -129,6 +141,3 @@ class Calls:
             key = f"if({join.key.text} IS NULL, call, hash({join.key.text}))"
         units = workspace.create_table("units", f"SELECT call, min({key}) AS unit FROM {rows} GROUP BY call")
         self.view = workspace.create_view("calls", f"FROM {rows} JOIN {units} USING (call)")
-        versions = f"SELECT DISTINCT model_version FROM {rows} WHERE model_version NOTNULL ORDER BY 1"
-        if len(names := [printable(name) for (name,) in workspace.rows(versions)]) > 1:
-            self.note(f"The logged calls are of the versions {listed(names, 5)}; --where can choose one.")

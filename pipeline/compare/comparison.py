@@ -6,13 +6,13 @@ import numpy as np
 
 from inferlog.pipeline.compare.calls import WARNING, Calls, Note
 from inferlog.pipeline.compare.chats import Figures, form_figures, usage_figures
-from inferlog.pipeline.compare.doubts import changed_forms, changed_outputs, differ_more_without_labels
+from inferlog.pipeline.compare.doubts import changed_forms, changed_outputs, doubts_of_labels
 from inferlog.pipeline.compare.estimates import SEGMENTS_ALPHA, Difference, mean
 from inferlog.pipeline.compare.failures import Failures, find_failures
 from inferlog.pipeline.compare.fairness import leave_out_trained, warn_of_sets
 from inferlog.pipeline.compare.judging import paired_metrics, paired_on
 from inferlog.pipeline.compare.options import Options
-from inferlog.pipeline.compare.outputs import SIDES, Output, columns_of
+from inferlog.pipeline.compare.outputs import SIDES, Output, columns_of, comparable_outputs, varies
 from inferlog.pipeline.compare.pairs import Logged, Pairs, has_labels
 from inferlog.pipeline.compare.segments import (
     SHOWN,
@@ -26,13 +26,17 @@ from inferlog.pipeline.compare.sources import Answered, BatchJob, Servers
 from inferlog.pipeline.compare.verdict import DECIDING, TIEBREAK, Evidence, Verdict, name_of
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.evaluation.metrics import metric_names
-from inferlog.pipeline.evaluation.rule import find_rule, output_of
-from inferlog.pipeline.query.fields import field_at
+from inferlog.pipeline.evaluation.rule import Rule, find_rule
+from inferlog.pipeline.observe.counts import listed
+from inferlog.pipeline.query.fields import field_at, find_field
 from inferlog.pipeline.query.labels import NoLabels, NoLabelsYet, has_stored_labels
 from inferlog.pipeline.query.selection import SelectedRows, Selection
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.report.summaries import Sketch
 from inferlog.pipeline.store.store import StorageSettings
+from inferlog.schemas.errors import DataError
+
+_WITHOUT_LABELS = "--no-labels compares the models without labels."
 
 
 @dataclass
@@ -78,15 +82,15 @@ def compare(
     calls, has_outputs = Calls(selected, notes.append), "outputs" in selected.schema.names
     if not (has_outputs or (isinstance(source, Servers) and source.against)):
         raise SetupError(f"the logs of {selection.model!r} have no outputs, so it takes --against to compare")
-    if options.hints.output and has_outputs:
-        output_of(selected, options.hints)
-    # From all selected calls, which tell more about the task than a sample does.
+    for name in (*filter(None, [options.hints.output]), *options.ignored) if has_outputs else ():
+        find_field(selected.schema, name, ("outputs",))
     is_labelled = has_labels(calls.rows)
-    logged = Logged(is_chat, find_rule(calls.rows, options.hints) if is_labelled and has_outputs else None)
+    logged = Logged(is_chat, _logged_rule(calls.rows, options) if is_labelled and has_outputs else None)
     options.check(logged.rule, is_labelled, is_chat)
     if options.trained_on:
         leave_out_trained(calls, list(options.trained_on), storage)
-    source.choose(calls, options)
+    # A chat's version is the model that its request asks for.
+    source.choose(calls, replace(options, keeps_versions=options.keeps_versions or is_chat))
     if not options.trained_on:
         warn_of_sets(calls, storage)
     for warning in (note for note in notes if note.startswith(WARNING)):
@@ -99,18 +103,20 @@ def _select(
 ) -> tuple[SelectedRows, bool]:
     """Return the selected rows, with labels if there are any that apply, and whether they are chats."""
     model, labels = selection.model, selection.labels
-    assert labels
     every = Selection(model, selection.times).run(workspace)
     (share,) = workspace.row(f"SELECT avg((messages NOTNULL)::INTEGER) FROM {every.view}")
     is_chat = (share or 0) > 0.5 and not options.hints.output
-    if labels.is_explicit or has_stored_labels(workspace.tables.catalog, model):
+    if labels and (labels.is_explicit or has_stored_labels(workspace.tables.catalog, model)):
         try:
             rows = selection.run(workspace, note)
-        except NoLabels as error:
+        except NoLabelsYet:
             if labels.is_explicit:
                 raise
-            unfit = "No label fits a call; `inferlog evaluate` says more."
-            note("None of these calls has a label yet." if isinstance(error, NoLabelsYet) else unfit)
+            note("None of these calls has a label yet.")
+        except NoLabels as error:
+            if not workspace.row(f"FROM {every.view} LIMIT 1"):
+                raise
+            raise DataError(f"{str(error).rstrip('.')}. {_WITHOUT_LABELS}") from None
         else:
             if is_chat:
                 note("Labels rate only the logged answers. If they are right answers, give --output content.")
@@ -118,6 +124,27 @@ def _select(
                 rows = replace(rows, view=view, join=None)
             return rows, is_chat
     return replace(selection, labels=None).run(workspace), is_chat
+
+
+def _logged_rule(rows: SelectedRows, options: Options) -> Rule:
+    """Return the rule for the logged answers, from all selected calls, which tell more than a sample does."""
+    hints, outputs = options.hints, comparable_outputs(rows.schema, options.ignored)
+    if len(outputs) > 1:
+        outputs = [one for one in outputs if varies(rows, one.sql)]
+    if not hints.output and len(outputs) == 1 and len(outputs[0].names) == 2:
+        hints = replace(hints, output=str(outputs[0]))
+    try:
+        rule = find_rule(rows, hints)
+    except (DataError, SetupError) as error:
+        raise SetupError(f"{str(error).rstrip('.')}. {_WITHOUT_LABELS}") from None
+    if rule.threshold is not None and hints.threshold is None and len(outputs) > 1:
+        (lowest,) = rows.workspace.row(f"SELECT min({rule.output.number}) FROM {rows.view}")
+        if (lowest or 0) >= rule.threshold:
+            raise SetupError(
+                f"{rule.output} is never below 0.5, so it may be the confidence in the predicted class. "
+                "Name that class's output with --output, or give --threshold"
+            )
+    return rule
 
 
 def _measured(
@@ -132,13 +159,15 @@ def _measured(
                coalesce(bool_and(is_equal) FILTER (failure IS NULL), false) FROM {pairs.table}
     """)
     made.has_labels = has_labels(calls.rows)
-    caveats, doubt = list[str](), None
+    caveats, doubts = list[str](), list[str]()
     if made.agreement is not None:
         for output in made.outputs:
             output.measure(workspace, pairs.answered)
         notes += changed_forms(pairs) if answered.is_served else ()
-        caveats = list(changed_outputs(pairs, made.agreement, answered.is_served))
-        doubt = _add_metrics(made, calls, options)
+        notes += [f"Not compared: {listed(pairs.skipped, 10)}; --output takes any."] * bool(pairs.skipped)
+        for clause, is_grave in changed_outputs(pairs, made.agreement, answered.is_served):
+            (doubts if is_grave else caveats).append(clause)
+        doubts += _add_metrics(made, calls, options)
         made.durations, made.llm = _durations(pairs), usage_figures(pairs.sides, pairs.answered)
         if logged.is_chat:
             made.llm |= form_figures(workspace, pairs.outputs, pairs.answered)
@@ -149,14 +178,14 @@ def _measured(
     deciding = [made.metrics[name] for name in made.deciding]
     tiebreak = None if options.metrics else made.metrics.get(TIEBREAK)
     figures = deciding, tiebreak, made.segments, made.agreement, is_identical
-    made.verdict, made.sentence = Evidence(failures, *figures, made.tolerance, caveats, doubt).verdict()
+    made.verdict, made.sentence = Evidence(failures, *figures, made.tolerance, caveats, doubts).verdict()
     return made
 
 
-def _add_metrics(made: Comparison, calls: Calls, options: Options) -> str | None:
+def _add_metrics(made: Comparison, calls: Calls, options: Options) -> list[str]:
     """Add the metrics and the worst segments. With no labels, those are where the models agree least.
 
-    Return why the metrics may not hold, if there is a reason.
+    Return clauses on why the metrics may not hold.
     """
     workspace, pairs = calls.workspace, made.pairs
     rows = workspace.create_view("labelled", f"FROM {pairs.answered} WHERE is_judged")
@@ -167,13 +196,15 @@ def _add_metrics(made: Comparison, calls: Calls, options: Options) -> str | None
         paired = paired_on(workspace, pairs.answered, {"agreement": (mean(overall), mean(agrees))})
         columns = list(dividing_columns(calls.among(pairs.answered), paired, options.is_ranking))
         made.segments = worst_segments(columns, paired, ["agreement"], options.tolerance, 0)
-        return None
+        return []
     paired, inputs = paired_metrics(pairs.sides, pairs.rules, rows, options.k), calls.among(rows)
     made.metrics = {name: found for name in paired.metrics if (found := paired.difference(name))}
     wanted = options.metrics or DECIDING[pairs.rules[0].task]
     made.deciding = [name for name in wanted if name in made.metrics]
     if lacking := {name for rule in pairs.rules for name in metric_names(rule)} - made.metrics.keys():
-        calls.note(f"Not compared, as one of the models has none: {', '.join(sorted(lacking))}.")
+        calls.note(
+            f"Not compared, as these labels and answers leave it undefined: {', '.join(sorted(lacking))}."
+        )
     alpha = SEGMENTS_ALPHA
     if "accuracy" in made.deciding and pairs.rules[0].positive is None:
         alpha /= 2
@@ -181,10 +212,10 @@ def _add_metrics(made: Comparison, calls: Calls, options: Options) -> str | None
     columns = list(dividing_columns(inputs, paired, options.is_ranking))
     made.segments += worst_segments(columns, paired, made.deciding, options.tolerance, alpha)
     del made.segments[SHOWN:]
-    if undefined := [name for name in options.metrics if name not in made.metrics]:
-        return f"one of the models has no {name_of(undefined[0])} on these rows"
-    is_apart = differ_more_without_labels(calls, pairs)
-    return "the models differ far more on the calls that have no label" if is_apart else None
+    undefined = [
+        f"one of the models has no {name_of(one)} here" for one in options.metrics if one not in made.metrics
+    ]
+    return [*undefined, *doubts_of_labels(pairs)]
 
 
 def _durations(pairs: Pairs) -> dict[str, dict[str, Sketch]]:

@@ -1,10 +1,11 @@
 """Looks for what the metrics don't show: other outputs, and the rows without a label."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import pyarrow as pa
 
-from inferlog.pipeline.compare.calls import Calls
+from inferlog.pipeline.compare.outputs import varies
 from inferlog.pipeline.compare.pairs import Pairs
 from inferlog.pipeline.observe.counts import listed
 from inferlog.pipeline.report.formatting import percent
@@ -14,13 +15,19 @@ _LESS_AGREEMENT = 0.1
 _LEAST_CALLS, _CLEAR_Z = 30, 3.5
 
 
-def changed_outputs(pairs: Pairs, agreement: float, is_served: bool) -> Iterator[str]:
-    """Yield a clause for each output that the candidate lacks, or that moved far more than the judged one."""
+def changed_outputs(pairs: Pairs, agreement: float, is_served: bool) -> Iterator[tuple[str, bool]]:
+    """Yield a clause for each output that is gone or moved far more than the judged one, and if it is grave.
+
+    An amount moves with any retraining, so that is not.
+    """
     if pairs.lacking and is_served:  # a batch job needn't write all outputs
-        yield f"it has no {listed(pairs.lacking, 5)}"
+        yield f"it has no {listed(pairs.lacking, 5)}", True
     for output in pairs.others:
         if (output.agreement or 0) < agreement - _LESS_AGREEMENT:
-            yield f"{output.name} agrees in only {percent(output.agreement or 0)} of the rows"
+            share = percent(output.agreement or 0)
+            yield f"{output.name} agrees in only {share} of the rows", output.form == "class"
+    if pairs.skipped and not any(varies(pairs.sides[0], own.sql) for own, _ in pairs.fields):
+        yield f"that value never varies, and {listed(pairs.skipped, 3)} was not compared", False
 
 
 def changed_forms(pairs: Pairs) -> Iterator[str]:
@@ -29,19 +36,27 @@ def changed_forms(pairs: Pairs) -> Iterator[str]:
         if old.names != new.names:
             yield f"The candidate has {new} where the current model has {old}."
         if old.holds_numbers and new.item == pa.string():
-            yield f"The candidate has text in {new}, where the current model has numbers."
+            yield f"The candidate has text in {new}, where the current model has none."
 
 
-def differ_more_without_labels(calls: Calls, pairs: Pairs) -> bool:
-    """Return whether the models are clearly further apart on the rows without a label than on the others."""
+def doubts_of_labels(pairs: Pairs) -> Iterator[str]:
+    """Yield a clause for each reason not to trust what the labels say of the candidate."""
+    rows = replace(pairs.sides[0], view=f"{pairs.outputs[0].table} SEMI JOIN {pairs.answered} USING (n)")
+    if varies(rows, "current") and not varies(rows, "candidate"):
+        yield "it gives every call the same answer"
+    if _differ_more_without_labels(pairs):
+        yield "the models differ far more on the calls that have no label"
+
+
+def _differ_more_without_labels(pairs: Pairs) -> bool:
     output = pairs.outputs[0]
     is_amount = pairs.rules[0].task == "numbers"
     gap = f"least(abs(candidate - current), {LARGEST})" if is_amount else "1 - agrees::INTEGER"
-    groups = calls.workspace.rows(f"""
+    groups = pairs.sides[0].workspace.rows(f"""
         SELECT avg(gap), var_pop(gap) / count(*) FROM (
-            SELECT is_judged, avg({gap}) AS gap FROM {output.table} JOIN {pairs.answered} USING (n)
-            GROUP BY is_judged, unit)
-        WHERE gap NOTNULL GROUP BY is_judged HAVING count(*) >= {_LEAST_CALLS} ORDER BY is_judged
+            SELECT has_label, avg({gap}) AS gap FROM {output.table} JOIN {pairs.answered} USING (n)
+            WHERE current NOTNULL GROUP BY has_label, unit)
+        WHERE gap NOTNULL GROUP BY has_label HAVING count(*) >= {_LEAST_CALLS} ORDER BY has_label
     """)
     if len(groups) < 2:
         return False

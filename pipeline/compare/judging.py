@@ -78,6 +78,15 @@ def wild_values(
     return is_wild if share and share < 0.25 else "false"
 
 
+def other_lengths(sides: list[SelectedRows], fields: tuple[Field, Field]) -> str:
+    """Return the condition that the candidate's list of numbers lacks the length that all others have."""
+    if not all(one.depth and one.holds_numbers for one in fields):
+        return "false"
+    own, theirs = (f"len({one.items})" for one in fields)
+    low, high = sides[0].workspace.row(f"SELECT min({own}), max({own}) FROM {sides[0].view}")
+    return f"{theirs} > 1 AND {theirs} <> {low}" if low == high and (low or 0) > 1 else "false"
+
+
 def paired_metrics(sides: list[SelectedRows], rules: list[Rule], labelled: str, k: int | None) -> Paired:
     """Return the metrics that suit both rules, on the rows of the view `labelled`, ordered by `n`."""
     names = [name for name in metric_names(rules[0]) if name in metric_names(rules[1])]

@@ -18,7 +18,8 @@ class Options:
     tolerance: float = 0.01
     limit: int | None = None
     trained_on: tuple[str, ...] = ()
-    names_version: bool = False  # whether --where chooses among the model's versions
+    ignored: tuple[str, ...] = ()  # outputs
+    keeps_versions: bool = False  # all of them, and not only the main one
 
     @property
     def candidate_hints(self) -> OutputHints:

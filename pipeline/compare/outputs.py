@@ -1,7 +1,7 @@
 """Puts each output of the current model beside the candidate's, to see if they agree and how it moved."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -16,10 +16,11 @@ from inferlog.pipeline.query.fields import Field, fields_of, find_field, members
 from inferlog.pipeline.query.selection import SelectedRows
 from inferlog.pipeline.query.sql import literal
 from inferlog.pipeline.query.workspace import Workspace
-from inferlog.pipeline.report.profiles import may_show, title_of
+from inferlog.pipeline.report.profiles import may_show, snake_case, title_of
 from inferlog.pipeline.report.summaries import LARGEST, Mix, Sketch
 from inferlog.pipeline.tables.rows import as_logged
 from inferlog.schemas.calls.field_names import names_class, names_id
+from inferlog.schemas.calls.field_path import FieldPath
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.csv_reader import column_key
 from inferlog.schemas.files.log_line import Row
@@ -28,7 +29,8 @@ Form = Literal["class", "number", "list", "text"]
 SIDES = ("current", "candidate")
 # What a server says of the call, and would say otherwise a moment later with the same model.
 _BOOKKEEPING = re.compile(
-    r"(.*_)?(time|timestamp|latency|duration|elapsed|took|tokens|ms|us|at|version)|model(_name)?|extra|created"
+    r"(.*_)?(time|timestamp|ts|latency|duration|elapsed|took|tokens|ms|us|at|version|trace|host|hostname|pod)"
+    r"|model(_name)?|extra|created|cached|served_by"
 )
 _ROUNDING = 1e-6  # numbers that differ by this share are equal, as a float32 is to its double
 _MAX_CLASSES = 100
@@ -74,7 +76,7 @@ class Output:
                 )
                 self.sketches[side] = Sketch.of(values, weights, float(weights @ weights))
             counts = workspace.rows(f"""
-                SELECT {side}_class, sum(weight), count(DISTINCT call), sum(sum(weight)) OVER ()
+                SELECT {side}_class, sum(weight), count(DISTINCT call), (SELECT sum(weight) FROM {answered})
                 FROM {rows} WHERE {side}_class NOTNULL GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT {_MAX_CLASSES}
             """)
             if self.agrees_if == _SAME_PLACE:
@@ -89,7 +91,18 @@ def columns_of(workspace: Workspace, query: str) -> list[np.ndarray]:
     return [column.to_numpy() for column in result.to_arrow_table().columns]
 
 
-def comparable_outputs(schema: Any) -> list[Field]:
+def is_bookkeeping(output: Field) -> bool:
+    """Return whether an output's name is that of an id, a time or a version."""
+    name = output.keys[-1]
+    return bool(_BOOKKEEPING.fullmatch(snake_case(name))) or (names_id(name) and not names_class(name))
+
+
+def varies(rows: SelectedRows, value: str) -> bool:
+    """Return whether an SQL expression has more than one value in these rows."""
+    return bool(rows.workspace.row(f"SELECT min({value}) <> max({value}) FROM {rows.view}")[0])
+
+
+def comparable_outputs(schema: Any, ignored: Sequence[str] = ()) -> list[Field]:
     """Return the outputs that are compared unless the user names one: all that say what the model thinks."""
     found = predictions_of(schema)
     while nested := [one for one in found if pa.types.is_struct(one.type) and not _members(schema, one)]:
@@ -101,11 +114,17 @@ def comparable_outputs(schema: Any) -> list[Field]:
                 for own in members_of(schema, one.names)
                 if own.keys[-1] == "sha256" or not one.holds_files
             )
-
-    def is_bookkeeping(name: str) -> bool:
-        return bool(_BOOKKEEPING.fullmatch(name.lower())) or (names_id(name) and not names_class(name))
-
-    return [one for one in found if not is_bookkeeping(one.keys[-1])] or found
+    paths = [FieldPath(f"outputs.{name.removeprefix('outputs.')}") for name in ignored]
+    found = [
+        one
+        for one in found
+        if not any(
+            path.matches(one.names[:end]) or path.matches(one.keys[:end])
+            for path in paths
+            for end in range(2, len(one.keys) + 1)
+        )
+    ] or found
+    return [one for one in found if not is_bookkeeping(one)] or found
 
 
 def namesakes(own: list[Field], schema: Any) -> list[tuple[Field, Field]]:
@@ -158,8 +177,9 @@ def compare_output(
     elif forms[0] != forms[1] and not rules:
         raise DataError(f"{name} is a list for only one of the models, so it takes labels to compare them")
     if hints[0].task == "ranking":
-        form, values, agrees_if = "number", tuple(rule.predicted for rule in rules) or values, _SAME_PLACE
-        classes = [f"rank() OVER (PARTITION BY call ORDER BY {one} DESC NULLS LAST)" for one in values]
+        scores = tuple(rule.predicted for rule in rules) or values
+        form, values, agrees_if = "number", values if set(forms) == {"number"} else scores, _SAME_PLACE
+        classes = [f"rank() OVER (PARTITION BY call ORDER BY {one} DESC NULLS LAST)" for one in scores]
     elif rules and "numbers" not in (rule.task for rule in rules):
         classes, agrees_if = _classes_by_rule(rules), "means the same class"
         if forms[0] != forms[1] or "classes" in (rule.task for rule in rules):
@@ -169,7 +189,7 @@ def compare_output(
         if agrees_if == _EQUAL:
             form, values = "class", tuple(classes)
     if not classes:
-        classes, agrees_if = ["NULL"] * 2, f"differs by at most {100 * tolerance:g}%"
+        classes, agrees_if = ["NULL"] * 2, f"is within {100 * tolerance:g}% of the current one"
     queries = [
         f"SELECT n, {value} AS value, ({of_class})::VARCHAR AS class FROM {side.view}"
         for side, value, of_class in zip(sides, values, classes, strict=True)

@@ -2,25 +2,31 @@
 
 from dataclasses import dataclass, replace
 
+import pyarrow as pa
+
 from inferlog.pipeline.compare.calls import Calls
 from inferlog.pipeline.compare.chats import chat_outputs
-from inferlog.pipeline.compare.judging import rule_like, wild_values
+from inferlog.pipeline.compare.judging import other_lengths, rule_like, wild_values
 from inferlog.pipeline.compare.options import Options
 from inferlog.pipeline.compare.outputs import (
     Output,
     comparable_outputs,
     compare_output,
     counterparts,
+    is_bookkeeping,
     namesakes,
 )
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.evaluation.rule import OutputHints, Rule, find_rule, output_of
-from inferlog.pipeline.query.fields import Field
+from inferlog.pipeline.evaluation.rule import OutputHints, Rule, find_rule, output_of, predictions_of
+from inferlog.pipeline.query.fields import Field, members_of
 from inferlog.pipeline.query.selection import SelectedRows
+from inferlog.schemas.calls.ranking import RANK
 from inferlog.schemas.errors import DataError
 
 _NO_OUTPUT, _WILD, _EMPTY_CHAT = "no usable output", "a value far out of range", "an empty answer"
-NO_CHANCE = (_NO_OUTPUT, _WILD)  # causes of failure that a network or a busy server can't explain
+_OTHER_LENGTH = "a list of another length"
+# Causes of failure that a network or a busy server can't explain.
+NO_CHANCE = (_NO_OUTPUT, _WILD, _OTHER_LENGTH)
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,24 @@ class Logged:
 
 def has_labels(rows: SelectedRows, condition: str = "true") -> bool:
     return bool(rows.workspace.row(f"SELECT 1 FROM {rows.view} WHERE label NOTNULL AND {condition} LIMIT 1"))
+
+
+def _share_with(rows: SelectedRows, output: Field) -> float:
+    return float(rows.workspace.row(f"SELECT count({output.sql}) / count(*) FROM {rows.view}")[0])
+
+
+def _has(rows: SelectedRows, output: Field) -> bool:
+    return any(_share_with(rows, theirs) for _, theirs in namesakes([output], rows.schema))
+
+
+def _names_the_call(rows: SelectedRows, output: Field) -> bool:
+    """Return whether an output is a word that differs in nearly every call, as a trace's id is."""
+    if output.type != pa.string():
+        return False
+    figures = f"count(DISTINCT {output.sql}) > greatest(0.9 * count(DISTINCT call), 20)"
+    return bool(
+        rows.workspace.row(f"SELECT {figures} AND NOT bool_or(' ' IN {output.sql}) FROM {rows.view}")[0]
+    )
 
 
 class Pairs:
@@ -51,11 +75,12 @@ class Pairs:
         self._calls, self.sides, self._options, self._logged = calls, list(sides), options, logged
         self.others: list[Output] = []  # beside the one that is judged or named
         self.lacking: list[str] = []  # the current model's outputs that the candidate doesn't have
+        self.skipped: list[str] = []  # those that are named like an id or a time
         self.fields: list[tuple[Field, Field]] = []  # of `outputs`, in each model's answers
         self.rules: list[Rule] = []  # one for each side, where there are labels
         self.outputs = chat_outputs(sides) if logged.is_chat else self._outputs()
         self.table = self._create_table()
-        columns = "n, call, unit, weight, is_judged, agrees AS all_agree"
+        columns = "n, call, unit, weight, is_judged, label NOTNULL AS has_label, agrees AS all_agree"
         self.answered = calls.workspace.create_view(
             "answered", f"SELECT {columns} FROM {self.table} WHERE failure IS NULL"
         )
@@ -79,17 +104,33 @@ class Pairs:
             raise SetupError("the answers of --against have no outputs")
         if "outputs" not in candidate.schema.names:
             return []
-        rule, every = self._current_rule(), comparable_outputs(current.schema)
+        rule, every = self._current_rule(), comparable_outputs(current.schema, options.ignored)
         named = rule.output if rule else output_of(current, options.hints) if options.hints.output else None
         pairs = counterparts(
             [named] if named else every, current.schema, candidate.schema, options.candidate_output
         )
-        rest = [one for one in every if not any(one.names[: len(own.names)] == own.names for own, _ in pairs)]
         self.fields = pairs
-        self.lacking = [str(one) for one in rest if not namesakes([one], candidate.schema)]
+        rest = [one for one in every if not any(one.names[: len(own.names)] == own.names for own, _ in pairs)]
+        rest = [one for one in rest if not _names_the_call(current, one)]
+        # A rare one, such as a warning, may well be in none of the answers.
+        self.lacking = [
+            str(one) for one in rest if _share_with(current, one) > 0.25 and not _has(candidate, one)
+        ]
+        self.skipped = (
+            []
+            if named
+            else [
+                str(one) for one in predictions_of(current.schema) if is_bookkeeping(one) and one not in every
+            ]
+        )
+        ranks = [one for one in members_of(current.schema, ("outputs",)) if one.keys[-1] == RANK]
+        if options.is_ranking or (ranks and not rule):  # a server may order its answer by more than the score
+            rest = [one for one in ranks if one not in dict(pairs)]
         if len(pairs) == 1 and not options.is_ranking:
             is_wild = wild_values(self.sides, pairs[0], rule, options.candidate_hints)
-            error = f"coalesce(error, if({is_wild}, '{_WILD}', NULL))"
+            is_cut = other_lengths(self.sides, pairs[0])
+            cases = f"WHEN {is_cut} THEN '{_OTHER_LENGTH}' WHEN {is_wild} THEN '{_WILD}'"
+            error = f"coalesce(error, CASE {cases} END)"
             marked = f"SELECT * REPLACE ({error} AS error) FROM {candidate.view}"
             self.sides[1] = candidate = replace(
                 candidate, view=candidate.workspace.create_view("tamed", marked)
@@ -97,7 +138,7 @@ class Pairs:
         usable = replace(candidate, view=f"(FROM {candidate.view} WHERE error IS NULL)")
         if rule and has_labels(usable, f"{pairs[0][1].sql} NOTNULL"):
             self.rules = [rule, rule_like(rule, usable, pairs[0][1], options.candidate_hints, "candidate")]
-        for pair in () if options.is_ranking else namesakes(rest, candidate.schema):
+        for pair in namesakes(rest, candidate.schema):
             try:
                 self.others.append(
                     compare_output(self.sides, pair, [], [OutputHints()] * 2, options.tolerance)

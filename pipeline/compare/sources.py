@@ -40,8 +40,8 @@ class Servers:
 
     def choose(self, calls: Calls, options: Options) -> None:
         """Narrow the calls down to those that will be sent."""
-        if not (self.against or options.names_version):
-            calls.leave_out_retired()
+        if not (self.against or options.keeps_versions):
+            calls.keep_main_version()
         if not self.against:
             calls.leave_out("redacted", redacted_calls(calls))
         calls.draw(DEFAULT_CALLS if options.limit is None else options.limit)
@@ -82,8 +82,8 @@ class BatchJob:
     def choose(self, calls: Calls, options: Options) -> None:
         """Narrow the calls down to those that the file has."""
         self._predictions = Predictions(calls, self.file)
-        if not options.names_version:
-            calls.leave_out_retired()
+        if not options.keeps_versions:
+            calls.keep_main_version()
         calls.draw(options.limit or 0)
         calls.freeze()
         if calls.workspace.row(f"FROM ({redacted_calls(calls)}) LIMIT 1"):

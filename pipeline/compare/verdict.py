@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from inferlog.pipeline.compare.estimates import LOSSES, METRICS_ALPHA, Difference
+from inferlog.pipeline.compare.estimates import LOSSES, METRICS_ALPHA, MIN_CALLS, Difference
 from inferlog.pipeline.compare.failures import Failures
 from inferlog.pipeline.compare.segments import Segment
 from inferlog.pipeline.evaluation.rule import Task
@@ -21,6 +21,7 @@ DECIDING: dict[Task, tuple[str, ...]] = {
 }
 # It decides only where the others show no difference, since a better model may well be less calibrated.
 TIEBREAK = "log_loss"
+_HIGH_PRICE = 0.05
 _NAMES = {"roc_auc": "ROC AUC", "log_loss": "log loss", "recall_at_k": "recall at k"}
 _NAMES |= {name: name.upper() for name in ("f1", "mae", "rmse", "ndcg", "mrr")}
 
@@ -37,13 +38,13 @@ class Evidence:
     is_identical: bool  # every output of every call
     tolerance: float
     caveats: Sequence[str] = ()  # clauses on changes that the metrics don't show, which rule out `same`
-    doubt: str | None = None  # a clause on why the metrics may not hold, which rules out `better` too
+    doubts: Sequence[str] = ()  # clauses on graver ones, which rule out `better` too
 
     def verdict(self) -> tuple[Verdict, str]:
         """Return the verdict and its sentence."""
         alpha = METRICS_ALPHA / max(len(self.deciding) + bool(self.tiebreak), 1)
         sides = [(one, one.side(self.tolerance, alpha)) for one in self.deciding]
-        caveats = list(self.caveats)
+        caveats, doubts = list(self.caveats), list(self.doubts)
         if self.tiebreak and (side := self.tiebreak.side(self.tolerance, alpha)):
             if not any(side for _, side in sides):
                 sides.append((self.tiebreak, side))
@@ -51,17 +52,20 @@ class Evidence:
                 caveats.append(_moved(self.tiebreak))
         better, worse = ([one for one, side in sides if side == wanted] for wanted in (1, -1))
         if why := self._why_worse(worse):
-            although = f", although over all rows {_moved(better[0])}" if better else ""
+            overall = "over all rows " if why.startswith(" where") else ""
+            although = f", although {overall}{_moved(better[0])}" if better else ""
             return "worse", f"The candidate is worse{why}{although}."
-        but = " and ".join(filter(None, [self.doubt, *caveats]))
+        if better:  # which is not so if it may have come at a high price in another metric
+            doubts += (_moved(one) for one in self.deciding if -one.gain > one.tolerated(_HIGH_PRICE))
+        but = " and ".join([*doubts, *caveats])
         finding = _moved(better[0]) if better else self._why_same()
-        if finding and (self.doubt or (but and not better)):
+        if finding and (doubts or (but and not better)):
             return "unknown", f"It is unknown which is better: {finding}, but {but}."
         if better:
             return "better", f"The candidate is better: {finding}{f', although {but}' if but else ''}."
         if finding:
             return "same", f"The candidate is the same: {finding}."
-        also = f" Also, {but}." if but and self.deciding else ""
+        also = f" Also, {but}." if but else ""
         return "unknown", f"It is unknown which is better: {self._why_unknown()}.{also}"
 
     def _why_worse(self, worse: list[Difference]) -> str | None:
@@ -92,13 +96,15 @@ class Evidence:
             share = (
                 "" if self.agreement is None else f"they agree on {percent(self.agreement)} of the rows, and "
             )
-            return share + (self.doubt or "no labels say which is right")
+            return share + ("labels decide nothing here" if self.doubts else "no labels say which is right")
         first = max(unsure, key=lambda one: abs(one.gain) / (one.error or math.inf))
+        if first.calls < MIN_CALLS:
+            return f"{_moved(first)}, but fewer than {MIN_CALLS} calls prove nothing"
         if abs(first.gain) <= first.margin():
             return f"{_moved(first)}, which is too little evidence for a difference, or for none"
         if abs(first.gain) <= first.tolerated(self.tolerance):
             return f"{_moved(first)}, which may or may not be within the tolerance of {self.tolerance:g}"
-        return f"{_moved(first)}, which is not clear enough, as chance has several metrics to choose from"
+        return f"{_moved(first)}, and chance alone may move one of several metrics that far"
 
 
 def name_of(metric: str) -> str:

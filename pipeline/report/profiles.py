@@ -87,10 +87,11 @@ def title_of(field: Field) -> str:
 
 def names_id(name: str) -> bool:
     """Return whether a column's name is that of an id, a person's detail or a secret."""
-    return bool(_IDENTIFIES.search(_snake_case(name)))
+    return bool(_IDENTIFIES.search(snake_case(name)))
 
 
-def _snake_case(name: str) -> str:
+def snake_case(name: str) -> str:
+    """Return a name in lower case, with userId as user_id."""
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
 
 
@@ -140,7 +141,7 @@ def _of_field(field: Field, size: int, has_room: bool) -> list[Feature]:
         return [replace(own, form="id", sql=f"CASE WHEN {value} IS NOT NULL THEN true END")]
     if field.holds_numbers:
         return [own]
-    if _IS_PROSE.search(_snake_case(field.names[-1])):
+    if _IS_PROSE.search(snake_case(field.names[-1])):
         return [replace(own, sql=f"length({value})::DOUBLE", aspect="length", is_prose=True)]
     return [replace(own, form="text", sql=value)]
 
@@ -447,7 +448,7 @@ def _are_serial_numbers(numbers: Sketch) -> bool:
 
 def _is_calendar(feature: Feature, values: list[int]) -> bool:
     """Return whether the feature is the call's month or the like, given each period's number of values."""
-    name = _snake_case(feature.column.rpartition(".")[2])
+    name = snake_case(feature.column.rpartition(".")[2])
     return bool(_CALENDAR.fullmatch(name)) and 2 * values.count(1) >= len(values)
 
 

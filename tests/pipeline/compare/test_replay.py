@@ -386,3 +386,20 @@ def test_an_output_beside_the_judged_one_counts_too(tmp_path):
         1,
     )
     assert found["sentence"].endswith("no outputs.reason and outputs.action agrees in only 0% of the rows.")
+
+
+def test_a_ranker_that_serves_the_same_scores_worst_first_is_not_the_same(tmp_path):
+    best = [("c", 0.9), ("b", 0.5), ("a", 0.1)]
+    request, answer, _ = rankers.FORMS["items"](list("abc"), best)
+    logs = Compared(tmp_path).capture([(request, answer)] * 30)
+    found = logs.replay(
+        lambda _: {"results": rankers.results(best[::-1])}, "--task", "ranking", "--tolerance", 0.1
+    )
+    assert found["verdict"] == "unknown" and "outputs.rank agrees in only 33%" in found["sentence"]
+
+
+def test_a_list_of_another_length_is_a_failure_and_a_skipped_output_is_named(tmp_path):
+    logs = Compared(tmp_path).capture(({"x": n}, {"y": [1, 2, 3], "delivery_time": n}) for n in range(30))
+    assert logs.replay(lambda _: {"y": [1, 2]})["failures"] == {"a list of another length": 30}
+    found = logs.replay(lambda _: {"y": [1, 2, 3], "delivery_time": 0}, "--tolerance", 0.1)
+    assert found["verdict"] == "unknown" and "outputs.delivery_time was not compared" in found["sentence"]

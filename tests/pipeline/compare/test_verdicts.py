@@ -88,7 +88,7 @@ def test_a_rare_class_that_is_never_found_again_is_worse_and_a_retired_version_i
     events = (call(f"c{n}", y, time_ms=NOON + n, model_version=1 + (n >= 200)) for n, y in enumerate(old))
     logs = Compared(tmp_path / "store").commit(events).label_each(truth)
     found = logs.compare(*predictions(tmp_path, [one[0] for one in truth]), "--metric", "accuracy")
-    assert found["metrics"]["accuracy"]["low"] > 0 and found["left_out"] == {"retired": 200}
+    assert found["metrics"]["accuracy"]["low"] > 0 and found["left_out"] == {"other_version": 200}
     assert found["verdict"] == "worse" and found["segments"][0]["where"] == "label = 'abuse'"
 
 
@@ -225,3 +225,24 @@ def test_a_short_simulation_of_the_verdicts():
     case = CASES["scores, 0.3% of calls fail"]._replace(calls=400)
     assert verdicts(case, 120, 1)["worse"] <= 0.05 * 120
     assert verdicts(case, 10, 2.5) == {"worse": 10}
+
+
+def test_a_model_that_never_flags_anything_is_not_better_and_a_shadow_is_not_current(tmp_path):
+    truth = [int(n % 100 == 0) for n in range(1000)]
+    flags = [int(n % 200 == 0 or n % 20 == 1) for n in range(1000)]
+    events = [
+        event(
+            {"x": n},
+            {"fraud": y, "currency": "EUR", "tookMs": n},
+            id=f"c{n}",
+            model_version=version,
+            time_ms=NOON + n,
+        )
+        for n, flag in enumerate(flags)
+        for version, y in (("old", flag), ("a shadow", 1))
+        if n or version == "old"
+    ]
+    logs = Compared(tmp_path / "store").commit(events).label_each(truth)
+    found = logs.compare(*predictions(tmp_path, [0] * 1000, "fraud"))
+    assert found["metrics"]["accuracy"]["current"] == 0.945 and found["metrics"]["accuracy"]["low"] > 0
+    assert found["verdict"] == "unknown" and "every call the same answer" in found["sentence"]
