@@ -106,47 +106,53 @@ class Pairs:
             return []
         rule, every = self._current_rule(), comparable_outputs(current.schema, options.ignored)
         named = rule.output if rule else output_of(current, options.hints) if options.hints.output else None
-        pairs = counterparts(
-            [named] if named else every, current.schema, candidate.schema, options.candidate_output
+        own = [named] if named else every
+        self.fields = counterparts(own, current.schema, candidate.schema, options.candidate_output)
+        if not named:
+            self.skipped = [
+                str(one) for one in predictions_of(current.schema) if is_bookkeeping(one) and one not in every
+            ]
+        if len(self.fields) == 1 and not options.is_ranking:
+            self.sides[1] = candidate = self._with_odd_values_failed(rule)
+        usable, theirs = (
+            replace(candidate, view=f"(FROM {candidate.view} WHERE error IS NULL)"),
+            self.fields[0][1],
         )
-        self.fields = pairs
-        rest = [one for one in every if not any(one.names[: len(own.names)] == own.names for own, _ in pairs)]
+        if rule and has_labels(usable, f"{theirs.sql} NOTNULL"):
+            self.rules = [rule, rule_like(rule, usable, theirs, options.candidate_hints, "candidate")]
+        self._add_others(every)
+        hints = [options.hints, options.candidate_hints]
+        return [
+            compare_output(self.sides, pair, self.rules, hints, options.tolerance) for pair in self.fields
+        ]
+
+    def _with_odd_values_failed(self, rule: Rule | None) -> SelectedRows:
+        """Return the candidate's answers with an `error` where the value is one that no caller expects."""
+        candidate, [pair] = self.sides[1], self.fields
+        is_wild = wild_values(self.sides, pair, rule, self._options.candidate_hints)
+        cases = f"WHEN {other_lengths(self.sides, pair)} THEN '{_OTHER_LENGTH}' WHEN {is_wild} THEN '{_WILD}'"
+        query = f"SELECT * REPLACE (coalesce(error, CASE {cases} END) AS error) FROM {candidate.view}"
+        return replace(candidate, view=candidate.workspace.create_view("checked", query))
+
+    def _add_others(self, every: list[Field]) -> None:
+        """Fill in `others` and `lacking`, from those of the current model's outputs that `fields` leaves."""
+        (current, candidate), taken = self.sides, [own.names for own, _ in self.fields]
+        rest = [one for one in every if not any(one.names[: len(names)] == names for names in taken)]
         rest = [one for one in rest if not _names_the_call(current, one)]
         # A rare one, such as a warning, may well be in none of the answers.
         self.lacking = [
             str(one) for one in rest if _share_with(current, one) > 0.25 and not _has(candidate, one)
         ]
-        self.skipped = (
-            []
-            if named
-            else [
-                str(one) for one in predictions_of(current.schema) if is_bookkeeping(one) and one not in every
-            ]
-        )
         ranks = [one for one in members_of(current.schema, ("outputs",)) if one.keys[-1] == RANK]
-        if options.is_ranking or (ranks and not rule):  # a server may order its answer by more than the score
-            rest = [one for one in ranks if one not in dict(pairs)]
-        if len(pairs) == 1 and not options.is_ranking:
-            is_wild = wild_values(self.sides, pairs[0], rule, options.candidate_hints)
-            is_cut = other_lengths(self.sides, pairs[0])
-            cases = f"WHEN {is_cut} THEN '{_OTHER_LENGTH}' WHEN {is_wild} THEN '{_WILD}'"
-            error = f"coalesce(error, CASE {cases} END)"
-            marked = f"SELECT * REPLACE ({error} AS error) FROM {candidate.view}"
-            self.sides[1] = candidate = replace(
-                candidate, view=candidate.workspace.create_view("tamed", marked)
-            )
-        usable = replace(candidate, view=f"(FROM {candidate.view} WHERE error IS NULL)")
-        if rule and has_labels(usable, f"{pairs[0][1].sql} NOTNULL"):
-            self.rules = [rule, rule_like(rule, usable, pairs[0][1], options.candidate_hints, "candidate")]
+        if self._options.is_ranking or (ranks and not self.rules):  # an order may follow more than the score
+            rest = [one for one in ranks if one.names not in taken]
         for pair in namesakes(rest, candidate.schema):
             try:
-                self.others.append(
-                    compare_output(self.sides, pair, [], [OutputHints()] * 2, options.tolerance)
-                )
+                other = compare_output(self.sides, pair, [], [OutputHints()] * 2, self._options.tolerance)
             except DataError:
                 self.lacking.append(f"{pair[0]} in the same form")
-        hints = [options.hints, options.candidate_hints]
-        return [compare_output(self.sides, pair, self.rules, hints, options.tolerance) for pair in pairs]
+            else:
+                self.others.append(other)
 
     def _current_rule(self) -> Rule | None:
         current, rule, hints = self.sides[0], self._logged.rule, self._options.hints
