@@ -69,7 +69,7 @@ def test_chats_files_forms_and_items_open(tmp_path, from_logs):
     for model in ("csv", "flat"):
         rows = table_rows(logs, model)["t"]
         written = write_request([row["request"] for row in rows], rows[0]["form"], logs.store.read)
-        assert written.data == b"age;plan\r\n30;gold\r\n41;free\r\n"
+        assert written.data == b"age;plan\n30;gold\n41;free\n"
     judged = logs.run("evaluate", "ranker", "--task", "ranking", "--missing-label", "0", "--json")
     assert json.loads(judged.stdout)["groups"][0]["mrr"] == 1
     assert verified(logs)["ok"]
