@@ -15,11 +15,6 @@ _TOOL_CALLS = ("tool_use", "function_call", "tool_call")  # how the types of blo
 _ANTHROPIC_EVENTS = ("ping", "message_start", "message_delta", "message_stop", "content_block_stop")
 
 
-def is_token_stream(content_type: bytes) -> bool:
-    """Return whether an answer of this type comes piece by piece."""
-    return content_type.lower().startswith(_STREAMS)
-
-
 class FirstToken:
     """Reads the start of a stream a line at a time. In a format that is no LLM's, any data is a token."""
 
@@ -57,6 +52,13 @@ class FirstToken:
             return _is_generated(orjson.loads(data), data)
         except (orjson.JSONDecodeError, AttributeError, TypeError):  # which no LLM's event causes
             return True
+
+
+def first_token_of(path: str, content_type: bytes | None, encoding: str = "") -> FirstToken | None:
+    """Return the reader for an answer that is a stream, or None for any other. `path` has no query."""
+    is_gemini = path.endswith(":streamGenerateContent")
+    is_stream = is_gemini or (content_type and content_type.lower().startswith(_STREAMS))
+    return FirstToken(encoding, is_gemini) if is_stream else None
 
 
 def _may_begin_event(start: bytes) -> bool:

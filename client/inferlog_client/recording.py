@@ -16,7 +16,7 @@ from urllib.parse import quote
 
 from . import naming
 from .bodies import Room, SpillingBody
-from .first_token import FirstToken, is_token_stream
+from .first_token import FirstToken, first_token_of
 from .halves import half
 from .sampling import Sampler
 from .sender import Senders
@@ -166,10 +166,9 @@ class Recording:
         self._content_type = headers.get(b"content-type")
         if encoding := headers.get(b"content-encoding"):
             self._facts["content_encoding"] = naming.text(encoding[:100])
-        is_gemini = self._path.endswith(":streamGenerateContent")
-        if is_gemini or (self._content_type and is_token_stream(self._content_type)):
+        self._first_token = first_token_of(self._path, self._content_type, naming.text(encoding).lower())
+        if self._first_token:
             self._is_stream, self._response.limit = True, self._recorder.max_stream_bytes
-            self._first_token = FirstToken(naming.text(encoding).lower(), is_gemini)
         in_body = None
         with suppress(OSError):
             in_body = None if self.request_over else self._request.names(False)[0]

@@ -18,6 +18,7 @@ from inferlog.pipeline.cli.options import (
     OutputFlags,
     SelectionFlags,
     StoreUrl,
+    Where,
     split_commas,
     with_flag_groups,
 )
@@ -63,7 +64,7 @@ class ServerFlags:
     rate: Annotated[float | None, _of_servers("N", "At most so many calls a second to each server.")] = None
     timeout: Annotated[float | None, _of_servers("SECONDS", "For a whole answer; 60 unless set.")] = None
 
-    def servers(self, times: range, rows_from: str | None) -> "Servers":
+    def servers(self, rows_from: str | None) -> "Servers":
         from inferlog.pipeline.compare.replay import Pace
         from inferlog.pipeline.compare.servers import Address
         from inferlog.pipeline.compare.sources import Servers
@@ -78,7 +79,7 @@ class ServerFlags:
         if self.against is not None:
             against = Address.parse("--against", self.against, self.against_header or headers)
         return Servers(
-            candidate, against, Pace(self.concurrency or 4, self.rate, self.timeout or 60), times, rows_from
+            candidate, against, Pace(self.concurrency or 4, self.rate, self.timeout or 60), rows_from
         )
 
 
@@ -104,10 +105,7 @@ def compare(
             help="In place of a server: CSV, Parquet or JSONL with id, maybe row, and the outputs.",
         ),
     ] = None,
-    where: Annotated[
-        str | None,
-        typer.Option(metavar="CONDITION", help="Only these rows: FIELD=VALUE, or a condition in SQL."),
-    ] = None,
+    where: Where = None,
     limit: Annotated[
         int | None,
         typer.Option(min=0, help="The calls in the sample, or 0 for all; 1,000 for a server unless set."),
@@ -177,7 +175,7 @@ def compare(
         if selection.labels and selection.labels.is_explicit:
             raise typer.BadParameter("the options for labels do nothing with --no-labels")
         selection = replace(selection, labels=None)
-    from inferlog.pipeline.compare import comparison, output
+    from inferlog.pipeline.compare import comparison, presentation
     from inferlog.pipeline.compare.options import Options
     from inferlog.pipeline.compare.page import render
     from inferlog.pipeline.compare.predictions import PredictionsFile
@@ -187,7 +185,7 @@ def compare(
 
     of_file = TableOptions(columns.id_column, None, columns.time_column, columns.time_format, columns.decimal)
     source = (
-        server_flags.servers(selection.times, settings_of(settings.models, model).rows_from)
+        server_flags.servers(settings_of(settings.models, model).rows_from)
         if predictions is None
         else BatchJob(PredictionsFile(predictions, settings.storage, of_file, candidate_output))
     )
@@ -210,11 +208,11 @@ def compare(
     with _keeping_status_1(), workspace:  # after the progress bar of the sync
         made = comparison.compare(workspace, selection, source, options, settings.storage)
         if as_json:
-            print(msgspec.json.encode(output.as_json(made)).decode())
+            print(msgspec.json.encode(presentation.as_json(made)).decode())
         else:
-            output.print_text(made)
+            presentation.print_text(made)
         if differences:
-            output.write_differences(workspace, made, differences)
+            presentation.write_differences(workspace, made, differences)
     if page:
         with open_output(page, settings.storage) as file:
             file.write(render(made))

@@ -112,6 +112,9 @@ Since = Annotated[
     int | None, typer.Option(parser=time_option, metavar="TIME", help=f"From this time: {_TIME_HELP}")
 ]
 Until = Annotated[int | None, typer.Option(parser=time_option, metavar="TIME", help="Up to this time.")]
+Where = Annotated[
+    str | None, typer.Option(metavar="SQL", help="Only these rows: FIELD=VALUE, or SQL such as label > 3.")
+]
 Again = Annotated[bool, typer.Option("--again", help="Store it again even if this file was sent before.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

@@ -23,6 +23,7 @@ from inferlog.pipeline.cli.options import (
     Since,
     StoreUrl,
     Until,
+    Where,
     check_name,
     size_option,
     split_commas,
@@ -237,10 +238,7 @@ def dataset(
             "--format", metavar="FORMAT", help="recordio, parquet, or chat for OpenAI's fine-tuning."
         ),
     ] = "recordio",
-    where: Annotated[
-        str | None,
-        typer.Option(metavar="SQL", help="Only these rows: FIELD=VALUE, or SQL such as label > 3."),
-    ] = None,
+    where: Where = None,
     no_labels: Annotated[bool, typer.Option("--no-labels", help="Take all calls, and no labels.")] = False,
     label_type: Annotated[
         Literal["number", "classes"] | None, typer.Option(help="Classes if any label is text, unless set.")

@@ -1,6 +1,5 @@
 """Chooses the logged calls on which two models are compared."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from inferlog.pipeline.observe.counts import counted
@@ -10,7 +9,6 @@ from inferlog.pipeline.report.formatting import printable
 from inferlog.schemas.calls.call import FAILED
 from inferlog.schemas.errors import DataError
 
-Note = Callable[[str], None]
 WARNING = "Warning:"  # begins a note that goes to standard error too, before any request is sent
 # Unlike an id, this also tells apart two calls that share their id and their time, unless they are batches.
 CALL_KEY = "hash(id, time, model_version, file, if(batch_size > 1, 0, line))"
@@ -38,8 +36,10 @@ class Calls:
     `unit` that it shares with the rows that are no independent evidence beside it.
     """
 
-    def __init__(self, selected: SelectedRows, note: Note) -> None:
-        self.selected, self.workspace, self.note = selected, selected.workspace, note
+    def __init__(self, selected: SelectedRows, unfiltered: str, notes: list[str]) -> None:
+        """`unfiltered` is a view of all rows in the time range, since --where may take a part of a batch."""
+        self.selected, self.workspace, self.unfiltered = selected, selected.workspace, unfiltered
+        self.notes, self.note = notes, notes.append  # for the user
         self.left_out: dict[str, int] = {}  # calls, by cause
         label = "" if selected.join else ", NULL::JSON AS label"
         every = f"(SELECT * EXCLUDE (messages), {CALL_KEY} AS call {label} FROM {selected.view})"

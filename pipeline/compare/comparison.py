@@ -4,15 +4,16 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from inferlog.pipeline.compare.calls import WARNING, Calls, Note
+from inferlog.pipeline.compare.calls import WARNING, Calls
 from inferlog.pipeline.compare.chats import Figures, form_figures, usage_figures
 from inferlog.pipeline.compare.doubts import changed_forms, changed_outputs, doubts_of_labels
 from inferlog.pipeline.compare.estimates import SEGMENTS_ALPHA, Difference, mean
 from inferlog.pipeline.compare.failures import Failures, find_failures
 from inferlog.pipeline.compare.fairness import leave_out_trained, warn_of_sets
 from inferlog.pipeline.compare.judging import paired_metrics, paired_on
+from inferlog.pipeline.compare.matching import comparable_outputs, varies
 from inferlog.pipeline.compare.options import Options
-from inferlog.pipeline.compare.outputs import SIDES, Output, columns_of, comparable_outputs, varies
+from inferlog.pipeline.compare.outputs import SIDES, Output, columns_of, sketch_of
 from inferlog.pipeline.compare.pairs import Logged, Pairs, has_labels
 from inferlog.pipeline.compare.segments import (
     SHOWN,
@@ -29,7 +30,7 @@ from inferlog.pipeline.evaluation.metrics import metric_names
 from inferlog.pipeline.evaluation.rule import Rule, find_rule
 from inferlog.pipeline.observe.counts import listed
 from inferlog.pipeline.query.fields import field_at, find_field
-from inferlog.pipeline.query.labels import NoLabels, NoLabelsYet, has_stored_labels
+from inferlog.pipeline.query.labels import NoLabels, NoLabelsYet, Note, has_stored_labels
 from inferlog.pipeline.query.selection import SelectedRows, Selection
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.report.summaries import Sketch
@@ -78,8 +79,9 @@ def compare(
 ) -> Comparison:
     """Return the comparison. All that can be checked is checked before a request is sent."""
     notes: list[str] = []
-    selected, is_chat = _select(workspace, selection, options, notes.append)
-    calls, has_outputs = Calls(selected, notes.append), "outputs" in selected.schema.names
+    every = Selection(selection.model, selection.times).run(workspace)
+    selected, is_chat = _select(every, selection, options, notes.append)
+    calls, has_outputs = Calls(selected, every.view, notes), "outputs" in selected.schema.names
     if not (has_outputs or (isinstance(source, Servers) and source.against)):
         raise SetupError(f"the logs of {selection.model!r} have no outputs, so it takes --against to compare")
     for name in (*filter(None, [options.hints.output]), *options.ignored) if has_outputs else ():
@@ -95,15 +97,14 @@ def compare(
         warn_of_sets(calls, storage)
     for warning in (note for note in notes if note.startswith(WARNING)):
         workspace.tables.warn(warning)
-    return _measured(calls, source.answer(calls, options), options, logged, notes)
+    return _measured(calls, source.answer(calls, options), options, logged)
 
 
 def _select(
-    workspace: Workspace, selection: Selection, options: Options, note: Note
+    every: SelectedRows, selection: Selection, options: Options, note: Note
 ) -> tuple[SelectedRows, bool]:
     """Return the selected rows, with labels if there are any that apply, and whether they are chats."""
-    model, labels = selection.model, selection.labels
-    every = Selection(model, selection.times).run(workspace)
+    workspace, model, labels = every.workspace, selection.model, selection.labels
     (share,) = workspace.row(f"SELECT avg((messages NOTNULL)::INTEGER) FROM {every.view}")
     is_chat = (share or 0) > 0.5 and not options.hints.output
     if labels and (labels.is_explicit or has_stored_labels(workspace.tables.catalog, model)):
@@ -147,13 +148,13 @@ def _logged_rule(rows: SelectedRows, options: Options) -> Rule:
     return rule
 
 
-def _measured(
-    calls: Calls, answered: Answered, options: Options, logged: Logged, notes: list[str]
-) -> Comparison:
+def _measured(calls: Calls, answered: Answered, options: Options, logged: Logged) -> Comparison:
     workspace, pairs = calls.workspace, Pairs(calls, answered.sides, options, logged)
     times = workspace.row(f"SELECT epoch_ms(min(time)), epoch_ms(max(time)) FROM {pairs.table}")
     failures = find_failures(calls, pairs, answered)
-    made = Comparison(calls.selected.model, options.tolerance, times, calls.left_out, notes, pairs, failures)
+    made = Comparison(
+        calls.selected.model, options.tolerance, times, calls.left_out, calls.notes, pairs, failures
+    )
     made.rows, made.agreement, is_identical = workspace.row(f"""
         SELECT count(*), weighted_avg(if(failure IS NULL, agrees::INTEGER, NULL), weight),
                coalesce(bool_and(is_equal) FILTER (failure IS NULL), false) FROM {pairs.table}
@@ -163,10 +164,12 @@ def _measured(
     if made.agreement is not None:
         for output in made.outputs:
             output.measure(workspace, pairs.answered)
-        notes += changed_forms(pairs) if answered.is_served else ()
-        notes += [f"Not compared: {listed(pairs.skipped, 10)}; --output takes any."] * bool(pairs.skipped)
-        for clause, is_grave in changed_outputs(pairs, made.agreement, answered.is_served):
-            (doubts if is_grave else caveats).append(clause)
+        if answered.is_served:
+            calls.notes += changed_forms(pairs)
+        if pairs.skipped:
+            calls.note(f"Not compared: {listed(pairs.skipped, 10)}; --output takes any.")
+        for clause, rules_out_better in changed_outputs(pairs, made.agreement, answered.is_served):
+            (doubts if rules_out_better else caveats).append(clause)
         doubts += _add_metrics(made, calls, options)
         made.durations, made.llm = _durations(pairs), usage_figures(pairs.sides, pairs.answered)
         if logged.is_chat:
@@ -227,7 +230,6 @@ def _durations(pairs: Pairs) -> dict[str, dict[str, Sketch]]:
                 SELECT max({value})::DOUBLE AS us, max(weight) FROM {side.view}
                 SEMI JOIN {pairs.answered} USING (n) GROUP BY call HAVING us NOTNULL
             """
-            values, weights = columns_of(side.workspace, query)
-            if len(values):
-                found.setdefault(name, {})[side_name] = Sketch.of(values, weights, float(weights @ weights))
+            if (sketch := sketch_of(side.workspace, query)).whole:
+                found.setdefault(name, {})[side_name] = sketch
     return found

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from inferlog.pipeline.compare.outputs import varies
+from inferlog.pipeline.compare.matching import varies
 from inferlog.pipeline.compare.pairs import Pairs
 from inferlog.pipeline.observe.counts import listed
 from inferlog.pipeline.report.formatting import percent
@@ -16,9 +16,9 @@ _LEAST_CALLS, _CLEAR_Z = 30, 3.5
 
 
 def changed_outputs(pairs: Pairs, agreement: float, is_served: bool) -> Iterator[tuple[str, bool]]:
-    """Yield a clause for each output that is gone or moved far more than the judged one, and if it is grave.
+    """Yield a clause for each other output that has changed, and whether that rules out `better`.
 
-    An amount moves with any retraining, so that is not.
+    A changed amount doesn't, since any retraining moves it.
     """
     if pairs.lacking and is_served:  # a batch job needn't write all outputs
         yield f"it has no {listed(pairs.lacking, 5)}", True

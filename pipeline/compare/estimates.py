@@ -17,7 +17,7 @@ from scipy import special
 from inferlog.pipeline.report.summaries import Floats
 
 LOSSES = ("log_loss", "mae", "rmse")  # lower is better, and a tolerance is a share of the current value
-# An equal model is called worse at most 5% of the time, which these three ways share.
+# An equal model is called worse at most 5% of the time, which metrics, segments and failures share.
 METRICS_ALPHA, SEGMENTS_ALPHA, FAILURES_ALPHA = 0.035, 0.01, 0.005
 MIN_CALLS = 10  # from fewer, nothing is concluded
 _SPREAD_OF_RANKS = 0.25  # about the standard deviation of a row's share of the other class that it outscores

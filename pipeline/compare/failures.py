@@ -9,7 +9,7 @@ from inferlog.pipeline.compare.calls import Calls
 from inferlog.pipeline.compare.estimates import FAILURES_ALPHA
 from inferlog.pipeline.compare.judging import paired_on
 from inferlog.pipeline.compare.outputs import columns_of
-from inferlog.pipeline.compare.pairs import NO_CHANCE, Pairs
+from inferlog.pipeline.compare.pairs import SYSTEMATIC_CAUSES, Pairs
 from inferlog.pipeline.compare.segments import dividing_columns, sums_by_condition
 from inferlog.pipeline.compare.sources import Answered
 from inferlog.pipeline.observe.counts import counted, listed
@@ -25,10 +25,10 @@ class Failures:
 
     causes: dict[str, int]  # the commonest first
     calls: int  # that the candidate was asked
-    of_current: tuple[int, float]  # calls that it failed through no fault of the caller's, and of how many
-    second_tries: tuple[int, int] = 0, 0  # the candidate's that failed again, and all of them
-    is_certain: bool = False  # one has a cause that is no chance
-    where: Condition | None = None  # nearly all of them are
+    of_current: tuple[int, float]  # how many calls the current model failed, and out of how many
+    second_tries: tuple[int, int] = 0, 0  # how many failed again when they were resent, and out of how many
+    is_certain: bool = False  # one of the failures has a cause that chance can't explain
+    where: Condition | None = None  # a segment that has nearly all of them
 
     @property
     def count(self) -> int:
@@ -64,7 +64,7 @@ def find_failures(calls: Calls, pairs: Pairs, answered: Answered) -> Failures:
     # The current model too may have left some answers empty.
     (empty,) = workspace.row(f"SELECT count(DISTINCT call) FROM {pairs.table} WHERE only_candidate")
     of_current = (empty + round(own / among * calls.count), calls.count) if empty else (own, among)
-    is_certain = not (empty or causes.keys().isdisjoint(NO_CHANCE))
+    is_certain = not (empty or causes.keys().isdisjoint(SYSTEMATIC_CAUSES))
     where = _where_calls_fail(calls, pairs, sum(causes.values()))
     failures = Failures(causes, calls.count, of_current, answered.second_tries, is_certain, where)
     if failures.count and not failures.are_new:

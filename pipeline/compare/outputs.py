@@ -1,7 +1,6 @@
 """Puts each output of the current model beside the candidate's, to see if they agree and how it moved."""
 
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -9,29 +8,21 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from inferlog.pipeline.compare.matching import score_members
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.evaluation.rule import OutputHints, Rule, predictions_of
-from inferlog.pipeline.observe.counts import listed
-from inferlog.pipeline.query.fields import Field, fields_of, find_field, members_of, narrowed
+from inferlog.pipeline.evaluation.rule import OutputHints, Rule
+from inferlog.pipeline.query.fields import Field, narrowed
 from inferlog.pipeline.query.selection import SelectedRows
 from inferlog.pipeline.query.sql import literal
 from inferlog.pipeline.query.workspace import Workspace
-from inferlog.pipeline.report.profiles import may_show, snake_case, title_of
+from inferlog.pipeline.report.profiles import may_show, title_of
 from inferlog.pipeline.report.summaries import LARGEST, Mix, Sketch
 from inferlog.pipeline.tables.rows import as_logged
-from inferlog.schemas.calls.field_names import names_class, names_id
-from inferlog.schemas.calls.field_path import FieldPath
 from inferlog.schemas.errors import DataError
-from inferlog.schemas.files.csv_reader import column_key
 from inferlog.schemas.files.log_line import Row
 
 Form = Literal["class", "number", "list", "text"]
 SIDES = ("current", "candidate")
-# What a server says of the call, and would say otherwise a moment later with the same model.
-_BOOKKEEPING = re.compile(
-    r"(.*_)?(time|timestamp|ts|latency|duration|elapsed|took|tokens|ms|us|at|version|trace|host|hostname|pod)"
-    r"|model(_name)?|extra|created|cached|served_by"
-)
 _ROUNDING = 1e-6  # numbers that differ by this share are equal, as a float32 is to its double
 _MAX_CLASSES = 100
 _EQUAL, _SAME_PLACE = "is equal", "puts the row in the same place"
@@ -71,90 +62,28 @@ class Output:
         for side in SIDES:
             if self.form == "number":
                 self.means[side] = mean(side)
-                values, weights = columns_of(
+                self.sketches[side] = sketch_of(
                     workspace, f"SELECT {side}, weight FROM {rows} WHERE {side} NOTNULL"
                 )
-                self.sketches[side] = Sketch.of(values, weights, float(weights @ weights))
+            if self.agrees_if == _SAME_PLACE:  # a place in a ranking is no class
+                continue
             counts = workspace.rows(f"""
                 SELECT {side}_class, sum(weight), count(DISTINCT call), (SELECT sum(weight) FROM {answered})
                 FROM {rows} WHERE {side}_class NOTNULL GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT {_MAX_CLASSES}
             """)
-            if self.agrees_if == _SAME_PLACE:
-                continue
             if shown := {name: weight for name, weight, calls, _ in counts if may_show(name, calls)}:
                 self.mixes[side] = Mix(counts[0][-1], 0, shown)
 
 
 def columns_of(workspace: Workspace, query: str) -> list[np.ndarray]:
     """Return the result's columns of numbers as arrays, with NaN for null."""
-    result: Any = workspace.db.sql(query)
-    return [column.to_numpy() for column in result.to_arrow_table().columns]
+    return [column.to_numpy() for column in workspace.arrow(query).columns]
 
 
-def is_bookkeeping(output: Field) -> bool:
-    """Return whether an output's name is that of an id, a time or a version."""
-    name = output.keys[-1]
-    return bool(_BOOKKEEPING.fullmatch(snake_case(name))) or (names_id(name) and not names_class(name))
-
-
-def varies(rows: SelectedRows, value: str) -> bool:
-    """Return whether an SQL expression has more than one value in these rows."""
-    return bool(rows.workspace.row(f"SELECT min({value}) <> max({value}) FROM {rows.view}")[0])
-
-
-def comparable_outputs(schema: Any, ignored: Sequence[str] = ()) -> list[Field]:
-    """Return the outputs that are compared unless the user names one: all that say what the model thinks."""
-    found = predictions_of(schema)
-    while nested := [one for one in found if pa.types.is_struct(one.type) and not _members(schema, one)]:
-        found = [one for one in found if one not in nested]
-        for one in (one for one in nested if one.keys[-1] != "extra"):
-            # Of a file, the checksum says all.
-            found += (
-                own
-                for own in members_of(schema, one.names)
-                if own.keys[-1] == "sha256" or not one.holds_files
-            )
-    paths = [FieldPath(f"outputs.{name.removeprefix('outputs.')}") for name in ignored]
-    found = [
-        one
-        for one in found
-        if not any(
-            path.matches(one.names[:end]) or path.matches(one.keys[:end])
-            for path in paths
-            for end in range(2, len(one.keys) + 1)
-        )
-    ] or found
-    return [one for one in found if not is_bookkeeping(one)] or found
-
-
-def namesakes(own: list[Field], schema: Any) -> list[tuple[Field, Field]]:
-    """Return those of the outputs that `schema` has too, each with the one that it has."""
-    by_name = {column_key(str(one)): one for one in fields_of(schema)}
-    return [(one, by_name[key]) for one in own if (key := column_key(str(one))) in by_name]
-
-
-def counterparts(own: list[Field], current: Any, schema: Any, named: str | None) -> list[tuple[Field, Field]]:
-    """Return some outputs of the `current` schema, each with its counterpart in the candidate's `schema`."""
-    if named:
-        if len(own) > 1:
-            raise SetupError(
-                f"--candidate-output needs --output, as the calls have {listed(map(str, own), 10)}"
-            )
-        try:
-            return [(own[0], find_field(schema, named, ("outputs",)))]
-        except SetupError as error:
-            raise SetupError(
-                f"--candidate-output: {str(error).replace('the calls', 'its answers', 1)}"
-            ) from None
-    if pairs := namesakes(own, schema):
-        return pairs
-    theirs = comparable_outputs(schema)
-    if len(own) == len(free := [one for one in theirs if not namesakes([one], current)]) == 1:
-        return [(own[0], free[0])]
-    raise SetupError(
-        f"the current model has {listed(map(str, own), 10)}, and the candidate "
-        f"{listed(map(str, theirs), 10)}; say which to compare, with --output and --candidate-output"
-    )
+def sketch_of(workspace: Workspace, query: str) -> Sketch:
+    """Return the distribution of a query's first column, weighted by its second."""
+    values, weights = columns_of(workspace, query)
+    return Sketch.of(values, weights, float(weights @ weights))
 
 
 def compare_output(
@@ -228,15 +157,9 @@ def _distance(form: Form) -> str:
     return f"if({are_alike}, sqrt(list_sum({squares})), NULL)"
 
 
-def _members(schema: Any, struct: Field) -> list[Field]:
-    """Return the members of an object of scores by their names, or none for any other object."""
-    members = sorted(members_of(schema, struct.names), key=lambda one: one.keys)
-    return members if len(members) > 1 and all(one.holds_numbers and not one.depth for one in members) else []
-
-
 def _value_of(side: SelectedRows, output: Field) -> tuple[Form, str]:
     """Return the form of an output, and the SQL for its value in that form."""
-    if members := _members(side.schema, output):
+    if members := score_members(side.schema, output):
         return "list", f"CASE WHEN {output.sql} NOTNULL THEN [{', '.join(one.number for one in members)}] END"
     if pa.types.is_struct(output.item):
         return "text", "NULL"

@@ -5,7 +5,7 @@ from importlib.resources import files
 
 from inferlog.pipeline.compare.comparison import Comparison
 from inferlog.pipeline.compare.estimates import Difference
-from inferlog.pipeline.compare.output import metric_line, other_lines, summary
+from inferlog.pipeline.compare.presentation import metric_line, other_lines, summary
 from inferlog.pipeline.report.charts import histogram, mix_chart
 from inferlog.pipeline.report.formatting import percent, printable
 from inferlog.pipeline.report.frame import page_template

@@ -7,15 +7,9 @@ import pyarrow as pa
 from inferlog.pipeline.compare.calls import Calls
 from inferlog.pipeline.compare.chats import chat_outputs
 from inferlog.pipeline.compare.judging import other_lengths, rule_like, wild_values
+from inferlog.pipeline.compare.matching import comparable_outputs, counterparts, is_bookkeeping, namesakes
 from inferlog.pipeline.compare.options import Options
-from inferlog.pipeline.compare.outputs import (
-    Output,
-    comparable_outputs,
-    compare_output,
-    counterparts,
-    is_bookkeeping,
-    namesakes,
-)
+from inferlog.pipeline.compare.outputs import Output, compare_output
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.evaluation.rule import OutputHints, Rule, find_rule, output_of, predictions_of
 from inferlog.pipeline.query.fields import Field, members_of
@@ -26,7 +20,7 @@ from inferlog.schemas.errors import DataError
 _NO_OUTPUT, _WILD, _EMPTY_CHAT = "no usable output", "a value far out of range", "an empty answer"
 _OTHER_LENGTH = "a list of another length"
 # Causes of failure that a network or a busy server can't explain.
-NO_CHANCE = (_NO_OUTPUT, _WILD, _OTHER_LENGTH)
+SYSTEMATIC_CAUSES = (_NO_OUTPUT, _WILD, _OTHER_LENGTH)
 
 
 @dataclass(frozen=True)
@@ -49,7 +43,7 @@ def _has(rows: SelectedRows, output: Field) -> bool:
     return any(_share_with(rows, theirs) for _, theirs in namesakes([output], rows.schema))
 
 
-def _names_the_call(rows: SelectedRows, output: Field) -> bool:
+def _is_unique_per_call(rows: SelectedRows, output: Field) -> bool:
     """Return whether an output is a word that differs in nearly every call, as a trace's id is."""
     if output.type != pa.string():
         return False
@@ -114,10 +108,8 @@ class Pairs:
             ]
         if len(self.fields) == 1 and not options.is_ranking:
             self.sides[1] = candidate = self._with_odd_values_failed(rule)
-        usable, theirs = (
-            replace(candidate, view=f"(FROM {candidate.view} WHERE error IS NULL)"),
-            self.fields[0][1],
-        )
+        usable = replace(candidate, view=f"(FROM {candidate.view} WHERE error IS NULL)")
+        theirs = self.fields[0][1]
         if rule and has_labels(usable, f"{theirs.sql} NOTNULL"):
             self.rules = [rule, rule_like(rule, usable, theirs, options.candidate_hints, "candidate")]
         self._add_others(every)
@@ -138,7 +130,7 @@ class Pairs:
         """Fill in `others` and `lacking`, from those of the current model's outputs that `fields` leaves."""
         (current, candidate), taken = self.sides, [own.names for own, _ in self.fields]
         rest = [one for one in every if not any(one.names[: len(names)] == names for names in taken)]
-        rest = [one for one in rest if not _names_the_call(current, one)]
+        rest = [one for one in rest if not _is_unique_per_call(current, one)]
         # A rare one, such as a warning, may well be in none of the answers.
         self.lacking = [
             str(one) for one in rest if _share_with(current, one) > 0.25 and not _has(candidate, one)

@@ -19,7 +19,6 @@ from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.imports.scratch import Scratch
 from inferlog.pipeline.observe.progress import progress
 from inferlog.pipeline.query.fields import members_of
-from inferlog.pipeline.query.selection import Selection
 from inferlog.pipeline.store.layout import encode_name
 from inferlog.pipeline.store.lines import line_blocks, line_reader
 from inferlog.schemas.calls.attachments import FILES
@@ -46,13 +45,12 @@ class _LeftOut(Exception):
     """A call can't be sent again. The message is the cause's name."""
 
 
-def write_requests(calls: Calls, times: range, addresses: list[Address]) -> Scratch[Request]:
+def write_requests(calls: Calls, addresses: list[Address]) -> Scratch[Request]:
     """Return each call's request for these servers. Calls whose request can't be written are left out."""
     workspace, model = calls.workspace, calls.selected.model
-    every_row = Selection(model, times).run(workspace).view  # --where may have taken a part of a batch
     lines = workspace.create_table(
         "lines",
-        f"""SELECT DISTINCT file, line, call, id FROM (SELECT *, {CALL_KEY} AS call FROM {every_row})
+        f"""SELECT DISTINCT file, line, call, id FROM (SELECT *, {CALL_KEY} AS call FROM {calls.unfiltered})
             SEMI JOIN {calls.view} USING (call)""",
     )
     paths = {path for (path,) in workspace.rows(f"SELECT DISTINCT file FROM {lines}")}

@@ -141,8 +141,7 @@ def label_column(rows: SelectedRows, paired: Paired) -> Column:
 
 
 def _values(rows: SelectedRows, sql: str) -> Any:
-    result: Any = rows.workspace.db.sql(f"SELECT {sql} FROM {rows.view} ORDER BY n")
-    return result.to_arrow_table().column(0)
+    return rows.workspace.arrow(f"SELECT {sql} FROM {rows.view} ORDER BY n").column(0)
 
 
 def _first_rows(paired: Paired) -> np.ndarray:

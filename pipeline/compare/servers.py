@@ -16,7 +16,7 @@ from yarl import URL
 
 from inferlog.agents.logs.credentials.patterns import MASK
 from inferlog.agents.logs.credentials.text import masked_text
-from inferlog.client.first_token import FirstToken, is_token_stream
+from inferlog.client.first_token import first_token_of
 from inferlog.client.recording import ID_HEADER
 from inferlog.pipeline.capture.grpc_calls import HTTP_STATUS, MODEL_INFER
 from inferlog.pipeline.capture.upstream import Upstream
@@ -118,8 +118,9 @@ async def connected(address: Address, timeout: float) -> AsyncIterator[Send]:
 @asynccontextmanager
 async def _over_http(address: Address, timeout: float) -> AsyncIterator[Send]:
     async def exchange(path: str, request: Written, method: str = "POST") -> Reply:
+        route = path.partition("?")[0]
         # Headers are not logged, and Anthropic's API refuses a call without this one.
-        usual = {"anthropic-version": "2023-06-01"} if path.partition("?")[0].endswith("/v1/messages") else {}
+        usual = {"anthropic-version": "2023-06-01"} if route.endswith("/v1/messages") else {}
         url, headers = URL(address.origin + path, encoded=True), usual | request.headers | address.headers
         started, first_token_us, body = time.perf_counter_ns(), None, bytearray()
         try:
@@ -127,9 +128,7 @@ async def _over_http(address: Address, timeout: float) -> AsyncIterator[Send]:
                 method, url, data=request.data, headers=headers, allow_redirects=False
             ) as response:
                 content_type = response.headers.get("content-type")
-                is_gemini = ":streamGenerateContent" in path
-                is_stream = is_gemini or is_token_stream((content_type or "").encode(errors="replace"))
-                waiting = FirstToken("", is_gemini) if is_stream else None
+                waiting = first_token_of(route, (content_type or "").encode(errors="replace"))
                 async for chunk in response.content.iter_any():
                     if waiting and waiting.is_in(chunk):
                         first_token_us, waiting = _answer(started).duration_us, None

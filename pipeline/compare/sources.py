@@ -35,7 +35,6 @@ class Servers:
     candidate: Address
     against: Address | None
     pace: Pace
-    times: range  # of the selection
     rows_from: str | None  # the model's setting
 
     def choose(self, calls: Calls, options: Options) -> None:
@@ -49,7 +48,7 @@ class Servers:
 
     def answer(self, calls: Calls, options: Options) -> Answered:
         addresses = [*filter(None, [self.against]), self.candidate]
-        requests = write_requests(calls, self.times, addresses)
+        requests = write_requests(calls, addresses)
         replayed = replay(requests, addresses, self.pace)
         reader = AnswerReader(calls, requests, self.rows_from)
         *again, candidate = (reader.beside_calls(one, at) for at, one in enumerate(replayed))

@@ -21,7 +21,7 @@ DECIDING: dict[Task, tuple[str, ...]] = {
 }
 # It decides only where the others show no difference, since a better model may well be less calibrated.
 TIEBREAK = "log_loss"
-_HIGH_PRICE = 0.05
+_MAX_TRADE_OFF = 0.05  # the most that a better candidate may seem to lose in another deciding metric
 _NAMES = {"roc_auc": "ROC AUC", "log_loss": "log loss", "recall_at_k": "recall at k"}
 _NAMES |= {name: name.upper() for name in ("f1", "mae", "rmse", "ndcg", "mrr")}
 
@@ -55,8 +55,8 @@ class Evidence:
             overall = "over all rows " if why.startswith(" where") else ""
             although = f", although {overall}{_moved(better[0])}" if better else ""
             return "worse", f"The candidate is worse{why}{although}."
-        if better:  # which is not so if it may have come at a high price in another metric
-            doubts += (_moved(one) for one in self.deciding if -one.gain > one.tolerated(_HIGH_PRICE))
+        if better:
+            doubts += (_moved(one) for one in self.deciding if -one.gain > one.tolerated(_MAX_TRADE_OFF))
         but = " and ".join([*doubts, *caveats])
         finding = _moved(better[0]) if better else self._why_same()
         if finding and (doubts or (but and not better)):
@@ -122,7 +122,13 @@ def interval_text(one: Difference) -> str:
     return " to ".join(figure(one.name, end, sign="+") for end in one.interval)
 
 
+def values_text(one: Difference) -> tuple[str, str]:
+    """Return both models' values, with enough digits to show their difference."""
+    spread = abs(one.difference)
+    return figure(one.name, one.current, spread), figure(one.name, one.candidate, spread)
+
+
 def _moved(one: Difference) -> str:
-    current, candidate = (figure(one.name, x, abs(one.difference)) for x in (one.current, one.candidate))
+    current, candidate = values_text(one)
     course = f"stays at {current}" if current == candidate else f"goes from {current} to {candidate}"
     return f"{name_of(one.name)} {course} (95% interval of the difference: {interval_text(one)})"

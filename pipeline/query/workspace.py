@@ -109,6 +109,11 @@ class Workspace:
         """Run the query, and return its first row, or an empty tuple."""
         return next(iter(self.rows(query)), ())
 
+    def arrow(self, query: str) -> Any:
+        """Run the query, and return its whole result as an Arrow table."""
+        result: Any = self.db.sql(query)
+        return result.to_arrow_table()
+
     def batches(self, query: str, size: int, *parameters: Any) -> Iterator[Any]:
         """Run the query, and yield its result as Arrow batches of up to `size` rows."""
         result: Any = self.db.sql(query, params=list(parameters))

@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from inferlog.pipeline.catalog.rewrites import REWRITES
 from inferlog.pipeline.store.store import StorageSettings, Store
-from inferlog.pipeline.tables.delta import DISTINCT, FIRST_DAY, FORMAT, KEEP_DAYS, STEP, Table
+from inferlog.pipeline.tables.delta import DISTINCT, FIRST_DAY, FORMAT, STEP, Table
 from inferlog.pipeline.tables.draft import day_of
 from inferlog.pipeline.tables.migration import is_outdated
 from inferlog.pipeline.tables.sync import Sync
@@ -34,8 +33,8 @@ def private_copy(sync: Sync, model: str, stored: Table | None, scratch: Store) -
     for path in (f"{stored.folder}/{part.path}" for part in parts):
         with stored.store.open(path) as source:
             scratch.write(path, source.read())
-    names = [*sync.index.spans(model), REWRITES, KEEP_DAYS, FIRST_DAY, DISTINCT, FORMAT, STEP]
-    copy.commit(parts, [], stored.schema, {name: stored.mark(name) for name in names}, replace=True)
+    marks = sync.progress_marks(stored) | {name: stored.mark(name) for name in (DISTINCT, FORMAT, STEP)}
+    copy.commit(parts, [], stored.schema, marks, replace=True)
     copy = aside.run(model).table
     copy.borrowed = [
         (part.day, stored.store.url(f"{stored.folder}/{part.path}"))

@@ -107,6 +107,11 @@ class Sync:
         done = self.catalog.rewrites.done
         return [one for one in done[table.mark(REWRITES) :] if touches(one, table.model)] if done else []
 
+    def progress_marks(self, table: Table) -> dict[str, int]:
+        """Return the marks that say how far a table has followed the journals, erasures and expiry."""
+        names = [*self.index.spans(table.model), REWRITES, KEEP_DAYS, FIRST_DAY]
+        return {name: table.mark(name) for name in names}
+
     def _open(self, model: str) -> Table:
         table = Table.open(self.elsewhere or self.catalog.store, self.settings, model, create=True)
         assert table
@@ -123,8 +128,7 @@ class Sync:
     def _draft(self, table: Table, afresh: bool = False) -> Draft:
         self._check_writable()
         # All marks are in every commit, so that reading one needs only the log's last entry.
-        names = [*self.index.spans(table.model), REWRITES, KEEP_DAYS, FIRST_DAY]
-        marks = {name: table.mark(name) for name in names}
+        marks = self.progress_marks(table)
         marks[DISTINCT] = int(afresh or not _may_hold_repeats(table))
         marks[FORMAT] = FORMAT_VERSION if afresh or not is_outdated(table) else 0
         return Draft(table, marks, day_of(table.mark(FIRST_DAY) * DAY_MS), afresh)

@@ -156,8 +156,7 @@ class Sample:
                 )
             columns.append(sql)
         query = f"SELECT {', '.join(columns)} FROM {rows} WHERE key % 1000000 < {share * 1e6}"
-        result: Any = calls.workspace.db.sql(query)
-        arrays = iter(result.to_arrow_table().sort_by("key").columns[1:])  # rows come in any order
+        arrays = iter(calls.workspace.arrow(query).sort_by("key").columns[1:])  # rows come in any order
         periods, weights, time_of_day, first_rows, *values = (
             next(arrays).to_numpy() for _ in range(4 + len(losses))
         )

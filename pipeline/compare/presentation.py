@@ -14,7 +14,7 @@ from inferlog.pipeline.compare.comparison import Comparison
 from inferlog.pipeline.compare.estimates import Difference
 from inferlog.pipeline.compare.outputs import SIDES, Output
 from inferlog.pipeline.compare.segments import Segment
-from inferlog.pipeline.compare.verdict import figure, interval_text, name_of
+from inferlog.pipeline.compare.verdict import figure, interval_text, name_of, values_text
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.query.sql import quoted
 from inferlog.pipeline.query.statement import run_query
@@ -107,10 +107,8 @@ class Line(NamedTuple):
 
 
 def metric_line(one: Difference) -> Line:
-    current, candidate = (figure(one.name, x, abs(one.difference)) for x in (one.current, one.candidate))
-    return Line(
-        name_of(one.name), current, candidate, figure(one.name, one.difference, sign="+"), interval_text(one)
-    )
+    difference = figure(one.name, one.difference, sign="+")
+    return Line(name_of(one.name), *values_text(one), difference, interval_text(one))
 
 
 def other_lines(made: Comparison) -> Iterator[Line]:
