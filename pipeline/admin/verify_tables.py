@@ -14,9 +14,9 @@ from inferlog.pipeline.store.lines import line_blocks
 from inferlog.pipeline.tables.columns import Columns
 from inferlog.pipeline.tables.delta import FIRST_DAY, Part, Table, checksum_of
 from inferlog.pipeline.tables.draft import day_of
+from inferlog.pipeline.tables.loading import few_at_a_time
 from inferlog.pipeline.tables.log_file import LogFile
 from inferlog.pipeline.tables.repeats import Comparer
-from inferlog.pipeline.tables.sync import few_at_a_time
 from inferlog.schemas.calls.times import DAY_MS, EPOCH, MAX_TIME_MS
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal.commit_pb2 import File

@@ -16,7 +16,7 @@ from inferlog.pipeline.query.fields import json_pointer
 from inferlog.pipeline.query.sql import literal, near_twins
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.streams import LABELS
-from inferlog.pipeline.tables.sync import few_at_a_time
+from inferlog.pipeline.tables.loading import few_at_a_time
 from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.inflate import decompressed

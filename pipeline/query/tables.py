@@ -15,6 +15,7 @@ from inferlog.pipeline.tables.index import Index
 from inferlog.pipeline.tables.migration import is_outdated
 from inferlog.pipeline.tables.private_copy import private_copy
 from inferlog.pipeline.tables.sync import ReadOnly, Sync
+from inferlog.pipeline.tasks import Executor
 from inferlog.schemas.calls.times import moment_of
 from inferlog.schemas.journal.commit_pb2 import File
 
@@ -35,12 +36,13 @@ class Tables:
         warn: Callable[[str], None] = log.warning,
         advance: Callable[[int], None] = lambda rows: None,
         prices: Mapping[str, Prices] | None = None,
+        executor: Executor | None = None,
     ) -> None:
-        self.prices = prices or {}
+        self.prices, self.executor = prices or {}, executor or Executor()
         self.store, self.catalog, self._settings, self.warn = store, Catalog(store), settings, warn
         self.index = Index(self.catalog)
         self.index.update()
-        self.sync = Sync(self.catalog, settings, self.index, warn, advance)
+        self.sync = Sync(self.catalog, settings, self.index, warn, advance, executor=self.executor)
 
     def models(self, wanted: Iterable[str] = ()) -> list[str]:
         """Return the wanted models, which must have logs, or all models if none is named."""

@@ -7,11 +7,9 @@ came first.
 import heapq
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -19,22 +17,19 @@ import pyarrow.compute as pc
 from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.catalog.expiry import first_kept_day, last_day
 from inferlog.pipeline.catalog.rewrites import REWRITES, Rewrite
-from inferlog.pipeline.store.lines import line_blocks
 from inferlog.pipeline.store.store import StorageSettings, Store, StoreError
 from inferlog.pipeline.streams import LOGS
 from inferlog.pipeline.tables.delta import DISTINCT, FIRST_DAY, FORMAT, KEEP_DAYS, Table
 from inferlog.pipeline.tables.draft import Draft, day_of, parts_to_merge, sweep
 from inferlog.pipeline.tables.index import Index
-from inferlog.pipeline.tables.log_file import LogFile
+from inferlog.pipeline.tables.loading import Loader
 from inferlog.pipeline.tables.migration import FORMAT_VERSION, is_outdated, migrated
 from inferlog.pipeline.tables.parts import read_part
+from inferlog.pipeline.tasks import Executor
 from inferlog.schemas.calls.times import DAY_MS
-from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal.commit_pb2 import File
 
 _STEP_ROWS = 4_000_000
-_AHEAD_FILES, _AHEAD_BYTES = 64, 32 * 2**20
-T = TypeVar("T")
 
 
 class ReadOnly(StoreError):
@@ -68,6 +63,7 @@ class Sync:
     keep_days: int | None = None  # None leaves each table as it is set, and 0 keeps all
     clock: Callable[[], float] = time.time
     elsewhere: Store | None = None  # where the tables are, if not in the store that has the logs
+    executor: Executor = field(default_factory=Executor)
 
     def run(self, model: str, catch_up: bool = True) -> Synced:
         """Bring a model's table up to date. Without `catch_up`, only erase, migrate and follow `expire`."""
@@ -290,51 +286,4 @@ class Sync:
 
     def _read(self, draft: Draft, files: list[File], skip_damaged: bool = False) -> list[File]:
         """Add the rows of log files to the draft, and return the files that could not be read."""
-        store, missing, unsure = self.catalog.store, [], 0
-        draft.may_repeat = True
-
-        def content(file: File) -> tuple[File, bytes] | None:
-            with suppress(*[DataError] * skip_damaged):
-                return self.catalog.content(file)
-            return None
-
-        def blocks() -> Iterator[tuple[LogFile, bytes]]:
-            for some in few_at_a_time(files):
-                for file, found in zip(some, store.each(content, some), strict=True):
-                    if found is None:
-                        missing.append(file)
-                        continue
-                    found[0].name, url = draft.table.model, store.url(file.path)
-                    log_file = LogFile(found[0], url, draft.columns)
-                    yield from ((log_file, block) for block in line_blocks(found[1], url))
-
-        for log_file, block in _one_ahead(blocks()):
-            before = log_file.reader.unsure
-            for rows in log_file.tables(block):
-                self.advance(draft.add(rows))
-            unsure += log_file.reader.unsure - before
-        if unsure:
-            self.warn(
-                f"{unsure:,} lines of {draft.table.model!r} are from release 0.1 and have the caller's "
-                "own `timestamp`. Their time is a guess, and their outputs may be under `request`."
-            )
-        return missing
-
-
-def few_at_a_time(files: list[File]) -> Iterator[list[File]]:
-    some: list[File] = []
-    for file in files:
-        some.append(file)
-        if len(some) >= _AHEAD_FILES or sum(one.bytes for one in some) >= _AHEAD_BYTES:
-            yield some
-            some = []
-    yield some
-
-
-def _one_ahead(items: Iterator[T]) -> Iterator[T]:
-    """Reading, hashing and inflating go on while the last block is parsed."""
-    with ThreadPoolExecutor(1, "logs") as pool:
-        coming = pool.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = pool.submit(next, items, None)
-            yield item
+        return Loader(self.catalog, self.executor, self.warn, self.advance).load(draft, files, skip_damaged)

@@ -43,7 +43,7 @@ from inferlog.pipeline.tables.columns import key_of
 from inferlog.pipeline.tables.delta import Table
 from inferlog.pipeline.tables.draft import sweep
 from inferlog.pipeline.tables.extra import TABLES
-from inferlog.pipeline.tables.sync import few_at_a_time
+from inferlog.pipeline.tables.loading import few_at_a_time
 from inferlog.schemas.calls.times import MAX_TIME_MS, iso_time
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal.commit_pb2 import Commit, File
