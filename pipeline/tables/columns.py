@@ -182,8 +182,10 @@ class Column:
 class Columns:
     """The structs of one table, which grow as rows are read."""
 
-    def __init__(self, schema: Any, stores_exact: Callable[[tuple[str, ...]], bool]) -> None:
-        self._stores_exact = stores_exact
+    def __init__(
+        self, schema: Any, stores_exact: Callable[[tuple[str, ...]], bool], fixed: Any = FIXED
+    ) -> None:
+        self._stores_exact, self._fixed = stores_exact, fixed
         self.roots = {name: Column(name, (name,)) for name in GROWING}
         self.count = self._untyped = 0
         self.widened = False
@@ -194,7 +196,7 @@ class Columns:
 
     def schema(self) -> Any:
         grown = [pa.field(name, root.arrow()) for name, root in self.roots.items()]
-        return pa.schema([*FIXED, *(field for field in grown if field.type.num_fields)])
+        return pa.schema([*self._fixed, *(field for field in grown if field.type.num_fields)])
 
     def exact_paths(self) -> list[tuple[str, ...]]:
         return [column.path for root in self.roots.values() for column in root.walk() if column.exact]

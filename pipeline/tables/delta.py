@@ -24,8 +24,10 @@ from fsspec.asyn import sync
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.store.layout import encode_name
 from inferlog.pipeline.store.store import StorageSettings, Store, StoreError
+from inferlog.pipeline.streams import LABELS, LOGS, Stream
 from inferlog.pipeline.tables.columns import FIXED
 from inferlog.pipeline.tables.extra import TABLES
+from inferlog.pipeline.tables.label_file import LABEL_COLUMNS
 from inferlog.schemas.calls.times import EPOCH
 
 # Application transactions, beside one for each journal, which holds the number of its next segment.
@@ -36,6 +38,7 @@ KEEP_DAYS = "_keep_days"
 FIRST_DAY = "_first_day"  # since the epoch; earlier ones have been dropped
 _PART_NAME = re.compile(r"/part-([0-9]+)-[0-9a-f]{16}([0-9a-f]{16})\.parquet")
 _ALL_US = range(2**62)
+_FIXED_COLUMNS = {LOGS: FIXED, LABELS: LABEL_COLUMNS}
 _PROPERTIES = {
     # Statistics of other columns would keep erased values in the log.
     "delta.dataSkippingStatsColumns": "time",
@@ -57,9 +60,13 @@ class Part:
     times_us: range = _ALL_US  # that its rows lie in
 
 
-def table_folder(model: str) -> str:
-    """deltalake can't open a path with a percent sign."""
-    return f"{TABLES}/{encode_name(model).replace('%', '~')}"
+def table_folder(model: str, stream: Stream = LOGS) -> str:
+    """Return the folder of a model's table of calls or of labels.
+
+    deltalake can't open a path with a percent sign, so a tilde stands for it. In a model's name two
+    hexadecimal digits always follow that, so no model has the folder of another's labels.
+    """
+    return f"{TABLES}/{encode_name(model).replace('%', '~')}" + ("" if stream == LOGS else f"~{stream.name}")
 
 
 def step_of(path: str) -> int | None:
@@ -119,15 +126,19 @@ def _call(verb: str, url: str) -> Iterator[None]:
 
 
 class Table:
-    def __init__(self, store: Store, settings: StorageSettings, model: str, options: dict[str, str]) -> None:
+    """The table of a model's calls, or of its labels, as `stream` says."""
+
+    def __init__(
+        self, store: Store, settings: StorageSettings, model: str, stream: Stream, options: dict[str, str]
+    ) -> None:
         self.store, self.model, self._settings, self._options = store, model, settings, options
-        self.folder = table_folder(model)
+        self.stream, self.fixed, self.folder = stream, _FIXED_COLUMNS[stream], table_folder(model, stream)
         self.url = store.url(self.folder)
         self._delta = delta = DeltaTable(self.url.removeprefix("file://"), storage_options=options)
         self.version = delta.version()
         stored = pa.schema(delta.schema().to_arrow())
         # A table of an earlier release reads as null in the columns that have come since.
-        self.new_columns = [field for field in FIXED if field.name not in stored.names]
+        self.new_columns = [field for field in self.fixed if field.name not in stored.names]
         self.schema = pa.schema([*stored, *self.new_columns])
         self._marks: dict[str, int] = {}
         self.drafted: list[str] = []  # the files that were written for the next version
@@ -135,22 +146,22 @@ class Table:
 
     @classmethod
     def open(
-        cls, store: Store, settings: StorageSettings, model: str, create: bool = False
+        cls, store: Store, settings: StorageSettings, model: str, create: bool = False, stream: Stream = LOGS
     ) -> "Table | None":
-        url, options = store.url(table_folder(model)), storage_options(store, settings)
+        url, options = store.url(table_folder(model, stream)), storage_options(store, settings)
         if re.search("%[0-9A-Fa-f]{2}", url):
             raise SetupError(f"deltalake can't open {url}, since the path has a percent sign")
         url = url.removeprefix("file://")
         with _call("open", url):
             try:
-                return cls(store, settings, model, options)
+                return cls(store, settings, model, stream, options)
             except TableNotFoundError:
                 if not create:
                     return None
             try:
                 DeltaTable.create(
                     url,
-                    FIXED,
+                    _FIXED_COLUMNS[stream],
                     partition_by=["date"],
                     configuration=_PROPERTIES,
                     storage_options=options,
@@ -159,7 +170,7 @@ class Table:
             except DeltaError:
                 if not DeltaTable.is_deltatable(url, options):  # else another sync came first
                     raise
-            return cls(store, settings, model, options)
+            return cls(store, settings, model, stream, options)
 
     def mark(self, name: str) -> int:
         """The version of an application transaction, or 0."""

@@ -33,7 +33,7 @@ class Draft:
         self._afresh = afresh
         self.table, self.marks, self._first_day = table, marks, first_day
         self.columns = Columns(
-            FIXED if afresh else table.schema, lambda path: bool(table.mark(_exact_mark(path)))
+            FIXED if afresh else table.schema, lambda path: bool(table.mark(_exact_mark(path))), table.fixed
         )
         self._writer = PartWriter(table)
         self.removed = list(table.parts) if afresh else []

@@ -1,4 +1,4 @@
-"""Reads committed log files into the next version of a table."""
+"""Reads committed files of logs or labels into the next version of a table."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +9,7 @@ from typing import TypeVar
 from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.store.lines import line_blocks
 from inferlog.pipeline.tables.draft import Draft
+from inferlog.pipeline.tables.label_file import read_labels
 from inferlog.pipeline.tables.log_file import LogFile
 from inferlog.pipeline.tasks import Executor
 from inferlog.schemas.errors import DataError
@@ -24,6 +25,18 @@ class Loader:
     executor: Executor
     warn: Callable[[str], None]
     advance: Callable[[int], None]
+
+    def load_labels(self, draft: Draft, files: list[File]) -> list[File]:
+        """Add the rows of label files to the draft, and return the files that could not be read."""
+        store, missing = self.catalog.store, []
+        for some in few_at_a_time(files):
+            for file, found in zip(some, store.each(self.catalog.content, some), strict=True):
+                if found is None:
+                    missing.append(file)
+                    continue
+                for rows in read_labels(*found, store.url(file.path)):
+                    self.advance(draft.add(rows))
+        return missing
 
     def load(self, draft: Draft, files: list[File], skip_damaged: bool = False) -> list[File]:
         """Add the rows of log files to the draft, and return the files that could not be read."""
