@@ -92,9 +92,7 @@ def make_table(folder: Path, rows: int, with_labels: bool) -> list[str]:
             pq.write_table(labels, folder.parent / "labels" / f"{day}.parquet")
         pq.write_table(made.drop_columns("date"), file, compression="zstd", row_group_size=122_880)
         data, when = file.getvalue().to_pybytes(), date(1970, 1, 1) + timedelta(FIRST_DAY + day)
-        parts.append(
-            Part(part_path(when, 0, data), when, len(data), len(made), f'{{"numRecords":{len(made)}}}')
-        )
+        parts.append(Part(part_path(when, 0, data), when, len(data), len(made)))
         store.write(f"{table.folder}/{parts[-1].path}", data)
     table.commit(parts, [], made.schema, {}, replace=True)
     return [str(folder / table.folder / part.path) for part in parts]

@@ -1,15 +1,81 @@
-"""Runs the tasks of a sync, a report or a training set, in this process or on a Dask cluster."""
+"""Runs the tasks of a sync, a report or a training set in this process. `cluster` runs them on Dask.
 
-from collections.abc import Callable, Iterator, Sequence
+A task is a call of a module-level function with arguments that can be pickled. It may run more than once, so
+it changes nothing that a reader of the store can see. How a job is cut into tasks never changes its result.
+"""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+_MAX_THREADS = 4  # each holds a task's rows in memory
+
+
+class OtherStore(OSError):
+    """A task did not find or leave a file where this process sees it."""
+
+    def __init__(self, url: str) -> None:
+        super().__init__(
+            f"a Dask worker sees other files at {url} than this process; all need the same store"
+        )
 
 
 class Executor:
-    """Runs tasks one after the other in this process."""
+    """Runs tasks in this process."""
 
-    def map(self, function: Callable[[T], R], tasks: Sequence[T]) -> Iterator[R]:
-        """Yield `function(task)` for each task, in order."""
-        return map(function, tasks)
+    @property
+    def remote_threads(self) -> int:
+        """How many tasks can run at once in other processes."""
+        return 0
+
+    def map(self, function: Callable[[T], R], tasks: Iterable[T], in_threads: bool = False) -> Iterator[R]:
+        """Yield `function(task)` for each task, in order. Only a few tasks are taken ahead of their turn.
+
+        With `in_threads`, tasks may run side by side in this process. Else each runs in the caller's thread.
+        """
+        if not in_threads:
+            yield from map(function, tasks)
+            return
+        pool = ThreadPoolExecutor(threads := min(os.cpu_count() or 1, _MAX_THREADS), "task")
+        try:
+            yield from in_order((pool.submit(function, task).result for task in tasks), lambda: threads + 1)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+def in_order(started: Iterator[Callable[[], R]], window: Callable[[], int]) -> Iterator[R]:
+    """Yield the results of tasks, of which up to `window()` are under way.
+
+    Taking an item from `started` starts a task, and calling the item waits for its result. An error is raised
+    only when no task is under way any more, so that the caller can clean up after all of them.
+    """
+    running = deque[Callable[[], R]]()
+    try:
+        for result in started:
+            running.append(result)
+            while len(running) >= window():
+                yield running.popleft()()
+        while running:
+            yield running.popleft()()
+    except Exception:
+        for result in running:
+            with suppress(Exception):
+                result()
+        raise
+
+
+def in_groups(items: Iterable[T], share: Callable[[T], float]) -> Iterator[list[T]]:
+    """Yield runs of consecutive items. A run ends when their shares add up to 1."""
+    group, total = list[T](), 0.0
+    for item in items:
+        group.append(item)
+        if (total := total + share(item)) >= 1:
+            yield group
+            group, total = [], 0
+    if group:
+        yield group

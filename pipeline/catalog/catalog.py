@@ -183,6 +183,10 @@ class Catalog:
     def __init__(self, store: Store) -> None:
         self.store, self.rewrites, self.expiry = store, Rewrites(store), Expiry(store)
 
+    def __reduce__(self) -> tuple[type, tuple[Store]]:
+        """A task on a cluster reads the erasures and the expiry for itself."""
+        return Catalog, (self.store,)
+
     def journal(self, source: Source, with_expired: bool = False) -> Journal:
         return self.journal_in(source.folder(JOURNALS), with_expired)
 

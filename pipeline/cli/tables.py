@@ -1,10 +1,12 @@
 """Commands on tables: table sync, query and show."""
 
+import functools
 import signal
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -12,11 +14,13 @@ import typer
 
 from inferlog.pipeline.cli.failures import EXPECTED, exit_status, restored_interrupts
 from inferlog.pipeline.cli.options import AsJson, Config, Since, StoreUrl, Until, time_range
+from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.observe.progress import console, progress
 from inferlog.pipeline.settings import load_settings
 from inferlog.pipeline.store.store import open_store
 from inferlog.pipeline.tables.extra import require_extra
+from inferlog.pipeline.tasks import Executor
 
 if TYPE_CHECKING:
     from inferlog.pipeline.query.tables import Tables
@@ -27,24 +31,40 @@ Models = Annotated[
     list[str] | None, typer.Option("--model", metavar="NAME", help="Only this model; can be repeated.")
 ]
 NoSync = Annotated[bool, typer.Option("--no-sync", help="Read the tables as they are.")]
+Scheduler = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help="Run the tasks on this Dask cluster, such as tcp://dask:8786."),
+]
+
+
+def opened_executor(scheduler: str | None) -> AbstractContextManager[Executor]:
+    """Return what runs a command's tasks: the cluster of --scheduler, or else this process."""
+    if scheduler is None:
+        return nullcontext(Executor())
+    if not find_spec("distributed"):
+        raise SetupError("--scheduler needs more libraries: pip install 'inferlog[dask]'")
+    from inferlog.pipeline.cluster import connected
+
+    return connected(scheduler, console.print)
 
 
 @contextmanager
-def opened_tables(store: str, config: Path | None) -> Iterator["Tables"]:
+def opened_tables(store: str, config: Path | None, scheduler: str | None = None) -> Iterator["Tables"]:
     """Yield a store's tables, with a progress bar for their syncs until the block ends."""
     require_extra()
     from inferlog.pipeline.query.tables import Tables
 
     storage = (settings := load_settings(config)).storage
-    with progress("rows") as bar:
-        task = bar.add_task("syncing", total=None)
-        opened = open_store(store, storage)
-        yield Tables(opened, storage, console.print, lambda n: bar.advance(task, n), settings.prices)
+    with opened_executor(scheduler) as executor, progress("rows") as bar:
+        advance = functools.partial(bar.advance, bar.add_task("syncing", total=None))
+        yield Tables(open_store(store, storage), storage, console.print, advance, settings.prices, executor)
 
 
 @contextmanager
-def opened_workspace(store: str, config: Path | None, no_sync: bool) -> Iterator["Workspace"]:
-    with opened_tables(store, config) as tables:
+def opened_workspace(
+    store: str, config: Path | None, no_sync: bool, scheduler: str | None = None
+) -> Iterator["Workspace"]:
+    with opened_tables(store, config, scheduler) as tables:
         from inferlog.pipeline.query.workspace import Workspace
 
         with Workspace(tables, sync=not no_sync) as workspace:
@@ -65,11 +85,12 @@ def sync(
             min=0, metavar="N", help="From now on keep only the last N days in the tables; 0 keeps all."
         ),
     ] = None,
+    scheduler: Scheduler = None,
     config: Config = None,
 ) -> None:
     """Bring each model's table up to the journal, and compact it."""
     if not follow:
-        raise typer.Exit(_sync_once(store, config, model or [], keep_days, follow))
+        raise typer.Exit(_sync_once(store, config, model or [], keep_days, follow, scheduler))
     require_extra()
     load_settings(config)
     # As a container's first process, it would ignore the signal without a handler.
@@ -77,18 +98,23 @@ def sync(
     with suppress(KeyboardInterrupt), restored_interrupts():
         while True:
             try:
-                _sync_once(store, config, model or [], keep_days, follow)
+                _sync_once(store, config, model or [], keep_days, follow, scheduler)
             except EXPECTED as error:  # the store may be down, or have no journal yet
                 console.print(f"inferlog: {error}")
             time.sleep(interval)
 
 
 def _sync_once(
-    store: str, config: Path | None, wanted: list[str], keep_days: int | None, follow: bool
+    store: str,
+    config: Path | None,
+    wanted: list[str],
+    keep_days: int | None,
+    follow: bool,
+    scheduler: str | None,
 ) -> int:
     """Sync each model's table and return the exit status. An error in one doesn't hold up the others."""
     status, lines = 0, []
-    with opened_tables(store, config) as tables:
+    with opened_tables(store, config, scheduler) as tables:
         tables.sync.keep_days = keep_days
         known = tables.models()
         for model in [one for one in wanted if one in known] if follow and wanted else tables.models(wanted):

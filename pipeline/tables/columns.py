@@ -1,5 +1,6 @@
 """A table's columns: how keys get names and types, and what doesn't fit them."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -188,7 +189,7 @@ class Columns:
         self._stores_exact, self._fixed = stores_exact, fixed
         self.roots = {name: Column(name, (name,)) for name in GROWING}
         self.count = self._untyped = 0
-        self.widened = False
+        self.widened: list[tuple[str, ...]] = []  # the paths of the integers that have become doubles
         for name, root in self.roots.items():
             root.kind = dict
             if name in schema.names:
@@ -197,6 +198,20 @@ class Columns:
     def schema(self) -> Any:
         grown = [pa.field(name, root.arrow()) for name, root in self.roots.items()]
         return pa.schema([*self._fixed, *(field for field in grown if field.type.num_fields)])
+
+    def copy(self) -> "Columns":
+        """Return columns that grow apart from these."""
+        other = copy.copy(self)
+        other.roots, other.widened = copy.deepcopy(self.roots), list(self.widened)
+        return other
+
+    def state(self) -> list[tuple[Any, ...]]:
+        """Return all that decides how the next row is typed, to tell whether rows have changed it."""
+        columns = (column for root in self.roots.values() for column in root.walk())
+        return [(one.path, one.kind, one.exact, one.json, *one.members) for one in columns]
+
+    def paths_of(self, kind: type) -> set[tuple[str, ...]]:
+        return {column.path for root in self.roots.values() for column in root.walk() if column.kind is kind}
 
     def exact_paths(self) -> list[tuple[str, ...]]:
         return [column.path for root in self.roots.values() for column in root.walk() if column.exact]
@@ -226,7 +241,8 @@ class Columns:
         elif column.kind is int and kind is float:
             column.exact = column.exact or self._stores_exact(column.path)
             if not column.exact:
-                column.kind, self.widened = float, True
+                column.kind = float
+                self.widened.append(column.path)
         elif column.kind is None and kind in SCALARS and self.count < MAX_COLUMNS:
             if kind is int and not -(2**63) <= value < 2**63:
                 return

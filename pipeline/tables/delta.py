@@ -12,9 +12,10 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, timedelta
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 from deltalake import CommitProperties, DeltaTable, Schema, Transaction
 from deltalake.exceptions import DeltaError, TableNotFoundError
@@ -56,8 +57,16 @@ class Part:
     day: date
     bytes: int
     rows: int
-    stats: str = ""
     times_us: range = _ALL_US  # that its rows lie in
+
+    @property
+    def stats(self) -> str:
+        """What the table's log says of the file."""
+        stats: dict[str, Any] = {"numRecords": self.rows}
+        if self.times_us != _ALL_US:
+            low, high = ({"time": EPOCH + timedelta(microseconds=self.times_us[end])} for end in (0, -1))
+            stats |= {"minValues": low, "maxValues": high, "nullCount": {"time": 0}}
+        return msgspec.json.encode(stats).decode()
 
 
 def table_folder(model: str, stream: Stream = LOGS) -> str:
@@ -81,8 +90,9 @@ def checksum_of(path: str) -> str | None:
     return found[2] if found else None
 
 
-def part_path(day: date, step: int, data: bytes) -> str:
-    return f"date={day}/part-{step}-{uuid.uuid4().hex[:16]}{hashlib.sha256(data).hexdigest()[:16]}.parquet"
+def part_path(day: date, step: int, data: bytes, draft_id: str = "") -> str:
+    unique = (draft_id + uuid.uuid4().hex)[:16]
+    return f"date={day}/part-{step}-{unique}{hashlib.sha256(data).hexdigest()[:16]}.parquet"
 
 
 async def _s3_access(fs: Any) -> tuple[Any, dict[str, str | None]]:
@@ -141,7 +151,9 @@ class Table:
         self.new_columns = [field for field in self.fixed if field.name not in stored.names]
         self.schema = pa.schema([*stored, *self.new_columns])
         self._marks: dict[str, int] = {}
-        self.drafted: list[str] = []  # the files that were written for the next version
+        self.draft_id = uuid.uuid4().hex[
+            :6
+        ]  # in the names of the files that are written for the next version
         self.borrowed: list[tuple[date, str]] = []  # of a private copy: the stored table's parts, by URL
 
     @classmethod
@@ -172,6 +184,20 @@ class Table:
                     raise
             return cls(store, settings, model, stream, options)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the log, which a task on a cluster seldom needs, and the keys that it was read with."""
+        return {name: one for name, one in vars(self).items() if name not in ("_delta", "_options", "parts")}
+
+    @functools.cached_property
+    def _delta(self) -> DeltaTable:
+        return DeltaTable(self.url, self.version, storage_options(self.store, self._settings))
+
+    def drafted(self) -> list[str]:
+        """Return the files that were written for the next version, by this process or by its tasks."""
+        return [
+            path for path in self.store.files(self.folder) if re.search(f"/part-[0-9]+-{self.draft_id}", path)
+        ]
+
     def mark(self, name: str) -> int:
         """The version of an application transaction, or 0."""
         if name not in self._marks:
@@ -192,7 +218,7 @@ class Table:
             Part(path, day, size, rows, times_us=_ALL_US if last is None else range(first, last + 1000))
             for path, day, size, rows, first, last in zip(*(one.to_pylist() for one in columns), strict=True)
         )
-        return sorted(parts, key=lambda part: (part.day, part.path))
+        return sorted(parts, key=lambda part: (part.day, part.times_us.start, part.rows, part.path))
 
     def urls(self, first: date, last: date) -> list[str]:
         """Return the URLs of the Parquet files that hold the rows of these days."""

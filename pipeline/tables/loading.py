@@ -1,68 +1,67 @@
-"""Reads committed files of logs or labels into the next version of a table."""
+"""Reads committed files of logs or labels into the next version of a table, a run of files in each task."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import Any
 
 from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.store.lines import line_blocks
+from inferlog.pipeline.streams import LABELS
 from inferlog.pipeline.tables.draft import Draft
 from inferlog.pipeline.tables.label_file import read_labels
 from inferlog.pipeline.tables.log_file import LogFile
-from inferlog.pipeline.tasks import Executor
+from inferlog.pipeline.tables.parts import PartWriter
+from inferlog.pipeline.tasks import OtherStore, in_groups
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal.commit_pb2 import File
 
 _AHEAD_FILES, _AHEAD_BYTES = 64, 32 * 2**20
-T = TypeVar("T")
+_TASK_BYTES, _TASK_LINES, _TASK_FILES = 24 * 2**20, 2**19, 4096
+_BLOCK_BYTES = 2 * 2**20  # the memory of larger blocks goes back to the system, and is slow to get again
+_FIRST_BYTES = 2**18
+
+
+@dataclass
+class _Job:
+    catalog: Catalog
+    files: list[File]
+    skip_damaged: bool
+
+    def content(self, file: File) -> tuple[File, bytes] | None:
+        with suppress(*[DataError] * self.skip_damaged):
+            return self.catalog.content(file)
+        return None
+
+
+@dataclass
+class _Loaded:
+    rows: int = 0
+    unsure: int = 0  # lines whose time is a guess
+    missing: list[File] = field(default_factory=list)
 
 
 @dataclass
 class Loader:
     catalog: Catalog
-    executor: Executor
     warn: Callable[[str], None]
     advance: Callable[[int], None]
 
-    def load_labels(self, draft: Draft, files: list[File]) -> list[File]:
-        """Add the rows of label files to the draft, and return the files that could not be read."""
-        store, missing = self.catalog.store, []
-        for some in few_at_a_time(files):
-            for file, found in zip(some, store.each(self.catalog.content, some), strict=True):
-                if found is None:
-                    missing.append(file)
-                    continue
-                for rows in read_labels(*found, store.url(file.path)):
-                    self.advance(draft.add(rows))
-        return missing
-
     def load(self, draft: Draft, files: list[File], skip_damaged: bool = False) -> list[File]:
-        """Add the rows of log files to the draft, and return the files that could not be read."""
-        store, missing, unsure = self.catalog.store, [], 0
-        draft.may_repeat = True
-
-        def content(file: File) -> tuple[File, bytes] | None:
-            with suppress(*[DataError] * skip_damaged):
-                return self.catalog.content(file)
-            return None
-
-        def blocks() -> Iterator[tuple[LogFile, bytes]]:
-            for some in few_at_a_time(files):
-                for file, found in zip(some, store.each(content, some), strict=True):
-                    if found is None:
-                        missing.append(file)
-                        continue
-                    found[0].name, url = draft.table.model, store.url(file.path)
-                    log_file = LogFile(found[0], url, draft.columns)
-                    yield from ((log_file, block) for block in line_blocks(found[1], url))
-
-        for log_file, block in _one_ahead(blocks()):
-            before = log_file.reader.unsure
-            for rows in log_file.tables(block):
-                self.advance(draft.add(rows))
-            unsure += log_file.reader.unsure - before
+        """Add the rows of the files to the draft, and return the files that could not be read."""
+        jobs = [_Job(self.catalog, some, skip_damaged) for some in in_groups(files, _share_of_task)]
+        if draft.table.stream != LABELS:
+            draft.may_repeat = True
+            if len(jobs) > 1:
+                self._learn_first_lines(draft, jobs[0])
+        missing, unsure = list[File](), 0
+        for loaded in draft.add_in_tasks(_load, jobs):
+            self.advance(loaded.rows)
+            missing += loaded.missing
+            unsure += loaded.unsure
+            # A file that is taken for gone is never read again.
+            if loaded.missing and jobs[0].content(loaded.missing[0]):
+                raise OtherStore(self.catalog.store.url())
         if unsure:
             self.warn(
                 f"{unsure:,} lines of {draft.table.model!r} are from release 0.1 and have the caller's "
@@ -70,21 +69,43 @@ class Loader:
             )
         return missing
 
+    def _learn_first_lines(self, draft: Draft, job: _Job) -> None:
+        """Give the draft the columns of the first lines, or the first task would make the others rerun."""
+        if found := job.content(job.files[0]):
+            url = self.catalog.store.url(found[0].path)
+            list(
+                LogFile(found[0], url, draft.columns).tables(
+                    next(line_blocks(found[1], url, _FIRST_BYTES), b"")
+                )
+            )
+
+
+def _share_of_task(file: File) -> float:
+    return max(file.bytes / _TASK_BYTES, file.rows / _TASK_LINES, 1 / _TASK_FILES)
+
+
+def _load(writer: PartWriter, job: _Job) -> _Loaded:
+    store, loaded = job.catalog.store, _Loaded()
+
+    def tables(file: File, data: bytes, url: str) -> Iterator[Any]:
+        if writer.table.stream == LABELS:
+            yield from read_labels(file, data, url)
+            return
+        file.name = writer.table.model
+        log_file = LogFile(file, url, writer.columns)
+        for block in line_blocks(data, url, _BLOCK_BYTES):
+            yield from log_file.tables(block)
+        loaded.unsure += log_file.reader.unsure
+
+    for some in few_at_a_time(job.files):
+        for file, found in zip(some, store.each(job.content, some), strict=True):
+            if found is None:
+                loaded.missing.append(file)
+            else:
+                loaded.rows += sum(map(writer.add, tables(*found, store.url(file.path))))
+    return loaded
+
 
 def few_at_a_time(files: list[File]) -> Iterator[list[File]]:
-    some: list[File] = []
-    for file in files:
-        some.append(file)
-        if len(some) >= _AHEAD_FILES or sum(one.bytes for one in some) >= _AHEAD_BYTES:
-            yield some
-            some = []
-    yield some
-
-
-def _one_ahead(items: Iterator[T]) -> Iterator[T]:
-    """Reading, hashing and inflating go on while the last block is parsed."""
-    with ThreadPoolExecutor(1, "logs") as pool:
-        coming = pool.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = pool.submit(next, items, None)
-            yield item
+    """Yield runs of files that fit in memory together, and can be fetched side by side."""
+    return in_groups(files, lambda file: max(file.bytes / _AHEAD_BYTES, 1 / _AHEAD_FILES))

@@ -111,10 +111,10 @@ def fast_rows(block: bytes, numbers: range, columns: Columns, id_prefix: str, ti
 def _parse(block: bytes, fields: list[Any]) -> dict[str, Any]:
     table = pyarrow.json.read_json(
         pa.BufferReader(block),
-        pyarrow.json.ReadOptions(block_size=max(len(block) // 4, 2**20)),
+        pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1),
         pyarrow.json.ParseOptions(pa.schema(fields), unexpected_field_behavior="error"),
     )
-    return {name: table[name].combine_chunks() for name in table.column_names}
+    return {name: table[name].chunk(0) for name in table.column_names}
 
 
 def _field(key: str, name: str, first: dict[str, Any]) -> Any:
@@ -126,9 +126,14 @@ def _field(key: str, name: str, first: dict[str, Any]) -> Any:
 
 def _envelopes(block: bytes, first: dict[str, Any], columns: Columns) -> dict[str, Any]:
     fields = [_field(field.name, field.name, first) for field in _ENVELOPE]
-    block = _FORM.sub(lambda found: _as_text(found[1]), block)
-    found = _parse(block, fields + [pa.field(name, root.arrow(True)) for name, root in columns.roots.items()])
-    return found | {name: found[name].cast(pa.string()) for name in _TEXTS}
+    fields += [pa.field(name, root.arrow(True)) for name, root in columns.roots.items()]
+    if "form" in first and (usual := _FORM.search(block)):
+        block = block.replace(usual[0], _as_text(usual[1]))
+    try:  # most blocks have no members but their first line's, and each field costs time in every line
+        found = _parse(block, [field for field in fields if field.name in (*first, "time")])
+    except pa.ArrowInvalid:
+        found = _parse(_FORM.sub(lambda form: _as_text(form[1]), block), fields)
+    return found | {name: found[name].cast(pa.string()) for name in _TEXTS if name in found}
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,22 +1,20 @@
 """Writes and reads a table's Parquet files."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
 from datetime import date
 from typing import Any
 
-import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from inferlog.pipeline.tables.columns import Columns
 from inferlog.pipeline.tables.delta import STEP, Part, Table, part_path
 
 PART_BYTES = 128 * 2**20
 _BUFFER_BYTES = 96 * 2**20
 _GROUP_ROWS = 2**19
-_background = ThreadPoolExecutor(1, "parquet")
 
 
 def read_part(table: Table, part: Part, columns: list[str] | None = None) -> Iterator[Any]:
@@ -41,7 +39,7 @@ def conformed(rows: Any, schema: Any) -> Any:
 class _OpenPart:
     def __init__(self, first: Any) -> None:
         self.sink, self.rows = pa.BufferOutputStream(), 0
-        self.times: list[Any] = []
+        self.times: list[int] = []
         self.writer = pq.ParquetWriter(
             self.sink,
             first.schema,
@@ -55,56 +53,47 @@ class _OpenPart:
     def add(self, rows: Any) -> None:
         self.writer.write_table(rows, _GROUP_ROWS)
         self.rows += len(rows)
-        self.times += pc.min_max(rows["time"]).as_py().values()
+        self.times += pc.min_max(rows["time"].cast(pa.int64())).as_py().values()
 
 
 class PartWriter:
-    """Sorts rows into a part per day. It encodes in the background, while the caller reads on."""
+    """Sorts rows into a part per day, from `first_day` on, with the schema that `columns` have by then."""
 
-    def __init__(self, table: Table) -> None:
-        self._table, self._step = table, table.mark(STEP)
+    def __init__(self, table: Table, columns: Columns, first_day: date) -> None:
+        self.table, self.columns, self.first_day, self._step = table, columns, first_day, table.mark(STEP)
         self._waiting: list[Any] = []
         self._waiting_bytes = 0
         self._open: dict[date, _OpenPart] = {}
         self._schema: Any = None
-        self._job: Future[None] | None = None
-        self.written: list[Part] = []
+        self._widened = 0
+        self.written: dict[Part, int] = {}  # with how many columns had widened when each was begun
 
-    def add(self, rows: Any) -> bool:
-        """Whether it is time to flush."""
+    def add(self, rows: Any) -> int:
+        """Add the rows that are recent enough to be kept, and return how many those are."""
+        if len(rows) and pc.min(rows["date"]).as_py() < self.first_day:
+            rows = rows.filter(pc.greater_equal(rows["date"], self.first_day))
         self._waiting.append(rows)
         self._waiting_bytes += int(rows.get_total_buffer_size() + 1000 * rows.num_columns)
-        return self._waiting_bytes >= _BUFFER_BYTES
+        if self._waiting_bytes >= _BUFFER_BYTES:
+            self._flush()
+        return len(rows)
 
-    def flush(self, schema: Any) -> None:
-        self._wait()
-        self._job = _background.submit(self._write, self._waiting, schema)
-        self._waiting, self._waiting_bytes = [], 0
-
-    def finish(self, schema: Any) -> list[Part]:
-        self.flush(schema)
-        self._wait()
+    def finish(self) -> "PartWriter":
+        """Write all rows that were added to the store."""
+        self._flush()
         self._close_all()
-        return self.written
+        return self
 
-    def discard(self, parts: Iterable[Part]) -> None:
-        """Delete parts that `finish` has returned, and that will not be committed."""
-        store = self._table.store
-        store.each(store.delete, [f"{self._table.folder}/{part.path}" for part in parts])
-
-    def _wait(self) -> None:
-        if self._job:
-            self._job.result()
-
-    def _write(self, tables: list[Any], schema: Any) -> None:
-        if schema != self._schema:
+    def _flush(self) -> None:
+        if (schema := self.columns.schema()) != self._schema:
             self._close_all()
-            self._schema = schema
+        self._schema, self._widened = schema, len(self.columns.widened)
         days: dict[date, list[Any]] = defaultdict(list)
-        for rows in tables:
+        for rows in self._waiting:
             found = pc.unique(rows["date"]).to_pylist()
             for day in found:
                 days[day].append(rows if len(found) == 1 else rows.filter(pc.equal(rows["date"], day)))
+        self._waiting, self._waiting_bytes = [], 0
         for day, pieces in days.items():
             rows = pa.concat_tables(conformed(piece, schema) for piece in pieces)
             if day not in self._open:
@@ -115,15 +104,12 @@ class PartWriter:
                 self._close_all()
 
     def _close_all(self) -> None:
-        self._table.store.each(self._close, list(self._open))
+        self.written |= dict.fromkeys(self.table.store.each(self._close, list(self._open)), self._widened)
 
-    def _close(self, day: date) -> None:
+    def _close(self, day: date) -> Part:
         part = self._open.pop(day)
         part.writer.close()
         data = part.sink.getvalue().to_pybytes()
-        low, high = ({"time": pick(part.times)} for pick in (min, max))
-        stats = {"numRecords": part.rows, "minValues": low, "maxValues": high, "nullCount": {"time": 0}}
-        path = part_path(day, self._step, data)
-        self.written.append(Part(path, day, len(data), part.rows, msgspec.json.encode(stats).decode()))
-        self._table.drafted.append(full := f"{self._table.folder}/{path}")
-        self._table.store.write(full, data)
+        path = part_path(day, self._step, data, self.table.draft_id)
+        self.table.store.write(f"{self.table.folder}/{path}", data)
+        return Part(path, day, len(data), part.rows, range(min(part.times), max(part.times) + 1))

@@ -65,10 +65,13 @@ def _as_tables(rows: list[Row], columns: Columns) -> Iterator[Any]:
 
 def with_derived_columns(rows: Any, model: str, path: str) -> Any:
     """Add the columns that follow from the others, and from the log file that the rows are in."""
+    is_sampled = "sample_pct" in rows.column_names
     derived = {
         "date": rows["time"].cast(pa.timestamp("us")).cast(FIXED.field("date").type),
         "model": pa.repeat(model, len(rows)),
-        "weight": pc.divide(100.0, rows["sample_pct"].fill_null(100.0)),
+        "weight": pc.divide(100.0, rows["sample_pct"].fill_null(100.0))
+        if is_sampled
+        else pa.repeat(1.0, len(rows)),
         "file": pa.repeat(path, len(rows)),
     }
     return pa.table({name: rows[name] for name in rows.column_names} | derived)

@@ -29,7 +29,7 @@ from inferlog.pipeline.tasks import Executor
 from inferlog.schemas.calls.times import DAY_MS
 from inferlog.schemas.journal.commit_pb2 import File
 
-_STEP_ROWS = 4_000_000
+_STEP_ROWS = 32_000_000  # for one commit; enough to keep about a hundred threads of a cluster busy
 
 
 class ReadOnly(StoreError):
@@ -89,7 +89,7 @@ class Sync:
                 if synced.table.version == table.version:
                     raise
                 # They may hold rows that have been erased since. A commit whose reply was lost keeps its own.
-                sweep(synced.table, table.drafted)
+                sweep(synced.table, table.drafted())
         if table.version != version:
             sweep(table, table.outdated_files())
         return synced
@@ -127,7 +127,7 @@ class Sync:
         marks = self.progress_marks(table)
         marks[DISTINCT] = int(afresh or not _may_hold_repeats(table))
         marks[FORMAT] = FORMAT_VERSION if afresh or not is_outdated(table) else 0
-        return Draft(table, marks, day_of(table.mark(FIRST_DAY) * DAY_MS), afresh)
+        return Draft(table, marks, day_of(table.mark(FIRST_DAY) * DAY_MS), afresh, self.executor)
 
     def _erase(self, synced: Synced) -> bool:
         """Read erased files again. It commits even if there are none, to refuse other syncs."""
@@ -286,4 +286,4 @@ class Sync:
 
     def _read(self, draft: Draft, files: list[File], skip_damaged: bool = False) -> list[File]:
         """Add the rows of log files to the draft, and return the files that could not be read."""
-        return Loader(self.catalog, self.executor, self.warn, self.advance).load(draft, files, skip_damaged)
+        return Loader(self.catalog, self.warn, self.advance).load(draft, files, skip_damaged)

@@ -103,7 +103,7 @@ def test_the_repeats_in_a_table_of_an_earlier_release_go_once(tmp_path, monkeypa
     logs = Logs(tmp_path).commit(FILE).commit(FILE)
     with monkeypatch.context() as earlier:
         earlier.setattr(sync, "DISTINCT", "_unknown")
-        earlier.setattr(sync.Draft, "_without_repeats", lambda self, old, new: new)
+        earlier.setattr(sync.Draft, "_find_repeats", lambda self, old, new: {})
         assert numbers(logs) == sorted(NUMBERS * 2)
     assert not problems(logs)
     assert numbers(logs) == NUMBERS and not problems(logs)
