@@ -1,5 +1,7 @@
 """Reads committed files of logs or labels into the next version of a table, a run of files in each task."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,6 +15,7 @@ from inferlog.pipeline.tables.label_file import read_labels
 from inferlog.pipeline.tables.log_file import LogFile
 from inferlog.pipeline.tables.parts import PartWriter
 from inferlog.pipeline.tasks import OtherStore, in_groups
+from inferlog.schemas.calls.times import DAY_MS
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal.commit_pb2 import File
 
@@ -49,7 +52,7 @@ class Loader:
 
     def load(self, draft: Draft, files: list[File], skip_damaged: bool = False) -> list[File]:
         """Add the rows of the files to the draft, and return the files that could not be read."""
-        jobs = [_Job(self.catalog, some, skip_damaged) for some in in_groups(files, _share_of_task)]
+        jobs = [_Job(self.catalog, some, skip_damaged) for some in _runs(files)]
         if draft.table.stream != LABELS:
             draft.may_repeat = True
             if len(jobs) > 1:
@@ -78,6 +81,17 @@ class Loader:
                     next(line_blocks(found[1], url, _FIRST_BYTES), b"")
                 )
             )
+
+
+def _runs(files: list[File]) -> Iterator[list[File]]:
+    """Yield the files of each task: a few whole days or an even share of one, so that few parts are small."""
+    days: dict[int, list[File]] = defaultdict(list)
+    for file in files:
+        days[file.min_time_ms // DAY_MS].append(file)
+    for some in in_groups(days.values(), lambda day: sum(map(_share_of_task, day))):
+        total = sum(map(_share_of_task, own := list(itertools.chain(*some))))
+        scale = max(int(total), 1) / total
+        yield from in_groups(own, lambda file: _share_of_task(file) * scale) if total >= 2 else [own]  # noqa: B023
 
 
 def _share_of_task(file: File) -> float:

@@ -13,7 +13,7 @@ from inferlog.pipeline.tables.columns import Columns
 from inferlog.pipeline.tables.delta import STEP, Part, Table, part_path
 
 PART_BYTES = 128 * 2**20
-_BUFFER_BYTES = 96 * 2**20
+_BUFFER_BYTES = 32 * 2**20
 _GROUP_ROWS = 2**19
 
 
