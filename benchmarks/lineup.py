@@ -41,7 +41,8 @@ class Contender:
 
     def _worker_command(self, job: Job, workload: Workload, folder: Path, endpoint: str | None) -> list[str]:
         """The worker with its defaults. The settings only say where things are, and what work to do."""
-        settings = [f'group = "{job.group}"', f'{workload.agent}.topics = ["{job.topic}"]', *self.settings]
+        settings = [f'group = "{job.group}"', f'{workload.agent}.topics = ["{job.topic}"]']
+        settings += [*self.settings, *workload.settings]
         if endpoint:
             settings.append(f'storage.endpoint_url = "{endpoint}"')
         settings += [f'models."*".{name} = {json.dumps(value)}' for name, value in workload.rules.items()]
@@ -101,8 +102,8 @@ _ALL = (
 CONTENDERS = {contender.name: contender for contender in _ALL}
 
 # Thousands of records, for about 3 CPU seconds, in the order of a turn: what is compared runs close together.
-# On `single`, `models` and `wide` inferlog gets enough to fill its buffers, so that its memory and its files
-# are those of a long backlog.
+# On `single`, `models` and both `wide` ones inferlog gets enough to fill its buffers, so that its memory and
+# its files are those of a long backlog.
 PLAN: dict[str, dict[str, float]] = {
     "paired": {"quix": 30, "inferlog": 50},
     "tensors": {"quix": 20, "inferlog": 30},
@@ -121,6 +122,7 @@ PLAN: dict[str, dict[str, float]] = {
         "workers": 500,
     },
     "wide": {"inferlog": 585, "quix": 50},
+    "wide-shared": {"inferlog": 585, "quix": 50},
     "models": {"inferlog": 700, "quix": 50},
     "batch-redacted": {"quix": 6, "inferlog": 15},
     "batch-envelope": {"inferlog": 20},

@@ -70,6 +70,7 @@ TARGETS = (
     _against("models", "quix", 2),
     _against("wide", _PLAIN, 1 / 3),
     _against("wide", "quix"),
+    _against("wide-shared", "quix", 2),
     _against("packed784", "sdk", 8),
     *(_against(name, "sdk", 2) for name in ("list784", "dense32", "sparse")),
 )

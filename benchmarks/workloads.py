@@ -155,6 +155,7 @@ class Workload:
     partitions: int = 4
     sample_pct: float = 100
     capture: Callable[[Message], Call] | None = None  # for work on halves
+    settings: tuple[str, ...] = ()  # more lines for inferlog.toml
 
     @property
     def agent(self) -> str:
@@ -198,6 +199,14 @@ _ALL = (
     Workload("streamed", "streamed chat, scrubbed", "scrubbed", personal_chat_call, capture=streamed_call),
     Workload("models", "100 models, 32 partitions", "mly", partial(single_call, models=100), 32),
     Workload("wide", "1,000 models, 64 partitions", "mly", partial(single_call, models=1000), 64),
+    Workload(
+        "wide-shared",
+        "1,000 models, 64 partitions, shared files",
+        "envelope",
+        partial(single_call, models=1000),
+        64,
+        settings=("logs.shared_files = true",),
+    ),
     Workload("packed784", "784 values, packed", "shards", packed_example),
     Workload("list784", "784 values, JSON list", "shards", partial(dense_example, width=784)),
     Workload("dense32", "32 values, JSON list", "shards", partial(dense_example, width=32)),

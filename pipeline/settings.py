@@ -119,6 +119,7 @@ class LogsSettings(AgentSettings):
     max_age: float = Field(60, gt=0, allow_inf_nan=False)
     compression: Literal["none", "gzip", "zstd"] = "gzip"
     folder: Annotated[str, AfterValidator(check_log_folder)] = DEFAULT_LOG_FOLDER
+    shared_files: bool = False
     pair_timeout: float = Field(300, gt=0, le=7 * 86400)
     # For halves that are sent apart. The topic's own number of partitions can change between them.
     pair_partitions: int = Field(1, ge=1)
@@ -214,6 +215,31 @@ class Settings(Section):
                 f"the topic {twice} can be named only once among {', '.join(STREAMS)}, intake and notices. "
                 "Defaults count too: set `topics` for the stream that has it as its default."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _fit_for_shared_files(self) -> Self:
+        """Refuse what shared files can't hold, and make the envelope every model's layout."""
+        if not self.logs.shared_files:
+            return self
+        if self.logs.compression == "none":
+            raise ValueError(
+                'logs.shared_files needs logs.compression = "gzip" or "zstd", which mark where each '
+                "model's part of a file ends"
+            )
+        for name, table in self.models.items():
+            if table.layout not in (None, "envelope"):
+                raise ValueError(
+                    "logs.shared_files needs the envelope layout, whose lines name their model, but "
+                    f'[models."{name}"] has layout = "{table.layout}". Remove that, or turn shared files off.'
+                )
+        tables = {"*": ModelSettings()} | self.models
+        self.models = {
+            name: one.model_copy(update={"layout": "envelope"})
+            if name == "*" or "layout" in one.model_fields_set
+            else one
+            for name, one in tables.items()
+        }
         return self
 
     def of(self, stream: str) -> AgentSettings:

@@ -70,6 +70,22 @@ def decompressed(stream: BinaryIO, name: str) -> Iterator[io.BufferedReader]:
         raise DataError(f"{name}: damaged {codec}: {error}") from None
 
 
+def member_pieces(source: BinaryIO, name: str) -> Iterator[tuple[bytes, bytes, bool]]:
+    """Yield a gzip or zstd file in pieces: as stored, decompressed, and whether a member ends with it."""
+    zstd, member, rest = zstandard.ZstdDecompressor(), cast(Any, None), b""
+    try:
+        while data := rest or source.read(_PIECE):
+            if member is None:
+                member = zstd.decompressobj() if data[0] == _ZSTD[0] else isal_zlib.decompressobj(31)
+            text, rest = member.decompress(data), member.unused_data
+            yield data[: len(data) - len(rest)], text, member.eof
+            member = None if member.eof else member
+    except _DAMAGE as error:
+        raise DataError(f"{name}: a member is damaged: {error}") from None
+    if member is not None:
+        raise DataError(f"{name}: the file ends inside a member")
+
+
 def inflated(data: bytes, encoding: str | None = None, cut_off: bool = False) -> bytes:
     """Return a message or a body decompressed, or as it is. Raises DataError for damage, and PastLimit.
 

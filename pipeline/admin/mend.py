@@ -18,13 +18,15 @@ from inferlog.pipeline.catalog.catalog import Catalog, Journal
 from inferlog.pipeline.catalog.safeguards import is_after, position
 from inferlog.pipeline.errors import Stop
 from inferlog.pipeline.settings import Settings
-from inferlog.pipeline.store.layout import STAGING, Source, file_origin, file_subject, source_named
+from inferlog.pipeline.store.layout import STAGING, Source, file_origin, file_subject, is_shared, source_named
+from inferlog.pipeline.store.shared_files import found_members
 from inferlog.pipeline.streams import LOGS, STREAMS
 from inferlog.schemas.calls.attachments import FILES
 from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.inflate import decompressed
 from inferlog.schemas.journal.commit import LATEST_VERSION, encode_segment
 from inferlog.schemas.journal.commit_pb2 import Commit, File
+from inferlog.schemas.journal.members import shared_file
 
 # Returns the group's offset, for a stream's name and a partition.
 GroupOffset = Callable[[str, Source], int | None]
@@ -105,7 +107,7 @@ class Mender:
         return fillings
 
     def _fillings(self, source: Source, paths: list[str], offset: int | None) -> Iterator[Filling]:
-        journal = self._catalog.journal(source, with_expired=True)
+        journal = self._catalog.journal(source, with_expired=True, whole_files=True)
         numbers = journal.numbers()
         segments = dict(zip(numbers, self._catalog.store.each(journal.commits, numbers), strict=True))
         commits = {number: found[-1] for number, found in segments.items() if found}
@@ -236,13 +238,18 @@ class Mender:
         self._catalog.store.create(journal.path(number), encode_segment(signed))
 
     def _describe(self, path: str) -> File:
+        store = self._catalog.store
         kind, name, split = file_subject(path, self._settings.logs.folder)
         file = File(
             path=path, kind=kind, name=name, split=split, bytes=self._sizes[path], max_time_ms=MAX_TIME_MS
         )
         file.staged_path = f"{STAGING}/adopted"  # there is none
-        file.sha256, file.rows = measure(self._catalog.store, file)
+        file.sha256, file.rows = measure(store, file)
         file.records = 0 if kind == FILES else file.rows
+        if is_shared(path):
+            with store.open(path) as stream:
+                members = found_members(stream, path, store.url(path))
+            file.members.extend(shared_file(members).members if members else ())
         return file
 
 

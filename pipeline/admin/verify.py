@@ -14,6 +14,7 @@ from inferlog.pipeline.catalog.expiry import Expiry
 from inferlog.pipeline.catalog.rewrites import REWRITES, is_deleted
 from inferlog.pipeline.kafka.offsets import Lag
 from inferlog.pipeline.store.layout import JOURNALS, file_origin
+from inferlog.pipeline.store.shared_files import scan_members
 from inferlog.pipeline.store.store import Store, StoreError
 from inferlog.pipeline.streams import DEAD_LETTERS, TRAINING
 from inferlog.schemas.calls.attachments import FILES
@@ -23,6 +24,7 @@ from inferlog.schemas.files.recordio import read_frames
 from inferlog.schemas.inflate import PieceStream, decompressed
 from inferlog.schemas.journal.commit import ENDS, describe_loss, records_ended
 from inferlog.schemas.journal.commit_pb2 import Commit, File
+from inferlog.schemas.journal.members import by_model
 
 _BLOCK = 2**20
 _READ_AHEAD = 64
@@ -178,7 +180,7 @@ class Audit:
     def run(self) -> Report:
         report, catalog = self._report, self._catalog
         find_journals = catalog.journals if self._unclaimed else catalog.required_journals
-        for journal in find_journals(with_expired=True):
+        for journal in find_journals(with_expired=True, whole_files=True):
             report.journals += 1
             self._check_journal(journal)
         if not self._whole:
@@ -196,7 +198,7 @@ class Audit:
 
     def _allow_for_later_commits(self) -> None:
         """Excuse the files of commits that were made between reading a journal and listing its folders."""
-        for journal in self._catalog.journals():
+        for journal in self._catalog.journals(whole_files=True):
             earlier, later = self._unread.get(journal.folder, (range(0), range(0)))
             with suppress(DataError):
                 if last := journal.last_commit(journal.length()):
@@ -281,6 +283,8 @@ class Audit:
     def _check_file(self, journal: Journal, segment: int, file: File) -> bool:
         """Check a committed file, and return True, unless it has expired."""
         size, expiry = self._unclaimed.pop(file.path, None), self._catalog.expiry
+        if file.members:
+            return self._check_shared(journal, segment, file, size)
         if expiry.covers(journal.folder, segment, file) or (is_deleted(file) and size is None):
             return False
         try:
@@ -295,6 +299,58 @@ class Audit:
                 return False
             self._report.problems.append(problem)
         return True
+
+    def _check_shared(self, journal: Journal, segment: int, file: File, size: int | None) -> bool:
+        """Do the same for a shared file. A problem counts only if no rewrite or expiry began meanwhile."""
+        rewrites, expiry = self._catalog.rewrites, self._catalog.expiry
+        while True:
+            known = len(rewrites.done), rewrites.pending, expiry.record
+            gone = expiry.members_covered(journal.folder, segment, file)
+            if len(gone) == len(file.members):
+                return False
+            if not (problem := self._shared_problem(file, gone, size)):
+                return True
+            rewrites.refresh()
+            if known == (len(rewrites.done), rewrites.pending, expiry.refresh()):
+                self._report.problems.append(problem)
+                return True
+
+    def _shared_problem(self, file: File, gone: list[File], size: int | None) -> Finding | None:
+        """Compare a shared file with its members. Those that are `gone` may be in it until `expire` ends."""
+        store, url = self._store, self._store.url(file.path)
+        if size is None:
+            # In this order, because a worker copies the file before it deletes the staged one.
+            staged, size = store.size(file.staged_path), store.size(file.path)
+            if size is None and staged is not None and (staged == file.bytes or gone):
+                self._report.unpublished.append(url)
+                return None
+        if size is None:
+            return self._problem(file, None)
+        if size == file.bytes and not self._deep:
+            return None
+        try:
+            with store.open(file.path) as stream:
+                detail = self._wrong_member(file, gone, list(scan_members(stream, file.path, url)))
+        except DataError as error:
+            detail = str(error).removeprefix(f"{url}: ")
+        except OSError:
+            if store.size(file.path) is not None:
+                raise
+            return self._problem(file, None)
+        if detail and size != file.bytes:
+            return Finding("wrong_size", url, f"expected {file.bytes} bytes, found {size}; {detail}")
+        return Finding("wrong_content", url, detail) if detail else None
+
+    def _wrong_member(self, file: File, gone: list[File], found: list[File]) -> str | None:
+        """Return what is wrong with the members that were found in a shared file, if anything is."""
+        left, optional = deque(found), {member.name for member in gone}
+        for member in by_model([file]):
+            versions = [(one.sha256, one.rows) for one in self._catalog.rewrites.versions(member)]
+            if left and (left[0].sha256, left[0].rows) in versions:
+                left.popleft()
+            elif member.name not in optional and all(rows for _, rows in versions):
+                return f"the member of {member.name!r} is missing, or is not what was committed"
+        return f"no commit names the member at byte {left[0].offset}" if left else None
 
     def _file_problem(self, file: File, size: int | None) -> Finding | None:
         store = self._store

@@ -2,20 +2,25 @@
 
 import bisect
 import hashlib
+import io
+import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 
 from inferlog.pipeline.catalog.expiry import Expiry
-from inferlog.pipeline.catalog.rewrites import Rewrites
+from inferlog.pipeline.catalog.rewrites import Rewrites, file_key
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.store.layout import DATA_FOLDERS, JOURNALS, Source, file_origin
+from inferlog.pipeline.store.layout import DATA_FOLDERS, JOURNALS, Source, file_origin, is_shared
+from inferlog.pipeline.store.shared_files import bytes_of, joined, scan_members
 from inferlog.pipeline.store.store import Store
 from inferlog.pipeline.streams import DEAD_LETTERS
 from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.errors import Damaged, DataError
 from inferlog.schemas.journal.commit import decode_segment
 from inferlog.schemas.journal.commit_pb2 import Commit, File
+from inferlog.schemas.journal.members import by_model, shared_file
 
 _READ_AHEAD = 64
 _ONE_LISTING = 1000  # names in one answer of S3's
@@ -145,23 +150,53 @@ def topic_journals(store: Store, source: Source) -> list[Journal]:
 
 
 class _CurrentJournal(Journal):
-    """A journal whose commits describe their files as erasures have left them, less those in `expiry`."""
+    """A journal whose commits describe their files as erasures and `expire` have left them."""
 
-    def __init__(self, store: Store, folder: str, rewrites: Rewrites, expiry: Expiry | None) -> None:
-        super().__init__(store, folder)
-        self._rewrites, self._expiry = rewrites, expiry
+    def __init__(self, catalog: "Catalog", folder: str, with_expired: bool, whole_files: bool) -> None:
+        super().__init__(catalog.store, folder)
+        self._rewrites, self._expiry = catalog.rewrites, catalog.expiry
+        self._with_expired, self._whole_files = with_expired, whole_files
 
     def read(self, number: int) -> list[Commit] | None:
         commits = super().read(number)
         for commit in commits or ():
             self._check_folder(commit)
             for at in reversed(range(len(commit.files))):
-                if self._expiry and self._expiry.covers(self.folder, number, commit.files[at]):
+                if (current := self._current(number, file := commit.files[at])) is None:
                     del commit.files[at]
-        for file in (file for commit in commits or () for file in commit.files):
-            if (current := self._rewrites.versions(file)[0]) is not file:
-                file.CopyFrom(current)
+                elif current is not file:
+                    file.CopyFrom(current)
+            if not self._whole_files and any(file.members for file in commit.files):
+                files = by_model(commit.files)
+                commit.ClearField("files")
+                commit.files.extend(files)
         return commits
+
+    def _current(self, number: int, file: File) -> File | None:
+        """Return a file as it is now, or None if it has expired and is to be left out."""
+        if file.members:
+            return self._current_shared(number, file)
+        if is_shared(file.path) and not self._whole_files:  # `mend` has adopted it after its last line went
+            return None
+        if not self._with_expired and self._expiry.covers(self.folder, number, file):
+            return None
+        return self._rewrites.versions(file)[0]
+
+    def _current_shared(self, number: int, file: File) -> File | None:
+        """Work out where each member lies once erasures and `expire` have done what is on record."""
+        gone = {member.name for member in self._expiry.members_covered(self.folder, number, file)}
+        if len(gone) == len(file.members) and not self._with_expired:
+            return None
+        if not (gone or self._rewrites.has_changed(file.path)):
+            return file
+        members, offset = [], 0
+        for member in (self._rewrites.versions(committed)[0] for committed in by_model([file])):
+            member.offset, offset = offset, offset + (0 if member.name in gone else member.bytes)
+            if self._with_expired or member.name not in gone:
+                members.append(member)
+        current = shared_file(members)  # with no checksum: only those of the members are known now
+        current.bytes = offset or len(joined([], file.path))
+        return current
 
     def _check_folder(self, commit: Commit) -> None:
         """Refuse a copy of a journal, which every reader would count as more records."""
@@ -174,33 +209,46 @@ class _CurrentJournal(Journal):
             )
 
 
+def _published_or_staged(file: File, read: Callable[[str], bytes | None]) -> bytes | None:
+    """A staged file goes after its copy comes, hence the order of these reads."""
+    found = map(read, filter(None, (file.path, file.staged_path, file.path)))
+    return next((data for data in found if data is not None), None)
+
+
+def _is_content(file: File, data: bytes) -> bool:
+    return hashlib.sha256(data).hexdigest() == file.sha256
+
+
 class Catalog:
     """Finds a store's journals and committed files. Every method blocks.
 
     A journal's commits leave out the files that `expire` has deleted, unless it is asked for `with_expired`.
+    They have a `File` for each member of a shared file, unless it is asked for `whole_files`.
     """
 
     def __init__(self, store: Store) -> None:
         self.store, self.rewrites, self.expiry = store, Rewrites(store), Expiry(store)
+        # By shared file, how far its last member to be searched for was from where it was expected.
+        self._shifts: dict[str, int] = {}
 
     def __reduce__(self) -> tuple[type, tuple[Store]]:
         """A task on a cluster reads the erasures and the expiry for itself."""
         return Catalog, (self.store,)
 
-    def journal(self, source: Source, with_expired: bool = False) -> Journal:
-        return self.journal_in(source.folder(JOURNALS), with_expired)
+    def journal(self, source: Source, with_expired: bool = False, whole_files: bool = False) -> Journal:
+        return self.journal_in(source.folder(JOURNALS), with_expired, whole_files)
 
-    def journal_in(self, folder: str, with_expired: bool = False) -> Journal:
-        return _CurrentJournal(self.store, folder, self.rewrites, None if with_expired else self.expiry)
+    def journal_in(self, folder: str, with_expired: bool = False, whole_files: bool = False) -> Journal:
+        return _CurrentJournal(self, folder, with_expired, whole_files)
 
-    def journals(self, with_expired: bool = False) -> list[Journal]:
+    def journals(self, with_expired: bool = False, whole_files: bool = False) -> list[Journal]:
         folders = [folder for topic in self.store.folders(JOURNALS) for folder in self.store.folders(topic)]
         folders = [folder for folder in folders if folder.rpartition("/")[2].isdecimal()]
         folders.sort(key=lambda folder: (folder.rpartition("/")[0], len(folder), folder))
-        return [self.journal_in(folder, with_expired) for folder in folders]
+        return [self.journal_in(folder, with_expired, whole_files) for folder in folders]
 
-    def required_journals(self, with_expired: bool = False) -> list[Journal]:
-        if found := self.journals(with_expired):
+    def required_journals(self, with_expired: bool = False, whole_files: bool = False) -> list[Journal]:
+        if found := self.journals(with_expired, whole_files):
             return found
         raise SetupError(f"{self.store.url()} has no journal: no worker has committed anything there")
 
@@ -210,18 +258,67 @@ class Catalog:
         return any(size(file.path) is None and size(file.staged_path) is not None for file in commit.files)
 
     def content(self, file: File) -> tuple[File, bytes] | None:
-        """Return a committed file's current description and its bytes, or None if it has expired."""
-        read = self.store.read
-        # A staged file goes after its copy comes, hence this order.
-        for path in filter(None, (file.path, file.staged_path, file.path)):
-            if (data := read(path)) is not None:
-                break
-        else:
+        """Return a committed file's current description and its bytes, or None if it has expired.
+
+        Of a member of a shared file it reads and returns only that member's bytes.
+        """
+        if file.HasField("offset"):
+            return self._member_content(file)
+        if (data := _published_or_staged(file, self.store.read)) is None:
             return None
         digest = hashlib.sha256(data).hexdigest()
         if found := self.rewrites.either(file, lambda version: version if version.sha256 == digest else None):
             return found, data
-        if read(file.path) not in (data, None):  # an erasure has replaced it since
+        return self._read_again(file, data)
+
+    def neighbours(self, files: Iterable[File]) -> dict[tuple[str, str], tuple[File, bytes]]:
+        """Return the content of members by their `file_key`, with one request for each shared file.
+
+        This only saves requests. It leaves out other files, and members that are not where they should be.
+        """
+        by_path = defaultdict(list)
+        for file in files:
+            if file.HasField("offset"):
+                by_path[file.path].append(self.rewrites.versions(file)[0])
+
+        def read(members: list[File]) -> list[tuple[File, bytes]]:
+            start, end = min(one.offset for one in members), max(one.offset + one.bytes for one in members)
+            data = self.store.read_range(members[0].path, start, max(end - start, 1)) or b""
+            return [(one, data[one.offset - start : one.offset - start + one.bytes]) for one in members]
+
+        found = itertools.chain.from_iterable(self.store.each(read, by_path.values()))
+        return {file_key(one): (one, data) for one, data in found if _is_content(one, data)}
+
+    def _member_content(self, file: File) -> tuple[File, bytes] | None:
+        current = self.rewrites.versions(file)[0]
+        if not current.bytes:  # all its lines are erased
+            return current, b""
+        start = max(file.offset + self._shifts.get(file.path, 0), 0)
+        data = _published_or_staged(file, lambda path: self.store.read_range(path, start, current.bytes))
+        if data is None:
+            return None
+        return (current, data) if _is_content(current, data) else self._moved_member(file)
+
+    def _moved_member(self, file: File) -> tuple[File, bytes] | None:
+        """Search a shared file for a member, which moves when a rewrite changes one before it."""
+        if (data := _published_or_staged(file, self.store.read)) is None:
+            return None
+        held = {
+            one.sha256: one for one in scan_members(io.BytesIO(data), file.path, self.store.url(file.path))
+        }
+        found = self.rewrites.either(file, lambda one: one if one.sha256 in held or not one.bytes else None)
+        if found is None:
+            return (
+                self._read_again(file, data) if any(one.name == file.name for one in held.values()) else None
+            )
+        if not found.bytes:
+            return found, b""
+        # The members after it have moved as far, so the next model's can be read by its range again.
+        self._shifts[file.path] = held[found.sha256].offset - file.offset
+        return found, bytes_of(held[found.sha256], data)
+
+    def _read_again(self, file: File, unexpected: bytes) -> tuple[File, bytes] | None:
+        if self.store.read(file.path) not in (unexpected, None):  # an erasure has replaced it since
             return self.content(file)
         raise DataError(f"{self.store.url(file.path)} is not what was committed; `verify --deep` says more")
 

@@ -6,7 +6,7 @@ number counts.
 
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import msgspec
 
@@ -18,6 +18,7 @@ from inferlog.schemas.calls.attachments import FILES
 from inferlog.schemas.calls.times import DAY_MS, MAX_TIME_MS
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal.commit_pb2 import File
+from inferlog.schemas.journal.members import member_file
 
 EXPIRY = f"{REWRITES}/expiry"
 EXPIRING_FOLDERS = (LOGS.name, LABELS.name, DEAD_LETTERS, FILES)
@@ -63,6 +64,22 @@ class Rule(msgspec.Struct):
         return is_later and self.model in (None, other.model) and self.first_day >= other.first_day
 
 
+def members_covered(rules: Iterable[Rule], journal: str, segment: int, file: File) -> list[File]:
+    """Return the members of a shared file that any of the rules covers."""
+    by_model: dict[str | None, list[Rule]] = {None: []}
+    for rule in rules:
+        if segment < rule.segments.get(journal, 0) and file.min_time_ms // DAY_MS < rule.first_day:
+            by_model.setdefault(rule.model, []).append(rule)
+    members = [member_file(file, one) for one in file.members if by_model[None] or one.name in by_model]
+    return [
+        member
+        for member in members
+        if any(
+            rule.covers(journal, segment, member) for rule in by_model[None] + by_model.get(member.name, [])
+        )
+    ]
+
+
 class Record(msgspec.Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
     rules: list[Rule] = []
@@ -106,6 +123,10 @@ class Expiry:
     def covers(self, journal: str, segment: int, file: File) -> bool:
         """Return whether a file that this segment of a journal names has expired."""
         return any(rule.covers(journal, segment, file) for rule in self.record.rules)
+
+    def members_covered(self, journal: str, segment: int, file: File) -> list[File]:
+        """Return the members of a shared file that have expired."""
+        return members_covered(self.record.rules, journal, segment, file)
 
     def first_day(self, model: str | None) -> int:
         """Return the day since 1970 before which a model's data has expired, or with None all models'."""

@@ -1,31 +1,42 @@
-"""The journal of erasures, which are the only changes to published files.
+"""The journal of changes to published files: erasures, and `expire` taking members out of shared files.
 
 Rewrite N stages its files, takes `_rewrites/N.json` if that is free, replaces the files in place, and writes
 `N.done`. It holds checksums and counts, and nothing of what was erased. The run of `erase` around it writes
 `<attempt>.begun` before its first change, and `<attempt>.ended` once tables and old versions are clean too.
+
+A rewrite by `expire` lists no files for good, since the record of expiry tells which members are gone. It
+takes a number so that it and an erasure never both change a shared file from the same old content.
 """
 
 import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import msgspec
 
 from inferlog.pipeline.errors import Stop
+from inferlog.pipeline.store.layout import is_shared
 from inferlog.pipeline.store.store import Store
 from inferlog.schemas.calls.attachments import FILES
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal.commit_pb2 import File
 
 REWRITES = "_rewrites"
+STAGED = f"{REWRITES}/staged"
 FORMAT_VERSION = 1
+_BY_EXPIRE = "expire"  # begins the attempt id of such a rewrite
 R = TypeVar("R")
 
 
 def is_deleted(file: File) -> bool:
     """Return whether an erasure has deleted the file. Files of lines or records stay, even when empty."""
     return file.kind == FILES and not file.rows
+
+
+def file_key(file: "File | Replacement") -> tuple[str, str]:
+    """Return what tells a file from all others: its path and, for a member of a shared file, its model."""
+    return file.path, file.name if is_shared(file.path) else ""
 
 
 class Content(msgspec.Struct):
@@ -47,19 +58,20 @@ class Content(msgspec.Struct):
         return copy
 
 
-class Replacement(msgspec.Struct):
+class Replacement(msgspec.Struct, omit_defaults=True):
     path: str
     kind: str
     name: str
     min_time_ms: int
     max_time_ms: int
-    staged_path: str
+    staged_path: str  # empty for a member, which is replaced with its shared file
     old: Content
     new: Content
     erased_rows: int
+    offset: int | None = None  # of a member, after this rewrite
 
     def file(self) -> File:
-        file = File(path=self.path, kind=self.kind, name=self.name)
+        file = File(path=self.path, kind=self.kind, name=self.name, offset=self.offset)
         file.min_time_ms, file.max_time_ms = self.min_time_ms, self.max_time_ms
         return self.new.applied_to(file)
 
@@ -72,6 +84,20 @@ class Rewrite(msgspec.Struct, kw_only=True):
     files: list[Replacement] = []
     # Rows whose log file has expired, so that only a table has them: by model and file, each line and row.
     table_rows: dict[str, dict[str, list[tuple[int, int]]]] = {}
+    # A staged JSON object with the staged path of each shared file's new content. It goes when they do.
+    shared_list: str = ""
+
+    @classmethod
+    def by_expire(cls) -> "Rewrite":
+        return cls(attempt_id=_BY_EXPIRE + uuid.uuid4().hex)
+
+    @property
+    def is_erasure(self) -> bool:
+        return not self.attempt_id.startswith(_BY_EXPIRE)
+
+
+class Overtaken(Stop):
+    """Another rewrite has taken the number, so this one has changed nothing."""
 
 
 class Rewrites:
@@ -82,7 +108,8 @@ class Rewrites:
         self._lock = threading.RLock()
         self._all: list[Rewrite] = []
         self._done: int | None = None
-        self._latest: dict[str, tuple[int, Replacement]] = {}
+        self._latest: dict[tuple[str, str], tuple[int, Replacement]] = {}
+        self._paths: set[str] = set()
         self._attempts: dict[str, bool] = {}
 
     def refresh(self) -> None:
@@ -90,7 +117,8 @@ class Rewrites:
             listed = self._store.files(REWRITES)
             while f"{REWRITES}/{len(self._all)}.json" in listed:
                 rewrite = self._read(len(self._all))
-                self._latest |= {file.path: (len(self._all), file) for file in rewrite.files}
+                self._latest |= {file_key(file): (len(self._all), file) for file in rewrite.files}
+                self._paths.update(file.path for file in rewrite.files)
                 self._all.append(rewrite)
             begun = (path.removesuffix(".begun") for path in listed if path.endswith(".begun"))
             self._attempts = {path.rpartition("/")[2]: f"{path}.ended" in listed for path in begun}
@@ -105,8 +133,13 @@ class Rewrites:
             return self._all[: self._done]
 
     @property
+    def erasures(self) -> list[Rewrite]:
+        """Those among `done` that `erase` made."""
+        return [rewrite for rewrite in self.done if rewrite.is_erasure]
+
+    @property
     def pending(self) -> Rewrite | None:
-        """The erasure that is committed but not finished, if any. Only the last one can be."""
+        """The rewrite that is committed but not finished, if any. Only the last one can be."""
         with self._lock:
             return self._all[-1] if len(self.done) < len(self._all) else None
 
@@ -121,7 +154,19 @@ class Rewrites:
     @property
     def unfinished(self) -> bool:
         """Whether an erasure is running or was cut off, at any step."""
-        return self.pending is not None or not all(self.attempts.values())
+        pending = self.pending
+        return (pending is not None and pending.is_erasure) or not all(self.attempts.values())
+
+    def has_changed(self, path: str) -> bool:
+        """Return whether an erasure has changed the file, or any of its members."""
+        with self._lock:
+            if self._done is None:
+                self.refresh()
+            return path in self._paths
+
+    def has_leftovers_of_expire(self) -> bool:
+        """Return whether a run of `expire` has files staged. Only a later rewrite may delete them."""
+        return any(f"-{_BY_EXPIRE}" in path for path in self._store.files(STAGED))
 
     def marker_path(self, attempt_id: str, has_ended: bool = False) -> str:
         return f"{REWRITES}/{attempt_id}.{'ended' if has_ended else 'begun'}"
@@ -131,9 +176,9 @@ class Rewrites:
         with self._lock:
             if self._done is None:
                 self.refresh()
-            if file.path not in self._latest:
+            if file.path not in self._paths or file_key(file) not in self._latest:
                 return [file]
-            number, found = self._latest[file.path]
+            number, found = self._latest[file_key(file)]
             contents = [found.new, found.old] if number == self._done else [found.new]
         return [content.applied_to(file) for content in contents]
 
@@ -150,12 +195,22 @@ class Rewrites:
         return next((result for one in reversed(versions) if (result := attempt(one)) is not None), None)
 
     def staging_path(self, rewrite: Rewrite, number: int) -> str:
-        return f"{REWRITES}/staged/{number}-{rewrite.attempt_id}-{uuid.uuid4().hex}"
+        return f"{STAGED}/{number}-{rewrite.attempt_id}-{uuid.uuid4().hex}"
 
-    def commit(self, rewrite: Rewrite, number: int) -> None:
+    def commit(self, rewrite: Rewrite, number: int, shared: Mapping[str, str] | None = None) -> None:
+        """Take the number and replace the files, or raise Overtaken.
+
+        `shared` has the staged path of each shared file's new content, by that file's path.
+        """
+        if shared:
+            rewrite.shared_list = self.staging_path(rewrite, number)
+            self._store.write(rewrite.shared_list, msgspec.json.encode(shared))
         if not self._store.claim(f"{REWRITES}/{number}.json", msgspec.json.encode(rewrite)):
-            self._store.each(self._store.delete, [file.staged_path for file in rewrite.files])
-            raise Stop("another erasure came first, so nothing was erased; run this one again")
+            staged = [*(file.staged_path for file in rewrite.files), *(shared or {}).values()]
+            self._store.each(self._store.delete, filter(None, [*staged, rewrite.shared_list]))
+            raise Overtaken(
+                "another erasure came first, or `expire` did, so nothing was erased; run this one again"
+            )
         self.finish()
 
     def finish(self) -> None:
@@ -163,12 +218,12 @@ class Rewrites:
         self.refresh()
         store = self._store
         if rewrite := self.pending:
-            store.each(self._replace, rewrite.files)
-            store.write(f"{REWRITES}/{len(self.done)}.done", b"")
+            number = len(self.done)
+            store.each(self._replace, [file for file in rewrite.files if file.staged_path])
+            self._replace_shared(rewrite, number)
+            store.write(f"{REWRITES}/{number}.done", b"")
             self.refresh()
-        staged = {
-            path: path.rpartition("/")[2].partition("-")[0] for path in store.files(f"{REWRITES}/staged")
-        }
+        staged = {path: path.rpartition("/")[2].partition("-")[0] for path in store.files(STAGED)}
         taken = len(self.done)
         store.each(store.delete, [path for path, n in staged.items() if n.isdecimal() and int(n) < taken])
 
@@ -180,6 +235,24 @@ class Rewrites:
             self._store.replace(file.path, data, file.staged_path)
         elif self._store.size(file.path) not in (None, file.new.bytes):
             raise Stop(f"{self._store.url(file.staged_path)} is gone, so {file.path} can't be replaced")
+
+    def _replace_shared(self, rewrite: Rewrite, number: int) -> None:
+        store = self._store
+
+        def read_staged(path: str) -> bytes | None:
+            """Staged files go once the rewrite is done, which another run may have seen to."""
+            if (data := store.read(path)) is None and store.size(f"{REWRITES}/{number}.done") is None:
+                raise Stop(f"{store.url(path)} is gone, so rewrite {number} can't replace its shared files")
+            return data
+
+        def replace(paths: tuple[str, str]) -> None:
+            path, staged = paths
+            # A file that has expired as a whole since must not come back.
+            if store.size(path) is not None and (data := read_staged(staged)) is not None:
+                store.replace(path, data, staged)
+
+        if rewrite.shared_list and (listed := read_staged(rewrite.shared_list)):
+            store.each(replace, msgspec.json.decode(listed, type=dict[str, str]).items())
 
     def _read(self, number: int) -> Rewrite:
         path = f"{REWRITES}/{number}.json"

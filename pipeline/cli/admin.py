@@ -137,9 +137,9 @@ def expire(
         expirer = Expirer(opened, storage, lambda n: bar.advance(task, n))
         plan = expirer.plan(first_kept_day(keep_days, time.time()), model[0] if model else None)
         if not dry_run:
-            bar.update(task, total=len(plan.files))
+            bar.update(task, total=len(plan.files) + len(plan.members))
             expirer.run(plan)
-    if plan.files or any(plan.table_rows.values()):
+    if plan.files or plan.members or any(plan.table_rows.values()):
         print(f"{'Would delete' if dry_run else 'Deleted'}, from before {plan.first_date}:")
     else:
         print(f"Nothing to delete from before {plan.first_date}.")

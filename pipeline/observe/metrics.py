@@ -121,7 +121,13 @@ class Metrics:
         for file in commit.files:
             # Dead letters are named for their topic, which is a setting and needs no cap.
             name = file.name if file.kind == DEAD_LETTERS else self._label(agent, file.name)
-            self._published(agent, name, file.kind, 1, file.bytes)
+            self._published(agent, name, file.kind, 1, 0 if file.members else file.bytes)
+            # A shared file counts under the empty name, and its bytes under its members' models.
+            sizes: dict[str, int] = defaultdict(int)
+            for member in file.members:
+                sizes[self._label(agent, member.name)] += member.bytes
+            for label, size in sizes.items():
+                self._bytes.labels(agent, label, file.kind).inc(size)
 
     @contextmanager
     def waiting_for_store(self, agent: str) -> Iterator[None]:

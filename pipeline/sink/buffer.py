@@ -15,8 +15,9 @@ from inferlog.agents.logs.settings import keeps_secrets
 from inferlog.agents.waiting import Waiting
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.store.compression import CODECS, Codec, Compressor
-from inferlog.pipeline.store.layout import Source, folder_of
-from inferlog.pipeline.streams import DEAD_LETTERS, STREAMS
+from inferlog.pipeline.store.layout import SHARED_SUFFIX, Source, folder_of
+from inferlog.pipeline.store.shared_files import assembled
+from inferlog.pipeline.streams import DEAD_LETTERS, LOGS, STREAMS
 from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.errors import Reason
 from inferlog.schemas.files.dead_letter import DeadLetter, is_replayed, to_content
@@ -92,7 +93,7 @@ class OpenFile:
         self._records = self._rows = self.size = self.memory = 0
         self.lowest_offset, self._min_ms, self._max_ms = 2**63 - 1, 2**63 - 1, -(2**63)
 
-    def add(self, run: Run, compress_from: int) -> None:
+    def add(self, route: Route, run: Run, compress_from: int) -> None:
         """Append a run. With many models this is called for nearly every record, so it calls little else."""
         parts, codec = run.parts, self._codec
         for line, lines, note in run.notes:
@@ -148,6 +149,31 @@ class OpenFile:
         ), content
 
 
+class OpenSharedFile:
+    """A shared file that is still being filled: an open file for each model, which becomes its member."""
+
+    def __init__(self, codec: Codec) -> None:
+        self._codec = codec
+        self._members: dict[str, OpenFile] = {}
+        self.size = self.memory = 0
+
+    @property
+    def lowest_offset(self) -> int:
+        return min(member.lowest_offset for member in self._members.values())
+
+    def add(self, route: Route, run: Run, compress_from: int) -> None:
+        member = self._members.get(route.name)
+        if member is None:
+            member = self._members[route.name] = OpenFile(route, SHARED_SUFFIX, self._codec)
+        size, memory = member.size, member.memory
+        member.add(route, run, compress_from)
+        self.size += member.size - size
+        self.memory += member.memory - memory
+
+    def close(self, stem: str) -> tuple[File, bytes]:
+        return assembled([self._members[name].close(stem) for name in sorted(self._members)])
+
+
 class Buffer:
     def __init__(
         self, source: Source, commit: Commit, settings: Settings, waiting: Waiting | None = None
@@ -161,7 +187,7 @@ class Buffer:
         self.deadline = math.inf
         self.opened_at = time.monotonic()
         self.oldest_ms: int | None = None
-        self.files: dict[tuple[str, str], OpenFile] = {}
+        self.files: dict[tuple[str, str], OpenFile | OpenSharedFile] = {}
         self._attached: list[tuple[File, bytes]] = []  # the files that lines name
         self.records_kept = self.largest = self.file_memory = 0
         self.tally, self._fresh = Tally(), Tally()
@@ -253,24 +279,28 @@ class Buffer:
         return fresh
 
     def _add(self, route: Route, run: Run) -> None:
-        key = folder_of(route, self._logs.folder), route.name
+        own = (
+            Route(LOGS.name, "", route.hour) if self._logs.shared_files and route.kind == LOGS.name else route
+        )
+        key = folder_of(own, self._logs.folder), own.name
         file = self.files.get(key)
         if file is None:
-            if route.kind == DEAD_LETTERS:
-                file = OpenFile(route, ".jsonl", CODECS["gzip"])
-            else:
-                stream = STREAMS[route.kind]
-                file = OpenFile(
-                    route, stream.suffix, CODECS[self._logs.compression] if stream.holds_lines else None
-                )
-            self.files[key] = file
+            file = self.files[key] = self._open(route)
         else:
             self.file_memory -= file.memory
-        file.add(run, self._logs.max_bytes)
+        file.add(route, run, self._logs.max_bytes)
         self.file_memory += file.memory
         self.records_kept += len(run.parts)
         if file.size > self.largest:
             self.largest = file.size
+
+    def _open(self, route: Route) -> OpenFile | OpenSharedFile:
+        if route.kind == DEAD_LETTERS:
+            return OpenFile(route, ".jsonl", CODECS["gzip"])
+        stream, codec = STREAMS[route.kind], CODECS[self._logs.compression]
+        if stream is LOGS and self._logs.shared_files and codec:
+            return OpenSharedFile(codec)
+        return OpenFile(route, stream.suffix, codec if stream.holds_lines else None)
 
     def close(self) -> tuple[Commit, list[bytes]]:
         """Return the commit and its files' contents. Hashing is slow, so call this off the event loop."""

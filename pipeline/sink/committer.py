@@ -12,6 +12,7 @@ import tenacity
 
 from inferlog.pipeline.catalog.safeguards import Orphans
 from inferlog.pipeline.observe.metrics import Metrics
+from inferlog.pipeline.sink.advice import TinyFiles
 from inferlog.pipeline.sink.budget import Budget
 from inferlog.pipeline.sink.buffer import Buffer
 from inferlog.pipeline.sink.notices import Notifier
@@ -44,6 +45,7 @@ class Committer:
         orphans: Orphans,
         budget: Budget,
         metrics: Metrics,
+        tiny_files: TinyFiles,
         notifier: Notifier | None,
         erasures: Erasures,
         wait_for_calls: Callable[[], Awaitable[None]] | None,
@@ -55,6 +57,7 @@ class Committer:
         self._erasures, self._wait_for_calls = erasures, wait_for_calls
         self._template, self._source, self._orphans = template, source, orphans
         self._budget, self._metrics, self._notifier = budget, metrics, notifier
+        self._tiny_files = tiny_files
         self._writer = Writer(store, source, self._retry)
         self.cuts: deque[Buffer] = deque()
         self.changed = asyncio.Event()  # set when there may be something to commit
@@ -103,6 +106,7 @@ class Committer:
         self._recovered_at = None
         self._budget.release(self.cuts.popleft().memory)
         self._metrics.committed(commit.agent, commit)
+        self._tiny_files.note(commit)
         self._notify()
         return commit
 

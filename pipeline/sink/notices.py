@@ -26,6 +26,7 @@ from inferlog.pipeline.store.store import Store
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal.commit import as_dict
 from inferlog.schemas.journal.commit_pb2 import Commit
+from inferlog.schemas.journal.members import member_file
 
 log = logging.getLogger(__name__)
 _FINISH_SECONDS = 3
@@ -34,6 +35,7 @@ _INTERNAL = (
     *("epochs", "truncations", "reused_until", "lost_segments"),
     *("waiting_since_ms", "senders", "recent_offsets", "pieces"),
 )
+_OF_A_MEMBER = ("name", "offset", "bytes", "sha256", "records", "rows", "min_time_ms", "max_time_ms")
 
 
 class Receiver(Protocol):
@@ -92,8 +94,10 @@ def notice(store: Store, commit: Commit) -> bytes:
     for name in _INTERNAL:
         del fields[name]
     fields["waiting"] = len(commit.waiting)
-    for file in fields["files"]:
+    for file, stored in zip(fields["files"], commit.files, strict=True):
         file["url"] = store.url(file["path"])
+        members = (member_file(stored, member) for member in stored.members)
+        file["members"] = [{name: getattr(member, name) for name in _OF_A_MEMBER} for member in members]
         del file["staged_path"], file["line_notes"]
     return msgspec.json.encode(
         {
@@ -108,7 +112,7 @@ def notice(store: Store, commit: Commit) -> bytes:
 class Notifier:
     def __init__(self, store: Store, source: Source, receiver: Receiver, metrics: Metrics) -> None:
         self._store, self._source, self._receiver, self._metrics = store, source, receiver, metrics
-        self._journal = Catalog(store).journal(source)
+        self._journal = Catalog(store).journal(source, whole_files=True)
         self._cursor = source.folder("_notices")
         self._delivered = self._published = 0
         self._failing = False

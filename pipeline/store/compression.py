@@ -23,3 +23,8 @@ CODECS: dict[str, Codec | None] = {
     "gzip": Codec(".gz", lambda: isal_zlib.compressobj(1, wbits=31), 400_000),
     "zstd": Codec(".zst", lambda: zstandard.ZstdCompressor(1, write_checksum=True).compressobj(), 1_400_000),
 }
+
+
+def codec_of(path: str) -> Codec | None:
+    """Return the codec that the suffix of a file's name stands for, or None for a plain file."""
+    return next((codec for codec in CODECS.values() if codec and path.endswith(codec.suffix)), None)

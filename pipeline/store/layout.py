@@ -17,7 +17,11 @@ DATA_FOLDERS = (*STREAMS, DEAD_LETTERS, FILES)
 JOURNALS = "_journal"
 STAGING = "_staging"
 DEFAULT_LOG_FOLDER = "{model}/dt={date}/hr={hour}"
-_FILE_NAME = re.compile(r"(.+)-([0-9]+)-([0-9]{20})(?:-e([0-9]+))?\.(pbr|jsonl(\.gz|\.zst)?|[0-9]+\.\w+)")
+SHARED_SUFFIX = ".shared.jsonl"  # before that of the compression
+_ALL_MODELS = "all~models"  # in place of a model's name, in which `~` would be encoded
+_FILE_NAME = re.compile(
+    r"(.+)-([0-9]+)-([0-9]{20})(?:-e([0-9]+))?\.(pbr|(?:shared\.)?jsonl(\.gz|\.zst)?|[0-9]+\.\w+)"
+)
 _TIME_FIELDS = {"date": "%Y-%m-%d", "year": "%Y", "month": "%m", "day": "%d", "hour": "%H"}
 MAX_FILE_NAME = 255  # in file systems and MinIO
 _MAX_SEGMENT = 240  # of a user's name, since a template may add to it
@@ -47,7 +51,8 @@ def check_log_folder(template: str) -> str:
 
 @functools.lru_cache(maxsize=8192)
 def folder_of(route: Route, log_folder: str) -> str:
-    name = encode_name(route.name)
+    """Return the folder of a route's files. A route of logs that has no name is that of shared files."""
+    name = _ALL_MODELS if route.kind == LOGS.name and not route.name else encode_name(route.name)
     if route.split:
         return f"{route.kind}/{name}/{encode_name(route.split)}"
     start = datetime.fromtimestamp(route.hour * 3600, UTC)
@@ -90,6 +95,11 @@ def file_origin(path: str) -> tuple[str, int, int] | None:
     return (found[1], int(found[2]), int(found[3])) if found else None
 
 
+def is_shared(path: str) -> bool:
+    """Return whether this is a shared file, which has a member for each of many models."""
+    return path.rpartition(".")[0].endswith(SHARED_SUFFIX)
+
+
 def source_named(name: str, partition: int | str) -> Source:
     topic, _, generation = name.partition("~")
     return Source(unquote(topic), int(partition), int(generation) if generation.isdecimal() else 1)
@@ -98,14 +108,14 @@ def source_named(name: str, partition: int | str) -> Source:
 def file_subject(path: str, log_folder: str) -> tuple[str, str, str]:
     """Return a data file's kind, its model or dataset, and its split, as far as its folders tell."""
     kind, *folders, _ = path.split("/")
+    if kind == DEAD_LETTERS or is_shared(path):
+        return kind, "", ""
     if kind == LOGS.name:
         pattern = re.escape(log_folder).replace(r"\{model\}", "([^/]+)", 1)
         found = re.fullmatch(re.sub(r"\\{\w+\\}", "[^/]+", pattern), "/".join(folders))
         if not found:
             raise SetupError(f"{path} doesn't fit logs.folder; give --config with the settings that wrote it")
         return kind, unquote(found[1]) if found.groups() else "", ""
-    if kind == DEAD_LETTERS:
-        return kind, "", ""
     return kind, unquote(folders[0]), unquote(folders[-1]) if kind == TRAINING.name else ""
 
 

@@ -61,6 +61,17 @@ class Store:
             return bytes(self.fs.cat_file(full))
         return None
 
+    def read_range(self, path: str, start: int, size: int) -> bytes | None:
+        """Return `size` bytes from `start` on, fewer where the object ends, or None if it doesn't exist."""
+        try:
+            with self._call("read", path) as full, suppress(FileNotFoundError):
+                return bytes(self.fs.cat_file(full, start=start, end=start + size))
+        except StoreError:  # each service refuses a range past the end in a way of its own
+            if (length := self.size(path)) is None or length > start:
+                raise
+            return b""
+        return None
+
     def size(self, path: str) -> int | None:
         with self._call("look up", path) as full, suppress(FileNotFoundError):
             return self._size(full)

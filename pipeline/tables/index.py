@@ -4,23 +4,28 @@ It also counts the events that never became logs, so that a report reads no jour
 `tables/_index.json` follows from the journals alone. Any sync may overwrite it, and it may be deleted.
 """
 
-import functools
 import heapq
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
+from typing import TypeVar
 
 import msgspec
 
 from inferlog.pipeline.catalog.catalog import Catalog
+from inferlog.pipeline.catalog.segments import Segments
+from inferlog.pipeline.store.shared_files import models_in
 from inferlog.pipeline.streams import DEAD_LETTERS, LOGS
 from inferlog.pipeline.tables.extra import TABLES
 from inferlog.schemas.calls.times import HOUR_MS
 from inferlog.schemas.journal.commit_pb2 import Commit, File
+from inferlog.schemas.journal.members import files_of
 
 _PATH = f"{TABLES}/_index.json"
 _READ_AHEAD = 64
 _LONGEST_LOSS = 31 * 24  # hours
+T = TypeVar("T")
 
 
 class Missing(msgspec.Struct, omit_defaults=True):
@@ -45,8 +50,7 @@ class Index:
         with suppress(msgspec.DecodeError):
             self._saved = msgspec.json.decode(catalog.store.read(_PATH) or b"", type=_Saved)
         self.changed = False
-        # Each model's sync asks for the same recent segments.
-        self._commits = functools.lru_cache(maxsize=2048)(self._read)
+        self._cache = Segments(catalog)  # each model's sync asks for the same ones
 
     @property
     def models(self) -> list[str]:
@@ -70,10 +74,9 @@ class Index:
 
         folders = [journal.folder for journal in self._catalog.required_journals()]
         for folder, numbers in zip(folders, self._catalog.store.each(unread, folders), strict=True):
-            for number, commits in self._segments(folder, numbers):
-                for name in {
-                    file.name for commit in commits for file in commit.files if file.kind == LOGS.name
-                }:
+            for number, commits in self._segments(folder, numbers, self._cache.commits):
+                files = (file for commit in commits for file in commit.files if file.kind == LOGS.name)
+                for name in {name for file in files for name in models_in(file)}:
                     spans = self._saved.models.setdefault(name, {})
                     spans[folder] = spans.get(folder, (number,))[0], number + 1
                 for commit in commits:
@@ -102,31 +105,31 @@ class Index:
     def files(self, model: str, folder: str, numbers: range) -> Iterator[tuple[int, int, list[File]]]:
         """For each segment its number, its time and the model's log files that have not expired."""
         expiry = self._catalog.expiry
-        for number, commits in self._segments(folder, numbers):
-            files = [f for commit in commits for f in commit.files if (f.kind, f.name) == (LOGS.name, model)]
-            files = [file for file in files if not expiry.covers(folder, number, file)]
-            yield number, commits[-1].committed_ms if commits else 0, files
+        for number, (time_ms, files) in self._segments(folder, numbers, partial(self._cache.files, model)):
+            kept = [f for f in files if f.kind == LOGS.name and not expiry.covers(folder, number, f)]
+            yield number, time_ms, kept
 
     def commits_of(self, model: str, paths: set[str]) -> Iterator[tuple[File, Commit]]:
         """Yield these log files of a model with their commits. It reads back from the newest commit."""
         journals = (
-            (commit for _, commits in self._segments(folder, numbers[::-1]) for commit in reversed(commits))
+            (
+                commit
+                for _, commits in self._segments(folder, numbers[::-1], self._cache.commits)
+                for commit in reversed(commits)
+            )
             for folder, numbers in self.spans(model).items()
         )
         newest_first, left = heapq.merge(*journals, key=lambda commit: -commit.committed_ms), set(paths)
         while left and (commit := next(newest_first, None)):
-            yield from ((file, commit) for file in commit.files if file.path in left)
+            yield from ((file, commit) for file in files_of(model, commit.files) if file.path in left)
             left.difference_update(file.path for file in commit.files)
 
-    def _segments(self, folder: str, numbers: range) -> Iterator[tuple[int, list[Commit]]]:
+    def _segments(
+        self, folder: str, numbers: range, read: Callable[[str, int], T]
+    ) -> Iterator[tuple[int, T]]:
         for start in range(0, len(numbers), _READ_AHEAD):
             some = numbers[start : start + _READ_AHEAD]
-            yield from zip(
-                some, self._catalog.store.each(lambda n: self._commits(folder, n), some), strict=True
-            )
-
-    def _read(self, folder: str, number: int) -> list[Commit]:
-        return self._catalog.journal_in(folder, with_expired=True).commits(number)
+            yield from zip(some, self._catalog.store.each(partial(read, folder), some), strict=True)
 
 
 def _hours_of_rejects(commit: Commit, model: str) -> dict[int, float]:
@@ -135,7 +138,9 @@ def _hours_of_rejects(commit: Commit, model: str) -> dict[int, float]:
     Their own times are not on record, and a backlog or an import reaches Kafka long after its calls. So they
     go by the model's other events in the commit, and only without those by their time in Kafka.
     """
-    files = [file for file in commit.files if file.kind == LOGS.name and model in ("", file.name)]
+    files = [
+        file for file in (files_of(model, commit.files) if model else commit.files) if file.kind == LOGS.name
+    ]
     records = Counter[int]()
     for file in files or (file for file in commit.files if file.kind == DEAD_LETTERS):
         records[file.min_time_ms // HOUR_MS] += max(file.records, 1)

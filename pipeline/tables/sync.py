@@ -136,7 +136,8 @@ class Sync:
             return False
         draft = self._draft(table)
         draft.marks[REWRITES] = done
-        files = {f.path: f.file() for one in rewrites for f in one.files if f.kind == LOGS.name}
+        logs = (file for one in rewrites for file in one.files if file.kind == LOGS.name)
+        files = {file.path: file.file() for file in logs if file.name in (table.model, "")}
         lone = [item for one in rewrites for item in one.table_rows.get(table.model, {}).items()]
         places = pa.array([f"{path}:{line}:{row}" for path, rows in lone for line, row in rows], pa.string())
         paths = pa.array(files, pa.string())

@@ -192,7 +192,7 @@ def no_erasure(store: Store) -> Iterator[None]:
 
     def count() -> tuple[int, int] | None:
         rewrites = Rewrites(store)
-        return None if rewrites.unfinished else (len(rewrites.attempts), len(rewrites.done))
+        return None if rewrites.unfinished else (len(rewrites.attempts), len(rewrites.erasures))
 
     if (before := count()) is None:
         raise Stop("an erasure is running or is not finished; run this again once it is")

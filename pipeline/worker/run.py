@@ -23,12 +23,13 @@ from inferlog.pipeline.kafka.transport import App, Consumer
 from inferlog.pipeline.observe.metrics import Metrics
 from inferlog.pipeline.observe.progress import progress
 from inferlog.pipeline.settings import Settings
+from inferlog.pipeline.sink.advice import TinyFiles
 from inferlog.pipeline.sink.budget import Budget
 from inferlog.pipeline.sink.committer import Committer
 from inferlog.pipeline.sink.filler import Filler, RejectLimit
 from inferlog.pipeline.sink.notices import Notifier, Receiver, open_receiver
 from inferlog.pipeline.sink.partition import Partition, PartitionSinks
-from inferlog.pipeline.store.layout import MAX_FILE_NAME, STAGING, Source
+from inferlog.pipeline.store.layout import MAX_FILE_NAME, SHARED_SUFFIX, STAGING, Source
 from inferlog.pipeline.store.store import Store, StoreError, open_store
 from inferlog.pipeline.streams import LABELS, LOGS, STREAMS, Stream
 from inferlog.pipeline.worker.health import AgentHealth, SinkHealth, serve_health
@@ -53,6 +54,7 @@ class StreamFactory:
         self.settings, self.store, self.receiver = settings, store, receiver
         self.budget, self.metrics = Budget(settings.memory), Metrics()
         self._orphans = Orphans(Catalog(store))
+        self._tiny_files = TinyFiles(settings.logs)
         self._reject_limits = {name: RejectLimit(settings.max_reject_pct) for name in STREAMS}
         self.erasures = ErasureLog(store, settings.read_hmac_key(if_given=True))
         self._of_logs: WeakSet[Partition] = WeakSet()
@@ -76,7 +78,7 @@ class StreamFactory:
         template = Commit(agent=stream.name, topic_id=topic_id)
         erasing = CutFilter(self.erasures), self._wait_for_erased_calls if stream is LABELS else None
         committer = Committer(
-            template, source, self.store, self._orphans, budget, metrics, notifier, *erasing
+            template, source, self.store, self._orphans, budget, metrics, self._tiny_files, notifier, *erasing
         )
         limit = self._reject_limits[stream.name]
         filler = Filler(stream, source, self.settings, budget, metrics, limit, committer.add, self.clock)
@@ -111,9 +113,9 @@ def checked_store(settings: Settings) -> Store:
     return store
 
 
-def _check_file_names(store: Store, source: Source) -> None:
+def _check_file_names(store: Store, source: Source, shares_files: bool) -> None:
     """Refuse a topic whose file names are too long for the store: its commits could never be published."""
-    name = source.file_stem(0, truncations=1) + ".jsonl.zst"
+    name = source.file_stem(0, truncations=1) + (SHARED_SUFFIX if shares_files else ".jsonl") + ".zst"
     if len(name) > MAX_FILE_NAME:
         try:
             store.write(f"{STAGING}/{name}", b"")
@@ -188,7 +190,8 @@ class Worker:
             self._apps[app] = sinks
             await app.start()
             for topic, topic_id in app.kafka.topic_ids.items():
-                _check_file_names(factory.store, settings.source(topic, len(app.kafka.ranges_at_start)))
+                longest = settings.source(topic, len(app.kafka.ranges_at_start))
+                _check_file_names(factory.store, longest, name == LOGS.name and settings.logs.shared_files)
                 await asyncio.to_thread(claim_topic, factory.store, settings.source(topic, 0), topic_id)
             metrics.start(name, own.topics)
             if name == LOGS.name:

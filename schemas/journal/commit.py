@@ -51,8 +51,13 @@ def as_dict(message: Message) -> dict[str, Any]:
     def plain(value: Any) -> Any:
         if isinstance(value, str | int):
             return value
+        if isinstance(value, bytes):
+            return value.hex()
         if isinstance(value, Message):
             return as_dict(value)
         return dict(sorted(value.items())) if hasattr(value, "items") else [plain(item) for item in value]
 
-    return {field.name: plain(getattr(message, field.name)) for field in message.DESCRIPTOR.fields}
+    names = [
+        one.name for one in message.DESCRIPTOR.fields if not one.has_presence or message.HasField(one.name)
+    ]
+    return {name: plain(getattr(message, name)) for name in names}

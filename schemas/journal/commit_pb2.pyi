@@ -133,7 +133,7 @@ class Counts(_message.Message):
     def __init__(self, name: _Optional[str] = ..., written: _Optional[int] = ..., sampled_out: _Optional[int] = ..., rejected: _Optional[_Mapping[str, int]] = ..., non_finite: _Optional[int] = ..., paired: _Optional[int] = ..., unpaired: _Optional[int] = ..., repeated: _Optional[int] = ..., redacted: _Optional[_Mapping[str, int]] = ..., erased: _Optional[int] = ...) -> None: ...
 
 class File(_message.Message):
-    __slots__ = ("staged_path", "path", "kind", "name", "split", "records", "rows", "bytes", "sha256", "min_time_ms", "max_time_ms", "line_notes")
+    __slots__ = ("staged_path", "path", "kind", "name", "split", "records", "rows", "bytes", "sha256", "min_time_ms", "max_time_ms", "line_notes", "members", "offset")
     STAGED_PATH_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
@@ -146,6 +146,8 @@ class File(_message.Message):
     MIN_TIME_MS_FIELD_NUMBER: _ClassVar[int]
     MAX_TIME_MS_FIELD_NUMBER: _ClassVar[int]
     LINE_NOTES_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
     staged_path: str
     path: str
     kind: str
@@ -158,7 +160,29 @@ class File(_message.Message):
     min_time_ms: int
     max_time_ms: int
     line_notes: str
-    def __init__(self, staged_path: _Optional[str] = ..., path: _Optional[str] = ..., kind: _Optional[str] = ..., name: _Optional[str] = ..., split: _Optional[str] = ..., records: _Optional[int] = ..., rows: _Optional[int] = ..., bytes: _Optional[int] = ..., sha256: _Optional[str] = ..., min_time_ms: _Optional[int] = ..., max_time_ms: _Optional[int] = ..., line_notes: _Optional[str] = ...) -> None: ...
+    members: _containers.RepeatedCompositeFieldContainer[Member]
+    offset: int
+    def __init__(self, staged_path: _Optional[str] = ..., path: _Optional[str] = ..., kind: _Optional[str] = ..., name: _Optional[str] = ..., split: _Optional[str] = ..., records: _Optional[int] = ..., rows: _Optional[int] = ..., bytes: _Optional[int] = ..., sha256: _Optional[str] = ..., min_time_ms: _Optional[int] = ..., max_time_ms: _Optional[int] = ..., line_notes: _Optional[str] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., offset: _Optional[int] = ...) -> None: ...
+
+class Member(_message.Message):
+    __slots__ = ("name", "offset", "bytes", "records", "rows", "sha256", "start_ms", "span_ms")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    SHA256_FIELD_NUMBER: _ClassVar[int]
+    START_MS_FIELD_NUMBER: _ClassVar[int]
+    SPAN_MS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    offset: int
+    bytes: int
+    records: int
+    rows: int
+    sha256: bytes
+    start_ms: int
+    span_ms: int
+    def __init__(self, name: _Optional[str] = ..., offset: _Optional[int] = ..., bytes: _Optional[int] = ..., records: _Optional[int] = ..., rows: _Optional[int] = ..., sha256: _Optional[bytes] = ..., start_ms: _Optional[int] = ..., span_ms: _Optional[int] = ...) -> None: ...
 
 class OffsetRange(_message.Message):
     __slots__ = ("start_offset", "end_offset")

@@ -61,7 +61,7 @@ def parse_lines(path, data):
     if path.endswith(".gz"):
         data = gzip.decompress(data)
     elif path.endswith(".zst"):
-        data = zstandard.ZstdDecompressor().decompressobj().decompress(data)
+        data = zstandard.ZstdDecompressor().decompressobj(read_across_frames=True).decompress(data)
     assert data.endswith(b"\n"), f"{path} is cut"
     return [json.loads(line) for line in data.split(b"\n")[:-1]]
 

@@ -16,8 +16,10 @@ from inferlog.pipeline.admin.erasure.search import StreamKind
 from inferlog.pipeline.admin.erasure.shards import Shards
 from inferlog.pipeline.catalog.rewrites import Content
 from inferlog.pipeline.store.lines import line_reader
+from inferlog.pipeline.store.shared_files import assembled, bytes_of
 from inferlog.schemas.errors import Reason
 from inferlog.schemas.journal.commit_pb2 import Commit, File
+from inferlog.schemas.journal.members import by_model
 
 KINDS: dict[str, type[StreamKind]] = {kind.folder: kind for kind in (Logs, Labels, DeadLetters, Shards)}
 
@@ -40,11 +42,7 @@ class CutFilter:
         filtered, kept = Commit(), []
         filtered.CopyFrom(commit)  # which stays as it is if the store fails, so that this can be tried again
         for file, data in zip(filtered.files, contents, strict=True):
-            for finders in log.finders.values() if file.kind in KINDS else ():
-                found = self._find(finders, file, data)
-                for erased in finders.owners(found):
-                    data = self._clean(erased, found, filtered, file, data)
-            kept.append(data)
+            kept.append((self._filter_shared if file.members else self._filter)(filtered, file, data))
         if filtered == commit:
             return False
         commit.CopyFrom(filtered)
@@ -52,6 +50,26 @@ class CutFilter:
         commit.files.extend(file for file in filtered.files if file.rows)
         contents[:] = [data for file, data in zip(filtered.files, kept, strict=True) if file.rows]
         return True
+
+    def _filter(self, commit: Commit, file: File, data: bytes) -> bytes:
+        """Return the file's content without what any erasure covers, and change its entry to match."""
+        for finders in self._log.finders.values() if file.kind in KINDS else ():
+            found = self._find(finders, file, data)
+            for erased in finders.owners(found):
+                data = self._clean(erased, found, commit, file, data)
+        return data
+
+    def _filter_shared(self, commit: Commit, file: File, data: bytes) -> bytes:
+        """Do the same for each member of a shared file. Usually one look at the whole file finds nothing."""
+        if not any(self._find(finders, file, data) for finders in self._log.finders.values()):
+            return data
+        members = [(one, self._filter(commit, one, bytes_of(one, data))) for one in by_model([file])]
+        if kept := [(member, own) for member, own in members if member.rows]:
+            entry, data = assembled(kept)
+            file.CopyFrom(entry)
+        else:
+            file.rows = 0
+        return data
 
     def _find(self, finders: Finders, file: File, data: bytes) -> dict[str, str]:
         """Return the erased values and ids in a file, by hash. Of later records only the ids are read."""

@@ -1,14 +1,16 @@
 """One erasure: a search that writes nothing, the rewrite, and the receipt. docs/erasing.md has the steps."""
 
 import hashlib
+import io
 import json
 import time
 import uuid
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from itertools import product
 
 import msgspec
@@ -18,6 +20,7 @@ from inferlog.pipeline.admin.erasure.files import Files
 from inferlog.pipeline.admin.erasure.hashes import Hasher
 from inferlog.pipeline.admin.erasure.labels_and_letters import DeadLetters, Labels
 from inferlog.pipeline.admin.erasure.logs import Logs
+from inferlog.pipeline.admin.erasure.members import SharedReplacements
 from inferlog.pipeline.admin.erasure.search import FOREVER, MAX_OTHER_FIELDS, FileKind, Search, StreamKind
 from inferlog.pipeline.admin.erasure.shards import Shards
 from inferlog.pipeline.admin.erasure.staged import settle_staged
@@ -33,11 +36,12 @@ from inferlog.pipeline.admin.erasure.training_sets import (
     Vocabularies,
 )
 from inferlog.pipeline.catalog.catalog import Catalog
-from inferlog.pipeline.catalog.rewrites import REWRITES, Content, Replacement, Rewrite
+from inferlog.pipeline.catalog.rewrites import REWRITES, Content, Replacement, Rewrite, file_key
 from inferlog.pipeline.errors import Stop
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.query.tables import Tables
-from inferlog.pipeline.store.layout import DATA_FOLDERS, STAGING, file_origin
+from inferlog.pipeline.store.layout import DATA_FOLDERS, STAGING, file_origin, is_shared
+from inferlog.pipeline.store.shared_files import found_members
 from inferlog.pipeline.store.store import StoreError
 from inferlog.pipeline.tables.columns import key_of
 from inferlog.pipeline.tables.delta import Table
@@ -93,16 +97,16 @@ class Erasure:
         self._catalog, self._store, self._open_tables = catalog, catalog.store, open_tables
         self.search, self._key, self._advance = search, hmac_key, advance
         self.log = ErasureLog(self._store, hmac_key)
-        self.matches: dict[str, Match] = {}  # by path
+        self.matches: dict[tuple[str, str], Match] = {}  # by `file_key`
         self.table_rows: dict[str, dict[str, list[tuple[int, int]]]] = {}
         self.last_commits: dict[str, Commit] = {}  # by journal
         self.resumed: Rewrite | None = None
         self.staged = 0  # files that no commit names, and that could not be fenced
-        self.log_files: list[str] = []  # that were searched
+        self.log_files: list[File] = []  # that were searched
         self._id = uuid.uuid4().hex
         self._finishes = [self._id]  # the attempts whose work this one does
         self._number = 0  # of the rewrite, as of the first search
-        self._files: dict[str, File] = {}  # that have been searched, by path
+        self._files: dict[tuple[str, str], File] = {}  # that have been searched, by `file_key`
         self._searched_with: object = None
         self._recalled = 0
 
@@ -117,9 +121,10 @@ class Erasure:
         settle_staged(self._store, fence=False)
         rewrites, unapplied = self._catalog.rewrites, self._unapplied()
         # An erasure that died after its files were replaced has given no receipt either.
-        last = rewrites.done[-1] if rewrites.done else None
+        last = rewrites.erasures[-1] if rewrites.erasures else None
         is_cut_off = last and (last in unapplied or rewrites.attempts.get(last.attempt_id) is False)
-        self.resumed = rewrites.pending or (last if is_cut_off else None)
+        pending = rewrites.pending
+        self.resumed = pending if pending and pending.is_erasure else (last if is_cut_off else None)
         rewrites.finish()
         self._finishes += (
             one.attempt_id for one in rewrites.done if rewrites.attempts.get(one.attempt_id) is False
@@ -135,16 +140,19 @@ class Erasure:
         if is_first:
             self._number = len(self._catalog.rewrites.done)
         new = self._new_files(is_first)
-        files = [self._files[path] for path in sorted(self._files)]
-        search.paths = set(self._files)
+        files = [self._files[key] for key in sorted(self._files)]
+        search.paths = {file.path for file in files}
         tables = [one for one in self._stored_tables() if search.covers(one[1].model)] if is_first else []
         for _, table in tables:
             if "outputs" in table.schema.names:
                 search.known_outputs[table.model] = set(map(key_of, table.schema.field("outputs").type))
         self.log_files += (present := self._search(logs := Logs(search), new))
         search.expired += sum(file.kind == logs.folder and logs.takes(file) for file in new) - len(present)
+        stored = defaultdict(list)
+        for file in present:
+            stored[file.name].append(file.path)
         for opened, table in tables:
-            if found := table_only_matches(opened, table, search, present):
+            if found := table_only_matches(opened, table, search, stored[table.model] + stored[""]):
                 self.table_rows[table.model] = found
         self._recall_kept_out(files)
         for kind in FILE_KINDS:
@@ -179,6 +187,7 @@ class Erasure:
             return None
         rewrites = self._catalog.rewrites
         rewrite = Rewrite(attempt_id=self._id, field=self.search.target.field, table_rows=self.table_rows)
+        shared = SharedReplacements(self._catalog, rewrite, self._number)
         for match in self.matches.values():
             found = self._content(match.file)
             if found is None and match.file.kind == MANIFESTS:  # a set that saw this erasure, and gave up
@@ -189,17 +198,22 @@ class Erasure:
             cleaned = match.kind.clean(file, data)
             digest = hashlib.sha256(cleaned.data).hexdigest()
             new = self.search.changed[file.sha256] = Content(len(cleaned.data), digest, *cleaned[1:])
-            staged = self.search.staged[file.path] = rewrites.staging_path(rewrite, self._number)
-            self._store.write(staged, cleaned.data)
             times = file.min_time_ms, file.max_time_ms
-            rewrite.files.append(
-                Replacement(
-                    file.path, file.kind, file.name, *times, staged, Content.of(file), new, match.rows
-                )
+            change = Replacement(
+                file.path, file.kind, file.name, *times, "", Content.of(file), new, match.rows
             )
+            rewrite.files.append(change)
+            if is_shared(file.path):
+                shared.add(change, cleaned.data)
+            else:
+                change.staged_path = self.search.staged[file.path] = rewrites.staging_path(
+                    rewrite, self._number
+                )
+                self._store.write(change.staged_path, cleaned.data)
             self._advance(1)
+        staged = shared.close()
         rewrite.committed_ms = int(time.time() * 1000)
-        rewrites.commit(rewrite, self._number)
+        rewrites.commit(rewrite, self._number, staged)
         return rewrite
 
     def clean_tables(self) -> list[Table]:
@@ -248,18 +262,23 @@ class Erasure:
     def _new_files(self, is_first: bool) -> list[File]:
         """Return the committed files, and any others in the searched folders, that are not searched yet."""
         listed = self._catalog.stored_files([*DATA_FOLDERS, MANIFESTS] if is_first else [MANIFESTS])
-        files = {
-            path: File(path=path, kind=path.partition("/")[0], bytes=size, max_time_ms=MAX_TIME_MS)
-            for path, size in listed.items()
-        }
+        files: dict[tuple[str, str], File] = {}
         for journal in self._catalog.journals(with_expired=True):  # the receipt counts those files
             since_ms = self.last_commits.get(journal.folder, Commit()).committed_ms
             for commit in journal.between(since_ms, 2**63, journal.length()):
-                files |= {file.path: file for file in commit.files}
+                files |= {file_key(file): file for file in commit.files}
                 self.last_commits[journal.folder] = commit
-        new = [files[path] for path in sorted(files) if path not in self._files]
+        for path in listed.keys() - {path for path, _ in files}:
+            files |= {file_key(file): file for file in self._uncommitted(path, listed[path])}
+        new = [files[key] for key in sorted(files) if key not in self._files]
         self._files |= files
         return new
+
+    def _uncommitted(self, path: str, size: int) -> list[File]:
+        """Describe a file that no commit names, or each of its members if it is a shared one."""
+        if not is_shared(path):
+            return [File(path=path, kind=path.partition("/")[0], bytes=size, max_time_ms=MAX_TIME_MS)]
+        return found_members(io.BytesIO(self._store.read(path) or b""), path, self._store.url(path))
 
     def _state(self) -> object:
         """Return what the result of searching a file depends on, besides that file."""
@@ -286,13 +305,14 @@ class Erasure:
                 ids_found = {key: one for key, one in ids_found.items() if len(one) >= DISTINCT}
             erased.add_calls(self.search, ids_found)
 
-    def _search(self, kind: FileKind, files: list[File]) -> list[str]:
-        """Search the files of one kind, and return the paths of those that have not expired."""
+    def _search(self, kind: FileKind, files: list[File]) -> list[File]:
+        """Search the files of one kind, and return those that have not expired."""
         present = []
         for some in few_at_a_time([one for one in files if one.kind == kind.folder and kind.takes(one)]):
-            for file, found in zip(some, self._store.each(self._readable, some), strict=True):
+            read = partial(self._readable, members=self._catalog.neighbours(some))
+            for file, found in zip(some, self._store.each(read, some), strict=True):
                 if found:
-                    present.append(file.path)
+                    present.append(file)
                     self._search_file(kind, *found)
             self._advance(len(some))
         return present
@@ -305,14 +325,19 @@ class Erasure:
         if rows is not None:
             if not is_sound:  # a rewrite would give the change our checksum
                 raise DataError(f"{self._store.url(file.path)} has a match, but is not what was committed")
-            self.matches[file.path] = Match(kind, file, rows)
+            self.matches[file_key(file)] = Match(kind, file, rows)
             self.search.matched.add(file.path)
             self.search.changed[file.sha256] = None
 
-    def _readable(self, file: File) -> tuple[File, bytes, bool] | None:
-        """Return a file, its bytes and whether they are as committed, which matters only for a match."""
+    def _readable(
+        self, file: File, members: Mapping[tuple[str, str], tuple[File, bytes]] = {}
+    ) -> tuple[File, bytes, bool] | None:
+        """Return a file, its bytes and whether they are as committed, which matters only for a match.
+
+        `members` has those of shared files that are read already.
+        """
         try:
-            found = self._content(file)
+            found = members.get(file_key(file)) or self._content(file)
             return (*found, True) if found else None
         except DataError:
             return file, self._store.read(file.path) or b"", False
@@ -356,7 +381,7 @@ class Receipt(msgspec.Struct):
     uncommitted_records: int | None = None  # None where Kafka was not asked
 
     def summary(self) -> Iterator[str]:
-        files = Counter(file.kind for file in self.files)
+        files = Counter(kind for kind, _ in {(file.kind, file.path) for file in self.files})
         for kind, rows in self.rows.items():
             where = f"in {counted(files[kind], 'file')}" if kind in files else "whose logs have expired"
             what = counted(rows, "file") if kind == Files.folder else f"{counted(rows, 'row')} {where}"

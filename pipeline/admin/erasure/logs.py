@@ -15,6 +15,7 @@ from inferlog.pipeline.admin.erasure.search import (
     compressed,
     lines_in,
 )
+from inferlog.pipeline.catalog.rewrites import file_key
 from inferlog.pipeline.store.lines import line_reader
 from inferlog.pipeline.streams import LOGS
 from inferlog.schemas.calls.body import Body, decode_members, encode
@@ -35,7 +36,7 @@ class Logs(StreamKind):
     def __init__(self, search: Search) -> None:
         super().__init__(search)
         self._sampled = False
-        self._matched_lines: dict[str, set[int]] = {}  # by file
+        self._matched_lines: dict[tuple[str, str], set[int]] = {}  # by file
         self._rows_gone: Counter[tuple[str, int]] = Counter()  # by the id and the size of their batch
         by_id = search.target.field == "id"
         # Ids that a table gave to calls which had none are not in their lines.
@@ -61,7 +62,7 @@ class Logs(StreamKind):
                     for row in found:
                         search.add_call(file.name, row)
                         search.note(*_id_and_content(row))
-                        self._matched_lines.setdefault(file.path, set()).add(number)
+                        self._matched_lines.setdefault(file_key(file), set()).add(number)
                         self._rows_gone[row["id"], row.get("batch_size") or 1] += 1
                     if rows and not found and str(rows[0]["id"]) in target.texts:
                         search.namesakes.add((file.name, str(rows[0]["id"])))
@@ -117,7 +118,7 @@ class Logs(StreamKind):
 
     def _kept(self, file: File, data: bytes, notes: NoteWriter) -> Iterator[bytes]:
         reader, target, written = self._reader(file), self._target, 0
-        matched = self._matched_lines[file.path]
+        matched = self._matched_lines[file_key(file)]
         for number, (line, old) in enumerate(
             zip(lines_in(file, data), read_notes(file.line_notes), strict=False)
         ):

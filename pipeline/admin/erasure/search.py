@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from inferlog.pipeline.admin.erasure.target import DISTINCT, Target
 from inferlog.pipeline.catalog.rewrites import Content
-from inferlog.pipeline.store.compression import CODECS
-from inferlog.pipeline.store.layout import file_origin
+from inferlog.pipeline.store.compression import codec_of
+from inferlog.pipeline.store.layout import file_origin, is_shared
 from inferlog.pipeline.store.lines import line_blocks
 from inferlog.schemas.calls.attachments import linked_files
 from inferlog.schemas.calls.body import encode
@@ -182,10 +182,11 @@ def lines_in(file: File, data: bytes) -> Iterator[bytes]:
 
 def compressed(file: File, lines: Iterable[bytes]) -> Cleaned:
     """Return the lines as a file's content, compressed as the suffix of its name says."""
-    codec = next((codec for codec in CODECS.values() if codec and file.path.endswith(codec.suffix)), None)
+    codec = codec_of(file.path)
     compressor, data, rows = codec.start() if codec else None, io.BytesIO(), 0
     for line in lines:
         data.write(compressor.compress(line) if compressor else line)
         rows += 1
     data.write(compressor.flush() if compressor else b"")
-    return Cleaned(data.getvalue(), rows)
+    # A member with no lines would not name its model, so it leaves its shared file altogether.
+    return Cleaned(data.getvalue() if rows or not is_shared(file.path) else b"", rows)

@@ -35,7 +35,7 @@ def holders(logs, value=GONE):
         if data.startswith(b"\x1f\x8b"):
             data += gzip.decompress(data)
         elif path.endswith(".zst"):
-            data += zstandard.ZstdDecompressor().decompressobj().decompress(data)
+            data += zstandard.ZstdDecompressor().decompressobj(read_across_frames=True).decompress(data)
         elif data.startswith(b"PAR1"):
             data += str(pyarrow.parquet.read_table(pyarrow.BufferReader(data)).to_pylist()).encode()
         if value.encode() in data:
