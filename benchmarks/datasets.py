@@ -1,10 +1,11 @@
 """`python -m benchmarks.datasets`: training sets, beside pandas and SageMaker's SDK."""
 
 import shutil
-import statistics
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
+from statistics import median
 from typing import Annotated
 
 import duckdb
@@ -13,6 +14,7 @@ import typer
 
 import inferlog
 from benchmarks.peers import peer_python
+from benchmarks.results import with_range
 from benchmarks.usage import Failed, Usage, measure
 from inferlog.agents.contract import Route, Run
 from inferlog.pipeline.query.tables import Tables
@@ -86,12 +88,17 @@ def check(folder: Path, output: Path) -> None:
                 raise Failed(f"the {side} splits differ")
 
 
-def print_line(title: str, runs: list[Usage]) -> float:
+def print_line(title: str, runs: Sequence[Usage]) -> float:
     """Print the runs' figures as a line of a table, and return their median CPU time."""
-    cpu = statistics.median(run.cpu_seconds[0] for run in runs)
-    wall, peak = statistics.median(run.wall_seconds for run in runs), max(run.peak_rss for run in runs)
-    print(f"| {title} | {cpu:.1f} | {wall:.1f} | {peak / 2**20:,.0f} |", flush=True)
+    cpu, wall = median(run.cpu_seconds[0] for run in runs), median(run.wall_seconds for run in runs)
+    print(
+        f"| {title} | {cpu:.1f} | {wall:.1f} | {max(run.peak_rss for run in runs) / 2**20:,.0f} |", flush=True
+    )
     return cpu
+
+
+def _ratios(some: Sequence[Usage], others: Sequence[Usage]) -> list[float]:
+    return [one.cpu_seconds[0] / other.cpu_seconds[0] for one, other in zip(some, others, strict=True)]
 
 
 def main(
@@ -99,7 +106,7 @@ def main(
     factor: Annotated[
         int, typer.Option(min=1, help="The large run has so many times the rows; 1 for none.")
     ] = 10,
-    runs: Annotated[int, typer.Option(min=1, help="Turns for each side; the median counts.")] = 3,
+    runs: Annotated[int, typer.Option(min=1, help="Turns for each side; the median counts.")] = 5,
     keep: Annotated[
         Path | None, typer.Option(help="A folder in which the stores stay for later runs.")
     ] = None,
@@ -111,17 +118,24 @@ def main(
             if not (folder / "tables").exists():
                 fill(folder, int(folder.name))
         print("| contender | CPU s | wall s | peak RSS, MiB |\n| --- | ---: | ---: | ---: |")
-        turns = [(ours(small), theirs(small, Path(scratch))) for _ in range(runs)]
+        turns = [
+            (theirs(small, Path(scratch)), ours(small), *([ours(large)] if factor > 1 else []))
+            for _ in range(runs)
+        ]
         check(small, Path(scratch))
-        own = print_line(f"inferlog, {rows:,} rows", [turn[0] for turn in turns])
-        ratio = print_line(f"pandas and the SDK, {rows:,} rows", [turn[1] for turn in turns]) / own
-        outcomes = [(f"{ratio:.1f} times as fast as the peer (at least 3)", ratio >= 3)]
-        if factor > 1:
-            growth = print_line(f"inferlog, {rows * factor:,} rows", [run := ours(large)]) / own
-            outcomes.append(
-                (f"{growth:.1f} times the CPU for {factor} times the rows", growth <= 1.25 * factor)
+        peer, own, *grown = zip(*turns, strict=True)
+        print_line(f"inferlog, {rows:,} rows", own)
+        print_line(f"pandas and the SDK, {rows:,} rows", peer)
+        ratios = _ratios(peer, own)
+        outcomes = [(f"{with_range(ratios)} times as fast as the peer (at least 3)", median(ratios) >= 3)]
+        for larger in grown:
+            print_line(f"inferlog, {rows * factor:,} rows", larger)
+            growth, peak = _ratios(larger, own), max(run.peak_rss for run in larger)
+            text = (
+                f"{with_range(growth)} times the CPU for {factor} times the rows (at most {1.1 * factor:g})"
             )
-            outcomes.append((f"{run.peak_rss / 2**30:.2f} GiB at most (within 2)", run.peak_rss <= 2**31))
+            outcomes.append((text, median(growth) <= 1.1 * factor))
+            outcomes.append((f"{peak / 2**30:.2f} GiB at most (within 2)", peak <= 2**31))
     for text, is_met in outcomes:
         print(f"{text}: {'met' if is_met else 'missed'}")
     raise typer.Exit(not all(is_met for _, is_met in outcomes))

@@ -19,6 +19,7 @@ import duckdb
 import typer
 
 import inferlog
+from benchmarks.results import with_range
 from benchmarks.usage import measure
 from inferlog.agents.contract import Route, Run
 from inferlog.pipeline.sink.buffer import OpenFile
@@ -28,7 +29,7 @@ from inferlog.pipeline.store.store import StorageSettings, open_store
 from inferlog.schemas.journal.commit import encode_segment
 from inferlog.schemas.journal.commit_pb2 import Commit
 
-MIN_SYNC_RATIO, MAX_MIB, MIN_QUERY_RATIO = 0.5, 1536, 20
+MIN_SYNC_RATIO, MAX_MIB, MIN_QUERY_RATIO = 0.8, 1536, 20
 FILE_ROWS, PARTITIONS, FIRST_HOUR = 25_000, 4, 491_000
 _PATIENCE = 3600  # seconds; on a busy machine 10 million rows outlast the usual limit
 _REQUEST = """
@@ -106,20 +107,21 @@ def compare(layout: str, rows: int, runs: int, folder: Path) -> bool:
         if not math.isclose(ours[1], theirs[1]):
             sys.exit("the table and the logs give different means")
         speedups.append(theirs[0] / ours[0])
-    wall = [statistics.median(one.wall_seconds for one in side) for side in (syncs, copies)]
+    ratios = [other.cpu_seconds[0] / one.cpu_seconds[0] for one, other in zip(syncs, copies, strict=True)]
+    by_wall = [other.wall_seconds / one.wall_seconds for one, other in zip(syncs, copies, strict=True)]
     cpu = [statistics.median(one.cpu_seconds[0] for one in side) for side in (syncs, copies)]
     mib, speedup = max(one.peak_rss for one in syncs) / 2**20, statistics.median(speedups)
     print(
-        f"| {layout} | {rows:,} | {rows / cpu[0]:,.0f} | {rows / cpu[1]:,.0f} | {cpu[1] / cpu[0]:.2f} "
-        f"| {wall[1] / wall[0]:.2f} | {mib:,.0f} | {speedup:.0f} |",
+        f"| {layout} | {rows:,} | {rows / cpu[0]:,.0f} | {rows / cpu[1]:,.0f} | {with_range(ratios)} "
+        f"| {statistics.median(by_wall):.2f} | {mib:,.0f} | {speedup:.0f} |",
         flush=True,
     )
-    return cpu[1] / cpu[0] >= MIN_SYNC_RATIO and mib < MAX_MIB and speedup >= MIN_QUERY_RATIO
+    return statistics.median(ratios) >= MIN_SYNC_RATIO and mib < MAX_MIB and speedup >= MIN_QUERY_RATIO
 
 
 def main(
     rows: Annotated[list[int] | None, typer.Option(min=1, help="Repeatable; 1 and 10 million.")] = None,
-    runs: Annotated[int, typer.Option(min=1, help="Turns for each side; the median counts.")] = 3,
+    runs: Annotated[int, typer.Option(min=1, help="Turns for each side; the median counts.")] = 5,
     only: Annotated[Literal["envelope", "mly"] | None, typer.Option("--layout", help="Else both.")] = None,
 ) -> None:
     """Measure a first sync, and an aggregate over one column."""

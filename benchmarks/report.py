@@ -4,38 +4,39 @@ import re
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from statistics import median
 
 from benchmarks.chart import draw_chart
 from benchmarks.lineup import CONTENDERS
 from benchmarks.peers import CONNECT_VERSION, ICEBERG_VERSION, pinned_version
-from benchmarks.results import RESULTS, Results, load_results
+from benchmarks.results import RESULTS, Results, load_results, with_range
 from benchmarks.targets import TARGETS, Outcome, Target
 from benchmarks.usage import ROOT
 from benchmarks.workloads import WORKLOADS
 
 PAGE = ROOT / "docs" / "performance.md"
 _HEADER = """\
-| workload | inferlog | bytes in, out | compared with | ratio | range (pairs) | target |
-| --- | ---: | ---: | --- | ---: | ---: | --- |"""
+| workload | inferlog | bytes in, out | compared with | ratio (range) |
+| --- | ---: | ---: | --- | --- |"""
 
 
 def write_report(results: Results, page: Path) -> None:
     """Only what stands between <!-- figures --> and <!-- /figures --> changes."""
     before, _, after = re.split("<!-- /?figures -->", page.read_text())
-    figures = f"<!-- figures -->\n{_hardware(results)}\n\n{table(results, TARGETS)}\n<!-- /figures -->"
+    shown = table(results, [one for one in TARGETS if not one.other.endswith("/earlier")])
+    figures = f"<!-- figures -->\n{_hardware(results)}\n\n{shown}\n<!-- /figures -->"
     draw_chart(results, page.with_suffix(".svg"))
     page.write_text(before + figures + after)
 
 
-def table(results: Results, targets: Sequence[Target]) -> str:
+def table(results: Results, targets: Sequence[Target], with_verdicts: bool = False) -> str:
+    """Return the ratios in Markdown. Whether they meet their targets is for developers, and not the page."""
     lines, above = [_HEADER], ["", "", ""]
     for target in targets:
         own = _own_cells(results, target)
         shown = [
             cell if own[0] != above[0] or cell != old else "" for cell, old in zip(own, above, strict=True)
         ]
-        cells = [*shown, _other(results, target), *_ratio_cells(target, target.outcome(results))]
+        cells = [*shown, _other(results, target), _ratio(target, target.outcome(results), with_verdicts)]
         lines.append(f"| {' | '.join(cells)} |")
         above = own
     return "\n".join(lines)
@@ -58,14 +59,15 @@ def _other(results: Results, target: Target) -> str:
     return f"{title}, in peak RSS" if target.of_memory else title
 
 
-def _ratio_cells(target: Target, outcome: Outcome | None) -> list[str]:
-    bound = f"{'≤' if target.of_memory else '≥'} {target.bound:.2g}" if target.bound else ""
+def _ratio(target: Target, outcome: Outcome | None, with_verdict: bool) -> str:
     if outcome is None:
-        return ["not measured", "", bound]
-    pairs = outcome.pairs
-    verdict = {True: ", met", False: ", **missed**", None: ""}[outcome.met]
-    spread = f"{min(pairs):.2f} to {max(pairs):.2f} ({len(pairs)})" if len(pairs) > 1 else "one pair"
-    return [f"{median(pairs):.2f}", spread + ("" if outcome.sound else ", short or uneven"), bound + verdict]
+        return "not measured"
+    text = with_range(outcome.pairs) + ("" if outcome.sound else ", short or uneven")
+    if not (with_verdict and target.bound):
+        return text
+    return (
+        f"{text}; {'≤' if target.of_memory else '≥'} {target.bound:.3g} {'met' if outcome.met else 'MISSED'}"
+    )
 
 
 def _rounded(value: float) -> str:

@@ -2,7 +2,7 @@
 
 import platform
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import median
 
@@ -81,3 +81,10 @@ def this_machine() -> str:
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB, Python {platform.python_version()}, "
         f"and Kafka {KAFKA_VERSION} on the same cores"
     )
+
+
+def with_range(ratios: Sequence[float]) -> str:
+    """Return the median of the ratios from several pairs of runs, with their range and their number."""
+    if len(ratios) == 1:
+        return f"{ratios[0]:.2f} (one pair)"
+    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}, {len(ratios)} pairs)"

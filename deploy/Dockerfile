@@ -1,7 +1,7 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t inferlog:0.3.0 .
 FROM python:3.11.13-slim-bookworm AS build
-# Add gcs or azure for those stores; "" gives a smaller image without tables and the gRPC proxy.
-ARG EXTRAS="[tables,grpc]"
+# Add gcs or azure for those stores; "" gives a smaller image without tables, the gRPC proxy and Dask.
+ARG EXTRAS="[tables,grpc,dask]"
 COPY . /source
 RUN python -m venv /opt/inferlog \
     && /opt/inferlog/bin/pip install --no-cache-dir -c /source/constraints.txt "/source${EXTRAS}"

@@ -117,7 +117,7 @@ def connected(address: str, warn: Callable[[str], None]) -> Iterator[Cluster]:
     # Rows go with their task. Data that is scattered to a worker beforehand would die with that worker.
     warnings.filterwarnings("ignore", "Sending large graph")
     try:
-        client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
+        client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError, RuntimeError) as error:
         raise SetupError(f"can't reach a Dask scheduler at {address}: {error}") from None
     with client:

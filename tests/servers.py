@@ -1,4 +1,4 @@
-"""S3 servers on loopback, for tests and benchmarks."""
+"""S3 servers and a Dask cluster on loopback, for tests and benchmarks."""
 
 import os
 import shutil
@@ -136,3 +136,60 @@ class Seaweed(S3Server):
             *("-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-volume.max=1000", *ports),
             *("-s3", f"-s3.port={self.port}", f"-s3.port.grpc={free_port()}", "-s3.port.iceberg=0"),
         ]
+
+
+class Dask:
+    """A scheduler, and workers with one thread each. A worker that is killed stays dead."""
+
+    def __init__(self, folder: Path) -> None:
+        self.address, self.log = f"tcp://127.0.0.1:{free_port()}", folder / "dask.log"
+        self.workers: list[subprocess.Popen[bytes]] = []
+        self._folder = folder
+
+    def __enter__(self) -> Self:
+        from distributed import Client
+
+        self.scheduler = self._start("scheduler", "--host", self.address)
+        self.client: Any = Client(self.address, timeout=60, set_as_default=False)
+        return self
+
+    def scale(self, count: int) -> None:
+        """Start or kill workers until there are so many."""
+        while len(self.workers) > count:
+            self.kill(self.workers[-1])
+        options = ["--host", "127.0.0.1", "--nthreads", "1", "--no-nanny", "--memory-limit", "0"]
+        self.workers += [
+            self._start("worker", self.address, *options) for _ in range(count - len(self.workers))
+        ]
+        deadline = time.monotonic() + 60
+        while len(self.client.nthreads()) != count:
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"the Dask workers did not start; see {self.log}")
+            time.sleep(0.05)
+
+    def kill(self, worker: "subprocess.Popen[bytes]") -> None:
+        self.workers.remove(worker)
+        worker.kill()
+        worker.wait()
+
+    def _start(self, *arguments: str) -> "subprocess.Popen[bytes]":
+        command = [
+            sys.executable,
+            "-m",
+            "dask",
+            *arguments,
+            "--no-dashboard",
+            "--dashboard-address",
+            "127.0.0.1:0",
+        ]
+        environment = (
+            os.environ | AWS_ENVIRONMENT | {"TMPDIR": str(self._folder), "OPENBLAS_NUM_THREADS": "1"}
+        )
+        with self.log.open("ab") as log:
+            return subprocess.Popen(command, cwd=self._folder, env=environment, stdout=log, stderr=log)
+
+    def __exit__(self, *_: object) -> None:
+        self.client.close()
+        for process in (*self.workers, self.scheduler):
+            process.kill()
+            process.wait()

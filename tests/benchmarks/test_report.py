@@ -80,19 +80,19 @@ def test_no_ratio_mixes_two_series_or_outlives_a_failure():
 @pytest.mark.parametrize(
     ("faust", "row"),
     [
-        (case([10, 20, 10]), "| 15.00 | 10.00 to 30.00 (3) | ≥ 15, met |"),
-        (case([10, 20], start=3), "| 12.50 | 10.00 to 15.00 (2) | ≥ 15, **missed** |"),
-        (case([10], start=6), "| one pair, short or uneven |"),
-        (case([10], balance=0.1), "| one pair, short or uneven |"),
+        (case([10, 20, 10]), "| 15.00 (10.00 to 30.00, 3 pairs); ≥ 15 met |"),
+        (case([10, 20], start=3), "| 12.50 (10.00 to 15.00, 2 pairs); ≥ 15 MISSED |"),
+        (case([10], start=6), "(one pair), short or uneven"),
+        (case([10], balance=0.1), "(one pair), short or uneven"),
     ],
 )
 def test_a_ratio_is_the_median_over_pairs(faust, row):
-    assert row in table(Results("", [series(inferlog=case([150, 200, 300]), faust=faust)]), [FAUST])
+    assert row in table(Results("", [series(inferlog=case([150, 200, 300]), faust=faust)]), [FAUST], True)
 
 
 def test_a_bound_on_memory_is_an_upper_one():
     results = Results("", [series(inferlog=case([150]), faust=case([10]))])
-    assert "| 1.00 | one pair | ≤ 0.25, **missed** |" in table(results, [Target(*FAUST[:2], 0.25, True)])
+    assert "| 1.00 (one pair); ≤ 0.25 MISSED |" in table(results, [Target(*FAUST[:2], 0.25, True)], True)
 
 
 def test_the_report_replaces_its_own_part_and_keeps_the_prose(tmp_path):
@@ -100,4 +100,5 @@ def test_the_report_replaces_its_own_part_and_keeps_the_prose(tmp_path):
     shutil.copy(PAGE, page)
     write_report(Results("a new box", [series(inferlog=case([123_000]), faust=case([10]))]), page)
     assert all(part in page.read_text() for part in ("a new box", "123,000", "not measured"))
+    assert not any(word in page.read_text() for word in ("MISSED", "earlier commit"))
     assert "123,000" in page.with_suffix(".svg").read_text()
