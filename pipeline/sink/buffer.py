@@ -15,8 +15,7 @@ from inferlog.agents.logs.settings import keeps_secrets
 from inferlog.agents.waiting import Waiting
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.store.compression import CODECS, Codec, Compressor
-from inferlog.pipeline.store.layout import SHARED_SUFFIX, Source, folder_of
-from inferlog.pipeline.store.shared_files import assembled
+from inferlog.pipeline.store.layout import SHARED_SUFFIX, Source, folder_of, shared_folder
 from inferlog.pipeline.streams import DEAD_LETTERS, LOGS, STREAMS
 from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.errors import Reason
@@ -25,7 +24,8 @@ from inferlog.schemas.files.line_notes import NoteWriter
 from inferlog.schemas.journal.commit import COUNTED
 from inferlog.schemas.journal.commit_pb2 import Commit, Counts, File, Loss
 
-_OBJECT_BYTES = 1500  # these objects, and the file's entry in its commit
+# What the objects for an empty file or member take, with its entry in the commit, and each route to it.
+_FILE_BYTES, _MEMBER_BYTES, _ROUTE_BYTES = 1300, 400, 200
 _LOSSES_TO_MERGE = 100
 _COMPRESSED_AT_ONCE = 2**22  # bytes; a compressor needs about twice its input for a moment
 _encode = msgspec.json.Encoder().encode
@@ -67,111 +67,140 @@ class Tally:
 
 
 class OpenFile:
-    """A file that is still being filled, in memory."""
+    """A file, or a member of a shared file, that is still being filled, in memory."""
 
     __slots__ = (
         "_codec",
         "_compressor",
         "_data",
-        "_max_ms",
-        "_min_ms",
         "_notes",
-        "_records",
         "_route",
-        "_rows",
         "_suffix",
         "lowest_offset",
+        "max_ms",
         "memory",
+        "min_ms",
+        "records",
+        "rows",
         "size",
     )
 
-    def __init__(self, route: Route, suffix: str, codec: Codec | None) -> None:
-        self._route, self._suffix, self._codec = route, suffix + (codec.suffix if codec else ""), codec
+    def __init__(self, route: Route, suffix: str, codec: Codec | None, memory: int = _FILE_BYTES) -> None:
+        """`memory` is what it takes while it is empty."""
+        self._route, self._suffix, self._codec = route, suffix, codec
         self._data = io.BytesIO()
         self._compressor: Compressor | None = None
-        self._notes = NoteWriter()
-        self._records = self._rows = self.size = self.memory = 0
-        self.lowest_offset, self._min_ms, self._max_ms = 2**63 - 1, 2**63 - 1, -(2**63)
+        self._notes: NoteWriter | None = None
+        self.records = self.rows = self.size = 0
+        self.memory = memory
+        self.lowest_offset, self.min_ms, self.max_ms = 2**63 - 1, 2**63 - 1, -(2**63)
 
-    def add(self, route: Route, run: Run, compress_from: int) -> None:
+    def add(self, run: Run, compress_from: int) -> None:
         """Append a run. With many models this is called for nearly every record, so it calls little else."""
-        parts, codec = run.parts, self._codec
-        for line, lines, note in run.notes:
-            self._notes.add(self._rows + line, lines, note)
-        self._records += len(parts) + run.extra_records
-        self._rows += len(parts) + run.extra_rows
+        if run.notes:
+            self._add_notes(run)
+        count, times, codec = len(run.parts), run.times, self._codec
+        self.records += count + run.extra_records
+        self.rows += count + run.extra_rows
         if run.first_offset < self.lowest_offset:
             self.lowest_offset = run.first_offset
-        times = sorted(run.times)
-        if times[0] < self._min_ms:
-            self._min_ms = times[0]
-        if times[-1] > self._max_ms:
-            self._max_ms = times[-1]
-        data = b"".join(parts)
+        if count > 1:
+            times = sorted(times)
+        if times[0] < self.min_ms:
+            self.min_ms = times[0]
+        if times[-1] > self.max_ms:
+            self.max_ms = times[-1]
+        data = b"".join(run.parts)
+        size = self.size + len(data)
         # Thousands of files can be open. Only one that outweighs a compressor gets its own.
-        if codec and ((size := self.size + len(data)) >= codec.state_bytes or size >= compress_from):
-            self._start_compressing()
-        if self._compressor:
-            for start in range(0, len(data), _COMPRESSED_AT_ONCE):
-                self.size += self._data.write(
-                    self._compressor.compress(data[start : start + _COMPRESSED_AT_ONCE])
-                )
+        if codec and (self._compressor or size >= codec.state_bytes or size >= compress_from):
+            size = self._compress(codec, data)
         else:
-            self.size += self._data.write(data)
-        state = codec.state_bytes if codec and self._compressor else 0
-        self.memory = _OBJECT_BYTES + self.size + len(self._notes.text) + state
+            self._data.write(data)
+        self.memory += size - self.size
+        self.size = size
 
-    def _start_compressing(self) -> None:
-        if self._codec and not self._compressor:
-            self._compressor = self._codec.start()
+    def _add_notes(self, run: Run) -> None:
+        notes = self._notes = self._notes or NoteWriter()
+        before = len(notes.text)
+        for line, lines, note in run.notes:
+            notes.add(self.rows + line, lines, note)
+        self.memory += len(notes.text) - before
+
+    def _compress(self, codec: Codec, data: bytes) -> int:
+        """Append the data compressed, after doing the same to all before it, and return the new size."""
+        if not self._compressor:
+            self._compressor = codec.start()
+            self.memory += codec.state_bytes
             plain, self._data = self._data, io.BytesIO()
-            self.size = self._data.write(self._compressor.compress(plain.getvalue()))
+            self._data.write(self._compressor.compress(plain.getvalue()))
+        for start in range(0, len(data), _COMPRESSED_AT_ONCE):
+            self._data.write(self._compressor.compress(data[start : start + _COMPRESSED_AT_ONCE]))
+        return self._data.tell()
 
-    def close(self, stem: str) -> tuple[File, bytes]:
-        self._start_compressing()
+    def finish(self) -> bytes:
+        """Return the content as it is to be stored. Nothing can be added afterwards."""
         if self._compressor:
             self._data.write(self._compressor.flush())
             self._compressor = None
-        content = self._data.getvalue()
+        elif self._codec:
+            self._data = io.BytesIO(self._codec.compress(self._data.getvalue()))
+        return self._data.getvalue()
+
+    def close(self, stem: str) -> tuple[File, bytes]:
+        content = self.finish()
         kind, name, _, split = self._route
         return File(
-            path=stem + self._suffix,
+            path=stem + self._suffix + (self._codec.suffix if self._codec else ""),
             kind=kind,
             name="" if kind == DEAD_LETTERS else name,
             split=split,
-            records=self._records,
-            rows=self._rows,
+            records=self.records,
+            rows=self.rows,
             bytes=len(content),
             sha256=hashlib.sha256(content).hexdigest(),
-            min_time_ms=self._min_ms,
-            max_time_ms=self._max_ms,
-            line_notes=self._notes.close(),
+            min_time_ms=self.min_ms,
+            max_time_ms=self.max_ms,
+            line_notes=self._notes.close() if self._notes else "",
         ), content
 
 
 class OpenSharedFile:
-    """A shared file that is still being filled: an open file for each model, which becomes its member."""
+    """A shared file that is still being filled. Whoever fills its members adds to its `size`."""
 
     def __init__(self, codec: Codec) -> None:
-        self._codec = codec
-        self._members: dict[str, OpenFile] = {}
-        self.size = self.memory = 0
+        self.codec, self.size = codec, 0
+        self.members: dict[str, OpenFile] = {}  # by model
 
     @property
     def lowest_offset(self) -> int:
-        return min(member.lowest_offset for member in self._members.values())
-
-    def add(self, route: Route, run: Run, compress_from: int) -> None:
-        member = self._members.get(route.name)
-        if member is None:
-            member = self._members[route.name] = OpenFile(route, SHARED_SUFFIX, self._codec)
-        size, memory = member.size, member.memory
-        member.add(route, run, compress_from)
-        self.size += member.size - size
-        self.memory += member.memory - memory
+        return min(member.lowest_offset for member in self.members.values())
 
     def close(self, stem: str) -> tuple[File, bytes]:
-        return assembled([self._members[name].close(stem) for name in sorted(self._members)])
+        """Return what `assembled` would of the closed members, without making a `File` of each."""
+        members = self.members.values()
+        file = File(path=stem + SHARED_SUFFIX + self.codec.suffix, kind=LOGS.name)
+        file.records, file.rows = sum(one.records for one in members), sum(one.rows for one in members)
+        file.min_time_ms = min_ms = min(one.min_ms for one in members)
+        file.max_time_ms = max(one.max_ms for one in members)
+        parts, offset, add = [], 0, file.members.add
+        for name in sorted(self.members):
+            member = self.members.pop(name)
+            parts.append(data := member.finish())
+            add(
+                name=name,
+                offset=offset,
+                bytes=len(data),
+                records=member.records,
+                rows=member.rows,
+                sha256=hashlib.sha256(data).digest(),
+                start_ms=member.min_ms - min_ms,
+                span_ms=member.max_ms - member.min_ms,
+            )
+            offset += len(data)
+        content = b"".join(parts)
+        file.bytes, file.sha256 = len(content), hashlib.sha256(content).hexdigest()
+        return file, content
 
 
 class Buffer:
@@ -187,7 +216,10 @@ class Buffer:
         self.deadline = math.inf
         self.opened_at = time.monotonic()
         self.oldest_ms: int | None = None
-        self.files: dict[tuple[str, str], OpenFile | OpenSharedFile] = {}
+        self._max_bytes = int(settings.logs.max_bytes)
+        self._own: dict[tuple[str, str], OpenFile] = {}  # by folder and name
+        self._shared: dict[str, OpenSharedFile] = {}  # by folder
+        self._by_route: dict[Route, tuple[OpenFile, OpenSharedFile | None]] = {}
         self._attached: list[tuple[File, bytes]] = []  # the files that lines name
         self.records_kept = self.largest = self.file_memory = 0
         self.tally, self._fresh = Tally(), Tally()
@@ -198,7 +230,7 @@ class Buffer:
 
     @property
     def file_count(self) -> int:
-        return len(self.files) + len(self._attached)
+        return len(self._own) + len(self._shared) + len(self._attached)
 
     def write(self, route: Route, run: Run) -> None:
         self._add(route, run)
@@ -211,7 +243,7 @@ class Buffer:
         file = File(path=path, kind=route.kind, name=route.name, rows=1, bytes=len(data))
         file.min_time_ms = file.max_time_ms = time_ms
         self._attached.append((file, data))
-        self.file_memory += _OBJECT_BYTES + len(data)
+        self.file_memory += _FILE_BYTES + len(data)
 
     def count_pieces(self, count: int) -> None:
         self.commit.pieces += count
@@ -279,35 +311,48 @@ class Buffer:
         return fresh
 
     def _add(self, route: Route, run: Run) -> None:
-        own = (
-            Route(LOGS.name, "", route.hour) if self._logs.shared_files and route.kind == LOGS.name else route
-        )
-        key = folder_of(own, self._logs.folder), own.name
-        file = self.files.get(key)
-        if file is None:
-            file = self.files[key] = self._open(route)
-        else:
-            self.file_memory -= file.memory
-        file.add(route, run, self._logs.max_bytes)
-        self.file_memory += file.memory
+        file, shared = self._by_route.get(route) or self._open(route)
+        size, memory = file.size, file.memory
+        file.add(run, self._max_bytes)
+        self.file_memory += file.memory - memory
         self.records_kept += len(run.parts)
-        if file.size > self.largest:
-            self.largest = file.size
+        if shared:
+            size = shared.size = shared.size + file.size - size
+        else:
+            size = file.size
+        if size > self.largest:
+            self.largest = size
 
-    def _open(self, route: Route) -> OpenFile | OpenSharedFile:
-        if route.kind == DEAD_LETTERS:
-            return OpenFile(route, ".jsonl", CODECS["gzip"])
-        stream, codec = STREAMS[route.kind], CODECS[self._logs.compression]
-        if stream is LOGS and self._logs.shared_files and codec:
-            return OpenSharedFile(codec)
-        return OpenFile(route, stream.suffix, codec if stream.holds_lines else None)
+    def _open(self, route: Route) -> tuple[OpenFile, OpenSharedFile | None]:
+        """Find or make the file of a new route, or its member and the shared file of that."""
+        kind, name, hour, _ = route
+        codec, shared = CODECS[self._logs.compression], None
+        if kind == LOGS.name and self._logs.shared_files and codec:
+            shared = self._shared.get(folder := shared_folder(hour, self._logs.folder))
+            if shared is None:
+                shared = self._shared[folder] = OpenSharedFile(codec)
+            if (file := shared.members.get(name)) is None:
+                file = shared.members[name] = OpenFile(route, SHARED_SUFFIX, codec, _MEMBER_BYTES)
+        elif (file := self._own.get(key := (folder_of(route, self._logs.folder), name))) is None:
+            if kind == DEAD_LETTERS:
+                file = OpenFile(route, ".jsonl", CODECS["gzip"])
+            else:
+                file = OpenFile(route, STREAMS[kind].suffix, codec if STREAMS[kind].holds_lines else None)
+            self._own[key] = file
+        self.file_memory += _ROUTE_BYTES + (0 if file.records else file.memory)
+        found = self._by_route[route] = file, shared
+        return found
 
     def close(self) -> tuple[Commit, list[bytes]]:
         """Return the commit and its files' contents. Hashing is slow, so call this off the event loop."""
         for attached, data in self._attached:
             attached.sha256 = hashlib.sha256(data).hexdigest()
+        self._by_route.clear()
         closed = [
-            file.close(self._stem(folder, file.lowest_offset)) for (folder, _), file in self.files.items()
+            file.close(self._stem(folder, file.lowest_offset)) for (folder, _), file in self._own.items()
+        ]
+        closed += [
+            file.close(self._stem(folder, file.lowest_offset)) for folder, file in self._shared.items()
         ]
         closed += self._attached
         commit = self.commit

@@ -98,7 +98,7 @@ class Committer:
         """Commit the oldest cut and return its commit. Raise Fenced, or StoreError after `give_up`."""
         if self._recovered_at is not None and self.last is None:
             await self.check_for_lost_commits()
-        known = await self._in_thread(self._retry, self._erasures.refresh) if self.cuts[0].files else 0
+        known = await self._in_thread(self._retry, self._erasures.refresh) if self.cuts[0].file_count else 0
         if self._wait_for_calls:
             await self._wait_for_calls()
         with self._metrics.commit_seconds.labels(self._template.agent).time():

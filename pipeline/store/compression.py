@@ -15,13 +15,23 @@ class Compressor(Protocol):
 class Codec(NamedTuple):
     suffix: str
     start: Callable[[], Compressor]
+    compress: Callable[[bytes], bytes]  # all at once
     state_bytes: int  # about what a running compressor holds
+
+
+def _zstd() -> zstandard.ZstdCompressor:
+    return zstandard.ZstdCompressor(1, write_checksum=True)
 
 
 CODECS: dict[str, Codec | None] = {
     "none": None,
-    "gzip": Codec(".gz", lambda: isal_zlib.compressobj(1, wbits=31), 400_000),
-    "zstd": Codec(".zst", lambda: zstandard.ZstdCompressor(1, write_checksum=True).compressobj(), 1_400_000),
+    "gzip": Codec(
+        ".gz",
+        lambda: isal_zlib.compressobj(1, wbits=31),
+        lambda data: isal_zlib.compress(data, 1, 31),
+        400_000,
+    ),
+    "zstd": Codec(".zst", lambda: _zstd().compressobj(), lambda data: _zstd().compress(data), 1_400_000),
 }
 
 

@@ -51,8 +51,16 @@ def check_log_folder(template: str) -> str:
 
 @functools.lru_cache(maxsize=8192)
 def folder_of(route: Route, log_folder: str) -> str:
-    """Return the folder of a route's files. A route of logs that has no name is that of shared files."""
-    name = _ALL_MODELS if route.kind == LOGS.name and not route.name else encode_name(route.name)
+    return _folder(route, encode_name(route.name), log_folder)
+
+
+@functools.lru_cache(maxsize=1024)
+def shared_folder(hour: int, log_folder: str) -> str:
+    """Return the folder of the shared files of an hour since 1970."""
+    return _folder(Route(LOGS.name, "", hour), _ALL_MODELS, log_folder)
+
+
+def _folder(route: Route, name: str, log_folder: str) -> str:
     if route.split:
         return f"{route.kind}/{name}/{encode_name(route.split)}"
     start = datetime.fromtimestamp(route.hour * 3600, UTC)
