@@ -40,7 +40,10 @@ class _InMemory(Workspace):
     """Reads the rows of one Arrow table, in place of a store's."""
 
     def __init__(self, rows: Any, missing: dict[int, Missing], folder: str) -> None:
-        table, store = SimpleNamespace(schema=rows.schema, version=0), open_store(folder, _STORAGE)
+        table, store = (
+            SimpleNamespace(schema=rows.schema, version=0, readable_parts=[]),
+            open_store(folder, _STORAGE),
+        )
         tables = SimpleNamespace(store=store, catalog=Catalog(store), prices={}, models=lambda: ["m"])
         tables.table, tables.index = lambda model, sync: table, SimpleNamespace(missing={"m": missing})
         super().__init__(cast(Tables, tables))

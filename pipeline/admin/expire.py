@@ -44,7 +44,7 @@ class Plan:
     members: dict[str, list[File]] = field(default_factory=dict)
     staged: list[str] = field(default_factory=list)  # copies of those that no worker has published yet
     mixed: Counter[str] = field(default_factory=Counter)  # by kind, the files that stay with older lines
-    table_rows: dict[str, int] = field(default_factory=dict)  # by model, for each table that is concerned
+    table_rows: dict[str, int] = field(default_factory=dict)  # by the folder of each table that is concerned
 
     def summary(self) -> Iterator[str]:
         """Yield a line for each kind of data that goes, and for each that stays although it is old."""
@@ -103,10 +103,10 @@ class Expirer:
         if model is not None and model not in names:
             self._check_model(model, set(filter(None, names)))
         if tables := self._tables():
-            for table in filter(None, map(tables.stored, tables.models())):
+            for table in tables.all_stored():
                 first = max(catalog.expiry.first_day(table.model), first_day * (model in (None, table.model)))
                 if first:
-                    plan.table_rows[table.model] = sum(part.rows for part in table.parts_before(first))
+                    plan.table_rows[table.folder] = sum(part.rows for part in table.parts_before(first))
         return plan
 
     def _plan_members(self, plan: Plan, journal: str, number: int, file: File, size: int | None) -> bool:

@@ -1,4 +1,4 @@
-"""Checks, for `verify`, that each table has exactly the log lines that the journals name, less repeats."""
+"""Checks, for `verify`, that each table has exactly the lines that the journals name, less repeated calls."""
 
 import hashlib
 from collections import Counter
@@ -11,13 +11,14 @@ from inferlog.pipeline.catalog.rewrites import REWRITES
 from inferlog.pipeline.query.tables import Tables
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.store.lines import line_blocks
+from inferlog.pipeline.streams import LOGS
 from inferlog.pipeline.tables.columns import Columns
 from inferlog.pipeline.tables.delta import FIRST_DAY, Part, Table, checksum_of
-from inferlog.pipeline.tables.draft import day_of
+from inferlog.pipeline.tables.draft import day_of, days_of
 from inferlog.pipeline.tables.loading import few_at_a_time
 from inferlog.pipeline.tables.log_file import LogFile
 from inferlog.pipeline.tables.repeats import Comparer
-from inferlog.schemas.calls.times import DAY_MS, EPOCH, MAX_TIME_MS
+from inferlog.schemas.calls.times import DAY_MS, MAX_TIME_MS
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal.commit_pb2 import File
 
@@ -31,7 +32,7 @@ def table_problems(tables: Tables, table: Table, times: range, deep: bool) -> li
         tables.index.update()
         tables.catalog.rewrites.refresh()
         tables.catalog.expiry.refresh()
-        if (latest := tables.stored(table.model)) and latest.version != table.version:
+        if (latest := tables.stored(table.model, table.stream)) and latest.version != table.version:
             return table_problems(tables, latest, times, deep)
     return problems
 
@@ -41,10 +42,10 @@ def _problems(tables: Tables, table: Table, times: range, deep: bool) -> Iterato
     if table.parts and tables.sync.unapplied(table):
         yield "unfinished_erasure", table.url, "it still holds erased rows; run the erasure again"
     files = _covered_files(tables, table, times)
-    first_ms = max(table.mark(FIRST_DAY), tables.catalog.expiry.first_day(table.model)) * DAY_MS
-    parts = [part for part in table.parts if part.day >= day_of(first_ms)]
+    first_day = day_of(max(table.mark(FIRST_DAY), tables.catalog.expiry.first_day(table.model)) * DAY_MS)
+    parts = [part for part in table.parts if part.day >= first_day]
     if times.start > 0:
-        spans = {(day_of(file.min_time_ms), day_of(file.max_time_ms)) for file in files.values()}
+        spans = set(map(days_of, files.values()))
         parts = [part for part in parts if any(first <= part.day <= last for first, last in spans)]
     damaged = list(filter(None, table.store.each(lambda part: _part_problem(table, part, deep), parts)))
     yield from damaged
@@ -65,7 +66,7 @@ def _problems(tables: Tables, table: Table, times: range, deep: bool) -> Iterato
                 yield "wrong_table", table.url, f"it has rows of {path}, which no commit that it covers names"
         elif doubled[path]:
             yield "wrong_table", table.url, f"it has {doubled[path]:,} rows of {path} twice"
-        elif file.min_time_ms >= first_ms and lines[path] != file.rows:
+        elif days_of(file)[0] >= first_day and lines[path] != file.rows:
             short.append(file)
     for some in few_at_a_time(short):
         try:
@@ -80,6 +81,8 @@ def _problems(tables: Tables, table: Table, times: range, deep: bool) -> Iterato
 
 def _held_lines(tables: Tables, table: Table, files: list[File]) -> dict[str, int]:
     """Read log files again, and count each one's lines whose rows the table has, under whichever file."""
+    if table.stream != LOGS:  # only calls are left out as repeats
+        return {}
     stored = list(filter(None, table.store.each(tables.catalog.content, files)))
     read_as, compared_as = (Columns(table.schema, lambda path: True) for _ in range(2))
 
@@ -93,16 +96,16 @@ def _held_lines(tables: Tables, table: Table, files: list[File]) -> dict[str, in
 
 
 def _covered_files(tables: Tables, table: Table, times: range) -> dict[str, File]:
-    """Return the log files, by path, that were committed in the time range and that the table has read."""
+    """Return the files, by path, that were committed in the time range and that the table has read."""
     segments = {}
-    for folder, span in tables.index.spans(table.model).items():
+    for folder, span in tables.index.spans(table.model, table.stream).items():
         journal, stop = tables.catalog.journal_in(folder), min(table.mark(folder), span.stop)
         segments[folder] = range(max(journal.first_at(times.start, stop), span.start), stop)
-    return {file.path: file for ms, file in tables.log_files(table.model, segments) if ms in times}
+    return {file.path: file for ms, file in tables.files(table, segments) if ms in times}
 
 
 def _changed_since(tables: Tables, table: Table) -> set[str]:
-    """Return the log files that an erasure has changed in the logs alone or in the table alone."""
+    """Return the files that an erasure has changed in the store alone or in the table alone."""
     rewrites = tables.catalog.rewrites
     unapplied = [*rewrites.done[table.mark(REWRITES) :], *filter(None, [rewrites.pending])]
     table_only = (path for rewrite in rewrites.done for path in rewrite.table_rows.get(table.model, ()))
@@ -127,12 +130,11 @@ def _part_problem(table: Table, part: Part, deep: bool) -> Problem | None:
 
 
 def _count_lines(workspace: Workspace, table: Table, parts: list[Part]) -> tuple[Counter[str], Counter[str]]:
-    """Count each log file's lines in the table, and its doubled rows. A day at a time bounds the memory."""
+    """Count each file's lines in the table, and its doubled rows. A day at a time bounds the memory."""
     lines: Counter[str] = Counter()
     doubled: Counter[str] = Counter()
     for day in {part.day for part in parts}:
-        start = (day - EPOCH.date()).days * DAY_MS
-        view = workspace.read(table, range(start, start + DAY_MS))
+        view = workspace.read_parts(table, [part for part in table.parts if part.day == day])
         counts = f"SELECT file, count(DISTINCT line), count(*) - count(DISTINCT (line, row)) FROM {view}"
         for path, distinct, twice in workspace.rows(f"{counts} GROUP BY file"):
             lines[path] += distinct

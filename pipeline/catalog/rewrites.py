@@ -82,7 +82,7 @@ class Rewrite(msgspec.Struct, kw_only=True):
     committed_ms: int = 0
     field: str = ""  # that was searched
     files: list[Replacement] = []
-    # Rows whose log file has expired, so that only a table has them: by model and file, each line and row.
+    # Calls and labels that only a table has, as their file has expired: by model and file, each line and row.
     table_rows: dict[str, dict[str, list[tuple[int, int]]]] = {}
     # A staged JSON object with the staged path of each shared file's new content. It goes when they do.
     shared_list: str = ""

@@ -104,11 +104,11 @@ def _check_tables(store: Store, storage: StorageSettings, times: range, deep: bo
     from inferlog.pipeline.query.tables import Tables
 
     tables = Tables(store, storage)
-    for table in filter(None, map(tables.stored, tables.models())):
+    for table in tables.all_stored():
         report.tables += 1
         report.problems += [Finding(*problem) for problem in table_problems(tables, table, times, deep)]
         if not tables.sync.unapplied(table) and (lag := tables.lag(table)):
-            report.notes.append(f"The table of {table.model!r} {lag}.")
+            report.notes.append(f"The {table.title} {lag}.")
     report.ok = not report.problems
 
 

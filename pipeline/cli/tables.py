@@ -19,12 +19,14 @@ from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.observe.progress import console, progress
 from inferlog.pipeline.settings import load_settings
 from inferlog.pipeline.store.store import open_store
+from inferlog.pipeline.streams import LABELS, LOGS
 from inferlog.pipeline.tables.extra import require_extra
 from inferlog.pipeline.tasks import Executor
 
 if TYPE_CHECKING:
     from inferlog.pipeline.query.tables import Tables
     from inferlog.pipeline.query.workspace import Workspace
+    from inferlog.pipeline.tables.sync import Synced
 
 table = typer.Typer(help="Typed Delta tables, made from the logs.", no_args_is_help=True)
 Models = Annotated[
@@ -88,7 +90,7 @@ def sync(
     scheduler: Scheduler = None,
     config: Config = None,
 ) -> None:
-    """Bring each model's table up to the journal, and compact it."""
+    """Bring each model's tables of calls and labels up to the journal, and compact them."""
     if not follow:
         raise typer.Exit(_sync_once(store, config, model or [], keep_days, follow, scheduler))
     require_extra()
@@ -116,25 +118,35 @@ def _sync_once(
     status, lines = 0, []
     with opened_tables(store, config, scheduler) as tables:
         tables.sync.keep_days = keep_days
-        known = tables.models()
-        for model in [one for one in wanted if one in known] if follow and wanted else tables.models(wanted):
-            try:
-                synced = tables.sync.run(model)
-            except EXPECTED as error:
-                console.print(f"inferlog: {error}")
-                status = exit_status(error)
-                continue
-            if synced.added or synced.repeats or not follow:
-                rows = sum(part.rows for part in synced.table.parts)
-                name = model if model.isprintable() else ascii(model)
-                added = counted(synced.added, "row")
-                repeats = f", {synced.repeats:,} left out as repeats" if synced.repeats else ""
-                lines.append(f"{name}: {added} added{repeats}, {rows:,} in version {synced.table.version}")
+        known = {LOGS: tables.models(), LABELS: tables.index.labelled_models}
+        if not follow:
+            tables.models(one for one in wanted if one not in known[LABELS])  # to refuse a misspelt name
+        for model in dict.fromkeys(wanted or sorted({*known[LOGS], *known[LABELS]})):
+            for stream in (stream for stream in known if model in known[stream]):
+                try:
+                    synced = tables.sync.run(model, stream=stream)
+                    if model in known[LABELS]:  # only a join of labels looks ids up
+                        tables.id_index(synced.table)
+                except EXPECTED as error:
+                    console.print(f"inferlog: {error}")
+                    status = exit_status(error)
+                    continue
+                if synced.added or synced.repeats or not follow:
+                    lines.append(_outcome(synced))
         if tables.index.changed and not status:
             tables.index.save()
-    for line in lines if known or follow else ["No logs have been committed yet."]:
+    for line in lines if any(known.values()) or follow else ["No logs have been committed yet."]:
         print(line, flush=True)
     return status
+
+
+def _outcome(synced: "Synced") -> str:
+    table = synced.table
+    name = table.model if table.model.isprintable() else ascii(table.model)
+    added = counted(synced.added, "row" if table.stream == LOGS else "label")
+    repeats = f", {synced.repeats:,} left out as repeats" if synced.repeats else ""
+    rows = sum(part.rows for part in table.parts)
+    return f"{name}: {added} added{repeats}, {rows:,} in version {table.version}"
 
 
 def check_result_file(

@@ -107,7 +107,7 @@ def _select(
     workspace, model, labels = every.workspace, selection.model, selection.labels
     (share,) = workspace.row(f"SELECT avg((messages NOTNULL)::INTEGER) FROM {every.view}")
     is_chat = (share or 0) > 0.5 and not options.hints.output
-    if labels and (labels.is_explicit or has_stored_labels(workspace.tables.catalog, model)):
+    if labels and (labels.is_explicit or has_stored_labels(workspace, model)):
         try:
             rows = selection.run(workspace, note)
         except NoLabelsYet:

@@ -71,10 +71,18 @@ class Join:
     Beside it, `label_ms` has the label's time, if it has one.
     A row's key is what a label's id is compared with: the call's id, or the field that `source` names.
     Labels that name a row, an item, or a row and its call's time are joined apart, and the latest counts.
+    `is_elsewhere` is SQL for whether a label's `id` is that of a call outside `times` which `calls` lacks.
     """
 
     def __init__(
-        self, workspace: Workspace, calls: str, schema: Any, times: range, labels: str, source: LabelSource
+        self,
+        workspace: Workspace,
+        calls: str,
+        schema: Any,
+        times: range,
+        labels: str,
+        source: LabelSource,
+        is_elsewhere: str,
     ) -> None:
         self._workspace, self._calls, self._in_range = workspace, calls, during(times)
         self.key = find_scalar(
@@ -87,7 +95,7 @@ class Join:
         self._has_two_classes = False  # known for sure, from the lowest and the highest label
         self.notes: list[str] = []  # for the user
         self._item_error: NoLabels | None = None  # why `item` could not be found
-        self._schema = schema
+        self._schema, self._is_elsewhere = schema, is_elsewhere
         self._is_shared_id = "false"  # SQL for whether a label's id is the `response_id` of several calls
         if self.is_by_id and "response_id" in schema.names:
             labels = self._with_call_ids(labels)
@@ -121,6 +129,8 @@ class Join:
             raise self._item_error
         if counts.matched or not counts.unlabelled + counts.failed:
             return
+        if not counts.labels:
+            raise NoLabelsYet("no call in this time range has a label yet, and none has come since it began.")
         if counts.outside_range and not counts.ambiguous:  # so the ids are of the right kind
             raise NoLabelsYet(f"no call in this time range has a label yet. {counts.sentences()[1]}")
         of_call, of_label = self._examples(self._key_sql, "key")
@@ -354,7 +364,8 @@ class Join:
         """
         query = f"""
             SELECT id AS key, {row} AS row, item, call_ms, {label} AS label, age, {spread} AS spread,
-                   CASE WHEN rows IS NULL THEN if({self._is_shared_id}, 'ambiguous', 'unknown_ids')
+                   CASE WHEN rows IS NULL THEN CASE WHEN {self._is_shared_id} THEN 'ambiguous'
+                            WHEN {self._is_elsewhere} THEN 'outside_range' ELSE 'unknown_ids' END
                         WHEN rows = 0 THEN 'of_failed_calls'
                         WHEN NOT is_in_range THEN 'outside_range'
                         {problems}

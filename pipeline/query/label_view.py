@@ -9,6 +9,7 @@ import pyarrow.parquet
 
 from inferlog.pipeline.query.join import Join
 from inferlog.pipeline.query.labels import LabelSource, NoLabels
+from inferlog.pipeline.query.reach import reach_of
 from inferlog.pipeline.query.sql import literal
 from inferlog.pipeline.query.workspace import Workspace
 
@@ -56,17 +57,20 @@ class _LazyRows:
 def create_label_view(workspace: Workspace, name: str, model: str, times: range) -> None:
     """Create a view with the latest label of each of the model's rows, and the labels that fit no row."""
     # The connection keeps these functions, so they must not refer to it, or it would never be freed.
-    tables, table = workspace.tables, workspace.table_of(model)
+    tables, table, syncs = workspace.tables, workspace.table_of(model), workspace.syncs
     path = workspace.scratch / workspace.new_name("labels")
 
     @functools.cache
     def write() -> bool:
-        with Workspace(tables) as own:  # the user's connection is in the middle of a query
+        tables.index.update()
+        with Workspace(tables, syncs) as own:  # the user's connection is in the middle of a query
+            source = LabelSource()
             try:
-                labels, _ = LabelSource().load(own, model, None, tables.warn)
+                reach = reach_of(own, table, source.load(own, model, None, tables.warn), times, "true")
             except NoLabels:
                 return False
-            join = Join(own, own.read(table), table.schema, times, labels, LabelSource())
+            labels = source.for_join(own, reach.labels)
+            join = Join(own, reach.calls, table.schema, times, labels, source, reach.is_elsewhere)
             query = f"""
                 SELECT id, row, item, label, number_of(label) AS label_number,
                        make_timestamptz(age[1] * 1000) AS label_time, problem,

@@ -1,32 +1,25 @@
 """Reads a model's labels, from the store or from a user's file."""
 
 import hashlib
-import io
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, BinaryIO, Protocol
+from datetime import date
+from typing import Any, Protocol
 
-import msgspec
+import pyarrow.parquet as pq
 
-from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.query.fields import json_pointer
 from inferlog.pipeline.query.sql import literal, near_twins
 from inferlog.pipeline.query.workspace import Workspace
-from inferlog.pipeline.streams import LABELS
-from inferlog.pipeline.tables.loading import few_at_a_time
+from inferlog.pipeline.tables.delta import Part, Table
+from inferlog.pipeline.tables.label_file import LABEL_COLUMNS, as_stored, label_rows
 from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.errors import DataError
-from inferlog.schemas.inflate import decompressed
 from inferlog.schemas.journal.commit_pb2 import File
-from inferlog.schemas.messages.label import StoredLabel, decode_stored, encode_label
+from inferlog.schemas.messages.label import StoredLabel, encode_label
 
-_COLUMNS = """{
-    id: VARCHAR, label: JSON, row: INTEGER, item: VARCHAR, call_time_ms: BIGINT,
-    time_ms: BIGINT, kafka_ms: BIGINT, 'offset': BIGINT
-}"""
+_BLOCK_BYTES = 2**23
 Note = Callable[[str], None]
 
 
@@ -67,6 +60,49 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class FileLabels:
+    """The labels of a user's file, all of which every join reads."""
+
+    view: str  # with the columns of a label table
+    file_origin: Origin
+
+    def since(self, day: date) -> tuple[str, list[Part]]:
+        return self.view, []
+
+    def origin(self, rows: str) -> Origin:
+        return self.file_origin
+
+
+@dataclass(frozen=True)
+class TableLabels:
+    """The labels in a model's label table that meet the condition `known`."""
+
+    workspace: Workspace
+    table: Table
+    known: str = "true"
+
+    def since(self, day: date) -> tuple[str, list[Part]]:
+        """Return a view of the labels from this day on, and the parts that hold the earlier ones."""
+        parts = self.table.readable_parts
+        recent = self.workspace.read_parts(self.table, [one for one in parts if one.day >= day], self.known)
+        return recent, [one for one in parts if one.day < day]
+
+    def with_ids(self, ids: str, parts: list[Part]) -> str:
+        """Create a view of the labels in these parts whose id the table `ids` has."""
+        found = self.workspace.id_index(self.table).find(self.workspace.hashes(ids), parts)
+        return self.workspace.read_parts(self.table, list(found), f"id IN (FROM {ids}) AND {self.known}")
+
+    def origin(self, rows: str) -> Origin:
+        """Return the origin of the labels in a view."""
+        files = self.workspace.rows(f"SELECT DISTINCT file, file_sha256 FROM {rows}")
+        checksums = "".join(sha256 for _, sha256 in sorted(files))
+        return Origin("store", len(files), hashlib.sha256(checksums.encode()).hexdigest())
+
+
+LabelRows = FileLabels | TableLabels
+
+
+@dataclass(frozen=True)
 class LabelSource:
     """Where labels come from, and how they find their calls."""
 
@@ -83,24 +119,28 @@ class LabelSource:
         """Whether the user asked for labels with an option, so that having none is an error."""
         return bool(self.file or self.join_on or self.member or self.item or self.missing is not None)
 
-    def load(self, workspace: Workspace, model: str, as_of: int | None, note: Note) -> tuple[str, Origin]:
-        """Create a view of the labels, and return it with their origin. Raise NoLabels if it is empty.
+    def load(self, workspace: Workspace, model: str, as_of: int | None, note: Note) -> LabelRows:
+        """Return the labels that were known at `as_of`. Raise NoLabels if the store has never had any.
+
+        They are loaded once for each workspace, since a pipe can't be read again.
+        """
+        if (key := (model, as_of, self.file)) not in workspace.labels:
+            if self.file:
+                workspace.labels[key] = _load_file(workspace, self.file, self.stored_item, as_of, note)
+            else:
+                workspace.labels[key] = _load_table(workspace, model, as_of, note)
+        labels: LabelRows | None = workspace.labels[key]
+        if labels is None:
+            raise self.none_found(model, as_of)
+        return labels
+
+    def for_join(self, workspace: Workspace, rows: str) -> str:
+        """Create a view of rows of a label table as a join takes them.
 
         Its columns are `id`, `row`, `item`, `call_ms`, `label` and `age`, by which the later of two labels
-        sorts last. They are read once for each workspace, since a pipe can't be read again.
+        sorts last.
         """
-        if (key := (model, as_of, self.file, self.member)) not in workspace.labels:
-            workspace.labels[key] = self._load(workspace, model, as_of, note)
-        view, origin = workspace.labels[key]
-        return view, origin
-
-    def _load(self, workspace: Workspace, model: str, as_of: int | None, note: Note) -> tuple[str, Origin]:
-        with (path := workspace.scratch / workspace.new_name("labels")).open("wb") as copy:
-            if self.file:
-                origin = _copy_file(self.file, self.stored_item, copy, as_of, note)
-            else:
-                origin = _copy_stored(workspace.tables.catalog, model, copy, as_of, note)
-        label, wanted = "label", "true" if as_of is None else f"coalesce(time_ms < {as_of}, true)"
+        label, wanted = "label", "true"
         if self.member:
             pointer = literal(json_pointer(self.member.split(".")))
             of_items = f"to_json([json_extract(item, {pointer}) FOR item IN json_extract(label, '$[*]')])"
@@ -108,114 +148,90 @@ class LabelSource:
                 f"CASE WHEN starts_with(label, '[') THEN {of_items} ELSE json_extract(label, {pointer}) END"
             )
             label = f"nullif({label}, 'null'::JSON)"
-            wanted += f" AND (label IS NULL OR starts_with(label, '[') OR json_exists(label, {pointer}))"
+            wanted = f"label IS NULL OR starts_with(label, '[') OR json_exists(label, {pointer})"
         # A label that its file gives no time counts as the newest.
-        age = f'(coalesce(time_ms, {MAX_TIME_MS + 1}), coalesce(kafka_ms, 0), "offset")'
-        lines = f"read_json({literal(str(path))}, format = 'newline_delimited', columns = {_COLUMNS})"
-        # Most labels lack these two, and a search of the bytes is far quicker than a query that tells so.
-        present = _keys_in(path, rare := ("item", "call_time_ms"))
-        item, call_ms = (name if name in present else "NULL" for name in rare)
-        columns = (
-            f"id, row, {item}::VARCHAR AS item, {call_ms}::BIGINT AS call_ms, {label} AS label, {age} AS age"
+        age = f'(coalesce(epoch_ms(time), {MAX_TIME_MS + 1}), coalesce(epoch_ms(kafka_time), 0), "offset")'
+        query = f"""
+            SELECT id, row::INTEGER AS row, item, epoch_ms(call_time) AS call_ms, ({label})::JSON AS label,
+                   {age} AS age
+            FROM {rows} WHERE {wanted}
+        """
+        return workspace.create_view("labels", query)
+
+    def none_found(self, model: str, as_of: int | None) -> NoLabels:
+        """Return the error for a model that has no labels of this source."""
+        return NoLabels(
+            f"there are no labels of {model!r}"
+            + (f" with a member {self.member!r}" if self.member else "")
+            + ("" if as_of is None else " from before --as-of")
+            + ("" if self.file else "; send some with `inferlog send labels`, or give --labels FILE")
         )
-        query = f"SELECT {columns} FROM {lines} WHERE {wanted}"
-        if not workspace.row(f"FROM {(view := workspace.create_view('labels', query))} LIMIT 1"):
-            raise NoLabels(
-                f"there are no labels of {model!r}"
-                + (f" with a member {self.member!r}" if self.member else "")
-                + ("" if as_of is None else " from before --as-of")
-                + ("" if self.file else "; send some with `inferlog send labels`, or give --labels FILE")
-            )
-        return view, origin
 
 
-def _keys_in(path: Path, names: tuple[str, ...]) -> set[str]:
-    """Return those of the keys that a file of labels, as `encode_label` writes them, may have."""
-    found: set[str] = set()
-    with path.open("rb") as file:
-        while block := file.read(2**18) + file.readline():
-            found.update(name for name in names if f'"{name}"'.encode() in block)
-    return found
+def known_at(workspace: Workspace, as_of: int | None, late: list[File] | None = None) -> str:
+    """Return the condition that a call or a label is not dated after `as_of`, nor in a `late` file."""
+    if as_of is None:
+        return "true"
+    condition = f"(time IS NULL OR time < make_timestamptz({as_of * 1000}))"
+    if late:
+        paths = workspace.create_table("late", "SELECT unnest(?)", [file.path for file in late])
+        condition += f" AND file NOT IN (FROM {paths})"
+    return condition
 
 
-def _copy_file(
-    file: LabelReader, stored_item: Callable[[str], str], copy: BinaryIO, as_of: int | None, note: Note
-) -> Origin:
-    digest, undated = hashlib.sha256(), 0
-    for number, label in enumerate(file):
-        undated += label.time_ms is None
-        label.offset, label.item = number, label.item and stored_item(label.item)
-        digest.update(line := encode_label(label))
-        copy.write(line)
+def _load_file(
+    workspace: Workspace, file: LabelReader, stored_item: Callable[[str], str], as_of: int | None, note: Note
+) -> FileLabels:
+    digest, undated, block = hashlib.sha256(), 0, bytearray()
+    path = workspace.scratch / workspace.new_name("labels")
+    with pq.ParquetWriter(path, LABEL_COLUMNS) as writer:
+        for number, label in enumerate(file):
+            undated += label.time_ms is None
+            label.offset, label.item = number, label.item and stored_item(label.item)
+            digest.update(line := encode_label(label))
+            block += line
+            if len(block) >= _BLOCK_BYTES:
+                writer.write_table(label_rows(bytes(block), File(), 0))
+                block.clear()
+        writer.write_table(label_rows(bytes(block), File(), 0))
     for text in file.notes():
         note(text)
     if undated and as_of is not None:
         note(f"Warning: --as-of keeps {counted(undated, 'label')} with no time; see --time-column.")
-    return Origin(file.name, 1, digest.hexdigest())
+    view = workspace.read_parquet([str(path)], LABEL_COLUMNS, known_at(workspace, as_of))
+    return FileLabels(view, Origin(file.name, 1, digest.hexdigest()))
 
 
-def _copy_stored(catalog: Catalog, model: str, copy: BinaryIO, as_of: int | None, note: Note) -> Origin:
-    of_all_models = _label_files(catalog)
-    committed = [(ms, file) for ms, file in of_all_models if file.name == model]
-    if twins := near_twins({file.name for _, file in of_all_models}, [model]):
-        count = sum(file.rows for _, file in of_all_models if file.name == twins[0])
+def _load_table(workspace: Workspace, model: str, as_of: int | None, note: Note) -> TableLabels | None:
+    twins = near_twins(workspace.tables.index.labelled_models, [model])
+    if twins and (count := _count_stored(workspace, twins[0])):
         note(f"Warning: not using {counted(count, 'label')} sent for {twins[0]!r}, not {model!r}.")
-    files = sorted(committed_before(committed, as_of), key=lambda file: file.path)
-    if late := sum(file.rows for _, file in committed) - sum(file.rows for file in files):
-        note(f"Ignoring {counted(late, 'label')} stored after --as-of.")
-    elif as_of is not None and files and min(ms for ms, _ in committed) >= as_of:
+    if (table := workspace.label_table_of(model)) is None:
+        return None
+    late = [] if as_of is None else workspace.tables.stored_after(table, as_of)
+    if late is None:
         note(
             "All labels were stored after --as-of, so only their own times count. "
             "A label that is sent later with an earlier time would change the result."
         )
-    used, deleted = [file for file in files if as_of is None or file.min_time_ms < as_of], list[File]()
-    copy.writelines(_line_blocks(catalog, used, deleted))
-    if deleted:
-        note(f"Missing: {counted(sum(file.rows for file in deleted), 'label')} in deleted files.")
-    return Origin(
-        "store", len(used), hashlib.sha256("".join(file.sha256 for file in used).encode()).hexdigest()
-    )
+    elif count := sum(file.rows for file in late):
+        note(f"Ignoring {counted(count, 'label')} stored after --as-of.")
+    return TableLabels(workspace, table, known_at(workspace, as_of, late))
 
 
-def committed_before(committed: list[tuple[int, File]], as_of: int | None) -> list[File]:
-    """Return the files that the store had at a time. If it had none, history was loaded later: return all."""
-    early = [file for committed_ms, file in committed if as_of is not None and committed_ms < as_of]
-    return early or [file for _, file in committed]
+def _count_stored(workspace: Workspace, model: str) -> int:
+    table = workspace.label_table_of(model)
+    return sum(part.rows for part in table.readable_parts) if table else 0
 
 
-def has_stored_labels(catalog: Catalog, model: str) -> bool:
-    return any(file.name == model for _, file in _label_files(catalog))
+def has_stored_labels(workspace: Workspace, model: str) -> bool:
+    return _count_stored(workspace, model) > 0
 
 
-def labels_of(catalog: Catalog, models: set[str], *ids: str) -> list[StoredLabel]:
+def labels_of(workspace: Workspace, models: set[str], *ids: str) -> list[StoredLabel]:
     """Return the stored labels that have any of a call's ids, the oldest first."""
-    files = [file for _, file in _label_files(catalog) if file.name in models]
-    may_have_id = re.compile(b"|".join(re.escape(msgspec.json.encode(one)) for one in ids)).search
-    blocks = filter(may_have_id, _line_blocks(catalog, files, []))
-    candidates = (decode_stored(line) for block in blocks for line in io.BytesIO(block) if may_have_id(line))
-    found = [label for label in candidates if label.id in ids]
+    wanted, found = workspace.create_table("ids", "SELECT unnest(?) AS id", list(ids)), list[StoredLabel]()
+    for table in filter(None, map(workspace.label_table_of, sorted(models))):
+        view = TableLabels(workspace, table).with_ids(wanted, table.readable_parts)
+        found += (as_stored(row, table.model) for row in workspace.records(f"FROM {view}"))
     return sorted(found, key=lambda label: (label.time_ms, label.kafka_ms, label.offset))
-
-
-def _label_files(catalog: Catalog) -> list[tuple[int, File]]:
-    """Return the label files of all models, each with the time of its commit."""
-    found = []
-    for journal in catalog.required_journals():
-        length = journal.span().stop
-        last = journal.last_commit(length)
-        if last and last.agent in ("", LABELS.name):
-            for commit in journal.between(0, 2**63, length):
-                found += [(commit.committed_ms, file) for file in commit.files if file.kind == LABELS.name]
-    return found
-
-
-def _line_blocks(catalog: Catalog, files: list[File], deleted: list[File]) -> Iterator[bytes]:
-    """Yield the files' content in blocks of whole lines. Files that are gone are added to `deleted`."""
-    for some in few_at_a_time(files):
-        for file, found in zip(some, catalog.store.each(catalog.content, some), strict=True):
-            if found is None:
-                deleted.append(file)
-                continue
-            with decompressed(io.BytesIO(found[1]), file.path) as content:
-                while block := content.read(2**20):
-                    yield block + content.readline()

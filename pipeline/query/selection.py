@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -14,18 +13,19 @@ from inferlog.pipeline.query.cost import with_cost
 from inferlog.pipeline.query.fields import find_scalar
 from inferlog.pipeline.query.join import Join
 from inferlog.pipeline.query.label_view import create_label_view, label_view_names
-from inferlog.pipeline.query.labels import LabelSource, NoLabels, Origin, committed_before
+from inferlog.pipeline.query.labels import LabelSource, NoLabels, Note, Origin, known_at
+from inferlog.pipeline.query.reach import reach_of
 from inferlog.pipeline.query.sql import (
     ALL_TIMES,
     LABEL_CLASS,
     LABEL_NUMBER,
     class_of,
-    during,
     literal,
     quoted,
 )
 from inferlog.pipeline.query.tables import NoTable
 from inferlog.pipeline.query.workspace import Workspace
+from inferlog.pipeline.tables.delta import Table
 from inferlog.schemas.calls.call import FAILED
 
 
@@ -53,38 +53,43 @@ class Selection:
     as_of: int | None = None  # ignore calls and labels that are dated, or were stored, after this time
     skip_failed: bool = False
 
-    def run(self, workspace: Workspace, note: Callable[[str], None] | None = None) -> SelectedRows:
+    def run(self, workspace: Workspace, note: Note | None = None) -> SelectedRows:
         """Create the view of these rows, and return it. `note` is told of labels that were not used."""
         table, join, origin = workspace.table_of(self.model), None, None
-        # A join looks at calls outside the time range too, since one of them may have used the same id.
-        view = workspace.read(table, ALL_TIMES if self.labels else self.times)
-        view = with_cost(workspace, view, table.schema, self.model)
-        if self.as_of is not None:
-            view = self._known_at(workspace, view, self.as_of)
+        late = None if self.as_of is None else workspace.tables.stored_after(table, self.as_of)
+        known = known_at(workspace, self.as_of, late)
         if self.labels:
-            note = note or workspace.tables.warn
-            labels, origin = self.labels.load(workspace, self.model, self.as_of, note)
-            join = Join(workspace, view, table.schema, self.times, labels, self.labels)
-            join.check()
-            for text in join.notes:
-                note(text)
-            if not join.counts.matched:
-                where = "in this time range" if self.times != ALL_TIMES else "left after erasure or expiry"
-                raise NoLabels(f"{self.model!r} has no calls {where}")
+            join, origin = self._join(workspace, table, self.labels, known, note or workspace.tables.warn)
             view = join.view
+        else:
+            view = workspace.create_view("known", f"FROM {workspace.read(table, self.times)} WHERE {known}")
+            view = with_cost(workspace, view, table.schema, self.model)
         if self.skip_failed:
             view = workspace.create_view("succeeded", f"FROM {view} WHERE NOT {FAILED}")
         if self.where:
             view = self._filtered(workspace, view, condition_of(self.where, table.schema))
         return SelectedRows(workspace, self.model, view, table.schema, table.version, join, origin)
 
-    def _known_at(self, workspace: Workspace, view: str, as_of: int) -> str:
-        committed = list(workspace.tables.log_files(self.model))
-        known = {file.path for file in committed_before(committed, as_of)}
-        condition = during(range(as_of))
-        if late := [file.path for _, file in committed if file.path not in known]:
-            condition += f" AND file NOT IN (FROM {workspace.create_table('late', 'SELECT unnest(?)', late)})"
-        return workspace.create_view("known", f"FROM {view} WHERE {condition}")
+    def _join(
+        self, workspace: Workspace, table: Table, source: LabelSource, known: str, note: Note
+    ) -> tuple[Join, Origin]:
+        stored = source.load(workspace, self.model, self.as_of, note)
+        # A label for a field's value, such as a customer, is for calls of any time, and no index has those.
+        reach = reach_of(workspace, table, stored, ALL_TIMES if source.join_on else self.times, known)
+        labels = source.for_join(workspace, reach.labels)
+        if not workspace.row(f"FROM {labels} LIMIT 1"):
+            lack_member = workspace.row(f"FROM {reach.labels} LIMIT 1")
+            if lack_member or not reach.has_earlier_labels:
+                raise source.none_found(self.model, self.as_of)
+        calls = with_cost(workspace, reach.calls, table.schema, self.model)
+        join = Join(workspace, calls, table.schema, self.times, labels, source, reach.is_elsewhere)
+        join.check()
+        for text in join.notes:
+            note(text)
+        if not join.counts.matched:
+            where = "in this time range" if self.times != ALL_TIMES else "left after erasure or expiry"
+            raise NoLabels(f"{self.model!r} has no calls {where}")
+        return join, stored.origin(reach.labels)
 
     def _filtered(self, workspace: Workspace, view: str, condition: str) -> str:
         query = f"FROM {view} WHERE {condition}"

@@ -50,7 +50,7 @@ def find_call(workspace: Workspace, call_id: str, models: list[str], times: rang
     catalog = workspace.tables.catalog
     files = [catalog.store.url(path) for path in dict.fromkeys(row["file"] for row in rows)]
     ids = {row[key] for row in rows for key in ("id", "response_id") if key in row}
-    return FoundCall(call_id, rows, files, labels_of(catalog, {row["model"] for row in rows}, *ids))
+    return FoundCall(call_id, rows, files, labels_of(workspace, {row["model"] for row in rows}, *ids))
 
 
 def _why_absent(workspace: Workspace, models: list[str], times: range) -> str:

@@ -3,9 +3,10 @@
 import math
 import re
 from collections.abc import Collection, Iterable
+from datetime import date
 from typing import Any
 
-from inferlog.schemas.calls.times import MAX_TIME_MS
+from inferlog.schemas.calls.times import DAY_MS, MAX_TIME_MS, moment_of
 
 # A number as JSON writes it, so that "007" is text.
 NUMBER = r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?"
@@ -106,6 +107,17 @@ def during(times: range) -> str:
     """Return the condition that a call's time lies in a range of milliseconds."""
     start, stop = (f"make_timestamptz({ms * 1000})" for ms in (times.start, times.stop))
     return "true" if times == ALL_TIMES else f"(time >= {start} AND time < {stop})"
+
+
+def days_during(times: range) -> tuple[date, date]:
+    """Return the first and the last day that a range of milliseconds touches."""
+    first, last = (moment_of(min(max(ms, 0), MAX_TIME_MS)).date() for ms in (times.start, times.stop - 1))
+    return first, last
+
+
+def whole_days(times: range) -> range:
+    """Return a range of milliseconds, widened to midnight at both ends."""
+    return range(times.start // DAY_MS * DAY_MS, -(-times.stop // DAY_MS) * DAY_MS)
 
 
 def salted_hash(salt: str, text: str) -> str:

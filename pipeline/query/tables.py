@@ -2,15 +2,18 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.observe.counts import counted, listed
 from inferlog.pipeline.settings import Prices
-from inferlog.pipeline.store.store import StorageSettings, Store, open_store
+from inferlog.pipeline.store.store import StorageSettings, Store, StoreError, open_store
+from inferlog.pipeline.streams import LABELS, LOGS, Stream
 from inferlog.pipeline.tables.delta import DISTINCT, FIRST_DAY, Table
-from inferlog.pipeline.tables.draft import files_before, sweep
+from inferlog.pipeline.tables.draft import day_of, files_before, sweep
+from inferlog.pipeline.tables.id_index import IdIndex, forget_lost_parts
 from inferlog.pipeline.tables.index import Index
 from inferlog.pipeline.tables.migration import is_outdated
 from inferlog.pipeline.tables.private_copy import private_copy
@@ -53,9 +56,14 @@ class Tables:
                 raise SetupError(f"{self.store.url()} has no logs of {model!r}; it has {names}")
         return wanted or known
 
-    def stored(self, model: str) -> Table | None:
-        """Return the model's table as it is now, or None if it has none."""
-        return Table.open(self.store, self._settings, model)
+    def stored(self, model: str, stream: Stream = LOGS) -> Table | None:
+        """Return the model's table of calls or of labels as it is now, or None if it has none."""
+        return Table.open(self.store, self._settings, model, stream=stream)
+
+    def all_stored(self) -> Iterator[Table]:
+        """Yield every table of calls, and then every table of labels."""
+        for stream, models in ((LOGS, self.index.models), (LABELS, self.index.labelled_models)):
+            yield from filter(None, (self.stored(model, stream) for model in models))
 
     def table(self, model: str, sync: bool = True) -> Table:
         """Return the model's table, synced if the store may be written. Warn if it is behind the logs."""
@@ -76,19 +84,43 @@ class Tables:
     def table_without_writing(self, model: str, scratch: Path) -> Table:
         """Return the model's table as a sync would leave it. What the store lacks is made in `scratch`."""
         self.models([model])
-        table = self.stored(model)
-        has_expired = table and self.catalog.expiry.first_day(model) > table.mark(FIRST_DAY)
-        if table and table.mark(DISTINCT) and not (has_expired or self.lag(table)):
-            return table
-        return private_copy(self.sync, model, table, open_store(scratch, StorageSettings()))
+        return self._synced_aside(model, LOGS, self.stored(model), scratch)
+
+    def label_table(self, model: str, scratch: Path, sync: bool, read_only: bool) -> Table | None:
+        """Return the table of a model's labels, or None if none was ever stored.
+
+        Without `sync`, a stored table is taken as it is, unless it holds erased labels. In every other case
+        that allows no writing, the table is synced in `scratch`, so reading labels needs no right to write.
+        """
+        if not self.index.spans(model, LABELS):
+            return None
+        if sync and not read_only:
+            with suppress(ReadOnly):
+                return self.sync.run(model, stream=LABELS).table
+        table = self.stored(model, LABELS)
+        if sync or table is None or self.sync.unapplied(table):
+            return self._synced_aside(model, LABELS, table, scratch)
+        if lag := self.lag(table):
+            self.warn(f"The {table.title} {lag}, and --no-sync was given.")
+        return table
+
+    def id_index(self, table: Table, sync: bool = True) -> IdIndex:
+        """Return the index of a table's ids, brought up to yesterday if the store may be written."""
+        index, today = IdIndex(table), day_of(int(self.sync.clock() * 1000))
+        if sync and table.store is self.store and index.is_behind(today):
+            with suppress(StoreError):  # an index that is behind gives the same answers
+                self.sync.check_writable()
+                index.update(today)
+        return index
 
     def delete_expired_days(self) -> list[str]:
         """Delete the rows and files of the days that have expired, and return the tables' folders."""
         folders = []
-        for model in self.models():
-            if (first_day := self.catalog.expiry.first_day(model)) and self.stored(model):
-                table = self.sync.run(model, catch_up=False).table
+        for stored in self.all_stored():
+            if first_day := self.catalog.expiry.first_day(stored.model):
+                table = self.sync.run(stored.model, catch_up=False, stream=stored.stream).table
                 sweep(table, files_before(table, first_day))
+                forget_lost_parts(table)
                 folders.append(table.folder)
         return folders
 
@@ -98,13 +130,26 @@ class Tables:
             return "still holds erased rows"
         if is_outdated(table):
             return "has not been migrated to this release's columns"
-        if not (missing := list(self.log_files(table.model, self.sync.unread(table)))):
+        if not (missing := list(self.files(table, self.sync.unread(table)))):
             return None
-        lines, since = sum(file.rows for _, file in missing), moment_of(min(ms for ms, _ in missing))
-        return f"is {counted(lines, 'log line')} behind, since {since:%Y-%m-%d %H:%M:%S} UTC"
+        lines = counted(
+            sum(file.rows for _, file in missing), "log line" if table.stream == LOGS else "label"
+        )
+        return f"is {lines} behind, since {moment_of(min(ms for ms, _ in missing)):%Y-%m-%d %H:%M:%S} UTC"
 
-    def log_files(self, model: str, segments: dict[str, range] | None = None) -> Iterator[tuple[int, File]]:
-        """Yield the model's log files with their commit times. `segments` limits them, by journal."""
-        for folder, numbers in (self.index.spans(model) if segments is None else segments).items():
-            for _, committed_ms, files in self.index.files(model, folder, numbers):
+    def files(self, table: Table, segments: dict[str, range]) -> Iterator[tuple[int, File]]:
+        """Yield the files for a table that these segments of each journal name, with their commit times."""
+        for folder, numbers in segments.items():
+            for _, committed_ms, files in self.index.files(table.model, folder, numbers, table.stream):
                 yield from ((committed_ms, file) for file in files)
+
+    def stored_after(self, table: Table, as_of: int) -> list[File] | None:
+        """Return the files for a table that the store lacked at a time, or None if it had none of them."""
+        self.index.update()  # another sync may have taken the table further
+        return self.index.committed_since(table.model, table.stream, as_of)
+
+    def _synced_aside(self, model: str, stream: Stream, stored: Table | None, scratch: Path) -> Table:
+        has_expired = stored and self.catalog.expiry.first_day(model) > stored.mark(FIRST_DAY)
+        if stored and stored.mark(DISTINCT) and not (has_expired or self.lag(stored)):
+            return stored
+        return private_copy(self.sync, model, stream, stored, open_store(scratch, StorageSettings()))

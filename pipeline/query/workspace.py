@@ -11,16 +11,17 @@ from pathlib import Path
 from typing import Any, Self
 
 import duckdb
+import numpy as np
 import pyarrow as pa
 
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.query.sql import ALL_TIMES, MACROS, during, literal, quoted
+from inferlog.pipeline.query.sql import ALL_TIMES, MACROS, days_during, during, literal, quoted
 from inferlog.pipeline.query.tables import Tables
 from inferlog.pipeline.store.store import LocalStore
-from inferlog.pipeline.tables.delta import Table
-from inferlog.pipeline.tables.draft import day_of
-from inferlog.schemas.calls.times import MAX_TIME_MS
+from inferlog.pipeline.tables.delta import Part, Table
+from inferlog.pipeline.tables.id_index import id_hash
 from inferlog.schemas.files.log_line import Row
+from inferlog.schemas.tensor import Array
 
 _MEMORY = "1GiB"  # DuckDB moves to disk what doesn't fit, and takes about half as much again beside it
 _MAX_THREADS = 4
@@ -40,13 +41,18 @@ class Workspace:
         self.tables, self._numbers = tables, itertools.count(1)
         self.labels: dict[tuple[Any, ...], Any] = {}  # what LabelSource has loaded
         self.db = duckdb.connect(config={"autoinstall_known_extensions": False})
-        self.scratch = Path(tempfile.mkdtemp(prefix="inferlog-"))
+        self.scratch = scratch = Path(tempfile.mkdtemp(prefix="inferlog-"))
         # A model's table is synced and opened once, so that all selections see the same version of it.
         self.table_of = functools.cache(
             functools.partial(tables.table_without_writing, scratch=self.scratch)
             if read_only and sync
             else functools.partial(tables.table, sync=sync)
         )
+        self.label_table_of = functools.cache(
+            lambda model: tables.label_table(model, scratch, sync, read_only)
+        )
+        self.id_index = functools.cache(lambda table: tables.id_index(table, sync and not read_only))
+        self.syncs = sync
         self._remove_scratch = weakref.finalize(self.db, shutil.rmtree, self.scratch, ignore_errors=True)
         self.db.execute(f"""
             SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false;
@@ -83,8 +89,13 @@ class Workspace:
 
     def read(self, table: Table, times: range = ALL_TIMES) -> str:
         """Create a view of a Delta table's rows whose call time lies in the range, and return its name."""
-        first, last = (day_of(min(max(ms, 0), MAX_TIME_MS)) for ms in (times.start, times.stop - 1))
-        return self.read_parquet(table.urls(first, last), table.schema, during(times))
+        first, last = days_during(times)
+        parts = [part for part in table.readable_parts if first <= part.day <= last]
+        return self.read_parts(table, parts, during(times))
+
+    def read_parts(self, table: Table, parts: list[Part], condition: str = "true") -> str:
+        """Create a view of the rows in some of a Delta table's parts, and return its name."""
+        return self.read_parquet(list(map(table.url_of, parts)), table.schema, condition)
 
     def read_parquet(self, urls: list[str], arrow_schema: Any, condition: str = "true") -> str:
         """Create a view of files that have some of a schema's columns, and return its name."""
@@ -113,6 +124,11 @@ class Workspace:
         """Run the query, and return its whole result as an Arrow table."""
         result: Any = self.db.sql(query)
         return result.to_arrow_table()
+
+    def hashes(self, ids: str) -> Array:
+        """Return the hashes by which an index knows the ids in a table or a view."""
+        found = self.db.execute(f"SELECT {id_hash('id')} AS hash FROM {ids}").fetchnumpy()
+        return np.asarray(found["hash"], np.int64)
 
     def batches(self, query: str, size: int, *parameters: Any) -> Iterator[Any]:
         """Run the query, and yield its result as Arrow batches of up to `size` rows."""

@@ -270,7 +270,7 @@ def _add_quality(
     if not selection.labels or not any(report.rows):
         return
     is_wanted = selection.labels.is_explicit or hints != OutputHints()
-    if not is_wanted and not has_stored_labels(workspace.tables.catalog, report.model):
+    if not is_wanted and not has_stored_labels(workspace, report.model):
         return
     times = range(min(p.times.start for p in report.periods), max(p.times.stop for p in report.periods))
     try:

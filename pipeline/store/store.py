@@ -77,9 +77,10 @@ class Store:
             return self._size(full)
         return None
 
-    def open(self, path: str) -> BinaryIO:
+    def open(self, path: str, read_ahead: bool = True) -> BinaryIO:
+        """Open a file to read. Without `read_ahead`, a bucket is asked for just the bytes that are read."""
         with self._call("open", path) as full:
-            return cast(BinaryIO, self.fs.open(full, "rb"))
+            return cast(BinaryIO, self.fs.open(full, "rb", **({} if read_ahead else {"cache_type": "none"})))
 
     def write(self, path: str, data: bytes) -> None:
         with self._call("write", path) as full:

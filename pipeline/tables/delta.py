@@ -151,10 +151,11 @@ class Table:
         self.new_columns = [field for field in self.fixed if field.name not in stored.names]
         self.schema = pa.schema([*stored, *self.new_columns])
         self._marks: dict[str, int] = {}
-        self.draft_id = uuid.uuid4().hex[
-            :6
-        ]  # in the names of the files that are written for the next version
-        self.borrowed: list[tuple[date, str]] = []  # of a private copy: the stored table's parts, by URL
+        # It is in the names of the files that are written for the next version.
+        self.draft_id = uuid.uuid4().hex[:6]
+        # A private copy reads the parts that it has left unchanged from the stored table, its base.
+        self.base: Table | None = None
+        self.borrowed: list[Part] = []
 
     @classmethod
     def open(
@@ -198,12 +199,31 @@ class Table:
             path for path in self.store.files(self.folder) if re.search(f"/part-[0-9]+-{self.draft_id}", path)
         ]
 
+    def latest(self) -> "Table":
+        """Return the table's newest version."""
+        with _call("open", self.url):
+            options = storage_options(self.store, self._settings)
+            return Table(self.store, self._settings, self.model, self.stream, options)
+
+    @property
+    def title(self) -> str:
+        """What a message calls the table, after "the"."""
+        return f"{'table' if self.stream == LOGS else 'label table'} of {self.model!r}"
+
     def mark(self, name: str) -> int:
         """The version of an application transaction, or 0."""
+        if not self._marks:
+            self._marks = self._marks_of_last_commit()
         if name not in self._marks:
             with _call("read", self.url):
                 self._marks[name] = self._delta.transaction_version(name) or 0
         return self._marks[name]
+
+    def _marks_of_last_commit(self) -> dict[str, int]:
+        """Return the marks in the log's last entry, which deltalake would fetch again for each of them."""
+        entry = self.store.read(f"{self.folder}/_delta_log/{self.version:020d}.json") or b""
+        actions = (msgspec.json.decode(line) for line in entry.splitlines() if line.startswith(b'{"txn"'))
+        return {action["txn"]["appId"]: action["txn"]["version"] for action in actions}
 
     @functools.cached_property
     def parts(self) -> list[Part]:
@@ -220,10 +240,17 @@ class Table:
         )
         return sorted(parts, key=lambda part: (part.day, part.times_us.start, part.rows, part.path))
 
-    def urls(self, first: date, last: date) -> list[str]:
-        """Return the URLs of the Parquet files that hold the rows of these days."""
-        own = ((part.day, self.store.url(f"{self.folder}/{part.path}")) for part in self.parts)
-        return [url for day, url in (*self.borrowed, *own) if first <= day <= last]
+    @property
+    def readable_parts(self) -> list[Part]:
+        """All parts that hold its rows, with those that a private copy has borrowed."""
+        return [*self.borrowed, *self.parts]
+
+    def holder_of(self, part: Part) -> "Table":
+        """Return the table in whose folder one of the readable parts lies."""
+        return self.base if self.base and part not in self.parts else self
+
+    def url_of(self, part: Part) -> str:
+        return self.holder_of(part).store.url(f"{self.folder}/{part.path}")
 
     def parts_before(self, day: int) -> list[Part]:
         """Return the parts of the days before this one, which is counted from 1970."""

@@ -11,12 +11,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from inferlog.pipeline.store.layout import folder_day
+from inferlog.pipeline.streams import LABELS
 from inferlog.pipeline.tables.columns import Columns
 from inferlog.pipeline.tables.delta import STEP, Part, Table, step_of
 from inferlog.pipeline.tables.parts import PART_BYTES, PartWriter, read_part
 from inferlog.pipeline.tables.repeats import Comparer
 from inferlog.pipeline.tasks import Executor, OtherStore, in_groups
 from inferlog.schemas.calls.times import DAY_MS
+from inferlog.schemas.journal.commit_pb2 import File
 from inferlog.schemas.tensor import Array
 
 _TINY_BYTES = 2**20
@@ -30,6 +33,12 @@ R = TypeVar("R")
 
 def day_of(time_ms: int) -> date:
     return date(1970, 1, 1) + timedelta(days=time_ms // DAY_MS)
+
+
+def days_of(file: File) -> tuple[date, date]:
+    """Return the first and the last day in a table that a file's rows can have."""
+    arrived = (folder_day(file.path) or 0) * DAY_MS if file.kind == LABELS.name else 0
+    return day_of(max(file.min_time_ms, arrived)), day_of(max(file.max_time_ms, arrived))
 
 
 def _exact_mark(path: tuple[str, ...]) -> str:

@@ -1,4 +1,4 @@
-"""Which journal segments hold logs of which model, so that a sync reads only those that are new to it.
+"""Which journal segments hold logs or labels of which model, so that a sync reads only the new ones.
 
 It also counts the events that never became logs, so that a report reads no journal for those.
 `tables/_index.json` follows from the journals alone. Any sync may overwrite it, and it may be deleted.
@@ -16,7 +16,7 @@ import msgspec
 from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.catalog.segments import Segments
 from inferlog.pipeline.store.shared_files import models_in
-from inferlog.pipeline.streams import DEAD_LETTERS, LOGS
+from inferlog.pipeline.streams import DEAD_LETTERS, LABELS, LOGS, Stream
 from inferlog.pipeline.tables.extra import TABLES
 from inferlog.schemas.calls.times import HOUR_MS
 from inferlog.schemas.journal.commit_pb2 import Commit, File
@@ -35,18 +35,23 @@ class Missing(msgspec.Struct, omit_defaults=True):
     rejected: dict[str, float] = {}  # by reason
 
 
+_Spans = dict[str, dict[str, tuple[int, int]]]  # by model and journal: a first segment, and one past the last
+
+
 class _Saved(msgspec.Struct):
-    # By model, and by the hour since 1970. An index without it is of an earlier release, and is made again.
-    missing: dict[str, dict[int, Missing]]
+    # An index without these two is of an earlier release, and is made again.
+    missing: dict[str, dict[int, Missing]]  # by model, and by the hour since 1970
+    labels: _Spans
     read: dict[str, int] = {}  # by journal, the number of its next segment
-    models: dict[
-        str, dict[str, tuple[int, int]]
-    ] = {}  # by journal, the first segment and the one past the last
+    models: _Spans = {}
+
+    def spans(self, stream: Stream) -> _Spans:
+        return self.labels if stream == LABELS else self.models
 
 
 class Index:
     def __init__(self, catalog: Catalog) -> None:
-        self._catalog, self._saved = catalog, _Saved({})
+        self._catalog, self._saved = catalog, _Saved({}, {})
         with suppress(msgspec.DecodeError):
             self._saved = msgspec.json.decode(catalog.store.read(_PATH) or b"", type=_Saved)
         self.changed = False
@@ -56,8 +61,13 @@ class Index:
     def models(self) -> list[str]:
         return sorted(self._saved.models)
 
-    def spans(self, model: str) -> dict[str, range]:
-        return {folder: range(*span) for folder, span in self._saved.models.get(model, {}).items()}
+    @property
+    def labelled_models(self) -> list[str]:
+        """The models that labels were stored for, whether they have logs or not."""
+        return sorted(self._saved.labels)
+
+    def spans(self, model: str, stream: Stream = LOGS) -> dict[str, range]:
+        return {folder: range(*span) for folder, span in self._saved.spans(stream).get(model, {}).items()}
 
     @property
     def missing(self) -> dict[str, dict[int, Missing]]:
@@ -75,10 +85,11 @@ class Index:
         folders = [journal.folder for journal in self._catalog.required_journals()]
         for folder, numbers in zip(folders, self._catalog.store.each(unread, folders), strict=True):
             for number, commits in self._segments(folder, numbers, self._cache.commits):
-                files = (file for commit in commits for file in commit.files if file.kind == LOGS.name)
-                for name in {name for file in files for name in models_in(file)}:
-                    spans = self._saved.models.setdefault(name, {})
-                    spans[folder] = spans.get(folder, (number,))[0], number + 1
+                for stream in (LOGS, LABELS):
+                    files = (file for commit in commits for file in commit.files if file.kind == stream.name)
+                    for name in {name for file in files for name in models_in(file)}:
+                        spans = self._saved.spans(stream).setdefault(name, {})
+                        spans[folder] = spans.get(folder, (number,))[0], number + 1
                 for commit in commits:
                     self._count_missing(commit)
                 self._saved.read[folder], self.changed = number + 1, True
@@ -102,12 +113,28 @@ class Index:
         self._catalog.store.write(_PATH, msgspec.json.encode(self._saved))
         self.changed = False
 
-    def files(self, model: str, folder: str, numbers: range) -> Iterator[tuple[int, int, list[File]]]:
-        """For each segment its number, its time and the model's log files that have not expired."""
+    def files(
+        self, model: str, folder: str, numbers: range, stream: Stream = LOGS
+    ) -> Iterator[tuple[int, int, list[File]]]:
+        """Yield each segment's number and time, and the model's files of a stream that have not expired."""
         expiry = self._catalog.expiry
         for number, (time_ms, files) in self._segments(folder, numbers, partial(self._cache.files, model)):
-            kept = [f for f in files if f.kind == LOGS.name and not expiry.covers(folder, number, f)]
+            kept = [f for f in files if f.kind == stream.name and not expiry.covers(folder, number, f)]
             yield number, time_ms, kept
+
+    def committed_since(self, model: str, stream: Stream, time_ms: int) -> list[File] | None:
+        """Return a model's files that were committed at or after a time, or None if that is all of them."""
+        spans = self.spans(model, stream).items()
+        firsts = (next(self.files(model, folder, numbers[:1], stream)) for folder, numbers in spans)
+        if all(committed_ms >= time_ms for _, committed_ms, _ in firsts):
+            return None
+        found = []
+        for folder, numbers in spans:
+            for _, committed_ms, files in self.files(model, folder, numbers[::-1], stream):
+                if 0 < committed_ms < time_ms:  # a segment that `mend` has filled in has no time
+                    break
+                found += files if committed_ms else []
+        return found
 
     def commits_of(self, model: str, paths: set[str]) -> Iterator[tuple[File, Commit]]:
         """Yield these log files of a model with their commits. It reads back from the newest commit."""
@@ -127,9 +154,11 @@ class Index:
     def _segments(
         self, folder: str, numbers: range, read: Callable[[str, int], T]
     ) -> Iterator[tuple[int, T]]:
-        for start in range(0, len(numbers), _READ_AHEAD):
-            some = numbers[start : start + _READ_AHEAD]
+        """Yield segments, and read further ahead the more have been taken, since a caller may stop early."""
+        start = 0
+        while some := numbers[start : start + min(start // 4 + 1, _READ_AHEAD)]:
             yield from zip(some, self._catalog.store.each(partial(read, folder), some), strict=True)
+            start += len(some)
 
 
 def _hours_of_rejects(commit: Commit, model: str) -> dict[int, float]:

@@ -1,7 +1,7 @@
-"""Brings tables up to the journals. Any number of syncs may run at once, and be killed at any point.
+"""Brings the tables of calls and of labels up to the journals.
 
-Each commit to a table names the journal segments and the rewrites that it covers, and is refused if another
-came first.
+Any number of syncs may run at once, and be killed at any point. Each commit to a table names the journal
+segments and the rewrites that it covers, and is refused if another came first.
 """
 
 import heapq
@@ -18,9 +18,10 @@ from inferlog.pipeline.catalog.catalog import Catalog
 from inferlog.pipeline.catalog.expiry import first_kept_day, last_day
 from inferlog.pipeline.catalog.rewrites import REWRITES, Rewrite
 from inferlog.pipeline.store.store import StorageSettings, Store, StoreError
-from inferlog.pipeline.streams import LOGS
+from inferlog.pipeline.streams import LOGS, Stream
 from inferlog.pipeline.tables.delta import DISTINCT, FIRST_DAY, FORMAT, KEEP_DAYS, Table
-from inferlog.pipeline.tables.draft import Draft, day_of, parts_to_merge, sweep
+from inferlog.pipeline.tables.draft import Draft, day_of, days_of, parts_to_merge, sweep
+from inferlog.pipeline.tables.id_index import forget_lost_parts
 from inferlog.pipeline.tables.index import Index
 from inferlog.pipeline.tables.loading import Loader
 from inferlog.pipeline.tables.migration import FORMAT_VERSION, is_outdated, migrated
@@ -43,10 +44,22 @@ class Synced:
     repeats: int = 0  # rows that were left out, as the table has an equal one
 
 
-def touches(rewrite: Rewrite, model: str) -> bool:
+def _touches(rewrite: Rewrite, table: Table) -> bool:
     # A file that no commit names any more has no known model.
-    logs = (file for file in rewrite.files if file.kind == LOGS.name)
-    return model in rewrite.table_rows or any(file.name in (model, "") for file in logs)
+    files = (file for file in rewrite.files if file.kind == table.stream.name)
+    return bool(table_only_rows(rewrite, table)) or any(file.name in (table.model, "") for file in files)
+
+
+def table_only_rows(rewrite: Rewrite, table: Table) -> dict[str, list[tuple[int, int]]]:
+    """Return the erased rows that only this table had, by the file that they once came from."""
+    by_file = rewrite.table_rows.get(table.model, {})
+    return {path: rows for path, rows in by_file.items() if path.startswith(f"{table.stream.name}/")}
+
+
+def delete_older_versions(table: Table) -> None:
+    """Delete all that is left in the table's folder of rows that this version lacks."""
+    sweep(table, table.store.files(table.folder))
+    forget_lost_parts(table)
 
 
 def _may_hold_repeats(table: Table) -> bool:
@@ -65,13 +78,15 @@ class Sync:
     elsewhere: Store | None = None  # where the tables are, if not in the store that has the logs
     executor: Executor = field(default_factory=Executor)
 
-    def run(self, model: str, catch_up: bool = True) -> Synced:
+    def run(self, model: str, catch_up: bool = True, stream: Stream = LOGS) -> Synced:
         """Bring a model's table up to date. Without `catch_up`, only erase, migrate and follow `expire`."""
-        table = Table.open(self.elsewhere or self.catalog.store, self.settings, model)
+        store = self.elsewhere or self.catalog.store
+        table = Table.open(store, self.settings, model, stream=stream)
         if table is None:
-            self._check_writable()
-            table = self._open(model)
-        synced, version = Synced(table), table.version
+            self.check_writable()
+            table = Table.open(store, self.settings, model, create=True, stream=stream)
+            assert table
+        synced, has_lost_parts = Synced(table), False
         steps = [self._follow_expiry, self._erase, self._migrate]
         if catch_up:
             steps += [self._keep_last_days, self._drop_repeats, self._append, self._merge, self._add_columns]
@@ -83,37 +98,33 @@ class Sync:
                 self.catalog.expiry.refresh()
                 if not any(step(synced) for step in steps):
                     break
-                synced.table = self._open(model)
+                synced.table = table.latest()
+                has_lost_parts |= not set(table.parts) <= set(synced.table.parts)
             except OSError:  # our commit was refused, or an erasure has deleted a part that we were reading
-                synced.table = self._open(model)
+                synced.table = table.latest()
                 if synced.table.version == table.version:
                     raise
                 # They may hold rows that have been erased since. A commit whose reply was lost keeps its own.
                 sweep(synced.table, table.drafted())
-        if table.version != version:
+        if has_lost_parts:  # only then, since it lists all the table's files
             sweep(table, table.outdated_files())
         return synced
 
     def unread(self, table: Table) -> dict[str, range]:
-        spans = self.index.spans(table.model).items()
+        spans = self.index.spans(table.model, table.stream).items()
         behind = {folder: range(max(table.mark(folder), span.start), span.stop) for folder, span in spans}
         return {folder: numbers for folder, numbers in behind.items() if numbers}
 
     def unapplied(self, table: Table) -> list[Rewrite]:
         done = self.catalog.rewrites.done
-        return [one for one in done[table.mark(REWRITES) :] if touches(one, table.model)] if done else []
+        return [one for one in done[table.mark(REWRITES) :] if _touches(one, table)] if done else []
 
     def progress_marks(self, table: Table) -> dict[str, int]:
         """Return the marks that say how far a table has followed the journals, erasures and expiry."""
-        names = [*self.index.spans(table.model), REWRITES, KEEP_DAYS, FIRST_DAY]
+        names = [*self.index.spans(table.model, table.stream), REWRITES, KEEP_DAYS, FIRST_DAY]
         return {name: table.mark(name) for name in names}
 
-    def _open(self, model: str) -> Table:
-        table = Table.open(self.elsewhere or self.catalog.store, self.settings, model, create=True)
-        assert table
-        return table
-
-    def _check_writable(self) -> None:
+    def check_writable(self) -> None:
         """Fail before the work, which could take minutes, if its result can't be written."""
         try:
             if not self.elsewhere:
@@ -122,7 +133,7 @@ class Sync:
             raise ReadOnly(str(error)) from error
 
     def _draft(self, table: Table, afresh: bool = False) -> Draft:
-        self._check_writable()
+        self.check_writable()
         # All marks are in every commit, so that reading one needs only the log's last entry.
         marks = self.progress_marks(table)
         marks[DISTINCT] = int(afresh or not _may_hold_repeats(table))
@@ -136,22 +147,22 @@ class Sync:
             return False
         draft = self._draft(table)
         draft.marks[REWRITES] = done
-        logs = (file for one in rewrites for file in one.files if file.kind == LOGS.name)
-        files = {file.path: file.file() for file in logs if file.name in (table.model, "")}
-        lone = [item for one in rewrites for item in one.table_rows.get(table.model, {}).items()]
+        own = (file for one in rewrites for file in one.files if file.kind == table.stream.name)
+        files = {file.path: file.file() for file in own if file.name in (table.model, "")}
+        lone = [item for one in rewrites for item in table_only_rows(one, table).items()]
         places = pa.array([f"{path}:{line}:{row}" for path, rows in lone for line, row in rows], pa.string())
         paths = pa.array(files, pa.string())
 
         def keep(rows: Any) -> Any:
             gone = pc.is_in(rows["file"], paths)
             if lone:
-                numbers = (rows[name].cast(pa.string()) for name in ("line", "row"))
+                numbers = (rows[name].fill_null(0).cast(pa.string()) for name in ("line", "row"))
                 gone = pc.or_(
                     gone, pc.is_in(pc.binary_join_element_wise(rows["file"], *numbers, ":"), places)
                 )
             return pc.invert(gone)
 
-        days = [(day_of(file.min_time_ms), day_of(file.max_time_ms)) for file in files.values()]
+        days = list(map(days_of, files.values()))
         held = set()
         for part in table.parts:
             if lone or any(first <= part.day <= last for first, last in days):
@@ -161,8 +172,7 @@ class Sync:
                     draft.rewrite(part, keep)
         self._take(draft, [file for path, file in files.items() if path in held])
         draft.commit()
-        after = self._open(table.model)
-        sweep(after, after.store.files(after.folder))
+        delete_older_versions(table.latest())
         return True
 
     def _migrate(self, synced: Synced) -> bool:
@@ -180,9 +190,7 @@ class Sync:
             )
             for folder, span in self.index.spans(table.model).items()
         }
-        files = [
-            file for *_, some in self._segments(table.model, covered) for file in some if file.path in held
-        ]
+        files = [file for *_, some in self._segments(table, covered) for file in some if file.path in held]
         files.sort(key=lambda file: file.min_time_ms)  # the first value decides a column's type
         unread = {file.path for file in self._read(draft, files, skip_damaged=True)}
         read = pa.array({file.path for file in files} - unread, pa.string())
@@ -239,11 +247,11 @@ class Sync:
         table = synced.table
         if not (unread := self.unread(table)):
             return False
-        draft, first_ms = self._draft(table), table.mark(FIRST_DAY) * DAY_MS
+        draft, first_day = self._draft(table), day_of(table.mark(FIRST_DAY) * DAY_MS)
         waiting: list[File] = []
         lines = 0
-        for folder, number, files in self._segments(table.model, unread):
-            recent = [file for file in files if file.max_time_ms >= first_ms]
+        for folder, number, files in self._segments(table, unread):
+            recent = [file for file in files if days_of(file)[1] >= first_day]
             waiting += recent
             draft.marks[folder] = number + 1
             if (lines := lines + sum(file.rows for file in recent)) >= _STEP_ROWS:
@@ -255,11 +263,11 @@ class Sync:
         synced.repeats += draft.repeats
         return True
 
-    def _segments(self, model: str, unread: dict[str, range]) -> Iterator[tuple[str, int, list[File]]]:
+    def _segments(self, table: Table, unread: dict[str, range]) -> Iterator[tuple[str, int, list[File]]]:
         """Yield segments in the order of their commits, so that of equal rows the first stored one stays."""
 
         def of_journal(folder: str) -> Iterator[tuple[int, str, int, list[File]]]:
-            segments = self.index.files(model, folder, unread[folder])
+            segments = self.index.files(table.model, folder, unread[folder], table.stream)
             return ((committed_ms, folder, number, files) for number, committed_ms, files in segments)
 
         return (segment[1:] for segment in heapq.merge(*map(of_journal, unread), key=itemgetter(0)))
@@ -280,8 +288,9 @@ class Sync:
             missing = [file for file in missing if last_day(file) >= first_day]
         if missing:
             url = self.catalog.store.url(missing[0].path)
+            kind = "log" if draft.table.stream == LOGS else "label"
             self.warn(
-                f"{len(missing):,} committed log files are no longer there, so the table lacks their "
+                f"{len(missing):,} committed {kind} files are no longer there, so the table lacks their "
                 f"{sum(file.rows for file in missing):,} lines. One is {url}."
             )
 

@@ -24,7 +24,7 @@ from inferlog.pipeline.admin.erasure.members import SharedReplacements
 from inferlog.pipeline.admin.erasure.search import FOREVER, MAX_OTHER_FIELDS, FileKind, Search, StreamKind
 from inferlog.pipeline.admin.erasure.shards import Shards
 from inferlog.pipeline.admin.erasure.staged import settle_staged
-from inferlog.pipeline.admin.erasure.tables import table_only_matches
+from inferlog.pipeline.admin.erasure.tables import table_only_labels, table_only_matches
 from inferlog.pipeline.admin.erasure.target import DISTINCT
 from inferlog.pipeline.admin.erasure.training_sets import (
     MANIFESTS,
@@ -43,11 +43,12 @@ from inferlog.pipeline.query.tables import Tables
 from inferlog.pipeline.store.layout import DATA_FOLDERS, STAGING, file_origin, is_shared
 from inferlog.pipeline.store.shared_files import found_members
 from inferlog.pipeline.store.store import StoreError
+from inferlog.pipeline.streams import LABELS, LOGS, Stream
 from inferlog.pipeline.tables.columns import key_of
 from inferlog.pipeline.tables.delta import Table
-from inferlog.pipeline.tables.draft import sweep
 from inferlog.pipeline.tables.extra import TABLES
 from inferlog.pipeline.tables.loading import few_at_a_time
+from inferlog.pipeline.tables.sync import delete_older_versions
 from inferlog.schemas.calls.times import MAX_TIME_MS, iso_time
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal.commit_pb2 import Commit, File
@@ -103,6 +104,7 @@ class Erasure:
         self.resumed: Rewrite | None = None
         self.staged = 0  # files that no commit names, and that could not be fenced
         self.log_files: list[File] = []  # that were searched
+        self._label_files: set[str] = set()  # the paths of those that were searched
         self._id = uuid.uuid4().hex
         self._finishes = [self._id]  # the attempts whose work this one does
         self._number = 0  # of the rewrite, as of the first search
@@ -142,7 +144,7 @@ class Erasure:
         new = self._new_files(is_first)
         files = [self._files[key] for key in sorted(self._files)]
         search.paths = {file.path for file in files}
-        tables = [one for one in self._stored_tables() if search.covers(one[1].model)] if is_first else []
+        tables = self._searched_tables(LOGS) if is_first else []
         for _, table in tables:
             if "outputs" in table.schema.names:
                 search.known_outputs[table.model] = set(map(key_of, table.schema.field("outputs").type))
@@ -156,7 +158,12 @@ class Erasure:
                 self.table_rows[table.model] = found
         self._recall_kept_out(files)
         for kind in FILE_KINDS:
-            self._search(kind(search), new if self._searched_with == self._state() else files)
+            present = self._search(
+                own := kind(search), new if self._searched_with == self._state() else files
+            )
+            if isinstance(own, Labels):
+                self._label_files.update(file.path for file in present)
+                self._search_label_tables(own)
         self._searched_with = self._state()
 
     def begin(self, models: tuple[str, ...], block: bool, unblocks: dict[str, list[str]]) -> None:
@@ -221,8 +228,8 @@ class Erasure:
         cleaned = []
         for tables, table in self._stored_tables():
             if self.search.covers(table.model) or tables.sync.unapplied(table) or len(self._finishes) > 1:
-                cleaned.append(table := tables.sync.run(table.model, catch_up=False).table)
-                sweep(table, self._store.files(table.folder))
+                cleaned.append(tables.sync.run(table.model, catch_up=False, stream=table.stream).table)
+                delete_older_versions(cleaned[-1])
         return cleaned
 
     def end(self) -> None:
@@ -243,7 +250,16 @@ class Erasure:
             tables = self._open_tables()
             tables.index.update()
             tables.catalog.rewrites.refresh()
-            yield from ((tables, table) for table in map(tables.stored, tables.models()) if table)
+            yield from ((tables, table) for table in tables.all_stored())
+
+    def _searched_tables(self, stream: Stream) -> list[tuple[Tables, Table]]:
+        stored = self._stored_tables()
+        return [(all, one) for all, one in stored if one.stream == stream and self.search.covers(one.model)]
+
+    def _search_label_tables(self, labels: Labels) -> None:
+        for tables, table in self._searched_tables(LABELS):
+            if found := table_only_labels(tables, table, labels, sorted(self._label_files)):
+                self.table_rows.setdefault(table.model, {}).update(found)
 
     def _unapplied(self) -> list[Rewrite]:
         return [one for tables, table in self._stored_tables() for one in tables.sync.unapplied(table)]
@@ -369,9 +385,10 @@ class Receipt(msgspec.Struct):
     values: int
     values_without_calls: int
     dry_run: bool
-    rows: dict[str, int]  # by kind of file; "tables" counts those whose log file had expired
+    rows: dict[str, int]  # by kind of file; "tables" counts those whose own file had expired
     files: list[ErasedFile]
     tables: dict[str, int]  # by model, the oldest version that can still be read
+    label_tables: dict[str, int]  # likewise
     other_mentions: int
     other_fields: list[str]
     near_matches: int
@@ -436,7 +453,8 @@ def make_receipt(erasure: Erasure, url: str, done: list[Rewrite] | None, tables:
         dry_run=done is None,
         rows=dict(rows),
         files=files,
-        tables={table.model: table.version for table in tables},
+        tables={table.model: table.version for table in tables if table.stream == LOGS},
+        label_tables={table.model: table.version for table in tables if table.stream == LABELS},
         other_mentions=erasure.search.mentions,
         other_fields=sorted(erasure.search.other_fields)[:MAX_OTHER_FIELDS],
         near_matches=erasure.search.near_matches,

@@ -43,6 +43,10 @@ class Labels(StreamKind):
     def clean(self, file: File, data: bytes) -> Cleaned:
         return compressed(file, filter(None, map(self._without, lines_in(file, data))))
 
+    def matches(self, label: StoredLabel) -> bool:
+        """Return whether the label, or a part of it, is to be erased."""
+        return self._without(line := encode_label(label)) != line
+
     def _without(self, line: bytes) -> bytes:
         """Return the line without the labels to erase, which is empty if none is left."""
         search, label = self._search, decode_stored(line)

@@ -1,12 +1,14 @@
-"""Finds the calls that only a table still has, since their log file has expired."""
+"""Finds the calls and the labels that only a table still has, since their own file has expired."""
 
 from collections import defaultdict
 
+from inferlog.pipeline.admin.erasure.labels_and_letters import Labels
 from inferlog.pipeline.admin.erasure.search import Search
 from inferlog.pipeline.query.tables import Tables
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.tables.columns import GROWING
 from inferlog.pipeline.tables.delta import Table
+from inferlog.pipeline.tables.label_file import as_stored
 from inferlog.pipeline.tables.rows import as_logged
 
 
@@ -34,4 +36,20 @@ def table_only_matches(
             if target.matches(logged := as_logged(row, table.schema)):
                 found[row["file"]].append((row["line"], row["row"]))
                 search.add_call(table.model, logged)
+    return dict(found)
+
+
+def table_only_labels(
+    tables: Tables, table: Table, labels: Labels, stored: list[str]
+) -> dict[str, list[tuple[int, int]]]:
+    """Return the line and row of each match in a label table, by file, leaving out the `stored` files.
+
+    A batch's list of labels goes whole, since a rewrite can only name the rows that a table must drop.
+    """
+    found = defaultdict(list)
+    with Workspace(tables) as workspace:
+        files = workspace.create_table("stored", "SELECT unnest(?::VARCHAR[])", stored)
+        for row in workspace.records(f"FROM {workspace.read(table)} WHERE file NOT IN (FROM {files})"):
+            if labels.matches(as_stored(row, table.model)):
+                found[row["file"]].append((row["line"], row["row"] or 0))
     return dict(found)

@@ -126,7 +126,7 @@ def _needs_labels(workspace: Workspace, selection: Selection, recipe: Recipe) ->
         return is_selected_by
     if recipe.form == "recordio" or are_named or is_selected_by or recipe.label_type:
         return True
-    if not (has_some := has_stored_labels(workspace.tables.catalog, selection.model)):
+    if not (has_some := has_stored_labels(workspace, selection.model)):
         workspace.tables.warn(
             f"There are no labels of {selection.model!r}, so the set has all calls and no label."
         )

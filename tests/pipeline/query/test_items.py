@@ -115,11 +115,11 @@ def test_a_label_may_have_the_id_of_the_answer(tmp_path):
             "calls", f"SELECT {others}, {own_id} AS response_id FROM {workspace.read(table)}"
         )
         schema = pa.unify_schemas([pa.schema(table.schema), pa.schema({"response_id": pa.string()})])
-        labels, _ = LabelSource().load(workspace, "m", None, print)
-        join = Join(workspace, calls, schema, ALL_TIMES, labels, LabelSource())
+        labels = LabelSource().for_join(workspace, workspace.read(workspace.label_table_of("m")))
+        join = Join(workspace, calls, schema, ALL_TIMES, labels, LabelSource(), "false")
         found = dict(workspace.rows(f"SELECT id, label::INTEGER FROM {join.view} WHERE label NOTNULL"))
+        assert [one.label for one in labels_of(workspace, {"m"}, "a", "r-a")] == [1, 2]
     assert found == {"a": 2, "b": 3, "c": 4} and (join.counts.replaced, join.counts.ambiguous) == (1, 1)
-    assert [one.label for one in labels_of(logs.tables().catalog, {"m"}, "a", "r-a")] == [1, 2]
 
 
 def test_the_view_of_labels_joins_to_the_rows_and_is_read_only_when_used(tmp_path, monkeypatch):
@@ -128,8 +128,8 @@ def test_the_view_of_labels_joins_to_the_rows_and_is_read_only_when_used(tmp_pat
         [label("a", 0, item=8), label("a", True, item=8), label("a", "cat", row=0), label("old", 1, row=0)]
     )
     logs.label([label("x", {"paid": 3})])
-    copies, copy = [], label_files._copy_stored
-    monkeypatch.setattr(label_files, "_copy_stored", lambda *all: copies.append(1) or copy(*all))
+    copies, copy = [], label_files._load_table
+    monkeypatch.setattr(label_files, "_load_table", lambda *all: copies.append(1) or copy(*all))
     db = inferlog.connect(tmp_path, since="2026-01-31")
     assert db.sql("SELECT count(*) FROM m").fetchall() == [(3,)] and db.sql("DESCRIBE m_labels").fetchall()
     assert not copies

@@ -101,7 +101,7 @@ def test_a_bad_condition_gets_a_message(tmp_path, where):
 
 
 def test_the_scratch_folder_goes_with_the_connection(tmp_path):
-    with Workspace(filled(tmp_path).tables()) as workspace:
+    with Workspace(filled(tmp_path).tables(), read_only=True) as workspace:
         Selection("m", labels=LabelSource()).run(workspace)
         assert any(workspace.scratch.iterdir())
     db = inferlog.connect(tmp_path)
