@@ -14,6 +14,7 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]},"'))
 _HIGH, _LOW = rb"\\u[dD][89abAB]\w\w", rb"\\u[dD][c-fC-F]\w\w"
 _LONE_SURROGATE = re.compile(rb"\\u[dD](?:[89abAB]\w\w(?!%b)|[c-fC-F]\w\w(?<!%b.{6}))" % (_LOW, _HIGH))
 _PIECE = 2**20
+_QUOTE, _BACKSLASH = b'"\\'
 _validate = msgspec.json.Decoder(msgspec.Raw).decode
 
 
@@ -75,6 +76,18 @@ def unmasked(text: bytes) -> bytes:
 def split_strings(text: bytes) -> list[bytes]:
     """By turns what lies between strings and what is in them, to be read through `unmasked`."""
     return _masked(text).split(b'"')
+
+
+def quote_positions(text: bytes) -> list[int]:
+    """Return the position of each quote that opens or closes a string in valid JSON."""
+    data = np.frombuffer(text, np.uint8)
+    quotes = (data == _QUOTE).nonzero()[0]
+    if _BACKSLASH in text:
+        is_escaped = data[quotes - 1] == _BACKSLASH
+        if _BACKSLASH in data[quotes[is_escaped] - 2].tobytes():  # the backslash may itself be escaped
+            return quote_positions(_masked(text))
+        quotes = quotes[~is_escaped]
+    return quotes.tolist()  # type: ignore[no-any-return]
 
 
 def has_non_finite(text: bytes) -> bool:

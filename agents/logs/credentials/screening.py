@@ -1,16 +1,12 @@
 """Rules out nearly all JSON that holds no credential.
 
-Every stored byte comes through here, so it uses Hyperscan, which reads about four times as fast as RE2.
-Property tests hold it to RE2, and to the masking.
+Every stored byte comes through here, so it uses Hyperscan. Property tests hold it to RE2, and to the masking.
 """
 
-import functools
-import threading
 from collections.abc import Sequence
 
-import hyperscan
-
 from inferlog.agents.logs.credentials.patterns import KEY_FORMS, NAME, WORD_START
+from inferlog.agents.logs.signs import Signs
 
 # Wherever masking would find a credential, one of these patterns matches. They match other text too.
 _SIGNS = (
@@ -26,28 +22,12 @@ _SIGNS = (
     # An escaped letter could spell anything.
     rb"\\u00(?:[46][^0]|[57][0-9aA]|5[fF])|%[4-7][[:xdigit:]][\w%.-]*=",
 )
-
-
-class _Scanner(threading.local):
-    """Hyperscan needs working memory of its own in each thread."""
-
-    def __init__(self, database: hyperscan.Database) -> None:
-        self.database, self.scratch = database, hyperscan.Scratch(database)
-
-
-@functools.cache
-def _scanner() -> _Scanner:
-    """Compile the signs at first use, since that takes over 0.1 s."""
-    database = hyperscan.Database()
-    database.compile(list(_SIGNS), ids=[0] * len(_SIGNS), flags=hyperscan.HS_FLAG_SINGLEMATCH)
-    return _Scanner(database)
+_signs = Signs(_SIGNS)
 
 
 def may_hold_credential(text: bytes) -> bool:
     """Return False if masking would leave this JSON as it is."""
-    scanner, matches = _scanner(), list[object]()
-    scanner.database.scan(text, lambda *match: matches.append(match), scratch=scanner.scratch)
-    return bool(matches)
+    return _signs.occur_in(text)
 
 
 def suspects(texts: Sequence[bytes]) -> list[int]:
