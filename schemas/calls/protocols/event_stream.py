@@ -19,6 +19,7 @@ from inferlog.schemas.calls.body import (
     raw,
 )
 from inferlog.schemas.calls.protocols.llm import join_stream
+from inferlog.schemas.calls.protocols.llm.chunk_runs import merged_chunks
 from inferlog.schemas.calls.text import quoted
 from inferlog.schemas.json_text import PastLimit, check_text, mended, sound_json
 from inferlog.schemas.limits import MAX_DEPTH, MAX_PARTS, MAX_STREAM_EVENTS, MAX_VALUES
@@ -46,7 +47,7 @@ def _read(text: bytes, side: Side, content_type: str) -> Body | None:
     if len(events) > MAX_STREAM_EVENTS:
         raise PastLimit(f"the stream is past the limit of {MAX_STREAM_EVENTS} events")
     try:
-        answer = join_stream(chunks := _chunks(events))
+        answer = join_stream(chunks := merged_chunks(events) or _chunks(events))
     except RecursionError:
         raise PastLimit(f"the JSON is nested more than {MAX_DEPTH} deep") from None
     if answer:

@@ -12,6 +12,8 @@ from inferlog.schemas.calls.body import Members, encode
 Json = dict[str, Any]
 # A stream may repeat these in every piece, and they are never cut in two.
 _NAMES = frozenset({"id", "type", "role", "name", "format"})
+LISTS_OF_CHOICES = ("choices", "candidates")  # whose items a stream's events continue, by their `index`
+_SCALARS = frozenset({str, int, float, bool})
 
 
 class Answer(NamedTuple):
@@ -92,6 +94,8 @@ def joined(pieces: list[Any], growing: Container[str] = (), key: str = "", grows
     The latest value counts, except in and below the members named in `growing`. There, texts and lists are
     appended to one another, and items of a list that share an `index` are pieces of one item.
     """
+    if not grows and (last := pieces[-1] if pieces else None) and type(last) in _SCALARS:
+        return last  # as for most members, such as an id
     kinds = set(map(type, pieces)) - {type(None)}
     if not kinds:
         return None
@@ -105,7 +109,7 @@ def joined(pieces: list[Any], growing: Container[str] = (), key: str = "", grows
             for name, value in piece.items():
                 by_key[name].append(value)
         return {name: joined(own, growing, name, grows or name in growing) for name, own in by_key.items()}
-    if kind is list and (grows or key in ("choices", "candidates")):
+    if kind is list and (grows or key in LISTS_OF_CHOICES):
         items = [item for piece in pieces for item in piece]
         if not all(type(item) is dict and ("index" in item or not grows) for item in items):
             return items

@@ -123,17 +123,18 @@ def _embeddings(whole: Json, request: Members) -> list[Json]:
     return [{"embedding": item.embedding} for item in items]
 
 
-_GROWING = {"delta", "text", "logprobs", "token_ids"}
+GROWING = {"delta", "text", "logprobs", "token_ids"}
+PADDING = "obfuscation"  # random letters, which hide the length of each piece on the network
 
 
 def _join(events: list[Json]) -> Json:
-    whole: Json = joined(events, _GROWING)
+    whole: Json = joined(events, GROWING)
     _check_count(len(objects(whole.get("choices"))), "choices")
     # Few streams call tools, and looking for that in each event would cost a third more.
     if any(inside(choice, "delta").get("tool_calls") for choice in objects(whole.get("choices"))):
         _number_tool_calls(events)
-        whole = joined(events, _GROWING)
-    whole.pop("obfuscation", None)  # random padding, which hides the length of each piece on the network
+        whole = joined(events, GROWING)
+    whole.pop(PADDING, None)
     whole["choices"] = objects(whole.get("choices"))
     for choice in whole["choices"]:
         choice.setdefault("finish_reason", None)
