@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import NamedTuple
 
 from inferlog.agents.record import KafkaRecord
@@ -22,6 +23,7 @@ _RECENT_BYTES = 100  # for each hash
 _GROUP_SIZE, _GROUPS_PER_TIMEOUT = 4096, 16
 # A sender is forgotten once it has been idle for so many minutes and there are more than so many senders.
 _SENDER_LIMITS = ((7 * 24 * 60, 0), (60, 256), (0, 20_000))
+_are_usual, _name = frozenset({REPLAY_HEADER, LOSSES, ONCE}).isdisjoint, itemgetter(0)
 
 
 class Scan(NamedTuple):
@@ -68,8 +70,23 @@ class Repeats:
         known, recent = self._stamps, self._recent
         stamps: dict[bytes, bytes] = {}
         hashes: dict[int, KafkaRecord] = {}
+        sender = last = past_sender = b""
         for count, record in enumerate(records):
-            if not record.headers or REPLAY_HEADER in (named := dict(record.headers)):
+            if not (headers := record.headers):
+                continue
+            # The usual record ends with the next stamp of the same sender as the record before it.
+            name, stamp = headers[-1]
+            if (
+                name == STAMP
+                and stamp
+                and last < stamp < past_sender
+                and len(stamp) == NUMBER_END
+                and (len(headers) == 1 or (headers[0] != PIECE and _are_usual(map(_name, headers))))
+            ):
+                stamps[sender] = last = stamp
+                continue
+            past_sender = b""
+            if REPLAY_HEADER in (named := dict(headers)):
                 continue
             if stamp := named.get(STAMP):
                 latest = stamps.get(sender := stamp[:ID_END]) or known.get(sender, b"")
@@ -84,10 +101,11 @@ class Repeats:
             if (not stamp or ONCE in named) and (identity := _identity(record, named)) is not None:
                 if identity in recent or identity in hashes:
                     return Scan(count, stamps, hashes)
-                if record.headers[0] != PIECE:
+                if headers[0] != PIECE:
                     hashes[identity] = record
-            if stamp and record.headers[0] != PIECE:  # a piece has the marks of its record, which is to come
-                stamps[sender] = stamp
+            if stamp and headers[0] != PIECE:  # a piece has the marks of its record, which is to come
+                stamps[sender] = last = stamp
+                past_sender = sender + b"\xff" if len(stamp) == NUMBER_END else b""
         return Scan(len(records), stamps, hashes)
 
     def remember(self, scan: Scan, time_ms: int) -> None:

@@ -10,6 +10,9 @@ from inferlog.agents.record import PlainRecord
 from inferlog.client.halves import Keyed
 from inferlog.client.stamps import LOSSES, ONCE, stamp_header
 from inferlog.pipeline.admin.verify import Audit
+from inferlog.pipeline.sink.repeats import Repeats
+from inferlog.schemas.journal.commit_pb2 import Commit
+from inferlog.schemas.messages.pieces import PIECE
 from tests.e2e.harness import event, request, response
 from tests.pipeline.sink.running import HookedStore, Killed, killing_from, numbers
 from tests.pipeline.sink.test_pairing import (
@@ -100,3 +103,26 @@ def test_a_notice_of_losses_is_on_record_once(tmp_path):
     assert (report.lost, report.repeated, report.rejected, report.ok) == (14, 1, 1, False)
     assert Counter(problem.kind for problem in report.problems) == {"lost": 1}
     assert "14 of 'churn' never reached Kafka, from 2026-01-31T22:53:20" in report.problems[0].detail
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_scan_of_many_records_stops_where_one_of_each_does(seed):
+    """Only a record that follows another of its sender in one scan takes the fast path."""
+    rng, records = random.Random(seed), []
+    others = [(ONCE, b"a"), (ONCE, b"b"), (LOSSES, b"1"), ("inferlog-replay", b"0/0"), PIECE, ("a", b"b")]
+    for offset in range(600):
+        sender = offset // 20 % 3 if rng.random() < 0.95 else 3
+        stamp = stamp_header(sender, max(offset - rng.choice([0] * 20 + [1, 2, 70]), 0), rng.random() < 0.03)
+        headers = [*rng.sample(others, rng.choice([0] * 8 + [1, 2])), stamp]
+        records.append(PlainRecord(offset, START_MS, b"1", None, headers[:: rng.choice([1] * 20 + [-1])]))
+
+    def stops(most):
+        repeats, at, found = Repeats(Commit(), 1000), 0, []
+        while at < len(records):
+            repeats.remember(scan := repeats.scan(records[at : at + most]), START_MS)
+            found += [] if scan.size else [(at, repeats.is_new_notice(records[at]))]
+            at += scan.size or 1
+        repeats.complete(commit := Commit())
+        return found, sorted((one.id, one.number, one.source_ms) for one in commit.senders)
+
+    assert stops(100) == stops(1) and 20 < len(stops(1)[0]) < 300
