@@ -53,6 +53,7 @@ class Model:
         self.idle_rules = list(self.redactor.path_labels if self.redactor else ())
         is_simple = not self.rows_from and self.layout != "rows"
         self.has_fast_events = is_simple and (not self.redactor or self.redactor.has_fast_path)
+        self.has_simple_events = self.has_fast_events and not self.sampler
         self.has_fast_batches = self.layout != "envelope" and not self.redactor
         self.has_fast_halves = is_simple and self.layout != "mly" and not (self.sampler or self.redactor)
 

@@ -1,20 +1,29 @@
 """Collects what the logs agent makes of one slice of records, and hands it to the sink in a few calls."""
 
+import functools
 import itertools
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 
 from inferlog.agents.contract import KafkaRecord, Route, Run, Sink, explain
 from inferlog.agents.logs.credentials.masking import LABEL
-from inferlog.agents.logs.credentials.screening import suspects
+from inferlog.agents.logs.credentials.screening import may_hold_credential, suspects
 from inferlog.agents.logs.files import KeptFile
 from inferlog.agents.logs.layouts.lines import Lines
 from inferlog.agents.logs.models import Models
+from inferlog.agents.logs.simple_events import Written
 from inferlog.schemas.calls.call import Call
 from inferlog.schemas.calls.times import HOUR_MS
 from inferlog.schemas.files.line_notes import Note
 from inferlog.schemas.messages.event import model_named_in
 from inferlog.schemas.messages.wrapping import INTAKE_HEADER
+
+_FEW_RUNS = 8
+
+
+@functools.lru_cache(maxsize=2**14)
+def _route(key: tuple[str, int]) -> Route:
+    return Route("logs", *key)
 
 
 class Output:
@@ -56,6 +65,38 @@ class Output:
             run.first_offset = min(offset, run.first_offset)
         return run
 
+    def add_events(self, records: Sequence[KafkaRecord], written: Written) -> None:
+        """Do what `add` does for each of these records, which are all simple events."""
+        lines, events, matches = written.lines, written.events, written.matches
+        names, times = [event.model for event in events], [event.time_ms for event in events]
+        if names.count(names[0]) == len(names) and min(times) // HOUR_MS == max(times) // HOUR_MS:
+            only = self.add(names[0], times[0], records[0].offset, lines[0])
+            only.parts += lines[1:]
+            only.times += times[1:]
+            if matches:
+                self.matches[names[0]] += itertools.chain.from_iterable(matches)
+            return
+        for name, labels in zip(names, matches, strict=False):
+            self.matches[name] += labels
+        runs = self.runs
+        for record, name, time_ms, line in zip(records, names, times, lines, strict=True):
+            if (run := runs.get(key := (name, time_ms // HOUR_MS))) is None:
+                runs[key] = Run(record.offset, [line], [time_ms])
+            else:
+                run.parts.append(line)
+                run.times.append(time_ms)
+
+    def add_pair(self, model: str, time_ms: int, offset: int, line: bytes) -> None:
+        """Do what `add` does for the one line of a call that has both its halves."""
+        if (run := self.runs.get(key := (model, time_ms // HOUR_MS))) is None:
+            run = self.runs[key] = Run(offset)
+        elif offset < run.first_offset:
+            run.first_offset = offset
+        run.parts.append(line)
+        run.times.append(time_ms)
+        run.extra_records += 1
+        self.halves[model, "paired"] += 2
+
     def add_call(
         self,
         call: Call,
@@ -96,6 +137,10 @@ class Output:
 
     def mask_credentials(self, models: Models) -> None:
         """Mask the finished lines, which covers every layout and fast path."""
+        # With many models a run has a line or two, and a search of each would cost more than its lines did.
+        lines = itertools.chain.from_iterable(run.parts for run in self.runs.values())
+        if len(self.runs) > _FEW_RUNS and not may_hold_credential(b"\n".join(lines)):
+            return
         for (name, _), run in self.runs.items():
             if masker := models[name].line_masker:
                 for index in suspects(run.parts):
@@ -104,10 +149,12 @@ class Output:
                         self.matches[name] += [LABEL] * count
 
     def hand_over(self, models: Models) -> None:
-        calls: Counter[str] = Counter()
-        for (model, hour), run in self.runs.items():
+        write = self.sink.write
+        for key, run in self.runs.items():
+            write(_route(key), run)
+        calls: dict[str, int] = defaultdict(int)
+        for (model, _), run in self.runs.items() if self.matches else ():
             calls[model] += len(run.parts)
-            self.sink.write(Route("logs", model, hour), run)
         for model, count in self.sampled_out.items():
             self.sink.count(model, sampled_out=count)
         for model, labels in self.matches.items():

@@ -3,7 +3,7 @@
 A record that came in pieces gets its value here. They wait until then, so that a commit names them all.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import msgspec
 
@@ -15,8 +15,11 @@ from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.dead_letter import is_replayed
 from inferlog.schemas.journal.commit_pb2 import Loss
 from inferlog.schemas.messages.event import Event
-from inferlog.schemas.messages.half import Half, decode_half, is_half
+from inferlog.schemas.messages.half import Half, decode_half
 from inferlog.schemas.messages.pieces import Contents, contents_of, without_contents
+
+# Takes a request, its response and the offset of the first. It returns True if it has logged the call.
+ShortCut = Callable[[Half, Half, int, Output], bool]
 
 
 class Halves(msgspec.Struct, gc=False):
@@ -28,19 +31,13 @@ class Halves(msgspec.Struct, gc=False):
     records: list[KafkaRecord]  # in the order of their offsets
 
 
-def paired(
-    records: Iterable[tuple[KafkaRecord, Event | None]], output: Output
+def whole(
+    records: Iterable[tuple[KafkaRecord, Event | Halves | None]], output: Output
 ) -> Iterator[tuple[KafkaRecord, Event | Halves | None]]:
-    """Pass events on, and yield each captured call that these records complete, with its first record.
-
-    A half whose other half has not come waits in the sink.
-    """
-    for record, event in records:
-        if event or not is_half(record.headers):
-            if whole := record if record.value else _whole_event(record, output):
-                yield whole, event
-        elif halves := _met(record, output):
-            yield halves.records[0], halves
+    """Pass records on, and give each event that came in pieces its value."""
+    for record, message in records:
+        if found := record if message or record.value else _whole_event(record, output):
+            yield found, message
 
 
 def overdue(records: Sequence[KafkaRecord], output: Output) -> Iterator[tuple[KafkaRecord, Halves]]:
@@ -53,18 +50,30 @@ def overdue(records: Sequence[KafkaRecord], output: Output) -> Iterator[tuple[Ka
             yield halves.records[0], halves
 
 
-def _met(record: KafkaRecord, output: Output) -> Halves | None:
-    """Return the call that this half completes. Otherwise the half waits, or is rejected."""
+def meet(record: KafkaRecord, output: Output, short_cut: ShortCut) -> Halves | None:
+    """Return the call that this half completes, unless `short_cut` logs it. Else it waits, or is rejected."""
     output.halves_read += 1
     try:
-        new = Held(record, decode_half(record.headers, record.value))
-        if not record.value:
+        new = Held(record, half := decode_half(record.headers, record.value))
+        if not half.body:
             contents_of(record.headers)  # so that a wrong header is refused before the wait
     except DataError as error:
         output.reject([record], "", error)
         return None
-    other = output.sink.waiting.pair(new)
-    return _ended(output, other, new) if other else None
+    if (held := output.sink.waiting.pair(new)) is None:
+        return None
+    other = held.half
+    if half.body and other.body and not (half.is_piece or other.is_piece):
+        request, response = (other, half) if half.is_response else (half, other)
+        _take_body_id(request, response)
+        if short_cut(request, response, held.record.offset, output):
+            return None
+    return _ended(output, held, new)
+
+
+def _take_body_id(request: Half, response: Half) -> None:
+    if request.body_id is not None and request.body_id == response.body_id:
+        request.id = request.body_id
 
 
 def _ended(output: Output, first: Held, second: Held | None = None) -> Halves | None:
@@ -84,8 +93,8 @@ def _ended(output: Output, first: Held, second: Held | None = None) -> Halves | 
     if other is None and one.is_followed:
         _lose(output, first)
         return None
-    if request and response and request.body_id is not None and request.body_id == response.body_id:
-        request.id = request.body_id
+    if request and response:
+        _take_body_id(request, response)
     return Halves((request or one).model, request, response, records)
 
 
@@ -93,8 +102,8 @@ def _whole_event(record: KafkaRecord, output: Output) -> KafkaRecord | None:
     """Return an event's record with the value that came in pieces, or reject it and return None."""
     try:
         contents = contents_of(record.headers)
-        if whole := _joined(record, contents, output) if contents else record:
-            return whole
+        if found := _joined(record, contents, output) if contents else record:
+            return found
         raise DataError("some of its pieces were lost before they were read")
     except DataError as error:
         output.reject([record], "", error)
@@ -104,8 +113,8 @@ def _whole_event(record: KafkaRecord, output: Output) -> KafkaRecord | None:
 def _fill_in(held: Held, output: Output) -> None:
     """Give a half the body that came in pieces, or its size and checksum if some were lost."""
     if contents := contents_of(held.record.headers):
-        if whole := _joined(held.record, contents, output):
-            held.record, held.half.body = whole, whole.value or b""
+        if record := _joined(held.record, contents, output):
+            held.record, held.half.body = record, record.value or b""
         else:
             held.half.size, held.half.sha256 = contents.size, contents.sha256
 

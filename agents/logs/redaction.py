@@ -1,10 +1,10 @@
 """Drops, hashes and scrubs a call's fields. It works on the bodies' own form, before any layout sees them."""
 
 import functools
-import hmac
 import math
 import re
 from collections.abc import Callable, Sequence
+from hashlib import sha256
 from typing import Any
 
 import msgspec
@@ -32,6 +32,7 @@ from inferlog.schemas.calls.body import (
     scalar,
 )
 from inferlog.schemas.calls.call import Call, status_name
+from inferlog.schemas.calls.decoding import Outcome
 from inferlog.schemas.calls.field_path import HEADERS, FieldSearch, Level, Scope, Walk
 from inferlog.schemas.calls.protocols import digest_of, splits
 from inferlog.schemas.calls.protocols.llm import ANSWER_KEYS, TOKEN_LISTS
@@ -54,16 +55,23 @@ _HAS_TOKEN_LIST = re.compile(b'"(?:%b)":' % "|".join(TOKEN_LISTS).encode())
 # Ollama's request has the earlier conversation as token ids, in which no rule could find anything.
 _IS_TOKEN_LIST, _TOKENS = re.compile(rb"\[\s*+[0-9]"), Raw(b'"[tokens]"')
 _BACKSLASH = ord("\\")
+_BLOCK_BYTES = 64  # of SHA-256
+_Step = tuple[str, list[str], bool]
 
 
 def pseudonymiser(key: bytes) -> Callable[[bytes], str]:
-    """Return the function that makes a pseudonym of a string's UTF-8, or of another value's compact JSON."""
-    start = hmac.new(key, digestmod="sha256").copy
+    """Return the function that makes a pseudonym of a string's UTF-8, or of another value's compact JSON.
+
+    That is HMAC-SHA256, and a test holds it to the `hmac` module, which takes 60% longer for a short text.
+    """
+    block = (sha256(key).digest() if len(key) > _BLOCK_BYTES else key).ljust(_BLOCK_BYTES, b"\0")
+    start_inner, start_outer = (sha256(bytes(byte ^ pad for byte in block)).copy for pad in (0x36, 0x5C))
 
     def pseudonym(text: bytes) -> str:
-        digest = start()
-        digest.update(text)
-        return digest.hexdigest()
+        inner, outer = start_inner(), start_outer()
+        inner.update(text)
+        outer.update(inner.digest())
+        return outer.hexdigest()
 
     return pseudonym
 
@@ -175,7 +183,7 @@ class Redactor:
             call.tags = changes.walk.replace(call.tags, fields.tags)
         if call.error_may_quote:
             call.error = status_name(call.http_status)
-        call.route = without_query(call.route)
+        call.route = _without_query(call.route)
         if self._scrubber:
             _scrub(call, scrubbed := functools.partial(self._scrubbed, changes))
             if is_stream:  # its pieces were scrubbed first, so that two matches don't run into one
@@ -228,20 +236,40 @@ class Redactor:
         plan = self._remembered_plan if len(request) < _MAX_REMEMBERED_BYTES else self._plan
         if (steps := plan(tuple(members))) is None:
             return None, []
-        matches, may_echo = [], self._echoes.may_be_in(outputs)
+        matches = self._redact_members(members, steps, self._echoes.may_be_in(outputs))
+        return (None, []) if matches is None else (members, matches)
+
+    def redact_top_levels(self, requests: list[dict[str, Any]], outputs: Members) -> list[list[str] | None]:
+        """Do the same to many requests in place, and return each one's labels, or None if it is unusual.
+
+        `outputs` has a list of the values that each output has in these calls.
+        """
+        keys = tuple(set[str]().union(*requests))
+        steps = self._plan(keys) if ANSWER_KEYS.isdisjoint(outputs) else None
+        if steps is None:
+            return [None] * len(requests)
+        may_echo = self._echoes.may_be_in(outputs)
+        return [self._redact_members(members, steps, may_echo) for members in requests]
+
+    def _redact_members(
+        self, members: dict[str, Any], steps: list[_Step], may_echo: bool
+    ) -> list[str] | None:
+        matches: list[str] = []
         for key, labels, drops in steps:
+            if key not in members:
+                continue
             if may_echo and any(self._echoes.possible(labels, members[key])):
-                return None, []
+                return None
             matches += labels
             if drops:
                 del members[key]
             elif (text := encode(members[key]))[0] in b"[{n" or _BACKSLASH in text:
-                return None, []
+                return None
             else:
                 members[key] = self._pseudonym(text.strip(b'"'))
-        return members, matches
+        return matches
 
-    def _plan(self, keys: tuple[str, ...]) -> list[tuple[str, list[str], bool]] | None:
+    def _plan(self, keys: tuple[str, ...]) -> list[_Step] | None:
         """Return each matching key, its rules' labels and whether it is dropped, or None if unusual."""
         assert self._fields.request
         steps = {key: step for key in keys if (step := self._fields.request.top.step(key))}
@@ -250,7 +278,13 @@ class Redactor:
         return [(key, step.labels, _drops(step.labels)) for key, step in steps.items()]
 
 
-def without_query(route: str | None) -> str | None:
+def redacted_outcome(outcome: Outcome) -> Outcome:
+    """Return how an event went, without what may quote its request. This is for the fast paths."""
+    status, error, route, tags = outcome
+    return status, error and status_name(status), _without_query(route), tags
+
+
+def _without_query(route: str | None) -> str | None:
     return route and route.partition("?")[0]
 
 

@@ -7,7 +7,7 @@ from inferlog.agents.contract import KafkaRecord, Sink
 from inferlog.agents.logs.fast_path import FastPath
 from inferlog.agents.logs.models import Model, Models
 from inferlog.agents.logs.output import Output
-from inferlog.agents.logs.pairing import Halves, overdue, paired
+from inferlog.agents.logs.pairing import Halves, overdue, whole
 from inferlog.agents.logs.sampling import position
 from inferlog.agents.logs.settings import ModelSettings, any_redacts
 from inferlog.schemas.calls.call import Call
@@ -25,13 +25,11 @@ class LogShaper:
     def process(self, records: Sequence[KafkaRecord], sink: Sink) -> int:
         """Hand the records to the sink, and return how many: fewer than all if time or memory ran out."""
         output = Output(sink, self._redacts)
-        others = self._fast.log_events(records, output)  # the usual event takes a short cut
-        for record, message in chain(paired(others, output), overdue(records, output)):  # 1. pair
+        others = self._fast.log(records, output)  # 1. pair; the usual call takes a short cut
+        for record, message in chain(whole(others, output), overdue(records, output)):
             halves = message if type(message) is Halves else None
             name, own, non_finite = "", halves.records if halves else [record], 0
             try:
-                if halves and self._fast.log_halves(halves, record, output):
-                    continue
                 if message is None:
                     message, non_finite = decode_event(record.value)
                 model, name = self.models[message.model], message.model

@@ -174,8 +174,13 @@ def call_of_halves(request: Half | None, response: Half | None) -> Call:
     for body in (call.request, call.outputs):
         if call.model_version is None and "model_version" in body.members:
             version = scalar(body.members["model_version"])
-            call.model_version = version if type(version) in (str, int) and version != "" else None
+            call.model_version = version if is_version(version) else None
     return call
+
+
+def is_version(value: object) -> bool:
+    """Return whether a body's `model_version`, decoded, names one."""
+    return type(value) in (str, int) and value != ""
 
 
 def _half_body(half: Half, side: Side, may_be_damaged: bool, cut_off: bool) -> Body:

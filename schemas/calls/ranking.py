@@ -268,6 +268,16 @@ def may_pair(asked: list[Rows], answered: list[Rows], outputs: Members) -> bool:
     return len(names) > 1 and (not asked or any(not set(_names(rows)).isdisjoint(names) for rows in asked))
 
 
+def tensors_may_pair(asked: Mapping[str, Any], answered: Mapping[str, Any]) -> bool:
+    """Return what `may_pair` does for tensors by name on both sides."""
+    return _has_row_name(*answered) or (len(answered) > 1 and not asked.keys().isdisjoint(answered))
+
+
+@functools.lru_cache(maxsize=256)
+def _has_row_name(*names: str) -> bool:
+    return any(map(names_row, names))
+
+
 def find_pairing(request: Parts, answer: Parts) -> Pairing | None:
     """Return how the answer's rows belong to the request's, or None if no field says so."""
     for asked in _sides(request, _request_lists(request)):

@@ -1,8 +1,7 @@
 """Reads and writes times. Inside inferlog a time is a number of milliseconds since 1970, in UTC."""
 
-import functools
 import re
-from collections.abc import Callable
+from collections.abc import Iterable
 from datetime import UTC, date, datetime, timedelta
 
 from inferlog.schemas.errors import DataError
@@ -13,6 +12,7 @@ MAX_TIME_MS = 253_402_300_799_999  # the last millisecond of the year 9999
 # A number with ten digits counts seconds, from 2001 to 2286. As milliseconds it would be early in 1970.
 SECONDS = range(10**9, 10**10)
 
+_REMEMBERED_SECONDS = 4096
 _AGE = re.compile(r"([0-9]{1,9})([smhd])")
 _UNIT_MS = {"s": 1000, "m": 60_000, "h": HOUR_MS, "d": DAY_MS}
 # Seconds, milliseconds or a finer unit. Text with other counts of digits is a date, such as 202601312359.
@@ -67,8 +67,22 @@ def iso_time(moment: datetime) -> str:
     return moment.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-def time_writer(between: str, zone: str) -> Callable[[int], str]:
-    """Return a quick function that writes a time in UTC with milliseconds, as in 2026-01-31T23:59:59.999Z."""
-    second = functools.lru_cache(4096)(lambda at: f"{moment_of(at * 1000):%Y-%m-%d{between}%H:%M:%S.}")
-    milliseconds = [f"{ms:03d}{zone}" for ms in range(1000)]
-    return lambda time_ms: second(time_ms // 1000) + milliseconds[time_ms % 1000]
+class TimeWriter(dict[int, str]):
+    """Writes times in UTC as in 2026-01-31T23:59:59.999Z, and remembers the text of each second."""
+
+    def __init__(self, between: str, zone: str) -> None:
+        self._format = f"%Y-%m-%d{between}%H:%M:%S."
+        self._milliseconds = [f"{ms:03d}{zone}" for ms in range(1000)]
+
+    def __missing__(self, second: int) -> str:
+        if len(self) >= _REMEMBERED_SECONDS:
+            self.clear()
+        text = self[second] = moment_of(second * 1000).strftime(self._format)
+        return text
+
+    def text(self, time_ms: int) -> str:
+        return self[time_ms // 1000] + self._milliseconds[time_ms % 1000]
+
+    def texts(self, times_ms: Iterable[int]) -> list[str]:
+        milliseconds = self._milliseconds
+        return [self[time_ms // 1000] + milliseconds[time_ms % 1000] for time_ms in times_ms]

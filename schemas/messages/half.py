@@ -11,12 +11,13 @@ from msgspec import Meta
 
 from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.errors import DataError
+from inferlog.schemas.files.dead_letter import REPLAY_HEADER
 from inferlog.schemas.limits import MAX_MESSAGE_BYTES, MAX_NAME_BYTES
 from inferlog.schemas.messages.pieces import PIECE
 from inferlog.schemas.messages.pieces import Headers as Headers
 
 _Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-_RESPONSE_TYPE = b"inferlog.response"
+_RESPONSE_TYPE, _PIECE_TYPE = b"inferlog.response", PIECE[1]
 _REQUEST, _RESPONSE = ("ce_type", b"inferlog.request"), ("ce_type", _RESPONSE_TYPE)
 MAX_BODY_BYTES = MAX_MESSAGE_BYTES  # what a capture source keeps of a body unless told otherwise
 MAX_KEY_BYTES = 1024
@@ -58,6 +59,7 @@ class Half(msgspec.Struct, gc=False):
     # From the record itself, whatever `ce_call` says.
     is_response: bool = False
     is_piece: bool = False  # of a large record. It waits as a half does, until that record takes it.
+    is_replayed: bool = False  # from a dead letter
     key: bytes = b""
     content_type: str | None = None
     body: bytes = b""
@@ -77,15 +79,20 @@ _decode = msgspec.json.Decoder(Half).decode
 
 def is_half(headers: Headers) -> bool:
     """Return whether a record is half of a call, or a piece. Other CloudEvents may hold plain events."""
-    return _REQUEST in headers or _RESPONSE in headers or PIECE in headers
+    # Our senders put the type first.
+    return bool(headers) and (
+        headers[0] == _RESPONSE or _REQUEST in headers or _RESPONSE in headers or PIECE in headers
+    )
 
 
 def decode_half(headers: Headers, value: bytes | None) -> Half:
     """Decode a record that `is_half`, or raise DataError."""
     named = dict(headers)
-    key, facts = named.get("ce_id"), named.get("ce_call")
-    if key and len(key) <= MAX_KEY_BYTES and named["ce_type"] == PIECE[1]:
-        return Half("", 0, 0, is_followed=True, is_piece=True, key=key, body=value or b"")
+    key, facts, kind = named.get("ce_id"), named.get("ce_call"), named["ce_type"]
+    if kind == _PIECE_TYPE and key and len(key) <= MAX_KEY_BYTES:
+        piece = Half("", 0, 0, is_followed=True, is_piece=True, key=key, body=value or b"")
+        piece.is_replayed = REPLAY_HEADER in named
+        return piece
     if not key or not facts:
         raise DataError("half of a call needs the headers ce_id and ce_call")
     if len(key) > MAX_KEY_BYTES or len(facts) > MAX_FACTS_BYTES:
@@ -98,7 +105,7 @@ def decode_half(headers: Headers, value: bytes | None) -> Half:
         raise DataError("the header ce_call is not UTF-8, or is nested too deeply") from None
     content_type = named.get("content-type")
     half.content_type = content_type.decode("latin-1") if content_type else None
-    half.is_response, half.is_piece = named["ce_type"] == _RESPONSE_TYPE, False
-    half.key = key
+    half.is_response, half.is_piece = kind == _RESPONSE_TYPE, False
+    half.key, half.is_replayed = key, REPLAY_HEADER in named
     half.body = value or b""
     return half

@@ -36,6 +36,7 @@ def test_the_reader_gets_all_that_the_writer_was_given(is_response):
     assert msgspec.structs.asdict(decode_half(record.headers, record.value)) == MOST | {
         "is_response": is_response,
         "is_piece": False,
+        "is_replayed": False,
         "key": b"k",
         "content_type": "text/csv",
         "body": b"\xff1,2",

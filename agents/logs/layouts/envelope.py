@@ -1,21 +1,26 @@
 """The envelope layout: a line per row, with the request and the outputs under keys of their own."""
 
 import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import msgspec
 from msgspec import Raw
 
 from inferlog.agents.logs.layouts.lines import HOLE, Lines, filled, row_numbers, template
-from inferlog.schemas.calls.body import OBJECT, RESPONSE, Members, encode, key_refuser
+from inferlog.schemas.calls.body import LIST, OBJECT, REQUEST, RESPONSE, Members, encode, key_refuser, merged
 from inferlog.schemas.calls.call import Call, has_failed, tag_texts
-from inferlog.schemas.calls.decoding import Outcome
+from inferlog.schemas.calls.decoding import Outcome, is_version
 from inferlog.schemas.calls.protocols import MARKS
 from inferlog.schemas.calls.protocols.json_body import plain_object
 from inferlog.schemas.calls.protocols.llm import ANSWER_KEYS
+from inferlog.schemas.calls.protocols.one_row import read_one_row
+from inferlog.schemas.calls.ranking import tensors_may_pair
 from inferlog.schemas.calls.rows import SIGNS_OF_ROWS, forms_of, only_row, rows
 from inferlog.schemas.calls.tensors import is_packed
-from inferlog.schemas.calls.times import time_writer
+from inferlog.schemas.calls.times import TimeWriter
+from inferlog.schemas.errors import DataError
+from inferlog.schemas.inflate import inflated
 from inferlog.schemas.json_text import PastLimit, on_one_line
 from inferlog.schemas.limits import MAX_TENSORS
 from inferlog.schemas.messages.envelope import Envelope
@@ -23,7 +28,7 @@ from inferlog.schemas.messages.event import Event
 from inferlog.schemas.messages.form import Form
 from inferlog.schemas.messages.half import Half
 
-_time_text = time_writer("T", "Z")
+_time_text = TimeWriter("T", "Z").text
 
 
 def envelope_lines(call: Call) -> Lines:
@@ -76,9 +81,13 @@ def _envelope(
     if pct < 100.0:
         line.sample_pct = pct
     if outcome:
-        line.http_status, line.error, route, tags = outcome
-        line.route, line.tags = route or None, tag_texts(tags) if tags else None
+        _add_outcome(line, outcome)
     return line
+
+
+def _add_outcome(line: Envelope, outcome: Outcome) -> None:
+    line.http_status, line.error, route, tags = outcome
+    line.route, line.tags = route or None, tag_texts(tags) if tags else None
 
 
 def _text(line: Envelope) -> bytes:
@@ -92,8 +101,9 @@ def _text(line: Envelope) -> bytes:
 _SHORT_RESPONSE = 2**12  # bytes, which cost little to read a second time
 _REQUEST_SIGNS = SIGNS_OF_ROWS | {"model_version"}
 _RESPONSE_SIGNS = MARKS[RESPONSE] | {"model_version", "error"}
-_one_value = re.compile(rb"\[\s*+\[\s*+([^\[\]{},]++)\]\s*+\]").fullmatch
+_one_value = re.compile(rb"\[\s*+\[\s*+([^\[\]{},]*[^\[\]{},\s])\s*+\]\s*+\]").fullmatch
 _refuse_rows = key_refuser(SIGNS_OF_ROWS)
+_decode_one_values = msgspec.json.Decoder(list[tuple[tuple[Raw]]]).decode
 
 
 def fast_event_line(
@@ -102,11 +112,8 @@ def fast_event_line(
     """For an event with no batch size. `request` is its JSON, or members that redaction has checked."""
     if event.id is None or len(outputs) > MAX_TENSORS or not ANSWER_KEYS.isdisjoint(outputs):
         return b""
-    if type(request) is Raw:
-        try:
-            _refuse_rows(request)
-        except msgspec.DecodeError:
-            return b""
+    if type(request) is Raw and not _has_no_rows(request):
+        return b""
     row = {}
     for name, value in outputs.items():
         if found := _one_value(value):
@@ -120,17 +127,67 @@ def fast_event_line(
     return _text(_envelope(event, "", time_ms, pct, outcome, request, row))
 
 
+def simple_event_lines(
+    events: Sequence[Any],
+    requests: Sequence[Any],
+    outputs: Mapping[str, Sequence[Raw]],
+    outcomes: Mapping[int, Outcome],
+) -> list[bytes]:
+    """Do what `fast_event_line` does for events that have their `time_ms`, and outputs of the same names.
+
+    `outputs` has each output's values, and `outcomes` is by an event's index.
+    """
+    texts = [encode(values) for values in outputs.values()]
+    if len(outputs) > MAX_TENSORS or not ANSWER_KEYS.isdisjoint(outputs) or OBJECT in b"".join(texts):
+        return [b""] * len(events)
+    rows: list[Members] = [{} for _ in events]
+    for (name, values), text in zip(outputs.items(), texts, strict=True):
+        for row, value in zip(rows, _only_rows(values, text), strict=True):
+            row[name] = value
+    envelopes = [
+        _envelope(event, "", event.time_ms, event.sample_pct, None, request, row)
+        for event, request, row in zip(events, requests, rows, strict=True)
+    ]
+    for at, outcome in outcomes.items():
+        _add_outcome(envelopes[at], outcome)
+    texts = list(map(encode, envelopes))
+    if 10 in (joined := b"".join(texts)) or 13 in joined:
+        texts = list(map(on_one_line, texts))
+    return [
+        text + b"\n"
+        if request and event.id is not None and (type(request) is dict or _has_no_rows(request))
+        else b""
+        for text, event, request in zip(texts, events, requests, strict=True)
+    ]
+
+
+def _only_rows(values: Sequence[Raw], text: bytes) -> Iterable[Raw]:
+    """Return `only_row` of each of these values, which hold no object. `text` is the JSON of their list."""
+    if text.rfind(LIST) == 0:
+        return values
+    try:
+        return [value for ((value,),) in _decode_one_values(text)]
+    except msgspec.ValidationError:
+        return map(only_row, values)
+
+
+def _has_no_rows(request: Raw) -> bool:
+    try:
+        _refuse_rows(request)
+    except msgspec.DecodeError:
+        return False
+    return True
+
+
 def fast_captured_line(request: Half, response: Half) -> bytes:
-    """Only for a call that succeeded, with a JSON object on both sides."""
+    """Only for a call that succeeded, with a JSON object on both sides, or tensors of one row."""
     if (
-        len(response.body) > _SHORT_RESPONSE
-        or has_failed(response.status, response.error)
+        has_failed(response.status, response.error)
         or response.duration_us is None
-        or (response.first_token_us, response.sha256, request.sha256) != (None,) * 3
-        or (request.cut_off or response.cut_off or request.content_encoding or response.content_encoding)
-        # The response comes first: it is the shorter, and shows a form as well as the request does.
-        or not ((answered := plain_object(response.body)) and _RESPONSE_SIGNS.isdisjoint(answered.members))
-        or not ((asked := plain_object(request.body)) and _REQUEST_SIGNS.isdisjoint(asked.members))
+        or not (response.first_token_us is None and response.sha256 is None and request.sha256 is None)
+        or (request.cut_off or response.cut_off or request.content_encoding)
+        # MLServer compresses all but its shortest answers.
+        or ((encoding := response.content_encoding) and len(response.body) > _SHORT_RESPONSE)
     ):
         return b""
     line = Envelope(
@@ -144,7 +201,38 @@ def fast_captured_line(request: Half, response: Half) -> bytes:
         http_status=response.status,
         route=request.route or None,
         tags=response.tags | (request.tags or {}) if response.tags else request.tags or None,
-        request=asked.members,
-        outputs=answered.members,
+        request=None,
+        outputs=None,
     )
-    return encode(line) + b"\n"
+    try:
+        answer = inflated(response.body, encoding) if encoding else response.body
+        has_tensors = answer.find(b'"datatype"', 0, _SHORT_RESPONSE) > 0
+        fill = _fill_with_tensors if has_tensors else _fill_with_objects
+        return _text(line) if fill(line, request.body, answer) else b""
+    except DataError:
+        return b""
+
+
+def _fill_with_objects(line: Envelope, request: bytes, response: bytes) -> bool:
+    """The response comes first: it is the shorter, and shows a form as well as the request does."""
+    if (
+        len(response) > _SHORT_RESPONSE
+        or not ((answered := plain_object(response)) and _RESPONSE_SIGNS.isdisjoint(answered.members))
+        or not ((asked := plain_object(request)) and _REQUEST_SIGNS.isdisjoint(asked.members))
+    ):
+        return False
+    line.request, line.outputs = asked.members, answered.members
+    return True
+
+
+def _fill_with_tensors(line: Envelope, request: bytes, response: bytes) -> bool:
+    if not (answered := read_one_row(response, RESPONSE)) or not (asked := read_one_row(request, REQUEST)):
+        return False
+    if tensors_may_pair(asked.tensors, answered.tensors):
+        return False
+    line.request = merged(asked.tensors, asked.shared)
+    line.outputs, line.form = merged(answered.tensors, answered.shared), asked.form
+    for version in (asked.model_version, answered.model_version):
+        if line.model_version is None and version is not None and is_version(version):
+            line.model_version = str(version)
+    return True

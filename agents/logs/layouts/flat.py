@@ -8,13 +8,13 @@ from inferlog.schemas.calls.body import REQUEST, RESPONSE, as_members, encode
 from inferlog.schemas.calls.call import Call, tag_texts
 from inferlog.schemas.calls.protocols import MARKS
 from inferlog.schemas.calls.rows import forms_of, rows
-from inferlog.schemas.calls.times import time_writer
+from inferlog.schemas.calls.times import TimeWriter
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.line_notes import NO_HINTS, NOTED_ROLES, OUTCOME_KEYS, OUTPUT, ROLES, Hints, Note
 from inferlog.schemas.json_text import PastLimit, on_one_line
 from inferlog.schemas.limits import MAX_PARTS, MAX_TENSORS, MAX_UNDERSCORES
 
-timestamp_text = time_writer(" ", "+00")
+TIMESTAMPS = TimeWriter(" ", "+00")
 
 
 def flat_line(
@@ -33,7 +33,7 @@ def flat_line(
         raise PastLimit(f"there are more outputs than the limit of {MAX_TENSORS}")
     before = _present(
         eval_duration=call.eval_duration_us,
-        timestamp=None if "timestamp" in request else timestamp_text(call.time_ms),
+        timestamp=None if "timestamp" in request else TIMESTAMPS.text(call.time_ms),
         dict_hash=call.dict_hash,
     )
     after = _present(

@@ -2,17 +2,21 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import msgspec
 from msgspec import UNSET, Raw
 from msgspec.structs import replace
 
-from inferlog.agents.logs.layouts.flat import check_cells, flat_line, row_lines, timestamp_text
+from inferlog.agents.logs.layouts.flat import TIMESTAMPS, check_cells, flat_line, row_lines
 from inferlog.agents.logs.layouts.lines import Lines
 from inferlog.schemas.calls.body import (
     LIST,
     REQUEST,
+    STRING,
     Absent,
     Body,
     Members,
@@ -177,9 +181,11 @@ Names = tuple[str, ...]
 
 _BEFORE = ("eval_duration", "timestamp", "dict_hash")
 _AFTER = ("batch_size", "event_id", "model_version", "sample_pct", *OUTCOME_KEYS)
+OUR_KEYS = *_BEFORE, *_AFTER
 _FIELD_NAME = re.compile(r'[^"\\\x00-\x1f]{1,200}')  # msgspec takes none that needs an escape
 _SIGHTINGS, _MAX_WRITERS, _MAX_OUTPUTS = 32, 4096, 64
-_NO_LINE = b"", None
+_NO_LINE, _NO_OUTCOME = (b"", None), (None, None, None, None)
+_time_ms = attrgetter("time_ms")
 
 _refuse_marks, _refuse_outcome_keys = key_refuser(MARKS[REQUEST]), key_refuser(OUTCOME_KEYS)
 _decode_tensor = msgspec.json.Decoder(Scalar | list[Scalar | list[Scalar]] | Packed).decode
@@ -189,6 +195,7 @@ class FastWriter:
     """Writes the lines of events that have these outputs, in this order."""
 
     def __init__(self, names: Names) -> None:
+        self.names = names
         keys = {f"key_{number}": key for number, key in enumerate((*_BEFORE, *names, *_AFTER))}
         self._roles = [OUTPUT if key in names else ROLES[key] for key in keys.values()]
         ours = [(field, Any, UNSET if key in names else None) for field, key in keys.items()]
@@ -202,10 +209,51 @@ class FastWriter:
             "Theirs", theirs + [(field, Absent, None) for field in clashes], rename=clashes, gc=False
         )
         self._find_keys: Any = msgspec.json.Decoder(struct).decode
+        self._refuse_our_keys = key_refuser(keys.values())
 
     @staticmethod
     def suits(names: Names) -> bool:
         return all(name.rstrip("_") not in ROLES and _FIELD_NAME.fullmatch(name) for name in names)
+
+    def is_plain(self, request: bytes) -> bool:
+        """Return whether a request is an object on one line that has members, and no key that a line adds."""
+        try:
+            self._refuse_our_keys(request)
+        except msgspec.DecodeError:
+            return False
+        return request[1] == STRING and not (10 in request or 13 in request)
+
+    def simple_lines(
+        self,
+        events: Sequence[Event],
+        requests: list[bytes],
+        outputs: Iterable[Sequence[Any]],
+        outcomes: Mapping[int, Outcome],
+    ) -> list[bytes]:
+        """Return a line, or nothing, for each event that has its `time_ms` and a request that `is_plain`.
+
+        `outputs` has each output's decoded values, and `outcomes` is by an event's index. It works a member
+        at a time for all events, so that most loops run in C.
+        """
+        columns: list[Iterable[Any]] = [
+            [event.eval_duration_us for event in events],
+            TIMESTAMPS.texts(map(_time_ms, events)),
+            [event.dict_hash for event in events],
+            *map(_bare_values, outputs),
+            repeat(None),
+            [event.id for event in events],
+            [event.model_version for event in events],
+            [None if event.sample_pct == 100.0 else event.sample_pct for event in events],
+        ]
+        if outcomes:
+            each = (outcomes.get(at, _NO_OUTCOME) for at in range(len(events)))
+            columns += zip(*map(_outcome_members, each), strict=True)
+        pairs = zip(requests, map(encode, map(self._ours, *columns)), strict=True)
+        lines = [b"".join((request[:-1], b",", tail[1:], b"\n")) for request, tail in pairs]
+        for at in outcomes:
+            if events[at].id is None:  # with no id between them, the outcome could be read as outputs
+                lines[at] = b""
+        return lines
 
     def line(
         self,
@@ -228,7 +276,7 @@ class FastWriter:
             is_batch = batch_size is not None or found.batch_size is not None
             ours: list[Any] = [
                 int(duration) if type(duration) is float else duration,
-                None if found.timestamp else timestamp_text(time_ms),
+                None if found.timestamp else TIMESTAMPS.text(time_ms),
                 event.dict_hash,
             ]
             shaped: Any
@@ -265,8 +313,7 @@ class FastWriter:
         if outcome:
             if event.id is None:
                 return _NO_LINE
-            status, error, route, tags = outcome
-            ours += status, error, route or None, tag_texts(tags) if tags else None
+            ours += _outcome_members(outcome)
         tail = encode(self._ours(*ours))
         line = b"".join((request[:-1], b",", tail[1:], b"\n"))
         if not found.timestamp:
@@ -277,6 +324,18 @@ class FastWriter:
             role for role, one in zip(self._roles, ours, strict=False) if one is not None or role == OUTPUT
         ]
         return line, Note("".join(roles), time_ms)
+
+
+def _bare_values(values: Sequence[Any]) -> Sequence[Any]:
+    """Return each of an output's values, as 0.5, (0.5,) or ((0.5,),), without its tuples."""
+    while tuple in map(type, values):
+        values = [value[0] if type(value) is tuple else value for value in values]
+    return values
+
+
+def _outcome_members(outcome: Outcome) -> tuple[Any, ...]:
+    status, error, route, tags = outcome
+    return status, error, route or None, tag_texts(tags) if tags else None
 
 
 def _is_misleading(request: bytes, outputs: Members) -> bool:
@@ -294,13 +353,17 @@ class FastWriters(dict[Names, FastWriter | None]):
     def __init__(self) -> None:
         self._seen: Counter[int] = Counter()
 
-    def __missing__(self, names: Names) -> FastWriter | None:
+    def for_many(self, names: Names, count: int) -> FastWriter | None:
+        """Return the writer for so many events."""
+        return self.get(names) or self.__missing__(names, count)
+
+    def __missing__(self, names: Names, count: int = 1) -> FastWriter | None:
         if len(names) > _MAX_OUTPUTS:
             return None
         if len(self._seen) >= _MAX_WRITERS:
             self._seen.clear()
             self.clear()
-        self._seen[hash(names)] += 1
+        self._seen[hash(names)] += count
         if self._seen[hash(names)] < _SIGHTINGS or not FastWriter.suits(names):
             return None
         writer = self[names] = FastWriter(names)

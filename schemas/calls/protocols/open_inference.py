@@ -39,7 +39,7 @@ _FRAMING = ("id", "model_name", "model_version", "outputs", "parameters")
 _OPTIONS = ("model_name", "outputs")  # those of them that another server would need too
 _CODEC_PARAMETERS = ("content_type", "binary_data_output", "binary_data_size", "headers")
 
-_WITHIN_LIMITS = 2**16  # bytes, which can't hold too many tensors or values
+WITHIN_LIMITS = 2**16  # bytes, which can't hold too many tensors or values
 _OF_ONE_VALUE = [1, 1], [1]
 _NO_TENSORS = Raw(b"[]")
 
@@ -125,7 +125,7 @@ def _inferred_shape(tensor: Tensor) -> list[int]:
     return [size if one == -1 else one for one in tensor.shape]
 
 
-def _shared_members(members: Members, key: str) -> dict[str, Any]:
+def shared_members(members: Members, key: str) -> dict[str, Any]:
     """Return what the body says besides its tensors, without the protocol's own bookkeeping."""
     shared: dict[str, Any] = without(members, key, *_FRAMING)
     given = members.get("parameters")
@@ -148,12 +148,17 @@ def _form(members: Members, key: str, tensors: list[Tensor], has_rows: bool) -> 
         )
         for one in tensors
     ]
+    return {"rows": "tensors", "tensors": described, "options": options_of(members)}
+
+
+def options_of(members: Members) -> dict[str, Any]:
+    """Return what a request tells the protocol besides its tensors, and another server would need too."""
     options: dict[str, Any] = {name: members[name] for name in _OPTIONS if name in members}
     if (given := members.get("parameters")) and first_byte(given) == OBJECT:
         parameters = decode_members(given)
         if codecs := {name: parameters[name] for name in _CODEC_PARAMETERS[:2] if name in parameters}:
             options["parameters"] = codecs
-    return {"rows": "tensors", "tensors": described, "options": options}
+    return options
 
 
 def _codec_of(parameters: Raw) -> str | None:
@@ -165,7 +170,7 @@ def _codec_of(parameters: Raw) -> str | None:
 
 def single_row(members: Members, key: str) -> list[Rows]:
     """Split short, flat tensors of one row, or return nothing. This is the fast path of `tensor_rows`."""
-    if len(members[key]) > _WITHIN_LIMITS:
+    if len(members[key]) > WITHIN_LIMITS:
         return []
     row: dict[str, Any] = {}
     try:
@@ -183,7 +188,7 @@ def single_row(members: Members, key: str) -> list[Rows]:
     if not tensors or len(row) < len(tensors):
         return []
     return [
-        Rows(1, _shared_members(members, key), row, are_tensors=True, form=_form(members, key, tensors, True))
+        Rows(1, shared_members(members, key), row, are_tensors=True, form=_form(members, key, tensors, True))
     ]
 
 
@@ -197,7 +202,7 @@ def tensor_rows(members: Members, key: str) -> list[Rows]:
         return [Rows(0)]
     columns = {name: tensor for name, tensor in tensors.items() if type(tensor) is list}
     shared = {name: tensor for name, tensor in tensors.items() if name not in columns}
-    shared |= _shared_members(members, key)
+    shared |= shared_members(members, key)
     counts = set(map(len, columns.values())) or {1}
     count = counts.pop() if len(counts) == 1 else 0
     return [Rows(count, shared, dict(columns), are_tensors=True, form=_form(members, key, listed, count > 0))]
@@ -206,7 +211,7 @@ def tensor_rows(members: Members, key: str) -> list[Rows]:
 def _split(body: Body, side: Side, other: Body) -> list[Rows]:
     members, key = body.members, side.tensors
     if members[key] == _NO_TENSORS:  # as after redaction has dropped them all
-        return [Rows(ANY_COUNT, _shared_members(members, key), form=_form(members, key, [], False))]
+        return [Rows(ANY_COUNT, shared_members(members, key), form=_form(members, key, [], False))]
     return single_row(members, key) or (tensor_rows(members, key) if is_tensor_list(members[key]) else [])
 
 

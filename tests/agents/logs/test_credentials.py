@@ -313,6 +313,7 @@ def test_screening_and_the_fast_paths_change_no_result(monkeypatch):
         monkeypatch.setattr(module, "may_hold_credential", lambda text: True)
     monkeypatch.setattr(FastPath, "log_halves", lambda *_: False)
     monkeypatch.setattr("inferlog.agents.logs.fast_path.decode_unchecked", None)
+    monkeypatch.setattr("inferlog.agents.logs.simple_events._decoder", None)
     assert fast == results()
 
 

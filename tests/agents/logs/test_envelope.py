@@ -353,8 +353,8 @@ def random_half(rng, is_response):
 
 
 def test_the_fast_path_for_halves_writes_what_the_plain_version_does():
-    # The other four only say which halves make a call.
-    assert {*HALF_FIELDS, "is_response", "is_followed", "is_piece", "body_id"} == set(Half.__struct_fields__)
+    for_pairing = {"is_response", "is_followed", "is_piece", "is_replayed", "body_id"}
+    assert {*HALF_FIELDS, *for_pairing} == set(Half.__struct_fields__)
     rng, taken = Random(0), 0
     for _ in range(5000):
         halves = random_half(rng, False), random_half(rng, True)

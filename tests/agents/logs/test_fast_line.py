@@ -150,7 +150,7 @@ def test_the_agent_gives_the_same_with_and_without_its_fast_path(layout, rules, 
     values = [random_event(rng).encode() for _ in range(2500)]
     values = [value for value in values if not run([value], layout=layout).rejects]
     results = [run(values, layout=layout, **rules)]
-    monkeypatch.setattr(FastPath, "log_events", plain_only)
+    monkeypatch.setattr(FastPath, "log", plain_only)
     results.append(run(values, layout=layout, **rules))
     # The envelope's fast path keeps the white space between a request's members.
     fast, plain = ((one.lines if layout else one.runs, one.counts, one.matches) for one in results)
