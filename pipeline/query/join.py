@@ -103,11 +103,14 @@ class Join:
             labels = workspace.create_view(
                 "labels", f"SELECT * REPLACE (NULL::BIGINT AS call_ms) FROM {labels}"
             )
-        self._has_call_times = bool(workspace.row(f"FROM {labels} WHERE call_ms NOTNULL LIMIT 1"))
+        self._has_call_times = self._has_any(labels, "call_ms")
         # A label's `call_ms` is compared with each of these, where null stands for all calls with its id.
         self._call_times = ["NULL::BIGINT", *["epoch_ms(time)"] * self._has_call_times]
         labels = self._with_items(labels, source.item)
         keys = self._summarize_keys()
+        # Then no label is for several rows or for none, so the labels can be counted in place of the rows.
+        self._is_one_to_one = self.is_by_id and not (self.item or self._has_call_times)
+        self._is_one_to_one &= not workspace.row(f"SELECT 1 FROM {keys} WHERE rows > 1 OR size > 1 LIMIT 1")
         if self.is_by_id:
             matches, own_row = self._match_by_id(labels, keys, "request" in schema.names), "row"
         else:
@@ -168,6 +171,9 @@ class Join:
         """
         return self._workspace.create_view("each_label", query)
 
+    def _has_any(self, view: str, column: str) -> bool:
+        return bool(self._workspace.row(f"SELECT 1 FROM {view} WHERE {column} NOTNULL LIMIT 1"))
+
     def _examples(self, of_row: str, of_label: str) -> tuple[Any, ...]:
         return self._workspace.row(
             f"SELECT (SELECT min({of_row}) FROM {self.view}), (SELECT min({of_label}) FROM {self._matches})"
@@ -176,7 +182,7 @@ class Join:
     def _with_call_ids(self, labels: str) -> str:
         """Return the labels with the call's id in place of an id that is only its answer's `response_id`."""
         workspace, calls = self._workspace, self._calls
-        if not workspace.row(f"SELECT 1 FROM {calls} WHERE response_id NOTNULL LIMIT 1"):
+        if not self._has_any(calls, "response_id"):
             return labels
         aliases = f"""
             SELECT response_id, min(id) AS call_id, min(id) <> max(id) AS is_shared FROM {calls}
@@ -195,7 +201,8 @@ class Join:
         workspace = self._workspace
         self.item = named_item_field(self._schema, path) if path else None
         query = f"SELECT *, false AS has_item FROM {labels}"
-        if not workspace.row(f"FROM {labels} WHERE item NOTNULL LIMIT 1"):
+        self._has_items = self._has_any(labels, "item")
+        if not self._has_items:
             self.notes += ["--item does nothing, as no label names an item."] if path else []
             self.item = None
         elif not path and self.is_by_id and not may_rank(workspace, self._calls, self._schema):
@@ -230,8 +237,8 @@ class Join:
             SELECT *, {self._key_sql} AS own_key, {own_row} AS own_row, {own_item} AS own_item
             FROM {self._calls} WHERE {self._in_range}
         )"""
-        untimed = self._latest(f"(SELECT key, place, label, age FROM {by_row} WHERE call_ms IS NULL)")
-        rows += f" calls LEFT JOIN {untimed} ON key = own_key AND place = own_row"
+        self._untimed = self._latest(f"(SELECT key, place, label, age FROM {by_row} WHERE call_ms IS NULL)")
+        rows += f" calls LEFT JOIN {self._untimed} ON key = own_key AND place = own_row"
         joined = workspace.create_view("joined", f"SELECT calls.*, label, age FROM {rows}")
         if self.item:
             by_item = (
@@ -315,6 +322,7 @@ class Join:
         """
             for time in self._call_times
         )
+        query = query if self._has_call_times else f"SELECT * EXCLUDE (key_ms) FROM ({query})"
         return self._workspace.create_table("keys", query)
 
     def _match_by_id(self, labels: str, keys: str, has_request: bool) -> str:
@@ -362,17 +370,23 @@ class Join:
 
         A label for a whole batch is a list, and `spread` is the number of rows that share it out.
         """
+        same_time = "call_ms IS NOT DISTINCT FROM key_ms" if self._has_call_times else "true"
+        # Most labels have neither of these, and even a column of nulls takes its full width in memory.
+        rare = (("item", "VARCHAR", self._has_items), ("call_ms", "BIGINT", self._has_call_times))
+        stored = "".join(f"{name}, " for name, _, is_used in rare if is_used)
+        nulls = "".join(f", NULL::{kind} AS {name}" for name, kind, is_used in rare if not is_used)
         query = f"""
-            SELECT id AS key, {row} AS row, item, call_ms, {label} AS label, age, {spread} AS spread,
+            SELECT id AS key, {row} AS row, {stored}{label} AS label, age, {spread} AS spread,
                    CASE WHEN rows IS NULL THEN CASE WHEN {self._is_shared_id} THEN 'ambiguous'
                             WHEN {self._is_elsewhere} THEN 'outside_range' ELSE 'unknown_ids' END
                         WHEN rows = 0 THEN 'of_failed_calls'
                         WHEN NOT is_in_range THEN 'outside_range'
                         {problems}
                    END::ENUM('unknown_ids', 'of_failed_calls', 'outside_range', 'ambiguous') AS problem
-            FROM {labels} LEFT JOIN {keys} ON id = key AND call_ms IS NOT DISTINCT FROM key_ms
+            FROM {labels} LEFT JOIN {keys} ON id = key AND {same_time}
         """
-        return self._workspace.create_table("matches", query)
+        table = self._workspace.create_table("matches", query)
+        return self._workspace.create_view("matches", f"SELECT *{nulls} FROM {table}")
 
     def _latest(self, labels: str) -> str:
         """Create a view with the latest label of each `key` and `place`, and count those that it replaces."""
@@ -408,9 +422,11 @@ class Join:
         return counts
 
     def _count_rows(self) -> None:
-        counts = self.counts
+        counts, workspace = self.counts, self._workspace
         ends = " <> ".join(f"[{LABEL_CLASS} FOR label IN [{end}(label)]][1]" for end in ("min", "max"))
-        rows, counts.matched, counts.failed, self._has_two_classes = self._workspace.row(
-            f"SELECT count(*), count(label), count(*) FILTER (WHERE {FAILED}), {ends} FROM {self.view}"
+        labelled = f"{self._untimed} WHERE label::VARCHAR <> 'null'" if self._is_one_to_one else self.view
+        counts.matched, self._has_two_classes = workspace.row(f"SELECT count(label), {ends} FROM {labelled}")
+        rows, counts.failed = workspace.row(
+            f"SELECT count(*), count(*) FILTER (WHERE {FAILED}) FROM {self._calls} WHERE {self._in_range}"
         )
         counts.unlabelled = rows - counts.matched - counts.failed

@@ -222,4 +222,5 @@ def _positions(hashes: Array, wanted: Array) -> Array:
         wanted = wanted[np.searchsorted(wanted, hashes[0]) : np.searchsorted(wanted, hashes[-1], "right")]
     starts = np.searchsorted(hashes, wanted)
     counts = np.searchsorted(hashes, wanted, "right") - starts
-    return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+    firsts = np.repeat(starts - (np.cumsum(counts) - counts), counts)
+    return np.asarray(firsts + np.arange(len(firsts)))

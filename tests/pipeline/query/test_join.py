@@ -1,4 +1,5 @@
 import json
+import random
 import time
 from datetime import UTC, datetime
 
@@ -71,6 +72,21 @@ def test_a_reused_id_is_ambiguous_even_outside_the_range_but_a_retry_is_not(tmp_
     assert set(found) == {("retry", 0), ("shadow", 0)}
     others = {"ambiguous": 1, "outside_range": 1, "of_failed_calls": 1}
     assert counts == {"matched": 3, "unlabelled": 1, "failed": 2, "labels": 5} | others
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_counting_the_labels_of_single_calls_gives_what_counting_their_rows_gives(tmp_path, seed):
+    chance = random.Random(seed)
+    kinds = [{}, {}, {"time_ms": NOON - 1}, {"http_status": 500}, {"batch_size": 1, "outputs": {"y": [1]}}]
+    calls = [call(n, response_id=f"r{n}") | chance.choice(kinds) for n in range(60)]
+    logs = Labelled(tmp_path).commit([*calls, *(call(n, http_status=500) for n in range(9))])
+    values, rows = [0, 1, None, [1], [None], [1, 2], "null"], [{}, {}, {"row": 0}, {"row": 1}]
+    ids = (f"{chance.choice(['', 'r'])}{chance.randrange(70)}" for _ in range(120))
+    logs.label([label(id, chance.choice(values), **chance.choice(rows)) for id in ids])
+    with Workspace(logs.tables()) as workspace:
+        join = Selection("m", range(NOON, NOON + 1), labels=LabelSource()).run(workspace).join
+        assert join._is_one_to_one
+        assert workspace.row(f"SELECT count(label) FROM {join.view}") == (join.counts.matched,)
 
 
 def test_a_batch_that_stayed_one_row_takes_no_label(tmp_path):
