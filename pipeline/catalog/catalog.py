@@ -78,10 +78,13 @@ class Journal:
             return self.length()  # another writer was at work
         return length
 
-    def ends_at(self, length: int) -> bool:
-        """Return whether a listing confirms that this is still the length, which is cheaper than a search."""
-        found = self.numbers() if length < _ONE_LISTING else self._listed_from(length - 1)
-        return max(found, default=-1) == length - 1
+    def length_after(self, known: int) -> int:
+        """Return the length of a journal that once had `known` segments. A listing often saves the search."""
+        found = self.numbers() if known < _ONE_LISTING else self._listed_from(known - 1)
+        new = [number for number in found if number >= known - 1]
+        if 0 < len(new) < _ONE_LISTING and new == list(range(known - 1, known - 1 + len(new))):
+            return new[-1] + 1
+        return self.length()
 
     def span(self) -> range:
         """Return the segment numbers, without a full listing of a long journal."""

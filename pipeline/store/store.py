@@ -268,6 +268,21 @@ class S3Store(BucketStore):
         """Make one HEAD request. For a missing object s3fs would also list a folder."""
         return int(self.fs.call_s3("head_object", **self._address(full))["ContentLength"])
 
+    def _names(self, full: str, prefixes: Iterable[str]) -> list[str]:
+        """Make one request for each page. Where it finds nothing, s3fs would make two more."""
+        bucket, _, folder = full.partition("/")
+
+        def names(prefix: str) -> list[str]:
+            request, found = {"Bucket": bucket, "Prefix": f"{folder}/{prefix}"}, list[str]()
+            while True:
+                page = self.fs.call_s3("list_objects_v2", **request)
+                found += (posixpath.basename(one["Key"]) for one in page.get("Contents", ()))
+                if not page["IsTruncated"]:
+                    return found
+                request["ContinuationToken"] = page["NextContinuationToken"]
+
+        return [name for found in self.each(names, prefixes) for name in found]
+
     def _write(self, full: str, data: bytes, **condition: str) -> None:
         """Upload with botocore, as s3fs retries without rewinding the body and stores an empty object."""
         from botocore.exceptions import ClientError

@@ -77,10 +77,7 @@ class Index:
     def update(self) -> None:
         def unread(folder: str) -> range:
             journal, start = self._catalog.journal_in(folder), self._saved.read.get(folder, 0)
-            if start and journal.ends_at(start):
-                return range(start, start)
-            span = journal.span()
-            return range(max(start, span.start), span.stop)
+            return range(start, journal.length_after(start)) if start else journal.span()
 
         folders = [journal.folder for journal in self._catalog.required_journals()]
         for folder, numbers in zip(folders, self._catalog.store.each(unread, folders), strict=True):

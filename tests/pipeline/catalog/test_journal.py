@@ -130,11 +130,11 @@ def test_a_hole_just_before_the_end_of_a_long_journal_is_no_end(request, tmp_pat
     store.each(
         lambda n: store.write(journal.path(n), b""), [*(2**n - 1 for n in range(11)), *range(1023, 1100)]
     )
-    assert journal.length() == 1100 and journal.ends_at(1100)
+    assert journal.length() == journal.length_after(1100) == journal.length_after(1090) == 1100
     store.write(journal.path(3050), b"")
-    assert not journal.ends_at(1100)
-    with pytest.raises(DataError, match="journal_1100 is missing"):
-        journal.length()
+    for search in (journal.length, lambda: journal.length_after(1100)):
+        with pytest.raises(DataError, match="journal_1100 is missing"):
+            search()
 
 
 def test_a_damaged_segment_comes_with_a_way_on():
