@@ -41,6 +41,17 @@ class Run(msgspec.Struct, gc=False):
     notes: list[tuple[int, int, Note]] = []
 
 
+class MixedRun(msgspec.Struct, gc=False):
+    """What one batch adds to one shared file: the model, the lines and the event time of each call."""
+
+    first_offset: int  # the lowest
+    models: list[str] = []
+    parts: list[bytes] = []
+    times: list[int] = []
+    # For calls of several rows or halves: the model, and its lines and its records beyond one per part.
+    extras: list[tuple[str, int, int]] = []
+
+
 class Sink(Protocol):
     """Receives an agent's output. Each record is written, counted or rejected once. No call blocks."""
 
@@ -50,8 +61,12 @@ class Sink(Protocol):
     clock: Callable[[], float]
     deadline: float
     waiting: Waiting  # an agent that is called with no records ends the halves that are overdue
+    shares_files: bool  # whether all models' log lines go to one file
 
     def write(self, route: Route, run: Run) -> None: ...
+    def write_mixed(self, hour: int, run: MixedRun) -> None:
+        """Write log lines of many models at once. Only a sink that shares files takes them so."""
+
     def file_path(self, route: Route, offset: int, suffix: str) -> str:
         """Return where in the store a file of the call at this offset will be."""
 

@@ -2,11 +2,11 @@
 
 import functools
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from inferlog.agents.contract import KafkaRecord, Route, Run, Sink, explain
-from inferlog.agents.logs.credentials.masking import LABEL
+from inferlog.agents.logs.credentials.masking import LABEL, Masker
 from inferlog.agents.logs.credentials.screening import may_hold_credential, suspects
 from inferlog.agents.logs.files import KeptFile
 from inferlog.agents.logs.layouts.lines import Lines
@@ -45,8 +45,9 @@ class Output:
         text: bytes,
         notes: Sequence[Note | None] | None = None,
         halves: int = 0,
-    ) -> Run:
-        """Add a call's text as one line, and return its run. `halves` is 0 for an event, and else 1 or 2."""
+        rows: int = 1,
+    ) -> None:
+        """Add a call's text, which has `rows` lines. `halves` is 0 for an event, and else 1 or 2."""
         run = self.runs.get(key := (model, time_ms // HOUR_MS))
         if run is None:
             run = self.runs[key] = Run(offset)
@@ -59,20 +60,20 @@ class Output:
                 line += count
         run.parts.append(text)
         run.times.append(time_ms)
+        run.extra_rows += rows - 1
         if halves:
             self.halves[model, "paired" if halves > 1 else "unpaired"] += halves
             run.extra_records += halves - 1
             run.first_offset = min(offset, run.first_offset)
-        return run
 
     def add_events(self, records: Sequence[KafkaRecord], written: Written) -> None:
         """Do what `add` does for each of these records, which are all simple events."""
         lines, events, matches = written.lines, written.events, written.matches
         names, times = [event.model for event in events], [event.time_ms for event in events]
         if names.count(names[0]) == len(names) and min(times) // HOUR_MS == max(times) // HOUR_MS:
-            only = self.add(names[0], times[0], records[0].offset, lines[0])
-            only.parts += lines[1:]
-            only.times += times[1:]
+            only = self.runs.setdefault((names[0], times[0] // HOUR_MS), Run(records[0].offset))
+            only.parts += lines
+            only.times += times
             if matches:
                 self.matches[names[0]] += itertools.chain.from_iterable(matches)
             return
@@ -107,8 +108,7 @@ class Output:
     ) -> None:
         """Add any call's lines, and count its rules' matches and the values that became null."""
         halves = len(records) * call.is_captured
-        run = self.add(call.model, call.time_ms, records[0].offset, lines.text, lines.notes, halves)
-        run.extra_rows += lines.size - 1
+        self.add(call.model, call.time_ms, records[0].offset, lines.text, lines.notes, halves, lines.size)
         self.size += len(lines.text)
         if matches is not None:
             self.matches[call.model] += matches
@@ -144,17 +144,24 @@ class Output:
         for (name, _), run in self.runs.items():
             if masker := models[name].line_masker:
                 for index in suspects(run.parts):
-                    run.parts[index], count = masker.masked_lines(run.parts[index])
-                    if count:
-                        self.matches[name] += [LABEL] * count
+                    self._mask(masker, name, run.parts, index)
+
+    def _mask(self, masker: Masker, name: str, parts: list[bytes], index: int) -> None:
+        parts[index], count = masker.masked_lines(parts[index])
+        if count:
+            self.matches[name] += [LABEL] * count
+
+    def _calls_by_model(self) -> Counter[str]:
+        calls: Counter[str] = Counter()
+        for (model, _), run in self.runs.items():
+            calls[model] += len(run.parts)
+        return calls
 
     def hand_over(self, models: Models) -> None:
         write = self.sink.write
         for key, run in self.runs.items():
             write(_route(key), run)
-        calls: dict[str, int] = defaultdict(int)
-        for (model, _), run in self.runs.items() if self.matches else ():
-            calls[model] += len(run.parts)
+        calls = self._calls_by_model() if self.matches else {}
         for model, count in self.sampled_out.items():
             self.sink.count(model, sampled_out=count)
         for model, labels in self.matches.items():

@@ -5,6 +5,7 @@ from itertools import chain
 
 from inferlog.agents.contract import KafkaRecord, Sink
 from inferlog.agents.logs.fast_path import FastPath
+from inferlog.agents.logs.mixed_output import MixedOutput
 from inferlog.agents.logs.models import Model, Models
 from inferlog.agents.logs.output import Output
 from inferlog.agents.logs.pairing import Halves, overdue, whole
@@ -24,7 +25,7 @@ class LogShaper:
 
     def process(self, records: Sequence[KafkaRecord], sink: Sink) -> int:
         """Hand the records to the sink, and return how many: fewer than all if time or memory ran out."""
-        output = Output(sink, self._redacts)
+        output = (MixedOutput if sink.shares_files else Output)(sink, self._redacts)
         others = self._fast.log(records, output)  # 1. pair; the usual call takes a short cut
         for record, message in chain(whole(others, output), overdue(records, output)):
             halves = message if type(message) is Halves else None

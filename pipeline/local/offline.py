@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import BinaryIO, Protocol
 
-from inferlog.agents.contract import Records, Route, Run, Sink
+from inferlog.agents.contract import MixedRun, Records, Route, Run, Sink
 from inferlog.agents.record import PlainRecord
 from inferlog.agents.waiting import Waiting
 from inferlog.schemas.errors import Reason
@@ -17,7 +17,7 @@ class Agent(Protocol):
 
 
 class StreamSink:
-    topic, partition = "file", 0
+    topic, partition, shares_files = "file", 0, False
 
     def __init__(self, output: BinaryIO, on_reject: Callable[[str], None]) -> None:
         self._output, self._on_reject = output, on_reject
@@ -26,6 +26,9 @@ class StreamSink:
         self.waiting, self.rejected = Waiting(1), 0
 
     def write(self, route: Route, run: Run) -> None:
+        self._output.writelines(run.parts)
+
+    def write_mixed(self, hour: int, run: MixedRun) -> None:
         self._output.writelines(run.parts)
 
     def count(self, name: str, *, sampled_out: int = 0, non_finite: int = 0) -> None:

@@ -4,18 +4,20 @@ import hashlib
 import io
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
+from itertools import repeat
 
 import msgspec
 
-from inferlog.agents.contract import Records, Route, Run
+from inferlog.agents.contract import MixedRun, Records, Route, Run
 from inferlog.agents.logs.credentials.records import holds_credential
 from inferlog.agents.logs.settings import keeps_secrets
 from inferlog.agents.waiting import Waiting
 from inferlog.pipeline.settings import Settings
-from inferlog.pipeline.store.compression import CODECS, Codec, Compressor
-from inferlog.pipeline.store.layout import SHARED_SUFFIX, Source, folder_of, shared_folder
+from inferlog.pipeline.sink.shared_file import OpenSharedFile
+from inferlog.pipeline.store.compression import CODECS, Codec, Compressor, compress_into
+from inferlog.pipeline.store.layout import Source, folder_of, shared_folder
 from inferlog.pipeline.streams import DEAD_LETTERS, LOGS, STREAMS
 from inferlog.schemas.calls.times import MAX_TIME_MS
 from inferlog.schemas.errors import Reason
@@ -24,10 +26,9 @@ from inferlog.schemas.files.line_notes import NoteWriter
 from inferlog.schemas.journal.commit import COUNTED
 from inferlog.schemas.journal.commit_pb2 import Commit, Counts, File, Loss
 
-# What the objects for an empty file or member take, with its entry in the commit, and each route to it.
-_FILE_BYTES, _MEMBER_BYTES, _ROUTE_BYTES = 1300, 400, 200
+# What the objects for an empty file take, with its entry in the commit, and each route to it.
+_FILE_BYTES, _ROUTE_BYTES = 1300, 200
 _LOSSES_TO_MERGE = 100
-_COMPRESSED_AT_ONCE = 2**22  # bytes; a compressor needs about twice its input for a moment
 _encode = msgspec.json.Encoder().encode
 
 
@@ -36,7 +37,7 @@ class Tally:
 
     def __init__(self) -> None:
         # By name, and by one of COUNTED or a reason for rejection.
-        self.outcomes: dict[tuple[str, str], int] = defaultdict(int)
+        self.outcomes: Counter[tuple[str, str]] = Counter()
         self.matches: dict[tuple[str, str], int] = defaultdict(int)  # by name and redaction rule
 
     def __len__(self) -> int:
@@ -49,7 +50,7 @@ class Tally:
     def add(self, other: "Tally") -> None:
         for own, others in ((self.outcomes, other.outcomes), (self.matches, other.matches)):
             for key, number in others.items():
-                own[key] += number
+                own[key] = own.get(key, 0) + number
 
     def counts(self) -> list[Counts]:
         """Return the counts as the journal keeps them, sorted by name."""
@@ -67,49 +68,48 @@ class Tally:
 
 
 class OpenFile:
-    """A file, or a member of a shared file, that is still being filled, in memory."""
+    """A file that is still being filled, in memory."""
 
     __slots__ = (
         "_codec",
         "_compressor",
         "_data",
+        "_max_ms",
+        "_min_ms",
         "_notes",
+        "_records",
         "_route",
+        "_rows",
         "_suffix",
         "lowest_offset",
-        "max_ms",
         "memory",
-        "min_ms",
-        "records",
-        "rows",
         "size",
     )
 
-    def __init__(self, route: Route, suffix: str, codec: Codec | None, memory: int = _FILE_BYTES) -> None:
-        """`memory` is what it takes while it is empty."""
+    def __init__(self, route: Route, suffix: str, codec: Codec | None) -> None:
         self._route, self._suffix, self._codec = route, suffix, codec
         self._data = io.BytesIO()
         self._compressor: Compressor | None = None
         self._notes: NoteWriter | None = None
-        self.records = self.rows = self.size = 0
-        self.memory = memory
-        self.lowest_offset, self.min_ms, self.max_ms = 2**63 - 1, 2**63 - 1, -(2**63)
+        self._records = self._rows = self.size = 0
+        self.memory = _FILE_BYTES
+        self.lowest_offset, self._min_ms, self._max_ms = 2**63 - 1, 2**63 - 1, -(2**63)
 
     def add(self, run: Run, compress_from: int) -> None:
         """Append a run. With many models this is called for nearly every record, so it calls little else."""
         if run.notes:
             self._add_notes(run)
         count, times, codec = len(run.parts), run.times, self._codec
-        self.records += count + run.extra_records
-        self.rows += count + run.extra_rows
+        self._records += count + run.extra_records
+        self._rows += count + run.extra_rows
         if run.first_offset < self.lowest_offset:
             self.lowest_offset = run.first_offset
         if count > 1:
             times = sorted(times)
-        if times[0] < self.min_ms:
-            self.min_ms = times[0]
-        if times[-1] > self.max_ms:
-            self.max_ms = times[-1]
+        if times[0] < self._min_ms:
+            self._min_ms = times[0]
+        if times[-1] > self._max_ms:
+            self._max_ms = times[-1]
         data = b"".join(run.parts)
         size = self.size + len(data)
         # Thousands of files can be open. Only one that outweighs a compressor gets its own.
@@ -124,7 +124,7 @@ class OpenFile:
         notes = self._notes = self._notes or NoteWriter()
         before = len(notes.text)
         for line, lines, note in run.notes:
-            notes.add(self.rows + line, lines, note)
+            notes.add(self._rows + line, lines, note)
         self.memory += len(notes.text) - before
 
     def _compress(self, codec: Codec, data: bytes) -> int:
@@ -134,73 +134,30 @@ class OpenFile:
             self.memory += codec.state_bytes
             plain, self._data = self._data, io.BytesIO()
             self._data.write(self._compressor.compress(plain.getvalue()))
-        for start in range(0, len(data), _COMPRESSED_AT_ONCE):
-            self._data.write(self._compressor.compress(data[start : start + _COMPRESSED_AT_ONCE]))
+        compress_into(self._data, self._compressor, data)
         return self._data.tell()
 
-    def finish(self) -> bytes:
-        """Return the content as it is to be stored. Nothing can be added afterwards."""
+    def close(self, stem: str) -> tuple[File, bytes]:
         if self._compressor:
             self._data.write(self._compressor.flush())
             self._compressor = None
         elif self._codec:
             self._data = io.BytesIO(self._codec.compress(self._data.getvalue()))
-        return self._data.getvalue()
-
-    def close(self, stem: str) -> tuple[File, bytes]:
-        content = self.finish()
+        content = self._data.getvalue()
         kind, name, _, split = self._route
         return File(
             path=stem + self._suffix + (self._codec.suffix if self._codec else ""),
             kind=kind,
             name="" if kind == DEAD_LETTERS else name,
             split=split,
-            records=self.records,
-            rows=self.rows,
+            records=self._records,
+            rows=self._rows,
             bytes=len(content),
             sha256=hashlib.sha256(content).hexdigest(),
-            min_time_ms=self.min_ms,
-            max_time_ms=self.max_ms,
+            min_time_ms=self._min_ms,
+            max_time_ms=self._max_ms,
             line_notes=self._notes.close() if self._notes else "",
         ), content
-
-
-class OpenSharedFile:
-    """A shared file that is still being filled. Whoever fills its members adds to its `size`."""
-
-    def __init__(self, codec: Codec) -> None:
-        self.codec, self.size = codec, 0
-        self.members: dict[str, OpenFile] = {}  # by model
-
-    @property
-    def lowest_offset(self) -> int:
-        return min(member.lowest_offset for member in self.members.values())
-
-    def close(self, stem: str) -> tuple[File, bytes]:
-        """Return what `assembled` would of the closed members, without making a `File` of each."""
-        members = self.members.values()
-        file = File(path=stem + SHARED_SUFFIX + self.codec.suffix, kind=LOGS.name)
-        file.records, file.rows = sum(one.records for one in members), sum(one.rows for one in members)
-        file.min_time_ms = min_ms = min(one.min_ms for one in members)
-        file.max_time_ms = max(one.max_ms for one in members)
-        parts, offset, add = [], 0, file.members.add
-        for name in sorted(self.members):
-            member = self.members.pop(name)
-            parts.append(data := member.finish())
-            add(
-                name=name,
-                offset=offset,
-                bytes=len(data),
-                records=member.records,
-                rows=member.rows,
-                sha256=hashlib.sha256(data).digest(),
-                start_ms=member.min_ms - min_ms,
-                span_ms=member.max_ms - member.min_ms,
-            )
-            offset += len(data)
-        content = b"".join(parts)
-        file.bytes, file.sha256 = len(content), hashlib.sha256(content).hexdigest()
-        return file, content
 
 
 class Buffer:
@@ -216,10 +173,10 @@ class Buffer:
         self.deadline = math.inf
         self.opened_at = time.monotonic()
         self.oldest_ms: int | None = None
-        self._max_bytes = int(settings.logs.max_bytes)
+        self.shares_files, self._max_bytes = settings.logs.shared_files, int(settings.logs.max_bytes)
         self._own: dict[tuple[str, str], OpenFile] = {}  # by folder and name
         self._shared: dict[str, OpenSharedFile] = {}  # by folder
-        self._by_route: dict[Route, tuple[OpenFile, OpenSharedFile | None]] = {}
+        self._by_route: dict[Route, OpenFile] = {}
         self._attached: list[tuple[File, bytes]] = []  # the files that lines name
         self.records_kept = self.largest = self.file_memory = 0
         self.tally, self._fresh = Tally(), Tally()
@@ -233,8 +190,28 @@ class Buffer:
         return len(self._own) + len(self._shared) + len(self._attached)
 
     def write(self, route: Route, run: Run) -> None:
+        if self.shares_files and route.kind == LOGS.name:
+            extras = [(route.name, run.extra_rows, run.extra_records)]
+            mixed = MixedRun(run.first_offset, [route.name] * len(run.parts), run.parts, run.times, extras)
+            return self.write_mixed(route.hour, mixed)
         self._add(route, run)
-        self._fresh.outcomes[route.name, "written"] += len(run.parts) + run.extra_records
+        outcomes, key = self._fresh.outcomes, (route.name, "written")
+        outcomes[key] = outcomes.get(key, 0) + len(run.parts) + run.extra_records
+
+    def write_mixed(self, hour: int, run: MixedRun) -> None:
+        if file := self._shared.get(folder := shared_folder(hour, self._logs.folder)):
+            self.file_memory -= file.memory
+        else:
+            codec = CODECS[self._logs.compression]
+            assert codec  # the settings have seen to that
+            file = self._shared[folder] = OpenSharedFile(codec)
+        file.add(run, self._max_bytes)
+        self.file_memory += file.memory
+        self.records_kept += len(run.parts)
+        self.largest = max(self.largest, file.size)
+        self._fresh.outcomes.update(zip(run.models, repeat("written")))
+        for name, _, records in run.extras:
+            self._fresh.outcomes[name, "written"] += records
 
     def file_path(self, route: Route, offset: int, suffix: str) -> str:
         return self._stem(folder_of(route, self._logs.folder), offset) + suffix
@@ -311,43 +288,34 @@ class Buffer:
         return fresh
 
     def _add(self, route: Route, run: Run) -> None:
-        file, shared = self._by_route.get(route) or self._open(route)
-        size, memory = file.size, file.memory
+        file = self._by_route.get(route) or self._open(route)
+        self.file_memory -= file.memory
         file.add(run, self._max_bytes)
-        self.file_memory += file.memory - memory
+        self.file_memory += file.memory
         self.records_kept += len(run.parts)
-        if shared:
-            size = shared.size = shared.size + file.size - size
-        else:
-            size = file.size
-        if size > self.largest:
-            self.largest = size
+        if file.size > self.largest:
+            self.largest = file.size
 
-    def _open(self, route: Route) -> tuple[OpenFile, OpenSharedFile | None]:
-        """Find or make the file of a new route, or its member and the shared file of that."""
-        kind, name, hour, _ = route
-        codec, shared = CODECS[self._logs.compression], None
-        if kind == LOGS.name and self._logs.shared_files and codec:
-            shared = self._shared.get(folder := shared_folder(hour, self._logs.folder))
-            if shared is None:
-                shared = self._shared[folder] = OpenSharedFile(codec)
-            if (file := shared.members.get(name)) is None:
-                file = shared.members[name] = OpenFile(route, SHARED_SUFFIX, codec, _MEMBER_BYTES)
-        elif (file := self._own.get(key := (folder_of(route, self._logs.folder), name))) is None:
-            if kind == DEAD_LETTERS:
+    def _open(self, route: Route) -> OpenFile:
+        """Return the file of a new route. Where folders have no hour, several routes lead to one file."""
+        if (file := self._own.get(key := (folder_of(route, self._logs.folder), route.name))) is None:
+            if route.kind == DEAD_LETTERS:
                 file = OpenFile(route, ".jsonl", CODECS["gzip"])
             else:
-                file = OpenFile(route, STREAMS[kind].suffix, codec if STREAMS[kind].holds_lines else None)
+                stream = STREAMS[route.kind]
+                file = OpenFile(
+                    route, stream.suffix, CODECS[self._logs.compression] if stream.holds_lines else None
+                )
             self._own[key] = file
-        self.file_memory += _ROUTE_BYTES + (0 if file.records else file.memory)
-        found = self._by_route[route] = file, shared
-        return found
+            self.file_memory += file.memory
+        self._by_route[route] = file
+        self.file_memory += _ROUTE_BYTES
+        return file
 
     def close(self) -> tuple[Commit, list[bytes]]:
         """Return the commit and its files' contents. Hashing is slow, so call this off the event loop."""
         for attached, data in self._attached:
             attached.sha256 = hashlib.sha256(data).hexdigest()
-        self._by_route.clear()
         closed = [
             file.close(self._stem(folder, file.lowest_offset)) for (folder, _), file in self._own.items()
         ]

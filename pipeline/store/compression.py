@@ -1,10 +1,12 @@
 """The codecs that log files are written with. schemas/inflate.py reads them."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import BinaryIO, NamedTuple, Protocol
 
 import zstandard
 from isal import isal_zlib
+
+_COMPRESSED_AT_ONCE = 2**22  # bytes
 
 
 class Compressor(Protocol):
@@ -33,6 +35,12 @@ CODECS: dict[str, Codec | None] = {
     ),
     "zstd": Codec(".zst", lambda: _zstd().compressobj(), lambda data: _zstd().compress(data), 1_400_000),
 }
+
+
+def compress_into(output: BinaryIO, compressor: Compressor, data: bytes) -> None:
+    """Feed the compressor in pieces, since it needs about twice its input for a moment."""
+    for start in range(0, len(data), _COMPRESSED_AT_ONCE):
+        output.write(compressor.compress(data[start : start + _COMPRESSED_AT_ONCE]))
 
 
 def codec_of(path: str) -> Codec | None:

@@ -34,7 +34,7 @@ def packed(values, dtype):
 
 
 class Sink:
-    topic, partition = "events", 3
+    topic, partition, shares_files = "events", 3, False
     clock, deadline = float, 1  # a clock that stays at 0
 
     def __init__(self):
