@@ -125,7 +125,7 @@ class Metrics:
             # A shared file counts under the empty name, and its bytes under its members' models.
             sizes: dict[str, int] = defaultdict(int)
             for member in file.members:
-                sizes[self._label(agent, member.name)] += member.bytes
+                sizes[self._label(agent, member.name)] += member.size
             for label, size in sizes.items():
                 self._bytes.labels(agent, label, file.kind).inc(size)
 

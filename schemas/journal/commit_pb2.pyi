@@ -165,10 +165,10 @@ class File(_message.Message):
     def __init__(self, staged_path: _Optional[str] = ..., path: _Optional[str] = ..., kind: _Optional[str] = ..., name: _Optional[str] = ..., split: _Optional[str] = ..., records: _Optional[int] = ..., rows: _Optional[int] = ..., bytes: _Optional[int] = ..., sha256: _Optional[str] = ..., min_time_ms: _Optional[int] = ..., max_time_ms: _Optional[int] = ..., line_notes: _Optional[str] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., offset: _Optional[int] = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = ("name", "offset", "bytes", "records", "rows", "sha256", "start_ms", "span_ms")
+    __slots__ = ("name", "offset", "size", "records", "rows", "sha256", "start_ms", "span_ms")
     NAME_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
-    BYTES_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     SHA256_FIELD_NUMBER: _ClassVar[int]
@@ -176,13 +176,13 @@ class Member(_message.Message):
     SPAN_MS_FIELD_NUMBER: _ClassVar[int]
     name: str
     offset: int
-    bytes: int
+    size: int
     records: int
     rows: int
     sha256: bytes
     start_ms: int
     span_ms: int
-    def __init__(self, name: _Optional[str] = ..., offset: _Optional[int] = ..., bytes: _Optional[int] = ..., records: _Optional[int] = ..., rows: _Optional[int] = ..., sha256: _Optional[bytes] = ..., start_ms: _Optional[int] = ..., span_ms: _Optional[int] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ..., records: _Optional[int] = ..., rows: _Optional[int] = ..., sha256: _Optional[bytes] = ..., start_ms: _Optional[int] = ..., span_ms: _Optional[int] = ...) -> None: ...
 
 class OffsetRange(_message.Message):
     __slots__ = ("start_offset", "end_offset")

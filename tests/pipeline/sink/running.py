@@ -109,7 +109,8 @@ def contents(root, top="logs"):
 
 
 def numbers_by_file(root):
-    return [[line["n"] for line in parse_lines(path, data)] for path, data in contents(root).items()]
+    files = (parse_lines(path, data) for path, data in contents(root).items())
+    return [[line.get("request", line)["n"] for line in lines] for lines in files]
 
 
 def numbers(root):

@@ -53,8 +53,9 @@ def lines(root, top="logs/captured"):
 
 
 def calls(root):
+    captured = (line for line in lines(root, "logs") if line.get("model") == "captured")
     return Counter(
-        (line["request"].get("n"), line["outputs"].get("y"), line.get("error")) for line in lines(root)
+        (line["request"].get("n"), line["outputs"].get("y"), line.get("error")) for line in captured
     )
 
 
@@ -223,9 +224,9 @@ def test_kills_and_rebalances_at_any_step_give_each_call_one_line(tmp_path, firs
         for end in sorted(rng.choices(range(len(records) + 1), k=5)):
             kill = killing_from(rng.randrange(60))
             try:
-                run(
-                    root, records[:end], kill, size=rng.randint(1, 5), logs={"max_records": rng.randint(1, 4)}
-                )
+                size, limit = rng.randint(1, 5), rng.randint(1, 4)
+                logs = {"max_records": limit, "shared_files": (seed + end) % 3 == 0}
+                run(root, records[:end], kill, size=size, logs=logs)
             except Killed:
                 kills += 1
         run(root, records, caught_up_ms=START_MS + 300_000)

@@ -36,12 +36,13 @@ def noisy(count, models=1):
     return [event(n, f"m{n % models}", request={"n": n, "x": os.urandom(5000).hex()}) for n in range(count)]
 
 
-def test_a_kill_at_every_store_call_and_a_restart_with_other_limits(tmp_path):
+@pytest.mark.parametrize("shares", [False, True], ids=["own files", "shared files, and then not"])
+def test_a_kill_at_every_store_call_and_a_restart_with_other_limits(tmp_path, shares):
     for fatal in itertools.count():
         root = tmp_path / str(fatal)
         store = HookedStore(root, killing_from(fatal))
         try:
-            asyncio.run(consume(new_lane(store, logs={"max_records": 7}), MIXED))
+            asyncio.run(consume(new_lane(store, logs={"max_records": 7, "shared_files": shares}), MIXED))
             break
         except Killed:
             before = contents(root)

@@ -52,7 +52,7 @@ def connect(request, tmp_path):
 
 def test_the_contract(connect):
     """One test, so that each server is started once however the tests are spread over processes."""
-    for check in (absence, creation, racing_creation, visibility, publishing, names):
+    for check in (absence, creation, racing_creation, visibility, ranges, publishing, names):
         check(connect(), connect())
 
 
@@ -103,6 +103,12 @@ def visibility(store, other):
     assert set(other.names("w", ["journal_1", "journal_3", "journal_4"])) == listed
     store.delete("v/a/journal_1")
     assert other.files("v") == {"v/a/journal_10": 3}
+
+
+def ranges(store, other):
+    store.write("r/file", b"0123456789")
+    found = [other.read_range("r/file", start, 4) for start in (0, 3, 8, 10, 99)]
+    assert found == [b"0123", b"3456", b"89", b"", b""] and other.read_range("r/none", 2, 4) is None
 
 
 def publishing(store, other):
