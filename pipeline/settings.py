@@ -233,13 +233,10 @@ class Settings(Section):
                     "logs.shared_files needs the envelope layout, whose lines name their model, but "
                     f'[models."{name}"] has layout = "{table.layout}". Remove that, or turn shared files off.'
                 )
-        tables = {"*": ModelSettings()} | self.models
-        self.models = {
-            name: one.model_copy(update={"layout": "envelope"})
-            if name == "*" or "layout" in one.model_fields_set
-            else one
-            for name, one in tables.items()
-        }
+        self.models = {"*": ModelSettings()} | self.models
+        for name, table in self.models.items():
+            if name == "*" or "layout" in table.model_fields_set:  # which may have set it to null
+                self.models[name] = table.model_copy(update={"layout": "envelope"})
         return self
 
     def of(self, stream: str) -> AgentSettings:

@@ -233,6 +233,8 @@ class Catalog:
         self.store, self.rewrites, self.expiry = store, Rewrites(store), Expiry(store)
         # By shared file, how far its last member to be searched for was from where it was expected.
         self._shifts: dict[str, int] = {}
+        # The last search's path and the number of rewrites then, and the names and checksums that it found.
+        self._last_search: tuple[tuple[str, int] | None, set[str]] = None, set()
 
     def __reduce__(self) -> tuple[type, tuple[Store]]:
         """A task on a cluster reads the erasures and the expiry for itself."""
@@ -304,16 +306,18 @@ class Catalog:
 
     def _moved_member(self, file: File) -> tuple[File, bytes] | None:
         """Search a shared file for a member, which moves when a rewrite changes one before it."""
+        state, (searched, present) = (file.path, len(self.rewrites.done)), self._last_search
+        digests = (version.sha256 for version in self.rewrites.versions(file))
+        if searched == state and present.isdisjoint([file.name, *digests]):
+            return None  # `erase` asks for each of a file's expired members in turn
         if (data := _published_or_staged(file, self.store.read)) is None:
             return None
-        held = {
-            one.sha256: one for one in scan_members(io.BytesIO(data), file.path, self.store.url(file.path))
-        }
+        members = list(scan_members(io.BytesIO(data), file.path, self.store.url(file.path)))
+        held, names = {member.sha256: member for member in members}, {member.name for member in members}
+        self._last_search = state, {*held, *names}
         found = self.rewrites.either(file, lambda one: one if one.sha256 in held or not one.bytes else None)
         if found is None:
-            return (
-                self._read_again(file, data) if any(one.name == file.name for one in held.values()) else None
-            )
+            return self._read_again(file, data) if file.name in names else None
         if not found.bytes:
             return found, b""
         # The members after it have moved as far, so the next model's can be read by its range again.
