@@ -16,14 +16,16 @@ from distributed import Client, KilledWorker
 from distributed.client import FutureCancelledError
 
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.tasks import Executor, in_order
+from inferlog.pipeline.tasks import Executor, in_order, map_in_threads
 
 T = TypeVar("T")
 R = TypeVar("R")
 _CONNECT_SECONDS = 10
 _LOOK_SECONDS = 5  # between looks at the cluster's workers
 _PATIENCE_SECONDS = 600  # with no worker; a cluster that scales from zero takes minutes
-_VERSION = version("inferlog")
+_MAX_JOBS = 32
+# Tasks share keys out by DuckDB's hash, which another version might compute in another way.
+_VERSION = f"inferlog {version('inferlog')} with DuckDB {version('duckdb')}"
 
 
 class _Sealed:
@@ -40,7 +42,7 @@ def _run(call: _Sealed) -> _Sealed:
     """Run a task on a worker. An error goes back as a value, since Dask would log its text."""
     try:
         if call.version != _VERSION:
-            raise SetupError(f"a Dask worker has inferlog {_VERSION}, and this is {call.version}")
+            raise SetupError(f"a Dask worker has {_VERSION}, and this process {call.version}")
         function, task = call.opened()
         return _Sealed((function(task), None))
     except Exception as error:
@@ -69,6 +71,10 @@ class Cluster(Executor):
                 )
 
         return in_order(map(start, tasks), lambda: 2 * self.remote_threads)
+
+    def map_jobs(self, function: Callable[[T], R], jobs: Iterable[T]) -> Iterator[R]:
+        """Run jobs side by side, since one small model has too few tasks to keep a cluster busy."""
+        return map_in_threads(function, jobs, min(self.remote_threads, _MAX_JOBS))
 
     def _count_threads(self) -> int:
         if time.monotonic() > self._looked_at + _LOOK_SECONDS:
@@ -107,7 +113,7 @@ class Cluster(Executor):
             self._is_lost = True
             raise SetupError("the Dask scheduler is gone; run the command again") from None
         except ImportError as error:
-            raise SetupError(f"the Dask cluster needs 'inferlog[dask]' {_VERSION} too: {error}") from None
+            raise SetupError(f"the Dask cluster needs 'inferlog[dask]' too: {error}") from None
 
 
 @contextmanager

@@ -39,13 +39,20 @@ class Executor:
         With `in_threads`, tasks may run side by side in this process. Else each runs in the caller's thread.
         """
         if not in_threads:
-            yield from map(function, tasks)
-            return
-        pool = ThreadPoolExecutor(threads := min(os.cpu_count() or 1, _MAX_THREADS), "task")
-        try:
-            yield from in_order((pool.submit(function, task).result for task in tasks), lambda: threads + 1)
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+            return map(function, tasks)
+        return map_in_threads(function, tasks, min(os.cpu_count() or 1, _MAX_THREADS))
+
+    def map_jobs(self, function: Callable[[T], R], jobs: Iterable[T]) -> Iterator[R]:
+        """Yield `function(job)` for jobs that run in this process, and each hand their own tasks to `map`."""
+        return map(function, jobs)
+
+
+def map_in_threads(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
+    pool = ThreadPoolExecutor(threads, "task")
+    try:
+        yield from in_order((pool.submit(function, item).result for item in items), lambda: threads + 1)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def in_order(started: Iterator[Callable[[], R]], window: Callable[[], int]) -> Iterator[R]:

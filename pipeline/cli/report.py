@@ -22,7 +22,7 @@ from inferlog.pipeline.cli.options import (
     time_range,
     with_flag_groups,
 )
-from inferlog.pipeline.cli.tables import NoSync, opened_tables
+from inferlog.pipeline.cli.tables import NoSync, Scheduler, opened_tables
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.observe.progress import console
@@ -130,6 +130,7 @@ def report(
     ] = None,
     alert_flags: AlertFlags,
     no_sync: NoSync = False,
+    scheduler: Scheduler = None,
     config: Config = None,
 ) -> None:
     """Say what changed in a model's calls, the most serious first, or how all models are doing."""
@@ -153,7 +154,7 @@ def report(
     from inferlog.pipeline.report.page import render
     from inferlog.pipeline.report.report import UNCOMMITTED_MS, make_report
 
-    with opened_tables(store, config) as tables:
+    with opened_tables(store, config, scheduler) as tables:
         if alert_flags.notify is not None:
             alerts.notifier = Notifier(tables.store, alert_flags.notify, console.print)
 

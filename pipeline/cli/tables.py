@@ -19,7 +19,7 @@ from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.observe.progress import console, progress
 from inferlog.pipeline.settings import load_settings
 from inferlog.pipeline.store.store import open_store
-from inferlog.pipeline.streams import LABELS, LOGS
+from inferlog.pipeline.streams import LABELS, LOGS, Stream
 from inferlog.pipeline.tables.extra import require_extra
 from inferlog.pipeline.tasks import Executor
 
@@ -121,18 +121,24 @@ def _sync_once(
         known = {LOGS: tables.models(), LABELS: tables.index.labelled_models}
         if not follow:
             tables.models(one for one in wanted if one not in known[LABELS])  # to refuse a misspelt name
-        for model in dict.fromkeys(wanted or sorted({*known[LOGS], *known[LABELS]})):
-            for stream in (stream for stream in known if model in known[stream]):
-                try:
-                    synced = tables.sync.run(model, stream=stream)
-                    if model in known[LABELS]:  # only a join of labels looks ids up
-                        tables.id_index(synced.table)
-                except EXPECTED as error:
-                    console.print(f"inferlog: {error}")
-                    status = exit_status(error)
-                    continue
-                if synced.added or synced.repeats or not follow:
-                    lines.append(_outcome(synced))
+        models = dict.fromkeys(wanted or sorted({*known[LOGS], *known[LABELS]}))
+
+        def run(job: tuple[str, Stream]) -> "Synced | Exception":
+            try:
+                synced = tables.sync.run(job[0], stream=job[1])
+                if job[0] in known[LABELS]:  # only a join of labels looks ids up
+                    tables.id_index(synced.table)
+            except EXPECTED as error:
+                return error
+            return synced
+
+        jobs = [(model, stream) for model in models for stream in known if model in known[stream]]
+        for synced in tables.executor.map_jobs(run, jobs):
+            if isinstance(synced, Exception):
+                console.print(f"inferlog: {synced}")
+                status = exit_status(synced)
+            elif synced.added or synced.repeats or not follow:
+                lines.append(_outcome(synced))
         if tables.index.changed and not status:
             tables.index.save()
     for line in lines if any(known.values()) or follow else ["No logs have been committed yet."]:

@@ -31,7 +31,7 @@ from inferlog.pipeline.cli.options import (
     time_range,
     with_flag_groups,
 )
-from inferlog.pipeline.cli.tables import NoSync, opened_workspace
+from inferlog.pipeline.cli.tables import NoSync, Scheduler, opened_workspace
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.observe.progress import console, progress
 from inferlog.pipeline.settings import load_settings
@@ -250,6 +250,7 @@ def dataset(
         int | None, typer.Option(parser=size_option, metavar="SIZE", help="About 150MB unless set.")
     ] = None,
     no_sync: NoSync = False,
+    scheduler: Scheduler = None,
     config: Config = None,
 ) -> None:
     """Make a training set from a model's calls and labels, and print where a training job finds it."""
@@ -279,7 +280,7 @@ def dataset(
     )
     if as_of is not None and as_of > time.time() * 1000:
         console.print("Warning: --as-of is in the future, so the same command can give another set later.")
-    with opened_workspace(store, config, no_sync) as workspace, progress("rows") as bar:
+    with opened_workspace(store, config, no_sync, scheduler) as workspace, progress("rows") as bar:
         workspace.tables.models([model])
         snapshot = Snapshot(workspace.tables.store, settings.storage, model, name, bar)
         made, rows = build(workspace, selection, recipe, snapshot)

@@ -99,7 +99,13 @@ class Pairs:
         if "outputs" not in candidate.schema.names:
             return []
         rule, every = self._current_rule(), comparable_outputs(current.schema, options.ignored)
-        named = rule.output if rule else output_of(current, options.hints) if options.hints.output else None
+        named = (
+            rule.output
+            if rule
+            else output_of(current.schema, options.hints)
+            if options.hints.output
+            else None
+        )
         own = [named] if named else every
         self.fields = counterparts(own, current.schema, candidate.schema, options.candidate_output)
         if not named:

@@ -84,7 +84,7 @@ class _Values:
 
 def find_rule(rows: SelectedRows, hints: OutputHints) -> Rule:
     """Return the rule for an output of these labelled rows. Raise an error if the labels don't suit it."""
-    workspace, output = rows.workspace, output_of(rows, hints)
+    workspace, output = rows.workspace, output_of(rows.schema, hints)
     scores = _score_lists(rows, output, hints)
     predicted = "NULL::VARCHAR" if scores else output.as_class
     query = (
@@ -141,11 +141,11 @@ def predictions_of(schema: Any) -> list[Field]:
     )
 
 
-def output_of(rows: SelectedRows, hints: OutputHints) -> Field:
+def output_of(schema: Any, hints: OutputHints) -> Field:
     """Return the output that the hints name, or the only one that could be judged."""
     if hints.output:
-        return find_field(rows.schema, hints.output, ("outputs",))
-    found = predictions_of(rows.schema)
+        return find_field(schema, hints.output, ("outputs",))
+    found = predictions_of(schema)
     if hints.task == "ranking":
         found = [one for one in found if one.holds_numbers] or found
     if len(found) != 1:

@@ -68,6 +68,5 @@ def _search_calls(
         others = f"SELECT DISTINCT response_id FROM {calls} WHERE response_id NOT IN (FROM {ids})"
         if not (shared and workspace.row(f"INSERT INTO {ids} {others} AND response_id NOTNULL")[0]):
             break
-    elsewhere = workspace.new_name("_work.elsewhere")
-    workspace.db.from_arrow(pa.table({"hash": hashes[np.isin(hashes, of_labels)]})).create(elsewhere)
+    elsewhere = workspace.copy_arrow("elsewhere", pa.table({"hash": hashes[np.isin(hashes, of_labels)]}))
     return calls, f"{id_hash('id')} IN (FROM {elsewhere})"

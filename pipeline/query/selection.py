@@ -52,6 +52,8 @@ class Selection:
     labels: LabelSource | None = None
     as_of: int | None = None  # ignore calls and labels that are dated, or were stored, after this time
     skip_failed: bool = False
+    # The only columns that the caller needs of labelled rows, as for a `Join`.
+    columns: tuple[str, ...] = ()
 
     def run(self, workspace: Workspace, note: Note | None = None) -> SelectedRows:
         """Create the view of these rows, and return it. `note` is told of labels that were not used."""
@@ -68,6 +70,10 @@ class Selection:
             view = workspace.create_view("succeeded", f"FROM {view} WHERE NOT {FAILED}")
         if self.where:
             view = self._filtered(workspace, view, condition_of(self.where, table.schema))
+            if self.columns and join:
+                view = workspace.create_view(
+                    "chosen", f"SELECT {', '.join(self.columns)}, label, label_ms FROM {view}"
+                )
         return SelectedRows(workspace, self.model, view, table.schema, table.version, join, origin)
 
     def _join(
@@ -82,7 +88,11 @@ class Selection:
             if lack_member or not reach.has_earlier_labels:
                 raise source.none_found(self.model, self.as_of)
         calls = with_cost(workspace, reach.calls, table.schema, self.model)
-        join = Join(workspace, calls, table.schema, self.times, labels, source, reach.is_elsewhere)
+        # The condition may name any column.
+        columns = (
+            ("* EXCLUDE (label, label_ms, has_own_label)",) if self.columns and self.where else self.columns
+        )
+        join = Join(workspace, calls, table.schema, self.times, labels, source, reach.is_elsewhere, columns)
         join.check()
         for text in join.notes:
             note(text)

@@ -23,7 +23,10 @@ def overlapping_incidents(selection: Selection, rows: SelectedRows) -> Iterator[
     report = make_report(workspace, judged, OutputHints(), labels_must_fit=False)
     if not (incidents := [one for one in report.incidents if one.lead.kind not in RELEASES]):
         return
-    used = f"{rows.view} {'WHERE label NOTNULL' if rows.join else ''}"
+    used = rows.view
+    if rows.join:  # its copy of the rows may lack the columns that an incident names
+        calls = Selection(selection.model, times, as_of=selection.as_of).run(workspace).view
+        used = f"{calls} SEMI JOIN (FROM {used} WHERE label NOTNULL) USING (file, line, row)"
     counts = workspace.row(f"SELECT {', '.join(f'count_if({one.where})' for one in incidents)} FROM {used}")
     if not (found := [(one, int(count)) for one, count in zip(incidents, counts, strict=True) if count]):
         return

@@ -11,12 +11,11 @@ from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.query.sql import ALL_TIMES
 from inferlog.pipeline.report.summaries import Share
 from inferlog.schemas.calls.call import FAILED
-from inferlog.schemas.calls.times import DAY_MS, HOUR_MS, moment_of
+from inferlog.schemas.calls.times import DAY_MS, HOUR_MS, MINUTE_MS, moment_of
 
 if TYPE_CHECKING:  # `--help` imports this module, and must not load DuckDB
     from inferlog.pipeline.query.selection import SelectedRows
 
-MINUTE_MS = 60_000
 MAX_DAYS = 366
 _MAX_GAP = 31  # empty periods in a row; one call with a wrong clock must not add decades of them
 _MAX_PAUSE = 3 * HOUR_MS

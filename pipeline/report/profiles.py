@@ -1,7 +1,7 @@
 """Sums up each column of a model's rows by period.
 
 `features_of` decides what is measured of a column: its value, length or items, or only whether it is null.
-`scan` reads the rows once, a block at a time. `profiles_of` tells each feature's role from its summaries.
+`scan` reads the rows once, in a task for each run of days. `profiles_of` tells each feature's role.
 """
 
 import re
@@ -17,8 +17,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from inferlog.agents.logs.scrub import Kind, Scrubber
+from inferlog.pipeline.query.database import Database
 from inferlog.pipeline.query.fields import Field, fields_of
 from inferlog.pipeline.query.selection import SelectedRows
+from inferlog.pipeline.query.tasks import by_date, run_tasks
 from inferlog.pipeline.report import measures
 from inferlog.pipeline.report.changes import S
 from inferlog.pipeline.report.formatting import printable
@@ -256,13 +258,36 @@ def scan(
     for rows, is_baseline in zip(reversed(parts), (False, True), strict=False):
         own = [at for at, period in enumerate(periods) if period.is_baseline == is_baseline]
         starts = [periods[at].start for at in own]
-        for block in rows.workspace.batches(f"SELECT {', '.join(columns)} FROM {rows.view} {where}", size):
-            indexes = np.searchsorted(starts, _array(block["ms"]), "right") - 1
-            present = np.flatnonzero(np.bincount(indexes + 1)) - 1
-            for at in present[present >= 0]:
-                in_period = block if len(present) == 1 else block.filter(indexes == at)
-                _add(scanned[own[at]], in_period, visits, features, is_struct)
+        queries = by_date(rows.workspace, f"SELECT {', '.join(columns)} FROM {rows.view} {where}")
+        jobs = ((query, _Scan(query, size, starts, visits, features, is_struct)) for query in queries)
+        for found in run_tasks(rows.workspace, _scan_days, jobs):
+            for at, summary in found.items():
+                scanned[own[at]] = summary
     return scanned
+
+
+@dataclass(frozen=True)
+class _Scan:
+    query: str
+    block_rows: int
+    starts: list[int]  # of the periods
+    visits: Visits | None
+    features: list[Feature]
+    is_struct: dict[Keys, bool]
+
+
+def _scan_days(database: Database, job: _Scan) -> dict[int, PeriodSummary]:
+    """Return the summaries of the periods that have rows, by their index in `starts`."""
+    found: dict[int, PeriodSummary] = defaultdict(
+        lambda: PeriodSummary([FeatureSummary() for _ in job.features])
+    )
+    for block in database.batches(job.query, job.block_rows):
+        indexes = np.searchsorted(job.starts, _array(block["ms"]), "right") - 1
+        present = np.flatnonzero(np.bincount(indexes + 1)) - 1
+        for at in present[present >= 0].tolist():
+            in_period = block if len(present) == 1 else block.filter(indexes == at)
+            _add(found[at], in_period, job.visits, job.features, job.is_struct)
+    return dict(found)
 
 
 def _array(column: Any) -> np.ndarray:

@@ -27,7 +27,6 @@ from inferlog.pipeline.report.metrics import Metric, check_metrics
 from inferlog.pipeline.report.partial_days import check_rows
 from inferlog.pipeline.report.periods import (
     MAX_DAYS,
-    MINUTE_MS,
     Period,
     Traffic,
     choose_periods,
@@ -45,7 +44,7 @@ from inferlog.pipeline.report.profiles import (
     scan,
 )
 from inferlog.pipeline.report.quality.estimate import BLIND_SPOT
-from inferlog.pipeline.report.quality.judged import judge
+from inferlog.pipeline.report.quality.judged import columns_to_judge, judge
 from inferlog.pipeline.report.quality.quality import Quality, measure_quality
 from inferlog.pipeline.report.rows import PeriodRows
 from inferlog.pipeline.report.segments.findings import find_segments, with_segments
@@ -54,7 +53,7 @@ from inferlog.pipeline.report.summaries import Mix, Share, Sketch
 from inferlog.pipeline.report.visits import find_visits
 from inferlog.pipeline.report.volume_checks import HISTORY_MS, check_traffic
 from inferlog.pipeline.tables.index import Missing
-from inferlog.schemas.calls.times import DAY_MS, HOUR_MS, moment_of
+from inferlog.schemas.calls.times import DAY_MS, HOUR_MS, MINUTE_MS, moment_of
 from inferlog.schemas.errors import DataError
 
 if TYPE_CHECKING:  # it loads SciPy, which other reports can do without
@@ -274,7 +273,8 @@ def _add_quality(
         return
     times = range(min(p.times.start for p in report.periods), max(p.times.stop for p in report.periods))
     try:
-        rows = replace(selection, times=times).run(workspace, note)
+        columns = columns_to_judge(hints, calls)
+        rows = replace(selection, times=times, columns=columns).run(workspace, note)
         judged = judge(rows, hints, calls)
     except NoLabelsYet:
         note(

@@ -375,6 +375,6 @@ def _scanned(
         one.name: pa.array(own[one.name], one.type) if one.name in own else pa.nulls(count, one.type)
         for one in FIXED
     }
-    rows.workspace.db.register(view := rows.workspace.new_name("training"), pa.table(fixed | nested(())))
+    view = rows.workspace.copy_arrow("training", pa.table(fixed | nested(())))
     day = range(DAY_MS)
     return scan([replace(rows, view=view)], [Period(0, DAY_MS, day)], None, features, day)[0]

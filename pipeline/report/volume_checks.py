@@ -13,10 +13,10 @@ from inferlog.pipeline.report.checks import LEAST_VOLUME, Checks
 from inferlog.pipeline.report.findings import Finding, condition
 from inferlog.pipeline.report.formatting import direction, rounded
 from inferlog.pipeline.report.measures import Effect
-from inferlog.pipeline.report.periods import MAX_DAYS, MINUTE_MS, Traffic, in_weekend
+from inferlog.pipeline.report.periods import MAX_DAYS, Traffic, in_weekend
 from inferlog.pipeline.report.profiles import MIN_CALLS
 from inferlog.pipeline.report.summaries import Share
-from inferlog.schemas.calls.times import DAY_MS, HOUR_MS, moment_of
+from inferlog.schemas.calls.times import DAY_MS, HOUR_MS, MINUTE_MS, moment_of
 
 # Night and day, or a weekday and the only weekend, can differ by this ratio with nothing wrong.
 _LEAST_VOLUME_UNLIKE = 6

@@ -7,14 +7,14 @@ from datetime import UTC, date, datetime, timedelta
 from inferlog.schemas.errors import DataError
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-HOUR_MS, DAY_MS = 3_600_000, 86_400_000
+MINUTE_MS, HOUR_MS, DAY_MS = 60_000, 3_600_000, 86_400_000
 MAX_TIME_MS = 253_402_300_799_999  # the last millisecond of the year 9999
 # A number with ten digits counts seconds, from 2001 to 2286. As milliseconds it would be early in 1970.
 SECONDS = range(10**9, 10**10)
 
 _REMEMBERED_SECONDS = 4096
 _AGE = re.compile(r"([0-9]{1,9})([smhd])")
-_UNIT_MS = {"s": 1000, "m": 60_000, "h": HOUR_MS, "d": DAY_MS}
+_UNIT_MS = {"s": 1000, "m": MINUTE_MS, "h": HOUR_MS, "d": DAY_MS}
 # Seconds, milliseconds or a finer unit. Text with other counts of digits is a date, such as 202601312359.
 _NUMBER = re.compile(r"([0-9]{10}|[0-9]{13}|[0-9]{16,20})(\.[0-9]+)?")
 _DIGITS = re.compile(r"[0-9]{1,20}")

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from inferlog.pipeline.query.sql import literal
+from inferlog.pipeline.query.tasks import gathered_by_date
 from inferlog.pipeline.report.checks import LEAST_ACCURACY
 from inferlog.pipeline.report.findings import Finding
 from inferlog.pipeline.report.formatting import percent
@@ -64,13 +65,14 @@ def estimate_accuracy(
     squares = f"sum(weight * weight) * {calls.calls_per_visit}::DOUBLE"
     cell = f"{side} AS side, {steps_of('certainty', low, high, 10)} AS step, sum(weight), {squares}"
     labelled = np.array(workspace.rows(f"SELECT {cell}, sum(weight * loss) {known} GROUP BY 1, 2 ORDER BY 2"))
-    found = workspace.rows(f"""
+    cells = f"""
         WITH answers AS MATERIALIZED (
             SELECT period, weight, {judged.rule.predicted} AS predicted, {judged.certainty} AS certainty
             FROM {calls.view} WHERE NOT {FAILED} AND period IN {calibrating + wanted})
         SELECT period, {cell} FROM answers WHERE predicted NOTNULL AND isfinite(certainty) GROUP BY 1, 2, 3
-    """)
-    return _expected(labelled, np.array(found), len(calls.periods), wanted)
+    """
+    found = gathered_by_date(workspace, f"{cells} ORDER BY 1, 2, 3")
+    return _expected(labelled, np.column_stack(found.columns).astype(float), len(calls.periods), wanted)
 
 
 def _expected(labelled: Floats, cells: Floats, periods: int, wanted: list[int]) -> Estimate:

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.evaluation.ranking import GAIN
@@ -26,6 +27,7 @@ from inferlog.schemas.calls.field_names import names_confidence, names_score
 from inferlog.schemas.calls.ranking import RANK
 from inferlog.schemas.errors import DataError
 
+_JUDGED_COLUMNS = ("id", "time", "http_status", "error", "weight", "rescued")
 _MAX_OUTPUTS, _RULE_ROWS = 8, 20_000
 _MAX_ODD = 0.1  # the share of labels that may be set apart; with more, the output is the wrong one
 _MAX_ODD_KINDS = 3  # such as lists, words among numbers, and another letter case
@@ -50,14 +52,39 @@ class Judged:
     earlier_output: Field | None = None  # its name before a renaming, in the rows that lack this output
 
 
-def judge(rows: SelectedRows, hints: OutputHints, calls: PeriodRows) -> Judged:
-    """Return the output that is named, or else the one that best fits the labels."""
-    outputs = predictions_of(rows.schema)
+def columns_to_judge(hints: OutputHints, calls: PeriodRows) -> tuple[str, ...]:
+    """Return all that `judge` needs of the rows beside their labels, as for SELECT."""
+    tried, beside = _candidates(calls.schema, hints)
+    outputs = [*beside]
+    for one in tried:
+        with suppress(SetupError):  # `judge` says so, if there are labels that fit
+            outputs.append(output_of(calls.schema, one))
+    members: dict[str, dict[str, str]] = {}
+    for root, *below in (one.names for one in outputs if one.names[0] not in _JUDGED_COLUMNS):
+        members.setdefault(root, {}).update({name: f"{root}[{literal(name)}]" for name in below[:1]})
+    packed = [
+        f"struct_pack({', '.join(f'{quoted(name)} := {sql}' for name, sql in some.items())}) AS {root}"
+        if some
+        else quoted(root)
+        for root, some in members.items()
+    ]
+    return (*_JUDGED_COLUMNS, calls.units, f"{ROW_KEY} AS key", *packed)
+
+
+def _candidates(schema: Any, hints: OutputHints) -> tuple[list[OutputHints], list[Field]]:
+    """Return hints for each output to try, and the outputs that could be a score beside a class."""
+    outputs = predictions_of(schema)
     tried = [hints]
     if not hints.output and 1 < len(outputs) <= _MAX_OUTPUTS:
         tried = [replace(hints, output=str(one)) for one in outputs]
-    beside = [one for one in outputs if one.holds_numbers and not one.depth][:_MAX_OUTPUTS]
-    labelled = _labelled(rows, [*(output_of(rows, one) for one in tried), *beside], calls)
+    return tried, [one for one in outputs if one.holds_numbers and not one.depth][:_MAX_OUTPUTS]
+
+
+def judge(rows: SelectedRows, hints: OutputHints, calls: PeriodRows) -> Judged:
+    """Return the output that is named, or else the one that best fits the labels."""
+    tried, beside = _candidates(rows.schema, hints)
+    query = f"FROM {PeriodRows.of([rows], calls.periods).view} WHERE label NOTNULL"
+    labelled = replace(rows, view=rows.workspace.create_view("labelled", query))
     found, causes = [], []
     for one in tried:
         try:
@@ -71,7 +98,7 @@ def judge(rows: SelectedRows, hints: OutputHints, calls: PeriodRows) -> Judged:
     best = max(found, key=lambda one: one.merit)
     joined = (_joined_if_renamed(rows.workspace, best, one) for one in found if one is not best)
     best = next(filter(None, joined), best)
-    for table in {labelled.view, *(one.table for one in found)} - {best.table}:
+    for table in {one.table for one in found} - {best.table}:
         rows.workspace.db.execute(f"DROP TABLE {table}")
     return best
 
@@ -95,27 +122,8 @@ def _joined_if_renamed(workspace: Workspace, one: Judged, other: Judged) -> Judg
     return replace(later, table=workspace.create_table("judged", both), earlier_output=earlier.rule.output)
 
 
-def _labelled(rows: SelectedRows, outputs: list[Field], calls: PeriodRows) -> SelectedRows:
-    """Store the labelled rows with these outputs alone, so that the labels are joined only once."""
-    members: dict[str, dict[str, str]] = {}
-    for root, *below in (one.names for one in outputs):
-        members.setdefault(root, {}).update({name: f"{root}[{literal(name)}]" for name in below[:1]})
-    columns = [
-        f"struct_pack({', '.join(f'{quoted(name)} := {sql}' for name, sql in some.items())}) AS {root}"
-        if some
-        else quoted(root)
-        for root, some in members.items()
-    ]
-    query = f"""
-        SELECT period, weight, {calls.units}, {ROW_KEY} AS key, label, label_ms, rescued,
-               {", ".join(columns)}
-        FROM {PeriodRows.of([rows], calls.periods).view} WHERE label NOTNULL
-    """
-    return replace(rows, view=rows.workspace.create_table("labelled", query))
-
-
 def _judged(rows: SelectedRows, hints: OutputHints, beside: list[Field], is_alone: bool) -> Judged:
-    workspace, output = rows.workspace, output_of(rows, hints)
+    workspace, output = rows.workspace, output_of(rows.schema, hints)
     rows, rule, has_classes, odd = _rule(rows, hints, is_alone or names_confidence(output.keys[-1]))
     certainty = None
     if has_classes and rule.scores:
@@ -156,7 +164,7 @@ def _rule(rows: SelectedRows, hints: OutputHints, may_be_score: bool) -> tuple[S
         except NoProbability:
             if not may_be_score:
                 raise
-            score = output_of(rows, hints).number
+            score = output_of(rows.schema, hints).number
             if _holds_at_first(rows, f"coalesce({score} BETWEEN 0 AND 1, true)", 1):  # and then it broke
                 return rows, find_rule(sample, replace(hints, threshold=0.5)), True, count - kept
             # Without a threshold such a score has no accuracy, but it has an ROC AUC.
@@ -195,7 +203,7 @@ def _sample_for_rule(rows: SelectedRows, count: int) -> SelectedRows:
 def _rule_or_ranking(rows: SelectedRows, hints: OutputHints) -> Rule:
     """Return the rule. A ranker's score is read as a ranking, unless it is the probability of a click."""
     has_rank = any(one.keys[-1] == RANK for one in members_of(rows.schema, ("outputs",)))
-    has_items = rows.join and rows.join.item and names_score(output_of(rows, hints).keys[-1])
+    has_items = rows.join and rows.join.item and names_score(output_of(rows.schema, hints).keys[-1])
     if not (has_rank or has_items) or hints != OutputHints(hints.output):
         return find_rule(rows, hints)
     with suppress(DataError):

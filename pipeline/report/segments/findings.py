@@ -33,13 +33,15 @@ class _Subject(NamedTuple):
     loss: str
     repeats: float = 1
     alpha: float = _FALSE_ALARMS
+    joined: str = ""  # the query that has the loss by `key`, if the calls don't have it
 
 
 def find_segments(calls: PeriodRows, profiles: list[Profile], quality: Quality | None) -> Iterator[Finding]:
     """Yield the findings about segments that these inputs, or the version, define."""
     for rows, count, subjects in _samples(calls, quality):
-        sample = Sample.read(calls, profiles, rows, count, [one.loss for one in subjects])
-        for (kind, column, metric, _, repeats, alpha), loss in zip(subjects, sample.losses, strict=True):
+        joins = [one.joined for one in subjects if one.joined]
+        sample = Sample.read(calls, profiles, rows, count, [one.loss for one in subjects], joins)
+        for (kind, column, metric, _, repeats, alpha, _), loss in zip(subjects, sample.losses, strict=True):
             is_share = metric.scale.measure == "cohens_h"
             scale = replace(
                 metric.scale, least=LEAST_IN_SEGMENT if is_share else math.log(LEAST_RATIO_IN_SEGMENT)
@@ -67,13 +69,13 @@ def _samples(calls: PeriodRows, quality: Quality | None) -> Iterator[tuple[str, 
         assert quality
         own = f"(SELECT key, loss AS loss{at} FROM ({losses.query}) WHERE loss NOTNULL)"
         alpha = _FALSE_ALARMS / len(quality.losses)
-        subject = _Subject("accuracy", quality.column, losses.metric, f"loss{at}", losses.repeats, alpha)
+        subject = _Subject("accuracy", quality.column, losses.metric, f"loss{at}", losses.repeats, alpha, own)
         (labelled,) = workspace.row(f"SELECT count(*) FROM {own}")
         # Where most rows are single calls with a label, one pass over the table does for all.
         if min(labelled, firsts) >= 0.75 * count:
-            rows, of_calls = f"{rows} LEFT JOIN {own} USING (key)", [subject, *of_calls]
+            rows, of_calls = rows + " LEFT JOIN {} USING (key)", [subject, *of_calls]
         else:
-            yield f"{keyed} JOIN {own} USING (key)", labelled, [subject]
+            yield keyed + " JOIN {} USING (key)", labelled, [subject]
     if of_calls:
         yield rows, firsts, of_calls
 

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from inferlog.pipeline.query.sql import literal
+from inferlog.pipeline.query.tasks import gathered_by_date
 from inferlog.pipeline.report.formatting import printable, rounded
 from inferlog.pipeline.report.profiles import MAX_VALUE_LENGTH, MIN_CALLS, Feature, Profile, may_show
 from inferlog.pipeline.report.rows import PeriodRows
@@ -138,9 +139,18 @@ class Sample:
 
     @classmethod
     def read(
-        cls, calls: PeriodRows, profiles: list[Profile], rows: str, count: int, losses: list[str]
+        cls,
+        calls: PeriodRows,
+        profiles: list[Profile],
+        rows: str,
+        count: int,
+        losses: list[str],
+        joins: list[str],
     ) -> Self:
-        """Return a sample, with these losses, of the `count` rows of `rows`, a FROM clause with `key`."""
+        """Return a sample, with these losses, of about `count` rows. `rows` is a FROM clause with `key`.
+
+        Each `{}` in it stands for one of the queries `joins`, which have a `key` too.
+        """
         features = [VERSION, *(one.feature for one in profiles)]
         share = min(_MAX_ROWS, _MAX_CELLS // len(features)) / max(count, 1)
         columns = ["key", "period", "weight", f"epoch_ms(time) % {DAY_MS}", "row = 0"]
@@ -155,8 +165,13 @@ class Sample:
                     else f"length({sql})"
                 )
             columns.append(sql)
-        query = f"SELECT {', '.join(columns)} FROM {rows} WHERE key % 1000000 < {share * 1e6}"
-        arrays = iter(calls.workspace.arrow(query).sort_by("key").columns[1:])  # rows come in any order
+        is_drawn = f"key % 1000000 < {share * 1e6}"
+        # Every task gets a copy of these, so they hold only the sample's rows.
+        drawn = [calls.workspace.create_table("drawn", f"FROM ({one}) WHERE {is_drawn}") for one in joins]
+        query = f"SELECT {', '.join(columns)} FROM {rows.format(*drawn)} WHERE {is_drawn}"
+        arrays = iter(
+            gathered_by_date(calls.workspace, query).sort_by("key").columns[1:]
+        )  # rows come in any order
         periods, weights, time_of_day, first_rows, *values = (
             next(arrays).to_numpy() for _ in range(4 + len(losses))
         )

@@ -4,6 +4,7 @@ import hashlib
 import re
 import shutil
 import uuid
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -25,7 +26,7 @@ from inferlog.pipeline.training.sets.encoding import Parquet, RecordIo, check_fe
 from inferlog.pipeline.training.sets.features import FEATURES, Features, encode_features
 from inferlog.pipeline.training.sets.files import leave_out_missing, split_off_files
 from inferlog.pipeline.training.sets.learn import Candidate, candidates_of, learn
-from inferlog.pipeline.training.sets.rows import Recipe, SetRows
+from inferlog.pipeline.training.sets.rows import Recipe, SetRows, columns_read
 from inferlog.pipeline.training.snapshot import Snapshot, no_erasure, time_text
 from inferlog.schemas.calls.times import iso_time
 from inferlog.schemas.errors import DataError
@@ -33,6 +34,7 @@ from inferlog.schemas.files import snapshot as files
 from inferlog.schemas.files.snapshot import Provenance, ShardEntry, Split
 
 _BATCH_BYTES = 2**23
+_CHATS = 2048  # for each task
 _MAX_SHARDS = 100_000
 _CLAIM = "_writing"
 
@@ -56,7 +58,13 @@ def build(
     """Write the selected rows of successful calls to the snapshot. Return its provenance, and those rows."""
     with claimed(snapshot):
         source = selection.labels if _needs_labels(workspace, selection, recipe) else None
-        selected = replace(selection, labels=source, skip_failed=True).run(workspace)
+        schema = workspace.table_of(selection.model).schema
+        candidates = [] if recipe.form == "chat" else candidates_of(schema, recipe)
+        used = {one.field.names[0] for one in candidates} or {"request", "outputs"}
+        used |= {"request"} if recipe.features else set()  # for its files, which features.json doesn't list
+        roots = [root for root in GROWING if root in used and root in schema.names]
+        columns = columns_read(schema, recipe, roots, source)
+        selected = replace(selection, labels=source, skip_failed=True, columns=columns).run(workspace)
         labels, match_rate = None, None
         if (join := selected.join) and selected.label_origin:
             labels = asdict(selected.label_origin) | {"join_on": str(join.key)} | asdict(join.counts)
@@ -64,10 +72,6 @@ def build(
             match_rate = join.counts.matched / (join.counts.matched + join.counts.unlabelled)
             for sentence in (*join.counts.sentences(), *[AMBIGUOUS] * bool(join.counts.ambiguous)):
                 workspace.tables.warn(sentence)
-        candidates = [] if recipe.form == "chat" else candidates_of(selected.schema, recipe)
-        used = {one.field.names[0] for one in candidates} or {"request", "outputs"}
-        used |= {"request"} if recipe.features else set()  # for its files, which features.json doesn't list
-        roots = [root for root in GROWING if root in used and root in selected.schema.names]
         rows = SetRows(selected, recipe, roots)
         if not rows.count:
             raise DataError(
@@ -174,8 +178,7 @@ class _Writer:
         parts = min(-(-count * form.row_bytes // self._recipe.shard_bytes), count)
         if parts > _MAX_SHARDS:
             raise SetupError(f"--shard-size gives over {_MAX_SHARDS} shards; try one such as 150MB")
-        rows = self._rows
-        batches = rows.workspace.batches(rows.query(split, form.columns), _BATCH_BYTES // form.row_bytes + 1)
+        batches = self._rows.batches(split, form.columns, _BATCH_BYTES // form.row_bytes + 1)
         held: Any = ()
 
         def take(wanted: int) -> Iterator[Any]:
@@ -202,9 +205,13 @@ class _Writer:
             entry, ids_entry = (
                 ShardEntry(name + suffix, 0, 0, "") for suffix in (chat.SUFFIX, chat.IDS_SUFFIX)
             )
-            query = rows.query(number, ["id", "row", "weight", "response_id", "rescued", *roots])
+            batches = rows.batches(number, ["id", "row", "weight", "response_id", "rescued", *roots], _CHATS)
+            tasks, counts = ((batch, rows.schema) for batch in batches), Counter[str]()
             with new_file(self._snapshot, "", entry) as file, new_file(self._snapshot, "", ids_entry) as ids:
-                counts = chat.write_chats(rows.workspace.records(query), rows.schema, file, ids)
+                for lines in rows.workspace.tables.executor.map(chat.encode_chats, tasks):
+                    file.write(lines.chats)
+                    ids.write(lines.ids)
+                    counts += lines.counts
             entry.records = counts.pop("written", 0)
             for cause, count in sorted(counts.items()):
                 rows.leave_out(cause, count)

@@ -2,8 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
-from typing import Any, BinaryIO
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -27,10 +26,17 @@ class Unusable(Exception):
     """A call gives no chat line. The message is the cause, as it is named in the provenance."""
 
 
-def write_chats(rows: Iterable[Row], schema: Any, file: BinaryIO, ids: BinaryIO) -> Counter[str]:
-    """Write a line for each usable row. Return their number under "written", and the others' by cause."""
-    counts: Counter[str] = Counter()
-    for row in rows:
+class Lines(NamedTuple):
+    chats: bytes
+    ids: bytes
+    counts: Counter[str]  # of the lines under "written", and of the other rows by cause
+
+
+def encode_chats(task: tuple[Any, Any]) -> Lines:
+    """Return a line for each usable row of an Arrow batch, which comes with its table's schema."""
+    batch, schema = task
+    chats, ids, counts = [], [], Counter[str]()
+    for row in batch.to_pylist():
         logged = as_logged(row, schema)
         try:
             chat = _chat(logged.get("request", {}), logged.get("outputs", {}), "response_id" in logged)
@@ -38,10 +44,10 @@ def write_chats(rows: Iterable[Row], schema: Any, file: BinaryIO, ids: BinaryIO)
             counts[str(cause)] += 1
             continue
         # A model would learn a credential by heart, and older logs or those with keep_secrets have them.
-        file.write(_MASKER.masked(_encode(_with_whole_numbers(chat)))[0] + b"\n")
-        ids.write(_encode({key: row[key] for key in ("id", "row", "weight")}) + b"\n")
+        chats.append(_MASKER.masked(_encode(_with_whole_numbers(chat)))[0] + b"\n")
+        ids.append(_encode({key: row[key] for key in ("id", "row", "weight")}) + b"\n")
         counts["written"] += 1
-    return counts
+    return Lines(b"".join(chats), b"".join(ids), counts)
 
 
 def _chat(request: Row, outputs: Row, has_response_id: bool) -> Row:

@@ -1,24 +1,30 @@
 """The options of a training set, and a copy of its rows in which each has its split."""
 
+import bisect
 import itertools
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.query.fields import Field, find_scalar
-from inferlog.pipeline.query.labels import OnlyPositives
+from inferlog.pipeline.query.labels import LabelSource, OnlyPositives
 from inferlog.pipeline.query.selection import SelectedRows
-from inferlog.pipeline.query.sql import REQUEST_HASH, literal, salted_hash
+from inferlog.pipeline.query.sql import REQUEST_HASH, during, literal, quoted, salted_hash
 from inferlog.pipeline.tables.repeats import has_imports
+from inferlog.pipeline.tasks import in_groups
 from inferlog.pipeline.training.sets.features import Features, FloatType
+from inferlog.schemas.calls.times import MINUTE_MS
 from inferlog.schemas.errors import DataError
 from inferlog.schemas.files.column_types import IMPORT_TAG
 
 Format = Literal["recordio", "parquet", "chat"]
 _SPLITS = ("train", "validation", "test")
+_OWN_COLUMNS = ("id", "row", "time", "weight", "batch_size", "rescued", "http_status", "error", "response_id")
+_SORTED_ROWS = 1_000_000
 _CAUSES = {
     "repeated": "repeating an earlier call's id and request",
     "batch_spans_splits": "in a batch whose first row is in another split; --split-batches keeps them",
@@ -87,6 +93,18 @@ class Recipe:
             raise SetupError("--split-batches does nothing in a split by time")
 
 
+def columns_read(
+    schema: Any, recipe: Recipe, roots: list[str], labels: LabelSource | None
+) -> tuple[str, ...]:
+    """Return the columns of the table that `SetRows` reads, as for SELECT."""
+    names = {*_OWN_COLUMNS, *roots, "file", "line", "request", *["tags"] * has_imports(schema)}
+    if recipe.splitting.key:
+        names.add(find_scalar(schema, recipe.splitting.key).names[0])
+    if labels and labels.join_on:
+        names.add(find_scalar(schema, labels.join_on, ("request", "tags")).names[0])
+    return tuple(quoted(name) for name in schema.names if name in names)
+
+
 class SetRows:
     """The rows of a training set, copied to `table` so that the join runs only once.
 
@@ -146,9 +164,16 @@ class SetRows:
         if self._is_joined_by_field:
             self._keep_together("label_spans_splits", ("label_id",), "truth IS NOT NULL", split)
 
-    def query(self, split: int, columns: list[str]) -> str:
-        """Return the SQL that reads a split's rows, in an order that is the same in every run."""
-        return f"SELECT {', '.join(columns)} FROM {self.view} WHERE split = {split} ORDER BY {self._order}"
+    def batches(self, split: int, columns: list[str], size: int) -> Iterator[Any]:
+        """Yield a split's rows as Arrow batches, in an order that is the same in every run.
+
+        They are sorted some minutes at a time, since sorting more than fits in memory costs twice as much.
+        """
+        rows = f"{self.view} WHERE split = {split}"
+        for minutes in in_groups(self._count_by_minute(rows), lambda minute: minute[1] / _SORTED_ROWS):
+            times = during(range(minutes[0][0], minutes[-1][0] + MINUTE_MS))
+            query = f"SELECT {', '.join(columns)} FROM {rows} AND {times} ORDER BY {self._order}"
+            yield from self.workspace.batches(query, size)
 
     def delete(self, cause: str, condition: str) -> None:
         """Delete the rows that fit the end of a DELETE statement, and report them under `cause`."""
@@ -184,13 +209,20 @@ class SetRows:
     def _cut_by_time(self, percent: float) -> str:
         """Return the condition that a row is past the first `percent` of rows, by time and then by id."""
         row, rank = self.workspace.row, min(round(self.count * percent / 100), self.count - 1)
-        (us,) = row(f"SELECT list_sort(list(epoch_us(time)))[{rank + 1}] FROM {self.table}")
+        minutes, counts = zip(*self._count_by_minute(self.table), strict=True)
+        at = bisect.bisect_right(list(itertools.accumulate(counts)), rank)
+        minute = during(range(minutes[at], minutes[at] + MINUTE_MS))
+        us, first = row(f"""
+            SELECT epoch_us(time), id FROM {self.table} WHERE {minute}
+            ORDER BY time, id LIMIT 1 OFFSET {rank - sum(counts[:at])}
+        """)
         moment = f"make_timestamptz({us})"
-        (earlier,) = row(f"SELECT count(*) FROM {self.table} WHERE time < {moment}")
-        (first,) = row(
-            f"SELECT id FROM {self.table} WHERE time = {moment} ORDER BY id LIMIT 1 OFFSET {rank - earlier}"
-        )
         return f"time > {moment} OR (time = {moment} AND id >= {literal(first)})"
+
+    def _count_by_minute(self, rows: str) -> list[tuple[Any, ...]]:
+        """Return the start of each minute that has some of these rows, in order, with their number."""
+        minute = f"epoch_ms(time) // {MINUTE_MS} * {MINUTE_MS}"
+        return self.workspace.rows(f"SELECT {minute}, count(*) FROM {rows} GROUP BY 1 ORDER BY 1")
 
     def _cuts_by_key(self, percents: list[float]) -> list[str]:
         """Return, for each percentage, the condition that the hash of a row's key is past it."""
