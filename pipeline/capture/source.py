@@ -1,30 +1,24 @@
 """What the proxy and the collector share: the producer, the metrics, and stopping at a signal."""
 
 import asyncio
-import ctypes
 import logging
 import signal
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from inferlog.client.spool import SpoolSettings
+from inferlog.pipeline.allocator import reuse_blocks_up_to
 from inferlog.pipeline.kafka.send import Producer
 from inferlog.pipeline.observe.server import monitoring
 from inferlog.pipeline.settings import Settings
 
 log = logging.getLogger(__name__)
 _FLUSH_SECONDS = 5.0
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
-
-
-def _give_large_blocks_back() -> None:
-    """Else glibc keeps freed blocks of up to 32 MiB for each thread, which adds a third to our memory."""
-    with suppress(AttributeError):  # another C library
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**22)
-        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**23)
+# glibc would keep freed blocks of up to 32 MiB for each thread, which adds a third to our memory.
+_REUSED_BYTES = 2**22
 
 
 class CaptureSource:
@@ -47,7 +41,7 @@ class CaptureSource:
     async def opened(self, metrics: Callable[[], Iterable[Metric]]) -> AsyncIterator[None]:
         """Serve health and these extra `metrics` during the block, then send what is still queued."""
         self._own_metrics = metrics
-        _give_large_blocks_back()
+        reuse_blocks_up_to(_REUSED_BYTES)
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self.stopping.set)
         registry = CollectorRegistry()

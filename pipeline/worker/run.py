@@ -15,6 +15,7 @@ from aiokafka import TopicPartition
 
 from inferlog.pipeline.admin.erasure.cut_filter import CutFilter
 from inferlog.pipeline.admin.erasure.erased import ErasureLog
+from inferlog.pipeline.allocator import reuse_blocks_up_to
 from inferlog.pipeline.catalog.catalog import Catalog, Journal
 from inferlog.pipeline.catalog.safeguards import Orphans, TopicGone, claim_topic
 from inferlog.pipeline.errors import SetupError, Stop
@@ -163,6 +164,8 @@ class Worker:
                 # Nearly all later objects die by reference count; don't walk the modules again and again.
                 gc.freeze()
                 gc.set_threshold(50_000)
+                # Each fetch is copied a few times, and new pages for that would cost a twentieth of our time.
+                reuse_blocks_up_to(4 * factory.budget.fetch_bytes)
                 self._begin(factory, until_drained)
                 await self._ending.wait()
             finally:
