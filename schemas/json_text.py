@@ -14,6 +14,7 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]},"'))
 _HIGH, _LOW = rb"\\u[dD][89abAB]\w\w", rb"\\u[dD][c-fC-F]\w\w"
 _LONE_SURROGATE = re.compile(rb"\\u[dD](?:[89abAB]\w\w(?!%b)|[c-fC-F]\w\w(?<!%b.{6}))" % (_LOW, _HIGH))
 _PIECE = 2**20
+_CHECKED_TOGETHER, _SHORT_BYTES = 8, 2**14
 _QUOTE, _BACKSLASH = b'"\\'
 _validate = msgspec.json.Decoder(msgspec.Raw).decode
 
@@ -32,6 +33,16 @@ def check_text(text: bytes) -> None:
         _check_structure(text)
     if not text.isascii() and (at := first_bad_byte(text)) is not None:
         raise DataError(f"the text is not UTF-8 (byte {at})")
+
+
+def check_texts(texts: list[bytes]) -> None:
+    """Do `check_text` for each. A few short texts usually pass its quick tests even when they are joined."""
+    for start in range(0, len(texts), _CHECKED_TOGETHER):
+        size = len(joined := b"".join(some := texts[start : start + _CHECKED_TOGETHER]))
+        is_short_ascii = size < _SHORT_BYTES and joined.isascii()
+        if not is_short_ascii or size - len(joined.replace(b"[", b"").replace(b"{", b"")) > MAX_DEPTH:
+            for text in some:
+                check_text(text)
 
 
 def _check_structure(text: bytes) -> None:
@@ -80,14 +91,13 @@ def split_strings(text: bytes) -> list[bytes]:
 
 def quote_positions(text: bytes) -> list[int]:
     """Return the position of each quote that opens or closes a string in valid JSON."""
-    data = np.frombuffer(text, np.uint8)
-    quotes = (data == _QUOTE).nonzero()[0]
-    if _BACKSLASH in text:
-        is_escaped = data[quotes - 1] == _BACKSLASH
-        if _BACKSLASH in data[quotes[is_escaped] - 2].tobytes():  # the backslash may itself be escaped
+    quotes, at = [], -1
+    while (at := text.find(_QUOTE, at + 1)) >= 0:
+        if text[at - 1] != _BACKSLASH:
+            quotes.append(at)
+        elif text[at - 2] == _BACKSLASH:  # the backslash may itself be escaped
             return quote_positions(_masked(text))
-        quotes = quotes[~is_escaped]
-    return quotes.tolist()  # type: ignore[no-any-return]
+    return quotes
 
 
 def has_non_finite(text: bytes) -> bool:

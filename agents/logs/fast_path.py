@@ -20,7 +20,7 @@ from inferlog.schemas.limits import MAX_PARTS
 from inferlog.schemas.messages.event import Event, decode_unchecked
 from inferlog.schemas.messages.half import Half, is_half
 
-_CHUNK = 128  # records that are looked at together
+_CHUNK = 64  # records that are looked at together, and whose objects fit into a processor's cache
 # A record, with its captured call, or with its event if that is decoded and checked by then.
 Unwritten = tuple[KafkaRecord, Event | Halves | None]
 

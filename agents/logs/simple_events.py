@@ -1,4 +1,4 @@
-"""Writes the commonest events many at a time, which takes about a quarter less than one by one.
+"""Writes the commonest events many at a time, which takes about a fifth less than one by one.
 
 An event is simple if it is no batch, and many others in its chunk have the same outputs. This is a fast path,
 and a property test holds it to the plain way.
@@ -23,13 +23,13 @@ from inferlog.agents.logs.signs import ESCAPED_ASCII, Signs
 from inferlog.schemas.calls.body import Members, encode, raw
 from inferlog.schemas.calls.decoding import Outcome, event_outcome, event_time
 from inferlog.schemas.calls.times import MAX_TIME_MS, SECONDS
-from inferlog.schemas.json_text import check_text
+from inferlog.schemas.json_text import check_texts
 from inferlog.schemas.limits import MAX_PARTS
 from inferlog.schemas.messages.event import Event, Scalar, model_named_in
 from inferlog.schemas.messages.half import is_half
 
 _MAX_NAMES = 256  # of outputs, that requests are searched for. Each new one costs a few milliseconds.
-_PAUSE = 16  # after a chunk of which most records were not simple, so many are not looked at
+_PAUSE = 32  # after a chunk of which most records were not simple, so many are not looked at
 _FEW = 8  # events, which are quicker to write one by one
 _NO_EVENT: Any = Event("", outputs={})
 _headers, _start = attrgetter("headers"), itemgetter(slice(2))
@@ -120,8 +120,8 @@ class SimpleEvents:
         )
         if not (writer or (names and model.layout == "envelope")):
             return _none_of(chunk)
+        check_texts([record.value or b"" for record in chunk])
         for record, event in zip(chunk, events, strict=True):
-            check_text(record.value or b"")
             if event.time_ms is None:
                 event.time_ms = event_time(event, record.timestamp)
         outcomes = {

@@ -65,11 +65,12 @@ def test_merged_chunks_make_the_same_answer(seed, monkeypatch):
     rng = Random(seed)
     streams = [random_stream(rng) for _ in range(1200)]
     streams += [body.data for case in CASES if (body := halves(case)[1]) and body.data.startswith(b"data:")]
-    fast = [result(read_body, stream, RESPONSE) for stream in streams]
+    fast = [result(read_body, stream, RESPONSE, "text/event-stream") for stream in streams]
     assert sum(0 < len(merged_chunks(events)) < len(events) for events in map(events_of, streams)) > 400
+    assert sum(bool(event_stream.usual_chat(stream)) for stream in streams) > 400
     monkeypatch.setattr(event_stream, "merged_chunks", lambda events: [])
     for stream, found in zip(streams, fast, strict=True):
-        assert found == result(read_body, stream, RESPONSE), stream
+        assert found == result(read_body, stream, RESPONSE, "text/event-stream"), stream
 
 
 def test_usual_streams_become_a_few_chunks():

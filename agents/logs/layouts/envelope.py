@@ -28,7 +28,7 @@ from inferlog.schemas.messages.event import Event
 from inferlog.schemas.messages.form import Form
 from inferlog.schemas.messages.half import Half
 
-_time_text = TimeWriter("T", "Z").text
+_TIMES = TimeWriter("T", "Z")
 
 
 def envelope_lines(call: Call) -> Lines:
@@ -69,7 +69,7 @@ def _envelope(
     line = Envelope(
         id=position if call.id is None else str(call.id),
         row=0,
-        time=_time_text(time_ms),
+        time=_TIMES.text(time_ms),
         model=call.model,
         eval_duration_us=duration if duration is None or type(duration) is int else int(duration),
         dict_hash=call.dict_hash,
@@ -144,9 +144,21 @@ def simple_event_lines(
     for (name, values), text in zip(outputs.items(), texts, strict=True):
         for row, value in zip(rows, _only_rows(values, text), strict=True):
             row[name] = value
+    times = _TIMES.texts([event.time_ms for event in events])
     envelopes = [
-        _envelope(event, "", event.time_ms, event.sample_pct, None, request, row)
-        for event, request, row in zip(events, requests, rows, strict=True)
+        Envelope(
+            id=str(event.id),
+            row=0,
+            time=time,
+            model=event.model,
+            model_version=None if event.model_version is None else str(event.model_version),
+            eval_duration_us=event.eval_duration_us,
+            sample_pct=event.sample_pct if event.sample_pct < 100.0 else None,
+            dict_hash=event.dict_hash,
+            request=request,
+            outputs=row,
+        )
+        for event, time, request, row in zip(events, times, requests, rows, strict=True)
     ]
     for at, outcome in outcomes.items():
         _add_outcome(envelopes[at], outcome)
@@ -193,7 +205,7 @@ def fast_captured_line(request: Half, response: Half) -> bytes:
     line = Envelope(
         id=str(request.id),
         row=0,
-        time=_time_text(request.time_us // 1000),
+        time=_TIMES.text(request.time_us // 1000),
         model=request.model,
         model_version=request.model_version or response.model_version or None,
         eval_duration_us=response.duration_us,

@@ -24,6 +24,7 @@ from inferlog.schemas.calls.body import (
     encode,
     without,
 )
+from inferlog.schemas.calls.protocols.event_stream import usual_chat
 from inferlog.schemas.calls.protocols.instances import rows_at
 from inferlog.schemas.calls.protocols.json_body import plain_object
 from inferlog.schemas.calls.protocols.llm import answer_rows, looks_like_events
@@ -76,6 +77,8 @@ def read_body(
     Raises DataError for damaged compression or tensors, and past the limits on values.
     """
     if not encoding and (body := plain_object(data)):
+        return body
+    if not encoding and (content_type or "").startswith("text/event-stream") and (body := usual_chat(data)):
         return body
     packed = data
     try:

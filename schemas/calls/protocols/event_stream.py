@@ -31,6 +31,20 @@ _PING = re.compile(rb"event: ?(?:ping|keep-?alive|heartbeat)")
 _DONE = b"[DONE]"
 
 
+def usual_chat(data: bytes) -> Body | None:
+    """Read a short, sound stream in OpenAI's form, or return None. This is a fast path of `read_body`."""
+    if len(data) > _MAX_LINES or not data.startswith(b"data: {"):
+        return None
+    events = _one_line_events(data)
+    if is_done := events[-1:] == [_DONE]:
+        events.pop()
+    with suppress(RecursionError):
+        if answer := join_stream(merged_chunks(events)):
+            answer.may_be_unfinished = not is_done
+            return answer
+    return None
+
+
 def _read(text: bytes, side: Side, content_type: str) -> Body | None:
     if not _START.match(text):
         return None

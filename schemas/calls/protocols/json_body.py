@@ -10,6 +10,7 @@ from inferlog.schemas.calls.body import (
     LIST,
     OBJECT,
     REQUEST,
+    RESPONSE,
     Body,
     Format,
     ReadFile,
@@ -36,13 +37,15 @@ def plain_object(data: bytes) -> Body | None:
     if len(data) > MAX_PARTS or data[:1] != b"{":
         return None
     text = data.rstrip(b" \t\r\n")
-    if 10 in text or 13 in text or text.find(binary_tensors.MARK) >= 0:
+    if 10 in text or 13 in text:
         return None
     try:
         check_text(text)
-        return Body(decode_members(text), Raw(text))
+        members = decode_members(text)
     except (DataError, msgspec.DecodeError):
         return None
+    has_tensors = REQUEST.tensors in members or RESPONSE.tensors in members
+    return None if has_tensors and text.find(binary_tensors.MARK) >= 0 else Body(members, Raw(text))
 
 
 def json_body(value: Raw, side: Side, non_finite: int = 0) -> Body:

@@ -34,6 +34,7 @@ FIELDS = {
     "error": ["", "u1 is bad"],
     "route": ["/p?user=1"],
     "tags": [{}, {"a": 1, "b": "é"}],
+    "other": [json.loads("[" * 128 + "]" * 128)],
     "request": [None, {}, [1], "text", '{"a":1}', {"password": "hunter2hunter2"}],
 }
 
@@ -119,4 +120,4 @@ def test_a_slice_of_simple_events_ends_at_the_deadline():
     records = [PlainRecord(at, TIME_MS, value) for at, value in enumerate(WORKLOADS["single"].messages(300))]
     sink, agent = Sink(), LogShaper({"*": ModelSettings(layout="envelope")})
     sink.deadline = -1
-    assert agent.process(records, sink) == len(sink.lines) == 128
+    assert agent.process(records, sink) == len(sink.lines) == 64

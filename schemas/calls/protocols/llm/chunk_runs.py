@@ -35,7 +35,7 @@ def merged_chunks(events: list[bytes]) -> list[Json]:
             if not _is_usual(chunk) or not (at or openai.PROVIDER.is_event(chunk)):
                 return []
             at += 1 + _add_run(chunk, events, at)
-    except (msgspec.DecodeError, RecursionError):
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return []
     return chunks
 
@@ -70,7 +70,7 @@ def _add_run(chunk: Json, events: list[bytes], at: int) -> int:
         return 0
     pieces, own = [], slice(len(head), -len(tail))
     for event in map(events.__getitem__, range(at + 1, len(events))):
-        if not (event.startswith(head) and event.endswith(tail) and (piece := event[own])):
+        if not (piece := event[own]) or head + piece + tail != event:
             break
         pieces.append(piece)
     if not pieces:
