@@ -87,8 +87,10 @@ class SimpleEvents:
         if max(map(len, values)) > MAX_PARTS or any(map(is_half, filter(None, map(_headers, chunk)))):
             values = list(map(_value_of, chunk))
         events = _decoded(values, _decoder(model.layout == "envelope", model.redactor is not None))
-        names = {event.model for event in events}
-        if others := {name for name in names if name and not _is_alike(self._models[name], model)}:
+        names = {event.model for event in events} - {""}
+        # Many names share a few models' settings.
+        if not all(_is_alike(one, model) for one in set(map(self._models.__getitem__, names))):
+            others = {name for name in names if not _is_alike(self._models[name], model)}
             return [_NO_EVENT if event.model in others else event for event in events]
         return events
 

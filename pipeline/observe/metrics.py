@@ -1,30 +1,45 @@
 """Every metric of a worker. They are updated once per slice of a batch, or when they are scraped."""
 
+import collections
 import functools
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.metrics import disable_created_metrics
+from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
 
 from inferlog.pipeline.streams import DEAD_LETTERS, STREAMS
 from inferlog.schemas.journal.commit import ENDS
 from inferlog.schemas.journal.commit_pb2 import Commit
 
 MAX_NAMES = 200
+_MAX_UNCOUNTED_NAMES = 2**14
 OTHER = "(other)"
 _SHAPING_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1)
 _COMMIT_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 _ByName = Mapping[tuple[str, str], int]
 
 
+class _BeforeScrape(Collector):
+    def __init__(self, call: Callable[[], None]) -> None:
+        self._call = call
+
+    def collect(self) -> list[Metric]:
+        self._call()
+        return []
+
+
 class Metrics:
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         registry = self.registry = CollectorRegistry()
+        registry.register(_BeforeScrape(self._count_written))  # first, so that it runs before the counters
         ProcessCollector(registry=registry)
+        self._written = {name: collections.Counter[str]() for name in STREAMS}  # in no series yet
         self._names: dict[str, set[str]] = {name: set() for name in STREAMS}
         self.stalled: dict[str, float] = {}  # by agent, up to when its wait is counted
         self._waiters = dict.fromkeys(self._names, 0)
@@ -103,6 +118,23 @@ class Metrics:
         """Count one slice of records, which took `seconds`."""
         self.processed_at[agent] = time.monotonic()
         self._shaping.labels(agent).observe(seconds)
+        self._count(agent, outcomes)
+        for (name, rule), count in matches.items():
+            self._redacted.labels(agent, self._label(agent, name), rule).inc(count)
+
+    def written(self, agent: str, names: Sequence[str]) -> None:
+        """Count a written record for each of these names. The series catch up when they are scraped."""
+        if names:
+            self._written[agent].update(names)
+            if len(self._written[agent]) > _MAX_UNCOUNTED_NAMES:
+                self._count_written()
+
+    def _count_written(self) -> None:
+        for agent, counts in self._written.items():
+            self._count(agent, {(name, "written"): count for name, count in counts.items()})
+            counts.clear()
+
+    def _count(self, agent: str, outcomes: _ByName) -> None:
         # With many models a slice has as many names as records, and most of them share a label.
         labelled: dict[tuple[str, str], int] = defaultdict(int)
         for (name, outcome), count in outcomes.items():
@@ -110,8 +142,6 @@ class Metrics:
         for (label, outcome), count in labelled.items():
             for series in self._series(agent, label, outcome):
                 series.inc(count)
-        for (name, rule), count in matches.items():
-            self._redacted.labels(agent, self._label(agent, name), rule).inc(count)
 
     def committed(self, agent: str, commit: Commit) -> None:
         for loss in commit.lost:

@@ -4,9 +4,8 @@ import hashlib
 import io
 import math
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
-from itertools import repeat
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 
 import msgspec
 
@@ -24,7 +23,7 @@ from inferlog.schemas.errors import Reason
 from inferlog.schemas.files.dead_letter import DeadLetter, is_replayed, to_content
 from inferlog.schemas.files.line_notes import NoteWriter
 from inferlog.schemas.journal.commit import COUNTED
-from inferlog.schemas.journal.commit_pb2 import Commit, Counts, File, Loss
+from inferlog.schemas.journal.commit_pb2 import Commit, File, Loss, Member
 
 # What the objects for an empty file take, with its entry in the commit, and each route to it.
 _FILE_BYTES, _ROUTE_BYTES = 1300, 200
@@ -37,8 +36,11 @@ class Tally:
 
     def __init__(self) -> None:
         # By name, and by one of COUNTED or a reason for rejection.
-        self.outcomes: Counter[tuple[str, str]] = Counter()
+        self.outcomes: dict[tuple[str, str], int] = defaultdict(int)
         self.matches: dict[tuple[str, str], int] = defaultdict(int)  # by name and redaction rule
+        # The model of each record that went to a shared file. A count by name in every slice would be slow,
+        # so these are not in `outcomes`, and `add` leaves them out: the file counts them when it closes.
+        self.shared: list[str] = []
 
     def __len__(self) -> int:
         return len(self.outcomes) + len(self.matches)
@@ -50,13 +52,15 @@ class Tally:
     def add(self, other: "Tally") -> None:
         for own, others in ((self.outcomes, other.outcomes), (self.matches, other.matches)):
             for key, number in others.items():
-                own[key] = own.get(key, 0) + number
+                own[key] += number
 
-    def counts(self) -> list[Counts]:
-        """Return the counts as the journal keeps them, sorted by name."""
-        counts = {
-            name: Counts(name=name) for name in sorted({name for name, _ in (*self.outcomes, *self.matches)})
-        }
+    def record_in(self, commit: Commit, members: Iterable[Member]) -> None:
+        """Add the counts to a commit, sorted by name, with the records of its shared files' members."""
+        shared: dict[str, int] = defaultdict(int)
+        for member in members:
+            shared[member.name] += member.records
+        names = sorted({*shared, *(name for name, _ in (*self.outcomes, *self.matches))})
+        counts = {name: commit.counts.add(name=name, written=shared[name]) for name in names}
         for (name, outcome), number in self.outcomes.items():
             if outcome in COUNTED:
                 setattr(counts[name], outcome, number)
@@ -64,7 +68,6 @@ class Tally:
                 counts[name].rejected[outcome] = number
         for (name, rule), number in self.matches.items():
             counts[name].redacted[rule] = number
-        return list(counts.values())
 
 
 class OpenFile:
@@ -187,7 +190,9 @@ class Buffer:
 
     @property
     def file_count(self) -> int:
-        return len(self._own) + len(self._shared) + len(self._attached)
+        """Two members count as a file, which bounds the size of a commit's journal entry and notice."""
+        shared = sum(1 + file.member_count // 2 for file in self._shared.values())
+        return len(self._own) + shared + len(self._attached)
 
     def write(self, route: Route, run: Run) -> None:
         if self.shares_files and route.kind == LOGS.name:
@@ -195,8 +200,7 @@ class Buffer:
             mixed = MixedRun(run.first_offset, [route.name] * len(run.parts), run.parts, run.times, extras)
             return self.write_mixed(route.hour, mixed)
         self._add(route, run)
-        outcomes, key = self._fresh.outcomes, (route.name, "written")
-        outcomes[key] = outcomes.get(key, 0) + len(run.parts) + run.extra_records
+        self._fresh.outcomes[route.name, "written"] += len(run.parts) + run.extra_records
 
     def write_mixed(self, hour: int, run: MixedRun) -> None:
         if file := self._shared.get(folder := shared_folder(hour, self._logs.folder)):
@@ -209,9 +213,8 @@ class Buffer:
         self.file_memory += file.memory
         self.records_kept += len(run.parts)
         self.largest = max(self.largest, file.size)
-        self._fresh.outcomes.update(zip(run.models, repeat("written")))
-        for name, _, records in run.extras:
-            self._fresh.outcomes[name, "written"] += records
+        self._fresh.shared += run.models
+        self._fresh.shared += [name for name, _, records in run.extras for _ in range(records)]
 
     def file_path(self, route: Route, offset: int, suffix: str) -> str:
         return self._stem(folder_of(route, self._logs.folder), offset) + suffix
@@ -324,7 +327,7 @@ class Buffer:
         ]
         closed += self._attached
         commit = self.commit
-        commit.counts.extend(self.tally.counts())
+        self.tally.record_in(commit, (member for file, _ in closed for member in file.members))
         commit.files.extend(file for file, _ in closed)
         return commit, [content for _, content in closed]
 

@@ -302,6 +302,7 @@ class Filler:
         self._budget.open += buffer.memory - before
         self._count_waiting(position.memory)
         self._metrics.processed(self.name, tally.outcomes, tally.matches, time.perf_counter() - started)
+        self._metrics.written(self.name, tally.shared)
         self._reject_limit.note(self._source.topic, done, tally)
         if position.waiting.crowded_out and not self._warned:
             self._warned = True
