@@ -33,13 +33,11 @@ class FastPath:
     def log_halves(self, request: Half, response: Half, offset: int, output: Output) -> bool:
         """Write a captured call and return True, or do nothing and return False."""
         try:
-            line = self._models[name := request.model].has_fast_halves and fast_captured_line(
-                request, response
-            )
+            line = self._models[request.model].has_fast_halves and fast_captured_line(request, response)
         except Exception:  # the plain way knows what to make of it
             return False
         if line:
-            output.add_pair(name, request.time_us // 1000, offset, line)
+            output.add_pair(request.model, request.time_us // 1000, offset, line)
         return bool(line)
 
     def log(self, records: Sequence[KafkaRecord], output: Output) -> Iterator[Unwritten]:
@@ -67,12 +65,12 @@ class FastPath:
         models, writers, runs, sampled_out = self._models, self._writers, output.runs, output.sampled_out
         clock, deadline, first_ms, taken = output.sink.clock, output.sink.deadline, SECONDS.stop, output.taken
         time_ms: Any
-        for at, (record, line) in enumerate(zip(records, written.lines, strict=True)):
+        for record, line in zip(records, written.lines, strict=True):
             if taken and (output.size > SLICE_BYTES or clock() > deadline):
                 break
             taken += 1
             if line:
-                name = written.events[at].model
+                name = written.events[at := taken - output.taken - 1].model
                 output.add(name, written.events[at].time_ms, record.offset, line)
                 if written.matches:
                     output.matches[name] += written.matches[at]

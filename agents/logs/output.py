@@ -96,6 +96,7 @@ class Output:
         run.parts.append(line)
         run.times.append(time_ms)
         run.extra_records += 1
+        self.size += len(line)  # its response may have been compressed
         self.halves[model, "paired"] += 2
 
     def add_call(

@@ -52,6 +52,8 @@ _BASE64 = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/=-_"
 _DATA_URL, _LONG = re.compile(rb"data:[\w.+/-]{1,100};base64,"), 2**12
 # A string with no such escape is written again as it was, and a match in it lies between its escapes.
 _find_unusual_escape = re.compile(rb"\\[u/\\]").search
+# This is in a string, since true, false and null have no such letter, and that is no pseudonym or base64.
+_find_prose = re.compile(rb"[b-dg-km-qv-z][ @]").search
 _BACKSLASH = ord("\\")
 _Span = tuple[int, int]
 _decode_strings = msgspec.json.Decoder(list[str]).decode
@@ -105,7 +107,7 @@ class Scrubber:
         signs = None if self._patterns or len(text) > MAX_SCRUBBED_BYTES else _signs.find(text, _MAX_SIGNS)
         if signs == []:
             return None
-        spans = _spans_to_scrub(text, spared, signs)
+        spans = (signs and _prose_around(text, signs)) or _spans_to_scrub(text, spared, signs)
         strings = [text[start:end] for start, end in spans]
         if sum(map(len, strings)) > MAX_SCRUBBED_BYTES:
             raise PastLimit(f"the text to scrub is past the limit of {MAX_SCRUBBED_BYTES} bytes")
@@ -176,6 +178,20 @@ def _applied(rules: list[_Rule], text: bytes, matches: list[str], left: int) -> 
 
 def _with_break(escape: re.Match[bytes]) -> bytes:
     return escape[0] + _BREAK
+
+
+def _prose_around(text: bytes, signs: list[tuple[int, int]]) -> list[_Span]:
+    """Return the text around each sign if all of it is prose, which spares finding the JSON's strings."""
+    spans: list[_Span] = []
+    end = 0
+    for sign_end, _ in signs:
+        if sign_end > end:
+            start, end = text.rfind(b'"', 0, sign_end) + 1, text.find(b'"', sign_end)
+            start, end = _between_escapes(text, start, max(end, sign_end), sign_end)
+            if not _find_prose(text, start, end):
+                return []
+            spans.append((start, end))
+    return [] if _find_unusual_escape(text) else spans
 
 
 def _spans_to_scrub(

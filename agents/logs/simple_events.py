@@ -1,7 +1,7 @@
 """Writes the commonest events many at a time, which takes about a fifth less than one by one.
 
-An event is simple if it is no batch, and many others in its chunk have the same outputs. This is a fast path,
-and a property test holds it to the plain way.
+An event is simple if it is short and no batch, and many others in its chunk have the same outputs.
+This is a fast path, and a property test holds it to the plain way.
 """
 
 import functools
@@ -24,12 +24,12 @@ from inferlog.schemas.calls.body import Members, encode, raw
 from inferlog.schemas.calls.decoding import Outcome, event_outcome, event_time
 from inferlog.schemas.calls.times import MAX_TIME_MS, SECONDS
 from inferlog.schemas.json_text import check_texts
-from inferlog.schemas.limits import MAX_PARTS
 from inferlog.schemas.messages.event import Event, Scalar, model_named_in
 from inferlog.schemas.messages.half import is_half
 
 _MAX_NAMES = 256  # of outputs, that requests are searched for. Each new one costs a few milliseconds.
 _PAUSE = 32  # after a chunk of which most records were not simple, so many are not looked at
+_MAX_BYTES = 2**13  # copying a longer event costs more than is saved
 _FEW = 8  # events, which are quicker to write one by one
 _NO_EVENT: Any = Event("", outputs={})
 _headers, _start = attrgetter("headers"), itemgetter(slice(2))
@@ -84,7 +84,7 @@ class SimpleEvents:
     def _events(self, model: Model, chunk: Sequence[KafkaRecord]) -> list[Any]:
         """Return each record's event if it may be simple and its model is logged as this one is."""
         values = [record.value or b"" for record in chunk]
-        if max(map(len, values)) > MAX_PARTS or any(map(is_half, filter(None, map(_headers, chunk)))):
+        if max(map(len, values)) > _MAX_BYTES or any(map(is_half, filter(None, map(_headers, chunk)))):
             values = list(map(_value_of, chunk))
         events = _decoded(values, _decoder(model.layout == "envelope", model.redactor is not None))
         names = {event.model for event in events} - {""}
@@ -185,7 +185,7 @@ def _is_alike(one: Model, other: Model) -> bool:
 def _value_of(record: KafkaRecord) -> bytes:
     """Return the value of a record that may be a simple event, or else nothing."""
     value = record.value or b""
-    return b"" if is_half(record.headers) or len(value) > MAX_PARTS else value
+    return b"" if is_half(record.headers) or len(value) > _MAX_BYTES else value
 
 
 def _decoded(values: list[bytes], decode: Callable[[Any], Any]) -> list[Any]:

@@ -14,7 +14,7 @@ from inferlog.schemas.calls.decoding import Outcome, is_version
 from inferlog.schemas.calls.protocols import MARKS
 from inferlog.schemas.calls.protocols.json_body import plain_object
 from inferlog.schemas.calls.protocols.llm import ANSWER_KEYS
-from inferlog.schemas.calls.protocols.one_row import read_one_row
+from inferlog.schemas.calls.protocols.one_row import may_be_one_row, read_one_row
 from inferlog.schemas.calls.ranking import tensors_may_pair
 from inferlog.schemas.calls.rows import SIGNS_OF_ROWS, forms_of, only_row, rows
 from inferlog.schemas.calls.tensors import is_packed
@@ -218,9 +218,8 @@ def fast_captured_line(request: Half, response: Half) -> bytes:
     )
     try:
         answer = inflated(response.body, encoding) if encoding else response.body
-        has_tensors = answer.find(b'"datatype"', 0, _SHORT_RESPONSE) > 0
-        fill = _fill_with_tensors if has_tensors else _fill_with_objects
-        return _text(line) if fill(line, request.body, answer) else b""
+        is_filled = may_be_one_row(answer) and _fill_with_tensors(line, request.body, answer)
+        return _text(line) if is_filled or _fill_with_objects(line, request.body, answer) else b""
     except DataError:
         return b""
 

@@ -1,8 +1,9 @@
 """Reads a body of the Open Inference Protocol that holds one row, with a single pass of a typed decoder.
 
-This is a fast path. A property test holds the lines that it leads to to those that `open_inference` does.
+This is a fast path of `open_inference`, and a property test checks that both give the same log lines.
 """
 
+import re
 from typing import Annotated, Any
 
 import msgspec
@@ -16,6 +17,7 @@ from inferlog.schemas.limits import MAX_NAME_BYTES
 from inferlog.schemas.messages.event import Scalar
 from inferlog.schemas.messages.form import Form
 
+_is_one_row = re.compile(rb'"shape"\s*+:\s*+\[\s*+1\s*+[,\]]').match
 _ABSENT: Any = None  # quicker to test for than an empty Raw
 _LEAST_TENSOR = len('{"name":"","shape":[1],"datatype":"","data":[]}')
 _NO_PARAMETERS = None, Raw(b"null"), Raw(b"{}")
@@ -42,7 +44,7 @@ class _UnreadTensor(_Tensor):
 
 
 def _decoder(side: Side, tensor: type[_Tensor]) -> Any:
-    """Whatever is not Raw has its UTF-8 and its depth checked by being decoded."""
+    """Return a decoder of one side's body. Decoding checks the UTF-8 and the depth of all that is not Raw."""
     fields: list[Any] = [("tensors", list[tensor]), ("id", Scalar, None), ("model_version", Scalar, None)]  # type: ignore[valid-type]
     fields += ("parameters", Raw, _ABSENT), ("model_name", Raw if side is REQUEST else Scalar, _ABSENT)
     fields += [("outputs", Raw, _ABSENT)] * (side is REQUEST)
@@ -60,6 +62,11 @@ class OneRow(msgspec.Struct, gc=False):
     shared: dict[str, Any]  # what the body says besides
     model_version: Scalar
     form: Form | None = None  # of a request
+
+
+def may_be_one_row(data: bytes) -> bool:
+    """Return whether the first shape in a body begins with 1, which spares a batch being read twice."""
+    return (at := data.find(b'"shape"', 0, WORTH_CUTTING)) > 0 and _is_one_row(data, at) is not None
 
 
 def read_one_row(data: bytes, side: Side) -> OneRow | None:

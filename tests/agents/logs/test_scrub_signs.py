@@ -69,9 +69,14 @@ def results(scrubber, texts):
 def test_signs_change_no_result(kinds, patterns, monkeypatch):
     rng, scrubber = Random(0), scrub.Scrubber(kinds, patterns)
     texts = [random_json(rng) for _ in range(1000)]
+    prose = [f"good day {rng.choice(PERSONAL)}{rng.choice(BETWEEN)}" for _ in range(600)]
+    texts += [
+        json.dumps(["".join(rng.sample(prose, 2)), random_text(rng)], ensure_ascii=False).encode()
+        for _ in prose
+    ]
     texts.append(json.dumps(["jo@example.org\n" * 2000]).encode())  # with too many signs to list
     fast = results(scrubber, texts)
-    assert 300 < sum(bool(text) for text, _ in fast) < 990
+    assert 300 < sum(bool(text) for text, _ in fast) < 1590
     monkeypatch.setattr(scrub._signs, "find", lambda text, limit: None)
     assert fast == results(scrubber, texts)
 
