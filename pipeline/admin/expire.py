@@ -25,6 +25,7 @@ from inferlog.pipeline.tables.extra import TABLES, require_extra
 from inferlog.pipeline.tables.index import Index
 from inferlog.schemas.calls.attachments import FILES
 from inferlog.schemas.calls.times import DAY_MS, moment_of
+from inferlog.schemas.errors import DataError
 from inferlog.schemas.journal.commit_pb2 import File
 from inferlog.schemas.journal.members import member_file
 
@@ -143,11 +144,13 @@ class Expirer:
         for own in paths.values():
             store.each(store.delete, own)
             self._advance(len(own))
-        remove_members(self._catalog, plan.members, self._advance)
+        damage = remove_members(self._catalog, plan.members, self._advance)
         # A versioned bucket also keeps the staged copy of every file that was ever published.
         store.each(store.delete_old_versions, [STAGING, STAGED, *table_folders, *sorted(folders)])
         for folder in [*folders, *(day for table in table_folders for day in store.folders(table))]:
             store.delete_if_empty(folder)
+        if damage:
+            raise DataError(f"{damage[0]}. Its old lines can't be taken out; restore it, or delete it.")
         expiry.update(lambda record: record.finish(folders))
 
     def _tables(self) -> "Tables | None":
