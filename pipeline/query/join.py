@@ -3,22 +3,18 @@
 This module makes the decisions that need all calls. `matching` does the rest, for some of the keys at a time.
 """
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from inferlog.pipeline.observe.counts import counted
-from inferlog.pipeline.query.database import Database, file_literal
 from inferlog.pipeline.query.fields import Field, find_scalar
 from inferlog.pipeline.query.items import find_item_field, item_text, may_rank, named_item_field
 from inferlog.pipeline.query.labels import LabelSource, NoLabels, NoLabelsYet
 from inferlog.pipeline.query.matching import Counts, Matching, Outcome, Plan
-from inferlog.pipeline.query.sql import LABEL_CLASS, during, literal
-from inferlog.pipeline.query.tasks import parts_read, run_tasks
+from inferlog.pipeline.query.shares import match_in_tasks
+from inferlog.pipeline.query.sql import LABEL_CLASS, REQUEST_HASH, during
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.schemas.calls.call import FAILED
 from inferlog.schemas.calls.times import iso_time, moment_of
@@ -30,28 +26,6 @@ AMBIGUOUS = (
 _UNLIKELY_GAP = 20  # labelled calls that were to be expected; none comes by chance once in 500 million
 
 
-# A task for so many calls and labels fits in memory. Every task reads all keys, so there must not be many.
-_TASK_ROWS, _LEAST_TASK_ROWS, _MAX_TASKS_PER_THREAD = 4_000_000, 100_000, 8
-_QUICK_PARQUET = "FORMAT parquet, COMPRESSION lz4, DICTIONARY_SIZE_LIMIT 512, WRITE_BLOOM_FILTER false"
-
-
-@dataclass(frozen=True)
-class _Job:
-    plan: Plan
-    columns: Sequence[str]
-    is_remote: bool
-
-
-def _match_and_copy(database: Database, job: _Job) -> tuple[Outcome, Path | bytes]:
-    """Join one share of the keys, and return the outcome with the rows as a Parquet file."""
-    matching, path = Matching(database, job.plan), database.scratch / database.new_name("joined")
-    query = f"SELECT {', '.join(job.columns)}, label, label_ms, has_own_label FROM {matching.view}"
-    database.db.execute(f"COPY ({query}) TO {literal(str(path))} ({_QUICK_PARQUET})")
-    outcome = matching.outcome(f"read_parquet({file_literal(str(path))})")
-    matching.drop_tables()
-    return outcome, path.read_bytes() if job.is_remote else path
-
-
 class Join:
     """Joins the view `labels` to the view `calls`. The result is `view`: the rows in `times`, with `label`.
 
@@ -60,8 +34,8 @@ class Join:
     Labels that name a row, an item, or a row and its call's time are joined apart, and the latest counts.
     `is_elsewhere` is SQL for whether a label's `id` is that of a call outside `times` which `calls` lacks.
 
-    With `columns`, the join runs once, in tasks, and `view` is a copy that has only those beside the label's.
-    They are as in SELECT, and must include `id`, `time`, `http_status` and `error`.
+    With `columns`, the join runs once, in tasks, and `view` is a copy. It has those, which are as in SELECT,
+    beside the label's and `matching.CALL_COLUMNS`.
     """
 
     def __init__(
@@ -93,14 +67,18 @@ class Join:
             )
         has_call_times, has_items = (self._has_any(labels, column) for column in ("call_ms", "item"))
         labels = self._with_items(labels, source.item, has_items)
+        own = {
+            "own_key": self._key_sql,
+            "own_item": item_text(schema, self.item) if self.item else "NULL::VARCHAR",
+            "own_request": REQUEST_HASH if "request" in schema.names else "hash(file, line)",
+        }
+        keyed = f"SELECT *, {', '.join(f'{sql} AS {name}' for name, sql in own.items())} FROM {calls}"
         plan = Plan(
-            calls=calls,
+            calls=workspace.create_view("keyed", keyed),
             labels=labels,
             in_range=during(times),
-            key=self._key_sql,
-            item=item_text(schema, self.item) if self.item else None,
-            item_example=self.item.text if self.item else "NULL",
-            has_request="request" in schema.names,
+            is_by_id=self.is_by_id,
+            is_by_item=bool(self.item),
             has_items=has_items,
             has_call_times=has_call_times,
             shared_ids=self._shared_ids,
@@ -114,29 +92,12 @@ class Join:
             self._whole = Matching(workspace, plan)
             self._outcome, rows = Outcome.pooled([self._whole.outcome()]), self._whole.view
         else:
-            self._outcome, rows = self._in_tasks(plan, columns)
+            self._outcome, rows = match_in_tasks(workspace, plan, columns)
         self.counts: Counts = self._outcome.counts
         self.has_unique_ids = self._outcome.has_unique_ids  # known for sure, of the calls that succeeded
         self.view = workspace.create_view("labelled", f"SELECT * EXCLUDE (has_own_label) FROM {rows}")
         if plan.missing is not None and self.counts.matched:
             self._note_gaps(rows)
-
-    def _in_tasks(self, plan: Plan, columns: Sequence[str]) -> tuple[Outcome, str]:
-        """Join the keys a share at a time, and return the outcome and a view of the copied rows."""
-        workspace, threads = self._workspace, self._workspace.tables.executor.remote_threads
-        size, width = sum(part.rows for part in parts_read(workspace, plan.reads)), max(threads, 1)
-        rounds = min(math.ceil(size / _TASK_ROWS / width), _MAX_TASKS_PER_THREAD)
-        count = max(min(rounds * width, size // _LEAST_TASK_ROWS), 1)
-        jobs = ((plan.reads, _Job(plan.share(at, count), columns, bool(threads))) for at in range(count))
-        outcomes, paths = [], []
-        for outcome, rows in run_tasks(workspace, _match_and_copy, jobs):
-            path = rows if isinstance(rows, Path) else workspace.scratch / workspace.new_name("joined")
-            if isinstance(rows, bytes):
-                path.write_bytes(rows)
-            outcomes.append(outcome)
-            paths.append(file_literal(str(path)))
-        query = f"FROM read_parquet([{', '.join(paths)}], hive_partitioning = false)"
-        return Outcome.pooled(outcomes), workspace.create_view("joined", query)
 
     def check(self) -> None:
         """Raise NoLabels if there are rows and none has a label, or the labels' items are in no one field."""

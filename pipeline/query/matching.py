@@ -9,10 +9,13 @@ from typing import Self
 
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.query.database import Database
-from inferlog.pipeline.query.sql import LABEL_CLASS, REQUEST_HASH, literal, salted_hash
+from inferlog.pipeline.query.sql import LABEL_CLASS, literal, salted_hash
 from inferlog.schemas.calls.call import FAILED
 from inferlog.schemas.calls.times import MAX_TIME_MS
 
+# All that matching reads of a call: some of the table's columns, and its key, item and hash of the request.
+CALL_COLUMNS = ("id", "row", "time", "batch_size", "http_status", "error", "response_id", "sample_pct")
+OWN_COLUMNS = ("own_key", "own_item", "own_request")
 # Whether all rows of a batch share the key, as they share a request's number. Its labels can name a row.
 _IS_BATCH_KEY = "coalesce(size > 1 AND rows = calls * size, false)"
 _LIST_FITS_BATCH = "(starts_with(label, '[') AND json_array_length(label) = size)"
@@ -59,13 +62,11 @@ class Counts:
 class Plan:
     """What a join has settled from all calls and labels. Most of it is SQL."""
 
-    calls: str
+    calls: str  # with `OWN_COLUMNS`
     labels: str
     in_range: str
-    key: str
-    item: str | None
-    item_example: str
-    has_request: bool
+    is_by_id: bool
+    is_by_item: bool
     has_items: bool  # of the labels, as is the next
     has_call_times: bool
     shared_ids: str  # a query of each `response_id` that a label names and several calls have
@@ -78,17 +79,6 @@ class Plan:
     def reads(self) -> str:
         """SQL that names every table and view that matching reads."""
         return " ".join((self.calls, self.labels, self.shared_ids, self.is_elsewhere))
-
-    def share(self, number: int, count: int) -> Self:
-        """Return the plan for one of `count` even shares of the keys."""
-        if count == 1:
-            return self
-        # DuckDB's hash tables use the low bits of the same hash, which must not be alike within a share.
-        calls, labels = (
-            f"(FROM {view} WHERE (hash({key}) >> 24) % {count} = {number})"
-            for view, key in ((self.calls, self.key), (self.labels, "id"))
-        )
-        return replace(self, calls=calls, labels=labels)
 
 
 @dataclass
@@ -132,14 +122,14 @@ class Matching:
         self._call_times = ["NULL::BIGINT", *["epoch_ms(time)"] * plan.has_call_times]
         keys = self._summarize_keys()
         # Then no label is for several rows or for none, so the labels can be counted in place of the rows.
-        self._is_one_to_one = plan.key == "id" and not (plan.item or plan.has_call_times or plan.missing)
+        self._is_one_to_one = plan.is_by_id and not (plan.is_by_item or plan.has_call_times or plan.missing)
         self._is_one_to_one &= not database.row(f"SELECT 1 FROM {keys} WHERE rows > 1 OR size > 1 LIMIT 1")
-        if plan.key == "id":
+        if plan.is_by_id:
             self._matches, own_row = self._match_by_id(plan.labels, keys), "row"
         else:
             self._matches = self._match_by_field(plan.labels, keys)
             batch_keys = self._create_table("batch_keys", f"SELECT key FROM {keys} WHERE {_IS_BATCH_KEY}")
-            own_row = f"CASE WHEN {plan.key} IN (FROM {batch_keys}) THEN row ELSE 0 END"
+            own_row = f"CASE WHEN own_key IN (FROM {batch_keys}) THEN row ELSE 0 END"
         database.db.execute(f"DROP TABLE {keys}")
         found = dict(database.rows(f"SELECT problem, count(*) FROM {self._matches} GROUP BY 1"))
         self._counts = Counts(labels=sum(found.values()), **{name: n for name, n in found.items() if name})
@@ -163,7 +153,7 @@ class Matching:
         counts.filled, counts.unlabelled = labelled - counts.matched, total - labelled - counts.failed
         examples: tuple[str | None, ...] = (None,) * 4
         if not counts.matched:
-            key, item = row(f"SELECT min({plan.key}), min({plan.item_example}) FROM {self.view}")
+            key, item = row(f"SELECT min(own_key), min(own_item) FROM {self._calls} WHERE {plan.in_range}")
             label_key, label_item = row(f"SELECT min(key), min(item) FROM {self._matches}")
             examples = key, label_key, item, label_item
         is_sampled_by_key = plan.sample_pct is None or self._count_sampled_out(counts)
@@ -176,7 +166,7 @@ class Matching:
         """
         plan, row = self._plan, self._database.row
         of_call, of_label = (
-            f"{salted_hash(plan.sample_salt, key)} / 2 ** 32 * 100" for key in (plan.key, "key")
+            f"{salted_hash(plan.sample_salt, key)} / 2 ** 32 * 100" for key in ("own_key", "key")
         )
         outside = f"problem = 'unknown_ids' AND {of_label} > '{plan.sample_pct!r}'::DOUBLE"
         (counts.sampled_out,) = row(f"SELECT count(*) FROM {self._matches} WHERE {outside}")
@@ -212,15 +202,11 @@ class Matching:
             SELECT key, unnest(range(spread))::INTEGER, unnest(json_extract(label, '$[*]')), age, call_ms
             FROM {matches} WHERE problem IS NULL AND spread IS NOT NULL
         )"""
-        own_item = self._plan.item or "NULL::VARCHAR"
-        rows = f"""(
-            SELECT *, {self._plan.key} AS own_key, {own_row} AS own_row, {own_item} AS own_item
-            FROM {self._calls} WHERE {self._plan.in_range}
-        )"""
+        rows = f"(SELECT *, {own_row} AS own_row FROM {self._calls} WHERE {self._plan.in_range})"
         self._untimed = self._latest(f"(SELECT key, place, label, age FROM {by_row} WHERE call_ms IS NULL)")
         rows += f" calls LEFT JOIN {self._untimed} ON key = own_key AND place = own_row"
         joined = database.create_view("joined", f"SELECT calls.*, label, age FROM {rows}")
-        if self._plan.item:
+        if self._plan.is_by_item:
             by_item = (
                 f"SELECT key, item AS place, label, age FROM {matches} WHERE problem IS NULL AND item NOTNULL"
             )
@@ -248,7 +234,7 @@ class Matching:
         """Create a table with each key's successful rows and calls, and the size of its largest batch."""
         query = " UNION ALL ".join(
             f"""
-            SELECT {self._plan.key} AS key, {time} AS key_ms, count(*) FILTER (WHERE ok)::INTEGER AS rows,
+            SELECT own_key AS key, {time} AS key_ms, count(*) FILTER (WHERE ok)::INTEGER AS rows,
                    (count(*) FILTER (WHERE ok AND row = 0))::INTEGER AS calls,
                    bool_or(ok AND {self._plan.in_range}) AS is_in_range,
                    (max(batch_size) FILTER (WHERE ok))::INTEGER AS size
@@ -264,12 +250,11 @@ class Matching:
         reused = self._create_table("reused", reused)
         self._has_unique_ids = not self._database.row(f"FROM {reused} LIMIT 1")
         # A retry or a shadow version repeats a request, which has one true answer. Other reuse is a clash.
-        request = REQUEST_HASH if self._plan.has_request else "uuid()"
         clashes = " UNION ALL ".join(
             f"""
             SELECT (id, coalesce({time}, -1)) AS call FROM {self._calls}
             WHERE id IN (FROM {reused}) AND NOT {FAILED}
-            GROUP BY call, row HAVING count(DISTINCT {request}) > 1
+            GROUP BY call, row HAVING count(DISTINCT own_request) > 1
         """
             for time in self._call_times
         )
@@ -350,7 +335,7 @@ class Matching:
             )
         own = "CASE WHEN label::VARCHAR <> 'null' THEN label END"
         query = f"""
-            SELECT * EXCLUDE (own_key, own_row, own_item, label, age),
+            SELECT * EXCLUDE ({", ".join(OWN_COLUMNS)}, own_row, label, age),
                    NOT {FAILED} AND {own} NOTNULL AS has_own_label,
                    CASE WHEN NOT {FAILED} THEN coalesce({own}, {missing}) END AS label,
                    nullif(age[1], {MAX_TIME_MS + 1}) AS label_ms

@@ -2,9 +2,10 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import duckdb
 
@@ -14,6 +15,7 @@ from inferlog.pipeline.query.fields import find_scalar
 from inferlog.pipeline.query.join import Join
 from inferlog.pipeline.query.label_view import create_label_view, label_view_names
 from inferlog.pipeline.query.labels import LabelSource, NoLabels, Note, Origin, known_at
+from inferlog.pipeline.query.matching import CALL_COLUMNS, OWN_COLUMNS
 from inferlog.pipeline.query.reach import reach_of
 from inferlog.pipeline.query.sql import (
     ALL_TIMES,
@@ -28,6 +30,8 @@ from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.tables.delta import Table
 from inferlog.schemas.calls.call import FAILED
 
+_OTHER_COLUMNS = f"* EXCLUDE ({', '.join([*CALL_COLUMNS, *OWN_COLUMNS])})"
+
 
 @dataclass(frozen=True)
 class SelectedRows:
@@ -41,6 +45,11 @@ class SelectedRows:
     join: Join | None  # how the labels fared, before `where` and `skip_failed` were applied
     label_origin: Origin | None
 
+    def narrowed(self, columns: Sequence[str]) -> Self:
+        """Return the rows with only these columns, which are as in SELECT, beside those that a join keeps."""
+        kept = ", ".join([*CALL_COLUMNS, *columns, *(["label", "label_ms"] if self.join else [])])
+        return replace(self, view=self.workspace.create_view("narrowed", f"SELECT {kept} FROM {self.view}"))
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -52,7 +61,7 @@ class Selection:
     labels: LabelSource | None = None
     as_of: int | None = None  # ignore calls and labels that are dated, or were stored, after this time
     skip_failed: bool = False
-    # The only columns that the caller needs of labelled rows, as for a `Join`.
+    # If the caller needs only some columns, as for `SelectedRows.narrowed`. A join then runs in tasks.
     columns: tuple[str, ...] = ()
 
     def run(self, workspace: Workspace, note: Note | None = None) -> SelectedRows:
@@ -70,11 +79,8 @@ class Selection:
             view = workspace.create_view("succeeded", f"FROM {view} WHERE NOT {FAILED}")
         if self.where:
             view = self._filtered(workspace, view, condition_of(self.where, table.schema))
-            if self.columns and join:
-                view = workspace.create_view(
-                    "chosen", f"SELECT {', '.join(self.columns)}, label, label_ms FROM {view}"
-                )
-        return SelectedRows(workspace, self.model, view, table.schema, table.version, join, origin)
+        rows = SelectedRows(workspace, self.model, view, table.schema, table.version, join, origin)
+        return rows.narrowed(self.columns) if self.columns and self.where and join else rows
 
     def _join(
         self, workspace: Workspace, table: Table, source: LabelSource, known: str, note: Note
@@ -89,9 +95,7 @@ class Selection:
                 raise source.none_found(self.model, self.as_of)
         calls = with_cost(workspace, reach.calls, table.schema, self.model)
         # The condition may name any column.
-        columns = (
-            ("* EXCLUDE (label, label_ms, has_own_label)",) if self.columns and self.where else self.columns
-        )
+        columns = (_OTHER_COLUMNS,) if self.columns and self.where else self.columns
         join = Join(workspace, calls, table.schema, self.times, labels, source, reach.is_elsewhere, columns)
         join.check()
         for text in join.notes:

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterator
+from dataclasses import replace
 
 from inferlog.pipeline.evaluation.rule import OutputHints
 from inferlog.pipeline.observe.counts import counted
@@ -20,7 +21,8 @@ def overlapping_incidents(selection: Selection, rows: SelectedRows) -> Iterator[
     # The days before the set tell what was usual, in case it begins inside an incident.
     wider = range(max(times.start - USUAL_PERIODS * DAY_MS, 0), times.stop)
     judged = Selection(selection.model, wider, labels=selection.labels, as_of=selection.as_of)
-    report = make_report(workspace, judged, OutputHints(), labels_must_fit=False)
+    joined = replace(rows, view=rows.join.view) if rows.join and wider == times else None
+    report = make_report(workspace, judged, OutputHints(), labels_must_fit=False, joined=joined)
     if not (incidents := [one for one in report.incidents if one.lead.kind not in RELEASES]):
         return
     used = rows.view

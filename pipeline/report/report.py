@@ -13,7 +13,7 @@ from inferlog.pipeline.evaluation.rule import OutputHints
 from inferlog.pipeline.observe.counts import counted, listed
 from inferlog.pipeline.query.fields import fields_of
 from inferlog.pipeline.query.labels import NoLabels, NoLabelsYet, OnlyPositives, has_stored_labels
-from inferlog.pipeline.query.selection import Selection
+from inferlog.pipeline.query.selection import SelectedRows, Selection
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.report.call_checks import check_errors, check_versions
 from inferlog.pipeline.report.checks import Checks
@@ -151,11 +151,13 @@ def make_report(
     baseline: "range | TrainingData | None" = None,
     end: int | None = None,
     labels_must_fit: bool = True,
+    joined: SelectedRows | None = None,
 ) -> Report:
     """Return what changed in the selected rows, compared with `baseline` or else with earlier periods.
 
     The report ends with the last call, unless it has an `end`, up to which silence is a finding.
     Labels that were asked for and don't fit are an error, unless `labels_must_fit` is false.
+    A caller that has joined the same calls and labels can pass them as `joined`.
     """
     usual, training = (baseline, None) if isinstance(baseline, range) else (None, baseline)
     times = _after_baseline(selection.times, usual)
@@ -188,7 +190,7 @@ def make_report(
         notes=notes,
     )
     calls, note, findings = PeriodRows.of(parts, periods, visits), notes.append, list[Finding]()
-    _add_quality(report, calls, scanned, selection, hints, labels_must_fit)
+    _add_quality(report, calls, scanned, selection, hints, labels_must_fit, joined)
     if training:
         report.training = training.name
         findings += training.compare(parts[0], periods, features, report.profiles, scanned, note)
@@ -263,6 +265,7 @@ def _add_quality(
     selection: Selection,
     hints: OutputHints,
     must_fit: bool,
+    joined: SelectedRows | None,
 ) -> None:
     """Add what the labels tell. Labels that don't fit are an error only if they were asked for."""
     workspace, note = calls.workspace, report.notes.append
@@ -274,7 +277,8 @@ def _add_quality(
     times = range(min(p.times.start for p in report.periods), max(p.times.stop for p in report.periods))
     try:
         columns = columns_to_judge(hints, calls)
-        rows = replace(selection, times=times, columns=columns).run(workspace, note)
+        labelled = replace(selection, times=times, columns=columns)
+        rows = joined.narrowed(columns) if joined else labelled.run(workspace, note)
         judged = judge(rows, hints, calls)
     except NoLabelsYet:
         note(

@@ -4,7 +4,7 @@ import json
 import random
 import re
 
-from inferlog.pipeline.query import join, tasks
+from inferlog.pipeline.query import shares, tasks
 from inferlog.pipeline.tables import loading
 from inferlog.pipeline.training.sets import rows
 from tests.pipeline.evaluation.labelled import label
@@ -17,8 +17,8 @@ DAYS, CALLS = 6, 150
 def cut_small(monkeypatch):
     monkeypatch.setattr(loading, "_TASK_LINES", 100)
     monkeypatch.setattr(tasks, "_TASK_ROWS", 2 * CALLS)
-    monkeypatch.setattr(join, "_TASK_ROWS", 700)
-    monkeypatch.setattr(join, "_LEAST_TASK_ROWS", 1)
+    monkeypatch.setattr(shares, "_PIECE_ROWS", 700)
+    monkeypatch.setattr(shares, "_LEAST_TASK_ROWS", 1)
     monkeypatch.setattr(rows, "_SORTED_ROWS", 300)
 
 

@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 
-from inferlog.pipeline.query import join
+from inferlog.pipeline.query import shares
 from inferlog.pipeline.query.labels import LabelSource, NoLabels
 from inferlog.pipeline.query.selection import Selection
 from inferlog.pipeline.query.workspace import Workspace
@@ -56,8 +56,7 @@ def test_a_join_in_shares_gives_the_rows_and_counts_of_a_whole_one(tmp_path, mon
         for n in range(120)
     ]
     logs = Labelled(tmp_path, models={"m": {"layout": "envelope"}}).commit(calls).label(labels)
-    monkeypatch.setattr(join, "_TASK_ROWS", 80)
-    monkeypatch.setattr(join, "_LEAST_TASK_ROWS", 1)
+    monkeypatch.setattr(shares, "_PIECE_ROWS", 80)
     whole = Selection("m", range(NOON + 5, NOON + 75), labels=source)
 
     def outcome(selection):
@@ -70,7 +69,7 @@ def test_a_join_in_shares_gives_the_rows_and_counts_of_a_whole_one(tmp_path, mon
             return rows.join.counts, rows.join.has_unique_ids, rows.join.notes, workspace.rows(query)
 
     expected = outcome(whole)
-    assert outcome(replace(whole, columns=("id", "time", "http_status", "error", "row"))) == expected
+    assert outcome(replace(whole, columns=("weight",))) == expected
     assert "no label fits" in expected if source.join_on == "x" else expected[0].matched > 10
 
 

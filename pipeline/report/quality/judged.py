@@ -17,6 +17,7 @@ from inferlog.pipeline.evaluation.rule import (
 )
 from inferlog.pipeline.query.fields import Field, members_of
 from inferlog.pipeline.query.labels import OnlyPositives
+from inferlog.pipeline.query.matching import CALL_COLUMNS
 from inferlog.pipeline.query.selection import SelectedRows
 from inferlog.pipeline.query.sql import LABEL_CLASS, literal, literals, quoted
 from inferlog.pipeline.query.workspace import Workspace
@@ -27,7 +28,7 @@ from inferlog.schemas.calls.field_names import names_confidence, names_score
 from inferlog.schemas.calls.ranking import RANK
 from inferlog.schemas.errors import DataError
 
-_JUDGED_COLUMNS = ("id", "time", "http_status", "error", "weight", "rescued")
+_JUDGED_COLUMNS = ("weight", "rescued")
 _MAX_OUTPUTS, _RULE_ROWS = 8, 20_000
 _MAX_ODD = 0.1  # the share of labels that may be set apart; with more, the output is the wrong one
 _MAX_ODD_KINDS = 3  # such as lists, words among numbers, and another letter case
@@ -54,13 +55,12 @@ class Judged:
 
 def columns_to_judge(hints: OutputHints, calls: PeriodRows) -> tuple[str, ...]:
     """Return all that `judge` needs of the rows beside their labels, as for SELECT."""
-    tried, beside = _candidates(calls.schema, hints)
-    outputs = [*beside]
-    for one in tried:
-        with suppress(SetupError):  # `judge` says so, if there are labels that fit
-            outputs.append(output_of(calls.schema, one))
     members: dict[str, dict[str, str]] = {}
-    for root, *below in (one.names for one in outputs if one.names[0] not in _JUDGED_COLUMNS):
+    for root, *below in (
+        one.names
+        for one in _outputs(calls.schema, hints)
+        if one.names[0] not in (*CALL_COLUMNS, *_JUDGED_COLUMNS)
+    ):
         members.setdefault(root, {}).update({name: f"{root}[{literal(name)}]" for name in below[:1]})
     packed = [
         f"struct_pack({', '.join(f'{quoted(name)} := {sql}' for name, sql in some.items())}) AS {root}"
@@ -69,6 +69,16 @@ def columns_to_judge(hints: OutputHints, calls: PeriodRows) -> tuple[str, ...]:
         for root, some in members.items()
     ]
     return (*_JUDGED_COLUMNS, calls.units, f"{ROW_KEY} AS key", *packed)
+
+
+def _outputs(schema: Any, hints: OutputHints) -> list[Field]:
+    """Return every output that `judge` may read."""
+    tried, beside = _candidates(schema, hints)
+    outputs = [*beside]
+    for one in tried:
+        with suppress(SetupError):  # `judge` says so, if there are labels that fit
+            outputs.append(output_of(schema, one))
+    return outputs
 
 
 def _candidates(schema: Any, hints: OutputHints) -> tuple[list[OutputHints], list[Field]]:
@@ -83,8 +93,11 @@ def _candidates(schema: Any, hints: OutputHints) -> tuple[list[OutputHints], lis
 def judge(rows: SelectedRows, hints: OutputHints, calls: PeriodRows) -> Judged:
     """Return the output that is named, or else the one that best fits the labels."""
     tried, beside = _candidates(rows.schema, hints)
-    query = f"FROM {PeriodRows.of([rows], calls.periods).view} WHERE label NOTNULL"
-    labelled = replace(rows, view=rows.workspace.create_view("labelled", query))
+    unused = [
+        name for name in CALL_COLUMNS if name not in {one.names[0] for one in _outputs(rows.schema, hints)}
+    ]
+    query = f"SELECT * EXCLUDE ({', '.join(unused)}) FROM {PeriodRows.of([rows], calls.periods).view}"
+    labelled = replace(rows, view=rows.workspace.create_table("labelled", f"{query} WHERE label NOTNULL"))
     found, causes = [], []
     for one in tried:
         try:
@@ -98,7 +111,7 @@ def judge(rows: SelectedRows, hints: OutputHints, calls: PeriodRows) -> Judged:
     best = max(found, key=lambda one: one.merit)
     joined = (_joined_if_renamed(rows.workspace, best, one) for one in found if one is not best)
     best = next(filter(None, joined), best)
-    for table in {one.table for one in found} - {best.table}:
+    for table in {labelled.view, *(one.table for one in found)} - {best.table}:
         rows.workspace.db.execute(f"DROP TABLE {table}")
     return best
 

@@ -58,12 +58,7 @@ def build(
     """Write the selected rows of successful calls to the snapshot. Return its provenance, and those rows."""
     with claimed(snapshot):
         source = selection.labels if _needs_labels(workspace, selection, recipe) else None
-        schema = workspace.table_of(selection.model).schema
-        candidates = [] if recipe.form == "chat" else candidates_of(schema, recipe)
-        used = {one.field.names[0] for one in candidates} or {"request", "outputs"}
-        used |= {"request"} if recipe.features else set()  # for its files, which features.json doesn't list
-        roots = [root for root in GROWING if root in used and root in schema.names]
-        columns = columns_read(schema, recipe, roots, source)
+        columns = columns_read(workspace.table_of(selection.model).schema, recipe)
         selected = replace(selection, labels=source, skip_failed=True, columns=columns).run(workspace)
         labels, match_rate = None, None
         if (join := selected.join) and selected.label_origin:
@@ -72,6 +67,10 @@ def build(
             match_rate = join.counts.matched / (join.counts.matched + join.counts.unlabelled)
             for sentence in (*join.counts.sentences(), *[AMBIGUOUS] * bool(join.counts.ambiguous)):
                 workspace.tables.warn(sentence)
+        candidates = [] if recipe.form == "chat" else candidates_of(selected.schema, recipe)
+        used = {one.field.names[0] for one in candidates} or {"request", "outputs"}
+        used |= {"request"} if recipe.features else set()  # for its files, which features.json doesn't list
+        roots = [root for root in GROWING if root in used and root in selected.schema.names]
         rows = SetRows(selected, recipe, roots)
         if not rows.count:
             raise DataError(

@@ -11,9 +11,11 @@ from typing import Any, Literal
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.query.fields import Field, find_scalar
-from inferlog.pipeline.query.labels import LabelSource, OnlyPositives
+from inferlog.pipeline.query.labels import OnlyPositives
+from inferlog.pipeline.query.matching import CALL_COLUMNS
 from inferlog.pipeline.query.selection import SelectedRows
 from inferlog.pipeline.query.sql import REQUEST_HASH, during, literal, quoted, salted_hash
+from inferlog.pipeline.tables.columns import GROWING
 from inferlog.pipeline.tables.repeats import has_imports
 from inferlog.pipeline.tasks import in_groups
 from inferlog.pipeline.training.sets.features import Features, FloatType
@@ -23,7 +25,6 @@ from inferlog.schemas.files.column_types import IMPORT_TAG
 
 Format = Literal["recordio", "parquet", "chat"]
 _SPLITS = ("train", "validation", "test")
-_OWN_COLUMNS = ("id", "row", "time", "weight", "batch_size", "rescued", "http_status", "error", "response_id")
 _SORTED_ROWS = 1_000_000
 _CAUSES = {
     "repeated": "repeating an earlier call's id and request",
@@ -93,16 +94,12 @@ class Recipe:
             raise SetupError("--split-batches does nothing in a split by time")
 
 
-def columns_read(
-    schema: Any, recipe: Recipe, roots: list[str], labels: LabelSource | None
-) -> tuple[str, ...]:
-    """Return the columns of the table that `SetRows` reads, as for SELECT."""
-    names = {*_OWN_COLUMNS, *roots, "file", "line", "request", *["tags"] * has_imports(schema)}
+def columns_read(schema: Any, recipe: Recipe) -> tuple[str, ...]:
+    """Return the columns that a set and its search for incidents read, beside those that every join keeps."""
+    names = {"weight", "rescued", "file", "line", "model_version", *GROWING}
     if recipe.splitting.key:
         names.add(find_scalar(schema, recipe.splitting.key).names[0])
-    if labels and labels.join_on:
-        names.add(find_scalar(schema, labels.join_on, ("request", "tags")).names[0])
-    return tuple(quoted(name) for name in schema.names if name in names)
+    return tuple(quoted(name) for name in schema.names if name in names and name not in CALL_COLUMNS)
 
 
 class SetRows:
