@@ -95,6 +95,7 @@ def sync(
         raise typer.Exit(_sync_once(store, config, model or [], keep_days, follow, scheduler))
     require_extra()
     load_settings(config)
+    opened_executor(scheduler)  # so that a missing extra is an error, and not a line for each round
     # As a container's first process, it would ignore the signal without a handler.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), restored_interrupts():
