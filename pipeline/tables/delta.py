@@ -43,7 +43,8 @@ _FIXED_COLUMNS = {LOGS: FIXED, LABELS: LABEL_COLUMNS}
 _PROPERTIES = {
     # Statistics of other columns would keep erased values in the log.
     "delta.dataSkippingStatsColumns": "time",
-    "delta.checkpointInterval": "20",
+    # Each opening of the table fetches every entry since the last checkpoint, twice.
+    "delta.checkpointInterval": "5",
     "delta.logRetentionDuration": "interval 2 days",
     "delta.deletedFileRetentionDuration": "interval 1 days",
 }
