@@ -204,8 +204,8 @@ class Matching:
         )"""
         rows = f"(SELECT *, {own_row} AS own_row FROM {self._calls} WHERE {self._plan.in_range})"
         self._untimed = self._latest(f"(SELECT key, place, label, age FROM {by_row} WHERE call_ms IS NULL)")
-        rows += f" calls LEFT JOIN {self._untimed} ON key = own_key AND place = own_row"
-        joined = database.create_view("joined", f"SELECT calls.*, label, age FROM {rows}")
+        rows += f" calls LEFT JOIN {self._untimed} latest ON latest.key = own_key AND latest.place = own_row"
+        joined = database.create_view("joined", f"SELECT calls.*, latest.label, latest.age FROM {rows}")
         if self._plan.is_by_item:
             by_item = (
                 f"SELECT key, item AS place, label, age FROM {matches} WHERE problem IS NULL AND item NOTNULL"
@@ -254,7 +254,7 @@ class Matching:
             f"""
             SELECT (id, coalesce({time}, -1)) AS call FROM {self._calls}
             WHERE id IN (FROM {reused}) AND NOT {FAILED}
-            GROUP BY call, row HAVING count(DISTINCT own_request) > 1
+            GROUP BY 1, row HAVING count(DISTINCT own_request) > 1
         """
             for time in self._call_times
         )
