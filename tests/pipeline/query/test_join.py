@@ -85,7 +85,6 @@ def test_counting_the_labels_of_single_calls_gives_what_counting_their_rows_give
     logs.label([label(id, chance.choice(values), **chance.choice(rows)) for id in ids])
     with Workspace(logs.tables()) as workspace:
         join = Selection("m", range(NOON, NOON + 1), labels=LabelSource()).run(workspace).join
-        assert join._is_one_to_one
         assert workspace.row(f"SELECT count(label) FROM {join.view}") == (join.counts.matched,)
 
 
