@@ -105,9 +105,9 @@ CONTENDERS = {contender.name: contender for contender in _ALL}
 # On `single`, `models` and both `wide` ones inferlog gets enough to fill its buffers, so that its memory and
 # its files are those of a long backlog.
 PLAN: dict[str, dict[str, float]] = {
-    "paired": {"quix": 30, "inferlog": 50},
-    "tensors": {"quix": 20, "inferlog": 30},
-    "redacted": {"quix": 45, "inferlog": 120},
+    "paired": {"quix": 30, "inferlog": 90},
+    "tensors": {"quix": 20, "inferlog": 80},
+    "redacted": {"quix": 45, "inferlog": 200},
     "envelope": {"inferlog": 200},
     "single": {
         "inferlog": 1250,
@@ -128,7 +128,7 @@ PLAN: dict[str, dict[str, float]] = {
     "batch-envelope": {"inferlog": 20},
     "batch": {"inferlog": 30, "quix": 7},
     "chat": {"inferlog": 9, "quix": 4},
-    "streamed": {"inferlog": 1.6, "quix": 1.6},
+    "streamed": {"inferlog": 3.5, "quix": 1.6},
     "sampled": {"inferlog": 350, "quix": 70, "ceiling": 600},
     "packed784": {"inferlog": 80, "sdk": 7},
     "list784": {"inferlog": 30, "sdk": 7},

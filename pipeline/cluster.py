@@ -119,7 +119,8 @@ class Cluster(Executor):
 @contextmanager
 def connected(address: str, warn: Callable[[str], None]) -> Iterator[Cluster]:
     """Yield the cluster whose scheduler is at an address such as tcp://127.0.0.1:8786."""
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # we report its errors ourselves
+    logger = logging.getLogger("distributed")
+    logger.handlers, logger.propagate = [logging.NullHandler()], False  # we report its errors ourselves
     # Rows go with their task. Data that is scattered to a worker beforehand would die with that worker.
     warnings.filterwarnings("ignore", "Sending large graph")
     try:

@@ -290,7 +290,7 @@ def load_settings(config: Path | None = None, **flags: Any) -> Settings:
     except ValidationError as error:
         # Without the values: one of them could be a password.
         problems = [
-            f"{'.'.join(map(str, problem['loc'])) or 'settings'}: "
+            (f"{'.'.join(map(str, problem['loc']))}: " if problem["loc"] else "")
             + ("no such setting" if problem["type"] == "extra_forbidden" else problem["msg"])
             for problem in error.errors()
         ]

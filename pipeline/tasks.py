@@ -5,15 +5,17 @@ it changes nothing that a reader of the store can see. How a job is cut into tas
 """
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 _MAX_THREADS = 4  # each holds a task's rows in memory
+_thread = threading.local()
 
 
 class OtherStore(OSError):
@@ -48,11 +50,20 @@ class Executor:
 
 
 def map_in_threads(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
-    pool = ThreadPoolExecutor(threads, "task")
+    """Yield `function(item)` for each item, in order, from this many threads."""
+    has_left = threading.Event()
+    pool = ThreadPoolExecutor(threads, "task", lambda: setattr(_thread, "caller_has_left", has_left))
     try:
         yield from in_order((pool.submit(function, item).result for item in items), lambda: threads + 1)
     finally:
+        has_left.set()
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def stop_if_abandoned() -> None:
+    """End a task whose result nobody waits for any more. Else Ctrl-C would have to wait for its thread."""
+    if (has_left := getattr(_thread, "caller_has_left", None)) and has_left.is_set():
+        raise CancelledError
 
 
 def in_order(started: Iterator[Callable[[], R]], window: Callable[[], int]) -> Iterator[R]:

@@ -1,10 +1,10 @@
 """Drops, hashes and scrubs a call's fields. It works on the bodies' own form, before any layout sees them."""
 
 import functools
+import hmac
 import math
 import re
 from collections.abc import Callable, Sequence
-from hashlib import sha256
 from typing import Any
 
 import msgspec
@@ -55,23 +55,17 @@ _HAS_TOKEN_LIST = re.compile(b'"(?:%b)":' % "|".join(TOKEN_LISTS).encode())
 # Ollama's request has the earlier conversation as token ids, in which no rule could find anything.
 _IS_TOKEN_LIST, _TOKENS = re.compile(rb"\[\s*+[0-9]"), Raw(b'"[tokens]"')
 _BACKSLASH = ord("\\")
-_BLOCK_BYTES = 64  # of SHA-256
 _Step = tuple[str, list[str], bool]
 
 
 def pseudonymiser(key: bytes) -> Callable[[bytes], str]:
-    """Return the function that makes a pseudonym of a string's UTF-8, or of another value's compact JSON.
-
-    That is HMAC-SHA256, and a test holds it to the `hmac` module, which takes 60% longer for a short text.
-    """
-    block = (sha256(key).digest() if len(key) > _BLOCK_BYTES else key).ljust(_BLOCK_BYTES, b"\0")
-    start_inner, start_outer = (sha256(bytes(byte ^ pad for byte in block)).copy for pad in (0x36, 0x5C))
+    """Return the function that makes a pseudonym of a string's UTF-8, or of another value's compact JSON."""
+    start = hmac.new(key, digestmod="sha256").copy
 
     def pseudonym(text: bytes) -> str:
-        inner, outer = start_inner(), start_outer()
-        inner.update(text)
-        outer.update(inner.digest())
-        return outer.hexdigest()
+        digest = start()
+        digest.update(text)
+        return digest.hexdigest()
 
     return pseudonym
 

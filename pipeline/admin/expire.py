@@ -57,12 +57,15 @@ class Plan:
             yield f"{LOGS.name}: {lines} out of {counted(len(self.members), 'shared file')}"
         if count := sum(file.kind == FILES for file in self.files):
             yield f"{FILES}: {counted(count, 'file')}"
-        if count := sum(self.table_rows.values()):
+        labels = sum(count for folder, count in self.table_rows.items() if folder.endswith(f"~{LABELS.name}"))
+        if count := sum(self.table_rows.values()) - labels:
             yield f"tables: {counted(count, 'row')}"
+        if labels:
+            yield f"label tables: {counted(labels, 'row')}"
         if count := self.mixed[LOGS.name]:
             yield f"Older lines stay in {counted(count, 'log file')} that may also hold later ones."
         if count := self.mixed[LABELS.name]:
-            yield f"Older labels stay in {counted(count, 'file')} that arrived later or also hold later ones."
+            yield f"Older labels stay in {counted(count, 'file')} that came later or may hold later ones."
 
     def has_older_lines(self, file: File) -> bool:
         return self.rule.applies_to(file) and file.min_time_ms < self.rule.first_day * DAY_MS

@@ -4,7 +4,6 @@ This module makes the decisions that need all calls. `matching` does the rest, f
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 
@@ -16,12 +15,14 @@ from inferlog.pipeline.query.matching import Counts, Matching, Outcome, Plan
 from inferlog.pipeline.query.shares import match_in_tasks
 from inferlog.pipeline.query.sql import LABEL_CLASS, REQUEST_HASH, during
 from inferlog.pipeline.query.workspace import Workspace
+from inferlog.pipeline.tables.delta import FIRST_DAY, Table
 from inferlog.schemas.calls.call import FAILED
 from inferlog.schemas.calls.times import iso_time, moment_of
 
 AMBIGUOUS = (
     "A label is ambiguous if calls with different requests share its id, "
-    "or if it is for a batch and has no row, no item and no list as long as the batch."
+    "if it is for a batch and has no row, no item and no list as long as the batch, "
+    "or if older calls have expired and it is dated over a day before its call."
 )
 _UNLIKELY_GAP = 20  # labelled calls that were to be expected; none comes by chance once in 500 million
 
@@ -42,14 +43,15 @@ class Join:
         self,
         workspace: Workspace,
         calls: str,
-        schema: Any,
+        table: Table,
         times: range,
         labels: str,
         source: LabelSource,
         is_elsewhere: str,
         columns: Sequence[str] = (),
     ) -> None:
-        self._workspace, self._calls, self._schema = workspace, calls, schema
+        self._workspace, self._calls = workspace, calls
+        self._schema = schema = table.schema
         self.key = find_scalar(
             schema, source.join_on or "id", ("request", "tags") if source.join_on else ("",)
         )
@@ -81,6 +83,7 @@ class Join:
             is_by_item=bool(self.item),
             has_items=has_items,
             has_call_times=has_call_times,
+            has_dropped_days=bool(table.mark(FIRST_DAY)),
             shared_ids=self._shared_ids,
             is_elsewhere=is_elsewhere,
             missing=None if source.missing is None else msgspec.json.encode(source.missing).decode(),

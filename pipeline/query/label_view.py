@@ -70,7 +70,7 @@ def create_label_view(workspace: Workspace, name: str, model: str, times: range)
             except NoLabels:
                 return False
             labels = source.for_join(own, reach.labels)
-            join = Join(own, reach.calls, table.schema, times, labels, source, reach.is_elsewhere)
+            join = Join(own, reach.calls, table, times, labels, source, reach.is_elsewhere)
             query = f"""
                 SELECT id, row, item, label, number_of(label) AS label_number,
                        make_timestamptz(age[1] * 1000) AS label_time, problem,

@@ -11,7 +11,7 @@ from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.query.database import Database
 from inferlog.pipeline.query.sql import LABEL_CLASS, literal, salted_hash
 from inferlog.schemas.calls.call import FAILED
-from inferlog.schemas.calls.times import MAX_TIME_MS
+from inferlog.schemas.calls.times import DAY_MS, MAX_TIME_MS
 
 # All that matching reads of a call: some of the table's columns, and its key, item and hash of the request.
 CALL_COLUMNS = ("id", "row", "time", "batch_size", "http_status", "error", "response_id", "sample_pct")
@@ -69,6 +69,7 @@ class Plan:
     is_by_item: bool
     has_items: bool  # of the labels, as is the next
     has_call_times: bool
+    has_dropped_days: bool  # the table of calls, so that an id may have had a call that is gone
     shared_ids: str  # a query of each `response_id` that a label names and several calls have
     is_elsewhere: str
     missing: str | None  # the label of the rows that have none, as JSON
@@ -232,12 +233,13 @@ class Matching:
 
     def _summarize_keys(self) -> str:
         """Create a table with each key's successful rows and calls, and the size of its largest batch."""
+        first = ", min(epoch_ms(time)) AS first_ms" if self._plan.has_dropped_days else ""
         query = " UNION ALL ".join(
             f"""
             SELECT own_key AS key, {time} AS key_ms, count(*) FILTER (WHERE ok)::INTEGER AS rows,
                    (count(*) FILTER (WHERE ok AND row = 0))::INTEGER AS calls,
                    bool_or(ok AND {self._plan.in_range}) AS is_in_range,
-                   (max(batch_size) FILTER (WHERE ok))::INTEGER AS size
+                   (max(batch_size) FILTER (WHERE ok))::INTEGER AS size{first}
             FROM (SELECT *, NOT {FAILED} AS ok FROM {self._calls}) GROUP BY 1, 2
         """
             for time in self._call_times
@@ -259,9 +261,14 @@ class Matching:
             for time in self._call_times
         )
         clashes = self._create_table("clashes", clashes)
+        # A label from well before its id's first call may be for an earlier call that has expired.
+        is_early = (
+            f"call_ms IS NULL AND age[1] < first_ms - {DAY_MS}" if self._plan.has_dropped_days else "false"
+        )
         # `rows = calls`: a batch whose request and response disagreed on its size was kept as one row.
         problems = f"""
             WHEN (id, coalesce(call_ms, -1)) IN (FROM {clashes}) THEN 'ambiguous'
+            WHEN {is_early} THEN 'ambiguous'
             WHEN size > 1 AND rows = calls THEN 'ambiguous'
             WHEN item NOTNULL THEN if(has_item, NULL, 'unknown_ids')
             WHEN row >= coalesce(size, 1) THEN 'unknown_ids'

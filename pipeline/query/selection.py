@@ -96,7 +96,7 @@ class Selection:
         calls = with_cost(workspace, reach.calls, table.schema, self.model)
         # The condition may name any column.
         columns = (_OTHER_COLUMNS,) if self.columns and self.where else self.columns
-        join = Join(workspace, calls, table.schema, self.times, labels, source, reach.is_elsewhere, columns)
+        join = Join(workspace, calls, table, self.times, labels, source, reach.is_elsewhere, columns)
         join.check()
         for text in join.notes:
             note(text)

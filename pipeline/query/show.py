@@ -8,6 +8,7 @@ import msgspec
 
 from inferlog.pipeline.query.labels import labels_of
 from inferlog.pipeline.query.selection import select_each
+from inferlog.pipeline.query.sql import ALL_TIMES
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.tables.delta import FIRST_DAY
 from inferlog.pipeline.tables.draft import day_of
@@ -59,7 +60,8 @@ def _why_absent(workspace: Workspace, models: list[str], times: range) -> str:
     days += [table.mark(FIRST_DAY) for table in map(tables.stored, models) if table]
     if (first_ms := max(days, default=0) * DAY_MS) > max(times.start, 0):
         return f"it may have expired, as calls from before {day_of(first_ms)} have, or not be stored yet"
-    return "it may have been sampled out, be a dead letter, or not be committed yet"
+    outside = "" if times == ALL_TIMES else "be outside the time range, "
+    return f"it may {outside}have been sampled out, be a dead letter, or not be committed yet"
 
 
 def as_lines(found: FoundCall) -> Iterator[str]:

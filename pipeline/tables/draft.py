@@ -167,16 +167,11 @@ class Draft:
         table.commit(list(self._added), self.removed, self.columns.schema(), marks, replace or self._afresh)
 
     def _find_repeats(self, old: list[Part], new: list[Part]) -> dict[Part, Array]:
-        tasks = (
-            (
-                self.table,
-                self.columns.copy(),
-                [one for one in old if some[0].day <= one.day <= some[-1].day],
-                some,
-            )
-            for some in _by_day(new)
-        )
-        found = self._executor.map(_find_repeats, tasks, in_threads=True)
+        def task(some: list[Part]) -> tuple[Table, Columns, list[Part], list[Part]]:
+            same_days = [part for part in old if some[0].day <= part.day <= some[-1].day]
+            return self.table, self.columns.copy(), same_days, some
+
+        found = self._executor.map(_find_repeats, map(task, _by_day(new)), in_threads=True)
         return {part: positions for some in found for part, positions in some.items()}
 
     def _rewrite(self, parts: Collection[Part], dropped: Mapping[Part, Array] | None = None) -> None:

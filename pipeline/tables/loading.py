@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -76,11 +76,8 @@ class Loader:
         """Give the draft the columns of the first lines, or the first task would make the others rerun."""
         if found := job.content(job.files[0]):
             url = self.catalog.store.url(found[0].path)
-            list(
-                LogFile(found[0], url, draft.columns).tables(
-                    next(line_blocks(found[1], url, _FIRST_BYTES), b"")
-                )
-            )
+            block = next(line_blocks(found[1], url, _FIRST_BYTES), b"")
+            list(LogFile(found[0], url, draft.columns).tables(block))
 
 
 def _runs(files: list[File]) -> Iterator[list[File]]:
@@ -89,9 +86,13 @@ def _runs(files: list[File]) -> Iterator[list[File]]:
     for file in files:
         days[file.min_time_ms // DAY_MS].append(file)
     for some in in_groups(days.values(), lambda day: sum(map(_share_of_task, day))):
-        total = sum(map(_share_of_task, own := list(itertools.chain(*some))))
-        scale = max(int(total), 1) / total
-        yield from in_groups(own, lambda file: _share_of_task(file) * scale) if total >= 2 else [own]  # noqa: B023
+        yield from _in_even_runs(list(itertools.chain(*some)))
+
+
+def _in_even_runs(files: list[File]) -> Iterable[list[File]]:
+    if (total := sum(map(_share_of_task, files))) < 2:
+        return [files]
+    return in_groups(files, lambda file: _share_of_task(file) * int(total) / total)
 
 
 def _share_of_task(file: File) -> float:

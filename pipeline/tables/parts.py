@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from inferlog.pipeline.tables.columns import Columns
 from inferlog.pipeline.tables.delta import STEP, Part, Table, part_path
+from inferlog.pipeline.tasks import stop_if_abandoned
 
 PART_BYTES = 128 * 2**20
 _BUFFER_BYTES = 32 * 2**20
@@ -70,6 +71,7 @@ class PartWriter:
 
     def add(self, rows: Any) -> int:
         """Add the rows that are recent enough to be kept, and return how many those are."""
+        stop_if_abandoned()
         if len(rows) and pc.min(rows["date"]).as_py() < self.first_day:
             rows = rows.filter(pc.greater_equal(rows["date"], self.first_day))
         self._waiting.append(rows)

@@ -1,6 +1,7 @@
 """How a job is cut into tasks changes nothing."""
 
 import threading
+import time
 from dataclasses import replace
 from random import Random
 
@@ -11,7 +12,7 @@ from inferlog.pipeline.query.labels import LabelSource, NoLabels
 from inferlog.pipeline.query.selection import Selection
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.tables import loading, sync
-from inferlog.pipeline.tasks import map_in_threads
+from inferlog.pipeline.tasks import map_in_threads, stop_if_abandoned
 from tests.pipeline.evaluation.labelled import Labelled, call, label
 from tests.pipeline.tables.stores import NOON, Logs, event
 from tests.pipeline.tables.test_fast_rows import KEYS, VALUES
@@ -87,3 +88,23 @@ def test_an_error_waits_for_the_tasks_that_are_under_way():
     with pytest.raises(ValueError, match="first"):
         list(map_in_threads(task, range(2), 2))
     assert ended == [1]
+
+
+def test_a_task_ends_when_its_caller_has_left():
+    has_begun, has_ended = threading.Event(), threading.Event()
+
+    def task(number):
+        if number == 0:
+            return has_begun.wait()
+        has_begun.set()
+        try:
+            for _ in range(6000):
+                time.sleep(0.01)
+                stop_if_abandoned()
+        finally:
+            has_ended.set()
+
+    results = map_in_threads(task, range(2), 2)
+    next(results)
+    results.close()
+    assert has_ended.wait(30)

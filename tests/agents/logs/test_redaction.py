@@ -6,7 +6,7 @@ from random import Random
 import pydantic
 import pytest
 
-from inferlog.agents.logs.redaction import Redactor, pseudonymiser
+from inferlog.agents.logs.redaction import Redactor
 from inferlog.agents.logs.settings import ModelSettings
 from tests.agents.logs.running import TIMESTAMP, event, outcome, packed, run
 
@@ -148,11 +148,3 @@ def test_the_fast_path_redacts_as_the_walk_does(seed, layout, monkeypatch):
     results.append(run(values, **rules))
     fast, plain = (([run for _, run in one.runs], one.rejects, one.counts, one.matches) for one in results)
     assert fast == plain
-
-
-@pytest.mark.parametrize("size", [0, 1, 32, 63, 64, 65, 200])
-def test_a_pseudonym_is_the_hmac_whatever_the_keys_length(size):
-    rng = Random(size)
-    pseudonym = pseudonymiser(key := rng.randbytes(size))
-    for text in map(rng.randbytes, range(130)):
-        assert pseudonym(text) == hmac.new(key, text, hashlib.sha256).hexdigest()

@@ -114,9 +114,8 @@ def test_a_label_may_have_the_id_of_the_answer(tmp_path):
         calls = workspace.create_view(
             "calls", f"SELECT {others}, {own_id} AS response_id FROM {workspace.read(table)}"
         )
-        schema = pa.unify_schemas([pa.schema(table.schema), pa.schema({"response_id": pa.string()})])
         labels = LabelSource().for_join(workspace, workspace.read(workspace.label_table_of("m")))
-        join = Join(workspace, calls, schema, ALL_TIMES, labels, LabelSource(), "false")
+        join = Join(workspace, calls, table, ALL_TIMES, labels, LabelSource(), "false")
         found = dict(workspace.rows(f"SELECT id, label::INTEGER FROM {join.view} WHERE label NOTNULL"))
         assert [one.label for one in labels_of(workspace, {"m"}, "a", "r-a")] == [1, 2]
     assert found == {"a": 2, "b": 3, "c": 4} and (join.counts.replaced, join.counts.ambiguous) == (1, 1)

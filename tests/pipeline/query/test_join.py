@@ -213,3 +213,19 @@ def test_a_label_with_a_calls_time_is_for_that_call_alone(tmp_path):
         "replaced": 4,
     }
     assert joined(logs, times=range(days[1], days[2]))[0] == {("a", 0): "own"}
+
+
+def test_the_label_of_an_expired_call_does_not_go_to_a_later_call_with_its_id(tmp_path):
+    now = int(time.time() * 1000)
+    calls = [call("reused", 1, {"x": 1}, time_ms=now - 10 * DAY), call("reused", 0, {"x": 2}, time_ms=now)]
+    logs = Labelled(tmp_path).commit([*calls, call("own", 1, time_ms=now)])
+    logs.label([label("reused", 1, time_ms=now - 3 * DAY), label("own", 1, time_ms=now - 1000)])
+    assert logs.run("table sync", "--keep-days", "5").exit_code == 0
+    assert logs.sql("SELECT count(*) FROM m") == [(2,)]
+    assert logs.run(
+        "query", "SELECT id, problem FROM m_labels ORDER BY 1", "--format", "csv"
+    ).stdout.split() == [
+        "id,problem",
+        "own,",
+        "reused,ambiguous",
+    ]

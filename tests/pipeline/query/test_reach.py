@@ -60,7 +60,7 @@ def outcome(workspace, times, read_times):
     table, source = workspace.table_of("m"), LabelSource()
     reach = reach_of(workspace, table, source.load(workspace, "m", None, print), read_times, "true")
     labels = source.for_join(workspace, reach.labels)
-    join = Join(workspace, reach.calls, table.schema, times, labels, source, reach.is_elsewhere)
+    join = Join(workspace, reach.calls, table, times, labels, source, reach.is_elsewhere)
     return workspace.rows(f"SELECT file, line, row, label FROM {join.view} ORDER BY ALL"), join.counts
 
 
