@@ -13,25 +13,27 @@ from typing import Annotated
 
 import typer
 
-from benchmarks import datasets, drift, querying
+from benchmarks import datasets, querying
 from benchmarks.results import with_range
 from benchmarks.usage import measure
 from tests.servers import Dask, Minio
 
 MIN_RATIO = 1.6
-# How each command's store is made, the command's arguments around the store, and the folder that it writes.
-JOBS: dict[str, tuple[Callable[..., object], list[str], list[str], str | None]] = {
-    "sync": (partial(querying.make_store, layout="envelope"), ["table", "sync"], [], "tables"),
-    "report": (partial(drift.make_table, with_labels=True), ["report"], ["m"], None),
-    "dataset": (datasets.fill, ["dataset"], ["m", "--name", "set"], "manifests"),
+STORES: dict[str, Callable[..., object]] = {
+    "logs": partial(querying.make_store, layout="envelope"),
+    "labelled": datasets.fill,
+}
+# Each command's store, its arguments before and after that, and the folder that it writes.
+JOBS = {
+    "sync": ("logs", ["table", "sync"], [], "tables"),
+    "report": ("labelled", ["report"], ["m"], None),
+    "dataset": ("labelled", ["dataset"], ["m", "--name", "set"], "manifests"),
 }
 
 
-def compare(name: str, local: Path, dask: Dask, s3: Minio, runs: int, scratch: Path) -> bool:
+def compare(name: str, store: str, dask: Dask, s3: Minio, runs: int, scratch: Path) -> bool:
     """Print a line with one command's times, and return whether two workers are fast enough."""
     _, command, arguments, written = JOBS[name]
-    store = s3.new_bucket()
-    s3.fs.put(f"{local}/", store, recursive=True)
     (scratch / "inferlog.toml").write_text(f'storage.endpoint_url = "{s3.endpoint}"')
     line = [sys.executable, "-m", "inferlog", *command, store, *arguments, "--config", "inferlog.toml"]
 
@@ -62,14 +64,18 @@ def main(
     if unknown := {*(job or ())} - JOBS.keys():
         raise typer.BadParameter(f"no such job: {', '.join(sorted(unknown))}")
     print("| command | one worker, s | two, s | ratio |\n| --- | ---: | ---: | --- |")
-    met = []
+    met, buckets = [], dict[str, str]()
     with tempfile.TemporaryDirectory(prefix="inferlog-cluster-") as folder:
         scratch = Path(folder)
         with Minio(scratch / "minio") as s3, Dask(scratch) as dask:
             for name in job or JOBS:
-                if not (local := (keep or scratch).absolute() / f"{name}-{rows}" / "store").exists():
-                    JOBS[name][0](local, rows=rows)
-                met.append(compare(name, local, dask, s3, runs, scratch))
+                if (kind := JOBS[name][0]) not in buckets:
+                    if not (local := (keep or scratch) / f"{kind}-{rows}").exists():
+                        STORES[kind](local.absolute(), rows=rows)
+                    s3.fs.put(
+                        f"{local.resolve()}/", buckets.setdefault(kind, s3.new_bucket()), recursive=True
+                    )
+                met.append(compare(name, buckets[kind], dask, s3, runs, scratch))
     raise typer.Exit(not all(met))
 
 
