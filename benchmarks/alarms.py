@@ -30,6 +30,7 @@ from inferlog.pipeline.report.training_data import TrainingData
 from inferlog.pipeline.store.store import StorageSettings, open_store
 from inferlog.pipeline.tables.delta import Table
 from inferlog.pipeline.tables.index import Missing
+from inferlog.pipeline.tasks import Executor
 from inferlog.schemas.calls.times import DAY_MS
 
 MIN_FOUND, MAX_FALSE_ALARMS = 0.95, 1 / 20
@@ -41,10 +42,11 @@ class _InMemory(Workspace):
 
     def __init__(self, rows: Any, missing: dict[int, Missing], folder: str) -> None:
         table, store = (
-            SimpleNamespace(schema=rows.schema, version=0, readable_parts=[]),
+            SimpleNamespace(schema=rows.schema, version=0, readable_parts=[], mark=lambda name: 0),
             open_store(folder, _STORAGE),
         )
         tables = SimpleNamespace(store=store, catalog=Catalog(store), prices={}, models=lambda: ["m"])
+        tables.executor = Executor()
         tables.table, tables.index = lambda model, sync: table, SimpleNamespace(missing={"m": missing})
         super().__init__(cast(Tables, tables))
         self.db.from_arrow(rows).create("simulated")
