@@ -105,10 +105,10 @@ CONTENDERS = {contender.name: contender for contender in _ALL}
 # On `single`, `models` and both `wide` ones inferlog gets enough to fill its buffers, so that its memory and
 # its files are those of a long backlog.
 PLAN: dict[str, dict[str, float]] = {
-    "paired": {"quix": 30, "inferlog": 90},
-    "tensors": {"quix": 20, "inferlog": 80},
-    "redacted": {"quix": 45, "inferlog": 200},
-    "envelope": {"inferlog": 200},
+    "paired": {"quix": 40, "inferlog": 130},
+    "tensors": {"quix": 35, "inferlog": 100},
+    "redacted": {"quix": 70, "inferlog": 300},
+    "envelope": {"inferlog": 400},
     "single": {
         "inferlog": 1250,
         "quix": 60,
@@ -117,9 +117,9 @@ PLAN: dict[str, dict[str, float]] = {
         "file": 900,
         "iceberg": 200,
         "spark": 300,
-        "s3": 300,
-        "partitions": 300,
-        "workers": 500,
+        "s3": 400,
+        "partitions": 400,
+        "workers": 700,
     },
     "wide": {"inferlog": 585, "quix": 50},
     "wide-shared": {"inferlog": 585, "quix": 50},
@@ -128,8 +128,8 @@ PLAN: dict[str, dict[str, float]] = {
     "batch-envelope": {"inferlog": 20},
     "batch": {"inferlog": 30, "quix": 7},
     "chat": {"inferlog": 9, "quix": 4},
-    "streamed": {"inferlog": 3.5, "quix": 1.6},
-    "sampled": {"inferlog": 350, "quix": 70, "ceiling": 600},
+    "streamed": {"inferlog": 5, "quix": 2.5},
+    "sampled": {"inferlog": 600, "quix": 100, "ceiling": 600},
     "packed784": {"inferlog": 80, "sdk": 7},
     "list784": {"inferlog": 30, "sdk": 7},
     "dense32": {"inferlog": 240, "sdk": 80},

@@ -2,11 +2,16 @@
 
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import hyperscan
 
 ESCAPED_ASCII = rb"\\u00[2-7]|\\/"  # in JSON, this could spell a part of any other pattern
+
+
+def patterns_of_keys(names: Iterable[str]) -> list[bytes]:
+    """Return patterns of which one matches wherever JSON has a key with one of these names, in ASCII."""
+    return [*(b"".join(b"\\x%02x" % byte for byte in f'"{name}"'.encode()) for name in names), ESCAPED_ASCII]
 
 
 class _Scanner(threading.local):

@@ -19,7 +19,7 @@ from inferlog.agents.logs.layouts.envelope import simple_event_lines
 from inferlog.agents.logs.layouts.mly import OUR_KEYS, FastWriter, FastWriters, Names
 from inferlog.agents.logs.models import Model, Models
 from inferlog.agents.logs.redaction import redacted_outcome
-from inferlog.agents.logs.signs import ESCAPED_ASCII, Signs
+from inferlog.agents.logs.signs import Signs, patterns_of_keys
 from inferlog.schemas.calls.body import Members, encode, raw
 from inferlog.schemas.calls.decoding import Outcome, event_outcome, event_time
 from inferlog.schemas.calls.times import MAX_TIME_MS, SECONDS
@@ -201,5 +201,4 @@ def _decoded(values: list[bytes], decode: Callable[[Any], Any]) -> list[Any]:
 
 
 def _signs_of_keys(names: Iterable[str]) -> Signs:
-    keys = (b"".join(b"\\x%02x" % byte for byte in f'"{key}"'.encode()) for key in (*OUR_KEYS, *names))
-    return Signs([*keys, ESCAPED_ASCII])
+    return Signs(patterns_of_keys([*OUR_KEYS, *names]))

@@ -95,6 +95,7 @@ def test_dockers_context_builds_the_same_wheel(source, tmp_path):
     assert ours == dockers and "inferlog/client/sender.py" in dockers
 
 
+@pytest.mark.slow
 def test_a_worker_and_a_client_run_on_the_lowest_declared_versions(source, rig, s3, tmp_path):
     lowest = "--resolution", "lowest-direct", "-r"
     python, _ = environment(tmp_path, *lowest, source / "pyproject.toml")

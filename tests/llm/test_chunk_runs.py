@@ -45,7 +45,7 @@ def random_stream(rng):
             rng.choice(own) if rng.random() < 0.2 else {} for own in (IN_CHUNK, IN_CHOICE, IN_DELTA)
         )
         for word in rng.choices(
-            [*WORDS, "", '","', "\ud83d"], [9] * len(WORDS) + [3, 3, 1], k=rng.randint(1, 5)
+            [*WORDS, "", '","', "\ud83d"], [9] * len(WORDS) + [3, 3, 1], k=rng.choice([1, 2, 3, 4, 5, 8, 12])
         ):
             piece = {"text": word} if key == "text" else {"delta": {key: word} | delta}
             whole = {"id": "a", "choices": [{"index": 0} | piece | choice]} | chunk
@@ -68,6 +68,7 @@ def test_merged_chunks_make_the_same_answer(seed, monkeypatch):
     fast = [result(read_body, stream, RESPONSE, "text/event-stream") for stream in streams]
     assert sum(0 < len(merged_chunks(events)) < len(events) for events in map(events_of, streams)) > 400
     assert sum(bool(event_stream.usual_chat(stream)) for stream in streams) > 400
+    assert sum(event_stream.shortened(stream) != stream for stream in streams) > 30
     monkeypatch.setattr(event_stream, "merged_chunks", lambda events: [])
     for stream, found in zip(streams, fast, strict=True):
         assert found == result(read_body, stream, RESPONSE, "text/event-stream"), stream

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Raw
 
 from inferlog.agents.logs.layouts.lines import HOLE, Lines, filled, row_numbers, template
+from inferlog.agents.logs.signs import Signs, patterns_of_keys
 from inferlog.schemas.calls.body import LIST, OBJECT, REQUEST, RESPONSE, Members, encode, key_refuser, merged
 from inferlog.schemas.calls.call import Call, has_failed, tag_texts
 from inferlog.schemas.calls.decoding import Outcome, is_version
@@ -103,6 +104,8 @@ _REQUEST_SIGNS = SIGNS_OF_ROWS | {"model_version"}
 _RESPONSE_SIGNS = MARKS[RESPONSE] | {"model_version", "error"}
 _one_value = re.compile(rb"\[\s*+\[\s*+([^\[\]{},]*[^\[\]{},\s])\s*+\]\s*+\]").fullmatch
 _refuse_rows = key_refuser(SIGNS_OF_ROWS)
+# JSON has no zero byte, so that can stand before each request, to tell whether it is an object.
+_signs_of_rows = Signs([*patterns_of_keys(sorted(SIGNS_OF_ROWS)), rb"\x00[^{]"])
 _decode_one_values = msgspec.json.Decoder(list[tuple[tuple[Raw]]]).decode
 
 
@@ -165,10 +168,9 @@ def simple_event_lines(
     texts = list(map(encode, envelopes))
     if 10 in (joined := b"".join(texts)) or 13 in joined:
         texts = list(map(on_one_line, texts))
+    are_single = type(requests[0]) is dict or _none_has_rows(requests)
     return [
-        text + b"\n"
-        if request and event.id is not None and (type(request) is dict or _has_no_rows(request))
-        else b""
+        text + b"\n" if request and event.id is not None and (are_single or _has_no_rows(request)) else b""
         for text, event, request in zip(texts, events, requests, strict=True)
     ]
 
@@ -181,6 +183,12 @@ def _only_rows(values: Sequence[Raw], text: bytes) -> Iterable[Raw]:
         return [value for ((value,),) in _decode_one_values(text)]
     except msgspec.ValidationError:
         return map(only_row, values)
+
+
+def _none_has_rows(requests: Sequence[Raw]) -> bool:
+    """Return True only if `_has_no_rows` would for each. One search spares parsing them."""
+    text = b"\0" + b"\0".join(requests)
+    return all(requests) and not _signs_of_rows.occur_in(text)
 
 
 def _has_no_rows(request: Raw) -> bool:

@@ -19,7 +19,7 @@ from inferlog.schemas.calls.body import (
     raw,
 )
 from inferlog.schemas.calls.protocols.llm import join_stream
-from inferlog.schemas.calls.protocols.llm.chunk_runs import merged_chunks
+from inferlog.schemas.calls.protocols.llm.chunk_runs import merged_chunks, shortened
 from inferlog.schemas.calls.text import quoted
 from inferlog.schemas.json_text import PastLimit, check_text, mended, sound_json
 from inferlog.schemas.limits import MAX_DEPTH, MAX_PARTS, MAX_STREAM_EVENTS, MAX_VALUES
@@ -35,7 +35,7 @@ def usual_chat(data: bytes) -> Body | None:
     """Read a short, sound stream in OpenAI's form, or return None. This is a fast path of `read_body`."""
     if len(data) > _MAX_LINES or not data.startswith(b"data: {"):
         return None
-    events = _one_line_events(data)
+    events = _one_line_events(shortened(data))
     if is_done := events[-1:] == [_DONE]:
         events.pop()
     with suppress(RecursionError):

@@ -22,6 +22,6 @@ def test_a_planted_change_is_found_once(plant):
     assert is_found(plant, 1)
 
 
-@pytest.mark.parametrize("seed", [slow_unless(seed < 6, seed) for seed in range(20)])
+@pytest.mark.parametrize("seed", [slow_unless(seed < 4, seed) for seed in range(20)])
 def test_a_steady_report_has_no_false_alarm(seed):
     assert false_alarms(seed) == []

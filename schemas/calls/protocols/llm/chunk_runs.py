@@ -6,6 +6,7 @@ to the answer that all of them make.
 """
 
 import re
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -19,9 +20,33 @@ _find_piece = re.compile(rb'"(%b)": ?"((?:[^"\\]++|\\.)++)"' % "|".join(_TEXT_KE
 # Below these keys a value that is repeated adds to the answer.
 _ADDING_KEYS = "|".join(sorted({*openai.GROWING, *LISTS_OF_CHOICES})).encode()
 _find_adding_keys = re.compile(rb'"(%b)"\s*+:\s*+[^n]' % _ADDING_KEYS).findall
+_BETWEEN_EVENTS, _LEAST_RUN = b"\n\ndata: ", 4
 _PADDING = b',"%b":"' % openai.PADDING.encode()
 _is_rest_of_padding = re.compile(rb'[\w-]*+"\}').fullmatch
 _decode_pieces = msgspec.json.Decoder(list[str]).decode
+
+
+def shortened(stream: bytes) -> bytes:
+    """Return a stream of server-sent events with the run in its middle as one event, if that is the only run.
+
+    One split of the whole stream finds it, which is far quicker than looking at each event.
+    """
+    start = stream.find(_BETWEEN_EVENTS, len(stream) // 2) + len(_BETWEEN_EVENTS)
+    event = stream[start : max(stream.find(b"\n", start), start)]
+    if start < len(_BETWEEN_EVENTS) or not (found := _find_piece(event)):
+        return stream
+    head, tail = event[: found.start(2)], event[found.end(2) :]
+    first, *pieces = stream.split(between := tail + _BETWEEN_EVENTS + head)
+    if len(pieces) < _LEAST_RUN or not all(pieces):
+        return stream
+    last = pieces.pop()
+    with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        _texts_of(pieces)
+        if _is_usual(chunk := decode_value(event)) and _holder_of_piece(
+            chunk, found[1].decode(), head + tail
+        ):
+            return between.join((first, b"".join(pieces), last))
+    return stream
 
 
 def merged_chunks(events: list[bytes]) -> list[Json]:
@@ -75,11 +100,16 @@ def _add_run(chunk: Json, events: list[bytes], at: int) -> int:
         pieces.append(piece)
     if not pieces:
         return 0
+    holder[key] += "".join(_texts_of(pieces))
+    return len(pieces)
+
+
+def _texts_of(pieces: list[bytes]) -> list[str]:
+    """Return the decoded pieces, or raise DecodeError unless each is the whole content of one string."""
     # No string can hold a line break, so with as many strings as pieces, each piece is one whole string.
     if len(texts := _decode_pieces(b'["%b"]' % b'",\n"'.join(pieces))) != len(pieces):
         raise msgspec.DecodeError("an event has more than a piece of text in that place")
-    holder[key] += "".join(texts)
-    return len(pieces)
+    return texts
 
 
 def _holder_of_piece(chunk: Json, key: str, rest: bytes) -> Json | None:
