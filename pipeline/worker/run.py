@@ -165,7 +165,8 @@ class Worker:
                 gc.freeze()
                 gc.set_threshold(50_000)
                 # Each fetch is copied a few times, and new pages for that would cost a twentieth of our time.
-                reuse_blocks_up_to(4 * factory.budget.fetch_bytes)
+                # Larger blocks are files, and keeping those would add to our memory while the store stalls.
+                reuse_blocks_up_to(5 * factory.budget.fetch_bytes // 4)
                 self._begin(factory, until_drained)
                 await self._ending.wait()
             finally:
