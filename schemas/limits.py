@@ -1,4 +1,9 @@
-"""Past these a record is a dead letter. docs/limits.md lists them for users."""
+"""Past these a record is a dead letter. docs/limits.md lists the main ones for users.
+
+Values are counted in the text before any is built, a shape is checked before anything is allocated for it,
+and the size of a batch's lines is computed before the first is written. An agent returns to the event loop
+after 0.1 s or 4 MiB of output, so only the cost of a single record can hold up a worker.
+"""
 
 MAX_MESSAGE_BYTES = 32 * 2**20
 MAX_DEPTH = 128
@@ -12,7 +17,7 @@ MAX_PIECES = 2**10
 MAX_CELLS = 2**18
 MAX_STREAM_EVENTS = 2**17
 MAX_STREAM_ITEMS = 2**13  # choices, or tool calls
-MAX_REPLACEMENTS = 2**15
+MAX_REPLACEMENTS = 2**15  # matches in a text, or halves of surrogate pairs
 MAX_RULE_STEPS = 2**18
 MAX_SCRUBBED_BYTES = 16 * 2**20
 MAX_ERROR_BYTES = 1000
@@ -20,6 +25,7 @@ MAX_NAME_BYTES = 200
 MAX_TENSOR_VALUES = 2**23
 MAX_DIMENSIONS = 32
 # Rows that a message can ask for without spending bytes on each: empty rows, and lines of a batch.
+# It also limits the strings in binary tensors, and a protobuf message may have twice as many fields.
 MAX_ROWS = 2**16
 MAX_ROWS_LAYOUT_BYTES = 32 * 2**20
 MAX_OUTPUT_ROWS = 2**18  # of all the outputs of one call together

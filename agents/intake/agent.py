@@ -1,4 +1,10 @@
-"""The intake agent, which reads a model server's own topics and writes halves to the events topic."""
+"""The intake agent, which reads a model server's own topics and writes halves to the events topic.
+
+Workers read an intake's topics in step by time, so that a request and its response arrive close together.
+If the intake is renamed, or Kafka forgets its group's offsets, it continues after the last record that the
+store has. Copies that no worker had committed are then made again. They count as `repeated` as long as
+`logs.pair_partitions` is unchanged.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -1,4 +1,8 @@
-"""Converts a CloudEvent, or a record of MLServer's Kafka server, into a record for the events topic."""
+"""Converts a CloudEvent, or a record of MLServer's Kafka server, into a record for the events topic.
+
+MLServer replaces a request's id with the record's key. Calls that share a key can therefore only be paired
+in order, unless the response's body has the request's id.
+"""
 
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple

@@ -1,4 +1,8 @@
-"""Replaces what looks like personal data in text. RE2 takes linear time, whatever the pattern."""
+"""Replaces what looks like personal data in text. RE2 takes linear time, whatever the pattern.
+
+Versions such as lodash@4.17.21 and decimal numbers are not matches. `scrub_patterns` given as a list have no
+names, so their matches become [redacted].
+"""
 
 import bisect
 import itertools

@@ -1,4 +1,8 @@
-"""Joins the pieces of text in a stream whose format is not known."""
+"""Joins the pieces of text in a stream whose format is not known.
+
+A match for scrubbing or masking can span several pieces. Where the stream stays a list of events, the changed
+text is stored whole in the first of its events.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator

@@ -1,4 +1,12 @@
-"""Turns each training example, in any form that producers send, into a record or a dead letter."""
+"""Turns each training example, in any form that producers send, into a record or a dead letter.
+
+A sparse matrix's key is row * columns + column, in 64 bits. The bytes differ from sagemaker-spark's in two
+ways: these keys don't wrap at 2**31, and a repeated index is refused. Only stored values count toward the
+limits, so a sparse vector can be 2**64 - 1 wide.
+
+To split by id, the first 4 bytes of sha256(salt + ":" + id) are read as a share of 2**32. That share falls
+into the range of train, validation or test, in this order.
+"""
 
 import math
 import struct

@@ -1,4 +1,9 @@
-"""Python values, arrays and tables as JSON: one orjson call where that is right, and a walk elsewhere."""
+"""Python values, arrays and tables as JSON: one orjson call where that is right, and a walk elsewhere.
+
+Redaction needs field names, so data frames, structured arrays and their rows become objects at any depth.
+A pandas Series counts as a row if its index holds text and has no name. Other tuples become lists. pandas'
+NA and NaT become null, and OpenAI's NOT_GIVEN and omit are left out.
+"""
 
 import dataclasses
 import datetime

@@ -1,4 +1,8 @@
-"""Logs every call of an ASGI app, as `inferlog proxy` does from outside."""
+"""Logs every call of an ASGI app, as `inferlog proxy` does from outside.
+
+Of an exception only the type is logged, since its text may quote the request. Routes match with or without
+the app's `root_path`. The spool, the size limit, sampling and the counts are those of the client.
+"""
 
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping

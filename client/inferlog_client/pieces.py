@@ -1,4 +1,7 @@
-"""Cuts a record that is too large for a topic into pieces, as schemas/messages/pieces.py reads them."""
+"""Cuts a record that is too large for a topic into pieces, as schemas/messages/pieces.py reads them.
+
+Only calls are cut. A training example or a label must fit its topic.
+"""
 
 import os
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,11 @@
-"""`inferlog collect`: takes CloudEvents over HTTP, and answers 2xx only once Kafka has them."""
+"""`inferlog collect`: takes CloudEvents over HTTP, and answers 2xx only once Kafka has them.
+
+It reads the binary, structured and batch modes, plain or gzip. An unreadable event gets 400 with the cause.
+An event that got 503 stays in the spool, unless that is full, so it may still be stored.
+
+Collectors use only the topic's first `logs.pair_partitions` partitions, so that the two halves of a call
+still meet when partitions are added.
+"""
 
 import asyncio
 import hmac

@@ -1,4 +1,15 @@
-"""`inferlog proxy` for gRPC: relays every method's messages as bytes, and records ModelInfer calls."""
+"""`inferlog proxy` for gRPC: relays every method's messages as bytes, and records ModelInfer calls.
+
+Metadata, deadlines, cancellation and status pass through. Compressed messages are forwarded uncompressed.
+ModelStreamInfer is not recorded, because nothing ties its responses to its requests: a model may answer one
+request many times, or many requests once.
+
+A passed deadline is logged as status 504, and an upstream that is down as 503. A call that has come through
+32 proxies is refused as a loop.
+
+To bound memory, a ModelInfer call waits while the requests under way add up to 64 MiB. Answers don't count
+toward that: each call holds its answer until the caller has read it.
+"""
 
 import asyncio
 import errno

@@ -1,4 +1,14 @@
-"""`inferlog proxy` for HTTP: relays each caller's connection to one upstream server, and records calls."""
+"""`inferlog proxy` for HTTP: relays each caller's connection to one upstream server, and records calls.
+
+Bytes are forwarded as they arrive, so uploads of any size, endless streams and WebSockets pass.
+
+A caller that hangs up during a stream cancels its call. Before the stream begins, the caller may only have
+closed its sending side, so that is passed on and the upstream decides. An empty answer is then logged as a
+hang-up.
+
+A request of up to 1 MiB is sent once more if the upstream had closed the connection as idle. A POST is sent
+again only if the upstream can't have read it.
+"""
 
 import asyncio
 import fcntl

@@ -2,6 +2,27 @@
 
 Each call is judged alone, and a few rows can be a permutation by chance, as predicted classes often are.
 So a field's name must say that it identifies a row, or else the answer must look like a sorted list.
+
+The request's items are the rows of a known form, the list that `rows_from` names, or a list with a name in
+CANDIDATE_LISTS. The answer's items are the rows of a known form, a list of objects, a list of [id, score]
+pairs, or parallel lists. Whether a field that both sides have pairs the rows depends on its name, as
+`field_names` classifies it:
+
+- An item's name, such as `id`, `item_id`, `sku` or `item.id`, pairs them if most of the answer's ids are in
+  the request. The two sides may use different names of this kind.
+- `user_id`, `request_id` and similar names pair them if each value occurs once.
+- So does any other name that ends in `_id`. But two numbers below 100 may be classes, so they also need a
+  list in CANDIDATE_LISTS or a sorted score.
+- Any other name pairs them if each value occurs once and the answer is sorted by a number. The list must
+  also be in CANDIDATE_LISTS, or the answer must have at least 5 rows.
+- A prediction's name, such as `class` or `category_id`, never pairs them.
+
+An `index` in the answer alone pairs the rows if the request has a query. It also does if the answer is sorted
+by a score and the request has more than its list.
+
+An item that occurs twice is told apart by the other fields that the answer repeats, and otherwise by its
+order. An item that the answer leaves out gets no score and no rank. An answer in the request's own order gets
+ranks only if `_looks_ranked` accepts it.
 """
 
 import functools

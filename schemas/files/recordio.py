@@ -1,6 +1,7 @@
 """RecordIO framing: a magic word, the payload's length, the payload, and zeros to a multiple of four.
 
 The length's top three bits mark the frames of a multipart record. Those are read, but never written.
+The bits are 1, 2 and 3 in a record's first, middle and last frames.
 """
 
 import struct

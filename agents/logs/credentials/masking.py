@@ -1,4 +1,9 @@
-"""Masks credentials in JSON, by the names of its fields and by the look of its text."""
+"""Masks credentials in JSON, by the names of its fields and by the look of its text.
+
+Names are found at any depth, and also in tensors, table columns, lists of headers and JSON inside strings.
+Booleans, fractions, numbers below 1,000, empty values, placeholders such as ${KEY}, pseudonyms and a tool's
+schema are left as they are. A line in which something is found costs about 0.1 ms more.
+"""
 
 import itertools
 import re

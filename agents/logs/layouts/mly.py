@@ -1,4 +1,13 @@
-"""The mly layout: one flat line for a whole call, in which a batch has a list for each output."""
+"""The mly layout: one flat line for a whole call, in which a batch has a list for each output.
+
+A call is a batch if the event or its request has a top-level `batch_size`, or if an output has as many rows
+as the request's form. The request keeps its original text, except that line breaks become spaces. An output
+with no rows is left out.
+
+The format is that of viant/mly's stream logger, with these corrections. `batch_size` and `timestamp` count
+only as top-level keys of the request. Ragged and empty rows are written as they are. A number such as 1e+9999
+becomes null.
+"""
 
 import re
 from collections import Counter
