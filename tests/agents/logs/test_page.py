@@ -1,4 +1,4 @@
-"""The examples of the pages on events, redaction, rankings and files do what the pages say."""
+"""The examples of the pages on events, sampling, redaction, rankings and files do what the pages say."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from inferlog.pipeline.settings import load_settings
 
 PAGES = "".join(
     (Path(__file__).parents[3] / f"docs/{name}.md").read_text()
-    for name in ("events", "redaction", "ranking", "files")
+    for name in ("events", "sampling", "redaction", "ranking", "files")
 )
 
 
