@@ -2,6 +2,11 @@
 
 The missing numbers are filled, so that no paused worker can take them and every reader works as before.
 The last commit of each filling adopts the files that the lost commits wrote.
+
+Where the latest segments are lost, work resumes at the group's offset if the files have a row for each offset
+up to there. Otherwise the user must pass `--offset`, since a reset group or a store from a backup would lose
+records. An offset inside the files is refused, and one that the files or the group don't confirm needs
+`--force`. A shared file's members are found again from their lines.
 """
 
 import itertools

@@ -1,4 +1,9 @@
-"""Sends dead letters back to their topic, each at most once unless asked."""
+"""Sends dead letters back to their topic, each at most once unless asked.
+
+Before it sends, a run claims its letters in `_replays/<topic>/dt=<date>/<file>/<n>`, so the second of two
+simultaneous runs stops. It then lists those that Kafka took in `<n>.done`. Both files are JSON with `run` and
+`offsets`. The dead-letter files are never changed.
+"""
 
 import asyncio
 import uuid

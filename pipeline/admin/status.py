@@ -1,4 +1,8 @@
-"""Sums up the journals over a range of commit times, per model and dataset, as tables or as JSON."""
+"""Sums up the journals over a range of commit times, per model and dataset, as tables or as JSON.
+
+It costs one request per commit in the range, and a binary search per partition. The files of a mended gap are
+counted, but their records are not.
+"""
 
 import math
 import threading

@@ -1,4 +1,7 @@
-"""Checks a store against its journals: each commit, and each file. It is safe beside running workers."""
+"""Checks a store against its journals: each commit, and each file. It is safe beside running workers.
+
+With `--since`, stray files are looked for only in the folders that the range's commits wrote to.
+"""
 
 import functools
 import hashlib

@@ -2,6 +2,10 @@
 
 That can happen in two ways. A topic that is deleted and made again reuses its offsets, and only its id
 tells it from the old one. And where segments were deleted, the journal doesn't know its latest files.
+
+A new generation is refused while the topic's id is unchanged, because everything would be stored twice. It is
+also refused while another generation has files but no journal. With no journal and no files, but offsets in
+the group, the worker warns that this may be the wrong store and starts at the beginning.
 """
 
 import threading

@@ -2,6 +2,9 @@
 
 The journal is the queue, and a cursor in the store says how far notices were delivered. So nothing waits
 in memory for a dead receiver, and the partition's next owner goes on from the cursor.
+
+A failed delivery is retried after a random wait that doubles up to 30 s. A worker that stops gives pending
+notices 3 s. Once the cursor exists, commits made while notices are off get their notices later.
 """
 
 import asyncio

@@ -1,4 +1,34 @@
-"""The commit protocol. docs/guarantee.md has the reasoning, and the outcome of a crash at each step."""
+"""The commit protocol, which stores each Kafka record exactly once.
+
+Each partition's journal is the only record of its progress. The group's offsets in Kafka are committed
+afterwards, for lag monitors and autoscalers, and never decide where a worker reads.
+
+1. Recover. Find the last segment, in about 2 log2(n) requests, publish its files, and continue at its end
+   offset. With no journal, start at the earliest offset.
+2. Cut. All of the partition's open files close together.
+3. Stage them under names unique to this attempt, without the rows that an erasure covers. Then look for new
+   erasures. An erasure that cannot wait for this commit takes its number with an empty segment.
+4. Commit. Create the next segment, only if it is absent. This is the single commit point. Of two workers that
+   read the same journal, one fails here and is fenced.
+5. After any error in step 4, read the segment back. If it has our attempt id, we won. If it has another, drop
+   everything and recover. If it is absent, try again.
+6. Publish. Copy each staged file to its final name, only if that is absent, and then delete it. This ends
+   before the next commit starts.
+
+A staged file is swept only when another attempt has taken its segment, never by age. Segments are never
+deleted, because a paused worker could take the free number again.
+
+What follows a crash or a freeze:
+
+- Before the commit, the next owner reads the records again. It sweeps any staged files after its first
+  commit.
+- If the commit's reply is lost, whoever reads the journal next sees whether the segment exists.
+- After the commit, the next owner publishes the files that are still staged, and leaves the others alone.
+- Before Kafka's offset is committed, the group's lag looks too high until the next owner starts.
+- A frozen worker that wakes before its commit is fenced, deletes what it staged, and recovers.
+- A frozen worker that wakes after its commit finds its files published, and copies nothing.
+- If the store refuses, times out or is full, the step is retried forever. Only that partition pauses.
+"""
 
 import logging
 import re

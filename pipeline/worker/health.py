@@ -1,4 +1,11 @@
-"""A worker's answers to /healthz and /readyz, and the gauges that are read at each scrape."""
+"""A worker's answers to /healthz and /readyz, and the gauges that are read at each scrape.
+
+/healthz fails when, for 120 s, an agent has made no progress or a broker has answered a partition's fetches
+with errors. An idle topic or a wait for an absent store or broker doesn't count, as a restart would not help.
+
+/readyz also fails when Kafka is unreachable, an agent is joining its group, a partition has had no good
+answer for 15 s, a store call is being retried, or a commit has taken over 30 s.
+"""
 
 import time
 from abc import ABC, abstractmethod

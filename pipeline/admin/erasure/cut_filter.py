@@ -2,6 +2,19 @@
 
 The store has only hashes of the values. Those that a file has are found by their hashes, and then the file
 is searched and cleaned for them by the same code as in `erase`.
+
+A matching record is kept out in these cases. With `--block`, its time does not matter.
+
+- A call's time is before the erasure, or it has the id of an erased call.
+- A label belongs to an erased call. A label that only has the value is treated like a call.
+- A training example has an erased id.
+- A dead letter's time in Kafka, in its sender's spool or in `time_ms` is before the erasure. Or it equals an
+  erased letter, or has an erased call's id.
+
+An id of under six characters may be reused, so a later call must also have the same content, and a later
+example the same dataset. A label can be recognised only once its call has been seen. So a starting worker
+lets the logs catch up before it reads labels and examples, and commits labels only after the calls it has
+read.
 """
 
 import hashlib

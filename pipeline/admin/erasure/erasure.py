@@ -1,4 +1,4 @@
-"""One erasure: a search that writes nothing, the rewrite, and the receipt. docs/erasing.md has the steps."""
+"""One erasure: a search that writes nothing, the rewrite, and the receipt. See the package for the steps."""
 
 import hashlib
 import io
