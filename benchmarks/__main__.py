@@ -86,7 +86,7 @@ def _measured(series: Series) -> str:
     results = Results("", [series])
     earlier = [name for name in series.cases if name.endswith("/earlier") and name != "single/earlier"]
     targets = [*TARGETS, *(Target(name.replace("/earlier", "/inferlog"), name) for name in earlier)]
-    return table(results, [target for target in targets if target.outcome(results)], with_verdicts=True)
+    return table(results, [target for target in targets if target.outcome(results)])
 
 
 if __name__ == "__main__":

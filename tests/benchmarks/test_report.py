@@ -87,12 +87,12 @@ def test_no_ratio_mixes_two_series_or_outlives_a_failure():
     ],
 )
 def test_a_ratio_is_the_median_over_pairs(faust, row):
-    assert row in table(Results("", [series(inferlog=case([150, 200, 300]), faust=faust)]), [FAUST], True)
+    assert row in table(Results("", [series(inferlog=case([150, 200, 300]), faust=faust)]), [FAUST])
 
 
 def test_a_bound_on_memory_is_an_upper_one():
     results = Results("", [series(inferlog=case([150]), faust=case([10]))])
-    assert "| 1.00 (one pair); ≤ 0.25 MISSED |" in table(results, [Target(*FAUST[:2], 0.25, True)], True)
+    assert "| 1.00 (one pair); ≤ 0.25 MISSED |" in table(results, [Target(*FAUST[:2], 0.25, True)])
 
 
 def test_the_report_replaces_its_own_part_and_keeps_the_prose(tmp_path):
