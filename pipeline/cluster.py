@@ -1,4 +1,17 @@
-"""Runs tasks on a Dask cluster, which starts a task again if its worker dies."""
+"""Runs tasks on a Dask cluster, which starts a task again if its worker dies.
+
+The work is divided between the tasks and the command's own process:
+
+- In a sync, tasks read logs and labels, write Parquet, find repeats and merge small files. The command reads
+  the journals, keeps the schema, commits, and updates the index of ids.
+- In a report, tasks sum up columns and draw samples by date, and join labels by key. The command runs the
+  checks and computes the metrics.
+- In a training set, tasks join labels and encode chats. The command splits the rows, learns the features and
+  writes the shards.
+
+A Dask worker should have one thread per process, because some tasks hold Python's global lock. A Parquet file
+from a worker that died is in no table. The next erasure deletes it, as does a merge after a day.
+"""
 
 import functools
 import logging

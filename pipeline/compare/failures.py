@@ -1,4 +1,14 @@
-"""The calls that a candidate fails, and whether chance can explain them."""
+"""The calls that a candidate fails, and whether chance can explain them.
+
+A call fails if it gets an error, a redirect, a web page, no answer in time, or the wrong number of rows. Up
+to eight such calls are sent again. The candidate is worse if its failures on either try are too many to be
+chance at the current model's failure rate. If the current model never failed, one call that fails twice is
+enough.
+
+A call also fails if it has no usable output where the current model had one, a list of numbers of another
+length, or a value far out of range. A network can't cause these, so one such call makes the candidate worse,
+unless the current model also left answers empty. A failed call is in no metric.
+"""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,13 @@
-"""Puts each output of the current model beside the candidate's, to see if they agree and how it moved."""
+"""Puts each output of the current model beside the candidate's, to see if they agree and how it moved.
+
+Without labels, two answers agree as follows:
+
+- Classes, text and objects must be equal.
+- Numbers from 0 to 1 must lie on the same side of the threshold, unless the task is `numbers`.
+- Lists of probabilities must have their highest value in the same place.
+- Amounts and vectors may differ by the tolerance, as a share of their size.
+- A ranker's scores must put the row in the same place.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -1,4 +1,24 @@
-"""Weighs the failures, the metrics and the segments, and says in one sentence what follows from them."""
+"""Weighs the failures, the metrics and the segments, and says in one sentence what follows from them.
+
+Both models are judged on the same rows, weighted for sampling. `estimates` gives each difference a paired
+interval. The rows of a batch, a call and its retries, and calls that share a label count as one piece of
+evidence. The first of these rules that applies decides:
+
+- `worse`, if the candidate fails calls that the current model answered (see `failures`).
+- `worse`, if a deciding metric is clearly worse, by more than the tolerance.
+- `worse`, if a segment has clearly lost far more than the tolerance, or if the recall of a class has clearly
+  dropped to under half in a model without a positive class (see `segments`).
+- `unknown`, if there is a reason to distrust the metrics. The candidate's answer may never vary, the models
+  may differ far more on the calls without a label, or another output may have changed (see `doubts`). A
+  candidate may also gain in one deciding metric and seem to lose over 5 points or 5% in another.
+- `better`, if a deciding metric is clearly better, by more than the tolerance.
+- `same`, if each deciding metric's 95% interval lies within the tolerance, or if all answers were identical
+  in at least 3 / tolerance calls.
+- `unknown` in every other case.
+
+"Clearly" is stricter than the 95% interval that is shown. There are several ways to be worse, and together
+they may call an equal model worse only 5% of the time.
+"""
 
 import math
 from collections.abc import Sequence

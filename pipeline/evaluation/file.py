@@ -1,6 +1,11 @@
 """Reads a user's file of labels: CSV, JSONL, Parquet, or SageMaker's ground truth.
 
 A cell that can be read in two ways is an error.
+
+A row whose label is empty, a word such as NULL, or a spreadsheet's error such as #N/A is skipped and counted.
+If the file has a `model` column and the user names a model, the rows of other models are skipped.
+`schemas.files.csv_reader` finds a CSV's separator and header, and `schemas.files.cells` reads its ids and
+times.
 """
 
 import csv

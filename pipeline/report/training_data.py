@@ -1,4 +1,12 @@
-"""Reads the data that a model was trained on, as the baseline for its inputs."""
+"""Reads the data that a model was trained on, as the baseline for its inputs.
+
+Columns match a request's fields by name, in any letter case. If none matches and the requests have one list
+of numbers, the columns other than the id and the label are that list's items, in order. A column that exists
+only in the names of a folder's partitions is not read.
+
+A column that no request has is a `nulls` finding. It is only a note if it is an id or a date, or if it may be
+the label because no column is named `label`, `target` or `y`.
+"""
 
 import os
 import posixpath

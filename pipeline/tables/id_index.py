@@ -3,6 +3,9 @@
 The index is a few Parquet files in the table's folder `_ids/`. Each has the sorted hashes of the ids in some
 parts, and names those parts in its footer. A part never changes, so the index can be behind but never wrong:
 a part that it lacks is read instead. Any sync may replace its files, and they may be deleted.
+
+The index takes about 5 bytes for each call and each label. A join over a time range reads all of it, with one
+request to the store for every 4 million ids.
 """
 
 import functools

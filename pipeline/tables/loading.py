@@ -1,4 +1,10 @@
-"""Reads committed files of logs or labels into the next version of a table, a run of files in each task."""
+"""Reads committed files of logs or labels into the next version of a table, a run of files in each task.
+
+Logs of format version 1 have no notes to tell a request's fields from ours. If such a line has the caller's
+own `timestamp`, that is the row's time where it lies within the times of the line's file. Otherwise the row
+gets the file's first time. If the line has neither `eval_duration` nor `dict_hash`, an output that the table
+doesn't know yet lands under `request`.
+"""
 
 import itertools
 from collections import defaultdict

@@ -1,4 +1,9 @@
-"""One committed log file as Arrow tables, by the fast path wherever that will do."""
+"""One committed log file as Arrow tables, by the fast path wherever that will do.
+
+Blocks of single calls or rows that fit the columns take the fast path. Batches and data frames in the mly
+layout, lines with notes, chats, and blocks with a value to rescue take the plain path, which is several times
+slower.
+"""
 
 import functools
 import io

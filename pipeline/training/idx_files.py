@@ -1,4 +1,9 @@
-"""Reads a pair of IDX files as examples, and writes arrays or shards as IDX files."""
+"""Reads a pair of IDX files as examples, and writes arrays or shards as IDX files.
+
+Both files are checked to their ends before the first example is written or sent, so a failed run leaves no
+partial output. An imported example's id is the first 12 hex digits of the features file's SHA-256, a hyphen
+and its row number. Its provenance adds about 550 bytes to its record.
+"""
 
 import hashlib
 import itertools

@@ -3,6 +3,9 @@
 This is NannyML's confidence-based performance estimation, which arXiv:2401.08348 describes. Isotonic
 regression on labelled rows turns a score into the chance that the answer is wrong, and a period's estimate
 is the mean of those chances.
+
+The scores are calibrated on the last 28 judged days, or on the days since a lasting drop in accuracy. The
+estimate and its band hold only while the scores mean what they meant on those days.
 """
 
 from collections.abc import Iterator
