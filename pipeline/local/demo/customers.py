@@ -2,20 +2,17 @@
 
 import csv
 import itertools
-import json
 import math
 import random
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from dataclasses import dataclass
 from datetime import datetime
-from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
 import numpy as np
 
-from inferlog.pipeline.errors import Stop
-from inferlog.pipeline.local.demo.model import Classifier, Model, Row, predict, route
+from inferlog.pipeline.local.demo.model import Classifier, Model, Row, predict
+from inferlog.pipeline.local.demo.server import Body
 
 DAYS, CALLS_A_DAY = 14, 500
 # In days before today.
@@ -72,20 +69,9 @@ def first_model(customers: Customers) -> Model:
     return lambda row: float(model.scores(np.array([encode(row)]))[0, 1])
 
 
-def call(port: int, version: str, customers: Iterable[Customer]) -> list[int]:
-    """Ask the server about each customer, and return the status of each call."""
-    statuses = []
-    with closing(HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
-        for one in customers:
-            headers = {"Content-Type": "application/json", "X-Request-Id": one.call_id}
-            try:
-                connection.request("POST", route(version), json.dumps({"instances": [one.row]}), headers)
-                answer = connection.getresponse()
-                answer.read()
-            except HTTPException as error:
-                raise Stop(f"the proxy did not answer the demo's call: {error!r}") from None
-            statuses.append(answer.status)
-    return statuses
+def requests_about(customers: Iterable[Customer]) -> dict[str, Body]:
+    """Return a request about each customer, by the id of its call."""
+    return {one.call_id: Body.of_json({"instances": [one.row]}) for one in customers}
 
 
 def backdated(model: Model, customers: Iterable[Customer], time: datetime) -> Iterator[Row]:
@@ -107,7 +93,3 @@ def backdated(model: Model, customers: Iterable[Customer], time: datetime) -> It
 def write_labels(path: Path, customers: Iterable[Customer]) -> None:
     with path.open("w", newline="") as file:
         csv.writer(file).writerows([("id", "label"), *((one.call_id, one.leaves) for one in customers)])
-
-
-def write_jsonl(path: Path, values: Iterable[Row]) -> None:
-    path.write_text("".join(json.dumps(value, separators=(",", ":")) + "\n" for value in values))

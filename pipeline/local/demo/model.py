@@ -1,16 +1,13 @@
-"""The demo's model, and a server for it with TensorFlow Serving's REST API. It knows nothing of inferlog."""
+"""The demo's classifier, and TensorFlow Serving's REST API for the churn model."""
 
 import json
-import re
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from inferlog.pipeline.local.demo.server import Body, Endpoint
 from inferlog.pipeline.training.arrays import read_batches
 from inferlog.schemas.tensor import Array
 
@@ -31,9 +28,6 @@ class Classifier:
 
     def scores(self, features: Array) -> Array:
         return self._softmax(self._inputs(features))
-
-    def accuracy(self, features: Array, labels: Array) -> float:
-        return float(np.mean(self.scores(features).argmax(axis=1) == labels))
 
     def _inputs(self, features: Array) -> Array:
         return np.column_stack([(features - self._mean) / self._scale, np.ones(len(features))])
@@ -63,34 +57,9 @@ def predict(model: Model, body: Row) -> tuple[int, Row]:
     return 200, {"predictions": [{"risk": round(model(row), 4)} for row in rows]}
 
 
-@contextmanager
-def serving(versions: Mapping[str, Model]) -> Iterator[str]:
-    """Yield the server's URL. Versions can be added while it runs."""
+def endpoint(model: Model) -> Endpoint:
+    def answer(request: Body) -> tuple[int, Body]:
+        status, body = predict(model, json.loads(request.content))
+        return status, Body.of_json(body)
 
-    class Handler(BaseHTTPRequestHandler):
-        protocol_version = "HTTP/1.1"
-        disable_nagle_algorithm = True
-
-        def do_POST(self) -> None:
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            status, answer = predict(versions[re.split("[/:]", self.path)[-2]], body)
-            content = json.dumps(answer).encode()
-            self.send_response(status)
-            self.send_header("Content-Type", "application/json")
-            self.send_header("Content-Length", str(len(content)))
-            self.end_headers()
-            self.wfile.write(content)
-
-        def log_message(self, *_: Any) -> None:
-            pass
-
-    class Server(ThreadingHTTPServer):
-        def handle_error(self, *_: Any) -> None:
-            """At Ctrl-C the proxy goes in the middle of a call. Any other fault reaches the caller."""
-
-    with Server(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
+    return answer

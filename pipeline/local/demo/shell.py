@@ -1,12 +1,15 @@
 """Runs `inferlog` commands as a user would, and shows them."""
 
+import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
+import sysconfig
 import textwrap
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,7 +19,6 @@ from inferlog.pipeline.errors import Stop
 from inferlog.pipeline.local.broker import is_listening
 
 WIDTH = 110
-DRAIN = "worker --store store --drain"
 _INFERLOG = [sys.executable, "-P", "-m", "inferlog"]
 _screen = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -33,6 +35,11 @@ def prompt(command: str) -> None:
     _screen.print(f"  $ {command}", style="cyan")
 
 
+def suggest(command: str) -> None:
+    """Show a command for the user to copy."""
+    _screen.print(f"  {command}", style="bold cyan")
+
+
 def quote(output: str) -> None:
     for line in filter(None, map(str.rstrip, output.splitlines())):
         _screen.print(f"    {line}")
@@ -44,6 +51,17 @@ def expect(holds: bool, claim: str) -> None:
         raise Stop(f"the demo stops, because this is not so: {claim}")
 
 
+def program() -> str:
+    """Return what the user has to type to start this inferlog, which `make demo` does not put on PATH."""
+    script = Path(sysconfig.get_path("scripts"), "inferlog")
+    if not script.exists():
+        return shlex.join([sys.executable, "-m", "inferlog"])
+    if (found := shutil.which("inferlog")) and script.samefile(found):
+        return "inferlog"
+    is_below = script.parent.parent.is_relative_to(Path.cwd())
+    return shlex.quote(str(script.relative_to(Path.cwd()) if is_below else script))
+
+
 class Shell:
     def __init__(self, folder: Path, **variables: str) -> None:
         self.folder = folder
@@ -53,11 +71,18 @@ class Shell:
         prompt(f"cd {folder}")
         prompt(" ".join(["export", *(f"{name}={text}" for name, text in variables.items())]))
 
-    def run(self, arguments: str) -> str:
-        """Run a command, and show and return its output. Its log is shown only if it fails."""
+    def run(self, arguments: str, status: int = 0) -> str:
+        """Run a command that must exit with `status`, and show and return its output but not its log."""
         prompt(f"inferlog {arguments}")
-        quote(output := self.read(arguments))
+        with self._started(arguments) as process:
+            quote(output := _finish(process, status)[0])
         return output
+
+    def send(self, kind: str, name: str, records: Iterable[object]) -> None:
+        """Write the records to a JSONL file of that name, and send it to Kafka."""
+        lines = (json.dumps(one, separators=(",", ":")) + "\n" for one in records)
+        (self.folder / name).write_text("".join(lines))
+        self.run(f"send {kind} {name}")
 
     def read(self, arguments: str) -> str:
         return self.read_both(arguments)[0]
@@ -98,8 +123,9 @@ class Shell:
                 process.wait()
 
 
-def _finish(process: subprocess.Popen[str]) -> tuple[str, str]:
+def _finish(process: subprocess.Popen[str], status: int = 0) -> tuple[str, str]:
     output, log = process.communicate()
-    if process.returncode:
-        raise Stop(f"that command failed, so the demo stops:\n{output}{log}".rstrip())
+    if process.returncode != status:
+        what = f"exited with {process.returncode} in place of {status}" if status else "failed"
+        raise Stop(f"that command {what}, so the demo stops:\n{output}{log}".rstrip())
     return output, log
