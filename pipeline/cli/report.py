@@ -1,9 +1,7 @@
 """The command report, which says what changed in one model or in all of them."""
 
-import calendar
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated
 
@@ -48,15 +46,16 @@ class AlertFlags:
     fail_on: Annotated[
         str | None,
         typer.Option(
-            metavar="KINDS", help=f"Exit with 1 on such a finding: any, or some of {', '.join(KINDS)}."
+            metavar="KINDS", help=f"Exit with 1 on these findings: any, or some of {', '.join(KINDS)}."
         ),
     ] = None
     fail_since: Annotated[
         str | None,
-        typer.Option(metavar="TIME", help="Fail only on findings that are new since then, such as 1d."),
+        typer.Option(metavar="TIME", help="Fail only on findings that are new since this time."),
     ] = None
     notify: Annotated[
-        str | None, typer.Option(metavar="URL", help="Post each new incident once, as JSON that Slack shows.")
+        str | None,
+        typer.Option(metavar="URL", help="Post each new incident to this webhook, in Slack's format."),
     ] = None
 
 
@@ -111,21 +110,23 @@ class _Alerts:
 @with_flag_groups
 def report(
     store: StoreUrl,
-    model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="All models unless set.")] = None,
+    model: Annotated[
+        str | None, typer.Argument(metavar="[MODEL]", help="The model to report on.", show_default="all")
+    ] = None,
     *,
     selection_flags: SelectionFlags,
     output_flags: OutputFlags,
     page: Annotated[
         str | None,
-        typer.Option("-o", metavar="FILE", help="Write an HTML page with charts to this path or URL."),
+        typer.Option("-o", metavar="FILE", help="Write an HTML page with charts."),
     ] = None,
     as_json: AsJson = False,
     baseline: Annotated[
         str | None,
         typer.Option(
             metavar="RANGE|FILE",
-            help="Compare with these calls: 2026-01-01..2026-01-15, 30d..7d or one date. "
-            "Or with training data: CSV, Parquet, or a set of `dataset` by its name or folder.",
+            help="Compare with a period (2026-01-01..2026-01-15, 30d..7d or one date), "
+            "or with training data (CSV, Parquet, or a training set's name or folder).",
         ),
     ] = None,
     alert_flags: AlertFlags,
@@ -133,7 +134,7 @@ def report(
     scheduler: Scheduler = None,
     config: Config = None,
 ) -> None:
-    """Say what changed in a model's calls, the most serious first, or how all models are doing."""
+    """Report what changed in a model's calls, or summarise all models."""
     settings, alerts = load_settings(config), _Alerts(alert_flags)
     usual = None if baseline is None else _baseline_times(baseline)
     training = None if usual else baseline
@@ -150,6 +151,7 @@ def report(
     selection_flags.selection(model or "", settings)  # so that a wrong flag is told before the store is read
     from inferlog.pipeline.query.workspace import Workspace
     from inferlog.pipeline.report import output
+    from inferlog.pipeline.report.fleet import last_busy_day
     from inferlog.pipeline.report.notify import Notifier
     from inferlog.pipeline.report.page import render
     from inferlog.pipeline.report.report import UNCOMMITTED_MS, make_report
@@ -168,7 +170,7 @@ def report(
                 )
 
         if model is None:
-            end = end or _last_busy_day(tables, not no_sync)
+            end = end or last_busy_day(tables, not no_sync)
             _report_fleet(tables, selection_flags, make, alerts, as_json)
             return alerts.finish()
         alerts.add(made := make(model, selection_flags))
@@ -195,18 +197,15 @@ def _report_fleet(
 ) -> None:
     """Print a row for each model. One that can't be read doesn't keep the others from being judged."""
     from inferlog.pipeline.report import output
-    from inferlog.pipeline.report.lost_calls import missing_events, of_no_model
+    from inferlog.pipeline.report.fleet import fleet_models
+    from inferlog.pipeline.report.lost_calls import of_no_model
     from inferlog.pipeline.report.report import ONLY_POSITIVES, NoCalls
 
     times = time_range(flags.since, flags.until)
-    names = {
-        *tables.models(),
-        *(name for name in tables.index.missing if name and missing_events(tables, name, times)),
-    }
-    if not names:
+    if not (names := fleet_models(tables, times)):
         raise SetupError(f"{tables.store.url()} has no logs of any model")
     rows = []
-    for name in sorted(names):
+    for name in names:
         try:
             made = make(name, replace(flags, missing_label=None))
             if made.unjudged == ONLY_POSITIVES and flags.missing_label is not None:
@@ -224,16 +223,6 @@ def _report_fleet(
         print(msgspec.json.encode({"models": [row.json for row in rows], "notes": notes}).decode())
     else:
         print(output.fleet_text(rows), *notes, sep="\n")
-
-
-def _last_busy_day(tables: "Tables", sync: bool) -> int | None:
-    """Return the start of the last day, up to today, on which any model had a call."""
-    days = [0]
-    for name in tables.models():
-        with suppress(SetupError, DataError, OSError):  # its own report says so
-            table = tables.table(name) if sync else tables.stored(name)
-            days += (calendar.timegm(part.day.timetuple()) for part in (table.parts if table else ()))
-    return 1000 * max(day for day in days if day <= time.time()) or None
 
 
 def _training_data(

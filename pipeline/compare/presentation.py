@@ -74,7 +74,7 @@ def _segment(one: Segment) -> dict[str, Any]:
     condition = one.condition
     return {
         "segment": {condition.column.feature.key: condition.value},
-        "where": condition.sql,
+        "where": condition.choice.sql,
         "rows": one.rows,
         "share": one.share,
         "worse": one.is_worse,

@@ -61,7 +61,7 @@ class Join:
         self.notes: list[str] = []  # for the user
         self._item_error: NoLabels | None = None  # why `item` could not be found
         self._shared_ids = "SELECT '' LIMIT 0"  # each `response_id` that a label names and several calls have
-        if self.is_by_id and "response_id" in schema.names:
+        if self.is_by_id:
             labels = self._with_call_ids(labels)
         if not self.is_by_id:
             labels = workspace.create_view(

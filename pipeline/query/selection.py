@@ -45,7 +45,7 @@ class SelectedRows:
     join: Join | None  # how the labels fared, before `where` and `skip_failed` were applied
     label_origin: Origin | None
 
-    def narrowed(self, columns: Sequence[str]) -> Self:
+    def with_only(self, columns: Sequence[str]) -> Self:
         """Return the rows with only these columns, which are as in SELECT, beside those that a join keeps."""
         kept = ", ".join([*CALL_COLUMNS, *columns, *(["label", "label_ms"] if self.join else [])])
         return replace(self, view=self.workspace.create_view("narrowed", f"SELECT {kept} FROM {self.view}"))
@@ -61,7 +61,7 @@ class Selection:
     labels: LabelSource | None = None
     as_of: int | None = None  # ignore calls and labels that are dated, or were stored, after this time
     skip_failed: bool = False
-    # If the caller needs only some columns, as for `SelectedRows.narrowed`. A join then runs in tasks.
+    # If the caller needs only some columns, as for `SelectedRows.with_only`. A join then runs in tasks.
     columns: tuple[str, ...] = ()
 
     def run(self, workspace: Workspace, note: Note | None = None) -> SelectedRows:
@@ -80,7 +80,7 @@ class Selection:
         if self.where:
             view = self._filtered(workspace, view, condition_of(self.where, table.schema))
         rows = SelectedRows(workspace, self.model, view, table.schema, table.version, join, origin)
-        return rows.narrowed(self.columns) if self.columns and self.where and join else rows
+        return rows.with_only(self.columns) if self.columns and self.where and join else rows
 
     def _join(
         self, workspace: Workspace, table: Table, source: LabelSource, known: str, note: Note

@@ -1,7 +1,7 @@
 """Runs a join of labels as tasks, each for a share of the keys, and copies its rows to Parquet files.
 
-Every task reads all calls and labels, and keeps those of its share. It deals them out to files, and joins
-those pieces one by one. That takes a third of the time that DuckDB needs to join them on disk.
+Every task reads all calls and labels, and keeps those of its share. It splits them into files, and joins
+those pieces one by one. That takes under half the time that DuckDB needs to join them on disk.
 """
 
 import math
@@ -86,12 +86,12 @@ def _pieces(database: Database, share: _Share) -> Iterator[Plan]:
         if share.pieces == 1:
             sides.append(iter([database.create_view("share", own)]))
         else:
-            sides.append(_dealt(database, own, f"{number} // {share.count}", share))
+            sides.append(_in_pieces(database, own, f"{number} // {share.count}", share))
     for calls, labels in zip(*sides, strict=True):
         yield replace(plan, calls=calls, labels=labels)
 
 
-def _dealt(database: Database, query: str, piece: str, share: _Share) -> Iterator[str]:
+def _in_pieces(database: Database, query: str, piece: str, share: _Share) -> Iterator[str]:
     """Write a query's rows to an Arrow file for each value of `piece`, and yield a view of each in turn."""
     rows = database.db.sql(query)
     typed = ", ".join(

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from inferlog.pipeline.observe.counts import listed
-from inferlog.pipeline.query.sql import literal
 from inferlog.pipeline.report import measures
 from inferlog.pipeline.report.changes import (
     DOWN,
@@ -30,6 +29,7 @@ from inferlog.pipeline.report.profiles import (
     Feature,
     PeriodSummary,
 )
+from inferlog.pipeline.report.row_choice import RowChoice
 from inferlog.pipeline.report.rows import PeriodRows
 from inferlog.pipeline.report.summaries import Mix, Share, Sketch
 from inferlog.schemas.calls.call import FAILED
@@ -49,7 +49,9 @@ def check_errors(
         if now > before:
             text = f"{percent(now)} of calls failed, up from {percent(before)}"
             text += _cause(features, scanned[change.during[0]])
-            yield checks.finding("errors", None, text, change, "cohens_h", math.sqrt(now - before), FAILED)
+            yield checks.finding(
+                "errors", None, text, change, "cohens_h", math.sqrt(now - before), RowChoice(FAILED)
+            )
 
 
 def _cause(features: list[Feature], period: PeriodSummary) -> str:
@@ -96,7 +98,7 @@ def check_latency(checks: Checks, series: list[Sketch]) -> Iterator[Finding]:
             yield checks.finding("latency", "eval_duration_us", text, change, "log_ratio", harm)
         elif not by_medians and late.value > was_late.value:
             text = f"latency was over {duration(limit)} in about {moved(late.value, was_late.value, 'calls')}"
-            rows = f"eval_duration_us > {limit:.0f}"
+            rows = RowChoice.comparing("eval_duration_us", "eval_duration_us", "above", round(limit))
             finding = checks.finding(
                 "latency", "eval_duration_us", text, change, "cohens_h", late.value, rows
             )
@@ -115,7 +117,7 @@ def check_versions(checks: Checks, series: list[Mix]) -> Iterator[Finding]:
         if new and at and not period.is_baseline:
             share = sum(mix.share(one).value for one in new)
             text = f"{_versions(new)} first seen, {percent(share)} of rows"
-            rows = f"model_version IN ({', '.join(map(literal, new))})"
+            rows = RowChoice.among("model_version", "model_version", new)
             arrivals.append(checks.finding("version", "model_version", text, arrival(at), "", 0, rows))
     yield from arrivals
     for at, gone in _gone_versions(checks, series).items():

@@ -1,4 +1,14 @@
-"""What all checks share: the smallest effects that matter, and the chance of a false alarm."""
+"""What all checks share: the smallest effects that matter, and the chance of a false alarm.
+
+A change is reported when its effect size passes two limits: the smallest effect that matters, which is set
+below, and a floor that chance alone rarely passes in a sample of that size. A p-value alone would flag
+everything on large data. All floors of a report together allow a 5% chance of a false alarm. They use the
+effective sample size, which is smaller where weights differ or where a batch or a visit repeats a value.
+
+Shares are compared by Cohen's h, numbers by the Kolmogorov-Smirnov distance, categories by total variation,
+and amounts such as latency by their ratio. `measures` computes these. `changes` judges one day at a time.
+Quality, cost and segments are judged over runs of days by `runs`, since one day may have too few labels.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +24,7 @@ from inferlog.pipeline.report.changes import (
 from inferlog.pipeline.report.findings import Finding
 from inferlog.pipeline.report.formatting import direction, percent
 from inferlog.pipeline.report.periods import Period
+from inferlog.pipeline.report.row_choice import ALL_ROWS, RowChoice
 from inferlog.pipeline.report.summaries import Share, Sketch
 
 # The smallest effects that matter. Those for shares are in Cohen's h, where 0% to 1% is 0.2.
@@ -55,7 +66,7 @@ class Checks:
         change: Change,
         measure: str,
         harm: float,
-        rows: str = "",
+        rows: RowChoice = ALL_ROWS,
     ) -> Finding:
         if self.training and change.usual == [len(self.periods)]:
             text += ", unlike the training data" if kind == "category" else " in the training data"

@@ -10,7 +10,6 @@ from itertools import groupby, pairwise
 import numpy as np
 
 from inferlog.pipeline.query.fields import Field
-from inferlog.pipeline.query.sql import literal
 from inferlog.pipeline.report import measures
 from inferlog.pipeline.report.changes import (
     DOWN,
@@ -40,6 +39,7 @@ from inferlog.pipeline.report.profiles import (
     title_of,
     type_of,
 )
+from inferlog.pipeline.report.row_choice import ALL_ROWS, FieldTest, RowChoice
 from inferlog.pipeline.report.summaries import Mix, Share, Sketch
 
 _LEAST_STEPS = 5  # from one period to the next, to tell how far a column usually moves
@@ -58,7 +58,8 @@ def _changes_of(checks: Checks, profile: Profile) -> Iterator[Finding]:
     if feature.keys:
         for change, now, before in checks.of_share(profile.nulls, LEAST_NULLS, weekly=True, better=DOWN):
             text = f"{feature.title.removeprefix('request.')} was null in {moved(now, before)}"
-            rows = f"{feature.plain_sql} IS NULL" if now > before else ""
+            nulls = RowChoice(f"{feature.plain_sql} IS NULL", (FieldTest(feature.key, "null"),))
+            rows = nulls if now > before else ALL_ROWS
             yield checks.finding(
                 "nulls", feature.column, text, change, "cohens_h", max(now - before, 0), rows
             )
@@ -80,7 +81,8 @@ def check_type(
     name, own_type = title_of(field).removeprefix("request."), type_of(field)
 
     def finding(text: str, change: Change, measure: str, harm: float, has_risen: bool) -> Finding:
-        rows = f"{field.rescued} IS NOT NULL" if has_risen else ""
+        rescued = RowChoice(f"{field.rescued} IS NOT NULL", (FieldTest(str(field), "misfit"),))
+        rows = rescued if has_risen else ALL_ROWS
         return replace(checks.finding("type", str(field), text, change, measure, harm, rows), subject=name)
 
     def subject(at: int) -> str:
@@ -225,8 +227,8 @@ def _new_and_gone(checks: Checks, profile: Profile) -> Iterator[Finding]:
             found.setdefault(change.during[0], []).append((now > 0, abs(now - before), text, change, value))
     for together in found.values():
         _, harm, text, change, _ = max(together, key=lambda one: one[:2])
-        new = ", ".join(literal(value) for is_new, *_, value in together if is_new)
+        new = [value for is_new, *_, value in together if is_new]
         more = f"; {len(together) - 1} more came or went" if len(together) > 1 else ""
         text = f"{profile.feature.name} {text}{more}"
-        rows = f"{profile.feature.plain_sql} IN ({new})" if new else ""
+        rows = RowChoice.among(profile.feature.key, profile.feature.plain_sql, new)
         yield checks.finding("category", profile.feature.column, text, change, "cohens_h", harm, rows)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from inferlog.pipeline.report.changes import Change
 from inferlog.pipeline.report.periods import Period
+from inferlog.pipeline.report.row_choice import ALL_ROWS, RowChoice
 from inferlog.schemas.calls.times import DAY_MS, moment_of
 
 # The kinds of finding, each with how serious its slightest case is.
@@ -45,7 +46,7 @@ class Finding:
     periods: list[Period]  # all of the report's, which `change` has indexes into
     measure: str = ""
     harm: float = 0  # from 0 to 1
-    rows: str = ""  # a condition in SQL, where it is about only some of its periods' rows
+    rows: RowChoice = ALL_ROWS  # of its periods
     subject: str = ""  # the name of the feature or the metric that it is about
     headline: str = ""  # the words with which it leads an incident, if not `text`
     segment: dict[str, Any] | None = None
@@ -95,7 +96,7 @@ class Finding:
     @property
     def where(self) -> str:
         """A condition in SQL that selects its rows."""
-        return condition(self.times, self.rows)
+        return condition(self.times, self.rows.sql)
 
     def as_json(self) -> dict[str, Any]:
         """Return the finding as `report --json` prints it."""

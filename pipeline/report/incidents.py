@@ -99,7 +99,7 @@ class Incident:
     def where(self) -> str:
         """A condition in SQL that selects the rows of all its findings. A release adds none of its own."""
         own = [one for one in self.findings if one.kind not in RELEASES] or self.findings
-        spans = dict.fromkeys((one.times, one.rows) for one in own)
+        spans = dict.fromkeys((one.times, one.rows.sql) for one in own)
         wholes = [times for times, rows in spans if not rows]
         parts = [
             condition(times, rows)
@@ -152,11 +152,11 @@ def _belongs_to(incident: Incident, finding: Finding, calls: PeriodRows) -> bool
 
 def _share_rows(calls: PeriodRows, one: Finding, other: Finding) -> bool:
     """Return whether a segment and another finding's rows are mostly the same, or one lies in the other."""
-    if not (one.rows and other.rows and (one.segment or other.segment)):
+    if not (one.rows.sql and other.rows.sql and (one.segment or other.segment)):
         return True
     both, least = calls.workspace.row(f"""
         SELECT count(*) FILTER (WHERE a AND b), least(count(*) FILTER (WHERE a), count(*) FILTER (WHERE b))
-        FROM (SELECT ({one.rows}) AS a, ({other.rows}) AS b FROM {calls.view}
+        FROM (SELECT ({one.rows.sql}) AS a, ({other.rows.sql}) AS b FROM {calls.view}
               WHERE period IN {sorted(one.change.starts | other.change.starts)})
     """)
     return bool(both >= least / 2)

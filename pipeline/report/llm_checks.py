@@ -10,6 +10,8 @@ from inferlog.pipeline.report.checks import LEAST_COST
 from inferlog.pipeline.report.findings import Finding, Trend
 from inferlog.pipeline.report.formatting import dollars, number, percent
 from inferlog.pipeline.report.metrics import Metric
+from inferlog.pipeline.report.profiles import Feature
+from inferlog.pipeline.report.row_choice import RowChoice
 from inferlog.pipeline.report.rows import PeriodRows
 from inferlog.pipeline.report.runs import Scale
 from inferlog.schemas.calls.call import FAILED
@@ -85,10 +87,13 @@ def check_prompts(calls: PeriodRows, note: Callable[[str], None]) -> Iterator[Fi
                 else "no system prompt was"
             )
         text = f"{what} sent in {percent(shares[at] or 0)} of calls"
-        rows = f"{_digest(_SYSTEM)} IN ({', '.join(literal(one[0]) for one in new)})"
+        rows = RowChoice.among(SYSTEM_PROMPT.key, SYSTEM_PROMPT.plain_sql, [one[0] for one in new])
         trend = Trend(f"calls with the system prompt of {periods[at]}", {"share of calls": shares}, percent)
         yield Finding("prompt", "messages", text, arrival(at), periods, rows=rows, trend=trend)
 
 
 def _digest(text: str) -> str:
     return f"md5(regexp_replace({text}, {literal(_CALENDAR)}, '', 'g'))"
+
+
+SYSTEM_PROMPT = Feature("system prompt", "text", _digest(_SYSTEM), aspect="md5", plain_sql=_digest(_SYSTEM))

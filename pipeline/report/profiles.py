@@ -2,6 +2,18 @@
 
 `features_of` decides what is measured of a column: its value, length or items, or only whether it is null.
 `scan` reads the rows once, in a task for each run of days. `profiles_of` tells each feature's role.
+
+Every column of the request, the outputs and the tags is checked for nulls and type. Beyond that:
+
+- Numbers are compared by their distribution.
+- Booleans and categories are compared by the shares of their values. Text is a category if its 100 commonest
+  values fill half of the rows, or 90% of them on the first day.
+- Other text is compared by its length, if it has spaces or a name such as `prompt`.
+- Lists are compared by their size. Lists of up to 64 numbers are also compared item by item, and longer ones
+  by their norm and mean.
+- Ids and times get no further check. An id has a name such as `user_id`, text that rarely repeats, or whole
+  numbers of a billion or more.
+- A column that changes nearly every day, such as a weekday, is reported if it stands still for three days.
 """
 
 import re
@@ -117,11 +129,25 @@ def features_of(parts: list[SelectedRows]) -> list[Feature]:
     size_of = {field.names: size for field, size in zip(lists, sizes, strict=True)}
     features: list[Feature] = []
     for one in fields:
-        for own in _of_field(one, size_of.get(one.names, 1), len(features) < _MAX_FEATURES):
-            plain_sql = re.sub(r"::(DOUBLE|VARCHAR)$", "", own.sql.replace(one.sql, one.plain_sql))
-            title = title_of(one) + own.column.removeprefix(str(one))
-            features.append(replace(own, title=title, plain_sql=plain_sql))
+        features += _titled(one, size_of.get(one.names, 1), len(features) < _MAX_FEATURES)
     return features
+
+
+def feature_with_key(schema: Any, key: str) -> Feature | None:
+    """Return the feature with a key such as size(request.items) or request.input[3], if a column has it."""
+    fields = (one for one in fields_of(schema) if str(one) in key and not pa.types.is_struct(one.type))
+    for own in fields:
+        for size in (_MAX_ITEMS, _MAX_ITEMS + 1) if own.depth else (1,):  # short and long lists differ
+            if found := [one for one in _titled(own, size, True) if one.key == key]:
+                return found[0]
+    return None
+
+
+def _titled(field: Field, size: int, has_room: bool) -> Iterator[Feature]:
+    """Yield the features of a field whose longest list has this size, with the names that users see."""
+    for own in _of_field(field, size, has_room):
+        plain_sql = re.sub(r"::(DOUBLE|VARCHAR)$", "", own.sql.replace(field.sql, field.plain_sql))
+        yield replace(own, title=title_of(field) + own.column.removeprefix(str(field)), plain_sql=plain_sql)
 
 
 def _of_field(field: Field, size: int, has_room: bool) -> list[Feature]:

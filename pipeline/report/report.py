@@ -278,7 +278,7 @@ def _add_quality(
     try:
         columns = columns_to_judge(hints, calls)
         labelled = replace(selection, times=times, columns=columns)
-        rows = joined.narrowed(columns) if joined else labelled.run(workspace, note)
+        rows = joined.with_only(columns) if joined else labelled.run(workspace, note)
         judged = judge(rows, hints, calls)
     except NoLabelsYet:
         note(

@@ -15,6 +15,7 @@ from inferlog.pipeline.report.formatting import direction, rounded
 from inferlog.pipeline.report.measures import Effect
 from inferlog.pipeline.report.periods import MAX_DAYS, Traffic, in_weekend
 from inferlog.pipeline.report.profiles import MIN_CALLS
+from inferlog.pipeline.report.row_choice import RowChoice
 from inferlog.pipeline.report.summaries import Share
 from inferlog.schemas.calls.times import DAY_MS, HOUR_MS, MINUTE_MS, moment_of
 
@@ -141,7 +142,7 @@ def _check_outages(
             text = f"no calls from {since} to {until}, against a usual {rounded(usual):,.0f}"
             change = Change(during, [], Effect(0, 1), is_over=True, confirmed=during[-1])
             yield checks.finding(
-                "volume", None, text, change, "", min(len(pause) / DAY_MS, 0.9), condition(pause)
+                "volume", None, text, change, "", min(len(pause) / DAY_MS, 0.9), RowChoice(condition(pause))
             )
 
 

@@ -1,8 +1,13 @@
-"""Chooses the output to judge, and puts its answers beside the labels in one table."""
+"""Chooses the output to judge, and puts its answers beside the labels in one table.
+
+Up to eight outputs are tried, and the one that agrees best with the labels is judged. Labels that the output
+can't have, such as `maybe` among 0 and 1, are set apart if they are under a tenth of all labels, or if they
+began later than the others.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.evaluation.ranking import GAIN
@@ -50,6 +55,7 @@ class Judged:
     certainty: str | None  # SQL for a number that tells how sure the model was, which needs no label
     odd: int  # labels that were set apart, as they can't be compared with the output
     merit: tuple[int, float, bool]  # sorts outputs by how well they agree with the labels
+    is_wrong: str | None  # SQL on a row and its `label`; null if it is not judged. None without classes.
     earlier_output: Field | None = None  # its name before a renaming, in the rows that lack this output
 
 
@@ -93,9 +99,8 @@ def _candidates(schema: Any, hints: OutputHints) -> tuple[list[OutputHints], lis
 def judge(rows: SelectedRows, hints: OutputHints, calls: PeriodRows) -> Judged:
     """Return the output that is named, or else the one that best fits the labels."""
     tried, beside = _candidates(rows.schema, hints)
-    unused = [
-        name for name in CALL_COLUMNS if name not in {one.names[0] for one in _outputs(rows.schema, hints)}
-    ]
+    read = {one.names[0] for one in _outputs(rows.schema, hints)}
+    unused = [name for name in CALL_COLUMNS if name not in read]
     query = f"SELECT * EXCLUDE ({', '.join(unused)}) FROM {PeriodRows.of([rows], calls.periods).view}"
     labelled = replace(rows, view=rows.workspace.create_table("labelled", f"{query} WHERE label NOTNULL"))
     found, causes = [], []
@@ -132,12 +137,14 @@ def _joined_if_renamed(workspace: Workspace, one: Judged, other: Judged) -> Judg
         return None
     both = f"FROM {one.table} ANTI JOIN {second} USING (key) UNION ALL FROM {second}"
     later, earlier = (other, one) if ends[1] > ends[0] else (one, other)
-    return replace(later, table=workspace.create_table("judged", both), earlier_output=earlier.rule.output)
+    is_wrong = later.is_wrong and f"coalesce({later.is_wrong}, {earlier.is_wrong})"
+    table = workspace.create_table("judged", both)
+    return replace(later, table=table, is_wrong=is_wrong, earlier_output=earlier.rule.output)
 
 
 def _judged(rows: SelectedRows, hints: OutputHints, beside: list[Field], is_alone: bool) -> Judged:
     workspace, output = rows.workspace, output_of(rows.schema, hints)
-    rows, rule, has_classes, odd = _rule(rows, hints, is_alone or names_confidence(output.keys[-1]))
+    rows, rule, has_classes, odd, fits = _rule(rows, hints, is_alone or names_confidence(output.keys[-1]))
     certainty = None
     if has_classes and rule.scores:
         certainty = _certainty(rule)
@@ -162,28 +169,43 @@ def _judged(rows: SelectedRows, hints: OutputHints, beside: list[Field], is_alon
     # The class that the model served, beside the score that it cut it from, beats a guess at that cut.
     is_served = rule.task == "classes" and bool(rule.scores)
     merit = 2 + is_served if has_classes else int(rule.task != "scores"), -round(mean, 4), bool(rule.scores)
-    return Judged(rule, table, has_classes, ranks, certainty, odd, merit)
+    is_wrong = f"{rule.truth} <> {rule.predicted}"
+    is_wrong = f"CASE WHEN {' AND '.join(fits)} THEN {is_wrong} END" if fits else f"({is_wrong})"
+    return Judged(rule, table, has_classes, ranks, certainty, odd, merit, is_wrong if has_classes else None)
 
 
-def _rule(rows: SelectedRows, hints: OutputHints, may_be_score: bool) -> tuple[SelectedRows, Rule, bool, int]:
-    """Return the rows that can be judged, their rule, whether it gives classes, and the rows set apart."""
+class _Fitted(NamedTuple):
+    """A rule, and the rows that it can judge."""
+
+    rows: SelectedRows
+    rule: Rule
+    has_classes: bool
+    odd: int  # the rows that were set apart
+    fits: list[str]  # the conditions that the other rows' labels meet
+
+
+def _rule(rows: SelectedRows, hints: OutputHints, may_be_score: bool) -> _Fitted:
+    """Return the rule for these rows, after setting apart a few labels that no rule could take."""
     (count,) = rows.workspace.row(f"SELECT count(*) FROM {rows.view}")
-    kept = count
+    kept, met = count, list[str]()
     for _ in range(_MAX_ODD_KINDS):
         sample = _sample_for_rule(rows, kept)
         try:
             rule = _rule_or_ranking(sample, hints)
-            return rows, rule, bool(rule.correct), count - kept
+            return _Fitted(rows, rule, bool(rule.correct), count - kept, met)
         except NoProbability:
             if not may_be_score:
                 raise
             score = output_of(rows.schema, hints).number
             if _holds_at_first(rows, f"coalesce({score} BETWEEN 0 AND 1, true)", 1):  # and then it broke
-                return rows, find_rule(sample, replace(hints, threshold=0.5)), True, count - kept
+                return _Fitted(
+                    rows, find_rule(sample, replace(hints, threshold=0.5)), True, count - kept, met
+                )
             # Without a threshold such a score has no accuracy, but it has an ROC AUC.
-            return rows, find_rule(sample, replace(hints, threshold=0)), False, count - kept
+            return _Fitted(rows, find_rule(sample, replace(hints, threshold=0)), False, count - kept, met)
         except OddLabels as error:
             fits = f"{LABEL_CLASS} NOT IN (SELECT unnest({literals(error.labels)}))"
+            met.append(fits)
             fitted_at_first, last = _holds_at_first(rows, fits, 1 - _MAX_ODD), error
             rows = replace(rows, view=rows.workspace.create_view("usable", f"FROM {rows.view} WHERE {fits}"))
             (kept,) = rows.workspace.row(f"SELECT count(*) FROM {rows.view}")

@@ -44,6 +44,7 @@ class Quality:
     column: str
     has_scores: bool  # from which accuracy can be estimated
     delays: Delays
+    is_wrong: str | None  # as in `Judged`
     metrics: dict[str, Metric] = field(default_factory=dict)  # the one that tells most comes first
     losses: list[RowLosses] = field(default_factory=list)
     estimate: Estimate | None = None
@@ -52,7 +53,8 @@ class Quality:
 
 def measure_quality(calls: PeriodRows, judged: Judged, succeeded: Floats) -> Quality:
     """Return the output's metrics, estimate and findings. `succeeded` has each period's number of rows."""
-    quality = Quality(str(judged.rule.output), bool(judged.certainty), learn_delays(calls, judged, succeeded))
+    delays = learn_delays(calls, judged, succeeded)
+    quality = Quality(str(judged.rule.output), bool(judged.certainty), delays, judged.is_wrong)
     if early := quality.delays.too_early:
         calls.workspace.db.execute(f"DELETE FROM {judged.table} WHERE period IN {early}")
     _add_metrics(quality, calls, judged)

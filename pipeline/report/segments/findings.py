@@ -14,6 +14,7 @@ from inferlog.pipeline.report.formatting import duration, percent
 from inferlog.pipeline.report.metrics import Metric
 from inferlog.pipeline.report.profiles import MIN_CALLS, Profile
 from inferlog.pipeline.report.quality.quality import Quality
+from inferlog.pipeline.report.row_choice import RowChoice
 from inferlog.pipeline.report.rows import ROW_KEY, PeriodRows
 from inferlog.pipeline.report.runs import Scale, size_of
 from inferlog.pipeline.report.segments.sample import Sample
@@ -103,7 +104,7 @@ def _in_segment(finding: Finding, segment: Segment, metric: Metric) -> Finding:
         harm=finding.harm * segment.share**0.25,
         place=place,
         segment={one.column.feature.key: one.value for one in segment.conditions},
-        rows=" AND ".join(one.sql for one in segment.conditions),
+        rows=RowChoice.all_of(one.choice for one in segment.conditions),
         trend=Trend(f"{metric.name} {place}", lines, metric.format),
         explains=explains,
     )

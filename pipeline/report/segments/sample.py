@@ -7,10 +7,10 @@ from typing import Any, Self
 import numpy as np
 import pyarrow.compute as pc
 
-from inferlog.pipeline.query.sql import literal
 from inferlog.pipeline.query.tasks import gathered_by_date
 from inferlog.pipeline.report.formatting import printable, rounded
 from inferlog.pipeline.report.profiles import MAX_VALUE_LENGTH, MIN_CALLS, Feature, Profile, may_show
+from inferlog.pipeline.report.row_choice import RowChoice
 from inferlog.pipeline.report.rows import PeriodRows
 from inferlog.pipeline.report.summaries import LARGEST, Floats
 from inferlog.schemas.calls.times import DAY_MS
@@ -44,11 +44,12 @@ class Condition:
         return bounds | ({"below": column.values[stop]} if stop < len(column.values) else {})
 
     @property
-    def sql(self) -> str:
-        name, value = self.column.feature.plain_sql, self.value
-        if isinstance(value, dict):
-            return " AND ".join(f"{name} {'>=' if end == 'from' else '<'} {x!r}" for end, x in value.items())
-        return f"{name} = {literal(value) if isinstance(value, str) else repr(value)}"
+    def choice(self) -> RowChoice:
+        feature, value = self.column.feature, self.value
+        ends: dict[Any, Any] = value if isinstance(value, dict) else {"is": value}
+        return RowChoice.all_of(
+            RowChoice.comparing(feature.key, feature.plain_sql, *end) for end in ends.items()
+        )
 
     def __str__(self) -> str:
         name, value = self.column.feature.name, self.value
