@@ -41,6 +41,7 @@ emulators: .tools/bin/azurite-blob .tools/bin/fake-gcs-server
 generate: .venv/installed-dev
 	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. inferlog/schemas/*/*.proto
 	$(BIN)/python -m inferlog.schemas.messages.json_schema docs/schemas
+	$(BIN)/python -m inferlog.pipeline.cli.reference docs
 
 constraints: $(BIN)/uv
 	$(INSTALL) --upgrade -e '.[dev]' -e client

@@ -34,6 +34,10 @@ _PREFIX = "inferlog_"
 _TABLE_NAME = re.compile(rf"{_PREFIX}(models|datasets)__(.+?)(?=__|$)", re.IGNORECASE)
 # Kubernetes sets these for each Service, and ours are called inferlog-*.
 _SERVICE_LINK = re.compile(r".*_(?:SERVICE_(?:HOST|PORT\w*)|PORT(?:_\d+_(?:TCP|UDP)\w*)?)")
+_OLD_LABELS_TOPIC = (
+    f" In this case 0.2 read labels from {LABELS.topic}-2."
+    f' To go on with that, set labels.topics = ["{LABELS.topic}-2"].'
+)
 
 
 class Section(BaseModel):
@@ -41,15 +45,21 @@ class Section(BaseModel):
 
 
 class OAuthSettings(Section):
-    token_url: str | None = Field(None, repr=False)
-    client_id: str | None = None
-    client_secret: SecretStr | None = None
-    scope: str | None = None
-    audience: str | None = None
-    extensions: dict[str, str] = {}
-    ca_file: FilePath | None = None
-    msk_region: str | None = None
-    token_file: FilePath | None = None
+    token_url: str | None = Field(None, repr=False, description="An OIDC provider's token endpoint.")
+    client_id: str | None = Field(default=None, description="The OIDC client's id.")
+    client_secret: SecretStr | None = Field(default=None, description="The OIDC client's secret.")
+    scope: str | None = Field(default=None, description="The scope to request.")
+    audience: str | None = Field(default=None, description="The audience to request.")
+    extensions: dict[str, str] = Field(default={}, description="A table of SASL extensions.")
+    ca_file: FilePath | None = Field(
+        default=None, description="The certificate authority for the token endpoint."
+    )
+    msk_region: str | None = Field(
+        default=None, description="Log in to Amazon MSK with IAM in this region. Needs `inferlog[msk]`."
+    )
+    token_file: FilePath | None = Field(
+        default=None, description="A file with a token, read for each new connection."
+    )
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -62,16 +72,31 @@ class OAuthSettings(Section):
 
 
 class KafkaSettings(Section):
-    tls: bool = False
-    ca_file: FilePath | None = None
-    cert_file: FilePath | None = None
-    key_file: FilePath | None = None
-    key_password: SecretStr | None = None
-    sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER"] | None = None
-    username: str | None = None
-    password: SecretStr | None = None
-    oauth: OAuthSettings | None = None
-    session_timeout: float = Field(15, ge=1, le=30)
+    tls: bool = Field(
+        default=False, description="Use TLS. Setting `ca_file` or `cert_file` also turns it on."
+    )
+    ca_file: FilePath | None = Field(
+        default=None, description="The certificate authority to trust instead of the system's."
+    )
+    cert_file: FilePath | None = Field(default=None, description="The client's certificate, for mutual TLS.")
+    key_file: FilePath | None = Field(default=None, description="The certificate's private key.")
+    key_password: SecretStr | None = Field(default=None, description="The key's password.")
+    sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER"] | None = Field(
+        default=None, description="How to log in: `PLAIN`, `SCRAM-SHA-256`, `SCRAM-SHA-512` or `OAUTHBEARER`."
+    )
+    username: str | None = Field(default=None, description="The SASL user.")
+    password: SecretStr | None = Field(default=None, description="The SASL password.")
+    oauth: OAuthSettings | None = Field(
+        default=None,
+        description="This table turns on SASL OAUTHBEARER. "
+        "Set one of `token_url`, `msk_region` and `token_file`.",
+    )
+    session_timeout: float = Field(
+        15,
+        ge=1,
+        le=30,
+        description="How long a silent worker keeps its partitions: 1 to 30, within the broker's limits.",
+    )
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -105,44 +130,78 @@ def _addresses(text: str) -> str:
 
 
 Topic = Annotated[str, AfterValidator(_topic_name)]
+_TOPICS = "The topics to read; `send` writes to the first. No two agents may share a topic."
+_MAX_AGE = "Commit this long after the first record was buffered."
 
 
 class AgentSettings(Section):
     topics: list[Topic] = Field(min_length=1)
-    max_bytes: ByteSize = Field(ByteSize(128 * 2**20), gt=0, le=2**31)
-    max_records: int | None = Field(None, gt=0)
+    max_bytes: ByteSize = Field(
+        ByteSize(128 * 2**20),
+        gt=0,
+        le=2**31,
+        description="Commit when a file reaches about this stored size, at most 2 GiB.",
+    )
+    max_records: int | None = Field(
+        None, gt=0, description="Commit when a partition has buffered this many records."
+    )
     max_age: float = Field(gt=0, allow_inf_nan=False)
 
 
 class LogsSettings(AgentSettings):
-    topics: list[Topic] = Field([LOGS.topic], min_length=1)
-    max_age: float = Field(60, gt=0, allow_inf_nan=False)
-    compression: Literal["none", "gzip", "zstd"] = "gzip"
-    folder: Annotated[str, AfterValidator(check_log_folder)] = DEFAULT_LOG_FOLDER
-    shared_files: bool = False
-    pair_timeout: float = Field(300, gt=0, le=7 * 86400)
+    topics: list[Topic] = Field([LOGS.topic], min_length=1, description=_TOPICS)
+    max_age: float = Field(60, gt=0, allow_inf_nan=False, description=_MAX_AGE)
+    compression: Literal["none", "gzip", "zstd"] = Field(
+        default="gzip", description="How log files are compressed: `none`, `gzip` or `zstd`."
+    )
+    folder: Annotated[str, AfterValidator(check_log_folder)] = Field(
+        default=DEFAULT_LOG_FOLDER,
+        description="The folders below `logs/`. `{year}`, `{month}` and `{day}` work too.",
+    )
+    shared_files: bool = Field(
+        default=False,
+        description="Write one file for all models. This needs compression, and makes every layout "
+        "`envelope`.",
+    )
+    pair_timeout: float = Field(
+        300,
+        gt=0,
+        le=7 * 86400,
+        description="How long a captured request or response waits for the other, and how long retries "
+        "are recognised.",
+    )
     # For halves that are sent apart. The topic's own number of partitions can change between them.
-    pair_partitions: int = Field(1, ge=1)
+    pair_partitions: int = Field(
+        1,
+        ge=1,
+        description="How many of the topic's partitions collectors, intakes and Data Capture imports use."
+        " Set it to the same number for all of them.",
+    )
 
 
 class TrainingSettings(AgentSettings):
-    topics: list[Topic] = Field([TRAINING.topic], min_length=1)
-    max_age: float = Field(300, gt=0, allow_inf_nan=False)
+    topics: list[Topic] = Field([TRAINING.topic], min_length=1, description=_TOPICS)
+    max_age: float = Field(300, gt=0, allow_inf_nan=False, description=_MAX_AGE)
 
 
 class LabelsSettings(AgentSettings):
-    topics: list[Topic] = Field([LABELS.topic], min_length=1)
-    max_age: float = Field(60, gt=0, allow_inf_nan=False)
+    topics: list[Topic] = Field([LABELS.topic], min_length=1, description=_TOPICS)
+    max_age: float = Field(60, gt=0, allow_inf_nan=False, description=_MAX_AGE)
 
 
 class IntakeSettings(Section):
-    topics: list[Topic] = Field(min_length=1)
-    format: Literal["mlserver", "cloudevents"]
+    topics: list[Topic] = Field(min_length=1, description="The topics that the server writes.")
+    format: Literal["mlserver", "cloudevents"] = Field(
+        description="The messages' format, `mlserver` or `cloudevents`."
+    )
 
 
 class NoticeSettings(Section):
-    topic: Topic | None = None
-    url: SecretStr | None = None  # a webhook's URL often holds its token
+    topic: Topic | None = Field(default=None, description="The Kafka topic for notices.")
+    # A webhook's URL often holds its token.
+    url: SecretStr | None = Field(
+        default=None, description="A webhook to post notices to, instead of a topic."
+    )
 
     @model_validator(mode="after")
     def _one_receiver(self) -> Self:
@@ -154,39 +213,98 @@ class NoticeSettings(Section):
 
 
 class Prices(Section):
-    """What a million of an LLM's tokens cost. Those read from or written to a cache default to `input`."""
-
-    input: float = Field(ge=0, allow_inf_nan=False)
-    output: float = Field(0, ge=0, allow_inf_nan=False)
-    cached: float | None = Field(None, ge=0, allow_inf_nan=False)
-    cache_write: float | None = Field(None, ge=0, allow_inf_nan=False)
+    input: float = Field(ge=0, allow_inf_nan=False, description="The price of input tokens.")
+    output: float = Field(0, ge=0, allow_inf_nan=False, description="The price of output tokens.")
+    cached: float | None = Field(
+        None, ge=0, allow_inf_nan=False, description="The price of tokens read from a cache, if not `input`."
+    )
+    cache_write: float | None = Field(
+        None, ge=0, allow_inf_nan=False, description="The price of tokens written to a cache, if not `input`."
+    )
 
 
 class Settings(Section):
-    broker: Annotated[str, AfterValidator(_addresses)] = "127.0.0.1:9092"
-    store: str | None = Field(None, min_length=1)
-    group: Topic = "inferlog"
-    agent: list[AgentName] | None = Field(None, min_length=1)  # all of them unless set
-    memory: ByteSize = Field(ByteSize(256 * 2**20), ge=16 * 2**20)
-    shutdown_timeout: float = Field(25, gt=0)
-    max_reject_pct: float | None = Field(None, ge=0, lt=100)
-    generations: dict[Topic, Annotated[int, Field(ge=1)]] = {}
-    http_port: int | None = Field(None, gt=0, lt=65536)
-    http_host: str = "127.0.0.1"
-    log_format: Literal["plain", "json"] = "plain"
-    hmac_key: SecretStr | None = None
-    hmac_key_file: FilePath | None = None
-    kafka: KafkaSettings = KafkaSettings()
-    storage: StorageSettings = StorageSettings()
-    notices: NoticeSettings = NoticeSettings()
-    logs: LogsSettings = LogsSettings()
-    training: TrainingSettings = TrainingSettings()
-    labels: LabelsSettings = LabelsSettings()
+    broker: Annotated[str, AfterValidator(_addresses)] = Field(
+        default="127.0.0.1:9092", description="Kafka's addresses, joined by commas."
+    )
+    store: str | None = Field(
+        None, min_length=1, description="The folder or fsspec URL that the worker writes to."
+    )
+    group: Topic = Field(
+        default="inferlog",
+        description="The prefix of the consumer groups, as in `inferlog-logs`. Give each store its own.",
+    )
+    agent: list[AgentName] | None = Field(
+        None,
+        min_length=1,
+        description="The parts of the worker to run: `logs`, `training`, `labels`, or a list. "
+        "All run by default.",
+    )
+    memory: ByteSize = Field(
+        ByteSize(256 * 2**20),
+        ge=16 * 2**20,
+        description="The worker's budget for fetched and buffered data, at least 16 MiB.",
+    )
+    shutdown_timeout: float = Field(
+        25, gt=0, description="How long to wait for the last commits after SIGTERM."
+    )
+    max_reject_pct: float | None = Field(
+        None,
+        ge=0,
+        lt=100,
+        description="Stop the worker when it rejects a larger percentage of recent records.",
+    )
+    generations: dict[Topic, Annotated[int, Field(ge=1)]] = Field(
+        default={},
+        description="Lets workers go on after a topic [was recreated](guarantee.md), "
+        "as in `{ inference-events = 2 }`.",
+    )
+    http_port: int | None = Field(None, gt=0, lt=65536, description="The port for metrics and health checks.")
+    http_host: str = Field(default="127.0.0.1", description="The address for metrics and health checks.")
+    log_format: Literal["plain", "json"] = Field(
+        default="plain", description="The format of inferlog's own log, `plain` or `json`."
+    )
+    hmac_key: SecretStr | None = Field(
+        default=None, description="The secret key for `hmac_fields` and erasures. Prefer `INFERLOG_HMAC_KEY`."
+    )
+    hmac_key_file: FilePath | None = Field(default=None, description="A file that holds the key.")
+    kafka: KafkaSettings = Field(
+        default=KafkaSettings(), description="See [operations](operations.md) for examples."
+    )
+    storage: StorageSettings = Field(
+        default=StorageSettings(), description="These settings say how the store is reached."
+    )
+    notices: NoticeSettings = Field(
+        default=NoticeSettings(), description="Workers can [announce each commit](monitoring.md)."
+    )
+    logs: LogsSettings = Field(
+        default=LogsSettings(),
+        description="This agent stores calls. It commits a partition's files at the first limit "
+        "reached, or earlier when memory is short.",
+    )
+    training: TrainingSettings = Field(
+        default=TrainingSettings(), description="This agent stores training examples."
+    )
+    labels: LabelsSettings = Field(default=LabelsSettings(), description="This agent stores labels.")
 
-    intake: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,100}$")], IntakeSettings] = {}
-    models: dict[str, ModelSettings] = {}
-    datasets: dict[str, DatasetSettings] = {}
-    prices: dict[str, Prices] = {}
+    intake: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,100}$")], IntakeSettings] = Field(
+        default={}, description="An intake [copies calls](capture.md) from a model server's own topics."
+    )
+    models: dict[str, ModelSettings] = Field(
+        default={},
+        description="NAME is a model or a pattern such as `fraud-*`. The most specific table that has a "
+        "setting wins, but [redaction rules](redaction.md) add up.",
+    )
+    datasets: dict[str, DatasetSettings] = Field(
+        default={},
+        description="NAME is a [dataset](examples.md), or `*` for the defaults. Examples that don't fit "
+        "are rejected.",
+    )
+    prices: dict[str, Prices] = Field(
+        default={},
+        description="US dollars per million [LLM tokens](llms.md), for queries. NAME is a model or a "
+        "pattern.",
+    )
 
     @field_validator("agent", mode="before")
     @classmethod
@@ -214,6 +332,7 @@ class Settings(Section):
             raise ValueError(
                 f"the topic {twice} can be named only once among {', '.join(STREAMS)}, intake and notices. "
                 "Defaults count too: set `topics` for the stream that has it as its default."
+                + (_OLD_LABELS_TOPIC if twice == LABELS.topic else "")
             )
         return self
 

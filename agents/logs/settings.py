@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from inferlog.agents.logs.scrub import Kind, compile_pattern
 from inferlog.schemas.calls.field_path import FieldPath
@@ -24,24 +24,58 @@ RULES = ("drop_fields", "hmac_fields", "drop_outputs", "scrub", "scrub_patterns"
 class ModelSettings(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    layout: Literal["mly", "rows", "envelope"] | None = None  # mly for events, envelope for captured calls
-    rows_from: _Path | None = None
+    layout: Literal["mly", "rows", "envelope"] | None = Field(
+        default=None,
+        description="The form of a log line: `envelope`, `mly` or `rows`. By default events get `mly`, "
+        "and captured calls `envelope`.",
+    )
+    rows_from: _Path | None = Field(
+        default=None, description="The path of the list that holds a batch's rows, where it isn't detected."
+    )
 
-    sample_pct: float = Field(default=100, ge=0, le=100)
-    sample_salt: str = ""
-    sample_key: _Path | None = None
-    keep_slower_than_us: int | None = Field(default=None, ge=0)
-    keep_when: dict[_Path, list[bool | int | float | str]] = {}
-    keep_errors: bool = True
+    sample_pct: float = Field(default=100, ge=0, le=100, description="The percentage of calls to keep.")
+    sample_salt: str = Field(default="", description="Another salt gives an independent sample.")
+    sample_key: _Path | None = Field(
+        default=None, description="Sample by this request field instead of the call's id."
+    )
+    keep_slower_than_us: int | None = Field(
+        default=None, ge=0, description="Always keep calls that took more microseconds than this."
+    )
+    keep_when: dict[_Path, list[bool | int | float | str]] = Field(
+        default={}, description='Always keep calls with these values, such as `{ tier = ["gold"] }`.'
+    )
+    keep_errors: bool = Field(default=True, description="Always keep failed calls.")
 
-    drop_fields: list[_Path] = []
-    hmac_fields: list[_Path] = []
-    drop_outputs: list[str] = []
-    scrub: list[Kind] = []
-    scrub_patterns: dict[_MarkName, _Pattern] | list[_Pattern] = {}
-    inherit: bool = True  # whether the redaction rules of wider tables apply too
-    keep_secrets: bool = False  # whether credentials are stored as they came
-    keep_files: bool | None = None  # whether uploads are stored. They are by default, unless there is a rule.
+    drop_fields: list[_Path] = Field(
+        default=[], description="The fields to remove, as paths such as `user.email`."
+    )
+    hmac_fields: list[_Path] = Field(default=[], description="The fields to replace with a keyed hash.")
+    drop_outputs: list[str] = Field(default=[], description="Names of outputs to remove; `*` removes all.")
+    scrub: list[Kind] = Field(
+        default=[], description="What to mask in text: any of `email`, `phone`, `card` and `ip`."
+    )
+    scrub_patterns: dict[_MarkName, _Pattern] | list[_Pattern] = Field(
+        default={}, description="Regular expressions to mask in text, as a list or by name."
+    )
+    inherit: bool = Field(default=True, description="Also apply the redaction rules of less specific tables.")
+    keep_secrets: bool = Field(
+        default=False, description="Store credentials instead of replacing them with `[secret]`."
+    )
+    keep_files: bool | None = Field(
+        default=None,
+        description="Store pictures and uploads. By default they are stored unless the model has a "
+        "redaction rule.",
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_call_fields(cls, table: Any) -> Any:
+        if isinstance(table, dict) and "call_fields" in table:
+            raise ValueError(
+                "remove call_fields. Since 0.3.0, lines always have "
+                "an event's http_status, error, route and tags"
+            )
+        return table
 
     @property
     def redacts(self) -> bool:

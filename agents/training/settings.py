@@ -14,15 +14,32 @@ SplitName = Literal["train", "validation", "test"]
 class DatasetSettings(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    features_field: str = Field(default="features", pattern=r'^[^"\\\x00-\x1f]+$')
-    label_field: str = Field(default="label", pattern=r'^[^"\\\x00-\x1f]+$')
-    value_type: ValueType | None = None
-    width: int | None = Field(default=None, ge=0)
-    kind: Literal["dense", "sparse"] | None = None
-    label_required: bool = False
-    split_pct: dict[SplitName, Annotated[float, Field(ge=0)]] = {}
-    split_salt: str = ""
-    xgboost_empty_rows: bool = False
+    features_field: str = Field(
+        default="features", pattern=r'^[^"\\\x00-\x1f]+$', description="The field that holds the features."
+    )
+    label_field: str = Field(
+        default="label", pattern=r'^[^"\\\x00-\x1f]+$', description="The field that holds the label."
+    )
+    value_type: ValueType | None = Field(
+        default=None,
+        description="Require `float32`, `float64` or `int32`. Otherwise examples that name no type get "
+        "`float32`.",
+    )
+    width: int | None = Field(default=None, ge=0, description="Require this number of features.")
+    kind: Literal["dense", "sparse"] | None = Field(
+        default=None, description="Require `dense` or `sparse` features."
+    )
+    label_required: bool = Field(default=False, description="Require a label.")
+    split_pct: dict[SplitName, Annotated[float, Field(ge=0)]] = Field(
+        default={},
+        description="The percentages for `train`, `validation` and `test`. By default everything goes to "
+        "`train`.",
+    )
+    split_salt: str = Field(default="", description="Another salt gives another split.")
+    xgboost_empty_rows: bool = Field(
+        default=False,
+        description="Write a NaN at key 0 of all-zero sparse rows, which would crash SageMaker's XGBoost.",
+    )
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

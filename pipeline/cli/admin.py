@@ -43,14 +43,16 @@ _PIPE_COLUMNS = 1000  # a row that is folded can't be found by grep
 
 def verify(
     store: StoreUrl,
-    deep: Annotated[bool, typer.Option("--deep", help="Read every file: its SHA-256 and its rows.")] = False,
+    deep: Annotated[
+        bool, typer.Option("--deep", help="Also read every file, and check its SHA-256 and rows.")
+    ] = False,
     since: Since = None,
     until: Until = None,
     broker: LagBroker = None,
     as_json: AsJson = False,
     config: Config = None,
 ) -> None:
-    """Check that nothing is lost, doubled, changed or stray. Times are those of commits."""
+    """Check that nothing in the store is lost, duplicated, changed or stray. Times refer to commits."""
     from inferlog.pipeline.admin.verify import Audit
 
     settings, times = load_settings(config, broker=broker), time_range(since, until)
@@ -118,12 +120,12 @@ def expire(
         int, typer.Option(metavar="N", help="Keep today and the N - 1 days before it, in UTC.")
     ],
     model: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Only this model's logs, labels and table.")
+        list[str] | None, typer.Option(metavar="NAME", help="Delete only this model's data.")
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Count, and delete nothing.")] = False,
     config: Config = None,
 ) -> None:
-    """Delete older logs, labels, dead letters and table rows, and record that they are gone."""
+    """Delete old logs, files, labels, dead letters and table rows."""
     from inferlog.pipeline.admin.expire import Expirer
 
     if keep_days < 1:
@@ -154,21 +156,22 @@ def expire(
 def replay(
     store: StoreUrl,
     reason: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help=f"Only this reason; can be repeated. {_REASONS}.")
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help=f"Send only records rejected for this reason: {_REASONS}. Repeatable."
+        ),
     ] = None,
     since: Since = None,
     until: Until = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count. Needs no broker.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Count, and send nothing.")] = False,
     again: Annotated[
         bool,
-        typer.Option(
-            "--again", help="Also those rejected again after a replay, or of a replay that was cut off."
-        ),
+        typer.Option("--again", help="Include records whose earlier replay was rejected or interrupted."),
     ] = False,
     broker: BrokerAddress = None,
     config: Config = None,
 ) -> None:
-    """Send dead letters back to their topic, once. Times are those of the Kafka records."""
+    """Send dead letters (rejected records) back to their topic, once. Times refer to the Kafka records."""
     from inferlog.pipeline.admin.replay import LetterFilter, Replay
 
     if set(reason or ()) - set(get_args(Reason)):
@@ -192,19 +195,20 @@ def mend(
     offset: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="TOPIC/PARTITION=N", help="Go on at this offset, and not at the group's; can be repeated."
+            metavar="TOPIC/PARTITION=N",
+            help="Resume at this offset instead of the consumer group's. Repeatable.",
         ),
     ] = None,
     force: Annotated[
-        bool, typer.Option("--force", help="Take an --offset that the files or the group don't bear out.")
+        bool, typer.Option("--force", help="Accept an --offset that the files or the group contradict.")
     ] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it would do.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and change nothing.")] = False,
     broker: BrokerAddress = None,
     config: Config = None,
 ) -> None:
-    """Let workers go on after segments of a journal were deleted, and record the gap.
+    """Let workers resume after journal files were deleted.
 
-    Stop them first, and give it their settings.
+    Stop the workers first, and use their settings.
     """
     from inferlog.pipeline.admin.mend import Mender
 
@@ -238,11 +242,11 @@ def status(
     since: Since = None,
     until: Until = None,
     broker: LagBroker = None,
-    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date until Ctrl-C.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh every 5 seconds until Ctrl-C.")] = False,
     as_json: AsJson = False,
     config: Config = None,
 ) -> None:
-    """Show what was committed per model and dataset, in the last 24 hours unless set."""
+    """Show what was stored for each model and dataset, by default in the last 24 hours."""
     from inferlog.pipeline.admin.status import Status, as_tables, json_text
 
     settings, now_ms = load_settings(config, broker=broker), int(time.time() * 1000)

@@ -41,28 +41,28 @@ class ServerFlags:
     """Where the logged requests are sent, and how fast."""
 
     candidate: Annotated[
-        str | None, _of_servers("URL", "The new model's server: http, https, grpc or grpcs.")
+        str | None, _of_servers("URL", "The new model's server (http, https, grpc or grpcs).")
     ] = None
     against: Annotated[
-        str | None, _of_servers("URL", "The current model's server, to ask in place of its logged answers.")
+        str | None, _of_servers("URL", "Ask the current model's server instead of using its logged answers.")
     ] = None
     candidate_model: Annotated[
-        str | None, _of_servers("NAME", "The new model's name, to put in the requests and their routes.")
+        str | None, _of_servers("NAME", "Put this model name in the new model's requests and routes.")
     ] = None
     header: Annotated[
         list[str] | None,
-        _of_servers(
-            "'NAME: VALUE'", "Sent with each call; $NAME is read from the environment. Can be repeated."
-        ),
+        _of_servers("'NAME: VALUE'", "Send this header. $NAME is read from the environment. Repeatable."),
     ] = None
     against_header: Annotated[
-        list[str] | None, _of_servers("'NAME: VALUE'", "For --against, which else gets those of --header.")
+        list[str] | None, _of_servers("'NAME: VALUE'", "Send this header to --against instead of --header.")
     ] = None
     concurrency: Annotated[
-        int | None, _of_servers("N", "Calls at a time; 4 unless set.", min=1, max=1000)
+        int | None, _of_servers("N", "The number of simultaneous calls.", show_default="4", min=1, max=1000)
     ] = None
-    rate: Annotated[float | None, _of_servers("N", "At most so many calls a second to each server.")] = None
-    timeout: Annotated[float | None, _of_servers("SECONDS", "For a whole answer; 60 unless set.")] = None
+    rate: Annotated[float | None, _of_servers("N", "Limit the calls per second to each server.")] = None
+    timeout: Annotated[
+        float | None, _of_servers("SECONDS", "How long to wait for an answer.", show_default="60")
+    ] = None
 
     def servers(self, rows_from: str | None) -> "Servers":
         from inferlog.pipeline.compare.replay import Pace
@@ -102,21 +102,23 @@ def compare(
         str | None,
         typer.Option(
             metavar="FILE",
-            help="In place of a server: CSV, Parquet or JSONL with id, maybe row, and the outputs.",
+            help="Read the new model's outputs, by id and row, from CSV, Parquet or JSONL.",
         ),
     ] = None,
     where: Where = None,
     limit: Annotated[
         int | None,
-        typer.Option(min=0, help="The calls in the sample, or 0 for all; 1,000 for a server unless set."),
+        typer.Option(
+            min=0, help="How many calls to compare; 0 means all.", show_default="1,000 with a server"
+        ),
     ] = None,
     trained_on: Annotated[
         list[str] | None,
-        typer.Option(metavar="SET", help="Leave out the calls of this set's train split. Can be repeated."),
+        typer.Option(metavar="SET", help="Skip the calls in this set's train split. Repeatable."),
     ] = None,
     tolerance: Annotated[
         float,
-        typer.Option(help="The difference that counts as none; for MAE, RMSE and log loss, as a share."),
+        typer.Option(help="Smaller differences count as none. For MAE, RMSE and log loss it is relative."),
     ] = 0.01,
     metric: Annotated[
         str | None, typer.Option(metavar="NAMES", help="The metrics that decide, such as roc_auc,recall.")
@@ -124,26 +126,24 @@ def compare(
     selection_flags: SelectionFlags,
     output_flags: OutputFlags,
     candidate_output: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The candidate's output, if it has another name.")
+        str | None, typer.Option(metavar="NAME", help="The new model's output, if its name differs.")
     ] = None,
     candidate_threshold: Annotated[
-        float | None, typer.Option(help="The candidate's threshold, if it is not --threshold.")
+        float | None, typer.Option(help="The new model's threshold, if it differs.")
     ] = None,
     k: Places = None,
     ignore_outputs: Annotated[
-        str | None, typer.Option(metavar="NAMES", help="Outputs that may differ, such as the server's name.")
+        str | None, typer.Option(metavar="NAMES", help="Outputs that are allowed to differ.")
     ] = None,
     no_labels: Annotated[
         bool, typer.Option("--no-labels", help="Compare without the store's labels.")
     ] = False,
     as_json: AsJson = False,
-    page: Annotated[
-        str | None, typer.Option("-o", metavar="FILE", help="Write an HTML page to this path or URL.")
-    ] = None,
+    page: Annotated[str | None, typer.Option("-o", metavar="FILE", help="Write an HTML page.")] = None,
     differences: Annotated[
         Path | None,
         typer.Option(
-            metavar="FILE", help="Write the rows on which they disagree, as .csv, .jsonl or .parquet."
+            metavar="FILE", help="Write the rows where the models disagree, as .csv, .jsonl or .parquet."
         ),
     ] = None,
     no_sync: NoSync = False,

@@ -50,12 +50,14 @@ if TYPE_CHECKING:
 AnyFile = Annotated[str, typer.Argument(metavar="FILE", help="A path, a URL, or - for standard input.")]
 DatasetName = Annotated[
     str | None,
-    typer.Option("--dataset", metavar="NAME", callback=check_name, help="For examples that name no dataset."),
+    typer.Option(
+        "--dataset", metavar="NAME", callback=check_name, help="The dataset for examples that name none."
+    ),
 ]
 
 
 def _of_examples(metavar: str | None, text: str, *names: str, **limits: Any) -> Any:
-    panel = "Examples in CSV, Parquet or libsvm"
+    panel = "Example files"
     return typer.Option(*names, metavar=metavar, help=text, rich_help_panel=panel, **limits)
 
 
@@ -67,14 +69,22 @@ def _of_predictions(text: str) -> Any:
 class ExampleFlags:
     """Which parts of a table's or a libsvm file's rows are their features and labels."""
 
-    features: Annotated[str | None, _of_examples("A,B", "The columns to take; all others unless set.")] = None
+    features: Annotated[
+        str | None,
+        _of_examples("A,B", "The CSV or Parquet columns to use as features.", show_default="all others"),
+    ] = None
     no_label: Annotated[bool, _of_examples(None, "The rows have no labels.", "--no-label")] = False
     width: Annotated[
         int | None,
-        _of_examples("N", "libsvm: the number of features; the dataset's, or else as found.", min=1),
+        _of_examples(
+            "N", "The number of features in a libsvm file.", show_default="the dataset's, or detected", min=1
+        ),
     ] = None
     index_base: Annotated[
-        int | None, _of_examples("0|1", "libsvm: the first index; 1 unless the file has a 0.", min=0, max=1)
+        int | None,
+        _of_examples(
+            "0|1", "A libsvm file's first index.", show_default="0 if it occurs, else 1", min=0, max=1
+        ),
     ] = None
 
     def read(
@@ -120,29 +130,39 @@ def send(
     file_flags: LabelFileFlags,
     example_flags: ExampleFlags,
     outputs: Annotated[
-        str | None, _of_predictions("The model's outputs; other columns are the request.")
+        str | None,
+        _of_predictions(
+            "Import past predictions, with these columns as the outputs. "
+            "Id, time and label columns are used only if flags name them."
+        ),
     ] = None,
     text_columns: Annotated[
-        str | None, _of_predictions("Columns that only look like numbers or dates.")
+        str | None, _of_predictions("With --outputs, keep these columns as text.")
     ] = None,
     dataset: DatasetName = None,
     form: Annotated[
         Literal["jsonl", "data-capture"],
-        typer.Option("--format", metavar="FORMAT", help="data-capture for SageMaker's files; else as found."),
+        typer.Option(
+            "--format",
+            metavar="FORMAT",
+            help="Use data-capture for SageMaker Data Capture files. Other formats are detected.",
+        ),
     ] = "jsonl",
     model: Annotated[
         str | None,
-        typer.Option(metavar="NAME", callback=check_name, help="For predictions and labels that name none."),
+        typer.Option(
+            metavar="NAME", callback=check_name, help="The model for predictions and labels that name none."
+        ),
     ] = None,
     sample_pct: Annotated[
         float | None,
-        typer.Option(metavar="PCT", help="For data-capture: the share of calls that the endpoint captures."),
+        typer.Option(metavar="PCT", help="The percentage of calls that SageMaker captured."),
     ] = None,
     again: Again = False,
     broker: BrokerAddress = None,
     config: Config = None,
 ) -> None:
-    """Send a file to Kafka: JSONL by lines, CSV or Parquet by rows, or examples in libsvm or a shard."""
+    """Send a JSONL, CSV or Parquet file to Kafka. Examples may also be in libsvm or a shard."""
     from inferlog.pipeline.capture.files import send_data_capture
     from inferlog.pipeline.evaluation.send import send_labels
     from inferlog.pipeline.imports.predictions import Predictions
@@ -236,7 +256,7 @@ def _send(
 
 
 def shape(file: InputFile, config: Config = None) -> None:
-    """Print the log lines for a file of events. Needs no broker."""
+    """Print the log lines that a worker would write for a file of events."""
     from inferlog.agents.logs.shaping import LogShaper
 
     settings = load_settings(config)
@@ -254,18 +274,18 @@ def encode(
     flags: ExampleFlags,
     dataset: DatasetName = None,
     label_column: Annotated[
-        str | None, _of_examples("NAME", "label, or with no header 1, unless set.")
+        str | None, _of_examples("NAME", "The column of labels.", show_default="label, or 1 without a header")
     ] = None,
-    id_column: Annotated[str | None, _of_examples("NAME", "id, if there is one, unless set.")] = None,
+    id_column: Annotated[str | None, _of_examples("NAME", "The column of ids.", show_default="id")] = None,
     decimal: Annotated[
-        Literal[".", ","] | None, _of_examples("MARK", "For numbers such as 1,234: . or ,")
+        Literal[".", ","] | None, _of_examples("MARK", "The decimal mark, a point or a comma.")
     ] = None,
     no_header: Annotated[
-        bool, _of_examples(None, "The CSV's columns are named 1, 2, 3…", "--no-header")
+        bool, _of_examples(None, "The CSV has no header. Columns are named 1, 2, 3…", "--no-header")
     ] = False,
     config: Config = None,
 ) -> None:
-    """Write examples in JSONL, CSV, Parquet or libsvm as one shard. Needs no broker."""
+    """Convert examples in JSONL, CSV, Parquet or libsvm to one shard (a RecordIO file for training)."""
     from inferlog.agents.training.examples import ExampleEncoder
     from inferlog.pipeline.imports.table import TableOptions
     from inferlog.pipeline.training.shards import in_dataset
@@ -302,7 +322,7 @@ def cat(
     paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files, folders, URLs, or -.")],
     config: Config = None,
 ) -> None:
-    """Print logs, dead letters, journal segments and shards as JSONL."""
+    """Print a store's logs, dead letters, journal files or shards as JSONL."""
     from inferlog.pipeline.admin.cat import print_path
 
     storage = load_settings(config).storage
@@ -314,10 +334,12 @@ def journal(
     folder: Annotated[
         str, typer.Argument(metavar="DIR", help="A folder of journal_N files, or a whole store.")
     ],
-    as_hex: Annotated[bool, typer.Option("--hex", help="Print each payload, whatever its message.")] = False,
+    as_hex: Annotated[
+        bool, typer.Option("--hex", help="Print each record in hex, without decoding it.")
+    ] = False,
     config: Config = None,
 ) -> None:
-    """Print a journal's commits as JSONL."""
+    """Print the journal, the store's record of commits, as JSONL."""
     catalog = Catalog(open_store(folder, load_settings(config).storage))
     found = catalog.journals() or [catalog.journal_in("")]
     if not any(one.numbers() for one in found):

@@ -33,32 +33,41 @@ def erase(
     store: StoreUrl,
     where: Annotated[
         list[str] | None,
-        typer.Option(metavar="FIELD=VALUE", help="Such as request.user_id=u17. Repeat it for more values."),
+        typer.Option(
+            metavar="FIELD=VALUE",
+            help="Erase matching rows, such as request.user_id=u17. Repeat it for more values.",
+        ),
     ] = None,
     ids: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="Ids of calls or examples: a list, or CSV."),
+        typer.Option(metavar="FILE", help="Erase the calls or examples whose ids this file lists."),
     ] = None,
     model: Models = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count.")] = False,
-    yes: Annotated[bool, typer.Option("--yes", help="Don't ask.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Count, and erase nothing.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Don't ask for confirmation.")] = False,
     block: Annotated[
         bool | None,
-        typer.Option("--block/--unblock", help="Keep later calls out too, or end that.", show_default=False),
+        typer.Option(
+            "--block/--unblock",
+            help="Keep future matching calls out too, or stop doing so.",
+            show_default=False,
+        ),
     ] = None,
     receipt: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the receipt there, as JSON.")
+        Path | None, typer.Option(metavar="FILE", help="Write a JSON record of the erasure.")
     ] = None,
     no_key: Annotated[
-        bool, typer.Option("--no-key", help="The field's values look like HMACs, but are not ours.")
+        bool,
+        typer.Option("--no-key", help="Run without the HMAC key, because inferlog did not hash this field."),
     ] = False,
     broker: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Count the records that are not yet committed.")
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Also count the records in Kafka that are not yet stored."),
     ] = None,
     as_json: AsJson = False,
     config: Config = None,
 ) -> None:
-    """Remove matching rows for good from logs, tables, labels and training sets, and keep them out."""
+    """Permanently remove matching rows from logs, tables, labels and training sets, and keep them out."""
     require_extra()
     from inferlog.pipeline.admin.erasure.erasure import Erasure, make_receipt
     from inferlog.pipeline.admin.erasure.search import Search

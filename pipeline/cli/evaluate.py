@@ -33,7 +33,8 @@ Places = Annotated[
         "-k",
         min=1,
         max=MAX_ROWS,
-        help="The places that count in a ranking; all, and 10 for recall, unless set.",
+        help="How many top places of a ranking count.",
+        show_default="all; 10 for recall",
     ),
 ]
 
@@ -45,14 +46,15 @@ def evaluate(
     selection_flags: SelectionFlags,
     output_flags: OutputFlags,
     by: Annotated[
-        str | None, typer.Option(metavar="COLUMNS", help="Such as model_version,date or request.plan.")
+        str | None,
+        typer.Option(metavar="COLUMNS", help="Group by these columns, such as model_version,date."),
     ] = None,
     k: Places = None,
     as_json: AsJson = False,
     no_sync: NoSync = False,
     config: Config = None,
 ) -> None:
-    """Compare a model's predictions with its labels. Times are those of the calls."""
+    """Compute a model's accuracy and other metrics from its labels."""
     output_flags.check_ranking(k)
     selection = selection_flags.selection(model, load_settings(config))
     from inferlog.pipeline.evaluation.metrics import group_keys, measure

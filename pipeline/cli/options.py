@@ -93,52 +93,78 @@ def time_range(since: int | None, until: int | None) -> range:
 
 Config = Annotated[
     Path | None,
-    typer.Option("--config", metavar="FILE", envvar="INFERLOG_CONFIG", help="A TOML settings file."),
+    typer.Option("--config", metavar="FILE", envvar="INFERLOG_CONFIG", help="The settings file, in TOML."),
 ]
 BrokerAddress = Annotated[
     str | None,
-    typer.Option("--broker", metavar="HOST:PORT", help="Kafka's address; 127.0.0.1:9092 unless set."),
+    typer.Option("--broker", metavar="HOST:PORT", help="Kafka's address.", show_default="127.0.0.1:9092"),
 ]
 LagBroker = Annotated[
     str | None,
-    typer.Option("--broker", metavar="HOST:PORT", help="Also show how far each partition is behind."),
+    typer.Option("--broker", metavar="HOST:PORT", help="Also ask Kafka how far each partition is behind."),
 ]
 StoreUrl = Annotated[str, typer.Argument(metavar="STORE", help="A folder or an fsspec URL.")]
-InputFile = Annotated[
-    str, typer.Argument(metavar="FILE", help="JSONL: a path, a URL, or - for standard input.")
+InputFile = Annotated[str, typer.Argument(metavar="FILE", help="A path, a URL, or - for standard input.")]
+ShardOutput = Annotated[
+    str, typer.Option("--output", "-o", metavar="SHARD", help="The shard to write, or - for standard output.")
 ]
-ShardOutput = Annotated[str, typer.Option("--output", "-o", metavar="SHARD", help="A path, a URL, or -.")]
 Since = Annotated[
-    int | None, typer.Option(parser=time_option, metavar="TIME", help=f"From this time: {_TIME_HELP}")
+    int | None,
+    typer.Option(
+        parser=time_option, metavar="TIME", help="Start at this time, such as 2026-01-31T09:00 (UTC) or 7d."
+    ),
 ]
-Until = Annotated[int | None, typer.Option(parser=time_option, metavar="TIME", help="Up to this time.")]
+Until = Annotated[int | None, typer.Option(parser=time_option, metavar="TIME", help="End before this time.")]
 Where = Annotated[
-    str | None, typer.Option(metavar="SQL", help="Only these rows: FIELD=VALUE, or SQL such as label > 3.")
+    str | None,
+    typer.Option(metavar="SQL", help="Use only rows that match FIELD=VALUE, or SQL such as label > 3."),
 ]
-Again = Annotated[bool, typer.Option("--again", help="Store it again even if this file was sent before.")]
+Again = Annotated[bool, typer.Option("--again", help="Store the records even if this file was sent before.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def _of_file(metavar: str | None, text: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=text, rich_help_panel="A file's columns")
+def _of_file(metavar: str | None, text: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, rich_help_panel="File columns", **more)
+
+
+def _of_labels(metavar: str, text: str, **more: Any) -> Any:
+    return typer.Option(metavar=metavar, help=text, rich_help_panel="Labels", **more)
+
+
+def _of_output(metavar: str | None, text: str, **more: Any) -> Any:
+    return typer.Option(metavar=metavar, help=text, rich_help_panel="Model output", **more)
 
 
 @dataclass
 class LabelFileFlags:
     """How a file of labels names its columns and writes its cells."""
 
-    id_column: Annotated[str | None, _of_file("NAME", "For labels and examples, id unless set.")] = None
-    row_column: Annotated[str | None, _of_file("NAME", "For labels: row unless set.")] = None
-    label_column: Annotated[str | None, _of_file("NAME", "For labels and examples, label unless set.")] = None
-    time_column: Annotated[str | None, _of_file("NAME", "For labels, time unless set.")] = None
-    time_format: Annotated[
-        str | None, _of_file("FORMAT", "For times that are not ISO 8601, such as %d/%m/%Y.")
+    id_column: Annotated[str | None, _of_file("NAME", "The column of ids.", show_default="id")] = None
+    row_column: Annotated[
+        str | None, _of_file("NAME", "The column with a label's row in its batch.", show_default="row")
     ] = None
-    decimal: Annotated[Literal[".", ","] | None, _of_file("MARK", "For numbers such as 1,234: . or ,")] = None
+    label_column: Annotated[str | None, _of_file("NAME", "The column of labels.", show_default="label")] = (
+        None
+    )
+    time_column: Annotated[str | None, _of_file("NAME", "The column of times.", show_default="time")] = None
+    time_format: Annotated[
+        str | None, _of_file("FORMAT", "How times are written, such as %d/%m/%Y.", show_default="ISO 8601")
+    ] = None
+    decimal: Annotated[
+        Literal[".", ","] | None, _of_file("MARK", "The decimal mark, a point or a comma.")
+    ] = None
     no_header: Annotated[
-        bool, _of_file(None, "The CSV has no header: id and label, or columns named 1, 2, 3…", "--no-header")
+        bool,
+        _of_file(
+            None,
+            "The CSV has no header, so its columns are named 1, 2, 3… "
+            "A file of labels with two columns is read as id, label.",
+            "--no-header",
+        ),
     ] = False
-    item_column: Annotated[str | None, _of_file("NAME", "For labels: item or item_id unless set.")] = None
+    item_column: Annotated[
+        str | None, _of_file("NAME", "The column of ranked items.", show_default="item or item_id")
+    ] = None
 
     def open(
         self, url: str | None, settings: Settings, model: str | None, item_field: str | None = None
@@ -161,26 +187,20 @@ class SelectionFlags:
     until: Until = None
     labels: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="CSV, JSONL or Parquet, in place of the store's labels."),
+        _of_labels("FILE", "Read labels from this CSV, JSONL or Parquet file instead of the store."),
     ] = None
     join_on: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FIELD", help="Compare the labels' ids with this field, such as request.order_id."
-        ),
+        str | None, _of_labels("FIELD", "Match the labels' ids to this field, such as request.order_id.")
     ] = None
     label_field: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The member to take, of labels that are objects.")
+        str | None, _of_labels("NAME", "Use this member of labels that are JSON objects.")
     ] = None
     item: Annotated[
         str | None,
-        typer.Option(
-            metavar="FIELD", help="The field that labels' items are in; found by itself unless set."
-        ),
+        _of_labels("FIELD", "The field that holds the ranked items' ids.", show_default="detected"),
     ] = None
     missing_label: Annotated[
-        str | None,
-        typer.Option(metavar="VALUE", help="The label of rows that have none: 0 if only clicks are sent."),
+        str | None, _of_labels("VALUE", "Give unlabelled rows this label, such as 0 if only clicks are sent.")
     ] = None
 
     def selection(self, model: str, settings: Settings) -> "Selection":
@@ -208,21 +228,22 @@ class SelectionFlags:
 class OutputFlags:
     """Which output is judged, and what its values mean."""
 
-    output: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The output to judge, if the model has several.")
-    ] = None
+    output: Annotated[str | None, _of_output("NAME", "The output to evaluate, if the model has several.")] = (
+        None
+    )
     task: Annotated[
         Literal["classes", "scores", "numbers", "ranking"] | None,
-        typer.Option(help="What the output is; told from the values unless set."),
+        _of_output(None, "What the output holds.", show_default="detected"),
     ] = None
     positive: Annotated[
-        str | None, typer.Option(metavar="CLASS", help="The class that a score, precision and recall are of.")
+        str | None, _of_output("CLASS", "The class that scores, precision and recall refer to.")
     ] = None
     threshold: Annotated[
-        float | None, typer.Option(help="The lowest score that means the positive class; 0.5 unless set.")
+        float | None, _of_output(None, "The lowest score that means the positive class.", show_default="0.5")
     ] = None
     classes: Annotated[
-        str | None, typer.Option(metavar="A,B,C", help="In the order of a list of scores; 0,1,2… unless set.")
+        str | None,
+        _of_output("A,B,C", "The classes that a list of scores refers to, in order.", show_default="0,1,2…"),
     ] = None
 
     def check_ranking(self, k: int | None) -> None:

@@ -4,7 +4,7 @@ import logging
 import os
 from codecs import BOM_UTF8
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -43,41 +43,58 @@ def _model_name(name: str) -> str | None:
     return name or None
 
 
-Port = Annotated[int, typer.Option(min=1, max=65535, metavar="N", help="The port to listen on.")]
-Host = Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")]
+def _of_capture(metavar: str, text: str, **more: Any) -> Any:
+    return typer.Option(metavar=metavar, help=text, rich_help_panel="Capturing", **more)
+
+
+Port = Annotated[int, _of_capture("N", "The port to listen on.", min=1, max=65535)]
+Host = Annotated[str, _of_capture("ADDRESS", "The address to listen on.")]
 Model = Annotated[
-    str | None, typer.Option(parser=_model_name, metavar="NAME", help="Log every call under this model.")
+    str | None, _of_capture("NAME", "Log every call under this model name.", parser=_model_name)
 ]
 MaxBody = Annotated[
     int,
-    typer.Option(
-        parser=_body_size,
-        metavar="SIZE",
-        show_default="32MiB",
-        help="A larger body is logged as its size and hash.",
+    _of_capture(
+        "SIZE", "A larger body is logged only as its size and hash.", parser=_body_size, show_default="32MiB"
     ),
 ]
 MaxQueue = Annotated[
-    int, typer.Option(parser=_size, metavar="SIZE", show_default="32MiB", help="How much may wait in memory.")
+    int,
+    _of_capture(
+        "SIZE",
+        "Memory limit. Open calls, outgoing messages and messages the disk refused each get this much.",
+        parser=_size,
+        show_default="32MiB",
+    ),
 ]
 Spool = Annotated[
     Path | None,
-    typer.Option(
-        metavar="DIR", show_default="~/.local/state/inferlog/spool", help="Where messages wait for Kafka."
+    _of_capture(
+        "DIR",
+        "The spool is the folder where messages wait for Kafka.",
+        show_default="~/.local/state/inferlog/spool",
     ),
 ]
 MaxSpool = Annotated[
-    int, typer.Option(parser=_size, metavar="SIZE", show_default="1GiB", help="How much may wait there.")
+    int,
+    _of_capture(
+        "SIZE",
+        "When the spool holds this much, further calls are not logged.",
+        parser=_size,
+        show_default="1GiB",
+    ),
 ]
 Compression = Annotated[
     Literal["none", "gzip", "lz4", "snappy", "zstd"],
-    typer.Option(metavar="KIND", help="On Kafka: none, gzip, lz4, snappy or zstd."),
+    _of_capture("KIND", "Compress Kafka messages with none, gzip, lz4, snappy or zstd."),
 ]
-HttpPort = Annotated[int | None, typer.Option(metavar="N", help="Serve /metrics, /healthz and /readyz here.")]
+HttpPort = Annotated[
+    int | None, typer.Option(metavar="N", help="Serve /metrics, /healthz and /readyz on this port.")
+]
 
 
 def demo() -> None:
-    """Run the whole loop on a local Kafka broker, into ./inferlog-demo."""
+    """Show inferlog at work on simulated calls and a local Kafka. Each run replaces ./inferlog-demo."""
     from inferlog.pipeline.local.demo.run import run_demo
 
     run_demo(Path("inferlog-demo"))
@@ -86,10 +103,13 @@ def demo() -> None:
 def broker(
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 9092,
     data: Annotated[
-        Path | None, typer.Option(help="Where topics are kept; a folder of the user's unless set.")
+        Path | None,
+        typer.Option(
+            help="The folder that keeps the topics between runs.", show_default="in the user's data folder"
+        ),
     ] = None,
 ) -> None:
-    """Run a single-node Apache Kafka on loopback, with our topics, until Ctrl-C."""
+    """Run a local Apache Kafka with inferlog's three topics, of 4 partitions each, until Ctrl-C."""
     from platformdirs import user_data_path
 
     from inferlog.pipeline.local.broker import Broker
@@ -106,19 +126,27 @@ def broker(
 
 def worker(
     broker: BrokerAddress = None,
-    store: Annotated[str | None, typer.Option(metavar="URL", help="A folder or an fsspec URL.")] = None,
+    store: Annotated[
+        str | None, typer.Option(metavar="URL", help="The folder or fsspec URL to write to.")
+    ] = None,
     config: Config = None,
     drain: Annotated[
-        bool, typer.Option("--drain", help="Stop once all that is on the topics is committed.")
+        bool, typer.Option("--drain", help="Stop once everything that was in Kafka at the start is stored.")
     ] = False,
     agent: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="logs, training or labels; can be repeated. All unless set."),
+        typer.Option(
+            metavar="NAME",
+            help="Run only this agent (part of the worker): logs, training or labels. Repeatable.",
+        ),
     ] = None,
     http_port: HttpPort = None,
-    log_format: Annotated[Literal["plain", "json"] | None, typer.Option(help="Plain unless set.")] = None,
+    log_format: Annotated[
+        Literal["plain", "json"] | None,
+        typer.Option(help="The format of the worker's own log.", show_default="plain"),
+    ] = None,
 ) -> None:
-    """Store events as logs, examples as shards and labels as lines, exactly once."""
+    """Copy calls, training examples and labels from Kafka to the store, exactly once."""
     settings = load_settings(
         config, broker=broker, store=store, agent=agent or None, http_port=http_port, log_format=log_format
     )
@@ -144,22 +172,23 @@ def worker(
 
 def proxy(
     upstream: Annotated[
-        str, typer.Option(metavar="URL", help="The model server, as http://HOST:PORT or grpc://HOST:PORT.")
+        str, typer.Option(metavar="URL", help="The model server's URL (http, https, grpc or grpcs).")
     ],
     port: Port,
     broker: BrokerAddress = None,
     model: Model = None,
     host: Host = "127.0.0.1",
     route: Annotated[
-        list[str] | None, typer.Option(metavar="PATTERN", help="Log only paths like this. May be repeated.")
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Log only matching paths, such as /v1/*. Repeatable."),
     ] = None,
     tag_header: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Log this request header as a tag. May be repeated."),
+        typer.Option(metavar="NAME", help="Log this request header as a tag. Repeatable."),
     ] = None,
     sample_pct: Annotated[
         float,
-        typer.Option(min=0, max=100, metavar="PCT", help="Log this share of calls, chosen by their ids."),
+        typer.Option(min=0, max=100, metavar="PCT", help="Log this percentage of calls, chosen by id."),
     ] = 100,
     spool: Spool = None,
     max_spool: MaxSpool = DEFAULT_MAX_BYTES,
@@ -169,7 +198,7 @@ def proxy(
     http_port: HttpPort = None,
     config: Config = None,
 ) -> None:
-    """Stand in front of any HTTP or gRPC model server, and log its calls."""
+    """Forward calls to an HTTP or gRPC model server, and log them."""
     import uvloop
 
     from inferlog.client.recording import Recorder
@@ -219,11 +248,13 @@ def collect(
     host: Host = "127.0.0.1",
     token_file: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Take only requests with the bearer token in this file."),
+        typer.Option(metavar="FILE", help="Require the bearer token that this file holds."),
     ] = None,
     max_request: Annotated[
         int,
-        typer.Option(parser=_size, metavar="SIZE", show_default="32MiB", help="A larger request gets 413."),
+        typer.Option(
+            parser=_size, metavar="SIZE", show_default="32MiB", help="Answer larger requests with status 413."
+        ),
     ] = 32 * 2**20,
     spool: Spool = None,
     max_spool: MaxSpool = DEFAULT_MAX_BYTES,
@@ -233,7 +264,7 @@ def collect(
     http_port: HttpPort = None,
     config: Config = None,
 ) -> None:
-    """Take calls from KServe's logger, and other CloudEvents over HTTP."""
+    """Receive calls from KServe's logger, other CloudEvents and labels over HTTP."""
     import uvloop
 
     from inferlog.pipeline.capture.collector import Collector

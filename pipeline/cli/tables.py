@@ -30,12 +30,12 @@ if TYPE_CHECKING:
 
 table = typer.Typer(help="Typed Delta tables, made from the logs.", no_args_is_help=True)
 Models = Annotated[
-    list[str] | None, typer.Option("--model", metavar="NAME", help="Only this model; can be repeated.")
+    list[str] | None, typer.Option("--model", metavar="NAME", help="Use only this model. Repeatable.")
 ]
-NoSync = Annotated[bool, typer.Option("--no-sync", help="Read the tables as they are.")]
+NoSync = Annotated[bool, typer.Option("--no-sync", help="Read the tables without updating them first.")]
 Scheduler = Annotated[
     str | None,
-    typer.Option(metavar="ADDRESS", help="Run the tasks on this Dask cluster, such as tcp://dask:8786."),
+    typer.Option(metavar="ADDRESS", help="Run on this Dask cluster, such as tcp://dask:8786."),
 ]
 
 
@@ -90,7 +90,7 @@ def sync(
     scheduler: Scheduler = None,
     config: Config = None,
 ) -> None:
-    """Bring each model's tables of calls and labels up to the journal, and compact them."""
+    """Add new calls and labels to each model's tables, and compact the tables."""
     if not follow:
         raise typer.Exit(_sync_once(store, config, model or [], keep_days, follow, scheduler))
     require_extra()
@@ -169,11 +169,19 @@ def check_result_file(
 def query(
     store: StoreUrl,
     sql: Annotated[
-        str, typer.Argument(metavar="SQL", help="DuckDB's SQL. Each model is a view, as is MODEL_labels.")
+        str,
+        typer.Argument(
+            metavar="SQL", help="A DuckDB query. Each model has the views MODEL and MODEL_labels."
+        ),
     ],
     form: Annotated[
         Literal["table", "jsonl", "csv", "parquet"] | None,
-        typer.Option("--format", metavar="FORMAT", help="table, jsonl, csv or parquet; else by -o's suffix."),
+        typer.Option(
+            "--format",
+            metavar="FORMAT",
+            help="Write table, jsonl, csv or parquet.",
+            show_default="-o's suffix, or table",
+        ),
     ] = None,
     output: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="FILE", help="Write to a file.")
@@ -184,7 +192,7 @@ def query(
     no_sync: NoSync = False,
     config: Config = None,
 ) -> None:
-    """Run SQL on the tables. Times are those of the calls."""
+    """Run SQL on the tables."""
     chosen = form or (output.suffix.lower().lstrip(".") if output else "table")
     if output:
         check_result_file(

@@ -47,6 +47,7 @@ idx = typer.Typer(
     help="IDX files, the format of MNIST: to a shard, to Kafka, and back.", no_args_is_help=True
 )
 _SHARD_BYTES = 150 * 10**6
+_IDX_PANEL = "IDX input"
 
 
 def _row_shape(text: str) -> tuple[int, ...]:
@@ -61,14 +62,18 @@ def manifest(
     dataset: Annotated[str, typer.Argument(metavar="DATASET")],
     name: Annotated[
         str | None,
-        typer.Option(metavar="NAME", callback=check_name, help="The snapshot's name; the time unless set."),
+        typer.Option(
+            metavar="NAME", callback=check_name, help="The snapshot's name.", show_default="the current time"
+        ),
     ] = None,
     since: Since = None,
     until: Until = None,
     shard_size: Annotated[
         int | None,
         typer.Option(
-            parser=size_option, metavar="SIZE", help="Copy the records into even shards, such as 150MB."
+            parser=size_option,
+            metavar="SIZE",
+            help="Copy the records into shards of this size, such as 150MB.",
         ),
     ] = None,
     allow_empty_rows: Annotated[
@@ -76,7 +81,7 @@ def manifest(
     ] = False,
     config: Config = None,
 ) -> None:
-    """Check a dataset, freeze a snapshot of it, and print the channels for a training job."""
+    """Check a dataset, freeze a snapshot, and print its SageMaker channels. Times refer to commits."""
     from inferlog.pipeline.training.snapshot import Snapshot
 
     storage, times = load_settings(config).storage, time_range(since, until)
@@ -92,20 +97,29 @@ def manifest(
 class IdxInput:
     """A pair of IDX files, and how they become examples."""
 
-    features: Annotated[
-        str, typer.Argument(metavar="FEATURES", help="Plain or compressed: a path, a URL, or -.")
-    ]
+    features: Annotated[str, typer.Argument(metavar="FEATURES", help="An IDX file, which may be compressed.")]
     labels: Annotated[
         str | None, typer.Argument(metavar="LABELS", help="An IDX file with as many examples.")
     ] = None
-    sparse: Annotated[bool, typer.Option("--sparse", help="Keep only the non-zero values.")] = False
+    sparse: Annotated[
+        bool, typer.Option("--sparse", help="Keep only the non-zero values.", rich_help_panel=_IDX_PANEL)
+    ] = False
     label_column: Annotated[
         int | None,
-        typer.Option(min=0, metavar="N", help="Take only this column of the labels, counted from 0."),
+        typer.Option(
+            min=0,
+            metavar="N",
+            help="Use only this column of the labels, counted from 0.",
+            rich_help_panel=_IDX_PANEL,
+        ),
     ] = None
     value_type: Annotated[
         ValueType | None,
-        typer.Option(help="Of features and labels; unless set, one that holds each exactly."),
+        typer.Option(
+            help="The type to store values in.",
+            show_default="one that loses nothing",
+            rich_help_panel=_IDX_PANEL,
+        ),
     ] = None
 
     @contextmanager
@@ -131,7 +145,7 @@ class IdxInput:
 @idx.command()
 @with_flag_groups
 def encode(output: ShardOutput, files: IdxInput, config: Config = None) -> None:
-    """Write an IDX pair as one shard. Needs no broker."""
+    """Convert IDX files, the format of MNIST, to one shard."""
     storage = load_settings(config).storage
     check_apart([output], [files.features, files.labels], storage)
     with (
@@ -152,7 +166,9 @@ def send(
     dataset: Annotated[str, typer.Option(metavar="NAME", callback=check_name, help="The dataset's name.")],
     split: Annotated[
         str | None,
-        typer.Option(metavar="NAME", callback=check_name, help="Unless set, the dataset's settings decide."),
+        typer.Option(
+            metavar="NAME", callback=check_name, help="The examples' split.", show_default="from the settings"
+        ),
     ] = None,
     *,
     files: IdxInput,
@@ -160,7 +176,7 @@ def send(
     broker: BrokerAddress = None,
     config: Config = None,
 ) -> None:
-    """Send an IDX pair to the training topic. Nothing is sent unless both files are sound."""
+    """Check IDX files, and then send their examples to Kafka."""
     from inferlog.pipeline.kafka.send import Message, send_all, stamped
 
     settings = load_settings(config, broker=broker)
@@ -181,15 +197,25 @@ def send(
 def export(
     sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Shards, folders or manifests.")],
     output: Annotated[
-        str, typer.Option("--output", "-o", metavar="FEATURES", help="A path or a URL; .gz and .xz compress.")
+        str,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FEATURES",
+            help="The file of features. A .gz or .xz suffix compresses it.",
+        ),
     ],
-    labels: Annotated[str | None, typer.Option(metavar="FILE", help="Also write the labels, here.")] = None,
-    idx_type: Annotated[IdxType | None, typer.Option("--type", help="Of the features.")] = None,
-    label_type: Annotated[IdxType | None, typer.Option(help="Of the labels.")] = None,
-    shape: Annotated[str | None, typer.Option(metavar="N,N", help="Of one example's features.")] = None,
+    labels: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Also write the labels to this file.")
+    ] = None,
+    idx_type: Annotated[IdxType | None, typer.Option("--type", help="The features' type.")] = None,
+    label_type: Annotated[IdxType | None, typer.Option(help="The labels' type.")] = None,
+    shape: Annotated[
+        str | None, typer.Option(metavar="N,N", help="The shape of one example's features.")
+    ] = None,
     config: Config = None,
 ) -> None:
-    """Write shards as an IDX pair, in the types and shapes that they were imported with unless set."""
+    """Convert shards to IDX files, by default with the types and shapes they were imported with."""
     from inferlog.pipeline.training.idx_files import Output, export_idx
     from inferlog.pipeline.training.shards import find_shards, shard_blocks
 
@@ -211,49 +237,66 @@ def dataset(
     store: StoreUrl,
     model: Annotated[str, typer.Argument(metavar="MODEL")],
     selection_flags: SelectionFlags,
-    name: Annotated[str, typer.Option(metavar="NAME", callback=check_name, help="The snapshot's name.")],
+    name: Annotated[str, typer.Option(metavar="NAME", callback=check_name, help="The set's name.")],
     features: Annotated[
         str | None,
-        typer.Option(metavar="FIELDS", help="Such as age,zip:category,outputs.risk; the request unless set."),
+        typer.Option(
+            metavar="FIELDS",
+            help="The fields to use, such as age,zip:category,outputs.risk.",
+            show_default="the whole request",
+        ),
     ] = None,
     features_from: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Encode as an earlier run's features.json says.")
+        str | None, typer.Option(metavar="FILE", help="Encode features as in an earlier set's features.json.")
     ] = None,
     split: Annotated[
         str,
-        typer.Option(metavar="HOW", help="time:80/20, or key:FIELD:80/20; a third share is a test split."),
+        typer.Option(
+            metavar="HOW",
+            help="Split by time, or by a field with key:FIELD:80/20. A third share makes a test split.",
+        ),
     ] = "time:80/20",
     split_batches: Annotated[
-        bool, typer.Option("--split-batches", help="Let a batch's rows go to the splits of their keys.")
+        bool, typer.Option("--split-batches", help="Allow one batch's rows to go to different splits.")
     ] = False,
     as_of: Annotated[
         int | None,
         typer.Option(
-            parser=time_option, metavar="TIME", help="Ignore later labels and calls, to repeat a run."
+            parser=time_option, metavar="TIME", help="Ignore later calls and labels, to reproduce a set."
         ),
     ] = None,
     form: Annotated[
         Literal["recordio", "parquet", "chat"],
         typer.Option(
-            "--format", metavar="FORMAT", help="recordio, parquet, or chat for OpenAI's fine-tuning."
+            "--format",
+            metavar="FORMAT",
+            help="Write recordio, parquet, or chat (OpenAI's fine-tuning format).",
         ),
     ] = "recordio",
     where: Where = None,
-    no_labels: Annotated[bool, typer.Option("--no-labels", help="Take all calls, and no labels.")] = False,
+    no_labels: Annotated[bool, typer.Option("--no-labels", help="Use all calls, without labels.")] = False,
     label_type: Annotated[
-        Literal["number", "classes"] | None, typer.Option(help="Classes if any label is text, unless set.")
+        Literal["number", "classes"] | None,
+        typer.Option(help="How labels are read.", show_default="classes if any is text"),
     ] = None,
     value_type: Annotated[
-        Literal["float32", "float64"] | None, typer.Option(help="float32 unless set.")
+        Literal["float32", "float64"] | None,
+        typer.Option(help="The type to store values in.", show_default="float32"),
     ] = None,
     shard_size: Annotated[
-        int | None, typer.Option(parser=size_option, metavar="SIZE", help="About 150MB unless set.")
+        int | None,
+        typer.Option(
+            parser=size_option,
+            metavar="SIZE",
+            help="The approximate size of each file.",
+            show_default="150MB",
+        ),
     ] = None,
     no_sync: NoSync = False,
     scheduler: Scheduler = None,
     config: Config = None,
 ) -> None:
-    """Make a training set from a model's calls and labels, and print where a training job finds it."""
+    """Make a training set from a model's calls and labels, and print its location."""
     settings = load_settings(config)
     selection = replace(selection_flags.selection(model, settings), where=where, as_of=as_of)
     import duckdb

@@ -32,12 +32,19 @@ class StorageSettings(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    endpoint_url: str | None = None
-    region: str | None = None
-    sse: Literal["AES256", "aws:kms", "aws:kms:dsse"] | None = None
-    sse_kms_key_id: str | None = None
-    options: dict[str, Any] = Field({}, repr=False)
-    accept_weak_guarantee: bool = False
+    endpoint_url: str | None = Field(default=None, description="The S3 endpoint, if it is not AWS.")
+    region: str | None = Field(default=None, description="The S3 region.")
+    sse: Literal["AES256", "aws:kms", "aws:kms:dsse"] | None = Field(
+        default=None, description="S3's server-side encryption: `AES256`, `aws:kms` or `aws:kms:dsse`."
+    )
+    sse_kms_key_id: str | None = Field(default=None, description="The KMS key for that encryption.")
+    options: dict[str, Any] = Field(
+        {}, repr=False, description="A table that is passed to the fsspec file system."
+    )
+    accept_weak_guarantee: bool = Field(
+        default=False,
+        description="Run on a store without create-if-absent, which weakens [the guarantee](guarantee.md).",
+    )
 
 
 class StoreError(OSError):
