@@ -8,6 +8,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -88,6 +89,16 @@ class Database:
     def create_table(self, purpose: str, query: str, *parameters: Any) -> str:
         self.db.execute(f"CREATE TABLE {(name := '_work.' + self.new_name(purpose))} AS {query}", parameters)
         return name
+
+    @contextmanager
+    def temporary_tables(self) -> Iterator[list[str]]:
+        """Drop the tables that the block creates, except those that it adds to the list."""
+        query, kept = "SELECT '_work.' || table_name FROM duckdb_tables()", list[str]()
+        before = self.rows(query)
+        yield kept
+        for (name,) in set(self.rows(query)).difference(before):
+            if name not in kept:
+                self.db.execute(f"DROP TABLE {name}")
 
     def copy_arrow(self, purpose: str, rows: Any) -> str:
         """Create a table with the rows of an Arrow table, and return its name."""

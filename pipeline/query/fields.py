@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.observe.counts import listed
-from inferlog.pipeline.query.sql import literal, literals, quoted
+from inferlog.pipeline.query.sql import class_of, literal, literals, number_of, quoted
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.tables.columns import GROWING, key_of
 from inferlog.schemas.calls.field_path import FieldPath
@@ -90,6 +90,19 @@ class Field:
         """SQL for the value as an id: 42 and 42.0 are '42', and text stays as it is."""
         own = f"number_text({self._single})" if self.item == pa.float64() else f"({self._single})::VARCHAR"
         return self._or_rescued(own, "text_of")
+
+    def equals(self, value: str) -> str:
+        """Return SQL for whether the value is this one. In a column of numbers, 1, 1.0 and true are equal."""
+        own = self._single.replace(self.sql, self.plain_sql)
+        rescued = f"text_of({self.rescued}) = {literal(value)}"
+        if self.holds_numbers:
+            rescued = f"class_in({self.rescued}) = {literal(class_of(value) or '')}"
+            if number_of(value) is None:
+                return rescued
+            own = f"{own} = {class_of(value)}"
+        else:
+            own = f"{own if self.item == pa.string() else f'({own})::VARCHAR'} = {literal(value)}"
+        return f"({own} OR {rescued})" if self.may_be_rescued and self.names[0] in GROWING else own
 
     @property
     def as_class(self) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import msgspec
 
 from inferlog.pipeline.observe.counts import counted
-from inferlog.pipeline.query.fields import Field, find_scalar
+from inferlog.pipeline.query.fields import Field
 from inferlog.pipeline.query.items import find_item_field, item_text, may_rank, named_item_field
 from inferlog.pipeline.query.labels import LabelSource, NoLabels, NoLabelsYet
 from inferlog.pipeline.query.matching import Counts, Matching, Outcome, Plan
@@ -52,9 +52,7 @@ class Join:
     ) -> None:
         self._workspace, self._calls = workspace, calls
         self._schema = schema = table.schema
-        self.key = find_scalar(
-            schema, source.join_on or "id", ("request", "tags") if source.join_on else ("",)
-        )
+        self.key = source.key_field(schema)
         self.is_by_id = self.key.names == ("id",)
         self._key_sql = "id" if self.is_by_id else self.key.text
         self.item: Field | None = None  # the field that the labels' items are in

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import pyarrow.parquet as pq
 
 from inferlog.pipeline.observe.counts import counted
-from inferlog.pipeline.query.fields import json_pointer
+from inferlog.pipeline.query.fields import Field, find_scalar, json_pointer
 from inferlog.pipeline.query.sql import literal, near_twins
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.tables.delta import Part, Table
@@ -118,6 +118,10 @@ class LabelSource:
     def is_explicit(self) -> bool:
         """Whether the user asked for labels with an option, so that having none is an error."""
         return bool(self.file or self.join_on or self.member or self.item or self.missing is not None)
+
+    def key_field(self, schema: Any) -> Field:
+        """Return the field of the calls that a label's id is compared with."""
+        return find_scalar(schema, self.join_on or "id", ("request", "tags") if self.join_on else ("",))
 
     def load(self, workspace: Workspace, model: str, as_of: int | None, note: Note) -> LabelRows:
         """Return the labels that were known at `as_of`. Raise NoLabels if the store has never had any.

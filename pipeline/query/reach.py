@@ -2,6 +2,10 @@
 
 These are the calls of the range's days, the labels from its first day on, and all calls and labels of other
 days that share an id with those calls. So each row gets the label that a join of everything would give it.
+
+The requests to the store thus follow the days that are asked for. Three things still grow with the store's
+age: the Delta log (an entry for each Parquet file), the index of ids, and `tables/_index.json` (an entry for
+each hour with lost or rejected events). `--as-of` reads the commits since that time.
 """
 
 from dataclasses import dataclass

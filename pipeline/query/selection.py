@@ -130,15 +130,21 @@ def condition_of(where: str, schema: Any) -> str:
     """Return `where` as SQL. In FIELD=VALUE the value needs no quotes, and 1, 1.0 and true are the same."""
     if found := re.fullmatch(r"""([\w.]+)=(?!(?:request|outputs|tags)\.)([^\s'"()]+)""", where):
         path, value = found.groups()
-        as_class = literal(class_of(value) or "")
         if path == "label":
-            return f"class_of(scalar_of(label_json)) = {as_class}"
+            return label_equals(value)
         with suppress(SetupError):
-            field = find_scalar(schema, path)
-            if field.holds_numbers:
-                return f"{field.as_class} = {as_class}"
-            return f"{field.text} = {literal(value)}"
+            return find_scalar(schema, path).equals(value)
     return f"({where}\n)"  # the line break ends a comment
+
+
+def label_equals(value: str) -> str:
+    """Return the condition, for `where`, that a row's label is of the same class as this value."""
+    return with_label_json(f"{LABEL_CLASS} = {literal(class_of(value) or '')}")
+
+
+def with_label_json(condition: str) -> str:
+    """Return a condition on `LABEL_CLASS` as `where` takes it, in which the label's JSON is `label_json`."""
+    return condition.replace(LABEL_CLASS, "class_of(scalar_of(label_json))")
 
 
 def select_each(workspace: Workspace, models: list[str], times: range) -> list[SelectedRows]:

@@ -9,6 +9,7 @@ import msgspec
 from inferlog.pipeline.query.labels import labels_of
 from inferlog.pipeline.query.selection import select_each
 from inferlog.pipeline.query.sql import ALL_TIMES
+from inferlog.pipeline.query.tables import Tables
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.tables.delta import FIRST_DAY
 from inferlog.pipeline.tables.draft import day_of
@@ -38,24 +39,56 @@ class FoundCall(msgspec.Struct):
 def find_call(workspace: Workspace, call_id: str, models: list[str], times: range) -> FoundCall:
     """Return the rows and labels that have this id in any of the models, or raise DataError."""
     rows = [
-        as_logged(row, selected.schema)
-        | {"time": iso_time(row["time"]), "date": str(row["date"])}
-        | ({} if row["cost"] is None else {"cost": row["cost"]})
+        logged_row(row, selected.schema)
         for selected in select_each(workspace, models, times)
         for row in workspace.records(
             f"FROM {selected.view} WHERE id = $1 OR response_id = $1 ORDER BY time, file, line, row", call_id
         )
     ]
     if not rows:
-        raise DataError(f"no call has this id; {_why_absent(workspace, models, times)}")
+        raise DataError(f"no call has this id; {why_absent(workspace.tables, models, times)}")
     catalog = workspace.tables.catalog
     files = [catalog.store.url(path) for path in dict.fromkeys(row["file"] for row in rows)]
     ids = {row[key] for row in rows for key in ("id", "response_id") if key in row}
     return FoundCall(call_id, rows, files, labels_of(workspace, {row["model"] for row in rows}, *ids))
 
 
-def _why_absent(workspace: Workspace, models: list[str], times: range) -> str:
-    tables = workspace.tables
+def logged_row(row: dict[str, Any], schema: Any) -> dict[str, Any]:
+    """Return a selection's row as it was logged, with its cost if that is known."""
+    logged = as_logged(row, schema) | {"time": iso_time(row["time"]), "date": str(row["date"])}
+    return logged | ({} if row["cost"] is None else {"cost": float(f"{row['cost']:.12g}")})
+
+
+def call_fields(row: dict[str, Any]) -> dict[str, Any]:
+    """Return the members of a logged row that all rows of its call share."""
+    return without(row, *_OF_A_ROW, "date")
+
+
+def split_chat(row: dict[str, Any]) -> tuple[list[dict[str, Any]], dict[str, Any], dict[str, Any]]:
+    """Return a logged row's messages, and what its request and its outputs hold beside them.
+
+    The messages are in OpenAI's form. After the request's come those with the roles reasoning, refusal and
+    answer. A row that is no chat has none.
+    """
+    request, outputs = row.get("request", {}), row.get("outputs", {})
+    if "messages" not in row:
+        return [], request, outputs
+    answer = Conversation({})
+    answer.add({"role": "assistant"} | {key: outputs.get(key) for key in _OF_THE_ANSWER})
+    messages = [
+        *Conversation(request).messages,
+        *(
+            {"role": key, "content": as_text(outputs[key])}
+            for key in ("reasoning", "refusal")
+            if outputs.get(key)
+        ),
+        *(one | {"role": "answer"} for one in answer.messages if one["content"] or "tool_calls" in one),
+    ]
+    return messages, without(request, *MESSAGE_KEYS), without(outputs, *_OF_THE_ANSWER)
+
+
+def why_absent(tables: Tables, models: list[str], times: range) -> str:
+    """Return the reasons why no call has an id, as a clause."""
     days = [tables.catalog.expiry.first_day(model) for model in models]
     days += [table.mark(FIRST_DAY) for table in map(tables.stored, models) if table]
     if (first_ms := max(days, default=0) * DAY_MS) > max(times.start, 0):
@@ -68,16 +101,16 @@ def as_lines(found: FoundCall) -> Iterator[str]:
     """Yield the call as lines for people. Control characters are escaped, to keep them off the terminal."""
     last = None
     for row in found.rows:
-        call = {key: value for key, value in row.items() if key not in (*_OF_A_ROW, "date")}
+        call = call_fields(row)
         if call != last or not row["row"]:
             yield from [""] if last else []
             yield from (f"{key:<17}{to_json(value)}" for key, value in call.items())
         last = call
         yield f"row {row['row']}, in line {row['line'] + 1} of the file"
-        request, outputs = row.get("request", {}), row.get("outputs", {})
-        if "messages" in row:
-            yield from _conversation_lines(request, outputs)
-            request, outputs = without(request, *MESSAGE_KEYS), without(outputs, *_OF_THE_ANSWER)
+        messages, request, outputs = split_chat(row)
+        for role, text in ((one["role"], text) for one in messages for text in _said(one)):
+            # Further lines are indented, so that no text can pass for another role's message.
+            yield f"  {role:<15}" + _CONTROLS.sub(_escaped, text).replace("\n", "\n" + " " * 17)
         for name, members in (("request", request), ("outputs", outputs)):
             yield f"  {name:<15}{_LONG_BASE64.sub(_shortened, to_json(members))}"
     yield from [""] if found.labels else []
@@ -88,18 +121,6 @@ def as_lines(found: FoundCall) -> Iterator[str]:
         if label.call_time_ms is not None:
             time += f", for the call at {iso_time(moment_of(label.call_time_ms))}"
         yield f"{whose:<16} {to_json(label.label)} at {time}"
-
-
-def _conversation_lines(request: dict[str, Any], outputs: dict[str, Any]) -> Iterator[str]:
-    """Yield each message under its role, and then the answer."""
-    answer = Conversation({})
-    answer.add({"role": "assistant"} | {key: outputs.get(key) for key in _OF_THE_ANSWER})
-    said = [(one["role"], line) for one in Conversation(request).messages for line in _said(one)]
-    said += [(key, as_text(outputs[key])) for key in ("reasoning", "refusal") if outputs.get(key)]
-    said += [("answer", line) for one in answer.messages for line in _said(one)]
-    for role, text in said:
-        # Further lines are indented, so that no text can pass for another role's message.
-        yield f"  {role:<15}" + _CONTROLS.sub(_escaped, text).replace("\n", "\n" + " " * 17)
 
 
 def _said(message: dict[str, Any]) -> Iterator[str]:

@@ -106,12 +106,8 @@ class IdIndex:
 
     def find(self, hashes: Array, parts: Iterable[Part]) -> dict[Part, Array]:
         """Return those of the parts that have any of these hashes, each with the ones that it has."""
-        wanted, left, found = np.unique(hashes), set(parts), dict[Part, Array]()
-        for file in self._files:
-            if own := left.intersection(file.parts.values()):
-                with suppress(*_UNREADABLE):  # it is damaged, or another sync has just replaced it
-                    found |= {part: some for part, some in file.hashes(wanted).items() if part in own}
-                    left -= own
+        wanted = np.unique(hashes)
+        found, left = self._look_up(wanted, parts)
 
         def search(part: Part) -> Array:
             own = self._read(part)
@@ -119,6 +115,21 @@ class IdIndex:
 
         found |= zip(left, self._stored.store.each(search, left), strict=True)
         return {part: some for part, some in found.items() if len(some)}
+
+    def may_hold(self, hashes: Array, parts: Iterable[Part]) -> list[Part]:
+        """Return the parts that have any of these hashes, and those that the index lacks. It opens none."""
+        found, left = self._look_up(np.unique(hashes), parts)
+        return [*(part for part, some in found.items() if len(some)), *left]
+
+    def _look_up(self, wanted: Array, parts: Iterable[Part]) -> tuple[dict[Part, Array], set[Part]]:
+        """Return the sorted hashes that each indexed part has, and the parts that are not indexed."""
+        left, found = set(parts), dict[Part, Array]()
+        for file in self._files:
+            if own := left.intersection(file.parts.values()):
+                with suppress(*_UNREADABLE):  # it is damaged, or another sync has just replaced it
+                    found |= {part: some for part, some in file.hashes(wanted).items() if part in own}
+                    left -= own
+        return found, left
 
     def is_behind(self, today: date) -> bool:
         return bool(self._lacking(today) or self._useless or any(file.is_stale for file in self._files))

@@ -66,6 +66,11 @@ class Index:
         """The models that labels were stored for, whether they have logs or not."""
         return sorted(self._saved.labels)
 
+    @property
+    def position(self) -> dict[str, int]:
+        """The number of each journal's next segment."""
+        return self._saved.read
+
     def spans(self, model: str, stream: Stream = LOGS) -> dict[str, range]:
         return {folder: range(*span) for folder, span in self._saved.spans(stream).get(model, {}).items()}
 
