@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from inferlog.pipeline.cli import admin, compare, convert, erase, evaluate, report, run, tables, training
+from inferlog.pipeline.cli import admin, compare, convert, erase, evaluate, report, run, tables, training, ui
 from inferlog.pipeline.cli.failures import EXPECTED, exit_status, restored_interrupts
 from inferlog.pipeline.observe.logs import quiet_libraries
 from inferlog.pipeline.observe.progress import console
@@ -67,7 +67,7 @@ for command in (convert.send, convert.shape, convert.encode, convert.cat, conver
 for command in (admin.verify, admin.status, admin.expire, admin.replay, admin.mend):
     app.command(rich_help_panel="Store")(command)
 app.add_typer(tables.table, name="table", rich_help_panel="Tables")
-for command in (report.report, tables.query, tables.show, erase.erase):
+for command in (report.report, ui.ui, tables.query, tables.show, erase.erase):
     app.command(rich_help_panel="Tables")(command)
 for command in (evaluate.evaluate, training.dataset, compare.compare, training.manifest):
     app.command(rich_help_panel="Training")(command)

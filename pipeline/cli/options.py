@@ -17,6 +17,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from inferlog.agents.labels.items import item_redactor
 from inferlog.agents.logs.settings import settings_of
+from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.settings import Settings
 from inferlog.pipeline.tables.extra import require_extra
 from inferlog.schemas.calls.times import MAX_TIME_MS, parse_time
@@ -82,6 +83,13 @@ def check_name(text: str | None) -> str | None:
     if text is not None and not (text.isprintable() and 0 < len(text.encode()) <= MAX_NAME_BYTES):
         raise typer.BadParameter(f"expected 1 to {MAX_NAME_BYTES} bytes of printable text")
     return text
+
+
+def read_token(path: Path) -> str:
+    """Return the token in a --token-file."""
+    if not (token := path.read_text("utf-8-sig", "replace").strip()):
+        raise SetupError(f"{path} is empty; it must hold the token")
+    return token
 
 
 def time_range(since: int | None, until: int | None) -> range:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from codecs import BOM_UTF8
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -10,7 +9,7 @@ import typer
 
 from inferlog.client.spool import DEFAULT_MAX_BYTES, SpoolSettings, spool_root
 from inferlog.pipeline.cli.failures import EXPECTED, exit_status
-from inferlog.pipeline.cli.options import BrokerAddress, Config, size_option
+from inferlog.pipeline.cli.options import BrokerAddress, Config, read_token, size_option
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.observe.logs import start_logging
 from inferlog.pipeline.observe.progress import console
@@ -271,9 +270,7 @@ def collect(
     from inferlog.pipeline.capture.source import CaptureSource
 
     settings = load_settings(config, broker=broker, http_port=http_port)
-    token = token_file.read_bytes().removeprefix(BOM_UTF8).strip() if token_file else b""
-    if token_file and not token:
-        raise SetupError(f"{token_file} is empty; it must hold the token")
+    token = read_token(token_file).encode() if token_file else b""
     source = CaptureSource(
         settings, compression, max_queue, SpoolSettings(spool_root(spool or True), max_spool)
     )

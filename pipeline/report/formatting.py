@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 
 from inferlog.pipeline.report.summaries import LARGEST
 
@@ -54,3 +55,10 @@ def printable(text: str) -> str:
 def shortened(text: str, length: int) -> str:
     """Return the text with its middle cut out, since long names often differ only at their end."""
     return text if len(text) <= length else f"{text[: length // 2]}…{text[1 - (length + 1) // 2 :]}"
+
+
+def shell_word(text: str) -> str:
+    """Return the text as one word of a shell. Double quotes read better, where they are as safe."""
+    if (quoted := shlex.quote(text)) == text:
+        return text
+    return f'"{text}"' if set(text).isdisjoint('"$`\\!') else quoted

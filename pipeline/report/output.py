@@ -84,15 +84,24 @@ FLEET_HEADER = ["model", "state", "calls", "last call", "failed", "quality", "in
 STATES = ("unreadable", "silent", "failing", "incident", "recovered", "too little data", "no calls", "ok")
 
 
-def fleet_row(report: Report) -> FleetRow:
-    calls = Share.pooled([report.calls[at] for at in report.judged])
+def current_quality(report: Report) -> tuple[str, str, str] | None:
+    """Return the main metric's name and value, and the day since which it has dropped, if that lasts.
+
+    The value is that of the days since then, or else of the whole range.
+    """
     falls = (one for one in report.findings if one.kind == "accuracy" and not one.change.is_over)
-    current = max((one.change.during for one in falls), default=report.judged)  # since a fall that lasts
+    current = max((one.change.during for one in falls), default=report.judged)
+    since = "" if current == report.judged else str(report.periods[current[0]])
     figures = (
-        f"{one.name.removeprefix('the ')} {one.format(value)}"
+        (one.name.removeprefix("the "), one.format(value), since)
         for one in (report.quality.metrics.values() if report.quality else ())
         if (value := one.value(current)) is not None
     )
+    return next(figures, None)
+
+
+def fleet_row(report: Report) -> FleetRow:
+    calls = Share.pooled([report.calls[at] for at in report.judged])
     lasting = [one for one in report.incidents if not one.is_over] or report.incidents
     cells = [
         printable(report.model),
@@ -100,7 +109,7 @@ def fleet_row(report: Report) -> FleetRow:
         f"{calls.whole:,.0f}",
         "" if report.last_call is None else f"{moment_of(report.last_call):%Y-%m-%d %H:%M}",
         percent(calls.value) if calls.whole else "",
-        report.unjudged or next(figures, ""),
+        report.unjudged or " ".join((current_quality(report) or ())[:2]),
         str(len(report.incidents)),
         lasting[0].sentence if lasting else "",
     ]

@@ -1,6 +1,5 @@
 """Tells whoever makes a training set which incidents its rows lie in, and how to leave those rows out."""
 
-import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -8,6 +7,7 @@ from inferlog.pipeline.evaluation.rule import OutputHints
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.query.selection import SelectedRows, Selection, condition_of
 from inferlog.pipeline.report.changes import USUAL_PERIODS
+from inferlog.pipeline.report.formatting import shell_word
 from inferlog.pipeline.report.incidents import RELEASES
 from inferlog.pipeline.report.report import make_report
 from inferlog.schemas.calls.times import DAY_MS
@@ -45,9 +45,5 @@ def overlapping_incidents(selection: Selection, rows: SelectedRows) -> Iterator[
     yield f"Without them, {kept:,} of {counted(count, 'row')} are left."
     if len(found) > 1:
         yield "`inferlog report --json` has each incident's own condition."
-    yield f"To leave all of them out, make the set again with --where {_quoted(' AND '.join(own + avoiding))}"
-
-
-def _quoted(condition: str) -> str:
-    """Return the condition as one word of a shell. Double quotes read better, where they are as safe."""
-    return f'"{condition}"' if set(condition).isdisjoint('"$`\\!') else shlex.quote(condition)
+    where = shell_word(" AND ".join(own + avoiding))
+    yield f"To leave all of them out, make the set again with --where {where}"

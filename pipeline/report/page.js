@@ -5,22 +5,23 @@ const css = (name) => getComputedStyle(document.documentElement).getPropertyValu
 // Plotly reads tags and entities in a label.
 const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 const time = (ms) => new Date(ms).toISOString().slice(0, 19);
-const byDay = data.length >= 864e5;
 
-function overTime(chart, marks, layout) {
-  const colours = css("colours").split(" "), half = data.length / 2, x = data.starts.map(time);
-  const [first, last] = [Math.min(...data.starts), Math.max(...data.starts)];
-  const steps = Math.ceil((last - first + 1) / data.length / 5);
+// A card that has periods of its own, as each model has in `inferlog ui`, overrides those of the page.
+function overTime(chart, card, layout) {
+  const { starts, length, marks } = { ...data, ...card }, byDay = length >= 864e5;
+  const colours = css("colours").split(" "), half = length / 2, x = starts.map(time);
+  const [first, last] = [Math.min(...starts), Math.max(...starts)];
+  const steps = Math.ceil((last - first + 1) / length / 5);
   Object.assign(layout.xaxis, {
-    type: "date", range: [time(first - half), time(last + half)], tick0: time(first), dtick: steps * data.length,
+    type: "date", range: [time(first - half), time(last + half)], tick0: time(first), dtick: steps * length,
     tickformat: byDay ? "%-d %b" : "%H:%M", hoverformat: byDay ? "%a %-d %b %Y" : "%H:%M",
   });
   layout.shapes = marks.map(([from, to]) => ({
-    type: "rect", yref: "paper", y0: 0, y1: 1, x0: time(data.starts[from] - half), x1: time(data.starts[to] + half),
+    type: "rect", yref: "paper", y0: 0, y1: 1, x0: time(starts[from] - half), x1: time(starts[to] + half),
     fillcolor: css("mark"), opacity: 0.14, line: { width: 0 }, layer: "below",
   }));
   if (chart.early?.length) {
-    const [x0, x1] = [time(data.starts[chart.early[0]] - half), time(data.starts[chart.early.at(-1)] + half)];
+    const [x0, x1] = [time(starts[chart.early[0]] - half), time(starts[chart.early.at(-1)] + half)];
     layout.shapes.push({
       type: "rect", yref: "paper", y0: 0, y1: 1, x0, x1, fillcolor: css("usual"), opacity: 0.25, line: { width: 0 },
       layer: "below", showlegend: true, name: "too early to judge",
@@ -34,7 +35,8 @@ function overTime(chart, marks, layout) {
   const traces = chart.series.map(([name, y], at) => {
     const colour = colours[chart.type === "band" ? 0 : at % colours.length], own = { name: plain(name), x, y };
     if (chart.type === "bars" || chart.type === "stack") {
-      return { ...own, type: "bar", marker: { color: colour, opacity: x.map((_, n) => (chart.pale?.includes(n) ? 0.4 : 1)) } };
+      const opacity = x.map((_, n) => (chart.pale?.includes(n) ? 0.4 : 1));
+      return { ...own, type: "bar", width: 0.8 * length, marker: { color: colour, opacity } };
     }
     if (chart.type === "band" && at !== 1) {
       const fill = { fill: at ? "tonexty" : "none", fillcolor: colour + "30" };
@@ -56,7 +58,7 @@ function overTime(chart, marks, layout) {
 // The last series is the one of interest. Before it comes the usual one, if there is one.
 const sideColour = (chart, at) => (at < chart.series.length - 1 ? css("usual") : css("colours").split(" ")[0]);
 
-function histogram(chart, marks, layout) {
+function histogram(chart, card, layout) {
   const x = chart.series[0][1].map((_, at) => chart.from + (at + 0.5) * chart.step), half = chart.step / 2;
   Object.assign(layout, { showlegend: true, bargap: 0.06 });
   layout.xaxis.range = [x[0] - half, x.at(-1) + half];
@@ -69,7 +71,7 @@ function histogram(chart, marks, layout) {
   });
 }
 
-function shares(chart, marks, layout) {
+function shares(chart, card, layout) {
   const y = chart.x.map((_, at) => at), spare = Math.max(4 - y.length, 0) / 2 + 0.5;
   const labels = { tickvals: y, ticktext: chart.x.map(plain), range: [y.length - 1 + spare, -spare], ticklabelstandoff: 6 };
   Object.assign(layout, { showlegend: true, bargap: 0.25, hovermode: "y unified" });
@@ -81,9 +83,9 @@ function shares(chart, marks, layout) {
 const PRINTED = { width: 330, height: 170 };
 
 function draw(article, isPrinted = false) {
-  const { charts, marks } = data.cards[article.id.slice(1)];
+  const card = data.cards[article.id.slice(1)];
   article.querySelectorAll("figure").forEach((figure, at) => {
-    const chart = charts[at], axis = { fixedrange: true, automargin: true, zeroline: false, minexponent: 7 };
+    const chart = card.charts[at], axis = { fixedrange: true, automargin: true, zeroline: false, minexponent: 7 };
     const layout = {
       ...(isPrinted && PRINTED),
       margin: { l: 8, r: 10, t: 10, b: 8 }, paper_bgcolor: "transparent", plot_bgcolor: "transparent",
@@ -94,7 +96,7 @@ function draw(article, isPrinted = false) {
       legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom", traceorder: "normal" },
       hovermode: "x unified", hoverlabel: { bgcolor: css("card"), bordercolor: css("line"), font: { color: css("text") } },
     };
-    const traces = ({ histogram, shares }[chart.type] ?? overTime)(chart, marks, layout);
+    const traces = ({ histogram, shares }[chart.type] ?? overTime)(chart, card, layout);
     Plotly.newPlot(figure, traces, layout, { displayModeBar: false, responsive: !isPrinted });
     if (isPrinted) figure.querySelectorAll(".main-svg").forEach((svg) => svg.setAttribute("viewBox", `0 0 ${PRINTED.width} ${PRINTED.height}`));
   });
@@ -128,7 +130,7 @@ function start() {
   });
 }
 
-const search = document.querySelector("input");
+const search = document.querySelector("#columns input");
 function filter() {
   const columns = [...document.querySelectorAll("#columns article")], wanted = search.value.trim().toLowerCase();
   columns.forEach((one) => (one.hidden = !one.querySelector("h3").textContent.toLowerCase().includes(wanted)));
@@ -136,17 +138,21 @@ function filter() {
 }
 search?.addEventListener("input", filter);
 // A finding's link must reach its chart even where the search hides that.
-document.getElementById("findings").addEventListener("click", ({ target }) => {
-  const link = target.closest("a[href]");
+document.getElementById("findings")?.addEventListener("click", ({ target }) => {
+  const link = target.closest("a[href^='#']");
   if (link && document.querySelector(link.hash).hidden) {
     search.value = "";
     filter();
   }
 });
 
-const packed = Uint8Array.from(atob(document.getElementById("plotly").textContent), (letter) => letter.charCodeAt(0));
-const stream = new ReadableStream({ start: (source) => (source.enqueue(packed), source.close()) });
-new Response(stream.pipeThrough(new DecompressionStream("gzip"))).text().then((code) => {
+// A page that is a file holds Plotly, compressed. One that is served has loaded it already.
+async function unpackPlotly(text) {
+  const packed = Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0));
+  const stream = new ReadableStream({ start: (source) => (source.enqueue(packed), source.close()) });
+  const code = await new Response(stream.pipeThrough(new DecompressionStream("gzip"))).text();
   const src = URL.createObjectURL(new Blob([code], { type: "text/javascript;charset=utf-8" }));
   document.head.append(Object.assign(document.createElement("script"), { src, onload: start }));
-});
+}
+if (window.Plotly) start();
+else unpackPlotly(document.getElementById("plotly").textContent);

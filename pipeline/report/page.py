@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib.resources import files
+from typing import Any
+
+import jinja2
 
 from inferlog.pipeline.report.changes import USUAL_PERIODS, pool
 from inferlog.pipeline.report.charts import (
@@ -51,9 +54,12 @@ class Card:
     findings: list[Finding] = field(default_factory=list)
 
 
-def render(report: Report) -> bytes:
-    """Return the page. If it would pass MAX_BYTES, cards are left out, those of unchanged columns first."""
-    template = page_template((files(__package__) / "page.html").read_text("utf-8"))
+def render(report: Report, template: jinja2.Template | None = None) -> bytes:
+    """Return the page. If it would pass MAX_BYTES, cards are left out, those of unchanged columns first.
+
+    A `template` is page.html in another frame than the one that makes it a file of its own.
+    """
+    template = template or page_template((files(__package__) / "page.html").read_text("utf-8"))
     details, calls, columns = _detail_cards(report), list(_call_cards(report)), _column_cards(report)
     fixed = {
         "report": report,
@@ -79,10 +85,13 @@ def render(report: Report) -> bytes:
         count, listed = count * 4 // 5, max(listed * 4 // 5, 100)
 
 
-def _data(report: Report, cards: list[Card]) -> dict[str, object]:
-    return {
-        "starts": [period.start for period in report.periods],
-        "length": report.periods[0].length,
+def chart_periods(report: Report) -> dict[str, Any]:
+    """Return the time axis that page.js draws a report's charts on."""
+    return {"starts": [period.start for period in report.periods], "length": report.periods[0].length}
+
+
+def _data(report: Report, cards: list[Card]) -> dict[str, Any]:
+    return chart_periods(report) | {
         "cards": [
             {
                 "charts": card.charts,
@@ -119,6 +128,12 @@ def _capitalized(name: str) -> str:
     return name[0].upper() + name[1:]
 
 
+def calls_chart(report: Report) -> Chart:
+    """Return a bar for each period's calls, which is pale if the period is not whole."""
+    pale = [at for at, period in enumerate(report.periods) if len(period.times) < 0.9 * period.length]
+    return time_chart("bars", {"calls": [round(one.whole) for one in report.calls]}) | {"pale": pale}
+
+
 def _call_cards(report: Report) -> Iterator[Card]:
     def card(title: str, detail: str, chart: Chart, *kinds: str, about: str = "") -> Card:
         own = (one for one in report.findings if one.kind in kinds and not one.segment)
@@ -134,10 +149,9 @@ def _call_cards(report: Report) -> Iterator[Card]:
             own = card(_capitalized(name), detail, chart, *kinds, about=name)
             if own.findings or not name.startswith("recall") or len(quality.metrics) <= _MAX_METRICS:
                 yield own
-    calls = time_chart("bars", {"calls": [round(one.whole) for one in report.calls]})
-    pale = [at for at, period in enumerate(report.periods) if len(period.times) < 0.9 * period.length]
-    detail = f"per {report.unit}" + ("; a pale bar covers only a part of one" if pale else "")
-    yield card("Calls", detail, calls | {"pale": pale}, "volume")
+    calls = calls_chart(report)
+    detail = f"per {report.unit}" + ("; a pale bar covers only a part of one" if calls["pale"] else "")
+    yield card("Calls", detail, calls, "volume")
     yield card("Errors", "share of calls that failed", share_chart("failed", report.calls), "errors")
     if any(one.whole for one in report.latency):
         ranks = {"median": 0.5, "95th percentile": 0.95}

@@ -1,0 +1,1 @@
+"""The store in a browser. Pages are rendered on the server, from the query layer and the report."""
