@@ -8,10 +8,11 @@ import struct
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
+from functools import cache
 from typing import Any
 
 from aiokafka import AIOKafkaProducer, codec, errors
-from aiokafka.conn import create_conn
+from aiokafka.conn import OAuthAuthenticator, create_conn
 from aiokafka.producer.message_accumulator import BatchBuilder
 from aiokafka.protocol.metadata import MetadataRequest
 from aiokafka.record.util import calc_crc32c
@@ -34,6 +35,7 @@ _LENGTH, _EPOCH, _CRC, _ATTRIBUTES, _RECORDS = 8, 12, 17, 21, 61
 _GZIP = 1
 _PRODUCE = 0
 _NO_COMPRESSION = "; this broker may take no compression, or not this kind"
+_REFUSED_TOKEN = "Kafka refused the token; check its issuer, audience and extensions, or IAM's rules"
 # Kafka's error codes that fault the messages or their form. Logins and rights are not here: they get mended.
 _REFUSALS = {
     2: "CORRUPT_MESSAGE",
@@ -99,6 +101,8 @@ def login_options(
     tls: ssl.SSLContext | None, mechanism: str, user: str | None, password: str | None, tokens: Tokens | None
 ) -> dict[str, Any]:
     """Return aiokafka's options for TLS and SASL."""
+    if tokens:
+        _detect_refused_tokens()
     sasl = "" if password is None and tokens is None else "SASL_"
     return {
         "security_protocol": sasl + ("SSL" if tls else "PLAINTEXT"),
@@ -108,6 +112,26 @@ def login_options(
         "sasl_plain_password": password,
         "sasl_oauth_token_provider": tokens,
     }
+
+
+@cache
+def _detect_refused_tokens() -> None:
+    """Make aiokafka fail to connect when Kafka refuses one of our tokens, so that it connects again.
+
+    Kafka accepts a token with an empty reply, and refuses it with a reason but no error code. aiokafka takes
+    both for success. Its next request then gets IllegalSaslStateError, which ends a consumer, or a list of
+    no brokers, which stalls a producer. It has no hook for this, so we wrap its method, once. Logins with
+    any other provider of tokens are unchanged.
+    """
+    step = OAuthAuthenticator.step
+
+    async def checked_step(authenticator: Any, payload: bytes | None) -> Any:
+        if payload and isinstance(tokens := authenticator._sasl_oauth_token_provider, Tokens):
+            tokens.note_refusal()
+            raise RefusedToken(_REFUSED_TOKEN)
+        return await step(authenticator, payload)
+
+    OAuthAuthenticator.step = checked_step
 
 
 def _is_address(text: str) -> bool:
@@ -154,7 +178,7 @@ class Connection:
     """A producer for one topic. `note` gets each failure, since aiokafka retries most in silence."""
 
     def __init__(self, options: dict[str, Any], topic: str, note: Callable[[str], None]) -> None:
-        self._options, self._topic, self._note = options, topic, note
+        self._topic, self._note = topic, note
         self._login = {name: value for name, value in options.items() if name.startswith(_LOGIN_OPTIONS)}
         self._producer = AIOKafkaProducer(
             **{"client_id": "inferlog-client"} | options,
@@ -173,11 +197,6 @@ class Connection:
         _pace_metadata(self._client)
 
     async def open(self) -> None:
-        if self._options.get("sasl_mechanism") == "OAUTHBEARER":
-            # With a refused token, the producer would start for ever.
-            with suppress(OSError, errors.KafkaError):
-                host, port, _ = self._client.hosts[0]
-                await dial(host, port, self._login)
         try:
             await self._producer.start()
             self._note("Kafka knows no such topic")
@@ -249,13 +268,9 @@ async def dial(host: str, port: int, login: dict[str, Any]) -> Any:
     """Return the cluster's metadata from a new connection. Unlike a producer, it raises the real cause."""
     connection = await create_conn(host, port, request_timeout_ms=_TIMEOUT_MS, **login)
     try:
-        cluster = await connection.send(MetadataRequest([]))
+        return await connection.send(MetadataRequest([]))
     finally:
         connection.close()
-    # aiokafka takes Kafka's refusal of a token for success. The next request then gets an empty answer.
-    if not cluster.brokers and login.get("sasl_mechanism") == "OAUTHBEARER":
-        raise RefusedToken
-    return cluster
 
 
 @asynccontextmanager

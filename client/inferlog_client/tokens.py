@@ -25,15 +25,15 @@ _MAX_ANSWER_BYTES = 2**20
 _UNSTATED_LIFETIME = 60
 _RENEW_AT = 0.8  # of a token's lifetime
 _PAUSE_SECONDS = 2  # aiokafka reconnects ten times a second, too often for an identity provider
+_REPLACE_REFUSED_SECONDS = 30  # a new token may be refused too, and some providers bill each one
 
 
 class NoToken(KafkaConnectionError):  # type: ignore[misc]
     """A connection error, so that aiokafka tries again. Its text holds no secret."""
 
 
-class RefusedToken(Exception):
-    def __init__(self) -> None:
-        super().__init__("Kafka refused the token; check its issuer, audience and extensions, or IAM's rules")
+class RefusedToken(KafkaConnectionError):  # type: ignore[misc]
+    """Also a connection error: the token may only have expired on its way, and the next one work."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class Tokens(AbstractTokenProvider):  # type: ignore[misc]
     def __init__(self, login: Login, clock: Callable[[], float] = time.time) -> None:
         self._login, self._clock = login, clock
         self._token, self._problem = "", ""
-        self._renew_at = self._expires_at = -math.inf
+        self._asked_at = self._renew_at = self._expires_at = -math.inf
 
     async def token(self) -> str:
         if self._clock() >= self._renew_at:
@@ -136,9 +136,14 @@ class Tokens(AbstractTokenProvider):  # type: ignore[misc]
     def extensions(self) -> Mapping[str, str]:
         return self._login.extensions if isinstance(self._login, OidcLogin) else {}
 
+    def note_refusal(self) -> None:
+        """Renew early. The token may have been revoked, or have expired by the broker's clock."""
+        self._renew_at = min(self._renew_at, self._asked_at + _REPLACE_REFUSED_SECONDS)
+
     def _renew(self) -> None:
         """Fetch a new token. If that fails, the last one serves until it expires."""
         login, start = self._login, self._clock()
+        self._asked_at = start
         try:
             token, lifetime = (login(), 0) if callable(login) else login._fetch()
             if not (isinstance(token, str) and re.fullmatch(r"[!-~]+", token)):

@@ -8,6 +8,7 @@ from base64 import urlsafe_b64decode
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
+from aiokafka import AIOKafkaConsumer
 
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.kafka.connection import client_options
@@ -15,7 +16,8 @@ from inferlog.pipeline.kafka.offsets import read_offset_ranges
 from inferlog.pipeline.local.broker import free_port
 from inferlog.pipeline.settings import Settings, load_settings
 from inferlog_client import Client, MskLogin, OidcLogin
-from inferlog_client.tokens import NoToken, Tokens
+from inferlog_client.connection import dial, login_options
+from inferlog_client.tokens import NoToken, RefusedToken, Tokens
 from tests.e2e.harness import Rig, wait_until
 from tests.e2e.token_server import SECRET
 
@@ -43,6 +45,10 @@ def trust(secure_broker):
 
 def login(secure_broker, secret=SECRET, **options):
     return OidcLogin(secure_broker.tokens.url, "admin", secret, tls=trust(secure_broker), **options)
+
+
+def options_with(secure_broker, tokens):
+    return login_options(trust(secure_broker), "OAUTHBEARER", None, None, tokens)
 
 
 def client_of(rig, secure_broker, oauth):
@@ -80,6 +86,43 @@ def test_a_client_and_a_worker_outlive_their_tokens_and_an_outage_of_the_token_s
     wait_until(lambda: len(rig.lines()) >= sent)
     assert rig.numbers() == list(range(sent))
     assert "can't renew the token" in worker.log and "planted" not in worker.log and worker.stop() == 0
+
+
+def every_other_token_expired(server):
+    """Return a login whose second, fourth and later even tokens have expired when the broker sees them."""
+    valid, server.lifetime = server.issue("admin"), -1
+    return itertools.cycle([valid, server.issue("admin")]).__next__
+
+
+def test_a_group_member_logs_in_again_after_a_refused_token(rig, secure_broker, server):
+    options = options_with(secure_broker, Tokens(every_other_token_expired(server)))
+    options |= {"bootstrap_servers": secure_broker.addresses["OAUTH"]}
+
+    async def join():
+        async with (
+            asyncio.timeout(60),
+            AIOKafkaConsumer(rig.events, group_id=rig.events, **options) as member,
+        ):
+            return member.assignment()
+
+    assert asyncio.run(join()) == {(rig.events, 0)}
+
+
+def test_the_client_logs_in_again_after_a_refused_token(rig, secure_broker, server):
+    with client_of(rig, secure_broker, every_other_token_expired(server)) as client:
+        client.log_inference("m", {}, {})
+        assert client.flush(20)
+    assert client.stats().sent == 1
+
+
+def test_a_refused_token_is_replaced_early_but_not_at_every_login(secure_broker, server):
+    now, before = 0, len(server.requests)
+    tokens = Tokens(login(secure_broker, audience="another"), lambda: now)
+    host, port = secure_broker.addresses["OAUTH"].split(":")
+    for now, requests in (0, 1), (29, 1), (30, 2), (31, 2):
+        with pytest.raises(RefusedToken):
+            asyncio.run(dial(host, int(port), options_with(secure_broker, tokens)))
+        assert len(server.requests) - before == requests, now
 
 
 @pytest.mark.parametrize(
