@@ -6,9 +6,11 @@ are chosen first, and only the calls and labels that share their ids are joined.
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, Self
+
+import pyarrow as pa
 
 from inferlog.pipeline.query.cost import with_cost
 from inferlog.pipeline.query.join import Join
@@ -16,12 +18,14 @@ from inferlog.pipeline.query.labels import LabelSource, has_stored_labels
 from inferlog.pipeline.query.sql import ALL_TIMES, during, literal, literals
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.tables.delta import Part, Table
+from inferlog.pipeline.tables.id_index import hashes_of
 
 _KEY = "epoch_us(time) AS us, id, row, file, line"
 # The rows of a batch keep their own order when the newest call comes first.
 _ORDER = ("time", "id", "-row", "file", "line")
 _GROWTH, _MAX_ROWS = 8, 200_000  # of a step, from each to the next and at most
 _FIRST_LABELLED = 1000  # rows to join in a first step, if the labels decide which of them are wanted
+_FEW_LABELS = 20_000  # up to so many, it is quicker to begin with the labels than with the rows
 _MAX_LISTED = 200  # DuckDB skips most of a file for a list of values, and less of it for a subquery
 
 
@@ -51,6 +55,10 @@ class Pager:
     times: range = ALL_TIMES
     where: str = "true"  # SQL on the table's columns and `cost`
     label_where: str | None = None  # SQL that may also name `label_json`, as in a `Selection`
+    # These two only save reading: SQL on `label` that must hold for `label_where` to hold, and an id that
+    # `where` asks for.
+    needed_label: str | None = None
+    needed_id: str | None = None
 
     @property
     def table(self) -> Table:
@@ -75,35 +83,76 @@ class Pager:
 
     def count(self) -> int:
         """Return the number of all the rows, which takes reading them."""
-        if self.label_where:
-            views = self.steps(_MAX_ROWS)
-        else:
-            views = iter([self._matching(self._parts(self.times.start * 1000, self.times.stop * 1000))])
-        return sum(self.workspace.row(f"SELECT count(*) FROM {view}")[0] for view in views)
+        workspace, count = self.workspace, 0
+        if not self.label_where:
+            return int(workspace.row(f"SELECT count(*) FROM {self.unlabelled_rows()}")[0])
+        for step in self.steps(_MAX_ROWS):
+            count += workspace.row(f"SELECT count(*) FROM {step}")[0]
+            workspace.db.execute(f"DROP TABLE {step}")
+        return count
+
+    def unlabelled_rows(self) -> str:
+        """Create a view of all the rows that meet `where`, in no order and without labels."""
+        return self._matching(self._parts_to_search(self.times.start * 1000, self.times.stop * 1000))
 
     def steps(self, size: int, after: Position | None = None, newer: bool = False) -> Iterator[str]:
         """Yield tables that together have the rows beyond a position, each further on than the last.
 
         The first looks at `size` rows that meet `where`. The caller may drop a table that it has read.
         """
-        workspace, start_us, stop_us = self.workspace, self.times.start * 1000, self.times.stop * 1000
-        if after:
-            start_us, stop_us = (after.us, stop_us) if newer else (start_us, after.us + 1)
-        for parts in _in_growing_runs(self._parts(start_us, stop_us), newer):
-            matching = self._matching(parts)
-            while True:
-                keys = self._next_keys(matching, size, after, newer)
-                if found := workspace.row(f"SELECT count(*) FROM {keys}")[0]:
-                    yield self._with_labels(keys)
-                    after = Position(*workspace.row(f"FROM {keys} OFFSET {found - 1}"))
-                workspace.db.execute(f"DROP TABLE {keys}")
-                if found < size:
-                    break
-                size = min(size * _GROWTH, _MAX_ROWS)
+        workspace, pager = self.workspace, self._to_labelled_calls(_FEW_LABELS)
+        for step in itertools.count(1):
+            keys = pager._next_keys(size, after, newer)
+            if found := workspace.row(f"SELECT count(*) FROM {keys}")[0]:
+                yield self._with_labels(keys)
+                after = Position(*workspace.row(f"FROM {keys} OFFSET {found - 1}"))
+            workspace.db.execute(f"DROP TABLE {keys}")
+            if found < size:
+                return
+            size = min(size * _GROWTH, _MAX_ROWS)
+            if step == 2 and pager is self:  # the newest million calls may have no labels yet
+                pager = self._to_labelled_calls(None)
+
+    def _to_labelled_calls(self, limit: int | None) -> Self:
+        """Return a pager that passes over the rows for whose id no label meets `needed_label`.
+
+        If more labels than `limit` meet it, this pager is returned.
+        """
+        workspace, source = self.workspace, self.labels
+        if self.needed_label is None or source.missing is not None:
+            return self
+        if not (label_table := workspace.label_table_of(self.model)):
+            return replace(self, where="false")
+        fitting = f"FROM {workspace.read_parts(label_table, label_table.readable_parts)}"
+        if self.needed_label != "true" and not source.member:
+            # Most models have few distinct labels. A list may hold one for each row of a batch.
+            values = workspace.create_table("values", f"SELECT DISTINCT label {fitting}")
+            query = f"FROM {values} WHERE starts_with(label, '[') OR {self.needed_label}"
+            fitting += f" WHERE label IN (FROM {workspace.create_table('values', query)})"
+        ids = workspace.create_table("ids", f"SELECT hash(id) AS hash {fitting} LIMIT {limit or 'ALL'}")
+        if (count := workspace.row(f"SELECT count(*) FROM {ids}")[0]) == limit:
+            return self
+        if not count:
+            return replace(self, where="false")
+        key = source.key_field(self.table.schema)
+        if key.names == ("id",):
+            answered = workspace.read_parts(self.table, self.table.readable_parts, "response_id NOTNULL")
+            workspace.db.execute(
+                f"INSERT INTO {ids} SELECT hash(id) FROM {answered} WHERE hash(response_id) IN (FROM {ids})"
+            )
+        own = "id" if key.names == ("id",) else key.text
+        return replace(self, where=f"({self.where}) AND hash({own}) IN (FROM {ids})")
 
     def _parts(self, start_us: int, stop_us: int) -> list[Part]:
         parts = self.table.readable_parts
         return [one for one in parts if one.times_us.start < stop_us and start_us < one.times_us.stop]
+
+    def _parts_to_search(self, start_us: int, stop_us: int) -> list[Part]:
+        parts = self._parts(start_us, stop_us)
+        if self.needed_id is None or len(parts) < 2:
+            return parts
+        index = self.workspace.tables.id_index(self.table, sync=False)  # a model without labels has none
+        return index.may_hold(hashes_of(pa.array([self.needed_id])), parts)
 
     def _matching(self, parts: list[Part]) -> str:
         """Create a view of the rows in these parts that meet `where`."""
@@ -112,15 +161,21 @@ class Pager:
             view = with_cost(self.workspace, view, self.table.schema, self.model)
         return self.workspace.create_view("matching", f"FROM {view} WHERE {self.where}")
 
-    def _next_keys(self, matching: str, size: int, after: Position | None, newer: bool) -> str:
-        """Create a table with the positions of the next rows."""
+    def _next_keys(self, size: int, after: Position | None, newer: bool) -> str:
+        """Create a table with the positions of the next `size` rows that meet `where`, in their order."""
+        workspace, start_us, stop_us = self.workspace, self.times.start * 1000, self.times.stop * 1000
         beyond, sign = "true", ">" if newer else "<"
         if after:
+            start_us, stop_us = (after.us, stop_us) if newer else (start_us, after.us + 1)
             time = f"make_timestamptz({after.us})"
             place = f"{time}, {literal(after.id)}, {-after.row}, {literal(after.file)}, {after.line}"
             beyond = f"time {sign}= {time} AND (time <> {time} OR ({', '.join(_ORDER)}) {sign} ({place}))"
-        query = f"SELECT {_KEY} FROM {matching} WHERE {beyond} ORDER BY {order(newer)} LIMIT {size}"
-        return self.workspace.create_table("keys", query)
+        keys = workspace.create_table("keys", f"SELECT {_KEY} FROM {workspace.read_parts(self.table, [])}")
+        for parts in _in_growing_runs(self._parts_to_search(start_us, stop_us), newer):
+            query = f"SELECT {_KEY} FROM {self._matching(parts)} WHERE {beyond} ORDER BY {order(newer)}"
+            if not (size := size - workspace.row(f"INSERT INTO {keys} {query} LIMIT {size}")[0]):
+                break
+        return keys
 
     def _read(self, keys: str) -> str:
         """Create a table of the whole rows at these positions."""

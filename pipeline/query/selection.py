@@ -131,15 +131,15 @@ def condition_of(where: str, schema: Any) -> str:
     if found := re.fullmatch(r"""([\w.]+)=(?!(?:request|outputs|tags)\.)([^\s'"()]+)""", where):
         path, value = found.groups()
         if path == "label":
-            return label_equals(value)
+            return with_label_json(label_equals(value))
         with suppress(SetupError):
             return find_scalar(schema, path).equals(value)
     return f"({where}\n)"  # the line break ends a comment
 
 
 def label_equals(value: str) -> str:
-    """Return the condition, for `where`, that a row's label is of the same class as this value."""
-    return with_label_json(f"{LABEL_CLASS} = {literal(class_of(value) or '')}")
+    """Return SQL for whether the JSON in `label` is of the same class as this value."""
+    return f"{LABEL_CLASS} = {literal(class_of(value) or '')}"
 
 
 def with_label_json(condition: str) -> str:

@@ -124,7 +124,7 @@ def call_page(reading: Reading, reports: Reports, address: Address) -> str:
     values, calls = Values(address.first_page), list[dict[str, Any]]()
     with found_rows(reading, reports, address) as found:
         workspace, page = found.pager.workspace, found.page(address)
-        judged = f"label::VARCHAR AS label, {found.is_wrong} AS is_wrong, {FAILED} AS failed"
+        judged = f"scalar_of(label) AS label, {found.is_wrong} AS is_wrong, {FAILED} AS failed"
         query = f"SELECT * EXCLUDE (label), {judged} FROM {page.view} ORDER BY model_version, {order()}"
         for stored in workspace.records(query):
             row = logged_row(stored, found.pager.table.schema)

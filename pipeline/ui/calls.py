@@ -59,7 +59,8 @@ class Found:
 
 @contextmanager
 def found_rows(reading: Reading, reports: Reports, address: Address) -> Iterator[Found]:
-    tables, times = reading.tables(), address.times()
+    """Yield the rows that an address asks for, in a workspace that is open during the block."""
+    tables, times = reading.tables, address.times()
     known_model(tables, address.model)
     needs_rule = address.answers in ("wrong", "right")
     judging = reports.judging(tables, address, needs_rule)
@@ -69,11 +70,18 @@ def found_rows(reading: Reading, reports: Reports, address: Address) -> Iterator
         if judging and judging.output:
             cause = f"{judging.output} is an amount or a rank, and not a class. Filter by its value instead."
         raise Refusal(422, "No answer is known to be right or wrong", cause)
-    with reading.workspace(tables, address.model) as workspace:
+    with reading.workspace(address.model) as workspace:
         conditions = Conditions.of(address, workspace.table_of(address.model).schema, is_wrong)
-        where, label_where = (" AND ".join(some) for some in (conditions.of_calls, conditions.of_labels))
-        labels = address.labels(reading.reader.settings)
-        pager = Pager(workspace, address.model, labels, times, where or "true", label_where or None)
+        pager = Pager(
+            workspace,
+            address.model,
+            address.labels(reading.reader.settings),
+            times,
+            where=" AND ".join(conditions.of_calls) or "true",
+            label_where=" AND ".join(conditions.of_labels) or None,
+            needed_label=conditions.needed_label,
+            needed_id=address.id or None,
+        )
         yield Found(pager, conditions, judging)
 
 
@@ -194,20 +202,17 @@ def calls_csv(reading: Reading, reports: Reports, address: Address) -> BinaryIO:
         return path.open("rb")
 
 
-def find_id(reading: Reading, address: Address) -> list[tuple[str, str]]:
+def find_id(reading: Reading, reports: Reports, address: Address) -> list[tuple[str, str]]:
     """Return each model that has a call with this id, with the URL of its call or calls."""
-    tables, found = reading.tables(), []
+    tables, found = reading.tables, []
     if not address.id.strip():
         raise Refusal(400, "Nothing to look for", "Type a call's id into the search box.")
     for model in tables.models():
+        own = Address(model, id=address.id.strip())
         try:
-            with reading.workspace(tables, model) as workspace:
-                own = Address(model, id=address.id.strip())
-                where = Conditions.of(own, workspace.table_of(model).schema, None).of_calls[0]
-                rows = workspace.read(workspace.table_of(model))
-                calls = workspace.rows(
-                    f"SELECT DISTINCT id, epoch_ms(time) FROM {rows} WHERE {where} LIMIT 2"
-                )
+            with found_rows(reading, reports, own) as rows:
+                query = f"SELECT DISTINCT id, epoch_ms(time) FROM {rows.pager.unlabelled_rows()} LIMIT 2"
+                calls = rows.pager.workspace.rows(query)
         except NoTable as error:
             reading.notes.append(f"Left out: {error}.")
             continue

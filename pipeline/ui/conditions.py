@@ -32,6 +32,7 @@ class Conditions:
 
     of_calls: list[str]
     of_labels: list[str]
+    needed_label: str | None  # as in a `Pager`
 
     @classmethod
     def of(cls, address: Address, schema: Any, is_wrong: str | None) -> "Conditions":
@@ -47,13 +48,14 @@ class Conditions:
         of_calls += (
             some[0] if len(some) == 1 else f"({' OR '.join(some)})" for some in alternatives.values()
         )
-        of_labels = [label_equals(address.label)] if address.label else []
+        of_labels = [with_label_json(label_equals(address.label))] if address.label else []
         if address.answers in _HAS_LABEL:
             of_labels.append(_HAS_LABEL[address.answers])
         elif address.answers:
             assert is_wrong
             of_labels.append("NOT " * (address.answers == "right") + with_label_json(is_wrong))
-        return cls(of_calls, of_labels)
+        any_label = None if address.answers in ("", "unlabelled") else "true"
+        return cls(of_calls, of_labels, label_equals(address.label) if address.label else any_label)
 
 
 def offered_fields(schema: Any) -> list[Field]:

@@ -105,15 +105,15 @@ class Jobs:
             running = [job for job in self._jobs.values() if job.run and job.run.running()]
         while running := [job for job in running if job.run and not job.run.done()]:
             for job in running:
-                assert job.reading
-                job.reading.stop()
+                if reading := job.reading:
+                    reading.stop()
             time.sleep(0.02)
 
     def _drop(self, count: int) -> None:
         for _ in range(count):
             _, job = self._jobs.popitem(last=False)
-            if job.run and job.reading and not job.run.cancel():
-                job.reading.stop()
+            if job.run and not job.run.cancel() and (reading := job.reading):
+                reading.stop()
 
 
 def wait_for(jobs: list[Job[Any]], seconds: float) -> None:
@@ -127,4 +127,4 @@ def _run(job: Job[T], make: Callable[[Reading], T], reading: Reading, inputs: ob
         value = make(reading)
     except Exception as raised:  # the page that asks for the result shows it
         error = raised
-    job.result = Result(value, error, inputs, started, time.time())
+    job.result, job.reading = Result(value, error, inputs, started, time.time()), None

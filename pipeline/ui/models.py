@@ -130,7 +130,7 @@ class Reports:
         return _awaited(job, "The model's report is being made, to learn which answers are wrong.")
 
     def _tables(self, reading: Reading) -> Tables:
-        self._jobs.forget_unless(removals(tables := reading.tables()))
+        self._jobs.forget_unless(removals(tables := reading.tables))
         return tables
 
     def _job(self, tables: Tables, address: Address, is_urgent: bool) -> Job[MadeReport]:
@@ -140,9 +140,9 @@ class Reports:
         return self._jobs.get(address, (inputs, time.time() // 600), partial(self._make, address), is_urgent)
 
     def _make(self, address: Address, reading: Reading) -> MadeReport:
-        tables = reading.tables()
+        tables = reading.tables
         selection = Selection(address.model, address.times(), labels=address.labels(reading.reader.settings))
-        with reading.workspace(tables, address.model) as workspace:
+        with reading.workspace(address.model) as workspace:
             try:
                 report = make_report(workspace, selection, address.hints(), end=self._silence_ends(tables))
             except NoCalls:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import duckdb
 
@@ -40,8 +41,9 @@ class Reading:
     _open: Workspace | None = None
     _is_stopped: bool = False
 
+    @cached_property
     def tables(self) -> Tables:
-        """Return the store's tables as they are now. Refuse while some of an erasure's rows may be left."""
+        """The store's tables as they are at the first use. It refuses while an erasure has not ended."""
         store, settings = self.reader.store, self.reader.settings
         tables = Tables(store, settings.storage, self.notes.append, self._go_on, settings.prices)
         if tables.catalog.rewrites.unfinished:
@@ -53,9 +55,9 @@ class Reading:
         return tables
 
     @contextmanager
-    def workspace(self, tables: Tables, model: str) -> Iterator[Workspace]:
+    def workspace(self, model: str) -> Iterator[Workspace]:
         """Yield a workspace in which the model's tables are synced, if the store may be written."""
-        with Workspace(tables) as workspace:
+        with Workspace(tables := self.tables) as workspace:
             self._open = workspace
             self._go_on()
             if model in tables.models():

@@ -114,7 +114,7 @@ class Site:
         return web.Response(body=data, content_type=media_type, headers=headers)
 
     def _find(self, reading: Reading, address: Address) -> web.Response:
-        if len(found := find_id(reading, address)) == 1:
+        if len(found := find_id(reading, self._reports, address)) == 1:
             return web.Response(status=303, headers={"Location": found[0][1]})
         return _html(render_page("found", address=address, found=found, notes=reading.notes))
 
