@@ -19,6 +19,7 @@ from inferlog.schemas.calls.ranking import RANK
 from inferlog.schemas.errors import DataError
 
 Task = Literal["classes", "scores", "numbers", "ranking"]
+SERVED_VERSION = ("outputs", "model_version")  # where a server may name its version, which is no prediction
 _MAX_CLASSES = 10_000
 # Whole numbers are classes if the labels have few values, or if predictions often equal them exactly.
 _FEW, _OFTEN = 20, 0.3
@@ -129,7 +130,7 @@ def find_rule(rows: SelectedRows, hints: OutputHints) -> Rule:
 
 def predictions_of(schema: Any) -> list[Field]:
     """Return the outputs that could be judged. Of a ranker's, these are its scores if it has any."""
-    outputs = members_of(schema, ("outputs",))
+    outputs = [one for one in members_of(schema, ("outputs",)) if one.keys != SERVED_VERSION]
     asked = {one.keys[-1] for one in members_of(schema, ("request",))}
     if not (ranks := [one for one in outputs if one.keys[-1] == RANK]):
         # An id that the request has too is only repeated.

@@ -29,6 +29,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from inferlog.agents.logs.scrub import Kind, Scrubber
+from inferlog.pipeline.evaluation.rule import SERVED_VERSION
 from inferlog.pipeline.query.database import Database
 from inferlog.pipeline.query.fields import Field, fields_of
 from inferlog.pipeline.query.selection import SelectedRows
@@ -120,6 +121,7 @@ def features_of(parts: list[SelectedRows]) -> list[Feature]:
     # These tell nothing of the model: where a file lies, and an LLM provider's own bookkeeping.
     skipped = {(*one.names, name) for one in fields if one.holds_files for name in ("path", "sha256")}
     skipped |= {("outputs", "extra") for one in fields if one.names == ("outputs", "finish_reason")}
+    skipped.add(SERVED_VERSION)  # a new version is a finding of its own kind
     fields = [one for one in fields if not (pa.types.is_struct(one.type) or one.names in skipped)]
     fields = [field for field in fields if not is_personal(*field.keys)]
     lists = [field for field in fields if field.depth]
