@@ -28,6 +28,8 @@ class RowChoice:
     @classmethod
     def among(cls, field: str, sql: str, values: list[str]) -> Self:
         """Return the rows in which a field, which `sql` reads, has one of these values."""
+        if len(values) == 1:
+            return cls.comparing(field, sql, "is", values[0])
         tests = tuple(FieldTest(field, "is", value) for value in values)
         return cls(f"{sql} IN ({', '.join(map(literal, values))})", tests) if values else cls()
 

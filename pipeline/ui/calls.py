@@ -1,5 +1,6 @@
 """The table of a model's calls, the same rows as CSV, and the search for an id."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 import msgspec
 import pyarrow as pa
 
+from inferlog.pipeline.evaluation.rule import predictions_of
 from inferlog.pipeline.query.fields import Field, fields_of, narrowed
 from inferlog.pipeline.query.paging import Page, Pager, order
 from inferlog.pipeline.query.show import why_absent
@@ -32,7 +34,7 @@ _CSV_COLUMNS = (
     *("response_id", "weight", "cost"),
 )
 _QUESTION = "list_filter(messages, lambda one: one.role = 'user')[-1].text"
-_ANSWER = ("content", "prompt_tokens", "completion_tokens")
+_TOKENS = ("prompt_tokens", "completion_tokens")
 
 
 class Column(NamedTuple):
@@ -112,7 +114,10 @@ def calls_page(reading: Reading, reports: Reports, address: Address) -> str:
         """
         rows, links = list(workspace.records(query)), page_links(address, page, "/calls")
         needs = ("--format", "chat") if is_chat else () if pager.has_labels else ("--no-labels",)
-        lines = list(commands(reading.reader.command_words, address, pager.times, found.conditions, needs))
+        judged = address
+        if found.judging and len(predictions_of(schema)) > 1:  # `compare` would ask which one
+            judged = replace(address, output=address.output or found.judging.output or "")
+        lines = list(commands(reading.reader.command_words, judged, pager.times, found.conditions, needs))
         return render_page(
             "calls",
             address=address,
@@ -132,8 +137,8 @@ def calls_page(reading: Reading, reports: Reports, address: Address) -> str:
         )
 
 
-def _columns(pager: Pager, page: Page, address: Address, is_chat: bool) -> tuple[list[Column], int]:
-    """Return the columns to show beside the fixed ones, and how many of the page's fields are left out."""
+def _columns(pager: Pager, page: Page, address: Address, is_chat: bool) -> tuple[list[Column], bool]:
+    """Return the columns to show beside the fixed ones, and whether the page's rows have more fields."""
     workspace = pager.workspace
     fields = _own_fields(pager.table.schema)
     counts = workspace.row(f"SELECT 0, {''.join(f'count({one.sql}), ' for one in fields)} FROM {page.view}")
@@ -146,12 +151,16 @@ def _columns(pager: Pager, page: Page, address: Address, is_chat: bool) -> tuple
     named = [one for one in fields if {str(one), ".".join(one.names[1:])} & names]
     outputs = [one for one in filled if one.names[0] == "outputs"]
     inputs = [one for one in filled if one.names[0] != "outputs"]
+    chat = []
     if is_chat:
-        outputs, inputs = [one for name in _ANSWER for one in outputs if one.names[1:] == (name,)], []
+        texts = defaultdict(lambda: "NULL::VARCHAR", {one.names[1]: _text_of(one) for one in outputs})
+        tool = f"'calls ' || (try_cast({texts['tool_calls']} AS JSON) ->> '$[0].function.name')"
+        chat = [Column("last question", _QUESTION), Column("reply", f"coalesce({texts['content']}, {tool})")]
+        outputs, inputs = [one for one in outputs if one.names[1] in _TOKENS], []
     shown = {str(one): one for one in (*named, *outputs[:_MAX_OUTPUTS], *inputs[:_MAX_INPUTS])}
     columns = [Column(name, _text_of(one)) for name, one in shown.items()]
-    left_out = sum(str(one) not in shown for one in filled)
-    return [Column("last question", _QUESTION)] * is_chat + columns, left_out
+    left_out = any(str(one) not in shown for one in filled)
+    return chat + columns, left_out
 
 
 def _own_fields(schema: Any) -> list[Field]:

@@ -73,9 +73,8 @@ def page(browser, weeks):
 def tab_to(page, words):
     for _ in range(60):
         page.keyboard.press("Tab")
-        if words in page.evaluate(
-            "(document.activeElement.closest('label') ?? document.activeElement).innerText"
-        ):
+        focused = "(document.activeElement.closest('label') ?? document.activeElement).innerText"
+        if page.evaluate(focused).startswith(words):
             assert page.evaluate("getComputedStyle(document.activeElement).outlineStyle") != "none"
             return
     pytest.fail(f"the keyboard doesn't reach {words!r}")

@@ -50,7 +50,7 @@ def churn(tmp_path_factory):
     weeks.truth = {one["id"]: value for one, value in zip(weeks.events, labels, strict=True)}
     weeks.label([label(id, value) for id, value in weeks.truth.items()])
     steady = [event({"x": 1}, model="a/../calm", time_ms=MONDAY + n * DAY // 30) for n in range(150)]
-    weeks.commit([*steady, {"model": "a/../calm", "time_ms": MONDAY, "request": "{", "outputs": {}}], 1)
+    weeks.commit([*steady, {"model": "a/../calm", "time_ms": MONDAY, "request": {}, "batch_size": "x"}], 1)
     with served(weeks) as weeks.site:
         yield weeks
 
@@ -68,7 +68,7 @@ def test_the_worst_model_comes_first_with_its_figures(churn):
     assert re.search(
         r"m incident calls 1,500 failed \d.*% median latency 900 µs accuracy since 8 Jan \d\d%", page.text
     )
-    assert page.text.index("m incident") < page.text.index("a/../calm recovered calls 150")
+    assert re.search(r"m incident.*a/../calm ok calls 150", page.text)
     assert "last call, UTC 2026-01-09 23:55" in page.text and "a/../calm : 1 event rejected" in page.text
     cards = json.loads(re.search(r'<script id="data".*?>(.*?)</script>', page.html)[1])["cards"]
     assert [card["charts"][0]["series"][0][1] for card in cards] == [[300] * 5, [30] * 5]
