@@ -35,17 +35,20 @@ _CALLS = f"""to_json({{
     outputs: {{risk: hash(n, 11) % 1000 / 1000}}}})"""
 # Labels come in another order than their calls, and one in a hundred corrects another.
 _LABELS = f"""to_json({{
-    model: 'm', id: md5(((n - (n % 100 = 99)::INTEGER) * 7919 % ?)::VARCHAR),
+    model: 'm', id: md5((n // ? * ? + (n - (n % 100 = 99)::INTEGER) * 7919 % ?)::VARCHAR),
     label: CASE WHEN hash(n, 12) % 4 = 0 THEN 'churn' ELSE 'stay' END,
     time_ms: {_START_MS} + n * 100, kafka_ms: {_START_MS} + n * 100, 'offset': n}})"""
 
 
-def fill(folder: Path, rows: int) -> None:
-    """A store as workers leave it, without the wait for Kafka, and its table."""
+def fill(folder: Path, rows: int, shuffled: int | None = None) -> None:
+    """Make a store as workers leave it, without the wait for Kafka, and its tables.
+
+    The labels are shuffled within runs of `shuffled` rows, or else among all rows.
+    """
     settings, db = Settings(), duckdb.connect()
     db.execute("SET enable_progress_bar = false")
     store = open_store(folder, settings.storage)
-    for kind, line in (("logs", _CALLS), ("labels", _LABELS.replace("?", str(rows)))):
+    for kind, line in (("logs", _CALLS), ("labels", _LABELS.replace("?", str(min(shuffled or rows, rows))))):
         source = settings.source(kind, 0)
         writer = Writer(store, source, lambda step, *args: step(*args))
         writer.recover()

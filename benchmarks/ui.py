@@ -1,8 +1,9 @@
 """`python -m benchmarks.ui`: how long the pages of `inferlog ui` take, on a large store and a small one.
 
-Every row has a label, and labels lie in another order than their calls. Both servers run side by side, and
-take turns. A time is the wall time of a whole HTTP request. The model's report is made first, since the
-filter for wrong answers needs it. Exits with 1 if a page of calls takes over a second on the large store.
+Nearly every row has a label, which is stored within about a day of its call. With --scattered it is stored
+on any day, so that a page's labels lie in all files. Both servers run side by side, and take turns. A time is
+the wall time of a whole HTTP request. The model's report is made first, since the filter for wrong answers
+needs it. Exits with 1 if a page of calls takes over a second on the large store.
 """
 
 import os
@@ -24,6 +25,7 @@ from benchmarks.datasets import fill
 from benchmarks.usage import Failed
 
 MAX_SECONDS, SMALL_ROWS = 1.0, 10_000
+_ROWS_IN_A_DAY = 1_000_000  # roughly
 _ID = md5(b"7000").hexdigest()
 _MODEL = "model=m&positive=churn"
 # Each page's query, and what the page must say. Rows are a tenth of a second apart, from 2026-01-31 on.
@@ -67,6 +69,7 @@ def seconds_for(url: str, words: str) -> float:
 def main(
     rows: Annotated[int, typer.Option(min=SMALL_ROWS, help="In the large store.")] = 10_000_000,
     runs: Annotated[int, typer.Option(min=1, help="Turns for each store; the median counts.")] = 5,
+    scattered: Annotated[bool, typer.Option("--scattered", help="Store the labels in any order.")] = False,
     keep: Annotated[
         Path | None, typer.Option(help="A folder in which the stores stay for later runs.")
     ] = None,
@@ -76,9 +79,9 @@ def main(
         scratch = keep or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="inferlog-ui-")))
         servers = []
         for count in (rows, SMALL_ROWS):
-            if not (folder := scratch / str(count)).exists():
+            if not (folder := scratch / f"{count}-{scattered}").exists():
                 folder.mkdir(parents=True)
-                fill(folder, count)
+                fill(folder, count, None if scattered else _ROWS_IN_A_DAY)
             servers.append(stack.enter_context(served(folder)))
         load = os.getloadavg()[0]
         reports = [seconds_for(f"{one}/model?{_MODEL}", "What changed") for one in servers]

@@ -4,6 +4,7 @@ This module makes the decisions that need all calls. `matching` does the rest, f
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import msgspec
 
@@ -91,14 +92,27 @@ class Join:
         self._whole = None
         if not columns:
             self._whole = Matching(workspace, plan)
-            self._outcome, rows = Outcome.pooled([self._whole.outcome()]), self._whole.view
+            rows = self._whole.view
         else:
             self._outcome, rows = match_in_tasks(workspace, plan, columns)
-        self.counts: Counts = self._outcome.counts
-        self.has_unique_ids = self._outcome.has_unique_ids  # known for sure, of the calls that succeeded
         self.view = workspace.create_view("labelled", f"SELECT * EXCLUDE (has_own_label) FROM {rows}")
         if plan.missing is not None and self.counts.matched:
             self._note_gaps(rows)
+
+    @cached_property
+    def _outcome(self) -> Outcome:
+        """A join in tasks has set this. A whole one counts only when it is asked."""
+        assert self._whole
+        return Outcome.pooled([self._whole.outcome()])
+
+    @property
+    def counts(self) -> Counts:
+        return self._outcome.counts
+
+    @property
+    def has_unique_ids(self) -> bool:
+        """Whether that is known for sure, of the calls that succeeded."""
+        return self._outcome.has_unique_ids
 
     def check(self) -> None:
         """Raise NoLabels if there are rows and none has a label, or the labels' items are in no one field."""

@@ -211,9 +211,10 @@ class Pager:
         calls, ids = self._sharing_keys(rows)
         label_table = workspace.label_table_of(self.model)
         assert label_table
-        labels = workspace.create_table("labels", f"FROM {self._with_ids(label_table, ids, ['id'])}")
+        own = source.for_join(workspace, self._with_ids(label_table, ids, ["id"]))
+        labels = workspace.create_table("labels", f"FROM {own}")
         priced = with_cost(workspace, calls, table.schema, self.model)
-        join = Join(workspace, priced, table, ALL_TIMES, source.for_join(workspace, labels), source, "false")
+        join = Join(workspace, priced, table, ALL_TIMES, labels, source, "false")
         return workspace.create_view("labelled", f"SELECT * EXCLUDE (label_ms) FROM {join.view}")
 
     def _sharing_keys(self, rows: str) -> tuple[str, str]:

@@ -10,6 +10,7 @@ request to the store for every 4 million ids.
 
 import functools
 import uuid
+from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -123,13 +124,16 @@ class IdIndex:
 
     def _look_up(self, wanted: Array, parts: Iterable[Part]) -> tuple[dict[Part, Array], set[Part]]:
         """Return the sorted hashes that each indexed part has, and the parts that are not indexed."""
-        left, found = set(parts), dict[Part, Array]()
-        for file in self._files:
-            if own := left.intersection(file.parts.values()):
+        asked = set(parts)
+
+        def search(file: _IndexFile) -> dict[Part, Array]:
+            if own := asked.intersection(file.parts.values()):
                 with suppress(*_UNREADABLE):  # it is damaged, or another sync has just replaced it
-                    found |= {part: some for part, some in file.hashes(wanted).items() if part in own}
-                    left -= own
-        return found, left
+                    return {part: some for part, some in file.hashes(wanted).items() if part in own}
+            return {}
+
+        found = dict(ChainMap(*self._stored.store.each(search, self._files)))
+        return found, asked.difference(found)
 
     def is_behind(self, today: date) -> bool:
         return bool(self._lacking(today) or self._useless or any(file.is_stale for file in self._files))
