@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.observe.counts import listed
-from inferlog.pipeline.query.sql import class_of, literal, literals, number_of, quoted
+from inferlog.pipeline.query.sql import class_of, literal, literals, number_literal, number_of, quoted
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.tables.columns import GROWING, key_of
 from inferlog.schemas.calls.field_path import FieldPath
@@ -99,7 +99,7 @@ class Field:
             rescued = f"class_in({self.rescued}) = {literal(class_of(value) or '')}"
             if number_of(value) is None:
                 return rescued
-            own = f"{own} = {class_of(value)}"
+            own = f"{f'({own})::INTEGER' if self.item == pa.bool_() else own} = {number_literal(value)}"
         else:
             own = f"{own if self.item == pa.string() else f'({own})::VARCHAR'} = {literal(value)}"
         return f"({own} OR {rescued})" if self.may_be_rescued and self.names[0] in GROWING else own

@@ -98,6 +98,12 @@ def literal(text: str) -> str:
     return "(" + sql.replace("\0", "' || chr(0) || '") + ")" if "\0" in text else sql
 
 
+def number_literal(value: str) -> str:
+    """Return SQL for the number in a text. DuckDB would read a long fraction as a decimal, and round it."""
+    text = class_of(value) or "NULL"
+    return text if len(text) <= 15 or _is_whole(text) else f"'{text}'::DOUBLE"
+
+
 def literals(texts: Iterable[str | None]) -> str:
     """Return the texts as an SQL list."""
     return f"[{', '.join('NULL' if text is None else literal(text) for text in texts)}]::VARCHAR[]"

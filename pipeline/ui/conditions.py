@@ -10,7 +10,7 @@ import pyarrow as pa
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.query.fields import Field, fields_of, find_scalar
 from inferlog.pipeline.query.selection import label_equals, with_label_json
-from inferlog.pipeline.query.sql import ALL_TIMES, class_of, literal, number_of
+from inferlog.pipeline.query.sql import ALL_TIMES, literal, number_literal, number_of
 from inferlog.pipeline.report.findings import Finding
 from inferlog.pipeline.report.formatting import shell_word
 from inferlog.pipeline.report.llm_checks import SYSTEM_PROMPT
@@ -84,9 +84,9 @@ def _sql_of(test: FieldTest, schema: Any) -> str:
         return f"contains(lower({text}), lower({literal(value)}))"
     if number_of(value.strip()) is None:
         raise bad_request(f"{test.field} can only be compared by size with a number, such as 0.5.")
-    if isinstance(field, Field) and (field.depth or not field.holds_numbers):
+    if isinstance(field, Field) and (field.depth or field.item not in (pa.int64(), pa.float64())):
         own = field.number
-    return f"{own} {SIGNS[operator]} {class_of(value.strip())}"
+    return f"{own} {SIGNS[operator]} {number_literal(value.strip())}"
 
 
 def _named(name: str, schema: Any) -> Field | Feature:
@@ -103,7 +103,7 @@ def _named(name: str, schema: Any) -> Field | Feature:
 def _feature_equals(feature: Feature, value: str) -> str:
     if feature.form != "number":
         return f"({feature.plain_sql})::VARCHAR = {literal(value)}"
-    return "false" if number_of(value) is None else f"{feature.plain_sql} = {class_of(value)}"
+    return "false" if number_of(value) is None else f"{feature.plain_sql} = {number_literal(value)}"
 
 
 def calls_of(finding: Finding, report: Address, has_classes: bool) -> Address:

@@ -1,5 +1,6 @@
 import gc
 import json
+import random
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import inferlog
 from inferlog.pipeline.errors import SetupError
 from inferlog.pipeline.evaluation.metrics import measure
 from inferlog.pipeline.evaluation.rule import OutputHints, find_rule
+from inferlog.pipeline.query.fields import find_scalar
 from inferlog.pipeline.query.labels import LabelSource
 from inferlog.pipeline.query.selection import Selection, create_model_views
 from inferlog.pipeline.query.sql import ALL_TIMES
@@ -148,3 +150,23 @@ def test_failed_calls_are_a_finding_and_stay_out_of_metrics_and_sets(tmp_path, f
         logs.run("dataset", "m", "--name", name, "--split", "time:100", *flags)
         (batch,) = inferlog.read_batches(tmp_path / "manifests/m" / name / "train.manifest", 1000)
         assert set(batch.ids) == {f"{n}#0" for n in range(300) if n not in failed}
+
+
+def test_a_field_equals_the_value_that_was_logged(tmp_path):
+    chance = random.Random(0)
+    values = {
+        "double": [*(chance.random() for _ in range(40)), 1e300, -2.5e-7, 3.0, "many"],
+        "whole": [2**53 + 1, 2**53, 10**30, -7, "7"],
+        "flag": [True, False, 0.5],
+        "text": ["007", "7", "it's", 8],
+        "listed": [[1], [2], 3],
+    }
+    logs = Labelled(tmp_path).commit(
+        [call(f"{key}{n}", request={key: one}) for key, some in values.items() for n, one in enumerate(some)]
+    )
+    with Workspace(logs.tables()) as workspace:
+        rows = Selection("m").run(workspace)
+        for key, some in values.items():
+            for n, one in enumerate(some):
+                condition = find_scalar(rows.schema, key).equals(str(one).strip("[]"))
+                assert workspace.rows(f"SELECT id FROM {rows.view} WHERE {condition}") == [(f"{key}{n}",)]
