@@ -144,7 +144,7 @@ def other_lines(made: Comparison) -> Iterator[Line]:
 def summary(made: Comparison) -> Iterator[str]:
     """Yield sentences on how much was compared, and on how far the models agree."""
     calls, labelled = made.failures.calls, "" if made.has_labels else ", with no labels"
-    size = counted(calls, "call") + (f" of {made.rows:,} rows" if made.rows != calls else "")
+    size = counted(calls, "call") + (f" ({made.rows:,} rows)" if made.rows != calls else "")
     failed = f"{made.failures.count:,}" if made.failures.count else "none"
     yield f"Compared {size}{labelled}. The candidate failed {failed}."
     if 0 < made.labelled < made.rows:

@@ -26,6 +26,7 @@ from inferlog.pipeline.query.sql import (
     quoted,
 )
 from inferlog.pipeline.query.tables import NoTable
+from inferlog.pipeline.query.unsplit import unsplit_warning
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.tables.delta import Table
 from inferlog.schemas.calls.call import FAILED
@@ -97,6 +98,8 @@ class Selection:
         # The condition may name any column.
         columns = (_OTHER_COLUMNS,) if self.columns and self.where else self.columns
         join = Join(workspace, calls, table, self.times, labels, source, reach.is_elsewhere, columns)
+        if warning := unsplit_warning(workspace, reach.calls, table.schema):
+            note(warning)
         join.check()
         for text in join.notes:
             note(text)

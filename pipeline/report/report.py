@@ -14,6 +14,7 @@ from inferlog.pipeline.observe.counts import counted, listed
 from inferlog.pipeline.query.fields import fields_of
 from inferlog.pipeline.query.labels import NoLabels, NoLabelsYet, OnlyPositives, has_stored_labels
 from inferlog.pipeline.query.selection import SelectedRows, Selection
+from inferlog.pipeline.query.unsplit import unsplit_warning
 from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.report.call_checks import check_errors, check_versions
 from inferlog.pipeline.report.checks import Checks
@@ -191,6 +192,8 @@ def make_report(
     )
     calls, note, findings = PeriodRows.of(parts, periods, visits), notes.append, list[Finding]()
     _add_quality(report, calls, scanned, selection, hints, labels_must_fit, joined)
+    if (warning := unsplit_warning(workspace, parts[-1].view, calls.schema)) and warning not in notes:
+        note(warning)
     if training:
         report.training = training.name
         findings += training.compare(parts[0], periods, features, report.profiles, scanned, note)
@@ -384,7 +387,7 @@ def _note_blind_spots(report: Report) -> None:
     sizes = sorted(one.n for one in report.calls if one.whole)
     if not report.has_enough:
         report.notes.append(
-            f"Too little data: a comparison takes two {report.unit}s with {MIN_CALLS} rows each."
+            f"Too little data: the report needs two different {report.unit}s with {MIN_CALLS} rows each."
         )
     elif sizes[len(sizes) // 2] < 100:
         report.notes.append(

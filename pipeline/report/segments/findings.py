@@ -84,9 +84,10 @@ def _samples(calls: PeriodRows, quality: Quality | None) -> Iterator[tuple[str, 
 def _in_segment(finding: Finding, segment: Segment, metric: Metric) -> Finding:
     """Return the finding about a segment's own figures with the segment named."""
     place = "where " + " and ".join(map(str, segment.conditions))
-    text, headline = finding.text, finding.headline
-    if segment.is_new:
+    text, headline = finding.text, f"{finding.headline} {place}"
+    if segment.is_new:  # the earlier figure is that of other rows
         text += " before there were such rows"
+        headline = f"{place}, {text}"
 
     def explains(change: Change) -> bool:
         gap, _ = metric.scale.between(segment.rest, change.during, segment.change.usual)
@@ -100,7 +101,7 @@ def _in_segment(finding: Finding, segment: Segment, metric: Metric) -> Finding:
     return replace(
         finding,
         text=f"{place} ({percent(segment.share)} of rows), {text}",
-        headline=f"{headline} {place}",
+        headline=headline,
         harm=finding.harm * segment.share**0.25,
         place=place,
         segment={one.column.feature.key: one.value for one in segment.conditions},

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.observe.counts import listed
+from inferlog.pipeline.observe.counts import counted, listed
 from inferlog.pipeline.query.fields import Field, field_at, fields_of, find_field, members_of
 from inferlog.pipeline.query.sql import near_twins, number_of
 from inferlog.pipeline.tables.columns import GROWING
@@ -88,7 +88,10 @@ def learn(
         advice = "" if "request" in rows.schema.names else '; layout = "envelope" finds more'
         raise DataError(f"the requests have no field that can be a feature{advice}")
     if features:
-        named = [one.name if one.kind == "number" else f"{one.name} ({one.width})" for one in features]
+        named = [
+            one.name if one.kind == "number" else f"{one.name} ({counted(one.width, 'column')})"
+            for one in features
+        ]
         rows.note(f"Features: {listed(named, 30)}.")
     classes, width = _learn_label(rows, recipe) if has_labels else (None, 0)
     learnt = Features(
