@@ -154,6 +154,8 @@ def worker(
     from inferlog.pipeline.worker.run import Worker
 
     start_logging(settings.log_format)
+    if config is None and Path("inferlog.toml").exists():
+        log.warning("inferlog.toml is not read, so none of its rules apply; pass --config inferlog.toml")
     status = 0
     try:
         uvloop.new_event_loop().run_until_complete(Worker(settings).run(drain))
