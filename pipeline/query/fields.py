@@ -91,6 +91,12 @@ class Field:
         own = f"number_text({self._single})" if self.item == pa.float64() else f"({self._single})::VARCHAR"
         return self._or_rescued(own, "text_of")
 
+    @property
+    def shown(self) -> str:
+        """SQL for the whole value as text for people, with a list or an object as JSON."""
+        own = f"to_json({self.sql})::VARCHAR" if self.depth else f"{self.sql}::VARCHAR"
+        return f"coalesce({self.rescued} ->> '', {own})" if self.may_be_rescued else own
+
     def equals(self, value: str) -> str:
         """Return SQL for whether the value is this one. In a column of numbers, 1, 1.0 and true are equal."""
         own = self._single.replace(self.sql, self.plain_sql)

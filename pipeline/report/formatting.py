@@ -61,4 +61,4 @@ def shell_word(text: str) -> str:
     """Return the text as one word of a shell. Double quotes read better, where they are as safe."""
     if (quoted := shlex.quote(text)) == text:
         return text
-    return f'"{text}"' if set(text).isdisjoint('"$`\\!') else quoted
+    return '"' + text.replace('"', '\\"') + '"' if set(text).isdisjoint("$`\\!") else quoted

@@ -29,6 +29,7 @@ function overTime(chart, card, layout) {
     layout.showlegend = true;
   }
   if (chart.type === "band" || chart.free) layout.yaxis.rangemode = "normal";
+  if (chart.free) layout.yaxis.autorangeoptions = { clipmax: chart.unit === "%" ? 100 : 1 };
   if (chart.series.every(([, y]) => y.every((value) => !value))) layout.yaxis.range = [0, 1];
   if (chart.type === "stack") Object.assign(layout, { barmode: "stack", showlegend: true });
   if (chart.type === "band") layout.showlegend = Boolean(chart.legend);

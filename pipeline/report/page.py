@@ -61,9 +61,10 @@ def render(report: Report, template: jinja2.Template | None = None) -> bytes:
     """
     template = template or page_template((files(__package__) / "page.html").read_text("utf-8"))
     details, calls, columns = _detail_cards(report), list(_call_cards(report)), _column_cards(report)
+    first, last = (moment_of(report.periods[report.judged[end]].start).year for end in (0, -1))
     fixed = {
         "report": report,
-        "year": moment_of(report.periods[-1].start).year,
+        "year": first if first == last else f"({first} to {last})",
         "tiles": list(_tiles(report)),
     }
     count, listed = len(columns), _MAX_FINDINGS

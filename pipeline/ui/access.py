@@ -55,7 +55,7 @@ class Access:
             cookie = f"inferlog-{request.url.port}"
             offered = request.query.get("token", request.cookies.get(cookie, ""))
             if not hmac.compare_digest(offered.encode(errors="replace"), self.token.encode()):
-                raise web.HTTPForbidden(text="Open the address that `inferlog ui` printed, with its token.\n")
+                raise web.HTTPForbidden(text="This server needs its token. Add ?token=… to the address.\n")
             if "token" in request.query:
                 path = "/" + request.path.lstrip("/\\")  # two slashes would lead to another host
                 target = URL.build(path=path, query=request.rel_url.without_query_params("token").query)

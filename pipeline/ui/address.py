@@ -14,7 +14,7 @@ from multidict import MultiMapping
 
 from inferlog.agents.logs.settings import settings_of
 from inferlog.pipeline.evaluation.file import label_of
-from inferlog.pipeline.evaluation.rule import OutputHints
+from inferlog.pipeline.evaluation.rule import OutputHints, Task
 from inferlog.pipeline.query.labels import LabelSource
 from inferlog.pipeline.query.paging import Position
 from inferlog.pipeline.query.sql import ALL_TIMES
@@ -26,9 +26,9 @@ from inferlog.schemas.errors import DataError
 
 MAX_TESTS = 100
 _TEST_PARTS = ("field", "op", "value")
-# These mean what the flags of the same names mean for `report`. The first three say where labels belong.
-LABEL_OPTIONS = ("join_on", "label_field", "missing_label")
-JUDGING = (*LABEL_OPTIONS, "output", "positive", "threshold")
+# These mean what the flags of the same names mean for `report`. The first four say where labels belong.
+LABEL_OPTIONS = ("join_on", "label_field", "item", "missing_label")
+JUDGING = (*LABEL_OPTIONS, "output", "task", "positive", "threshold", "classes")
 _Time = Annotated[int, msgspec.Meta(ge=0, lt=ALL_TIMES.stop)]
 
 
@@ -52,10 +52,16 @@ class Address:
     show: str = ""  # a column to put first
     join_on: str = ""
     label_field: str = ""
+    item: str = ""
     missing_label: str = ""
     output: str = ""
+    task: Task | Literal[""] = ""
+    classes: str = ""
     positive: str = ""
     threshold: Annotated[float, msgspec.Meta(ge=-1e300, le=1e300)] | None = None
+    # The time range of the report whose rule tells right answers from wrong ones.
+    judged_since: str = ""
+    judged_until: str = ""
     time: _Time | None = None  # of one call, in milliseconds
     sha256: str = ""  # of one of its files
     older: str = ""  # a position, beyond which the page begins
@@ -104,6 +110,15 @@ class Address:
         return self.only("model", *JUDGING)
 
     @property
+    def unfiltered(self) -> Self:
+        """All of the model's calls, judged by the same rule."""
+        return self.only("model", "judged_since", "judged_until", *JUDGING)
+
+    @property
+    def judging_report(self) -> Self:
+        return replace(self.of_model, since=self.judged_since, until=self.judged_until)
+
+    @property
     def of_report(self) -> Self:
         return self.only("model", "since", "until", *JUDGING)
 
@@ -147,8 +162,12 @@ class Address:
             join_on=self.join_on or None,
             member=self.label_field or None,
             sample_salt=settings_of(settings.models, self.model).sample_salt,
+            item=self.item or None,
             missing=label_of(missing, None, ",") if missing else None,
         )
 
     def hints(self) -> OutputHints:
-        return OutputHints(self.output or None, positive=self.positive or None, threshold=self.threshold)
+        classes = tuple(filter(None, map(str.strip, self.classes.split(","))))
+        return OutputHints(
+            self.output or None, self.task or None, self.positive or None, self.threshold, classes
+        )

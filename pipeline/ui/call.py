@@ -115,7 +115,7 @@ def _picture_in(text: Any) -> str | None:
 def _one_call(address: Address) -> Address:
     if not address.id or address.time is None:
         raise Refusal(400, "Which call?", "The address of a call has its `model`, its `id` and its `time`.")
-    return address.only("id", "time", "older", "newer", *dict(address.of_model.parameters()))
+    return address.only("id", "time", "older", "newer", *dict(address.unfiltered.parameters()))
 
 
 def call_page(reading: Reading, reports: Reports, address: Address) -> str:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
@@ -11,7 +12,7 @@ import pyarrow as pa
 
 from inferlog.pipeline.evaluation.rule import predictions_of
 from inferlog.pipeline.query.fields import Field, fields_of, narrowed
-from inferlog.pipeline.query.paging import Page, Pager, order
+from inferlog.pipeline.query.paging import Page, Pager, Position, order
 from inferlog.pipeline.query.show import why_absent
 from inferlog.pipeline.query.sql import ALL_TIMES, quoted
 from inferlog.pipeline.query.statement import run_query
@@ -107,7 +108,7 @@ def calls_page(reading: Reading, reports: Reports, address: Address) -> str:
         columns, left_out = _columns(pager, page, address, is_chat)
         cells = ", ".join(_shortened(one.sql) for one in columns)
         query = f"""
-            SELECT id, row, batch_size, time, epoch_ms(time) AS ms, model_version, http_status, cost,
+            SELECT id, row, batch_size, time, epoch_ms(time) AS ms, weight, model_version, http_status, cost,
                    eval_duration_us, {FAILED} AS failed, {_shortened("error")} AS error,
                    {_shortened("scalar_of(label)")} AS label, {found.is_wrong} AS is_wrong, [{cells}] AS cells
             FROM {page.view} ORDER BY {order()}
@@ -132,9 +133,18 @@ def calls_page(reading: Reading, reports: Reports, address: Address) -> str:
             # A control character could act on the terminal that a command is pasted into.
             commands=lines if all(line.isprintable() for line in lines) else [],
             notes=dict.fromkeys(reading.notes),
+            call_url=partial(_call_url, address.unfiltered),
             duration=duration,
             dollars=dollars,
         )
+
+
+def _call_url(address: Address, row: dict[str, Any]) -> str:
+    """Return the URL of a row on its call's page, which in a large batch is not the first page."""
+    first = row["row"] // PAGE_ROWS * PAGE_ROWS
+    before = msgspec.json.encode(Position(row["ms"] * 1000, row["id"], first - 1, "", 0)).decode()
+    url = address.url("/call", id=row["id"], time=row["ms"], older=before if first else "")
+    return url + (f"#row-{row['row']}" if row["row"] else "")
 
 
 def _columns(pager: Pager, page: Page, address: Address, is_chat: bool) -> tuple[list[Column], bool]:
@@ -147,18 +157,20 @@ def _columns(pager: Pager, page: Page, address: Address, is_chat: bool) -> tuple
         for one, count in zip(narrowed(workspace, page.view, fields), counts[1:], strict=True)
         if count or one.may_be_rescued
     ]
+    of_files = {one.names for one in fields_of(pager.table.schema) if one.holds_files}
+    filled = [one for one in filled if one.names[:-1] not in of_files or one.names[-1] in ("type", "bytes")]
     names = {address.show, *(test.field for test in address.tests)}
     named = [one for one in fields if {str(one), ".".join(one.names[1:])} & names]
     outputs = [one for one in filled if one.names[0] == "outputs"]
     inputs = [one for one in filled if one.names[0] != "outputs"]
     chat = []
     if is_chat:
-        texts = defaultdict(lambda: "NULL::VARCHAR", {one.names[1]: _text_of(one) for one in outputs})
+        texts = defaultdict(lambda: "NULL::VARCHAR", {one.names[1]: one.shown for one in outputs})
         tool = f"'calls ' || (try_cast({texts['tool_calls']} AS JSON) ->> '$[0].function.name')"
         chat = [Column("last question", _QUESTION), Column("reply", f"coalesce({texts['content']}, {tool})")]
         outputs, inputs = [one for one in outputs if one.names[1] in _TOKENS], []
     shown = {str(one): one for one in (*named, *outputs[:_MAX_OUTPUTS], *inputs[:_MAX_INPUTS])}
-    columns = [Column(name, _text_of(one)) for name, one in shown.items()]
+    columns = [Column(name, one.shown) for name, one in shown.items()]
     left_out = any(str(one) not in shown for one in filled)
     return chat + columns, left_out
 
@@ -169,12 +181,6 @@ def _own_fields(schema: Any) -> list[Field]:
         one for one in fields_of(schema) if one.names[0] in GROWING and not pa.types.is_struct(one.type)
     )
     return sorted(fields, key=lambda one: ("request", "outputs", "tags").index(one.names[0]))
-
-
-def _text_of(field: Field) -> str:
-    """Return SQL for a value as text, with a list as JSON, also where it didn't fit its column."""
-    own = f"to_json({field.sql})::VARCHAR" if field.depth else f"{field.sql}::VARCHAR"
-    return f"coalesce({field.rescued} ->> '$', {own})" if field.may_be_rescued else own
 
 
 def _shortened(text: str) -> str:
@@ -202,7 +208,8 @@ def calls_csv(reading: Reading, reports: Reports, address: Address) -> BinaryIO:
         columns = [
             *_CSV_COLUMNS,
             "scalar_of(label) AS label",
-            *(f"{_text_of(one)} AS {quoted(str(one))}" for one in fields),
+            *([f"{found.is_wrong} AS is_wrong"] if found.judging else []),
+            *(f"{one.shown} AS {quoted(str(one))}" for one in fields),
             "rescued",
         ]
         run_query(
@@ -217,7 +224,7 @@ def find_id(reading: Reading, reports: Reports, address: Address) -> list[tuple[
     if not address.id.strip():
         raise Refusal(400, "Nothing to look for", "Type a call's id into the search box.")
     for model in tables.models():
-        own = Address(model, id=address.id.strip())
+        own = Address(model, id=address.id)
         try:
             with found_rows(reading, reports, own) as rows:
                 query = f"SELECT DISTINCT id, epoch_ms(time) FROM {rows.pager.unlabelled_rows()} LIMIT 2"
@@ -229,6 +236,8 @@ def find_id(reading: Reading, reports: Reports, address: Address) -> list[tuple[
             found.append((model, own.url("/call", id=calls[0][0], time=calls[0][1])))
         elif calls:
             found.append((model, own.url("/calls")))
+    if not found and address.id != address.id.strip():  # as when it was copied with a space
+        return find_id(reading, reports, replace(address, id=address.id.strip()))
     if not found:
         causes = why_absent(tables, tables.models(), ALL_TIMES)
         raise Refusal(404, "No call has this id", " ".join([f"I{causes[1:]}.", *reading.notes]))

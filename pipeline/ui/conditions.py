@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from typing import Any
 
 import pyarrow as pa
 
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.query.fields import Field, fields_of, find_scalar
+from inferlog.pipeline.query.fields import Field, fields_of, find_field, find_scalar
 from inferlog.pipeline.query.selection import label_equals, with_label_json
 from inferlog.pipeline.query.sql import ALL_TIMES, literal, number_literal, number_of
 from inferlog.pipeline.report.findings import Finding
@@ -67,9 +68,12 @@ def offered_fields(schema: Any) -> list[Field]:
 
 
 def _sql_of(test: FieldTest, schema: Any) -> str:
-    field, operator, value = _named(test.field.strip(), schema), test.operator, test.value
+    operator, value = test.operator, test.value
+    field = _named(test.field.strip(), schema, may_be_object=operator in ("null", "present", "misfit"))
     if operator in ("is", "not"):
         equals = field.equals(value) if isinstance(field, Field) else _feature_equals(field, value)
+        if isinstance(field, Field) and value.startswith(("[", "{")):  # as the table shows such a value
+            equals = f"{field.shown} = {literal(value)}"
         return equals if operator == "is" else f"({equals}) IS NOT TRUE"
     own, rescued = field.plain_sql, "NULL"
     if isinstance(field, Field) and field.names[0] in GROWING:
@@ -80,22 +84,27 @@ def _sql_of(test: FieldTest, schema: Any) -> str:
         is_null = f"{own} IS NULL" + f" AND {rescued} IS NULL" * (rescued != "NULL")
         return is_null if operator == "null" else f"NOT ({is_null})"
     if operator == "contains":
-        text = f"({own})::VARCHAR" if rescued == "NULL" else f"coalesce({rescued} ->> '$', ({own})::VARCHAR)"
+        text = field.shown if isinstance(field, Field) else f"({own})::VARCHAR"
         return f"contains(lower({text}), lower({literal(value)}))"
     if number_of(value.strip()) is None:
         raise bad_request(f"{test.field} can only be compared by size with a number, such as 0.5.")
-    if isinstance(field, Field) and (field.depth or field.item not in (pa.int64(), pa.float64())):
-        own = field.number
-    return f"{own} {SIGNS[operator]} {number_literal(value.strip())}"
+    bound = f"{SIGNS[operator]} {number_literal(value.strip())}"
+    if isinstance(field, Feature):
+        return f"{own if field.form == 'number' else f'number_of(({own})::VARCHAR)'} {bound}"
+    if field.depth:  # any of its items
+        return f"list_{'min' if operator == 'below' else 'max'}({field.numbers}) {bound}"
+    if field.item not in (pa.int64(), pa.float64()):
+        return f"{field.number} {bound}"
+    return f"{own} {bound}" if rescued == "NULL" else f"({own} {bound} OR number_in({rescued}) {bound})"
 
 
-def _named(name: str, schema: Any) -> Field | Feature:
+def _named(name: str, schema: Any, may_be_object: bool) -> Field | Feature:
     """Return the field with this name, or else what a report measured under it, such as a list's size."""
     own: dict[str, Field | Feature] = {str(one): one for one in offered_fields(schema)}
     if found := (own | {SYSTEM_PROMPT.key: SYSTEM_PROMPT}).get(name) or feature_with_key(schema, name):
         return found
     try:
-        return find_scalar(schema, name)
+        return (find_field if may_be_object else find_scalar)(schema, name)
     except SetupError as error:
         raise bad_request(str(error)) from None
 
@@ -112,6 +121,8 @@ def calls_of(finding: Finding, report: Address, has_classes: bool) -> Address:
     column = finding.column or ""
     return replace(
         report.of_model,
+        judged_since=report.since if has_classes else "",
+        judged_until=report.until if has_classes else "",
         since=time_text(times.start),
         until=time_text(times.stop),
         tests=finding.rows.tests,
@@ -142,7 +153,7 @@ def commands(
         rows += ["--where", " AND ".join(where)]
     url, *config = store
     for command, own in (
-        ("dataset", ["--name", "v2", *needs, *options(LABEL_OPTIONS)]),
+        ("dataset", ["--name", f"set-{datetime.now(UTC):%Y%m%d-%H%M%S}", *needs, *options(LABEL_OPTIONS)]),
         ("compare", ["--candidate", "http://127.0.0.1:8081", *options(JUDGING)]),
     ):
         names, flags = [url, address.model], [*own, *config, *rows]

@@ -14,6 +14,7 @@ T = TypeVar("T")
 # New calls make a quick job run again at once. A slower one first rests ten times as long as it took more.
 _QUICK_SECONDS, _REST = 2, 10
 _RETRY_SECONDS = 5  # after a failure
+_MAX_AGE = 600  # seconds. A range such as 7d means other calls as time passes, and so does silence.
 _SPARE = 64  # results to keep beyond those of the page that asks for the most
 
 
@@ -48,7 +49,7 @@ class Job(Generic[T]):
         if (result := self.result) is None:
             return True
         age = time.time() - result.ended
-        if result.error and age > _RETRY_SECONDS:
+        if age > (_RETRY_SECONDS if result.error else _MAX_AGE):
             return True
         return self.is_outdated and age > _REST * (result.ended - result.started - _QUICK_SECONDS)
 
@@ -92,10 +93,11 @@ class Jobs:
             self._drop(len(self._jobs) - self._limit)
             return job
 
-    def results(self) -> list[tuple[Hashable, Any]]:
-        """Return each key with its latest value, the most recently used first."""
+    def latest(self, key: Hashable) -> Any:
+        """Return the last value that was made for a key, or None. No job is started."""
         with self._lock:
-            return [(key, job.result.value) for key, job in reversed(self._jobs.items()) if job.result]
+            job = self._jobs.get(key)
+            return job.result.value if job and job.result else None
 
     def close(self) -> None:
         """Stop all jobs, and wait until they have removed their temporary files."""

@@ -13,6 +13,7 @@ from inferlog.pipeline.admin.status import Status
 from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.query.selection import Selection
 from inferlog.pipeline.query.tables import Tables
+from inferlog.pipeline.report.findings import Finding
 from inferlog.pipeline.report.fleet import fleet_models, last_busy_day
 from inferlog.pipeline.report.formatting import duration, percent
 from inferlog.pipeline.report.incidents import RELEASES
@@ -31,7 +32,7 @@ from inferlog.pipeline.ui.templating import render_page, report_template
 from inferlog.schemas.calls.times import DAY_MS, MAX_TIME_MS, moment_of
 
 PATIENCE = 2  # seconds that a page waits for reports, before it says that it is busy
-_ORDER = (*STATES, "working")
+_ORDER = (*dict.fromkeys(("unreadable", "failing", *STATES)), "working")
 _REMEMBERED_SECONDS = 60
 
 
@@ -41,13 +42,14 @@ class Summary:
 
     model: str
     state: str  # one of `_ORDER`
-    message: str = ""  # why there is no report
+    message: str = ""  # why there is no report, or what to doubt in it
     seriousness: float = 0
     figures: list[tuple[str, str]] = field(default_factory=list)  # each name and value
     incidents: list[tuple[str, str]] = field(
         default_factory=list
     )  # open ones: a sentence, and its calls' URL
     chart: dict[str, Any] | None = None
+    ranks_as: str = ""  # another state, whose place in the order it takes
 
 
 @dataclass
@@ -71,7 +73,8 @@ class Busy(Refusal):
 def known_model(tables: Tables, model: str, known: list[str] | None = None) -> None:
     """Refuse a name that none of the store's models has."""
     if model not in (known or tables.models()):
-        raise Refusal(404, "No such model", "The store has no calls of a model with this name.")
+        message = "If its events were rejected, `inferlog status` says why."
+        raise Refusal(404, "No model of this name has calls", message)
 
 
 class Reports:
@@ -90,7 +93,7 @@ class Reports:
         others = self._jobs.get("other losses", tables.index.position, _other_losses, False)
         wait_for([*jobs.values(), others], PATIENCE)
         summaries = [_summary_of(name, job) for name, job in jobs.items()]
-        summaries.sort(key=lambda one: (_ORDER.index(one.state), -one.seriousness))
+        summaries.sort(key=lambda one: (_ORDER.index(one.ranks_as or one.state), -one.seriousness))
         waiting = sum(job.result is None for job in jobs.values())
         return render_page(
             "models",
@@ -114,19 +117,15 @@ class Reports:
         return render_page("model", address=address, report=made, made=_oldest([job]), notes=made.notes)
 
     def judging(self, tables: Tables, address: Address, must_know: bool) -> MadeReport | None:
-        """Return a report that says which of a model's answers are wrong, or why none is.
+        """Return the report that says which answers are wrong for this address, or why none is.
 
-        That is the one that was last looked at, and else the one on all calls. Without `must_know`, no
-        report is made for it.
+        Without `must_know`, it is returned only if it has been made already.
         """
         self._jobs.forget_unless(removals(tables))
-        for key, made in self._jobs.results():
-            is_same = isinstance(key, Address) and key.of_model == address.of_model
-            if is_same and isinstance(made, MadeReport) and made.is_wrong:
-                return made
         if not must_know:
-            return None
-        job = self._job(tables, address.of_model, True)
+            made: MadeReport | None = self._jobs.latest(address.judging_report)
+            return made if made and made.is_wrong else None
+        job = self._job(tables, address.judging_report, True)
         return _awaited(job, "The model's report is being made, to learn which answers are wrong.")
 
     def _tables(self, reading: Reading) -> Tables:
@@ -135,9 +134,8 @@ class Reports:
 
     def _job(self, tables: Tables, address: Address, is_urgent: bool) -> Job[MadeReport]:
         index, model = tables.index, address.model
-        # An age such as 7d means other calls as time passes, and so does silence.
         inputs = [index.spans(model, stream) for stream in (LOGS, LABELS)], index.missing.get(model)
-        return self._jobs.get(address, (inputs, time.time() // 600), partial(self._make, address), is_urgent)
+        return self._jobs.get(address, inputs, partial(self._make, address), is_urgent)
 
     def _make(self, address: Address, reading: Reading) -> MadeReport:
         tables = reading.tables
@@ -152,8 +150,9 @@ class Reports:
         quality = report.quality
         is_wrong = quality.is_wrong if quality else None
 
-        def calls_url(finding: Any) -> str:
-            return calls_of(finding, address, bool(is_wrong)).url("/calls")
+        def calls_url(finding: Finding) -> str:
+            """Events that were lost or rejected are no calls of the table, so they get no link."""
+            return "" if finding.kind == "lost" else calls_of(finding, address, bool(is_wrong)).url("/calls")
 
         html = Markup(render(report, report_template(calls_url=calls_url)).decode())
         summary = _summarized(report)
@@ -213,7 +212,9 @@ def _summarized(report: Report) -> Summary:
     ]
     chart = chart_periods(report) | {"charts": [calls_chart(report)], "marks": []}
     seriousness = max((one.seriousness for one in report.findings), default=0)
-    return Summary(report.model, report.state, seriousness=seriousness, figures=figures, chart=chart)
+    ranks_as = "too little data" if report.state == "silent" and not report.has_enough else ""
+    warnings = " ".join(note for note in report.notes if note.startswith("Warning:"))
+    return Summary(report.model, report.state, warnings, seriousness, figures, chart=chart, ranks_as=ranks_as)
 
 
 def _event_losses(tables: Tables, models: list[str], times: range) -> Iterator[tuple[str, str]]:

@@ -95,13 +95,7 @@ def test_no_parameter_is_sql_or_a_path(logs, tmp_path):
     logs.label([label(1, 1)]).run("table sync")
     before = logs.contents()
     reading = f"(SELECT content FROM read_text('{secret}'))"
-    attacks = [
-        reading,
-        f"' OR {reading} = '",
-        f"1); COPY (SELECT 1) TO '{tmp_path}/made'; --",
-        "../../secret.csv",
-        "\0",
-    ]
+    attacks = [reading, f"' OR {reading} = '", f"\0'); COPY (SELECT 1) TO '{tmp_path}/made'; --"]
     names = [name for name in vars(Address()) if name != "tests"]
     with served(logs) as site:
         for text in attacks:

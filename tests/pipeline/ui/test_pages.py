@@ -120,6 +120,8 @@ FILTERS = {
     "field=Zip code&op=not&value=1": lambda one, _: one["request"]["zip code"] != 1,
     "field=team&op=contains&value=d's": lambda one, _: one["request"]["team"] == "R&D's",
     "field=request.shape[0]&op=below&value=0.1": lambda one, _: one["request"]["shape"][0] < 0.1,
+    "field=shape&op=above&value=0.99": lambda one, _: max(filter(None, one["request"]["shape"])) > 0.99,
+    "field=request&op=misfit&value=": lambda one, _: one["request"]["age"] == "old",
     "field=age&op=null&value=": lambda one, _: False,
 }
 
@@ -177,6 +179,10 @@ def test_a_batch_with_its_labels_and_a_reused_id(tmp_path):
         first = site.get(site.get("/find", id="b").links("<bdi>m</bdi>")[0])
         assert "Row 49 of a batch of 60 No label Request x 49" in first.text
         assert "Row 55 of a batch of 60 Label: kept Request x 55" in site.get(*first.links("More rows")).text
+        found = site.calls(field="x", op="is", value=55).links("<bdi>b</bdi>")
+        assert (
+            found[0].endswith("#row-55") and "UTC Show the rows as a table Row 50 of" in site.get(*found).text
+        )
         assert (both := site.get("/find", id=" twice ")).ids == ["twice", "twice"]
         assert re.search(
             "No label.*Labels that were sent.*ambiguous", site.get(both.links("<bdi>twice</bdi>")[0]).text
@@ -233,3 +239,39 @@ def test_it_says_when_it_is_busy_and_shows_new_calls(tmp_path, monkeypatch):
         logs.commit([call(2)])
         assert site.calls().ids == ["2", "1"] and "lack what has come since" in site.get("/").text
         may_go_on.set()
+
+
+def test_batches_under_a_name_of_their_own_are_warned_of(tmp_path):
+    def batches(answers):
+        requests = ({"tickets": [{"x": at} for at in range(n)]} for n in (1, 2, 3))
+        return [call(n, [0] * answers(n), one) for n, one in enumerate(requests, 1)]
+
+    logs = (
+        Labelled(tmp_path / "batches").commit(batches(lambda n: n)).label([label(2, 0, row=1), label(1, 0)])
+    )
+    with served(logs) as site:
+        assert "rows_from = 'tickets'" in site.get("/").text
+    assert all(
+        "rows_from" in logs.run(*command).output
+        for command in (("evaluate", "m"), ("dataset", "m", "--name", "v"))
+    )
+    orders = Labelled(tmp_path / "orders").commit(batches(lambda n: 2))
+    assert "rows_from" not in orders.run("report", "m").output
+
+
+def test_the_url_alone_says_which_answers_are_wrong(tmp_path):
+    """Over all days the output `a` fits the labels best, and on the last day `b` does."""
+
+    def make(day, rng):
+        return {"outputs": {"a": int(rng.random() < (0.95, 0.95, 0.5)[day]), "b": int(rng.random() < 0.7)}}
+
+    weeks = Weeks(tmp_path).fill(3, make, 150)
+    with served(weeks.label([label(one["id"], 1) for one in weeks.events])) as site:
+        assert "outputs.b is compared" in site.get("/model", model="m", since="2026-01-07").text
+        for name, query in (("a", ""), ("b", "&judged_since=2026-01-07"), ("a", "")):
+            rows = site.csv(f"/calls?model=m&answers=wrong{query}")
+            assert {row["id"] for row in rows} == {
+                one["id"] for one in weeks.events if not one["outputs"][name]
+            }
+        links = site.get("/model", model="m", since="2026-01-06", output="a").links("Show the calls")
+        assert links and all("output=a&judged_since=2026-01-06" in url for url in links)
