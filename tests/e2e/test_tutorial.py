@@ -6,6 +6,7 @@ import shlex
 import socket
 import subprocess
 import sys
+from collections import defaultdict
 from contextlib import ExitStack
 
 import urllib3
@@ -27,16 +28,25 @@ def test_from_a_server_to_its_next_model(rig, pytestconfig):
         (rig.folder / name).write_text(code)
     rig.create_topic(rig.labels)
     options = {"cwd": rig.folder, "env": os.environ | {"INFERLOG_CONFIG": rig.config()}}
-    listening, printed = iter(map(ports.get, ("8080", "8000", "8765", "8081"))), {}
+    listening, printed, jobs = (
+        iter(map(ports.get, ("8080", "8000", "8765", "8081", "8000"))),
+        defaultdict(str),
+        {},
+    )
     with ExitStack() as running:
         for line in "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).splitlines():
             program, *words = shlex.split(line.removesuffix("&"))
-            if not line.endswith("&"):
+            if program == "kill":
+                jobs[next(one for one in jobs if words[0].removeprefix("%?") in one)].terminate()
+                wait_until(lambda: any(one.poll() is not None for one in jobs.values()))
+            elif not line.endswith("&"):
                 done = subprocess.run([*PROGRAMS[program], *words], capture_output=True, text=True, **options)
                 assert done.returncode == 0, done.stderr
-                printed[words[0]] = done.stdout
+                printed[words[0]] += done.stdout
             elif words != ["broker"]:
-                process = running.enter_context(subprocess.Popen([*PROGRAMS[program], *words], **options))
+                jobs[line] = process = running.enter_context(
+                    subprocess.Popen([*PROGRAMS[program], *words], **options)
+                )
                 running.callback(process.terminate)
                 address = "127.0.0.1", int(next(listening))
                 wait_until(lambda: socket.create_connection(address), despite=OSError).close()  # noqa: B023
@@ -44,4 +54,5 @@ def test_from_a_server_to_its_next_model(rig, pytestconfig):
         shown = wait_until(lambda: (got := urllib3.request("GET", wrong)).status == 200 and got.data.decode())
     assert shown.count("<td>trial</td>") == 50
     assert re.search(r"trial +\d+ +0\.[56]", printed["evaluate"]) and "OK" in printed["verify"]
+    assert re.search(r"^ *1 +2,000 +0\.8.*\n *2 +2,000 +(0\.99|1\.0)", printed["evaluate"], re.MULTILINE)
     assert "The candidate is better" in printed["compare"]
