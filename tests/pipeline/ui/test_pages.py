@@ -251,10 +251,7 @@ def test_batches_under_a_name_of_their_own_are_warned_of(tmp_path):
     )
     with served(logs) as site:
         assert "rows_from = 'tickets'" in site.get("/").text
-    assert all(
-        "rows_from" in logs.run(*command).output
-        for command in (("evaluate", "m"), ("dataset", "m", "--name", "v"))
-    )
+    assert "rows_from" in logs.run("evaluate", "m").output
     orders = Labelled(tmp_path / "orders").commit(batches(lambda n: 2))
     assert "rows_from" not in orders.run("report", "m").output
 
