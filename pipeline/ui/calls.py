@@ -21,7 +21,7 @@ from inferlog.pipeline.report.formatting import dollars, duration
 from inferlog.pipeline.tables.columns import GROWING
 from inferlog.pipeline.ui.address import Address
 from inferlog.pipeline.ui.conditions import Conditions, commands, offered_fields
-from inferlog.pipeline.ui.models import MadeReport, Reports, known_model
+from inferlog.pipeline.ui.models import MadeReport, Reports, check_model
 from inferlog.pipeline.ui.reader import Reading, Refusal
 from inferlog.pipeline.ui.templating import render_page
 from inferlog.schemas.calls.call import FAILED
@@ -64,7 +64,7 @@ class Found:
 def found_rows(reading: Reading, reports: Reports, address: Address) -> Iterator[Found]:
     """Yield the rows that an address asks for, in a workspace that is open during the block."""
     tables, times = reading.tables, address.times()
-    known_model(tables, address.model)
+    check_model(address.model, tables.models())
     needs_rule = address.answers in ("wrong", "right")
     judging = reports.judging(tables, address, needs_rule)
     is_wrong = judging.is_wrong if judging else None

@@ -11,7 +11,8 @@ from typing import Any, Generic, TypeVar
 from inferlog.pipeline.ui.reader import Reader, Reading
 
 T = TypeVar("T")
-# New calls make a quick job run again at once. A slower one first rests ten times as long as it took more.
+# After new calls, a job of up to 2 seconds runs again at once. A slower one first rests 10 seconds for each
+# further second that it took, so that a busy store doesn't keep the server making reports.
 _QUICK_SECONDS, _REST = 2, 10
 _RETRY_SECONDS = 5  # after a failure
 _MAX_AGE = 600  # seconds. A range such as 7d means other calls as time passes, and so does silence.
@@ -43,13 +44,17 @@ class Job(Generic[T]):
         return self.result is not None and self.result.inputs != self.inputs
 
     @property
+    def is_old(self) -> bool:
+        return self.result is not None and time.time() - self.result.ended > _MAX_AGE
+
+    @property
     def is_due(self) -> bool:
         if self.run and not self.run.done():
             return False
         if (result := self.result) is None:
             return True
         age = time.time() - result.ended
-        if age > (_RETRY_SECONDS if result.error else _MAX_AGE):
+        if self.is_old or (result.error and age > _RETRY_SECONDS):
             return True
         return self.is_outdated and age > _REST * (result.ended - result.started - _QUICK_SECONDS)
 

@@ -2,22 +2,18 @@
 
 import threading
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from markupsafe import Markup
 
-from inferlog.pipeline.admin.status import Status
-from inferlog.pipeline.observe.counts import counted
 from inferlog.pipeline.query.selection import Selection
 from inferlog.pipeline.query.tables import Tables
 from inferlog.pipeline.report.findings import Finding
 from inferlog.pipeline.report.fleet import fleet_models, last_busy_day
 from inferlog.pipeline.report.formatting import duration, percent
 from inferlog.pipeline.report.incidents import RELEASES
-from inferlog.pipeline.report.lost_calls import missing_events
 from inferlog.pipeline.report.output import STATES, current_quality
 from inferlog.pipeline.report.page import calls_chart, chart_periods, render
 from inferlog.pipeline.report.report import NoCalls, Report, make_report
@@ -27,9 +23,10 @@ from inferlog.pipeline.ui.address import Address
 from inferlog.pipeline.ui.conditions import calls_of
 from inferlog.pipeline.ui.failures import refusal_for
 from inferlog.pipeline.ui.jobs import Job, Jobs, wait_for
+from inferlog.pipeline.ui.losses import event_losses, other_losses
 from inferlog.pipeline.ui.reader import Reading, Refusal, removals
 from inferlog.pipeline.ui.templating import render_page, report_template
-from inferlog.schemas.calls.times import DAY_MS, MAX_TIME_MS, moment_of
+from inferlog.schemas.calls.times import MAX_TIME_MS, moment_of
 
 PATIENCE = 2  # seconds that a page waits for reports, before it says that it is busy
 _ORDER = (*dict.fromkeys(("unreadable", "failing", *STATES)), "working")
@@ -45,9 +42,7 @@ class Summary:
     message: str = ""  # why there is no report, or what to doubt in it
     seriousness: float = 0
     figures: list[tuple[str, str]] = field(default_factory=list)  # each name and value
-    incidents: list[tuple[str, str]] = field(
-        default_factory=list
-    )  # open ones: a sentence, and its calls' URL
+    incidents: list[tuple[str, str]] = field(default_factory=list)  # the open ones' sentences and URLs
     chart: dict[str, Any] | None = None
     ranks_as: str = ""  # another state, whose place in the order it takes
 
@@ -70,9 +65,9 @@ class Busy(Refusal):
         super().__init__(202, "Working…", f"{message} This page loads by itself when that is done.")
 
 
-def known_model(tables: Tables, model: str, known: list[str] | None = None) -> None:
+def check_model(model: str, known: list[str]) -> None:
     """Refuse a name that none of the store's models has."""
-    if model not in (known or tables.models()):
+    if model not in known:
         message = "If its events were rejected, `inferlog status` says why."
         raise Refusal(404, "No model of this name has calls", message)
 
@@ -90,7 +85,7 @@ class Reports:
         names = fleet_models(tables, times := address.times())
         self._jobs.make_room(len(names) + 1)
         jobs = {name: self._job(tables, replace(address, model=name), False) for name in names}
-        others = self._jobs.get("other losses", tables.index.position, _other_losses, False)
+        others = self._jobs.get("other losses", tables.index.position, other_losses, False)
         wait_for([*jobs.values(), others], PATIENCE)
         summaries = [_summary_of(name, job) for name, job in jobs.items()]
         summaries.sort(key=lambda one: (_ORDER.index(one.ranks_as or one.state), -one.seriousness))
@@ -102,7 +97,7 @@ class Reports:
             data={"cards": [one.chart or {"charts": []} for one in summaries]},
             waiting=waiting,
             is_busy=bool(waiting) or others.result is None,
-            losses=list(_event_losses(tables, names, times)),
+            losses=list(event_losses(tables, names, times)),
             others=others.result,
             made=_oldest(list(jobs.values())),
         )
@@ -110,7 +105,7 @@ class Reports:
     def one_model(self, reading: Reading, address: Address) -> str:
         """Return a model's report, with a link from each finding to its calls."""
         tables, address = self._tables(reading), address.of_report
-        known_model(tables, address.model, fleet_models(tables, range(MAX_TIME_MS)))
+        check_model(address.model, fleet_models(tables, range(MAX_TIME_MS)))
         address.times()  # so that a wrong time is refused at once
         job = self._job(tables, address, True)
         made = _awaited(job, "The report is being made.")
@@ -184,8 +179,8 @@ def _awaited(job: Job[MadeReport], message: str) -> MadeReport:
 
 
 def _oldest(jobs: list[Job[MadeReport]]) -> str | None:
-    """Return when the oldest report was begun that newer calls are missing from, or None if there is none."""
-    times = [job.result.started for job in jobs if job.result and job.is_outdated]
+    """Return when the oldest report that may be out of date was begun, or None if there is none."""
+    times = [job.result.started for job in jobs if job.result and (job.is_outdated or job.is_old)]
     return f"{moment_of(round(min(times) * 1000)):%Y-%m-%d %H:%M:%S} UTC" if times else None
 
 
@@ -215,36 +210,3 @@ def _summarized(report: Report) -> Summary:
     ranks_as = "too little data" if report.state == "silent" and not report.has_enough else ""
     warnings = " ".join(note for note in report.notes if note.startswith("Warning:"))
     return Summary(report.model, report.state, warnings, seriousness, figures, chart=chart, ranks_as=ranks_as)
-
-
-def _event_losses(tables: Tables, models: list[str], times: range) -> Iterator[tuple[str, str]]:
-    """Yield each model that has lost or rejected events in the range, with words for them."""
-    for model in (*models, ""):
-        missing = [one for _, one in missing_events(tables, model, times)]
-        lost, rejected = sum(one.lost for one in missing), sum(sum(one.rejected.values()) for one in missing)
-        if words := _loss_words("event", lost, rejected):
-            yield model, words
-
-
-def _other_losses(reading: Reading) -> list[str]:
-    """Return what else the last day's commits lack. Reading all commits would take too long on a bucket."""
-    status = Status(reading.reader.store, range(round(time.time() * 1000) - DAY_MS, MAX_TIME_MS))
-    status.refresh()
-    found = [
-        f"{totals.name or 'No known name'}: {words}"
-        for totals in status.totals.values()
-        if totals.agent != LOGS.name
-        and (words := _loss_words(_noun(totals.agent), totals.lost, totals.rejected.total()))
-    ]
-    if status.expired_offsets:
-        found.append(f"Kafka deleted {counted(status.expired_offsets, 'offset')} before they were read")
-    return found + ["Some commits were deleted from the journal"] * bool(status.journal_gaps)
-
-
-def _noun(agent: str) -> str:
-    return "label" if agent == LABELS.name else "training example"
-
-
-def _loss_words(noun: str, lost: float, rejected: float) -> str:
-    counts = ((lost, "lost"), (rejected, "rejected"))
-    return ", ".join(f"{counted(max(round(count), 1), noun)} {what}" for count, what in counts if count)

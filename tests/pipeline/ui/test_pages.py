@@ -237,7 +237,7 @@ def test_it_says_when_it_is_busy_and_shows_new_calls(tmp_path, monkeypatch):
         assert "calls 1 failed" in site.get("/").text
         may_go_on.clear()
         logs.commit([call(2)])
-        assert site.calls().ids == ["2", "1"] and "lack what has come since" in site.get("/").text
+        assert site.calls().ids == ["2", "1"] and "may be out of date" in site.get("/").text
         may_go_on.set()
 
 
