@@ -1,4 +1,8 @@
-"""Sampling before anything is serialised, by the worker's formula."""
+"""Sampling before anything is serialised, by the worker's formula.
+
+With `keep_errors`, a `timed` block copies every request, also outside the sample, since the call may yet
+fail.
+"""
 
 import json
 import math

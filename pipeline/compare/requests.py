@@ -1,6 +1,9 @@
 """Writes the chosen calls' requests again, from their log lines.
 
 The table would not do: it has no nulls, no order of keys, and a double where a caller sent an integer.
+
+Commits from before format version 3 kept no form. Their batches, and their calls to `/models/...` or
+`/invocations`, can't be written again and are left out.
 """
 
 import hashlib

@@ -1,4 +1,8 @@
-"""Turns a CSV or Parquet file of past predictions into an event for each row, and its label if it has one."""
+"""Turns a CSV or Parquet file of past predictions into an event for each row, and its label if it has one.
+
+A request that could pass for a batch, such as one with a column `batch_size`, is sent inside
+`dataframe_records`, so that it stays one row.
+"""
 
 import hashlib
 import re

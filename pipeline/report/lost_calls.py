@@ -1,4 +1,7 @@
-"""Finds the periods in which some of a model's events never became logs, which the tables can't show."""
+"""Finds the periods in which some of a model's events never became logs, which the tables can't show.
+
+A dead letter counts for the model that it names, at the time of that model's other calls in the same commit.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator

@@ -1,4 +1,8 @@
-"""Small summaries of a period's rows. They are weighted for sampling, and can be pooled over periods."""
+"""Small summaries of a period's rows. They are weighted for sampling, and can be pooled over periods.
+
+A value or a prediction's error beyond LARGEST counts as LARGEST. A number that no double holds, such as
+1e999, never gets here: the table rescues it, and it becomes a `type` finding.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

@@ -1,4 +1,8 @@
-"""Finds changes in the number of calls, hours without any, and a model that has fallen silent."""
+"""Finds changes in the number of calls, hours without any, and a model that has fallen silent.
+
+Hours without calls are a finding if chance can't explain them, judging by the same hours of other days. With
+four weeks of calls, that takes about four hours. Hours that are also empty in other weeks are no finding.
+"""
 
 import math
 import statistics

@@ -1,4 +1,7 @@
-"""Searches accuracy, errors and latency for segments, and puts those that got worse into words."""
+"""Searches accuracy, errors and latency for segments, and puts those that got worse into words.
+
+A segment's "typical" latency is the geometric mean.
+"""
 
 import math
 from collections.abc import Iterator

@@ -1,6 +1,9 @@
 """Encodes a set's rows as recordIO-protobuf or Parquet, and tells the user where that changes a value.
 
 Each format says in `columns` which SQL expressions it needs.
+
+Values in the table's `rescued` column count like any other. Text that spells a number counts as that number,
+and a number that no double holds, such as 1e999, becomes NaN.
 """
 
 from collections.abc import Iterator

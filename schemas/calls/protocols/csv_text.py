@@ -1,4 +1,10 @@
-"""Reads CSV bodies, as MLflow and SageMaker's containers take and return them."""
+"""Reads CSV bodies, as MLflow and SageMaker's containers take and return them.
+
+Cells are separated by commas, semicolons, tabs or pipes. Numbers, True and False get their types, an empty
+cell is null, and 01234 stays text. A first row without a number is the header, unless the content type says
+`header=absent`, or the call's other side has one row more. A single column or a title needs the content type
+`text/csv`, which only a captured call has.
+"""
 
 import csv
 import io
