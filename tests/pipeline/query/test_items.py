@@ -118,7 +118,7 @@ def test_a_label_may_have_the_id_of_the_answer(tmp_path):
         join = Join(workspace, calls, table, ALL_TIMES, labels, LabelSource(), "false")
         found = dict(workspace.rows(f"SELECT id, label::INTEGER FROM {join.view} WHERE label NOTNULL"))
         assert [one.label for one in labels_of(workspace, {"m"}, "a", "r-a")] == [1, 2]
-    assert found == {"a": 2, "b": 3, "c": 4} and (join.counts.replaced, join.counts.ambiguous) == (1, 1)
+        assert found == {"a": 2, "b": 3, "c": 4} and (join.counts.replaced, join.counts.ambiguous) == (1, 1)
 
 
 def test_the_view_of_labels_joins_to_the_rows_and_is_read_only_when_used(tmp_path, monkeypatch):
