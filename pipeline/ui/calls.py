@@ -74,7 +74,7 @@ def found_rows(reading: Reading, reports: Reports, address: Address) -> Iterator
             cause = f"{judging.output} is an amount or a rank, and not a class. Filter by its value instead."
         raise Refusal(422, "No answer is known to be right or wrong", cause)
     with reading.workspace(address.model) as workspace:
-        conditions = Conditions.of(address, workspace.table_of(address.model).schema, is_wrong)
+        conditions = Conditions.of(address, workspace, is_wrong)
         pager = Pager(
             workspace,
             address.model,

@@ -1,7 +1,7 @@
 """Turns a URL's filter into SQL, and into the commands that take the same rows."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
@@ -9,9 +9,10 @@ from typing import Any
 import pyarrow as pa
 
 from inferlog.pipeline.errors import SetupError
-from inferlog.pipeline.query.fields import Field, fields_of, find_field, find_scalar
+from inferlog.pipeline.query.fields import Field, fields_of, find_field, find_scalar, narrowed
 from inferlog.pipeline.query.selection import label_equals, with_label_json
 from inferlog.pipeline.query.sql import ALL_TIMES, literal, number_literal, number_of
+from inferlog.pipeline.query.workspace import Workspace
 from inferlog.pipeline.report.findings import Finding
 from inferlog.pipeline.report.formatting import shell_word
 from inferlog.pipeline.report.llm_checks import SYSTEM_PROMPT
@@ -36,8 +37,13 @@ class Conditions:
     needed_label: str | None  # as in a `Pager`
 
     @classmethod
-    def of(cls, address: Address, schema: Any, is_wrong: str | None) -> "Conditions":
+    def of(cls, address: Address, workspace: Workspace, is_wrong: str | None) -> "Conditions":
         """Return the address's conditions, all but its times. `is_wrong` is the report's rule."""
+        table = workspace.table_of(address.model)
+
+        def narrow(field: Field) -> Field:
+            return narrowed(workspace, workspace.read(table, address.times()), [field])[0]
+
         of_calls = [{"yes": FAILED, "no": f"NOT {FAILED}"}[address.failed]] if address.failed else []
         if address.id:
             of_calls.append(f"(id = {literal(address.id)} OR response_id = {literal(address.id)})")
@@ -45,7 +51,9 @@ class Conditions:
             of_calls.append(f"model_version = {literal(address.version)}")
         alternatives = defaultdict(list)
         for at, test in enumerate(address.tests):
-            alternatives[test.field if test.operator == "is" else at].append(_sql_of(test, schema))
+            alternatives[test.field if test.operator == "is" else at].append(
+                _sql_of(test, table.schema, narrow)
+            )
         of_calls += (
             some[0] if len(some) == 1 else f"({' OR '.join(some)})" for some in alternatives.values()
         )
@@ -67,7 +75,8 @@ def offered_fields(schema: Any) -> list[Field]:
     return [*sorted(offered, key=lambda one: ranks.get(one.names[0], 3)), COST]
 
 
-def _sql_of(test: FieldTest, schema: Any) -> str:
+def _sql_of(test: FieldTest, schema: Any, narrow: Callable[[Field], Field]) -> str:
+    """Return SQL for a comparison. `narrow` finds out whether any of a field's values were rescued."""
     operator, value = test.operator, test.value
     field = _named(test.field.strip(), schema, may_be_object=operator in ("null", "present", "misfit"))
     if operator in ("is", "not"):
@@ -95,7 +104,9 @@ def _sql_of(test: FieldTest, schema: Any) -> str:
         return f"list_{'min' if operator == 'below' else 'max'}({field.numbers}) {bound}"
     if field.item not in (pa.int64(), pa.float64()):
         return f"{field.number} {bound}"
-    return f"{own} {bound}" if rescued == "NULL" else f"({own} {bound} OR number_in({rescued}) {bound})"
+    if rescued == "NULL" or not narrow(field).may_be_rescued:
+        return f"{own} {bound}"  # which lets DuckDB skip most of a file
+    return f"({own} {bound} OR number_in({rescued}) {bound})"
 
 
 def _named(name: str, schema: Any, may_be_object: bool) -> Field | Feature:

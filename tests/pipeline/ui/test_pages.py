@@ -147,6 +147,12 @@ def test_the_commands_take_the_same_rows(churn, tmp_path):
     assert result["calls"] + sum(result["left_out"].values()) == len(ids)
 
 
+def test_a_number_that_fits_no_column_is_compared_too(tmp_path):
+    logs = Labelled(tmp_path).commit([call(n, request={"x": x}) for n, x in enumerate([1, 7, 2**70, "many"])])
+    with served(logs) as site:
+        assert site.calls(field="x", op="above", value=5).ids == ["2", "1"]
+
+
 def test_a_mistake_in_the_address_is_named(churn):
     for query, words in {
         "faild=yes": "no parameter 'faild'",
