@@ -1,10 +1,12 @@
 """An idempotent producer on an event loop of its own. All that touches aiokafka's internals is here."""
 
 import asyncio
+import math
 import re
 import selectors
 import ssl
 import struct
+import time
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
@@ -25,6 +27,7 @@ _MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512")
 _METADATA_GAP_SECONDS = 0.1
 _CLOSE_SECONDS = 0.2
 _TIMEOUT_MS = 30_000
+_BROKERS_AGREE_SECONDS = 3  # by when every broker knows of an added partition
 _METADATA_AGE_MS = 30_000  # after which added partitions are used
 _LOGIN_OPTIONS = ("security_", "ssl_", "sasl_")
 _ADDRESS = re.compile(r"(?:[\w.-]+|\[[\w:.%]+\])(?::(?P<port>[0-9]{1,5}))?")
@@ -195,6 +198,11 @@ class Connection:
         self._codes: dict[int, int] = {}
         self._request, self._client.send = self._client.send, self._watched_request
         _pace_metadata(self._client)
+        self._updated_at, self._missing_since = -math.inf, math.inf
+        self._client.cluster.add_listener(self._note_update)
+
+    def _note_update(self, _: object) -> None:
+        self._updated_at = time.monotonic()
 
     async def open(self) -> None:
         try:
@@ -224,6 +232,18 @@ class Connection:
         if not led or len(led) < count:
             self._client.force_metadata_update()
         return led, count
+
+    def has_shrunk(self, lacks_a_partition: bool) -> bool:
+        """Return whether a partition that records wait for is gone, as when the topic was made again.
+
+        It may also have just been added. So Kafka is asked until it has denied the partition for a while.
+        """
+        if not lacks_a_partition:
+            self._missing_since = math.inf
+            return False
+        self._missing_since = min(self._missing_since, time.monotonic())
+        self._client.force_metadata_update()
+        return self._updated_at > self._missing_since + _BROKERS_AGREE_SECONDS
 
     async def send(self, records: Iterable[Record], partition: int) -> None:
         """Return once Kafka has the records. Until then aiokafka retries, and Kafka ignores repeats."""

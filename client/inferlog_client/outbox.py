@@ -111,19 +111,25 @@ class Outbox:
     def has_waiting(self) -> bool:
         return bool(self._incoming) or any(self._queues.values())
 
+    def missing_partitions(self, partitions: int) -> list[int]:
+        """Return the partitions that records wait for, and that a topic with so many lacks."""
+        waiting = (number for number, queue in self._queues.items() if queue)
+        return [number for number in waiting if number is not None and number >= partitions]
+
     def take(
-        self, idle: list[int], led: Collection[int], partitions: int, max_bytes: int
+        self, idle: list[int], led: Collection[int], partitions: int, max_bytes: int, has_shrunk: bool = False
     ) -> Iterator[tuple[int, Batch]]:
         """Yield each `idle` partition that has work, with its oldest batch. That counts as queued still.
 
-        The topic has so many `partitions`, and those in `led` have a leader.
+        The topic has so many `partitions`, and those in `led` have a leader. Records for a higher partition
+        wait, unless the topic `has_shrunk`. Our count may be out of date, and a record that a dead sender had
+        sent there would be stored twice if it went to another partition now.
         """
         if not partitions:
             return
         self._sort(self._new_records(led, partitions), partitions, max_bytes)
         self._update_settled()
-        # A topic that was made again may have fewer partitions.
-        gone = [number for number in self._queues if number is not None and number >= partitions]
+        gone = self.missing_partitions(partitions) if has_shrunk else []
         for partition in idle:
             own = [partition, *(number for number in gone if number % partitions == partition)]
             shared = [None] if len(self._in_flight) < _MAX_IN_FLIGHT else []

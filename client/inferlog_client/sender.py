@@ -229,10 +229,11 @@ class Sender(Generic[AnyOutbox]):
                 in_flight = {partition: task for partition, task in in_flight.items() if not task.done()}
                 led, count = connection.partitions()
                 outboxes = self.outbox.with_adopted()
+                has_shrunk = connection.has_shrunk(any(one.missing_partitions(count) for one in outboxes))
                 for outbox in self.random.sample(outboxes, len(outboxes)):
                     idle = list(led - in_flight.keys())
                     self.random.shuffle(idle)
-                    for partition, batch in outbox.take(idle, led, count, self._batch_bytes):
+                    for partition, batch in outbox.take(idle, led, count, self._batch_bytes, has_shrunk):
                         sending = self._send(connection, outbox, batch, partition)
                         in_flight[partition] = asyncio.create_task(sending)
                 if any(outbox.has_waiting() for outbox in outboxes):

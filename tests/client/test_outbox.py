@@ -46,6 +46,7 @@ def test_a_batch_for_a_partition_that_is_gone_goes_to_another():
     [(_, batch)] = outbox.take([0, 1], [0, 1], 2, 1000)
     assert not list(outbox.take([0], [0], 1, 1000))
     outbox.give_back(batch)
-    assert [(partition, one.records) for partition, one in outbox.take([0], [0], 1, 1000)] == [
+    assert not list(outbox.take([0], [0], 1, 1000))  # our count of partitions may be out of date
+    assert [(partition, one.records) for partition, one in outbox.take([0], [0], 1, 1000, True)] == [
         (0, batch.records)
     ]

@@ -12,9 +12,12 @@ import httpx
 import pytest
 from aiokafka.admin import NewPartitions
 
+from inferlog_client.backlog import Backlog
+from inferlog_client.sender import Sender
+from inferlog_client.spooling import SpoolingOutbox
 from tests.client.proxy import Proxy as KafkaGate
 from tests.e2e.capture import capture_source, records_on
-from tests.e2e.harness import wait_until
+from tests.e2e.harness import event, wait_until
 from tests.e2e.test_proxy import echo  # noqa: F401
 
 
@@ -80,6 +83,31 @@ def test_a_client_that_is_killed_at_once_loses_nothing(rig):
     assert [subprocess.call([*command, calls]) for calls in ("3000", "0")] == [-signal.SIGKILL, 0]
     rig.drain()
     assert rig.numbers() == sorted(int(record.uid) for record in rig.records()) == list(range(3000))
+
+
+@pytest.mark.parametrize("is_added", [True, False])
+def test_a_dead_senders_records_for_a_partition_that_we_dont_know(rig, tmp_path, is_added):
+    """It was added after we last asked Kafka, or it went when the topic was made again."""
+    folder = str(tmp_path / "spool")
+    sender = Sender(
+        rig.events, {"bootstrap_servers": rig.address}, SpoolingOutbox(Backlog(folder, 2**20, 2**20), 2**20)
+    )
+    sender.start()
+    try:
+        wait_until(lambda: sender.has_connected)
+        dead = SpoolingOutbox(Backlog(folder, 2**20, 2**20), 2**20)
+        dead.put("ctr", [(None, event(7), [])], partition=2)
+        [(_, batch)] = dead.take([2], [0, 1, 2], 3, 2**20)
+        if is_added:  # and Kafka had the record before its sender died
+            grow(rig, 3)
+            rig.send(rig.events, [batch.records[0].value], 2, headers=list(batch.records[0].headers))
+        dead.abandon()
+        wait_until(lambda: not list(tmp_path.rglob("spool/**/*.log")))
+    finally:
+        sender.stop()
+        sender.finish(time.monotonic() + 30)
+    rig.drain("--agent", "logs")
+    assert rig.numbers() == [7]
 
 
 def test_a_call_that_outlasts_pair_timeout_is_one_line(rig, echo):  # noqa: F811
